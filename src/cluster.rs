@@ -1,0 +1,106 @@
+//! Who takes part in a job. Platforms produce a `Cluster`, the join turns it into a `Roster`, and
+//! frameworks read that; the two sides meet nowhere else.
+
+use std::fmt::{self, Display};
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Chief,
+    Worker,
+    Ps,
+    Controller,
+    Evaluator,
+}
+
+impl Role {
+    /// Whether nodes of this role hold ranks and count towards `num_nodes`.
+    pub fn trains(self) -> bool {
+        matches!(self, Self::Chief | Self::Worker)
+    }
+}
+
+impl Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Chief => "chief",
+            Self::Worker => "worker",
+            Self::Ps => "ps",
+            Self::Controller => "controller",
+            Self::Evaluator => "evaluator",
+        })
+    }
+}
+
+/// One copy of trainit in the job. Where the platform starts a copy per rank, several members
+/// share a `node_rank`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub role: Role,
+    /// Its place within its role.
+    pub index: u32,
+    /// Its node's place among the training nodes; for other roles, within the role.
+    pub node_rank: u32,
+    /// Its name or address as the platform spells it, if the platform lists it.
+    pub host: Option<String>,
+    /// The framework port that the platform gave it.
+    pub port: Option<u16>,
+    /// False for a member that never runs trainit, so nobody waits for it.
+    pub joins: bool,
+}
+
+/// The job as the platform describes it, before any network traffic.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Cluster {
+    /// `None` when no platform is in sight.
+    pub platform: Option<&'static str>,
+    pub job_id: Option<String>,
+    /// In the same order on every node. A position in this list is a *seat*.
+    pub members: Vec<Member>,
+    /// This copy's seat.
+    pub me: usize,
+    /// The seat that the others dial: training node 0, or the first server if trainers are unlisted.
+    pub hub: usize,
+    /// Other users run on the same hosts, so an address proves nothing.
+    pub shared_hosts: bool,
+}
+
+/// A member once it has joined.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    /// `host` is always known after a join: the listed name, else the address it was seen at.
+    pub member: Member,
+    /// How many ranks it holds.
+    pub procs: u32,
+    /// The address at which the hub reaches it; unknown without a join.
+    pub address: Option<IpAddr>,
+}
+
+/// Every member of the job, by seat.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Roster {
+    pub peers: Vec<Peer>,
+    pub me: usize,
+}
+
+impl Member {
+    /// What messages call it.
+    pub fn label(&self) -> String {
+        self.host.clone().unwrap_or_else(|| format!("{} {}", self.role, self.index))
+    }
+}

@@ -1,0 +1,27 @@
+//! Where a platform's own launcher does more than start ranks.
+
+use async_trait::async_trait;
+
+use super::Steps;
+use crate::outcome::{Failure, Outcome};
+use crate::plan::Job;
+
+#[async_trait(?Send)]
+pub trait Hooks {
+    /// Runs once, before data staging and alongside the join: fetch code, install it, start a sync.
+    /// It may change the job's command and variables, but not its shape. A stop drops the future.
+    async fn prepare(&self, _job: &mut Job, _steps: &Steps) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// Runs once the ranks have ended for good, however they ended.
+    async fn wind_up(&self) {}
+
+    /// Tells the platform how the job ended.
+    fn record(&self, _outcome: &Outcome) {}
+}
+
+/// For a platform that needs nothing more.
+pub struct NoHooks;
+
+impl Hooks for NoHooks {}
