@@ -1,0 +1,2 @@
+# tini, the init that start-up is measured against.
+programs tini=tini

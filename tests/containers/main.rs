@@ -1,0 +1,4 @@
+//! Whole jobs in real containers.
+
+#[path = "../support/mod.rs"]
+mod support;
