@@ -83,3 +83,22 @@ conda() {
   MAMBA_ROOT_PREFIX=$cache/mamba flock "$cache/mamba.lock" \
     micromamba install -y -q --no-pyc -p "$prefix" --override-channels -c conda-forge "$@"
 }
+
+# image_tag: this recipe's image name, which it also leaves in $prefix/image.
+image_tag() {
+  local folder=${prefix##*/}
+  echo "trainit-lab/${folder%-*}:${folder##*-}" | tee "$prefix/image"
+}
+
+# image [OPTION...] <DOCKERFILE: builds this recipe's image, with no build context.
+# The host's network serves the build, since a bridge may lack its proxy or name server.
+image() {
+  docker build --network host --force-rm --tag "$(image_tag)" "$@" -
+  verify docker image inspect "$(image_tag)"
+}
+
+# image_of NAME: the image of another recipe.
+image_of() {
+  local other
+  other=$(need "$1") && cat "$other/image"
+}

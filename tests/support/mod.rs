@@ -1,9 +1,11 @@
 //! What the test binaries share. Each includes it with `#[path = "../support/mod.rs"] mod support;`.
 #![allow(dead_code, unused_imports, unused_macros)] // No binary uses all of it.
 
+mod hdfs;
 mod need;
 mod ports;
 mod process;
+mod rig;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -11,10 +13,12 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+pub use hdfs::Hdfs;
 pub use need::need;
 pub use nix::sys::signal::Signal;
 pub use ports::{free_port, free_ports};
 pub use process::{Finished, Process, run};
+pub use rig::{Node, NodeSpec, Rig, TRAINIT, docker, image};
 
 /// How long any one wait may take. It only bounds a hang, so it allows for a very busy machine.
 pub const DEADLINE: Duration = Duration::from_secs(120);

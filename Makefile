@@ -1,0 +1,45 @@
+# `make help` lists the targets. Each installs what it needs; docs/testing.md says where.
+
+TRAINIT_BIN ?= dist/trainit
+BASE_IMAGE ?= debian:bookworm-slim
+export TRAINIT_BIN
+
+# A binary that the caller names is used as it is.
+BINARY := $(if $(filter dist/trainit,$(TRAINIT_BIN)),build)
+
+.PHONY: build demo demo-cluster images test test-all lint bench reliability clean help
+
+build: ## The static binary, as dist/trainit
+	cargo build --release --locked
+	install -D "$${CARGO_TARGET_DIR:-target}/$$(rustc --print host-tuple)/release/trainit" dist/trainit
+
+demo: $(BINARY) ## Train on two nodes on this machine, without Docker
+	@examples/digits/demo
+
+images: $(BINARY) ## The images trainit (the binary alone) and trainit-mpi
+	scripts/images $(BASE_IMAGE)
+
+demo-cluster: images ## Train in two containers on data from HDFS
+	@examples/digits/demo-cluster
+
+test: ## The test suite
+	cargo test --locked --no-fail-fast
+
+test-all: ## The test suite with its heavy tests
+	cargo test --locked --no-fail-fast -- --include-ignored
+
+lint: ## rustfmt, clippy, shellcheck, ruff and mypy
+	scripts/lint
+
+bench: $(BINARY) ## Measure against the targets; SUITE="a b" picks from scripts/bench
+	@PYTHONPATH=scripts python3 -m bench $(SUITE)
+
+reliability: $(BINARY) ## Run the same faults against trainit and its peers
+	@PYTHONPATH=scripts python3 -m reliability
+
+clean: ## Remove what was built
+	cargo clean
+	rm -rf dist
+
+help:
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile

@@ -1,0 +1,1 @@
+"""Benchmarks. Each module here is a suite: a docstring, and `run() -> Iterator[Table]`."""

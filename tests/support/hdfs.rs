@@ -1,0 +1,75 @@
+//! A real HDFS on loopback.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use super::{Process, free_ports, need, repo, run, unique};
+
+pub struct Hdfs {
+    /// `hdfs://host:port`, with no slash at the end.
+    pub url: String,
+    /// The prefix that holds `bin/hadoop`.
+    pub hadoop: PathBuf,
+    /// Holds `conf/`, `data/`, and each server's `.log` and `.pid`. `None` for an existing cluster.
+    pub dir: Option<PathBuf>,
+    servers: Option<Process>,
+}
+
+impl Hdfs {
+    /// One cluster for this test binary: the one at `TRAINIT_TEST_HDFS`, else a new one.
+    pub fn shared() -> Option<&'static Self> {
+        static SHARED: OnceLock<Hdfs> = OnceLock::new();
+        let hadoop = need("hadoop")?;
+        Some(SHARED.get_or_init(|| match std::env::var("TRAINIT_TEST_HDFS") {
+            Ok(url) => {
+                Self { url: url.trim_end_matches('/').into(), hadoop, dir: None, servers: None }
+            }
+            Err(_) => Self::launch(hadoop, &[]),
+        }))
+    }
+
+    /// A cluster of the caller's own, with these `KEY=VALUE` settings in `hdfs-site.xml`.
+    pub fn start(settings: &[&str]) -> Option<Self> {
+        Some(Self::launch(need("hadoop")?, settings))
+    }
+
+    fn launch(hadoop: PathBuf, settings: &[&str]) -> Self {
+        let dir = std::env::temp_dir().join(unique("trainit-hdfs"));
+        // A static is never dropped, so the servers and their folder go when our pipe closes.
+        let script = r#"dir=$1; shift; "$@"; rm -rf "$dir""#;
+        let mut command = Command::new("sh");
+        command.args(["-c", script, "hdfs"]).arg(&dir).arg(repo("scripts/hdfs"));
+        command.args(["-e", "-p", &free_ports(5).to_string()]).arg(&dir).args(settings);
+        command.env("HADOOP_PREFIX", &hadoop);
+        let servers = Process::spawn_with_stdin(&mut command, Stdio::piped())
+            .deadline(Duration::from_secs(400));
+        let url = servers.wait_for("ready hdfs://").replace("ready ", "");
+        Self { url, hadoop, dir: Some(dir), servers: Some(servers) }
+    }
+
+    /// `hadoop fs`, aimed at this cluster. Each run starts a JVM, so batch the work.
+    pub fn fs(&self) -> Command {
+        let mut command = Command::new(self.hadoop.join("bin/hadoop"));
+        command.args(["fs", "-fs", &self.url]);
+        command.envs(self.dir.iter().map(|dir| ("HADOOP_CONF_DIR", dir.join("conf"))));
+        command
+    }
+
+    /// Uploads a file or folder under a new name in `/`, and returns its URL.
+    pub fn put(&self, local: &Path) -> String {
+        let name = local.file_name().unwrap().to_string_lossy();
+        let url = format!("{}/{}-{name}", self.url, unique("trainit"));
+        run(self.fs().arg("-put").arg(local).arg(&url)).assert_success();
+        url
+    }
+}
+
+impl Drop for Hdfs {
+    fn drop(&mut self) {
+        drop(self.servers.take());
+        // A leftover folder fails no test.
+        let _ = self.dir.as_ref().map(std::fs::remove_dir_all);
+    }
+}
