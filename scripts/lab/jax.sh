@@ -1,0 +1,2 @@
+# JAX for CPUs, in bin/python.
+venv 'jax>=0.6'

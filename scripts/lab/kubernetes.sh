@@ -1,0 +1,3 @@
+# kube-apiserver, etcd and kubectl, for checking manifests.
+conda kubernetes-server kubernetes-client etcd
+programs openssl=openssl

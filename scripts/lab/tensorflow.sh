@@ -1,0 +1,2 @@
+# TensorFlow for CPUs, in bin/python.
+venv 'tensorflow-cpu==2.19.*'
