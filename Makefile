@@ -35,7 +35,7 @@ bench: $(BINARY) ## Measure against the targets; SUITE="a b" picks from scripts/
 	@PYTHONPATH=scripts python3 -m bench $(SUITE)
 
 reliability: $(BINARY) ## Run the same faults against trainit and its peers
-	@PYTHONPATH=scripts python3 -m reliability
+	@PYTHONPATH=scripts python3 -m reliability $(ARGS)
 
 clean: ## Remove what was built
 	cargo clean

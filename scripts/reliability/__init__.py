@@ -1,0 +1,1 @@
+"""The same faults against trainit, SageMaker's toolkit and torchrun: docs/reliability.md."""
