@@ -11,11 +11,12 @@ from bench.harness import need
 from bench.harness.containers import network
 from bench.harness.table import markdown
 
-from .faults import FAULTS, NAN, Fault, Trial
+from .faults import FAULTS, NAN, Fault, Trial, stage
 from .launchers import HOSTS, LAUNCHERS, LEADER, Launcher
 
 # How long after a fault a node counts as still running. The toolkit sleeps for 30 s at times.
 PATIENCE = 45
+OVERLAP = 16
 
 
 @dataclass
@@ -61,7 +62,10 @@ def attempt(fault: Fault, launcher: Launcher, logs: Path | None) -> Result:
     with network() as net:
         trial = Trial(launcher, net)
         try:
-            fault.strike(trial)
+            with stage:
+                fault.strike(trial)
+                for host in trial.survivors:
+                    trial.nodes[host].ending.wait(trial.struck + fault.quiet - time.time())
             nodes = []
             for node in (trial.nodes[host] for host in trial.survivors):
                 end = node.ending.wait(trial.struck + PATIENCE - time.time())
@@ -90,12 +94,12 @@ def main() -> int:
         args.logs.mkdir(parents=True, exist_ok=True)
 
     cases = [(f, each) for f in faults for each in launchers if f.peers_too or each.is_trainit]
-    # A bound of one second needs a quiet machine. The other cases mostly wait, so they overlap.
-    alone = [case for case in cases if case[1].is_trainit and not case[0].is_slow]
-    results = [attempt(*case, args.logs) for case in alone]
-    with ThreadPoolExecutor(len(cases)) as pool:
-        rest = [pool.submit(attempt, *case, args.logs) for case in cases if case not in alone]
-    results += [future.result() for future in rest]
+    # Trials that only wait overlap, so those likely to wait long go first.
+    cases.sort(
+        key=lambda case: (case[0].key != "late", case[1].key != "toolkit", case[0].quiet > 0)
+    )
+    with ThreadPoolExecutor(OVERLAP) as pool:
+        results = list(pool.map(lambda case: attempt(case[0], case[1], args.logs), cases))
 
     cells = {(result.fault.key, result.launcher.key): str(result) for result in results}
     rows = [[f.title, *(cells.get((f.key, e.key), "n/a") for e in launchers)] for f in faults]
@@ -103,7 +107,7 @@ def main() -> int:
     broken = [each for each in results if each.launcher.is_trainit and not each.keeps_promise()]
     for each in broken:
         print(f"missed: {each.launcher.title}: {each.fault.title}: {each}")
-    if not broken:
+    if not broken and any(each.is_trainit for each in launchers):
         print("trainit met every bound.")
     return 1 if broken else 0
 

@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
+from bench.harness import REPO
 from bench.harness.containers import Container, Network, wait_until
 
 from .launchers import CHECKPOINT, HOSTS, LEADER, WORKER, Job, Launcher
@@ -13,23 +14,9 @@ from .launchers import CHECKPOINT, HOSTS, LEADER, WORKER, Job, Launcher
 PEER_TIMEOUT = 30  # trainit's default.
 JOIN_TIMEOUT = 10
 LATE = 60
-# Enough for each launcher to load and begin waiting.
-SETTLE = 4
 
-STALLED_STORE = """
-import pathlib, socket, time
-server = socket.create_server(("", 80))
-pathlib.Path("/shared/store").touch()
-held = []
-while True:
-    held.append(server.accept()[0])
-    held[-1].recv(65536)
-    held[-1].sendall(b"HTTP/1.1 200 OK\\r\\nContent-Length: 1000000\\r\\n\\r\\n" + bytes(1000))
-    pathlib.Path("/shared/fetching").touch()
-"""
-
-# Jobs start one at a time, since loading is what takes the processor.
-starting = threading.Lock()
+# A trial holds this while it starts and strikes, so that it has the processors to itself.
+stage = threading.Lock()
 
 
 @dataclass
@@ -49,12 +36,21 @@ class Trial:
         paths = [self.net.shared / name for name in files]
         wait_until(f"{files} exist", lambda: all(path.exists() for path in paths), limit=120)
 
-    @contextmanager
-    def training(self, saves: bool = False) -> Iterator[None]:
-        with starting:
-            self.start(Job(saves=saves), *HOSTS)
-            self.wait_for("training-0", "training-1")
-            yield
+    def train(self, saves: bool = False) -> None:
+        self.start(Job(saves=saves), *HOSTS)
+        self.wait_for("training-0", "training-1")
+
+    def start_alone(self, job: Job) -> None:
+        """Starts the leader, and returns once it has loaded and only waits."""
+        self.start(job, LEADER)
+        self.struck, self.survivors = time.time(), (LEADER,)
+
+        def is_idle() -> bool:
+            before = self.nodes[LEADER].cpu_ticks()
+            time.sleep(0.5)
+            return self.nodes[LEADER].cpu_ticks() - before <= 1
+
+        wait_until("the leader waits", is_idle, limit=60)
 
     def order(self, code: str) -> None:
         """Has the worker's rank run `die(...)`."""
@@ -72,54 +68,45 @@ class Trial:
                 self.nodes[host].signal("TERM")
 
 
-def rank_ends(order: str) -> Callable[[Trial], None]:
-    def strike(trial: Trial) -> None:
-        with trial.training():
-            trial.order(order)
-
-    return strike
+def rank_ends(order: str, trial: Trial) -> None:
+    trial.train()
+    trial.order(order)
 
 
-def node_killed(host: str) -> Callable[[Trial], None]:
-    def strike(trial: Trial) -> None:
-        with trial.training():
-            trial.nodes[host].signal("KILL")
-            trial.struck = trial.nodes[host].ending.wait(30) or 0
-            trial.survivors = tuple(other for other in HOSTS if other != host)
-
-    return strike
+def node_killed(host: str, trial: Trial) -> None:
+    trial.train()
+    trial.nodes[host].signal("KILL")
+    trial.struck = trial.nodes[host].ending.wait(30) or 0
+    trial.survivors = tuple(other for other in HOSTS if other != host)
 
 
 def cut_off(trial: Trial) -> None:
-    with trial.training():
-        trial.struck = trial.nodes[WORKER].cut_off()
+    trial.train()
+    trial.struck = trial.nodes[WORKER].cut_off()
 
 
 def late(trial: Trial) -> None:
     (trial.net.shared / "finish").touch()
-    with starting:
-        trial.start(Job(), LEADER)
+    trial.start_alone(Job())
+    stage.release()
     time.sleep(LATE)
-    trial.struck = time.time()
+    stage.acquire()
     trial.start(Job(), WORKER)
+    trial.struck, trial.survivors = time.time(), HOSTS
 
 
 def never(trial: Trial) -> None:
-    with starting:
-        trial.start(Job(join_timeout=JOIN_TIMEOUT), LEADER)
-    trial.struck, trial.survivors = time.time(), (LEADER,)
+    trial.start_alone(Job(join_timeout=JOIN_TIMEOUT))
 
 
 def stop_waiting(trial: Trial) -> None:
-    with starting:
-        trial.start(Job(), LEADER)
-        time.sleep(1 if trial.launcher.is_trainit else SETTLE)
-        trial.stop(LEADER)
-    trial.survivors = (LEADER,)
+    trial.start_alone(Job())
+    trial.stop(LEADER)
 
 
 def stop_fetching(trial: Trial) -> None:
-    trial.net.start("store", "image-mpi", ["python3", "-c", STALLED_STORE])
+    program = (REPO / "tests/containers/stalled_store.py").read_text()
+    trial.net.start("store", "image-mpi", ["python3", "-c", program])
     trial.wait_for("store")
     trial.start(Job(data="http://store/data.bin"), *HOSTS)
     trial.wait_for("fetching")
@@ -127,12 +114,9 @@ def stop_fetching(trial: Trial) -> None:
     trial.stop(WORKER)
 
 
-def stop_training(*hosts: str) -> Callable[[Trial], None]:
-    def strike(trial: Trial) -> None:
-        with trial.training(saves=True):
-            trial.stop(*hosts)
-
-    return strike
+def stop_training(hosts: Sequence[str], trial: Trial) -> None:
+    trial.train(saves=True)
+    trial.stop(*hosts)
 
 
 @dataclass(frozen=True)
@@ -148,8 +132,10 @@ class Fault:
     peers_too: bool = True
 
     @property
-    def is_slow(self) -> bool:
-        return self.within is None or self.within > CHECKPOINT + 1
+    def quiet(self) -> float:
+        """How long after the fault no other trial starts, unless this one ends sooner."""
+        is_only_waiting = (self.within or 0) > SAVED
+        return 0 if is_only_waiting else 3 + CHECKPOINT * self.saves
 
 
 NAN, TERM, SAVED = "the loss is NaN", "SIGTERM", CHECKPOINT + 1
@@ -157,12 +143,22 @@ FAULTS = [
     Fault("late", "The worker starts a minute late", late, 0, None),
     Fault("never", "The worker never starts", never, 75, JOIN_TIMEOUT + 1, WORKER),
     Fault("cut", "The worker is cut off silently", cut_off, 75, PEER_TIMEOUT + 1, "algo-"),
-    Fault("exit", "The worker's rank exits 3", rank_ends("die(3)"), 3, 1, NAN),
-    Fault("kill", "The worker's rank is killed", rank_ends("die()"), 137, 1, "SIGKILL"),
-    Fault("leader", "The leader is killed", node_killed(LEADER), 75, 1, LEADER),
-    Fault("worker", "The worker is killed", node_killed(WORKER), 75, 1, WORKER),
+    Fault("exit", "The worker's rank exits 3", partial(rank_ends, "die(3)"), 3, 1, NAN),
+    Fault("kill", "The worker's rank is killed", partial(rank_ends, "die()"), 137, 1, "SIGKILL"),
+    Fault("leader", "The leader is killed", partial(node_killed, LEADER), 75, 1, LEADER),
+    Fault("worker", "The worker is killed", partial(node_killed, WORKER), 75, 1, WORKER),
     Fault("waiting", "SIGTERM while waiting", stop_waiting, 143, 1, TERM),
     Fault("fetching", "SIGTERM while fetching", stop_fetching, 143, 1, TERM, peers_too=False),
-    Fault("stop", "SIGTERM to both, training", stop_training(*HOSTS), 143, SAVED, TERM, True),
-    Fault("stop-one", "SIGTERM to the worker", stop_training(WORKER), 143, SAVED, TERM, True),
+    Fault(
+        "stop", "SIGTERM to both, training", partial(stop_training, HOSTS), 143, SAVED, TERM, True
+    ),
+    Fault(
+        "stop-one",
+        "SIGTERM to the worker",
+        partial(stop_training, [WORKER]),
+        143,
+        SAVED,
+        TERM,
+        True,
+    ),
 ]

@@ -3,4 +3,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[macro_use]
+mod job;
+
+mod demos;
+mod faults;
+mod images;
+mod mpi;
+mod pid1;
+mod reports;
+mod restarts;
 mod rig;
+mod training;

@@ -211,11 +211,28 @@ impl NodeSpec {
 
     #[track_caller]
     pub fn start(self) -> Node {
+        let id = self.create();
+        Node { process: attach(&id, &self.name), name: self.name, id, _network: self.network }
+    }
+
+    /// Starts it as `docker run -it` does. What is written to the file is typed.
+    #[track_caller]
+    pub fn start_on_terminal(mut self) -> (Node, fs::File) {
+        self.options.push("-it".into());
+        let id = self.create();
+        let terminal = nix::pty::openpty(None, None).unwrap();
+        let mut start = docker(["start", "--attach", "--interactive", &id]);
+        let process = Process::spawn_with_stdin(&mut start, terminal.slave);
+        (Node { process, name: self.name, id, _network: self.network }, terminal.master.into())
+    }
+
+    #[track_caller]
+    fn create(&self) -> String {
         let id = unique(&format!("trainit-{}", self.name));
         let mut create = docker(["create", LABEL, "--name", &id]);
         create.args(&self.placement).args(&self.options).arg(&self.image).args(&self.args);
         run(&mut create).assert_success();
-        Node { process: attach(&id, &self.name), name: self.name, id, _network: self.network }
+        id
     }
 }
 

@@ -81,6 +81,11 @@ class Container:
                     found.append(pid)
         return found
 
+    def cpu_ticks(self) -> int:
+        """The processor time that PID 1 has used, in hundredths of a second."""
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(") ")[2].split()
+        return int(fields[11]) + int(fields[12])
+
     def cut_off(self) -> float:
         """Drops its traffic both ways with no reset, as in tests/support/rig.rs, and says when."""
         cut = "ip link set dev eth0 address 02:00:00:00:00:01 arp off && cat /proc/uptime"

@@ -1,0 +1,68 @@
+//! The one binary works in any image, under any user.
+
+use crate::job::assert_fails;
+use crate::support::{Rig, TRAINIT, image, need};
+
+/// With no files but Docker's own, names can only be resolved by the binary itself.
+#[test]
+fn scratch_containers_find_each_other_and_fetch_by_name() {
+    let (Some(rig), Some(busybox)) = (Rig::new("image-scratch"), image("image-busybox")) else {
+        return;
+    };
+    rig.write("www/samples.txt", "0 1 2");
+    let store = rig.node("store").image(&busybox).option("--network-alias=files.team.test");
+    let store = store.entrypoint("httpd").args(["-f", "-h", "/shared/www"]).start();
+    store.wait_until_started();
+
+    let by_search_list = ("a", "--dns-search=team.test".to_owned(), "files");
+    let by_hosts_file = ("b", format!("--add-host=listed:{}", rig.address("store")), "listed");
+    let nodes = [by_search_list, by_hosts_file].map(|(name, option, store)| {
+        let data = format!("--data=/data=http://{store}/samples.txt");
+        rig.node(name)
+            .option(option)
+            .args(["--hosts=a,b", &data, "--", TRAINIT, "--version"])
+            .start()
+    });
+    for node in &nodes {
+        node.wait().assert_success().assert_stdout_has(env!("CARGO_PKG_VERSION"));
+        assert_eq!(node.read("/data/samples.txt").as_deref(), Some("0 1 2"));
+    }
+}
+
+#[test]
+fn a_busybox_userland_runs_a_job_under_a_user_with_no_name() {
+    let Some(rig) = Rig::new("image-busybox") else { return };
+    let script = r#"echo "rank $RANK of $WORLD_SIZE as $(id -u)"; [ $RANK = 0 ] || exit 7"#;
+    let nodes = ["a", "b"].map(|name| {
+        rig.node(name)
+            .option("--user=12345")
+            .args(["--hosts=a,b", "--", "sh", "-c", script])
+            .start()
+    });
+    assert_fails(&nodes[0], 7, &["rank 1"]);
+    assert_fails(&nodes[1], 7, &["rank 1"]).assert_stdout_has("rank 1 of 2 as 12345");
+}
+
+#[test]
+fn the_training_image_has_no_keys() {
+    let Some(rig) = Rig::new("image-mpi") else { return };
+    let search = "test -x /usr/sbin/sshd && ! grep -rls 'PRIVATE KEY' /etc /root /home";
+    rig.node("a").args(["sh", "-c", search]).start().wait().assert_success();
+}
+
+#[test]
+fn local_rehearses_an_mpi_job_without_root() {
+    let (Some(rig), Some(digits)) = (Rig::new("image-mpi"), need("digits")) else { return };
+    let end = rig
+        .node("laptop")
+        .options(["--user=nobody", "--cap-drop=ALL", "--workdir=/tmp"])
+        .mount(digits.join("digits.tar.gz"), "/digits.tar.gz")
+        .mount(crate::support::repo("examples/digits"), "/example")
+        .args(["local", "-n", "2", "--launcher=mpi", "--data=/digits.tar.gz"])
+        .args(["--", "python3", "/example/train.py"])
+        .start()
+        .wait();
+    end.assert_success()
+        .assert_stdout_has("rank 1 of 2 has 750")
+        .assert_stdout_has("test accuracy");
+}
