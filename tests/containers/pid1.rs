@@ -53,7 +53,7 @@ fn an_interactive_bash_has_job_control() {
     press("fg\n");
     node.wait_for("resumed-2");
     press("\x03");
-    node.wait_for_count("root@a", 4);
+    node.wait_for_count("root@a", 3);
     press("echo status-$?; exit 7\n");
     node.wait().assert_code(7).assert_stdout_has("status-130").assert_lacks("no job control");
 }

@@ -17,4 +17,4 @@ for process in /proc/[0-9]*; do
 done
 mapfile -t keys < <(grep -rls 'PRIVATE KEY' /tmp /run /dev/shm /root)
 echo "left behind: [${left[*]}${keys[*]}]"
-exit $code
+exit "$code"
