@@ -21,3 +21,181 @@ impl fmt::Debug for Secret {
         f.write_str("***")
     }
 }
+
+/// What stands in for a secret.
+pub const HIDDEN: &str = "***";
+
+/// Whether the name of a variable, flag or key suggests a secret value. It goes by whole words,
+/// because training programs are full of `tokenizer`, `max_tokens` and `label_key`.
+pub fn is_secret_name(name: &str) -> bool {
+    const ANYWHERE: &[&str] =
+        &["password", "passwd", "passphrase", "secret", "credential", "credentials", "signature"];
+    const AT_THE_END: &[&str] = &["password", "apikey", "accesskey", "ugi", "authorization", "pwd"];
+    const KEY_KINDS: &[&str] = &["api", "access", "private", "account", "auth", "storage", "wandb"];
+    const VOCABULARY: &[&str] = &["bos", "eos", "pad", "unk", "mask", "sep", "cls", "per", "stop"];
+
+    let words = words(name);
+    let words: Vec<&str> = words.iter().map(String::as_str).collect();
+    match words[..] {
+        [] | ["pwd"] | ["oldpwd"] | [.., "file" | "path" | "dir" | "uri" | "url"] => false,
+        [.., kind, "token"] if VOCABULARY.contains(&kind) => false,
+        [.., "token"] | [.., "connection", "string"] | [.., "access", "key", "id"] => true,
+        [.., kind, "key"] if KEY_KINDS.contains(&kind) => true,
+        [.., last] if AT_THE_END.iter().any(|end| last.ends_with(end)) => true,
+        _ => words.iter().any(|word| ANYWHERE.contains(word)),
+    }
+}
+
+/// The lower-case words of a name in snake, kebab or camel case.
+fn words(name: &str) -> Vec<String> {
+    let mut spaced = String::new();
+    let mut after_lower = false;
+    for c in name.chars() {
+        if after_lower && c.is_uppercase() {
+            spaced.push(' ');
+        }
+        after_lower = c.is_lowercase();
+        spaced.push(if c.is_alphanumeric() { c.to_ascii_lowercase() } else { ' ' });
+    }
+    spaced.split_whitespace().map(String::from).collect()
+}
+
+/// The text with the credentials and query values of every URL in it hidden.
+pub fn redact_url(text: &str) -> String {
+    let ends_url = |c: char| c.is_whitespace() || matches!(c, '"' | '`' | '<' | '>');
+    let mut shown = String::new();
+    let mut rest = text;
+    while let Some((before, after)) = rest.split_once("://") {
+        let (url, after) = after.split_at(after.find(ends_url).unwrap_or(after.len()));
+        let (location, query) = url.split_once('?').map_or((url, None), |(l, q)| (l, Some(q)));
+        shown.extend([before, "://"]);
+        let authority = location.split('/').next().unwrap_or_default();
+        match authority.rfind('@') {
+            // Web URLs carry tokens as the user name; elsewhere a bare name is only a name.
+            Some(at) if before.ends_with("http") || before.ends_with("https") => {
+                shown.extend([HIDDEN, &location[at..]]);
+            }
+            Some(at) => match authority[..at].split_once(':') {
+                Some((user, _)) => shown.extend([user, ":", HIDDEN, &location[at..]]),
+                None => shown.push_str(location),
+            },
+            None => shown.push_str(location),
+        }
+        if query.is_some() {
+            shown.extend(["?", HIDDEN]);
+        }
+        rest = after;
+    }
+    shown + rest
+}
+
+/// A variable's or a key's value as it may be shown. Secrets inside JSON are hidden too.
+pub fn redact_value(name: &str, value: &str) -> String {
+    if is_secret_name(name) && !value.is_empty() {
+        return HIDDEN.into();
+    }
+    if value.starts_with(['{', '['])
+        && let Ok(mut json) = serde_json::from_str(value)
+        && redact_json(&mut json)
+    {
+        return json.to_string();
+    }
+    redact_url(value)
+}
+
+/// Returns whether anything was hidden.
+fn redact_json(json: &mut serde_json::Value) -> bool {
+    use serde_json::Value;
+    let mut changed = false;
+    let mut replace = |value: &mut Value, shown: String| {
+        if value.as_str() != Some(&shown) {
+            *value = shown.into();
+            changed = true;
+        }
+    };
+    let mut nested = false;
+    match json {
+        Value::Object(fields) => {
+            for (key, value) in fields {
+                match value {
+                    Value::String(text) => {
+                        let shown = redact_value(key, text);
+                        replace(value, shown);
+                    }
+                    Value::Number(_) if is_secret_name(key) => replace(value, HIDDEN.into()),
+                    _ => nested |= redact_json(value),
+                }
+            }
+        }
+        Value::Array(items) => {
+            let words: Vec<_> = items.iter().map(|item| item.as_str().unwrap_or("")).collect();
+            for (shown, item) in redact_args(&words).into_iter().zip(items) {
+                if item.is_string() {
+                    replace(item, shown);
+                } else {
+                    nested |= redact_json(item);
+                }
+            }
+        }
+        _ => {}
+    }
+    changed || nested
+}
+
+/// A command line as it may be shown: `--password X`, `--api-key=X` and `token=X` lose their values.
+pub fn redact_args(args: &[impl AsRef<std::ffi::OsStr>]) -> Vec<String> {
+    let mut after_secret_flag = false;
+    let show = |arg: &_| {
+        let arg = AsRef::<std::ffi::OsStr>::as_ref(arg).to_string_lossy();
+        let is_value = after_secret_flag && !arg.starts_with("--");
+        after_secret_flag = arg.starts_with('-') && !arg.contains('=') && is_secret_name(&arg);
+        match arg.split_once('=') {
+            _ if is_value => HIDDEN.into(),
+            Some((name, value)) if !name.contains([' ', '/', '"']) => {
+                format!("{name}={}", redact_value(name, value))
+            }
+            _ => redact_value("", &arg),
+        }
+    };
+    args.iter().map(show).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_judged_by_whole_words() {
+        let secrets = ["HF_TOKEN", "--api-key", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "authToken"];
+        for name in secrets.into_iter().chain(["DATA_FS_UGI", "SM_HP_DB-PASSWORD"]) {
+            assert!(is_secret_name(name), "{name}");
+        }
+        for name in ["tokenizer", "max_tokens", "--eos_token", "label_key", "token-file", "PWD"] {
+            assert!(!is_secret_name(name), "{name}");
+        }
+    }
+
+    #[test]
+    fn urls_lose_credentials_and_queries() {
+        for (url, shown) in [
+            ("https://u:p@h/a?sig=1&b=2", "https://***@h/a?***"),
+            ("git+https://tok@h/r.git@v1", "git+https://***@h/r.git@v1"),
+            ("hdfs://me@nn:8020/a", "hdfs://me@nn:8020/a"),
+            ("see pg://me:p@ss@db/x and s3://b/k", "see pg://me:***@db/x and s3://b/k"),
+            ("/plain/path?", "/plain/path?"),
+        ] {
+            assert_eq!(redact_url(url), shown);
+        }
+    }
+
+    #[test]
+    fn arguments_and_json_lose_secret_values() {
+        let args = ["--password", "a", "--use_auth_token", "--lr=1", "db.password=b", "--n", "c"];
+        let shown = "--password *** --use_auth_token --lr=1 db.password=*** --n c";
+        assert_eq!(redact_args(&args).join(" "), shown);
+        let json = r#"{"hp":{"hf_token":"a","lr":1},"args":["--api_key","b"]}"#;
+        let shown = r#"{"hp":{"hf_token":"***","lr":1},"args":["--api_key","***"]}"#;
+        assert_eq!(redact_value("SM_TRAINING_ENV", json), shown);
+        assert_eq!(redact_value("SM_HPS", r#"{"lr": 1e-05}"#), r#"{"lr": 1e-05}"#);
+    }
+}

@@ -6,6 +6,7 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+use super::{Decided, Program};
 use crate::cluster::Cluster;
 use crate::data;
 use crate::host::Facts;
@@ -20,7 +21,7 @@ pub struct Job {
     /// Make `gethostname()` return `node_name` in every process that the job starts.
     pub rename_host: bool,
     pub launcher: Launcher,
-    /// How many ranks this node holds.
+    /// How many ranks this node holds: none for a server, controller or evaluator.
     pub procs: u32,
     pub ending: Ending,
     /// Where commands run; `None` is trainit's own working directory.
@@ -44,6 +45,9 @@ pub struct Job {
     pub setup: Vec<SetupStep>,
     /// Advice to print before launch, such as GPUs that would idle.
     pub warnings: Vec<String>,
+    /// What runs. `Hooks::prepare` may change it.
+    pub program: Program,
+    pub(super) decided: Decided,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -120,6 +124,7 @@ pub struct Logs {
     pub dir: Option<PathBuf>,
     pub prefix: LogPrefix,
     pub format: LogFormat,
+    pub level: LogLevel,
     /// The ranks whose output is shown; `None` shows all. Files always get every rank.
     pub ranks: Option<Vec<u32>>,
 }
@@ -141,6 +146,18 @@ pub enum LogFormat {
     #[default]
     Text,
     Json,
+}
+
+/// How much trainit itself says.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    #[value(alias = "warning")]
+    Warn,
+    #[default]
+    Info,
+    Debug,
 }
 
 /// A shell command that prepares a node, rerun only when something it depends on changes.

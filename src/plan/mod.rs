@@ -1,21 +1,39 @@
 //! Decides what runs, with which arguments and variables. Pure: every value records its origin.
 
+mod advice;
+mod decide;
 mod job;
+mod machine;
+mod placeholders;
+mod processes;
+mod program;
+mod staging;
+mod summary;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use indexmap::IndexMap;
 
+use self::decide::Decided;
 pub use self::job::*;
-use crate::cluster::Roster;
-use crate::error::Result;
+pub use self::program::*;
 
 /// A value and where it came from, in words for `trainit plan`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Sourced<T> {
     pub value: T,
     pub origin: String,
+}
+
+impl<T> Sourced<T> {
+    pub fn new(value: T, origin: impl Into<String>) -> Self {
+        Self { value, origin: origin.into() }
+    }
+
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Sourced<U> {
+        Sourced { value: convert(self.value), origin: self.origin }
+    }
 }
 
 /// Variables that trainit sets on top of the inherited ones.
@@ -62,40 +80,4 @@ pub struct Plan {
     pub node_env: Vars,
     /// This node's processes. Under `mpi`, the ranks that mpirun places here by default.
     pub processes: Vec<Process>,
-}
-
-impl Job {
-    /// The roster as far as this node knows it alone. Peers are assumed to be of this node's size.
-    pub fn provisional_roster(&self) -> Roster {
-        todo!()
-    }
-
-    /// What must be equal on all nodes of one job, in words that a refusal can show.
-    pub fn shape(&self) -> String {
-        todo!()
-    }
-
-    /// Whether the whole job is one process, which then keeps stdin, its signals and its own code.
-    pub fn is_lone(&self) -> bool {
-        todo!()
-    }
-
-    /// For preparing steps, which run before the nodes have met: the user's `env` and the platform's.
-    pub fn step_env(&self) -> Vars {
-        todo!()
-    }
-
-    pub fn plan(&self, _roster: &Roster, _attempt: &Attempt) -> Result<Plan> {
-        todo!()
-    }
-
-    /// The process for a rank that mpirun placed on this node.
-    pub fn rank_process(
-        &self,
-        _roster: &Roster,
-        _attempt: &Attempt,
-        _placement: Placement,
-    ) -> Result<Process> {
-        todo!()
-    }
 }

@@ -1,0 +1,36 @@
+//! `trainit local`
+
+use super::run::require_command;
+use crate::error::{Error, Result};
+use crate::host::Facts;
+use crate::plan::{Job, Preset};
+use crate::settings::{Flags, Settings};
+
+/// Every node is a process with its own sockets and pipes.
+const MAX_NODES: i64 = 1024;
+/// A rehearsal decides these itself.
+const CLUSTER_SETTINGS: &[&str] =
+    &["platform", "hosts", "leader", "nnodes", "node-rank", "role", "host-index"];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// How many nodes to rehearse
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_NODES))]
+    nodes: u32,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn run(Args { nodes, flags }: Args, facts: &Facts) -> Result<u8> {
+    if let Some((name, _)) = flags.given.iter().find(|(name, _)| CLUSTER_SETTINGS.contains(name)) {
+        let message = format!("`trainit local` makes its own cluster, so it takes no --{name}");
+        return Err(Error::settings(message));
+    }
+    // Checked once here, so that a mistake is reported once and not by every node.
+    let mut first = flags.clone();
+    first.set("platform", "hosts");
+    first.set("hosts", vec!["127.0.0.1"; nodes as usize].join(","));
+    first.set("node-rank", 0);
+    require_command(&Job::new(&Settings::load(&first, facts)?, facts, &Preset::default())?)?;
+    Ok(crate::local::rehearse(nodes, flags.to_args()))
+}

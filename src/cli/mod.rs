@@ -1,0 +1,120 @@
+//! The command line. The subcommands are a closed set, as any other first word is a command to run.
+
+mod install;
+mod local;
+mod plan;
+mod run;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::error::{Context, Result};
+use crate::host::Facts;
+use crate::settings::Flags;
+
+const SUBCOMMANDS: &[&str] =
+    &["run", "train", "plan", "fetch", "local", "doctor", "status", "report", "install", "fleet"];
+
+const ABOUT: &str = "\
+The entrypoint of a distributed training container.
+
+Examples:
+  trainit -- python train.py
+      Run this node's share of the job, on whichever platform started the container.
+  trainit --launcher mpi --data hdfs://namenode:8020/corpus.tar.gz -- python train.py
+      Unpack the data on every node, then run mpirun on the leader.
+  trainit --hosts 10.0.0.1,10.0.0.2 --nproc-per-node gpu -- python train.py
+      Describe the cluster by hand, and start a rank for each GPU.
+  trainit local -n 2 -- python train.py
+      Rehearse a two-node job on this machine.
+  trainit plan -f job.yaml
+      Show what would happen, and why.";
+
+const SETTINGS: &str = "\
+Each setting is also a variable and a key of the job file: --join-timeout, TRAINIT_JOIN_TIMEOUT and
+join-timeout. A flag outranks a variable, then come the file, the platform and the default.";
+
+#[derive(Debug, Parser)]
+#[command(
+    name = "trainit",
+    version,
+    about = ABOUT,
+    after_help = SETTINGS,
+    override_usage = "trainit [OPTIONS] -- COMMAND...\n       trainit SUBCOMMAND [OPTIONS]",
+    subcommand_value_name = "SUBCOMMAND",
+    subcommand_help_heading = "Subcommands",
+    args_conflicts_with_subcommands = true,
+    disable_help_subcommand = true,
+    max_term_width = 100
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Debug, Subcommand)]
+enum Action {
+    /// Run this node's share of the job (the default)
+    #[command(after_help = SETTINGS)]
+    Run(Flags),
+    /// Show what would happen, and why; no network, no writes
+    Plan(plan::Args),
+    /// Rehearse a job of several nodes on this machine
+    Local(local::Args),
+    /// Copy this binary into a shared volume, as a Kubernetes init container does
+    Install(install::Args),
+}
+
+/// Runs a command line, whose first word is the program's own name, and returns the exit code.
+pub fn main(args: Vec<OsString>) -> u8 {
+    let action = match parse(args) {
+        Ok(action) => action,
+        Err(help_or_error) => {
+            // With nowhere to print, there is nobody to tell.
+            let _ = help_or_error.print();
+            return if help_or_error.use_stderr() { 2 } else { 0 };
+        }
+    };
+    let facts = Facts::probe();
+    let code = match action {
+        Action::Run(flags) => run::run(flags, &facts),
+        Action::Plan(args) => plan::run(args, facts),
+        Action::Local(args) => local::run(args, &facts),
+        Action::Install(args) => install::run(&args),
+    };
+    code.unwrap_or_else(|error| {
+        let _ = writeln!(std::io::stderr(), "trainit: error: {error}");
+        error.exit_code()
+    })
+}
+
+fn parse(mut args: Vec<OsString>) -> Result<Action, clap::Error> {
+    let first = args.get(1).map(|word| word.to_string_lossy());
+    let command_at = match first.as_deref() {
+        Some("--") => 2,
+        Some(word) if !word.starts_with('-') && !SUBCOMMANDS.contains(&word) => 1,
+        Some(word) if !word.starts_with('-') && Cli::command().find_subcommand(word).is_none() => {
+            let message =
+                format!("`{word}` is reserved; to run a program of that name, put `--` first");
+            return Err(Cli::command().error(clap::error::ErrorKind::InvalidSubcommand, message));
+        }
+        _ => {
+            return Cli::try_parse_from(args)
+                .map(|cli| cli.action.unwrap_or(Action::Run(cli.flags)));
+        }
+    };
+    // There are no flags to read, so a plain init does not pay for building the parser.
+    Ok(Action::Run(Flags { command: args.split_off(command_at), ..Flags::default() }))
+}
+
+/// Writes a result. A reader that has seen enough, such as `head`, is no error.
+fn print(text: impl std::fmt::Display) -> Result<u8> {
+    match std::io::stdout().write_all(text.to_string().as_bytes()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(0),
+        written => written.map(|()| 0).or_infrastructure("cannot write to stdout"),
+    }
+}

@@ -1,0 +1,118 @@
+//! The variables that each framework reads, worked out from the roster alone.
+
+mod jax;
+mod layout;
+mod paddle;
+mod tensorflow;
+mod torch;
+
+use std::fmt::Display;
+use std::path::Path;
+
+pub use self::layout::{Layout, Task, joined};
+use crate::error::Result;
+use crate::plan::{Placement, Sourced, Vars};
+use crate::settings::Problems;
+use crate::settings::value::{Value, choice_name, parse_choice, words};
+use crate::settings::yaml::Node;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Framework {
+    #[value(alias = "pytorch")]
+    Torch,
+    Jax,
+    #[value(alias = "tf")]
+    Tensorflow,
+    #[value(alias = "paddlepaddle")]
+    Paddle,
+}
+
+impl Framework {
+    pub fn set_vars(self, context: &Context, vars: &mut Vars) -> Result<()> {
+        let describe = match self {
+            Self::Torch => torch::set_vars,
+            Self::Jax => jax::set_vars,
+            Self::Tensorflow => tensorflow::set_vars,
+            Self::Paddle => paddle::set_vars,
+        };
+        describe(context, &mut Out { vars, origin: &choice_name(&self), given: context.given })
+    }
+}
+
+/// The `framework` setting: names, or `none`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Frameworks(pub Vec<Framework>);
+
+impl Value for Frameworks {
+    fn parse(text: &str) -> Result<Self, String> {
+        let names = words(text).filter(|&name| name != "none");
+        names.map(parse_choice).collect::<Result<_, _>>().map(Self)
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        let frameworks = Self::parse(&Vec::<String>::read(node, key, problems)?.join(","));
+        problems.check(frameworks.map_err(|why| node.error(format!("`{key}`: {why}"))))
+    }
+
+    fn repeat(&mut self, later: Self) {
+        self.0.extend(later.0);
+    }
+}
+
+/// What kind of process the variables are for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Rank(Placement),
+    /// A command that starts this node's ranks.
+    Node,
+    /// A command that starts every node's ranks, and may pass its variables on to them all.
+    Job,
+    /// A server, controller or evaluator.
+    Service,
+}
+
+/// The value that a variable would have if trainit left it alone.
+pub type Given<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+pub struct Context<'a> {
+    pub layout: &'a Layout<'a>,
+    pub scope: Scope,
+    pub task: &'a Task<'a>,
+    pub given: Given<'a>,
+    pub gpus: u32,
+    pub job_id: Option<&'a str>,
+    pub attempt: u32,
+    pub max_restarts: u32,
+    pub error_file: Option<&'a Path>,
+    /// The user named the leader or the port in a setting, which outranks an inherited variable.
+    pub leader_is_set: bool,
+    pub port_is_set: bool,
+    /// The user redrew the platform's cluster, so an inherited description of it is stale.
+    pub cluster_is_set: bool,
+}
+
+/// Collects variables under one origin.
+pub struct Out<'a> {
+    pub vars: &'a mut Vars,
+    pub origin: &'a str,
+    pub given: Given<'a>,
+}
+
+impl Out<'_> {
+    /// For what only trainit can know, such as a rank: an inherited value counts pods, or is stale.
+    pub fn set(&mut self, name: &str, value: impl Display) {
+        self.vars.insert(name.into(), Sourced::new(value.to_string(), self.origin));
+    }
+
+    /// For a choice that the user may have made already.
+    pub fn offer(&mut self, name: &str, value: impl Display) {
+        match (self.given)(name) {
+            Some(given) => drop(self.vars.insert(name.into(), Sourced::new(given, "already set"))),
+            None => self.set(name, value),
+        }
+    }
+
+    pub fn offer_unless(&mut self, overruled: bool, name: &str, value: impl Display) {
+        if overruled { self.set(name, value) } else { self.offer(name, value) }
+    }
+}

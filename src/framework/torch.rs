@@ -1,0 +1,62 @@
+//! PyTorch: all that torchrun sets, which Lightning, Accelerate and DeepSpeed read too.
+
+use super::{Context, Out, Scope};
+use crate::error::Result;
+use crate::plan::Placement;
+
+pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
+    let Context { layout, .. } = context;
+    if context.scope == Scope::Service {
+        return Ok(());
+    }
+    out.offer_unless(context.leader_is_set, "MASTER_ADDR", layout.leader()?);
+    out.offer_unless(context.port_is_set, "MASTER_PORT", layout.base_port);
+    match context.scope {
+        Scope::Rank(placement) => for_rank(context, placement, out),
+        Scope::Node => for_launcher(context, out),
+        Scope::Job | Scope::Service => {}
+    }
+    Ok(())
+}
+
+fn for_rank(context: &Context, placement: Placement, out: &mut Out) {
+    let Placement { rank, world_size, local_rank, local_size } = placement;
+    let (node_rank, num_nodes) = (context.layout.me.member.node_rank, context.layout.num_nodes);
+    out.set("RANK", rank);
+    out.set("WORLD_SIZE", world_size);
+    // Whoever starts one container for each GPU picks the GPU by this.
+    out.offer_unless(local_size > 1, "LOCAL_RANK", local_rank);
+    out.set("LOCAL_WORLD_SIZE", local_size);
+    out.set("GROUP_RANK", node_rank);
+    out.set("GROUP_WORLD_SIZE", num_nodes);
+    out.set("ROLE_NAME", "default");
+    out.set("ROLE_RANK", rank);
+    out.set("ROLE_WORLD_SIZE", world_size);
+    out.offer("TORCHELASTIC_RUN_ID", context.job_id.unwrap_or("none"));
+    out.set("TORCHELASTIC_RESTART_COUNT", context.attempt);
+    out.set("TORCHELASTIC_MAX_RESTARTS", context.max_restarts);
+    // `True` would make every rank wait for a store in the launcher. Rank 0 hosts it instead.
+    out.set("TORCHELASTIC_USE_AGENT_STORE", "False");
+    if let Some(path) = context.error_file {
+        out.set("TORCHELASTIC_ERROR_FILE", path.display());
+    }
+    out.offer("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1);
+    if local_size > 1 {
+        out.offer("OMP_NUM_THREADS", 1);
+    }
+}
+
+/// torchrun takes its options from `PET_` variables. Lightning starts its own processes when it
+/// finds `NODE_RANK` and no `LOCAL_RANK`.
+fn for_launcher(context: &Context, out: &mut Out) {
+    let layout = context.layout;
+    for name in ["MASTER_ADDR", "MASTER_PORT"] {
+        let value = out.vars[name].value.clone();
+        out.set(&format!("PET_{name}"), value);
+    }
+    out.set("PET_NNODES", layout.num_nodes);
+    out.set("PET_NODE_RANK", layout.me.member.node_rank);
+    out.set("PET_NPROC_PER_NODE", layout.me.procs);
+    out.set("NODE_RANK", layout.me.member.node_rank);
+    out.set("WORLD_SIZE", layout.first.world_size);
+}

@@ -1,0 +1,102 @@
+//! Accelerators and RDMA adapters, found by their device files and never by instance type.
+
+use super::Facts;
+use super::cpu::count_ranges;
+
+const AMD_VENDOR: &str = "0x1002";
+const RDMA_CLASS: &str = "/sys/class/infiniband";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RdmaPort {
+    pub device: String,
+    pub port: u32,
+}
+
+impl Facts {
+    /// The GPUs that a process would see. A list of visible devices, when set, alone decides.
+    pub fn gpus(&self) -> u32 {
+        self.gpus_under(|name| self.var_or_empty(name))
+    }
+
+    /// As `gpus`, for a process whose variables are `var`.
+    pub fn gpus_under<'a>(&self, var: impl Fn(&str) -> Option<&'a str>) -> u32 {
+        let lists = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+        if let Some(list) = lists.into_iter().find_map(var) {
+            return count_visible(list);
+        }
+        let nvidia = self.numbered_devices("nvidia").len();
+        if nvidia > 0 || !self.exists("/dev/kfd") {
+            return nvidia as u32;
+        }
+        let is_amd = |node: &&String| {
+            let vendor = self.read(&format!("/sys/class/drm/{node}/device/vendor"));
+            node.starts_with("renderD") && vendor.as_deref() == Some(AMD_VENDOR)
+        };
+        self.list("/dev/dri").iter().filter(is_amd).count() as u32
+    }
+
+    /// The NeuronCores of AWS Trainium and Inferentia devices that a process would see.
+    pub fn neuron_cores(&self) -> u32 {
+        let visible = self.var("NEURON_RT_VISIBLE_CORES").and_then(count_ranges);
+        let limited = || self.var("NEURON_RT_NUM_CORES")?.parse().ok();
+        let cores_of = |device: &String| {
+            let count = self.read(&format!("/sys/class/neuron_device/{device}/core_count"));
+            // Older drivers do not say; Trn1 and Inf2 devices have two.
+            count.and_then(|count| count.parse().ok()).unwrap_or(2u32)
+        };
+        let all = || self.numbered_devices("neuron").iter().map(cores_of).sum();
+        visible.or_else(limited).unwrap_or_else(all)
+    }
+
+    pub fn rdma_devices(&self) -> Vec<String> {
+        self.list(RDMA_CLASS)
+    }
+
+    /// Whether the node has one of AWS's Elastic Fabric Adapters.
+    pub fn has_efa(&self) -> bool {
+        self.rdma_devices().iter().any(|device| {
+            let event = self.read(&format!("{RDMA_CLASS}/{device}/device/uevent"));
+            device.starts_with("efa")
+                || event.is_some_and(|event| event.lines().any(|line| line == "DRIVER=efa"))
+        })
+    }
+
+    /// The RDMA port behind a network interface.
+    pub fn rdma_port(&self, interface: &str) -> Option<RdmaPort> {
+        let net = format!("/sys/class/net/{interface}");
+        if let Some(device) = self.list(&format!("{net}/device/infiniband")).into_iter().next() {
+            // `dev_port` counts from 0 and RDMA ports from 1.
+            let index = self.read(&format!("{net}/dev_port")).and_then(|i| i.parse::<u16>().ok());
+            let port = u32::from(index.unwrap_or(0)) + 1;
+            let ports = self.list(&format!("{RDMA_CLASS}/{device}/ports"));
+            let port = if ports.len() == 1 { ports[0].parse().unwrap_or(port) } else { port };
+            return Some(RdmaPort { device, port });
+        }
+        // VLANs and bonds have no device of their own, but RoCE's address table names them.
+        self.rdma_devices().into_iter().find_map(|device| {
+            let ports = format!("{RDMA_CLASS}/{device}/ports");
+            let port = self.list(&ports).into_iter().find(|port| {
+                let table = format!("{ports}/{port}/gid_attrs/ndevs");
+                let names =
+                    |gid| self.read(&format!("{table}/{gid}")).as_deref() == Some(interface);
+                self.list(&table).into_iter().any(names)
+            })?;
+            Some(RdmaPort { device, port: port.parse().ok()? })
+        })
+    }
+
+    /// `/dev/nvidia0`, but not `/dev/nvidiactl`.
+    fn numbered_devices(&self, stem: &str) -> Vec<String> {
+        let mut names = self.list("/dev");
+        names.retain(|name| name.strip_prefix(stem).is_some_and(|n| n.parse::<u32>().is_ok()));
+        names
+    }
+}
+
+/// CUDA reads the list up to its first entry that names no device, such as `-1`.
+fn count_visible(list: &str) -> u32 {
+    let names_a_device = |entry: &&str| {
+        entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-")
+    };
+    list.split(',').map(str::trim).take_while(names_a_device).count() as u32
+}

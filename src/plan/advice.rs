@@ -1,0 +1,58 @@
+//! What is allowed, but is probably not what the user wants.
+
+use bytesize::ByteSize;
+
+use super::placeholders::{NAMES, names_in};
+use super::{Arg, Job};
+
+/// Docker's and Kubernetes' default, too little for NCCL or for PyTorch's data loaders.
+const DEFAULT_SHM: u64 = 64 << 20;
+/// RDMA pins its buffers, and the usual limits are 64 KiB and 8 MiB.
+const LOW_MEMLOCK: u64 = 1 << 30;
+
+impl Job {
+    pub(super) fn resource_warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let uses_shm = self.procs > 1 || self.decided.gpus > 0;
+        if let Some(size) = self.facts.shm_bytes().filter(|&size| uses_shm && size <= DEFAULT_SHM) {
+            warnings.push(format!(
+                "/dev/shm holds only {}, and ranks and data loaders share memory through it; use \
+                 `docker run --shm-size`, or mount an emptyDir with `medium: Memory` there",
+                ByteSize(size)
+            ));
+        }
+        if self.cluster.members.len() > 1
+            && let Some(limit) = self.facts.memlock_bytes().filter(|&limit| limit < LOW_MEMLOCK)
+            && !self.facts.rdma_devices().is_empty()
+        {
+            warnings.push(format!(
+                "this node has RDMA devices, but may lock only {} of memory; use \
+                 `docker run --ulimit memlock=-1`, or add the capability IPC_LOCK",
+                ByteSize(limit)
+            ));
+        }
+        warnings
+    }
+
+    /// Unknown names reach the program unchanged, so a slip of the finger deserves a word.
+    pub(super) fn spelling_warnings(&self) -> Vec<String> {
+        let templates = self.program.command.iter().filter(|arg| matches!(arg, Arg::Template(_)));
+        let role = &self.decided.role;
+        let added = role.args.iter().chain(&role.first_args).map(AsRef::as_ref);
+        let mut names: Vec<_> = templates.map(Arg::text).chain(added).flat_map(names_in).collect();
+        names.retain(|name| {
+            let has_parameter = name.starts_with("port+") || name.starts_with("endpoints.");
+            !has_parameter
+                && !NAMES.contains(&&**name)
+                && !self.decided.host_vars.contains_key(name)
+        });
+        let warn = |name: &String| {
+            let distance = |known: &&&str| strsim::osa_distance(&name.to_lowercase(), known);
+            let meant = NAMES.iter().min_by_key(distance).filter(|known| distance(known) <= 2)?;
+            Some(format!(
+                "%{{{name}}} is no placeholder and stays as it is; did you mean %{{{meant}}}?"
+            ))
+        };
+        names.iter().filter_map(warn).collect()
+    }
+}

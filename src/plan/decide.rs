@@ -1,0 +1,510 @@
+//! Decides every setting of a job: the user's, else the preset's, the platform's or the default.
+
+use std::time::Duration;
+
+use super::placeholders::HostVars;
+use super::{
+    Attempt, Ending, Gang, Job, Launcher, Limits, LogPrefix, Logs, Preset, Program, RemoteShell,
+    SetupStep, Sourced, Vars,
+};
+use crate::cluster::{Cluster, Role};
+use crate::error::{Error, Result};
+use crate::framework::Framework;
+use crate::host::Facts;
+use crate::platform::{self, Description, Site, Told};
+use crate::settings::value::{Nproc, Switch, choice_name};
+use crate::settings::{Problems, RoleSettings, Settings};
+
+const BASE_PORT: u16 = 29500;
+const GANG_PORT: u16 = 29300;
+const JOIN_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+const PEER_TIMEOUT: Duration = Duration::from_secs(30);
+const FAILURE_GRACE: Duration = Duration::from_secs(30);
+const DEFAULT: &str = "the default";
+
+/// What planning needs of a job and the supervisor does not.
+#[derive(Debug, Clone)]
+pub struct Decided {
+    pub base_port: u16,
+    pub frameworks: Vec<Sourced<Framework>>,
+    /// Whether to add network and thread variables.
+    pub tunes: bool,
+    /// `env`, with its placeholders still in it.
+    pub user_vars: Vars,
+    pub host_vars: HostVars,
+    pub role: RoleSettings,
+    /// Zero too where nothing needs to know.
+    pub gpus: u32,
+    pub cpus: Option<u32>,
+    pub managed: bool,
+    pub open_total: Option<u32>,
+    pub size_known: bool,
+    pub frameworks_are_set: bool,
+    pub leader_is_set: bool,
+    pub port_is_set: bool,
+    pub cluster_is_set: bool,
+    /// Where each decision came from, by its name in `trainit plan`.
+    pub origins: Vec<(&'static str, String)>,
+}
+
+impl Job {
+    /// This machine's jobs: one, unless the host list gives it several roles.
+    pub fn for_each_role(settings: &Settings, facts: &Facts, preset: &Preset) -> Result<Vec<Self>> {
+        let (said, problems) = match &preset.description {
+            Some(description) => (description.clone(), Problems::default()),
+            None => platform::describe(settings, facts)?,
+        };
+        let sites = platform::assemble(&said, problems, settings, facts)?;
+        let decide = |site| {
+            let (problems, warnings) = (Problems::default(), said.warnings.clone());
+            Deciding { settings, facts, preset, said: &said, problems, warnings }.job(site)
+        };
+        sites.into_iter().map(decide).collect()
+    }
+
+    /// This node's job, for a caller that runs just one.
+    pub fn new(settings: &Settings, facts: &Facts, preset: &Preset) -> Result<Self> {
+        let jobs = <[Self; 1]>::try_from(Self::for_each_role(settings, facts, preset)?);
+        let several = |_| Error::settings("this host has several roles").hint("pass --role");
+        jobs.map(|[job]| job).map_err(several)
+    }
+}
+
+struct Deciding<'a> {
+    settings: &'a Settings,
+    facts: &'a Facts,
+    preset: &'a Preset,
+    said: &'a Description,
+    problems: Problems,
+    warnings: Vec<String>,
+}
+
+fn value<T: Clone>(setting: &Option<Sourced<T>>) -> Option<T> {
+    setting.as_ref().map(|setting| setting.value.clone())
+}
+
+fn or_default<T>(told: Told<T>, default: T) -> Sourced<T> {
+    told.sourced().unwrap_or_else(|| Sourced::new(default, DEFAULT))
+}
+
+impl Deciding<'_> {
+    fn job(mut self, site: Site) -> Result<Job> {
+        let Self { settings, facts, preset, said, .. } = self;
+        let cluster = &site.cluster;
+        let me = &cluster.members[cluster.me];
+        let roles = settings.roles.as_ref();
+        let role = roles.and_then(|roles| roles.value.get(&me.role)).cloned().unwrap_or_default();
+        let mut program = preset.program.clone().with_settings(settings, &role, facts);
+        let has_copies = said.copies.is_some() && me.role.trains();
+        let launcher = self.launcher(&program, has_copies);
+        let managed = said.managed || (said.elastic && launcher.value == Launcher::Node);
+
+        let user_vars = self.user_vars(&role, me.role);
+        program.vars =
+            self.platform_vars(&site, launcher.value).into_iter().chain(program.vars).collect();
+        let gpus = std::cell::LazyCell::new(|| {
+            let set = |name: &str| user_vars.get(name).or(program.vars.get(name));
+            facts.gpus_under(|name| set(name).map(|set| &*set.value).or(facts.var_or_empty(name)))
+        });
+        let asked = Told::new(role.nproc_per_node, format!("`nproc-per-node` of role {}", me.role))
+            .or((&settings.nproc_per_node).into())
+            .or(Told::new(preset.nproc.map(Nproc::Count), &preset.origin));
+        let procs = match () {
+            () if !me.role.trains() => Sourced::new(0, format!("a {} holds no rank", me.role)),
+            () if has_copies => self.one_rank_a_copy(&asked),
+            () => self.procs(asked.clone(), launcher.value, cluster, &|| *gpus),
+        };
+        // A script that asks for a rank per GPU expects its variables on one GPU too.
+        let asked_by_word = asked.value.is_some_and(|nproc| !matches!(nproc, Nproc::Count(_)));
+        let several = cluster.members.len() > 1 || procs.value > 1 || asked_by_word;
+        let distributed = several && !managed;
+        let frameworks = self.frameworks(distributed);
+        let gpus = if distributed || !frameworks.is_empty() { *gpus } else { 0 };
+        let base_port = self.base_port(distributed);
+        let gang_port =
+            or_default(Told::from(&settings.gang_port).or(said.gang_port.clone()), GANG_PORT);
+        let gang = self.gang(cluster, launcher.value, &gang_port, &base_port, managed);
+        let interface = self.interface();
+        if said.elastic && !managed && settings.nnodes.is_none() {
+            let advice =
+                "the job is elastic, but trainit waits for its largest size; pass --nnodes";
+            self.warnings.push(format!("{advice}, or run torchrun as the command"));
+        }
+
+        let origins = vec![
+            ("node_rank", site.rank_origin.clone()),
+            ("num_nodes", site.size_origin.clone()),
+            ("leader", site.leader_origin.clone()),
+            ("launcher", launcher.origin),
+            ("nproc_per_node", procs.origin),
+            ("base_port", base_port.origin),
+            ("gang_port", gang_port.origin),
+            ("interface", interface.origin),
+        ];
+        let decided = Decided {
+            base_port: base_port.value,
+            frameworks,
+            tunes: preset.frameworks.is_none() && (distributed || settings.interface.is_some()),
+            user_vars,
+            host_vars: self.host_vars(&site),
+            gpus,
+            cpus: said.cpus,
+            managed,
+            open_total: said.open_total,
+            size_known: site.size_known,
+            frameworks_are_set: settings.framework.is_some() || preset.frameworks.is_some(),
+            leader_is_set: settings.leader.is_some()
+                || (settings.hosts.is_some() && said.leader.value.is_some()),
+            port_is_set: settings.base_port.is_some(),
+            cluster_is_set: settings.hosts.is_some()
+                || settings.node_rank.is_some()
+                || settings.nnodes.is_some(),
+            role,
+            origins,
+        };
+        let mut mpi = preset.mpi.clone();
+        mpi.options.extend(value(&settings.mpi_options).unwrap_or_default().0);
+        let in_pod = facts.var("KUBERNETES_SERVICE_HOST").map(|_| "/dev/termination-log".into());
+        let node_name = value(&settings.node_name).or(said.node_name.value.clone());
+        let mut job = Job {
+            facts: facts.clone(),
+            node_name: node_name.unwrap_or_else(|| facts.hostname.clone()),
+            rename_host: said.rename_host,
+            launcher: launcher.value,
+            procs: procs.value,
+            ending: decided.role.ending.unwrap_or_else(|| ending(cluster, launcher.value)),
+            workdir: value(&settings.workdir).or(preset.workdir.clone()),
+            gang,
+            interface: interface.value,
+            remote_shell: value(&settings.remote_shell).unwrap_or(RemoteShell::Auto),
+            mpi,
+            limits: self.limits(),
+            logs: self.logs(),
+            run_dir: value(&settings.run_dir),
+            termination_log: value(&settings.termination_log).or(in_pod),
+            data: [&said.data[..], &preset.data].concat(),
+            outputs: Vec::new(),
+            setup: Vec::new(),
+            warnings: self.warnings,
+            cluster: site.cluster,
+            program,
+            decided,
+        };
+
+        let problems = &mut self.problems;
+        let requests = job.requests(settings, problems);
+        job.data.extend(requests);
+        job.outputs = job.uploads(settings, problems);
+        job.setup = setup(&job, settings, problems);
+        job.warnings.extend(job.spelling_warnings());
+        if distributed {
+            job.warnings.extend(job.resource_warnings());
+        }
+        problems.check(job.plan(&job.provisional_roster(), &Attempt::default()));
+        problems.finish().map(|()| job)
+    }
+
+    fn launcher(&mut self, program: &Program, has_copies: bool) -> Sourced<Launcher> {
+        let known = program.known_launcher();
+        let implied = Told::new(
+            known.map(|_| Launcher::Node),
+            format!("the command is {}", known.unwrap_or("")),
+        );
+        let chosen = Told::from(&self.settings.launcher)
+            .or(Told::new(self.preset.launcher, &self.preset.origin));
+        let launcher = or_default(chosen.or(implied), Launcher::Process);
+        match launcher.value {
+            Launcher::Process => launcher,
+            _ if !has_copies => launcher,
+            // Such a command sees LOCAL_RANK, and then starts nothing itself.
+            Launcher::Node if known.is_none() => {
+                Sourced::new(Launcher::Process, "a copy runs for each rank")
+            }
+            other => {
+                let message = format!(
+                    "launcher {} ({}) starts the ranks, but the platform already starts a copy for each",
+                    choice_name(&other),
+                    launcher.origin
+                );
+                let hint = "start one copy a node, as with `srun --ntasks-per-node=1`";
+                self.problems.push(Error::settings(message).hint(hint));
+                launcher
+            }
+        }
+    }
+
+    fn one_rank_a_copy(&mut self, asked: &Told<Nproc>) -> Sourced<u32> {
+        let reason = "the platform starts a copy for each rank";
+        if matches!(asked.value, Some(Nproc::Count(2..))) {
+            self.warnings.push(format!("{} is ignored: {reason}", asked.origin));
+        }
+        Sourced::new(1, reason)
+    }
+
+    fn procs(
+        &mut self,
+        asked: Told<Nproc>,
+        launcher: Launcher,
+        cluster: &Cluster,
+        gpus: &dyn Fn() -> u32,
+    ) -> Sourced<u32> {
+        let facts = self.facts;
+        let figure = self.said.nproc.clone().sourced();
+        let count = |nproc: Sourced<Nproc>| match nproc.value {
+            Nproc::Count(count) => Sourced::new(count, nproc.origin),
+            Nproc::Cpu => {
+                Sourced::new(facts.cpus(), format!("one for each CPU ({})", nproc.origin))
+            }
+            Nproc::Gpu => Sourced::new(gpus(), format!("one for each GPU ({})", nproc.origin)),
+            Nproc::Auto => match (gpus(), facts.neuron_cores()) {
+                (0, 0) => Sourced::new(1, "no accelerator is visible"),
+                (0, cores) => Sourced::new(cores, "one for each NeuronCore"),
+                (gpus, _) => Sourced::new(gpus, "one for each GPU"),
+            },
+        };
+        let auto = || count(figure.clone().unwrap_or(Sourced::new(Nproc::Auto, "")));
+        let procs = match asked.sourced() {
+            Some(Sourced { value: Nproc::Auto, .. }) => auto(),
+            Some(asked) => count(asked),
+            None if launcher != Launcher::Process => auto(),
+            None => {
+                // One process is how TensorFlow and JAX use all of a node's GPUs.
+                let takes_all = |f: &Framework| matches!(f, Framework::Tensorflow | Framework::Jax);
+                let chosen = self.settings.framework.as_ref();
+                let whole_node = chosen.is_some_and(|chosen| chosen.value.0.iter().all(takes_all))
+                    || facts.var("TF_CONFIG").is_some();
+                if cluster.platform.is_some()
+                    && !self.said.managed
+                    && !whole_node
+                    && self.preset.frameworks.is_none()
+                {
+                    let Sourced { value: could, origin } = auto();
+                    self.warnings.extend((could > 1).then(|| {
+                        format!(
+                            "starting 1 process, though this node could run {could} ({origin}); \
+                                 pass --nproc-per-node auto to use them, or 1 to keep it so"
+                        )
+                    }));
+                }
+                Sourced::new(1, DEFAULT)
+            }
+        };
+        if procs.value == 0 {
+            let problem = Error::settings(format!(
+                "no GPU is visible, and the job asks for {}",
+                procs.origin
+            ));
+            self.problems
+                .push(problem.hint("give the container GPUs, or pass --nproc-per-node auto"));
+        }
+        procs.map(|count| count.max(1))
+    }
+
+    fn frameworks(&self, distributed: bool) -> Vec<Sourced<Framework>> {
+        let from = |list: &[Framework], origin: &str| {
+            list.iter().map(|&f| Sourced::new(f, origin)).collect()
+        };
+        let mut frameworks: Vec<_> = match (&self.settings.framework, &self.preset.frameworks) {
+            (Some(chosen), _) => return from(&chosen.value.0, &chosen.origin),
+            (None, Some(preset)) => return from(preset, &self.preset.origin),
+            (None, None) if distributed => from(&[Framework::Torch, Framework::Jax], DEFAULT),
+            (None, None) => return Vec::new(),
+        };
+        frameworks.extend(from(&self.said.frameworks, "the platform"));
+        frameworks
+    }
+
+    fn base_port(&mut self, distributed: bool) -> Sourced<u16> {
+        use crate::settings::value::Value;
+        let Self { settings, said, preset, facts, .. } = *self;
+        let in_leader = |leader: Told<crate::settings::Address>| {
+            Told::new(leader.value.and_then(|leader| leader.port), leader.origin)
+        };
+        let set =
+            settings.env.as_ref().and_then(|env| env.value.get("MASTER_PORT")).map(String::as_str);
+        let inherited =
+            set.or(facts.var("MASTER_PORT")).filter(|port| distributed && !port.contains("%{"));
+        let inherited = inherited.map(u16::parse).transpose();
+        let inherited = inherited.map_err(|why| self.problems.add(format!("MASTER_PORT: {why}")));
+        let port = Told::from(&settings.base_port)
+            .or(in_leader((&settings.leader).into()))
+            .or(Told::new(preset.base_port, &preset.origin))
+            .or(Told::new(inherited.ok().flatten(), "MASTER_PORT"))
+            .or(said.base_port.clone())
+            .or(in_leader(said.leader.clone()));
+        or_default(port, BASE_PORT)
+    }
+
+    fn gang(
+        &mut self,
+        cluster: &Cluster,
+        launcher: Launcher,
+        port: &Sourced<u16>,
+        base_port: &Sourced<u16>,
+        managed: bool,
+    ) -> Option<Gang> {
+        let settings = self.settings;
+        let joining = || cluster.members.iter().filter(|member| member.joins);
+        let wanted = match value(&settings.gang).unwrap_or(Switch::Auto) {
+            Switch::Auto => !managed,
+            switch => switch == Switch::On,
+        };
+        let name = choice_name(&launcher);
+        if joining().count() < 2 || !cluster.members[cluster.me].joins {
+            return None;
+        }
+        if !wanted {
+            if launcher.needs_remote_shell() {
+                let problem = Error::settings(format!(
+                    "launcher {name} needs the gang to reach the other nodes"
+                ));
+                self.problems.push(problem.hint("pass --gang on, and run trainit on every node"));
+            }
+            return None;
+        }
+        if port.value == base_port.value {
+            let message = format!(
+                "port {} is both the gang's ({}) and the framework's ({})",
+                port.value, port.origin, base_port.origin
+            );
+            self.problems.push(Error::settings(message).hint("change --gang-port or --base-port"));
+        }
+        let trust_network = value(&settings.trust_network).unwrap_or(false);
+        let doubt = match () {
+            () if cluster.shared_hosts => Some("other users share these hosts"),
+            () if joining().any(|member| member.host.is_none()) => {
+                Some("the nodes' addresses are not listed")
+            }
+            () => None,
+        };
+        if let Some(doubt) = doubt
+            .filter(|_| launcher.needs_remote_shell() && settings.token.is_none() && !trust_network)
+        {
+            let message = format!(
+                "launcher {name} runs commands on other nodes, and {doubt}, so an address proves nothing"
+            );
+            let hint = "give every node the same secret in TRAINIT_TOKEN or --token-file, or pass --trust-network";
+            self.problems.push(Error::settings(message).hint(hint));
+        }
+        Some(Gang { port: port.value, token: settings.token.clone(), trust_network })
+    }
+
+    fn interface(&mut self) -> Told<String> {
+        let known: Vec<_> =
+            self.facts.interfaces.iter().map(|interface| &*interface.name).collect();
+        if let Some(Sourced { value: name, origin }) = &self.settings.interface
+            && !known.contains(&&**name)
+        {
+            let problem = format!("{origin}: this node has no interface `{name}`");
+            let hint = format!("it has {}", known.join(", "));
+            // A plan may be made on another machine than the job's.
+            match self.facts.online {
+                true => self.problems.push(Error::settings(problem).hint(hint)),
+                false => self.warnings.push(format!("{problem}; {hint}")),
+            }
+        }
+        Told::from(&self.settings.interface).or(self.said.interface.clone())
+    }
+
+    fn platform_vars(&self, site: &Site, launcher: Launcher) -> Vars {
+        let mut vars = self.said.vars.clone();
+        if launcher != Launcher::Node {
+            vars.extend(self.said.rank_vars.clone());
+        }
+        let role = site.cluster.members[site.cluster.me].role;
+        let devices = site.entry.as_ref().and_then(|host| host.devices.as_ref());
+        // A launcher that runs mpirun may pass its variables on to the ranks.
+        let visible = match role {
+            Role::Ps | Role::Controller if !self.said.managed => {
+                Some(Sourced::new(String::new(), format!("a {role} needs no GPU")))
+            }
+            _ => devices.map(|devices| Sourced::new(devices.join(","), "`devices` of this host")),
+        };
+        vars.extend(visible.map(|visible| ("CUDA_VISIBLE_DEVICES".into(), visible)));
+        vars
+    }
+
+    fn user_vars(&self, settings: &RoleSettings, role: Role) -> Vars {
+        let of_job = self
+            .settings
+            .env
+            .iter()
+            .flat_map(|env| &env.value)
+            .map(|pair| (pair, "env".to_owned()));
+        // The job's list of GPUs is for the nodes that train.
+        let sees_gpus = !matches!(role, Role::Ps | Role::Controller);
+        let of_job = of_job.filter(|((name, _), _)| sees_gpus || *name != "CUDA_VISIBLE_DEVICES");
+        let of_role = settings.env.iter().map(|pair| (pair, format!("env of role {role}")));
+        let var = |((name, value), origin): ((&String, &String), _)| {
+            (name.clone(), Sourced::new(value.clone(), origin))
+        };
+        of_job.chain(of_role).map(var).collect()
+    }
+
+    fn host_vars(&self, site: &Site) -> HostVars {
+        let names = self
+            .settings
+            .hosts
+            .iter()
+            .flat_map(|hosts| &hosts.value)
+            .flat_map(|host| host.vars.keys());
+        let own = |name: &String| site.entry.as_ref()?.vars.get(name).cloned();
+        names.map(|name| (name.clone(), own(name))).collect()
+    }
+
+    fn limits(&self) -> Limits {
+        let settings = self.settings;
+        Limits {
+            join_timeout: value(&settings.join_timeout).unwrap_or(JOIN_TIMEOUT),
+            peer_timeout: value(&settings.peer_timeout).unwrap_or(PEER_TIMEOUT),
+            stall_timeout: value(&settings.stall_timeout).and_then(|timer| timer.0),
+            max_restarts: value(&settings.max_restarts).unwrap_or(0),
+            stop_grace: value(&settings.grace).or(self.said.stop_grace),
+            failure_grace: value(&settings.grace).unwrap_or(FAILURE_GRACE),
+            keep_alive: value(&settings.keep_alive).and_then(|timer| timer.0),
+        }
+    }
+
+    fn logs(&self) -> Logs {
+        let Self { settings, preset, .. } = *self;
+        Logs {
+            dir: value(&settings.log_dir),
+            prefix: match value(&settings.log_prefix) {
+                Some(Switch::On) => LogPrefix::On,
+                Some(Switch::Off) => LogPrefix::Off,
+                Some(Switch::Auto) | None => preset.log_prefix.unwrap_or_default(),
+            },
+            format: value(&settings.log_format).unwrap_or_default(),
+            level: value(&settings.log_level).or(preset.log_level).unwrap_or_default(),
+            ranks: value(&settings.log_ranks).and_then(|ranks| ranks.0),
+        }
+    }
+}
+
+/// Servers never return. Nor do workers that a controller drives, or a chief with servers.
+fn ending(cluster: &Cluster, launcher: Launcher) -> Ending {
+    let has = |role| cluster.members.iter().any(|member| member.role == role);
+    let controls =
+        cluster.members.iter().any(|member| member.role == Role::Controller && member.joins);
+    let driven =
+        !launcher.needs_remote_shell() && (controls || (has(Role::Chief) && has(Role::Ps)));
+    match cluster.members[cluster.me].role {
+        Role::Ps => Ending::Stopped,
+        Role::Worker if driven => Ending::Stopped,
+        Role::Controller if launcher.needs_remote_shell() => Ending::Stopped,
+        _ => Ending::Awaited,
+    }
+}
+
+fn setup(job: &Job, settings: &Settings, problems: &mut Problems) -> Vec<SetupStep> {
+    let Some(Sourced { value: steps, origin }) = &settings.setup else { return Vec::new() };
+    let mine =
+        steps.iter().filter(|step| step.roles.is_empty() || step.roles.contains(&job.me().role));
+    let mut steps: Vec<_> = mine.map(|setup| setup.step.clone()).collect();
+    for step in &mut steps {
+        for text in step.env.values_mut().chain([&mut step.run]) {
+            *text = job.node_text(text, origin, problems);
+        }
+    }
+    steps
+}

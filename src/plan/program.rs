@@ -1,0 +1,135 @@
+//! The command, and the defaults that a platform's own launcher would supply.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use super::{Launcher, LogLevel, LogPrefix, Mpi, Vars};
+use crate::data;
+use crate::framework::Framework;
+use crate::host::Facts;
+use crate::platform::Description;
+use crate::settings::{EnvFlag, RoleSettings, Settings};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Arg {
+    /// Its placeholders are filled in.
+    Template(OsString),
+    /// It reaches the program as it is.
+    Literal(OsString),
+}
+
+impl Arg {
+    pub fn literal(text: impl Into<OsString>) -> Self {
+        Self::Literal(text.into())
+    }
+
+    pub fn template(text: impl Into<OsString>) -> Self {
+        Self::Template(text.into())
+    }
+
+    pub fn text(&self) -> &OsStr {
+        let (Self::Template(text) | Self::Literal(text)) = self;
+        text
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Program {
+    pub command: Vec<Arg>,
+    /// For every process on the node. They replace inherited values, and yield to the user's `env`.
+    pub vars: Vars,
+    pub sidecars: Vec<Sidecar>,
+}
+
+/// A helper beside the ranks, such as a parameter server. It is stopped when they have finished.
+#[derive(Debug, Clone)]
+pub struct Sidecar {
+    pub name: String,
+    pub argv: Vec<OsString>,
+    pub env: Vars,
+}
+
+/// The defaults of `trainit train`. The user's settings outrank them, and they outrank the
+/// platform's description.
+#[derive(Debug, Clone, Default)]
+pub struct Preset {
+    /// What `trainit plan` gives as the origin of these values.
+    pub origin: String,
+    /// Its command runs unless the user gives one.
+    pub program: Program,
+    pub launcher: Option<Launcher>,
+    pub nproc: Option<u32>,
+    pub base_port: Option<u16>,
+    /// When given, these alone are set by default, and no network or thread variables are added.
+    pub frameworks: Option<Vec<Framework>>,
+    /// The user's `mpi-options` come after these.
+    pub mpi: Mpi,
+    pub workdir: Option<PathBuf>,
+    pub log_prefix: Option<LogPrefix>,
+    pub log_level: Option<LogLevel>,
+    /// Staged besides the user's.
+    pub data: Vec<data::Request>,
+    /// Replaces what `platform::describe` finds, as when a job spans only some of the hosts.
+    pub description: Option<Description>,
+}
+
+impl Program {
+    /// The user's command, else the preset's; then the flags from variables.
+    pub(super) fn with_settings(
+        mut self,
+        settings: &Settings,
+        role: &RoleSettings,
+        facts: &Facts,
+    ) -> Self {
+        if let Some(command) = &role.command {
+            self.command = command.iter().map(Arg::template).collect();
+        } else if !settings.command.is_empty() {
+            self.command = settings.command.iter().map(Arg::template).collect();
+        }
+        if self.command.is_empty() {
+            return self;
+        }
+        for (name, flag) in settings.flags_from_env.iter().flat_map(|flags| &flags.value) {
+            let set = role.env.get(name).or_else(|| settings.env.as_ref()?.value.get(name));
+            let inherited = || facts.env.get(OsStr::new(name)).cloned();
+            let value =
+                set.map(OsString::from).or_else(inherited).filter(|value| !value.is_empty());
+            let Some(value) = value else { continue };
+            match flag {
+                EnvFlag::Switch(flag) => self.command.push(Arg::literal(flag)),
+                EnvFlag::Valued(flag) if flag.ends_with('=') => {
+                    self.command.push(Arg::Literal([flag.as_ref(), &*value].into_iter().collect()));
+                }
+                EnvFlag::Valued(flag) => {
+                    self.command.extend([Arg::literal(flag), Arg::Literal(value)])
+                }
+            }
+        }
+        self
+    }
+
+    /// The name of the launcher that the command is, if it is one that starts a node's ranks.
+    pub(super) fn known_launcher(&self) -> Option<&str> {
+        let words: Vec<_> =
+            self.command.iter().take(5).map_while(|arg| arg.text().to_str()).collect();
+        let program = Path::new(*words.first()?).file_name()?.to_str()?;
+        let is_python = program.starts_with("python") || program == "%{python}";
+        let mut options = words[1..].iter().take_while(|word| word.starts_with('-'));
+        let module =
+            options.position(|&word| word == "-m").and_then(|at| words.get(at + 2).copied());
+        match (program, module.filter(|_| is_python)) {
+            ("torchrun" | "fleetrun" | "accelerate-launch", _) => Some(program),
+            ("accelerate", _) if words.get(1) == Some(&"launch") => Some(program),
+            (_, Some(module)) => {
+                let known = [
+                    "torch.distributed.run",
+                    "torch.distributed.launch",
+                    "paddle.distributed.launch",
+                    "accelerate.commands.launch",
+                ];
+                known.contains(&module).then_some(module)
+            }
+            _ => None,
+        }
+    }
+}

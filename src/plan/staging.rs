@@ -1,0 +1,76 @@
+//! Which data this node stages, and which folders it uploads.
+
+use std::collections::BTreeSet;
+
+use super::Job;
+use super::placeholders::names_in;
+use crate::cluster::{Member, Role};
+use crate::data::{Output, Request, Shard};
+use crate::error::Error;
+use crate::settings::{Problems, Settings, Source, Upload};
+
+impl Job {
+    pub(super) fn requests(&self, settings: &Settings, problems: &mut Problems) -> Vec<Request> {
+        let Some(sources) = &settings.data else { return Vec::new() };
+        let takes = |source: &Source, role: Role| match &source.roles[..] {
+            // A share that went to a server would be trained on by nobody.
+            [] => role.trains() || !source.shard,
+            roles => roles.contains(&role),
+        };
+        let mut requests = Vec::new();
+        for source in sources.value.iter().filter(|source| takes(source, self.me().role)) {
+            if source.shard && self.decided.open_total.is_some() {
+                let message = format!("{}: a shard needs the number of workers", sources.origin);
+                problems.push(Error::settings(message).hint("pass --nnodes N"));
+            }
+            let node = |member: &Member| (member.role, member.node_rank);
+            let takers = self.cluster.members.iter().filter(|member| takes(source, member.role));
+            let takers: BTreeSet<_> = takers.map(node).collect();
+            let index = takers.range(..node(self.me())).count() as u32;
+            requests.push(Request {
+                source: self.node_text(&source.source, &sources.origin, problems),
+                dest: self.in_workdir(self.node_text(&source.dest, &sources.origin, problems)),
+                unpack: source
+                    .unpack
+                    .or(settings.unpack.as_ref().map(|u| u.value))
+                    .unwrap_or_default(),
+                sha256: source.sha256.clone(),
+                shard: source.shard.then_some(Shard { index, count: takers.len() as u32 }),
+                env: source.env.clone().into_iter().collect(),
+            });
+        }
+        requests
+    }
+
+    pub(super) fn uploads(&self, settings: &Settings, problems: &mut Problems) -> Vec<Output> {
+        let Some(uploads) = &settings.output else { return Vec::new() };
+        let me = self.me();
+        let same_node = |other: &Member| (other.role, other.node_rank) == (me.role, me.node_rank);
+        let first_copy = !self.cluster.members[..self.cluster.me].iter().any(same_node);
+        // Every node that uploads must have a URL of its own.
+        let is_mine = |upload: &&Upload| {
+            let names = names_in(upload.url.as_ref());
+            let has = |name: &str| names.iter().any(|found| found == name);
+            let by_index = has("node_rank") || (has("role") && has("role_index"));
+            first_copy && (me.role.trains() || has("role")) && (me.node_rank == 0 || by_index)
+        };
+        let output = |upload: &Upload| Output {
+            dir: self.in_workdir(self.node_text(&upload.dir, &uploads.origin, problems)),
+            url: self.node_text(&upload.url, &uploads.origin, problems),
+        };
+        uploads.value.iter().filter(is_mine).map(output).collect()
+    }
+
+    /// The text with the placeholders that have one value for the whole node filled in.
+    pub(super) fn node_text(&self, text: &str, origin: &str, problems: &mut Problems) -> String {
+        let expanded = self.with_node_values(|values| values.expand_str(text));
+        expanded
+            .and_then(|text| problems.check(text.map_err(|why| why.context(origin))))
+            .unwrap_or_default()
+    }
+
+    /// A relative path means the same to trainit as to the command.
+    fn in_workdir(&self, path: String) -> std::path::PathBuf {
+        self.workdir.clone().unwrap_or_default().join(path)
+    }
+}

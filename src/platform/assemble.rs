@@ -1,0 +1,422 @@
+//! Lays the user's settings over a platform's description, and checks the result.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::description::Copies;
+use super::{BY_HAND, Description, MAX_NODES, Task, Told, hosts, identity};
+use crate::cluster::{Cluster, Member, Role};
+use crate::error::{Error, Result};
+use crate::host::Facts;
+use crate::plan::Sourced;
+use crate::settings::{Address, Host, Problems, Settings};
+
+/// A seat that this machine fills, and how that was decided.
+#[derive(Debug, Clone)]
+pub struct Site {
+    pub cluster: Cluster,
+    /// Its entry in the user's host list.
+    pub entry: Option<Host>,
+    /// False where the platform does not say how many nodes there are, and nothing here needs it.
+    pub size_known: bool,
+    pub size_origin: String,
+    pub leader_origin: String,
+    pub rank_origin: String,
+}
+
+#[derive(Debug, Clone)]
+struct Node {
+    task: Task,
+    /// The place of its host in the user's list.
+    entry: Option<usize>,
+}
+
+/// The seats of this machine: one, unless the user's host list gives it several roles.
+pub fn assemble(
+    said: &Description,
+    mut problems: Problems,
+    settings: &Settings,
+    facts: &Facts,
+) -> Result<Vec<Site>> {
+    let mut assembly = Assembly { said, settings, facts, problems: &mut problems };
+    match assembly.sites() {
+        Some(sites) if problems.is_empty() => Ok(sites),
+        _ => Err(match said.platform {
+            Some(platform) => problems.take().context(format!("platform {platform}")),
+            None => problems.take(),
+        }),
+    }
+}
+
+struct Assembly<'a> {
+    said: &'a Description,
+    settings: &'a Settings,
+    facts: &'a Facts,
+    problems: &'a mut Problems,
+}
+
+impl Assembly<'_> {
+    fn sites(&mut self) -> Option<Vec<Site>> {
+        let Self { said, settings, .. } = *self;
+        let (listed, entries) = match &settings.hosts {
+            Some(hosts) => hosts::tasks(hosts),
+            None => (said.tasks.clone(), Vec::new()),
+        };
+        let tasks = listed.value.iter().flatten().cloned().enumerate();
+        let mut nodes: Vec<_> =
+            tasks.map(|(at, task)| Node { task, entry: entries.get(at).copied() }).collect();
+        // Stable, so each role keeps its order, and the chief comes before the workers.
+        nodes.sort_by_key(|node| node.task.role);
+        if nodes.iter().filter(|node| node.task.role == Role::Chief).count() > 1 {
+            self.problems.add(format!("{} lists more than one chief", listed.origin));
+        }
+
+        let listed_trainers = trainers(&nodes);
+        let size = self.size(listed_trainers as u32, &listed);
+        let size_known = size.is_some();
+        let size = size.or_else(|| {
+            let enough = said.node_rank.value.unwrap_or(0).min(MAX_NODES) + 1;
+            said.managed.then(|| Sourced::new(enough, "not told"))
+        });
+        let Some(size) = size else {
+            self.report_other_gaps(listed_trainers);
+            return None;
+        };
+        let wanted = size.value as usize;
+        let unnamed = Node { task: Task::unnamed(Role::Worker), entry: None };
+        let extra = std::iter::repeat_n(unnamed, wanted.saturating_sub(listed_trainers));
+        nodes.splice(wanted.min(listed_trainers)..listed_trainers, extra);
+
+        let (moved, leader_origin) = self.seat_leader(&mut nodes, &listed.origin);
+        let mine = self.locate(&mut nodes, moved, &listed.origin, &size);
+        let hub = self.hub(&nodes, mine.as_ref().map(|mine| mine.value[0]));
+        let mine = mine?;
+
+        let by_hand = settings.hosts.is_some() || settings.leader.is_some() || wanted > 1;
+        let site = |&me: &usize| {
+            let (members, seats) = self.members(&nodes, me)?;
+            let cluster = Cluster {
+                platform: said.platform.or(by_hand.then_some(BY_HAND)),
+                job_id: settings.job_id.clone().map(|id| id.value).or(said.job_id.clone()),
+                me: seats[me] + self.local_rank(&nodes, me) as usize,
+                hub: seats[hub],
+                members,
+                shared_hosts: said.shared_hosts,
+            };
+            let entry = nodes[me].entry.zip(settings.hosts.as_ref());
+            Some(Site {
+                cluster: if said.open_total.is_some() { self.open_seats(cluster) } else { cluster },
+                entry: entry.map(|(place, hosts)| hosts.value[place].clone()),
+                size_known,
+                size_origin: size.origin.clone(),
+                leader_origin: leader_origin.clone(),
+                rank_origin: mine.origin.clone(),
+            })
+        };
+        mine.value.iter().map(site).collect()
+    }
+
+    /// The number of training nodes.
+    fn size(&mut self, listed: u32, list: &Told<Vec<Task>>) -> Option<Sourced<u32>> {
+        let Self { said, settings, .. } = *self;
+        let by_list = Told::new((listed > 0).then_some(listed), &list.origin);
+        let must_match = match &settings.hosts {
+            Some(_) => Told::from(&settings.nnodes),
+            None if settings.nnodes.is_some() => Told::default(),
+            None => said.num_nodes.clone(),
+        };
+        if let Some(count) = must_match.value.filter(|&count| listed > 0 && count != listed) {
+            let (list, counter) = (&list.origin, &must_match.origin);
+            self.problems
+                .add(format!("{list} lists {listed} training nodes, but {counter} is {count}"));
+            return by_list.sourced();
+        }
+        if settings.hosts.is_some() && listed == 0 {
+            self.problems.add(format!("{} lists no worker", list.origin));
+            return None;
+        }
+        let size = Told::from(&settings.nnodes).or(by_list).or(said.num_nodes.clone());
+        let placed = settings.leader.is_some() || settings.node_rank.is_some();
+        match size.value {
+            Some(1..=MAX_NODES) => return size.sourced(),
+            Some(count) => {
+                let origin = &size.origin;
+                self.problems
+                    .add(format!("{origin} gives {count} nodes; expected 1 to {MAX_NODES}"));
+            }
+            None if said.managed => {}
+            None if !placed && !said.describes_a_cluster() => {
+                return Some(Sourced::new(1, "no cluster is described"));
+            }
+            None => self.gap("the number of nodes", &size.origin, "--nnodes N"),
+        }
+        None
+    }
+
+    /// With no size there is no cluster to check, but the user should still learn of every gap.
+    fn report_other_gaps(&mut self, listed: usize) {
+        let Self { said, settings, .. } = *self;
+        if listed > 0 || said.tasks.value.is_some() || settings.hosts.is_some() {
+            return;
+        }
+        let rank = Told::from(&settings.node_rank).or(said.node_rank.clone());
+        if rank.value.is_none() {
+            self.gap("this node's rank", &rank.origin, "--node-rank I");
+        }
+        let leader = Told::from(&settings.leader).or(said.leader.clone());
+        if leader.value.is_none() && rank.value != Some(0) {
+            self.gap("the leader", &leader.origin, "--leader HOST");
+        }
+    }
+
+    fn gap(&mut self, what: &str, place: &str, flag: &str) {
+        let is_variable = !place.is_empty() && !place.contains(char::is_lowercase);
+        let why = match place {
+            "" => String::new(),
+            // It is malformed, and that has been said.
+            _ if is_variable && self.facts.var(place).is_some() && !self.problems.is_empty() => {
+                return;
+            }
+            _ if is_variable => format!(": {place} is not set"),
+            _ => format!(": it should come from {place}"),
+        };
+        let hint = match self.said.platform {
+            Some(_) => format!("pass {flag}, or --platform none to run this node alone"),
+            None => format!("pass {flag}"),
+        };
+        self.problems.push(Error::settings(format!("{what} is unknown{why}")).hint(hint));
+    }
+
+    /// Puts the named leader first. Returns the place it had, and who named it.
+    fn seat_leader(&mut self, nodes: &mut [Node], list: &str) -> (usize, String) {
+        let from_platform =
+            if self.settings.hosts.is_some() { None } else { Some(&self.said.leader) };
+        let leader =
+            Told::from(&self.settings.leader).or(from_platform.cloned().unwrap_or_default());
+        let Some(Address { host, .. }) = leader.value else {
+            let named = nodes[0].task.host.is_some();
+            return (0, if named { list.into() } else { "known once the nodes have met".into() });
+        };
+        let is_leader = |node: &Node| {
+            let listed = node.task.host.as_deref().unwrap_or_default();
+            identity::same_name(listed, &host)
+                || identity::extends(listed, &host)
+                || identity::extends(&host, listed)
+        };
+        let place = nodes[..trainers(nodes)].iter().position(is_leader).unwrap_or(0);
+        if place > 0 && nodes[0].task.role == Role::Chief {
+            self.problems.add(format!("{} names {host}, but the chief leads", leader.origin));
+            return (0, leader.origin);
+        }
+        nodes[..=place].rotate_right(1);
+        nodes[0].task.host = Some(host);
+        (place, leader.origin)
+    }
+
+    /// The places in `nodes` that are this machine's; never none.
+    fn locate(
+        &mut self,
+        nodes: &mut Vec<Node>,
+        leader_was: usize,
+        list: &str,
+        size: &Sourced<u32>,
+    ) -> Option<Sourced<Vec<usize>>> {
+        let Self { said, settings, .. } = *self;
+        let by_hand = settings.hosts.is_some();
+        let role = settings.role.as_ref().map(|role| role.value).or(said.role.filter(|_| !by_hand));
+        if let Some(role) = role.filter(|role| !role.trains())
+            && !nodes.iter().any(|node| node.task.role == role)
+        {
+            // No other node knows of it, so it runs beside the job and nobody waits for it.
+            nodes.push(Node { task: Task { joins: false, ..Task::unnamed(role) }, entry: None });
+            return Some(Sourced::new(vec![nodes.len() - 1], "the only one of its role"));
+        }
+        let nodes = &nodes[..];
+        let of_role = |place: &usize| role.is_none_or(|role| nodes[*place].task.role == role);
+        let at_entry = |entry| (0..nodes.len()).filter(move |&at| nodes[at].entry == Some(entry));
+
+        if let Some(rank) = &settings.node_rank {
+            let place = self.at_rank(nodes, role, rank, size)?;
+            let places = match nodes[place].entry {
+                Some(entry) if settings.role.is_none() => at_entry(entry).collect(),
+                _ => vec![place],
+            };
+            return Some(Sourced::new(places, &rank.origin));
+        }
+        if let Some(Sourced { value: index, origin }) = &settings.host_index {
+            let places: Vec<_> = at_entry(*index as usize).filter(of_role).collect();
+            if places.is_empty() {
+                self.problems.add(format!("{origin} is {index}, but `hosts` has no such entry"));
+                return None;
+            }
+            return Some(Sourced::new(places, origin));
+        }
+
+        let told = said.node_rank.clone().map(|rank| match rank as usize {
+            _ if !role.is_none_or(Role::trains) => rank,
+            place if place == leader_was => 0,
+            place => rank + u32::from(place < leader_was),
+        });
+        let by_platform = |this: &mut Self| {
+            let rank = told.clone().sourced()?;
+            Some(
+                this.at_rank(nodes, role, &rank, size)
+                    .map(|at| Sourced::new(vec![at], rank.origin)),
+            )
+        };
+        if !by_hand && let Some(found) = by_platform(self) {
+            return found;
+        }
+
+        let hosts: Vec<_> = (0..nodes.len())
+            .map(|at| nodes[at].task.host.as_deref().filter(|_| of_role(&at)))
+            .collect();
+        let given = settings.node_name.as_ref().map(|name| name.value.as_str());
+        let own = [given, said.node_name.value.as_deref(), Some(&self.facts.hostname)];
+        let names: Vec<_> = own.into_iter().flatten().collect();
+        let mut found = identity::find(&hosts, &names, self.facts);
+        if found.is_empty() {
+            if let Some(found) = by_platform(self) {
+                return found;
+            }
+            let alone = nodes.len() == 1;
+            found = if alone { vec![0] } else { identity::resolve(&hosts, self.facts) };
+        }
+
+        let unlisted = nodes.iter().any(|node| node.task.role.trains() && node.task.host.is_none());
+        let mut entries = HashSet::new();
+        let mut claims: Vec<_> =
+            found.iter().map(|&at| (nodes[at].task.role, nodes[at].entry)).collect();
+        claims.dedup_by(|a, b| a == b && a.1.is_some());
+        let distinct = claims.iter().all(|(role, _)| entries.insert(*role));
+        let one_host = found.iter().all(|&at| hosts[at] == hosts[found[0]]);
+        let name = names[0];
+        match found.len() {
+            0 if unlisted && role.is_none_or(Role::trains) => {
+                self.gap("this node's rank", &said.node_rank.origin, "--node-rank I");
+            }
+            0 => {
+                let origin =
+                    Some(&said.node_name.origin).filter(|o| !o.is_empty() && given.is_none());
+                let from = origin.map_or("its host name".into(), |origin| format!("from {origin}"));
+                let message =
+                    format!("this node (`{name}`, {from}) is not among the hosts of {list}");
+                let hint = "pass --node-rank I, or its listed name as --node-name";
+                self.problems.push(Error::settings(message).hint(hint));
+            }
+            count if count == 1 || (by_hand && distinct && one_host) => {
+                let origin =
+                    if nodes.len() == 1 { "the only node" } else { "its place among the hosts" };
+                return Some(Sourced::new(found, origin));
+            }
+            count => {
+                let message = format!("this node (`{name}`) matches {count} hosts of {list}");
+                self.problems.push(Error::settings(message).hint("pass --node-rank I"));
+            }
+        }
+        None
+    }
+
+    fn at_rank(
+        &mut self,
+        nodes: &[Node],
+        role: Option<Role>,
+        rank: &Sourced<u32>,
+        size: &Sourced<u32>,
+    ) -> Option<usize> {
+        let Sourced { value: rank, origin } = rank;
+        let class = role.filter(|role| !role.trains());
+        let in_class = |node: &Node| class.map_or(node.task.role.trains(), |r| node.task.role == r);
+        let places: Vec<_> = (0..nodes.len()).filter(|&at| in_class(&nodes[at])).collect();
+        let Some(&place) = places.get(*rank as usize) else {
+            let there = match class {
+                Some(role) => format!("the job has {} of role {role}", places.len()),
+                None => format!("there are {} training nodes ({})", size.value, size.origin),
+            };
+            let problem = Error::settings(format!("{origin} gives rank {rank}, but {there}"));
+            self.problems.push(problem.hint("ranks count from 0"));
+            return None;
+        };
+        let actual = nodes[place].task.role;
+        if let Some(asked) = self.settings.role.as_ref().filter(|asked| asked.value != actual) {
+            let Sourced { value: asked, origin } = asked;
+            self.problems
+                .add(format!("{origin} is {asked}, but training node {rank} is a {actual}"));
+        }
+        Some(place)
+    }
+
+    /// The node that the others dial.
+    fn hub(&mut self, nodes: &[Node], me: Option<usize>) -> usize {
+        let is_server = |node: &Node| node.task.role == Role::Ps && node.task.joins;
+        let server = nodes.iter().position(is_server).filter(|&at| nodes[at].task.host.is_some());
+        let hub = server.filter(|_| nodes[0].task.host.is_none() || self.said.open_total.is_some());
+        let alone = self.said.managed || me.is_some_and(|me| me == 0 || !nodes[me].task.joins);
+        if hub.is_none() && nodes[0].task.host.is_none() && !alone {
+            let place = self.said.leader.origin.clone();
+            self.gap("the leader", &place, "--leader HOST");
+        }
+        hub.unwrap_or(0)
+    }
+
+    /// Where the platform starts a copy for each rank, and the user has not redrawn the cluster.
+    fn copies(&self, nodes: &[Node]) -> Option<&Copies> {
+        self.said.copies.as_ref().filter(|copies| copies.per_node.len() >= trainers(nodes))
+    }
+
+    fn local_rank(&self, nodes: &[Node], me: usize) -> u32 {
+        let copies = self.copies(nodes).filter(|_| nodes[me].task.role.trains());
+        copies.and_then(|copies| copies.local_rank.value).unwrap_or(0)
+    }
+
+    /// The members, and each node's first seat among them.
+    fn members(&mut self, nodes: &[Node], me: usize) -> Option<(Vec<Member>, Vec<usize>)> {
+        let copies = self.copies(nodes).cloned();
+        let count = |place: usize| match &copies {
+            Some(copies) if nodes[place].task.role.trains() => copies.per_node[place],
+            _ => 1,
+        };
+        if let Some(Copies { local_rank: Told { value, origin }, .. }) = &copies
+            && count(me) > 1
+            && value.is_none_or(|rank| rank >= count(me))
+        {
+            let found = value.map_or("is not set".into(), |rank| format!("is {rank}"));
+            self.problems.add(format!("this node runs {} tasks, but {origin} {found}", count(me)));
+            return None;
+        }
+        if count(me) == 1 && self.local_rank(nodes, me) > 0 {
+            let origin = copies.as_ref().map_or("", |copies| &copies.local_rank.origin);
+            self.problems.add(format!("this node runs one task, but {origin} is not 0"));
+            return None;
+        }
+        let (mut members, mut seats) = (Vec::new(), Vec::new());
+        let mut next_index = BTreeMap::new();
+        for (place, Node { task, .. }) in nodes.iter().enumerate() {
+            seats.push(members.len());
+            for _ in 0..count(place) {
+                let next: &mut u32 = next_index.entry(task.role).or_default();
+                let index = std::mem::replace(next, *next + 1);
+                let node_rank = if task.role.trains() { place as u32 } else { index };
+                let Task { role, host, port, joins } = task.clone();
+                members.push(Member { role, index, node_rank, host, port, joins });
+            }
+        }
+        Some((members, seats))
+    }
+
+    /// Where only the total of servers and workers is known, servers take seats from the front and
+    /// workers from the back. Every node then knows its own seat, and the join settles the rest.
+    fn open_seats(&self, mut cluster: Cluster) -> Cluster {
+        let me = cluster.members[cluster.me].clone();
+        let seat = |member: &Member| match member.role {
+            Role::Ps => i64::from(member.index) - i64::from(MAX_NODES) * 2,
+            _ => -i64::from(member.index),
+        };
+        cluster.members.sort_by_key(seat);
+        let me = cluster.members.iter().position(|member| *member == me).unwrap_or(0);
+        Cluster { me, hub: 0, ..cluster }
+    }
+}
+
+fn trainers(nodes: &[Node]) -> usize {
+    nodes.iter().filter(|node| node.task.role.trains()).count()
+}

@@ -1,0 +1,91 @@
+//! Plain Kubernetes: LeaderWorkerSet, Indexed Job, JobSet and StatefulSet.
+
+use serde::Deserialize;
+
+use super::variables::{Var, told};
+use super::{Description, Probe, Told, environment};
+use crate::host::{Facts, first_label};
+use crate::settings::Address;
+
+#[derive(Default, Deserialize)]
+struct Variables {
+    lws_leader_address: Var<Address>,
+    lws_group_size: Var<u32>,
+    lws_worker_index: Var<u32>,
+    job_completion_index: Var<u32>,
+    /// JobSet's labels `job-global-index` and `global-replicas`, if the user maps them.
+    job_global_index: Var<u32>,
+    job_global_replicas: Var<u32>,
+}
+
+pub fn is_present(facts: &Facts) -> bool {
+    let markers = ["LWS_LEADER_ADDRESS", "JOB_COMPLETION_INDEX", "KUBERNETES_SERVICE_HOST"];
+    markers.iter().any(|name| facts.var(name).is_some())
+}
+
+pub fn describe(probe: &mut Probe) -> Description {
+    let vars: Variables = probe.variables();
+    let is_set = |name: &str| probe.facts.var(name).is_some();
+    if ["LWS_LEADER_ADDRESS", "LWS_GROUP_SIZE", "LWS_WORKER_INDEX"].into_iter().any(is_set) {
+        return Description {
+            job_id: told!(vars.lws_leader_address).value.map(|leader| leader.host),
+            leader: told!(vars.lws_leader_address),
+            num_nodes: told!(vars.lws_group_size),
+            node_rank: told!(vars.lws_worker_index),
+            ..Description::default()
+        };
+    }
+    let is_indexed = is_set("JOB_COMPLETION_INDEX");
+    match probe.nnodes {
+        None if environment::is_present(probe.facts) => environment::describe(probe),
+        Some(nnodes) if vars.job_global_index.is_some() => job_set(probe, &vars, nnodes),
+        _ if is_indexed => indexed(probe, told!(vars.job_completion_index)),
+        // A StatefulSet has no marker, and many pods' names happen to end in digits.
+        Some(2..) => indexed(probe, probe.told_pod_index()),
+        _ => Description::one_node(),
+    }
+}
+
+/// Pods named `<job>-<index>` under one headless Service. The user gives their number.
+pub fn indexed(probe: &Probe, index: Told<u32>) -> Description {
+    // With host networking the name is the machine's, and says nothing about the job.
+    let stem = probe.pod_index().filter(|&(_, own)| Some(own) == index.value).map(|(stem, _)| stem);
+    Description {
+        leader: peer(probe, stem.map(|stem| format!("{stem}-0"))),
+        // JobSet numbers its child Jobs, and a user may rank their pods as one job.
+        job_id: stem.map(|stem| stem.trim_end_matches(|c: char| c.is_ascii_digit()).into()),
+        node_rank: index,
+        ..Description::default()
+    }
+}
+
+/// Pods named `<set>-<replicated job>-<job index>-<index>`, in child Jobs of one size.
+fn job_set(probe: &mut Probe, vars: &Variables, nnodes: u32) -> Description {
+    let jobs = probe.require(told!(vars.job_global_replicas)).unwrap_or(1);
+    if nnodes.checked_rem(jobs) != Some(0) {
+        probe
+            .problems
+            .add(format!("JOB_GLOBAL_REPLICAS is {jobs}, which does not divide {nnodes} nodes"));
+        return Description::one_node();
+    }
+    let earlier = told!(vars.job_global_index).value.unwrap_or(0).saturating_mul(nnodes / jobs);
+    let stem = probe.pod_index().and_then(|(stem, _)| stem.rsplit_once('-')).map(|(stem, _)| stem);
+    Description {
+        leader: peer(probe, stem.map(|stem| format!("{stem}-0-0"))),
+        node_rank: told!(vars.job_completion_index).map(|index| earlier.saturating_add(index)),
+        ..Description::default()
+    }
+}
+
+/// Another pod under this one's Service. No variable has the subdomain, but `/etc/hosts` does.
+fn peer(probe: &Probe, pod: Option<String>) -> Told<Address> {
+    let own = first_label(probe.name);
+    let names = [probe.name.to_owned()].into_iter().chain(probe.facts.aliases());
+    let mut subdomains = names.filter_map(|name| {
+        let subdomain = name.strip_prefix(own)?.strip_prefix('.')?;
+        subdomain.split('.').next().map(String::from)
+    });
+    let host = pod.and_then(|pod| Some(format!("{pod}.{}", subdomains.next()?)));
+    let origin = "this pod's name and its subdomain in /etc/hosts";
+    Told::new(host.map(|host| Address { host, port: None }), origin)
+}

@@ -1,0 +1,109 @@
+//! What each platform tells a container, turned into one `Cluster`.
+//!
+//! A platform's module only describes what it finds. `assemble` then lays the user's settings over
+//! the description, fills its gaps and checks it, in the same way for all.
+
+mod assemble;
+mod description;
+mod identity;
+mod tf_config;
+mod variables;
+
+mod aws_batch;
+mod azureml;
+mod environment;
+mod hostlist;
+mod hosts;
+mod kubeflow;
+mod kubernetes;
+pub mod paddlecloud;
+pub mod sagemaker;
+mod skypilot;
+mod slurm;
+mod vertex;
+mod volcano;
+
+pub use self::assemble::{Site, assemble};
+pub use self::description::{Description, Task, Told};
+use crate::error::{Error, Result};
+use crate::host::Facts;
+use crate::settings::{Problems, Settings, excerpt};
+
+/// More nodes than any cluster has. It keeps a mistyped count or range from exhausting memory.
+pub const MAX_NODES: u32 = 65_536;
+
+const BY_HAND: &str = "hosts";
+const NONE: &str = "none";
+
+struct Platform {
+    name: &'static str,
+    /// Whether the platform's marker is there.
+    is_present: fn(&Facts) -> bool,
+    /// Reports what is malformed or contradictory, and leaves out what is missing.
+    describe: fn(&mut Probe) -> Description,
+}
+
+macro_rules! platform {
+    ($name:literal, $module:ident) => {
+        Platform { name: $name, is_present: $module::is_present, describe: $module::describe }
+    };
+}
+
+/// The first match wins, so a platform comes before any that it runs on.
+const PLATFORMS: &[Platform] = &[
+    platform!("sagemaker", sagemaker),
+    platform!("skypilot", skypilot),
+    platform!("slurm", slurm),
+    platform!("vertex", vertex),
+    platform!("azureml", azureml),
+    platform!("aws-batch", aws_batch),
+    platform!("paddlecloud", paddlecloud),
+    platform!("volcano", volcano),
+    platform!("kubeflow", kubeflow),
+    platform!("kubernetes", kubernetes),
+    platform!("environment", environment),
+];
+
+/// What a platform's module works from.
+pub struct Probe<'a> {
+    pub facts: &'a Facts,
+    /// The user's node count, for platforms that need it to make sense of their other figures.
+    pub nnodes: Option<u32>,
+    /// The user's name for this node, else its host name.
+    pub name: &'a str,
+    pub problems: Problems,
+}
+
+/// The name of the platform whose marker is present, unless the user chose one.
+pub fn name(settings: &Settings, facts: &Facts) -> Result<Option<&'static str>> {
+    let Some(chosen) = &settings.platform else {
+        return Ok(PLATFORMS.iter().find(|p| (p.is_present)(facts)).map(|platform| platform.name));
+    };
+    let names: Vec<_> = PLATFORMS.iter().map(|p| p.name).chain([BY_HAND, NONE]).collect();
+    match names.iter().find(|name| name.eq_ignore_ascii_case(chosen.value.trim())) {
+        Some(&BY_HAND | &NONE) => Ok(None),
+        Some(name) => Ok(Some(name)),
+        None => {
+            let message = format!("{}: unknown platform {}", chosen.origin, excerpt(&chosen.value));
+            Err(Error::settings(message).hint(format!("choose from {}", names.join(", "))))
+        }
+    }
+}
+
+/// What the platform says, and what is wrong with it.
+pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Problems)> {
+    let name = name(settings, facts)?;
+    let Some(platform) = PLATFORMS.iter().find(|platform| Some(platform.name) == name) else {
+        return Ok((Description::default(), Problems::default()));
+    };
+    let own_name = settings.node_name.as_ref().map_or(&facts.hostname, |name| &name.value);
+    let nnodes = settings.nnodes.as_ref().map(|nnodes| nnodes.value);
+    let mut probe = Probe { facts, nnodes, name: own_name, problems: Problems::default() };
+    let mut description = (platform.describe)(&mut probe);
+    description.platform = name;
+    if settings.hosts.is_some() && !probe.problems.is_empty() {
+        // A host list is the way out of a platform that trainit misreads.
+        return Ok((Description::default(), Problems::default()));
+    }
+    Ok((description, probe.problems))
+}

@@ -1,0 +1,143 @@
+//! What the user asked for: flags over `TRAINIT_` variables over the job file.
+//!
+//! `table.rs` defines the settings. The platform's values and the defaults come later, in `plan`.
+
+mod flags;
+mod problems;
+mod sections;
+mod table;
+pub mod value;
+pub mod yaml;
+
+use std::path::{Path, PathBuf};
+
+pub use self::flags::Flags;
+pub use self::problems::{Problems, excerpt};
+pub use self::sections::*;
+pub use self::table::Settings;
+use self::value::{Value, Words};
+use self::yaml::{Fields, Node};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::host::{Facts, read_text};
+use crate::plan::Sourced;
+use crate::secret::Secret;
+
+pub const TOKEN_VARIABLE: &str = "TRAINIT_TOKEN";
+/// The only version of the job file so far, and what a file with no `version` is taken to be.
+const FILE_VERSION: u32 = 1;
+
+/// One setting as the command line shows it.
+pub struct Spec {
+    pub name: &'static str,
+    pub value_name: &'static str,
+    pub heading: &'static str,
+    pub help: &'static str,
+    pub switch: bool,
+}
+
+/// `TRAINIT_JOIN_TIMEOUT` for `join-timeout`.
+pub fn variable_for(name: &str) -> String {
+    format!("TRAINIT_{}", name.to_ascii_uppercase().replace('-', "_"))
+}
+
+impl Settings {
+    pub fn load(flags: &Flags, facts: &Facts) -> Result<Self> {
+        let mut problems = Problems::default();
+        let path = flags.file.clone().or_else(|| facts.var("TRAINIT_FILE").map(PathBuf::from));
+        let file = path.and_then(|path| problems.check(read_job_file(&path)));
+        let file = file.filter(|file| problems.check(file.entries().map(drop)).is_some());
+        let file = file.unwrap_or_else(Node::empty);
+
+        let settings = file.fields(&mut problems, |file| {
+            if file.get("version").is_some_and(|version: u32| version != FILE_VERSION) {
+                file.problems
+                    .add(format!("this trainit reads job files of version {FILE_VERSION}"));
+            }
+            let in_file = file.or_default::<Words>("command").0.into_iter().map(Into::into);
+            let command =
+                if flags.command.is_empty() { in_file.collect() } else { flags.command.clone() };
+            Self { command, ..Self::gather(&mut Layers { flags, facts, file }) }
+        });
+        let mut settings = settings.unwrap_or_default();
+        settings.token = problems.check(settings.read_token(facts)).flatten();
+        for timeout in [&settings.join_timeout, &settings.peer_timeout].into_iter().flatten() {
+            if timeout.value.is_zero() {
+                problems.add(format!("{}: a timeout must be longer than zero", timeout.origin));
+            }
+        }
+        problems.finish().map(|()| settings)
+    }
+
+    fn read_token(&self, facts: &Facts) -> Result<Option<Secret>> {
+        let variable = facts.var(TOKEN_VARIABLE).map(str::trim).filter(|token| !token.is_empty());
+        let file = match &self.token_file {
+            Some(file) if variable.is_none() || file.origin.starts_with("--") => file,
+            _ => return Ok(variable.map(Secret::new)),
+        };
+        let doing = format!("{}: cannot use {}", file.origin, file.value.display());
+        match read_text(&file.value).or_error(ErrorKind::Settings, &doing)?.trim() {
+            "" => Err(Error::settings(format!("{doing}: it is empty"))),
+            token => Ok(Some(Secret::new(token))),
+        }
+    }
+}
+
+fn read_job_file(path: &Path) -> Result<Node> {
+    let name = path.display().to_string();
+    let doing = format!("cannot read the job file {name}");
+    yaml::parse(&name, &read_text(path).or_error(ErrorKind::Settings, doing)?)
+}
+
+/// The three places that a setting can come from.
+struct Layers<'a, 'file> {
+    flags: &'a Flags,
+    facts: &'a Facts,
+    file: &'a mut Fields<'file>,
+}
+
+impl Layers<'_, '_> {
+    /// Every layer is read, so a mistake shows even while a stronger layer covers it.
+    fn get<T: Value>(&mut self, name: &'static str) -> Option<Sourced<T>> {
+        let layers = [self.in_file(name), self.in_variable(name), self.in_flags(name)];
+        layers.into_iter().flatten().reduce(|mut weaker: Sourced<T>, stronger| {
+            weaker.value.overlay(stronger.value);
+            Sourced::new(weaker.value, stronger.origin)
+        })
+    }
+
+    fn in_file<T: Value>(&mut self, name: &'static str) -> Option<Sourced<T>> {
+        let node = self.file.node(name)?;
+        let origin = format!("`{name}` at {}", node.origin());
+        Some(Sourced::new(T::read(node, name, self.file.problems)?, origin))
+    }
+
+    fn in_variable<T: Value>(&mut self, name: &str) -> Option<Sourced<T>> {
+        let variable = variable_for(name);
+        let text = self.facts.var(&variable)?;
+        // Kubernetes sets TRAINIT_GANG_PORT=tcp://... for a Service called trainit-gang.
+        if name.ends_with("-port") && text.starts_with("tcp://") {
+            return None;
+        }
+        self.parse(variable, [text])
+    }
+
+    fn in_flags<T: Value>(&mut self, name: &str) -> Option<Sourced<T>> {
+        let uses = self.flags.given.iter().filter(|(given, _)| *given == name);
+        let texts: Vec<_> = uses.map(|(_, text)| text.as_str()).collect();
+        if texts.is_empty() { None } else { self.parse(format!("--{name}"), texts) }
+    }
+
+    fn parse<'t, T: Value>(
+        &mut self,
+        origin: String,
+        texts: impl IntoIterator<Item = &'t str>,
+    ) -> Option<Sourced<T>> {
+        let parse = |text| T::parse(text).map_err(|why| Error::settings(why).context(&origin));
+        let values = texts.into_iter().filter_map(|text| self.file.problems.check(parse(text)));
+        let value = values.reduce(|mut all, later| {
+            all.repeat(later);
+            all
+        });
+        Some(Sourced::new(value?, origin))
+    }
+}

@@ -1,0 +1,295 @@
+//! The settings that have parts of their own: hosts, data, outputs, roles and set-up steps.
+
+use std::collections::BTreeMap;
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
+
+use super::problems::Problems;
+use super::value::{Item, Nproc, Value, Words, expected, lines, read_scalar, words};
+use super::yaml::{Node, Shape};
+use crate::cluster::Role;
+use crate::data::Unpack;
+use crate::plan::{Ending, SetupStep};
+
+pub type Env = IndexMap<String, String>;
+
+/// `host`, `host:port`, an IPv6 address, or `[address]:port`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Address {
+    /// Without brackets.
+    pub host: String,
+    pub port: Option<u16>,
+}
+
+impl Value for Address {
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let is_v6 =
+            |host: &str| host.split('%').next().is_some_and(|a| a.parse::<Ipv6Addr>().is_ok());
+        let (host, port) = match text.rsplit_once(':') {
+            Some((host, port)) if !is_v6(text) && !text.ends_with(']') => (host, Some(port)),
+            _ => (text, None),
+        };
+        let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        // Hosts end up in hostfiles and on ssh's command line, so nothing else may pass for one.
+        let in_names = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_');
+        let is_name = !host.is_empty() && !host.starts_with('-') && host.chars().all(in_names);
+        let is_address = is_v6(host) && host.chars().all(|c| in_names(c) || matches!(c, ':' | '%'));
+        if !(is_name || is_address) || host.len() > 253 {
+            return Err(expected("a host name or address", text));
+        }
+        Ok(Self { host: host.into(), port: port.map(u16::parse).transpose()? })
+    }
+}
+
+impl Item for Address {}
+
+/// One machine of a cluster that is described by hand.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Host {
+    pub address: String,
+    /// The framework port of its first role; later roles count up from it.
+    pub port: Option<u16>,
+    /// Never empty. One copy of trainit runs for each.
+    pub roles: Vec<Role>,
+    /// Becomes `CUDA_VISIBLE_DEVICES`.
+    pub devices: Option<Vec<String>>,
+    /// More placeholders.
+    pub vars: IndexMap<String, String>,
+    pub ssh_port: Option<u16>,
+    pub user: Option<String>,
+    pub dir: Option<String>,
+}
+
+impl Value for Host {
+    /// `[ROLE=]HOST[:PORT]`
+    fn parse(text: &str) -> Result<Self, String> {
+        let (role, address) = text.split_once('=').unwrap_or(("worker", text));
+        let Address { host, port } = Address::parse(address.trim_end_matches([',', ' ']))?;
+        Ok(Self { address: host, port, roles: vec![Role::parse(role)?], ..Self::default() })
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        if !matches!(node.shape, Shape::Map(_)) {
+            return read_scalar(node, key, problems);
+        }
+        node.fields(problems, |fields| {
+            let address: Option<Address> = fields.require("address");
+            let roles: Vec<Role> = fields.or_default("roles");
+            let host = Self {
+                roles: if roles.is_empty() { vec![Role::Worker] } else { roles },
+                devices: fields.get("devices"),
+                vars: fields.or_default("vars"),
+                ssh_port: fields.get("ssh-port"),
+                user: fields.get("user"),
+                dir: fields.get("dir"),
+                ..Self::default()
+            };
+            address.map(|Address { host: address, port }| Self { address, port, ..host })
+        })?
+    }
+}
+
+impl Item for Host {
+    fn split(text: &str) -> Vec<&str> {
+        text.lines().flat_map(|line| words(line.split('#').next().unwrap_or(line))).collect()
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Source {
+    pub source: String,
+    pub dest: String,
+    /// `None` follows the `unpack` setting.
+    pub unpack: Option<Unpack>,
+    pub sha256: Option<String>,
+    pub shard: bool,
+    /// Empty means every role, or every training role if it is sharded.
+    pub roles: Vec<Role>,
+    pub env: Env,
+}
+
+const DEFAULT_DEST: &str = "data";
+
+impl Value for Source {
+    /// `[DEST=]SOURCE`
+    fn parse(text: &str) -> Result<Self, String> {
+        let (dest, source) = match text.split_once('=') {
+            Some((dest, source)) if !dest.contains("://") => (dest, source),
+            _ => (DEFAULT_DEST, text),
+        };
+        if dest.is_empty() || source.is_empty() {
+            return Err(expected("[DEST=]SOURCE", text));
+        }
+        Ok(Self { source: source.into(), dest: dest.into(), ..Self::default() })
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        if !matches!(node.shape, Shape::Map(_)) {
+            return read_scalar(node, key, problems);
+        }
+        node.fields(problems, |fields| Self {
+            source: fields.require("source").unwrap_or_default(),
+            dest: fields.get("dest").unwrap_or_else(|| DEFAULT_DEST.into()),
+            unpack: fields.get("unpack"),
+            sha256: fields.get("sha256").map(|Sha256(digest)| digest),
+            shard: fields.or_default("shard"),
+            roles: fields.or_default("roles"),
+            env: fields.or_default("env"),
+        })
+    }
+}
+
+impl Item for Source {
+    fn split(text: &str) -> Vec<&str> {
+        lines(text)
+    }
+}
+
+struct Sha256(String);
+
+impl Value for Sha256 {
+    fn parse(text: &str) -> Result<Self, String> {
+        let digest = text.trim().to_ascii_lowercase();
+        let valid = digest.len() == 64 && digest.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if valid { Ok(Self(digest)) } else { Err(expected("64 hexadecimal digits", text)) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Upload {
+    pub dir: String,
+    pub url: String,
+}
+
+impl Value for Upload {
+    /// `DIR=URL`
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.split_once('=') {
+            Some((dir, url)) if !dir.is_empty() && !dir.contains("://") && !url.is_empty() => {
+                Ok(Self { dir: dir.into(), url: url.into() })
+            }
+            _ => Err(expected("DIR=URL", text)),
+        }
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        if !matches!(node.shape, Shape::Map(_)) {
+            return read_scalar(node, key, problems);
+        }
+        let parts =
+            node.fields(problems, |fields| (fields.require("dir"), fields.require("url")))?;
+        Some(Self { dir: parts.0?, url: parts.1? })
+    }
+}
+
+impl Item for Upload {
+    fn split(text: &str) -> Vec<&str> {
+        lines(text)
+    }
+}
+
+/// What a variable that is not empty adds to the command line.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum EnvFlag {
+    /// The flag and the value: two arguments, or one if the flag ends in `=`.
+    Valued(String),
+    /// The flag alone.
+    Switch(String),
+}
+
+impl Value for EnvFlag {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.is_empty() {
+            Err("the flag is empty".into())
+        } else {
+            Ok(Self::Valued(text.into()))
+        }
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        if !matches!(node.shape, Shape::Map(_)) {
+            return read_scalar(node, key, problems);
+        }
+        node.fields(problems, |fields| fields.require("switch").map(Self::Switch))?
+    }
+}
+
+/// What differs for the nodes of one role.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct RoleSettings {
+    /// Replaces the job's command.
+    pub command: Option<Vec<String>>,
+    pub args: Vec<String>,
+    /// For index 0 of the role alone.
+    pub first_args: Vec<String>,
+    pub env: Env,
+    pub nproc_per_node: Option<Nproc>,
+    pub ending: Option<Ending>,
+}
+
+pub type Roles = BTreeMap<Role, RoleSettings>;
+
+const FILE_ONLY: &str = "it can be given only in the job file";
+
+impl Value for Roles {
+    fn parse(_: &str) -> Result<Self, String> {
+        Err(FILE_ONLY.into())
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        let mut roles = Self::new();
+        for (name, node) in problems.check(node.entries())? {
+            let role = Role::parse(name).map_err(|why| node.error(format!("`{key}`: {why}")));
+            let role = problems.check(role);
+            let settings = node.fields(problems, |fields| RoleSettings {
+                command: fields.get("command").map(|Words(words)| words),
+                args: fields.or_default::<Words>("args").0,
+                first_args: fields.or_default::<Words>("first-args").0,
+                env: fields.or_default("env"),
+                nproc_per_node: fields.get("nproc-per-node"),
+                ending: fields.get("ending"),
+            });
+            roles.extend(role.zip(settings));
+        }
+        Some(roles)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Setup {
+    pub step: SetupStep,
+    /// Empty means every role.
+    pub roles: Vec<Role>,
+}
+
+impl Value for Setup {
+    fn parse(text: &str) -> Result<Self, String> {
+        let run = String::parse(text)?;
+        let step = SetupStep { run, dir: None, env: Env::new(), inputs: Vec::new() };
+        Ok(Self { step, roles: Vec::new() })
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        if !matches!(node.shape, Shape::Map(_)) {
+            return read_scalar(node, key, problems);
+        }
+        node.fields(problems, |fields| Self {
+            step: SetupStep {
+                run: fields.require("run").unwrap_or_default(),
+                dir: fields.get("dir"),
+                env: fields.or_default("env"),
+                inputs: fields.or_default::<Vec<PathBuf>>("inputs"),
+            },
+            roles: fields.or_default("roles"),
+        })
+    }
+}
+
+impl Item for Setup {
+    fn split(text: &str) -> Vec<&str> {
+        vec![text]
+    }
+}

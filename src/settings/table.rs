@@ -1,0 +1,151 @@
+//! Every setting, defined once. A line here gives it its flag, its variable and its job-file key.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use indexmap::IndexMap;
+
+use super::sections::{Address, Env, EnvFlag, Host, Roles, Setup, Source, Upload};
+use super::value::{Nproc, Ranks, Switch, Timer, Value, Words};
+use super::{Layers, Spec};
+use crate::cluster::Role;
+use crate::data::Unpack;
+use crate::framework::Frameworks;
+use crate::plan::{Launcher, LogFormat, LogLevel, RemoteShell, Sourced};
+
+macro_rules! settings {
+    (
+        $($heading:literal {
+            $(#[doc = $help:literal] $field:ident: $type:ty = $name:literal $value:literal;)*
+        })*
+        job file only {
+            $(#[doc = $key_help:literal] $key_field:ident: $key_type:ty = $key:literal;)*
+        }
+    ) => {
+        /// What the user asked for. `None` leaves the choice to the platform, then to the default.
+        #[derive(Debug, Clone, Default)]
+        pub struct Settings {
+            $($(#[doc = $help] pub $field: Option<Sourced<$type>>,)*)*
+            $(#[doc = $key_help] pub $key_field: Option<Sourced<$key_type>>,)*
+            /// The command: from the command line, else from the job file.
+            pub command: Vec<std::ffi::OsString>,
+            /// From `TRAINIT_TOKEN` or the token file.
+            pub token: Option<crate::secret::Secret>,
+        }
+
+        pub const SPECS: &[Spec] = &[$($(Spec {
+            name: $name,
+            value_name: $value,
+            heading: $heading,
+            help: $help,
+            switch: <$type as Value>::SWITCH,
+        },)*)*];
+
+        impl Settings {
+            pub(super) fn gather(layers: &mut Layers) -> Self {
+                Self {
+                    $($($field: layers.get($name),)*)*
+                    $($key_field: layers.in_file($key),)*
+                    ..Self::default()
+                }
+            }
+        }
+    };
+}
+
+settings! {
+    "Processes" {
+        /// Who starts the ranks: process, node, mpi or leader [default: process]
+        launcher: Launcher = "launcher" "KIND";
+        /// Ranks on this node: a number, auto, gpu or cpu [default: 1 for process, else auto]
+        nproc_per_node: Nproc = "nproc-per-node" "N";
+        /// Whose variables to set: torch, jax, tensorflow, paddle or none [default: torch,jax]
+        framework: Frameworks = "framework" "NAME,...";
+        /// The framework's first port, and %{port} [default: the platform's, else 29500]
+        base_port: u16 = "base-port" "PORT";
+        /// Set a variable for the command; repeatable
+        env: Env = "env" "NAME=VALUE";
+        /// Add FLAG and the variable's value to the command, if it is not empty; repeatable
+        flags_from_env: IndexMap<String, EnvFlag> = "flags-from-env" "NAME=FLAG";
+        /// Where the command runs [default: the current folder]
+        workdir: PathBuf = "workdir" "DIR";
+        /// Options for mpirun, split as a shell would; each replaces the default of its name
+        mpi_options: Words = "mpi-options" "OPTIONS";
+        /// How mpi and leader reach the workers: auto, sshd or builtin [default: auto]
+        remote_shell: RemoteShell = "remote-shell" "KIND";
+    }
+    "Cluster" {
+        /// Read this platform's variables instead of detecting one; none reads none
+        platform: String = "platform" "NAME";
+        /// Every node, leader first, each as [ROLE=]HOST[:PORT]
+        hosts: Vec<Host> = "hosts" "A,B";
+        /// The first training node, where the platform does not name it
+        leader: Address = "leader" "HOST";
+        /// The number of training nodes, where the platform does not give it
+        nnodes: u32 = "nnodes" "N";
+        /// This node's place among the training nodes, or within its role
+        node_rank: u32 = "node-rank" "I";
+        /// This node's role: worker, chief, ps, controller or evaluator
+        role: Role = "role" "ROLE";
+        /// This machine's place in the host list; it then runs every role listed there
+        host_index: u32 = "host-index" "I";
+        /// This node's name, where the host name is not the one the platform knows it by
+        node_name: String = "node-name" "NAME";
+        /// Nodes join only a job of the same id [default: the platform's]
+        job_id: String = "job-id" "ID";
+        /// The control channel between nodes: auto, on or off [default: auto]
+        gang: Switch = "gang" "WHEN";
+        /// The control channel's port [default: 29300; under Slurm, from the job id]
+        gang_port: u16 = "gang-port" "PORT";
+        /// The network interface for traffic between nodes [default: the one that reaches them]
+        interface: String = "interface" "NAME";
+        /// A file with a secret that every node must prove it has; or set TRAINIT_TOKEN
+        token_file: PathBuf = "token-file" "FILE";
+        /// Allow remote execution with no token, though addresses prove nothing
+        trust_network: bool = "trust-network" "BOOL";
+    }
+    "Data" {
+        /// Stage a file, folder or archive before the command starts; repeatable
+        data: Vec<Source> = "data" "[DEST=]SOURCE";
+        /// Which archives to unpack: auto, always or never [default: auto]
+        unpack: Unpack = "unpack" "WHEN";
+        /// Upload a folder when the ranks have ended; repeatable
+        output: Vec<Upload> = "output" "DIR=URL";
+    }
+    "Deadlines and failures" {
+        /// How long to wait for every node to join [default: 15m]
+        join_timeout: Duration = "join-timeout" "TIME";
+        /// How long a node may be silent before it counts as lost [default: 30s]
+        peer_timeout: Duration = "peer-timeout" "TIME";
+        /// Fail when no rank shows activity for this long [default: off]
+        stall_timeout: Timer = "stall-timeout" "TIME";
+        /// How often the whole job restarts after a failure [default: 0]
+        max_restarts: u32 = "max-restarts" "N";
+        /// From SIGTERM to SIGKILL [default: 30s after a failure; no limit after a stop]
+        grace: Duration = "grace" "TIME";
+        /// Keep a failed container up for this long, for debugging [default: off]
+        keep_alive: Timer = "keep-alive" "TIME";
+    }
+    "Output and state" {
+        /// Also write each rank's output to a file in this folder
+        log_dir: PathBuf = "log-dir" "DIR";
+        /// Start each line with its host and rank: auto, on or off [default: auto]
+        log_prefix: Switch = "log-prefix" "WHEN";
+        /// text or json [default: text]
+        log_format: LogFormat = "log-format" "FORMAT";
+        /// Show only these ranks' output, such as 0,4-7 [default: all]
+        log_ranks: Ranks = "log-ranks" "RANKS";
+        /// trainit's own messages: error, warn, info or debug [default: info]
+        log_level: LogLevel = "log-level" "LEVEL";
+        /// A writable folder for this node's runtime files
+        run_dir: PathBuf = "run-dir" "DIR";
+        /// Where to write the cause of a failure [default: /dev/termination-log in a pod]
+        termination_log: PathBuf = "termination-log" "FILE";
+    }
+    job file only {
+        /// Each role's own command, arguments, variables and ending
+        roles: Roles = "roles";
+        /// Shell commands that prepare each node
+        setup: Vec<Setup> = "setup";
+    }
+}

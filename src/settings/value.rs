@@ -1,0 +1,313 @@
+//! How each type of setting is read, from a flag or variable and from the job file.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use indexmap::IndexMap;
+
+use super::problems::{Problems, excerpt};
+use super::yaml::{Node, Shape};
+
+/// Longer than any job, and short enough that no deadline overflows.
+const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);
+pub const MAX_NPROC: u32 = 4096;
+
+pub trait Value: Sized {
+    /// Whether the flag may stand without a value, and then means `true`.
+    const SWITCH: bool = false;
+
+    /// From a flag or a variable. The error says what is wrong, but not with which setting.
+    fn parse(text: &str) -> Result<Self, String>;
+
+    /// From the job file, where it is the value of `key`.
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        read_scalar(node, key, problems)
+    }
+
+    /// Takes in a later use of the same flag.
+    fn repeat(&mut self, later: Self) {
+        *self = later;
+    }
+
+    /// Takes in the value of a layer that has precedence.
+    fn overlay(&mut self, stronger: Self) {
+        *self = stronger;
+    }
+}
+
+pub fn read_scalar<T: Value>(node: &Node, key: &str, problems: &mut Problems) -> Option<T> {
+    let parse = |text| T::parse(text).map_err(|why| node.error(format!("`{key}`: {why}")));
+    problems.check(node.text().and_then(parse))
+}
+
+pub fn expected(what: &str, text: &str) -> String {
+    format!("expected {what}, found {}", excerpt(text))
+}
+
+/// The words of a list as people type it, with commas, spaces or line ends between them.
+pub fn words(text: &str) -> impl Iterator<Item = &str> {
+    let separates = |c: char| c == ',' || c == '\u{feff}' || c.is_whitespace();
+    text.split(separates).filter(|word| !word.is_empty())
+}
+
+pub fn number_in(text: &str, range: RangeInclusive<u32>) -> Result<u32, String> {
+    let number = text.trim().parse().ok().filter(|number| range.contains(number));
+    let what = || format!("a whole number from {} to {}", range.start(), range.end());
+    number.ok_or_else(|| expected(&what(), text))
+}
+
+impl Value for String {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.contains('\0') { Err("it holds a NUL character".into()) } else { Ok(text.into()) }
+    }
+}
+
+impl Value for PathBuf {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.is_empty() { Err("the path is empty".into()) } else { Ok(text.into()) }
+    }
+}
+
+impl Value for bool {
+    const SWITCH: bool = true;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.trim().to_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => Ok(true),
+            "false" | "no" | "off" | "0" => Ok(false),
+            _ => Err(expected("true or false", text)),
+        }
+    }
+}
+
+impl Value for u32 {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.trim().parse().map_err(|_| expected("a whole number", text))
+    }
+}
+
+/// A port.
+impl Value for u16 {
+    fn parse(text: &str) -> Result<Self, String> {
+        let port = text.trim().parse().ok().filter(|&port| port > 0);
+        port.ok_or_else(|| expected("a port from 1 to 65535", text))
+    }
+}
+
+impl Value for Duration {
+    fn parse(text: &str) -> Result<Self, String> {
+        let seconds = || Duration::try_from_secs_f64(text.trim().parse().ok()?).ok();
+        let duration = humantime::parse_duration(text.trim()).ok().or_else(seconds);
+        duration
+            .filter(|&duration| duration <= MAX_DURATION)
+            .ok_or_else(|| expected("a duration such as 90s or 10m, of at most ten years", text))
+    }
+}
+
+/// A duration that can be `off`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Timer(pub Option<Duration>);
+
+impl Value for Timer {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "off" => Ok(Self(None)),
+            _ => Ok(Self(Some(Duration::parse(text)?).filter(|time| !time.is_zero()))),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Switch {
+    Auto,
+    #[value(alias = "true")]
+    On,
+    #[value(alias = "false")]
+    Off,
+}
+
+pub fn parse_choice<T: ValueEnum>(text: &str) -> Result<T, String> {
+    T::from_str(text.trim(), true).map_err(|_| {
+        let names: Vec<_> = T::value_variants().iter().map(choice_name).collect();
+        expected(&format!("one of {}", names.join(", ")), text)
+    })
+}
+
+pub fn choice_name(choice: &impl ValueEnum) -> String {
+    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+macro_rules! choices {
+    ($($choice:ty),*) => {$(
+        impl Value for $choice {
+            fn parse(text: &str) -> Result<Self, String> {
+                parse_choice(text)
+            }
+        }
+    )*};
+}
+
+choices!(
+    Switch,
+    crate::cluster::Role,
+    crate::data::Unpack,
+    crate::plan::Ending,
+    crate::plan::Launcher,
+    crate::plan::LogFormat,
+    crate::plan::LogLevel,
+    crate::plan::RemoteShell
+);
+
+/// How many processes a node starts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Nproc {
+    Count(u32),
+    Auto,
+    Gpu,
+    Cpu,
+}
+
+impl Value for Nproc {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "auto" => Ok(Self::Auto),
+            "gpu" => Ok(Self::Gpu),
+            "cpu" => Ok(Self::Cpu),
+            _ => number_in(text, 1..=MAX_NPROC).map(Self::Count).map_err(|_| {
+                expected(&format!("auto, gpu, cpu or a number from 1 to {MAX_NPROC}"), text)
+            }),
+        }
+    }
+}
+
+/// Rank numbers, written like `0,4-7`; `None` is `all`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Ranks(pub Option<Vec<u32>>);
+
+impl Value for Ranks {
+    fn parse(text: &str) -> Result<Self, String> {
+        const MAX_RANKS: u32 = 1 << 20;
+        if text.trim() == "all" {
+            return Ok(Self(None));
+        }
+        let mut ranks = Vec::new();
+        for word in words(text) {
+            let (low, high) = word.split_once('-').unwrap_or((word, word));
+            let low = number_in(low, 0..=MAX_RANKS)?;
+            ranks.extend(low..=number_in(high, low..=MAX_RANKS)?);
+            if ranks.len() > MAX_RANKS as usize {
+                return Err(format!("more than {MAX_RANKS} ranks are listed"));
+            }
+        }
+        Ok(Self(Some(ranks)))
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        let parts = Vec::<String>::read(node, key, problems)?;
+        let ranks = Self::parse(&parts.join(","));
+        problems.check(ranks.map_err(|why| node.error(format!("`{key}`: {why}"))))
+    }
+}
+
+/// A command line: a list in the job file, or one string split as a shell would split it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Words(pub Vec<String>);
+
+impl Value for Words {
+    fn parse(text: &str) -> Result<Self, String> {
+        shlex::split(&String::parse(text)?).map(Self).ok_or_else(|| "a quote is not closed".into())
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        match node.shape {
+            Shape::List(_) => Vec::read(node, key, problems).map(Self),
+            _ => read_scalar(node, key, problems),
+        }
+    }
+
+    fn repeat(&mut self, later: Self) {
+        self.0.extend(later.0);
+    }
+}
+
+/// Something that a setting lists.
+pub trait Item: Value {
+    /// Cuts a flag's or variable's text into items.
+    fn split(text: &str) -> Vec<&str> {
+        words(text).collect()
+    }
+}
+
+/// For items that may hold commas and spaces.
+pub fn lines(text: &str) -> Vec<&str> {
+    text.lines().map(str::trim).filter(|line| !line.is_empty()).collect()
+}
+
+impl Item for String {}
+impl Item for crate::cluster::Role {}
+
+impl Item for PathBuf {
+    fn split(text: &str) -> Vec<&str> {
+        lines(text)
+    }
+}
+
+impl<T: Item> Value for Vec<T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        T::split(text).into_iter().map(T::parse).collect()
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        match &node.shape {
+            Shape::List(items) => {
+                let given = items.iter().filter(|item| !matches!(item.shape, Shape::Null));
+                let items: Vec<_> = given.map(|item| T::read(item, key, problems)).collect();
+                items.into_iter().collect()
+            }
+            Shape::Map(_) => Some(vec![T::read(node, key, problems)?]),
+            _ => read_scalar(node, key, problems),
+        }
+    }
+
+    fn repeat(&mut self, later: Self) {
+        self.extend(later);
+    }
+}
+
+fn check_name(name: &str) -> Result<String, String> {
+    let valid = !name.is_empty() && !name.contains(|c: char| c == '=' || c == '\0' || c == ' ');
+    if valid { Ok(name.into()) } else { Err(expected("a name", name)) }
+}
+
+/// `NAME=VALUE` pairs. Layers add to each other, name by name.
+impl<T: Value> Value for IndexMap<String, T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+        Ok(Self::from([(check_name(name)?, T::parse(value)?)]))
+    }
+
+    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
+        let mut pairs = Self::new();
+        if let Shape::List(items) = &node.shape {
+            pairs.extend(
+                items.iter().filter_map(|i| read_scalar::<Self>(i, key, problems)).flatten(),
+            );
+            return Some(pairs);
+        }
+        for (name, value) in problems.check(node.entries())? {
+            let checked = check_name(name).map_err(|why| value.error(format!("`{key}`: {why}")));
+            pairs.extend(problems.check(checked).zip(T::read(value, name, problems)));
+        }
+        Some(pairs)
+    }
+
+    fn repeat(&mut self, later: Self) {
+        self.extend(later);
+    }
+
+    fn overlay(&mut self, stronger: Self) {
+        self.extend(stronger);
+    }
+}
