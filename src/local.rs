@@ -1,6 +1,30 @@
 //! Several copies of trainit on this machine, supervised as one.
 
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::Stdio;
+use std::time::Duration;
+
+use futures::stream::{FuturesUnordered, StreamExt};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::process::{Child, Command};
+use tokio::time::{Instant, sleep_until};
+
+use crate::error::{Context, Error, Result};
+use crate::init::Relay;
+use crate::launch::{own_path, pid_of};
+use crate::logs::{self, Activity, Pump, Stream, Style};
+use crate::outcome::Exit;
+use crate::secret::random_hex;
+use crate::supervise::under_init;
+
+/// Copies normally end together. One that is still there by then is waiting for the dead one.
+const STRAGGLER_WAIT: Duration = Duration::from_secs(1);
+/// Below the kernel's range for outgoing connections, so that none takes a port meanwhile.
+const PORTS: std::ops::Range<u16> = 20000..32000;
+/// The control port and the framework's first few.
+const PORT_BLOCK: u16 = 20;
 
 /// One copy's arguments (without the program name) and extra variables.
 pub struct Copy {
@@ -8,12 +32,88 @@ pub struct Copy {
     pub env: Vec<(String, String)>,
 }
 
-/// Runs the copies, passes signals on to them and returns the job's exit code.
-pub fn run_copies(_copies: Vec<Copy>) -> u8 {
-    todo!()
+/// Rehearses a job on `nodes` nodes. Each gets `run_args`, the arguments of `trainit run`.
+pub fn rehearse(nodes: u32, run_args: Vec<OsString>) -> Result<u8> {
+    let port = free_ports()?;
+    let job = [
+        ("TRAINIT_PLATFORM", "hosts".to_owned()),
+        ("TRAINIT_HOSTS", vec![Ipv4Addr::LOCALHOST.to_string(); nodes as usize].join(",")),
+        ("TRAINIT_GANG_PORT", port.to_string()),
+        ("TRAINIT_BASE_PORT", (port + 1).to_string()),
+        ("TRAINIT_JOB_ID", format!("local-{}", std::process::id())),
+        // Other users of this machine can reach loopback too.
+        ("TRAINIT_TOKEN", random_hex()?),
+    ];
+    let copies = (0..nodes).map(|rank| Copy {
+        args: [&["run".into()], &run_args[..]].concat(),
+        env: (job.iter().cloned().chain([("TRAINIT_NODE_RANK", rank.to_string())]))
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect(),
+    });
+    Ok(run_copies(copies.collect()))
 }
 
-/// Rehearses a job on `nodes` nodes. Each gets `run_args`, the arguments of `trainit run`.
-pub fn rehearse(_nodes: u32, _run_args: Vec<OsString>) -> u8 {
-    todo!()
+/// Runs the copies, passes signals on to them and returns the job's exit code.
+pub fn run_copies(copies: Vec<Copy>) -> u8 {
+    under_init(async |relay| match copies.into_iter().map(start).collect() {
+        Ok(children) => watch(children, &relay).await,
+        Err(error) => {
+            tracing::error!("{error}");
+            Error::exit_code(&error)
+        }
+    })
+}
+
+fn start(copy: Copy) -> Result<Child> {
+    // Through one writer, so that the copies cannot tear each other's lines.
+    let pipe = |stream| {
+        let pump = Pump { stream, style: Style::Plain, file: None, activity: Activity::default(), observer: None };
+        pump.start().map(|(pipe, _)| pipe).or_infrastructure("starting a log pipe")
+    };
+    let mut command = Command::new(own_path()?);
+    command.args(copy.args).envs(copy.env).stdin(Stdio::null()).process_group(0);
+    command.stdout(pipe(Stream::Stdout)?).stderr(pipe(Stream::Stderr)?);
+    command.spawn().or_infrastructure("starting a node")
+}
+
+async fn watch(children: Vec<Child>, relay: &Relay) -> u8 {
+    let mut alive: Vec<Pid> = children.iter().map(pid_of).collect();
+    let mut exits: FuturesUnordered<_> =
+        children.into_iter().map(|mut child| async move { (pid_of(&child), child.wait().await) }).collect();
+    let (mut code, mut stop_stragglers_at) = (0, None);
+    loop {
+        let signal = tokio::select! {
+            exit = exits.next() => {
+                let Some((pid, status)) = exit else { return code };
+                alive.retain(|&other| other != pid);
+                if code == 0 {
+                    code = status.map_or(1, |status| Exit::from(status).code());
+                    stop_stragglers_at = (code != 0).then(|| Instant::now() + STRAGGLER_WAIT);
+                }
+                continue;
+            }
+            received = relay.next() => received.map_or(Signal::SIGKILL, |received| received.signal),
+            () = sleep_until(stop_stragglers_at.unwrap_or_else(Instant::now)), if stop_stragglers_at.is_some() => {
+                stop_stragglers_at = None;
+                Signal::SIGTERM
+            }
+        };
+        // A copy may have just ended.
+        alive.iter().for_each(|&pid| _ = kill(pid, signal));
+        match signal {
+            Signal::SIGKILL => return Exit::Signal(signal as u8).code(),
+            Signal::SIGTERM | Signal::SIGINT => logs::stop_waiting_for_readers(true),
+            _ => {}
+        }
+    }
+}
+
+/// The first of a block of free ports. The search starts by process id, so that rehearsals that
+/// start together look at different blocks.
+fn free_ports() -> Result<u16> {
+    let blocks: Vec<u16> = PORTS.step_by(PORT_BLOCK.into()).collect();
+    let is_free = |port| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).is_ok();
+    let candidates = blocks.iter().cycle().skip(std::process::id() as usize % blocks.len()).take(blocks.len());
+    let first = candidates.copied().find(|&first| (first..first + PORT_BLOCK).all(is_free));
+    first.ok_or_else(|| Error::infrastructure(format!("no {PORT_BLOCK} ports in a row are free in {PORTS:?}")))
 }

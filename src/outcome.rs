@@ -75,6 +75,13 @@ pub enum Cause {
     Stopped { signal: u8 },
 }
 
+impl Cause {
+    /// Whether another attempt could go differently.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Rank { .. } | Self::Launcher { .. } | Self::Lost | Self::Stalled)
+    }
+}
+
 /// The root cause of a job that did not succeed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {

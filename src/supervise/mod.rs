@@ -1,34 +1,52 @@
 //! Runs this node's share of a job, from the join to the exit code.
 
+mod ending;
 mod hooks;
+mod joining;
+mod node;
+mod prepare;
+mod signals;
+mod steps;
+mod timeline;
 
-use std::ffi::OsString;
-use std::path::PathBuf;
+use std::rc::Rc;
 
 pub use self::hooks::{Hooks, NoHooks};
-use crate::outcome::Failure;
+pub use self::steps::{Step, Steps};
+pub use self::timeline::{Phase, Timeline};
+use crate::error::{Context, Result};
+use crate::init::{self, Relay};
+use crate::logs;
 use crate::plan::Job;
 
 /// Becomes the init of the job and returns its exit code. No thread may have been started yet.
-pub fn run(_job: Job, _hooks: Box<dyn Hooks>) -> u8 {
-    todo!()
+pub fn run(job: Job, hooks: Box<dyn Hooks>) -> u8 {
+    under_init(async |relay| node::run(job, Rc::from(hooks), relay).await)
 }
 
-/// A command that prepares the job.
-pub struct Step {
-    /// What messages call it. The arguments are never shown, as they may hold a secret.
-    pub name: String,
-    pub argv: Vec<OsString>,
-    /// Set on top of `Job::step_env`.
-    pub env: Vec<(String, String)>,
-    pub dir: Option<PathBuf>,
-}
-
-/// Runs steps with the job's logging and signal handling.
-pub struct Steps {}
-
-impl Steps {
-    pub async fn run(&self, _step: Step) -> Result<(), Failure> {
-        todo!()
-    }
+/// Runs `supervisor` in init's child, on one thread, with messages that never block.
+pub fn under_init(supervisor: impl AsyncFnOnce(Relay) -> u8) -> u8 {
+    let report = |result: Result<u8>| {
+        result.unwrap_or_else(|error| {
+            tracing::error!("{error}");
+            error.exit_code()
+        })
+    };
+    let child = |relay| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        report(runtime.or_infrastructure("starting the supervisor").map(|runtime| {
+            logs::messages::queue_from_now_on();
+            let tasks = tokio::task::LocalSet::new();
+            let code = tasks.block_on(&runtime, supervisor(relay));
+            // The tasks hold the run directory, which goes when they do.
+            runtime.block_on(async {
+                drop(tasks);
+                logs::flush().await;
+            });
+            // A name look-up may still be blocked on its thread.
+            runtime.shutdown_background();
+            code
+        }))
+    };
+    report(init::run(child).or_infrastructure("starting the supervisor"))
 }

@@ -1,0 +1,58 @@
+//! The gang's transport: TLS connections to the hub, and who may open one.
+
+pub mod admission;
+pub mod dial;
+mod link;
+mod tls;
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use nix::sys::socket::{setsockopt, sockopt};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::time::timeout;
+
+pub use self::link::{Inbound, Link, Stream, write};
+
+/// An address that drops packets must not keep us from trying the next.
+const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
+/// From connecting to being admitted, the hub's call back included.
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
+/// All nodes of a large job dial at once.
+const BACKLOG: u32 = 4096;
+
+/// A job whose hub is on loopback is all on one machine, and stays invisible from outside.
+pub fn loopback_of(hub_host: Option<&str>) -> Option<IpAddr> {
+    hub_host?.parse().ok().filter(IpAddr::is_loopback)
+}
+
+/// Listens on `address`, or else on every address of both families.
+pub fn listen(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
+    let bind = |address: IpAddr| {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        if address.is_ipv6() {
+            setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+        }
+        socket.set_reuseaddr(true)?;
+        socket.bind((address, port).into())?;
+        socket.listen(BACKLOG)
+    };
+    match address {
+        Some(address) => bind(address),
+        // The kernel may have no IPv6.
+        None => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into())),
+    }
+}
+
+/// A fresh look-up each time: a peer's name appears only once it runs.
+pub async fn resolve(host: &str, port: u16) -> Option<Vec<SocketAddr>> {
+    let found: Vec<_> = tokio::net::lookup_host((host, port)).await.ok()?.collect();
+    Some(found).filter(|found| !found.is_empty())
+}
+
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let stream = timeout(CONNECT_DEADLINE, TcpStream::connect(address)).await??;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}

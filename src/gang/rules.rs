@@ -1,0 +1,100 @@
+//! What the hub and the members must agree on: timing, and which of two causes came first.
+
+use std::time::{Duration, Instant};
+
+use humantime::format_duration;
+
+use crate::cluster::Member;
+use crate::outcome::{Cause, Failure};
+use crate::plan::Limits;
+
+/// A rank that fails this close to a node's death or stop is taken for its victim, even if its
+/// report arrived first.
+const VICTIM_WINDOW: Duration = Duration::from_millis(250);
+
+/// How long a node that has failed stays to tell nodes that have not joined yet.
+const LATECOMER_WAIT: Duration = Duration::from_secs(10);
+
+/// The fixed facts of one gang.
+#[derive(Debug, Clone)]
+pub struct Rules {
+    pub members: Vec<Member>,
+    pub hub: usize,
+    pub limits: Limits,
+}
+
+/// How a link ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Loss {
+    Closed,
+    Silent,
+}
+
+impl Rules {
+    pub fn beat_interval(&self) -> Duration {
+        (self.limits.peer_timeout / 4).min(Duration::from_secs(1))
+    }
+
+    pub fn latecomer_wait(&self) -> Duration {
+        self.limits.peer_timeout.min(LATECOMER_WAIT)
+    }
+
+    /// What messages call a seat. Several may share a host.
+    pub fn label(&self, seat: usize) -> String {
+        let member = &self.members[seat];
+        let sharing = self.members.iter().filter(|other| other.host == member.host).count();
+        match &member.host {
+            Some(host) if sharing > 1 => format!("{host} ({} {})", member.role, member.index),
+            _ => member.label(),
+        }
+    }
+
+    pub fn may_restart(&self, attempt: u32, failure: &Failure) -> bool {
+        attempt < self.limits.max_restarts && failure.cause.may_pass()
+    }
+
+    pub fn lost(&self, seat: usize, loss: Loss) -> Failure {
+        let label = self.label(seat);
+        let who = if seat == self.hub { "the leader" } else { "node" };
+        let (how, hint) = match loss {
+            Loss::Closed => (
+                "its connection closed".to_owned(),
+                "its container was killed or its machine went down: read its log and its exit reason",
+            ),
+            Loss::Silent => (
+                format!("nothing heard for {}", format_duration(self.limits.peer_timeout)),
+                "its machine or network failed; if it was only frozen, raise --peer-timeout",
+            ),
+        };
+        Failure::new(Cause::Lost, format!("lost {who} {label}: {how}")).on(label).hint(hint)
+    }
+}
+
+/// Whether a death or a stop at `event` is the real cause of `failure`, reported at `failed`.
+pub fn explains(event: Instant, failure: &Failure, failed: Instant) -> bool {
+    event <= failed + VICTIM_WINDOW
+        && matches!(failure.cause, Cause::Rank { .. } | Cause::Launcher { .. } | Cause::Stalled)
+}
+
+/// Paces reports about a wait: soon at first, then at a rate that does not flood a log.
+#[derive(Debug)]
+pub struct Reminder {
+    due: Instant,
+    interval: Duration,
+}
+
+impl Reminder {
+    pub fn new(now: Instant) -> Self {
+        let interval = Duration::from_secs(3);
+        Self { due: now + interval, interval }
+    }
+
+    pub fn is_due(&mut self, now: Instant) -> bool {
+        let due = now >= self.due;
+        if due {
+            self.interval = (self.interval * 2).min(Duration::from_secs(30));
+            self.due = now + self.interval;
+        }
+        due
+    }
+}

@@ -1,0 +1,141 @@
+//! The living processes below a given one, from `/proc`.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Entry {
+    pub pid: Pid,
+    pub parent: Pid,
+    pub group: Pid,
+    /// The kernel's name for it, at most 15 bytes.
+    pub name: String,
+    /// One letter, as in `ps`.
+    pub state: char,
+    /// A bit for each signal that it has a handler for.
+    handled: u64,
+}
+
+impl Entry {
+    pub fn signal(&self, signal: Signal) {
+        // It may have ended since it was listed, or changed its user; neither can be helped.
+        let _ = kill(self.pid, signal);
+    }
+
+    pub fn handles(&self, signal: Signal) -> bool {
+        self.handled >> (signal as u32 - 1) & 1 == 1
+    }
+
+    /// Empty if the process has ended.
+    pub fn arguments(&self) -> Vec<String> {
+        self.detail("cmdline").split_terminator('\0').map(String::from).collect()
+    }
+
+    /// The kernel function it sleeps in, if the kernel tells.
+    pub fn waiting_in(&self) -> Option<String> {
+        Some(self.detail("wchan")).filter(|name| !matches!(name.as_str(), "" | "0"))
+    }
+
+    fn detail(&self, file: &str) -> String {
+        let bytes = fs::read(format!("/proc/{}/{file}", self.pid)).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
+
+/// False when `/proc` is missing, or belongs to another PID namespace.
+pub fn is_visible() -> bool {
+    fs::read_link("/proc/self").is_ok_and(|own| own == Path::new(&Pid::this().to_string()))
+}
+
+/// Parents come before their children. Empty when the tree is not visible.
+pub fn descendants(root: Pid) -> Vec<Entry> {
+    if !is_visible() {
+        Vec::new()
+    } else if Path::new("/proc/thread-self/children").exists() {
+        walk(root, listed_children)
+    } else {
+        walk_by_scanning(root)
+    }
+}
+
+/// For kernels built without `children` files, at the cost of reading every process.
+fn walk_by_scanning(root: Pid) -> Vec<Entry> {
+    let mut by_parent: HashMap<Pid, Vec<Entry>> = HashMap::new();
+    for file in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        if let Some(entry) = file.file_name().to_str().and_then(read_entry) {
+            by_parent.entry(entry.parent).or_default().push(entry);
+        }
+    }
+    walk(root, |parent| by_parent.remove(&parent).unwrap_or_default())
+}
+
+fn walk(root: Pid, mut children: impl FnMut(Pid) -> Vec<Entry>) -> Vec<Entry> {
+    let mut found = children(root);
+    let mut next = 0;
+    while let Some(parent) = found.get(next) {
+        found.extend(children(parent.pid));
+        next += 1;
+    }
+    found
+}
+
+fn listed_children(parent: Pid) -> Vec<Entry> {
+    let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+    let lists = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
+    lists.flat_map(|list| list.split(' ').filter_map(read_entry).collect::<Vec<_>>()).collect()
+}
+
+fn read_entry(pid: &str) -> Option<Entry> {
+    let pid: i32 = pid.parse().ok()?;
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    // The name may hold spaces and brackets, so the other fields start after the last bracket.
+    let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
+    let fields: Vec<&str> = fields.split(' ').collect();
+    // Numbered as in proc(5).
+    let field = |number: usize| fields.get(number - 3).copied();
+    let state = field(3)?.chars().next()?;
+    // A process whose first thread has ended shows as a zombie while its others run.
+    if matches!(state, 'Z' | 'X') && field(20)?.parse::<u32>().ok()? <= 1 {
+        return None;
+    }
+    Some(Entry {
+        pid: Pid::from_raw(pid),
+        parent: Pid::from_raw(field(4)?.parse().ok()?),
+        group: Pid::from_raw(field(5)?.parse().ok()?),
+        name: name.to_owned(),
+        state,
+        handled: field(34)?.parse().ok()?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn both_ways_of_walking_find_a_grandchild() {
+        let mut shell = Command::new("sh")
+            .args(["-c", r#"sh -c 'sleep 60 & echo $!; wait'; true"#])
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut line = String::new();
+        BufReader::new(shell.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        let root = Pid::from_raw(shell.id() as i32);
+        let pids = |found: &[Entry]| found.iter().map(|entry| entry.pid).collect::<Vec<_>>();
+        let (listed, scanned) = (descendants(root), walk_by_scanning(root));
+        listed.iter().for_each(|entry| entry.signal(Signal::SIGKILL));
+        shell.wait().unwrap();
+        assert_eq!(pids(&listed), pids(&scanned));
+        assert_eq!(listed.len(), 2);
+        assert_eq!(listed[1].pid.to_string(), line.trim());
+    }
+}

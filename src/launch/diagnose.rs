@@ -1,0 +1,105 @@
+//! Says whether a shortage of memory, shared memory or disk was behind a process's death.
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use bytesize::ByteSize;
+use nix::sys::statvfs::statvfs;
+
+use crate::plan::Job;
+use crate::outcome::{Exit, Failure};
+
+/// Container runtimes give 64 MiB unless told otherwise; data loaders need far more.
+const SMALL_SHM: u64 = 1 << 30;
+const NEARLY_FULL: u64 = 1 << 20;
+
+pub struct Resources {
+    job: Rc<Job>,
+    oom_kills: Option<u64>,
+    dirs: [PathBuf; 2],
+}
+
+impl Resources {
+    pub fn before_start(job: Rc<Job>, dir: Option<&Path>) -> Self {
+        let dirs = [dir.unwrap_or(".".as_ref()).into(), job.facts.var("TMPDIR").unwrap_or("/tmp").into()];
+        Self { oom_kills: job.facts.oom_kills(), dirs, job }
+    }
+
+    pub fn explain(&self, exit: Exit, failure: &mut Failure) {
+        let said = failure.stderr_tail.join("\n").to_lowercase();
+        let found = (self.out_of_memory(exit))
+            .or_else(|| small_shm(exit, &said))
+            .or_else(|| self.full_disk(&said))
+            .or_else(|| locked_memory(self.job.facts.memlock_bytes()?, &said));
+        if let Some((finding, remedy)) = found {
+            failure.summary = format!("{}: {finding}", failure.summary);
+            failure.hint = Some(remedy.to_owned());
+        }
+    }
+
+    /// Whatever the exit: the victim may have been a data loader or the child of a shell.
+    fn out_of_memory(&self, exit: Exit) -> Option<(String, &'static str)> {
+        if self.job.facts.oom_kills()? <= self.oom_kills? {
+            return None;
+        }
+        let limit = self.job.facts.memory_limit().map_or_else(
+            || "the machine ran out of memory".to_owned(),
+            |limit| format!("out of memory: the memory limit of {} was reached", ByteSize(limit)),
+        );
+        let victim = if exit.code() == Exit::Signal(libc::SIGKILL as u8).code() {
+            ""
+        } else {
+            ", and the kernel killed one of the job's processes"
+        };
+        Some((limit + victim, "raise the memory limit, or use smaller batches or fewer loader workers"))
+    }
+
+    fn full_disk(&self, said: &str) -> Option<(String, &'static str)> {
+        let remedy = "free some space, or write to a larger volume";
+        let full = self.dirs.iter().find(|dir| space(dir).is_some_and(|space| space.is_full()));
+        match full.map(|dir| std::path::absolute(dir).unwrap_or_else(|_| dir.clone())) {
+            Some(dir) => Some((format!("the disk that holds {} is full", dir.display()), remedy)),
+            None => (said.contains("no space left on device") || said.contains("disk quota exceeded"))
+                .then(|| ("a disk is full".to_owned(), remedy)),
+        }
+    }
+}
+
+fn small_shm(exit: Exit, said: &str) -> Option<(String, &'static str)> {
+    let shm = space("/dev/shm".as_ref())?;
+    let signs = ["/dev/shm", "shared memory", "bus error", "</torch_"];
+    let suspected = exit.code() == Exit::Signal(libc::SIGBUS as u8).code()
+        || signs.iter().any(|sign| said.contains(sign));
+    let size = ByteSize(shm.total);
+    let finding = match shm.is_full() {
+        true => format!("/dev/shm, which holds {size}, is full"),
+        false => format!("/dev/shm holds only {size}, which is the likely cause"),
+    };
+    let remedy = "enlarge it: `docker run --shm-size`, or in Kubernetes an emptyDir with `medium: Memory`";
+    (shm.is_full() || (suspected && shm.total < SMALL_SHM)).then_some((finding, remedy))
+}
+
+fn locked_memory(limit: u64, said: &str) -> Option<(String, &'static str)> {
+    let signs = ["ibv_reg_mr", "ibv_create_cq", "ibv_create_qp", "memlock", "locked memory"];
+    signs.iter().any(|sign| said.contains(sign)).then(|| {
+        let finding = format!("locked memory is limited to {}, too little for RDMA", ByteSize(limit));
+        (finding, "run the container with `--ulimit memlock=-1`, or give it the IPC_LOCK capability")
+    })
+}
+
+struct Space {
+    total: u64,
+    free: u64,
+}
+
+impl Space {
+    fn is_full(&self) -> bool {
+        self.free < NEARLY_FULL.min(self.total / 20)
+    }
+}
+
+/// `None` for a read-only mount, which is always full and harms nobody by it.
+fn space(dir: &Path) -> Option<Space> {
+    let fs = statvfs(dir).ok().filter(|fs| !fs.flags().contains(nix::sys::statvfs::FsFlags::ST_RDONLY))?;
+    Some(Space { total: fs.blocks() * fs.fragment_size(), free: fs.blocks_available() * fs.fragment_size() })
+}

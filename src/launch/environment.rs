@@ -1,0 +1,81 @@
+//! The complete environment of a process to be started.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use nix::unistd::{AccessFlags, access};
+use serde::{Deserialize, Serialize};
+
+use crate::host::Facts;
+use crate::plan::Vars;
+
+/// What a shell searches when `PATH` is unset.
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(from = "Vec<(OsString, OsString)>", into = "Vec<(OsString, OsString)>")]
+pub struct Environment(BTreeMap<OsString, OsString>);
+
+impl Environment {
+    pub fn inherited(facts: &Facts) -> Self {
+        let mut inherited = Self(facts.env.clone());
+        inherited.0.remove(OsStr::new("TRAINIT_TOKEN"));
+        inherited
+    }
+
+    pub fn get(&self, name: impl AsRef<OsStr>) -> Option<&OsStr> {
+        self.0.get(name.as_ref()).map(OsString::as_os_str)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
+        self.0.iter()
+    }
+
+    pub fn set(&mut self, name: impl Into<OsString>, value: impl Into<OsString>) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    /// The user's value wins.
+    pub fn default_to(&mut self, name: &str, value: impl Into<OsString>) {
+        self.0.entry(name.into()).or_insert_with(|| value.into());
+    }
+
+    pub fn with(mut self, vars: &Vars) -> Self {
+        vars.iter().for_each(|(name, var)| self.set(name, &var.value));
+        self
+    }
+
+    /// Puts `item` first in a list that is separated by colons.
+    pub fn prepend(&mut self, name: &str, item: &Path) {
+        let rest = if name == "PATH" { Some(self.path()) } else { self.get(name) };
+        let mut list = item.as_os_str().to_owned();
+        if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
+            list.push(":");
+            list.push(rest);
+        }
+        self.set(name, list);
+    }
+
+    /// Every program of that name on `PATH`, in order.
+    pub fn programs(&self, name: &str) -> impl Iterator<Item = PathBuf> {
+        let candidates = std::env::split_paths(self.path()).map(move |dir| dir.join(name));
+        candidates.filter(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok())
+    }
+
+    fn path(&self) -> &OsStr {
+        self.get("PATH").unwrap_or(DEFAULT_PATH.as_ref())
+    }
+}
+
+impl From<Vec<(OsString, OsString)>> for Environment {
+    fn from(pairs: Vec<(OsString, OsString)>) -> Self {
+        Self(pairs.into_iter().collect())
+    }
+}
+
+impl From<Environment> for Vec<(OsString, OsString)> {
+    fn from(environment: Environment) -> Self {
+        environment.0.into_iter().collect()
+    }
+}

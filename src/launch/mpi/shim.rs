@@ -1,0 +1,32 @@
+//! The process that mpirun takes for a rank.
+//!
+//! It leaves only when the real rank has succeeded. After a failure or during a stop it stays, or
+//! mpirun would kill the other ranks before they have saved.
+
+use crate::error::{Context, Result};
+use crate::launch::Environment;
+use crate::launch::desk::{self, Reply, Request};
+use crate::plan::Placement;
+
+/// Names the socket over which a rank talks to MPICH's launcher.
+pub const PMI_FD: &str = "PMI_FD";
+
+pub fn run() -> Result<u8> {
+    let env = Environment::from(std::env::vars_os().collect::<Vec<_>>());
+    let fd = env.get(PMI_FD).and_then(|fd| fd.to_str()?.parse().ok());
+    let dir = std::env::current_dir().or_infrastructure("reading the working directory")?.into();
+    let reply = desk::ask(&desk::run_dir_from_environment()?, &Request::Rank { env, dir }, fd);
+    // Any other ending is the supervisor's to report.
+    Ok(if matches!(reply, Ok((Reply::RankSucceeded, _))) { 0 } else { 1 })
+}
+
+/// Where mpirun placed a shim, from its variables.
+pub fn placement(env: &Environment) -> Option<Placement> {
+    let number = |names: [&str; 2]| names.iter().find_map(|name| env.get(name)?.to_str()?.parse().ok());
+    Some(Placement {
+        rank: number(["OMPI_COMM_WORLD_RANK", "PMI_RANK"])?,
+        world_size: number(["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])?,
+        local_rank: number(["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"])?,
+        local_size: number(["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"])?,
+    })
+}

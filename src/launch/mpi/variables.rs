@@ -1,0 +1,71 @@
+//! MPI's settings that differ from node to node. They are variables, set by each node for itself,
+//! and the user's own values win.
+
+use std::path::Path;
+
+use crate::launch::Environment;
+
+/// The shell that starts the shim sets these, and they describe it alone.
+const SHELL_OWN: [&str; 4] = ["PWD", "OLDPWD", "SHLVL", "_"];
+
+pub struct Node<'a> {
+    pub interface: Option<&'a str>,
+    pub user_options: &'a [String],
+    /// For MPI's session files. It is removed with the job, as mpirun may have to be killed.
+    pub scratch: &'a Path,
+    /// The same, for shared-memory segments.
+    pub shared_memory: &'a Path,
+    /// More ranks than cores share this machine.
+    pub crowded: bool,
+}
+
+impl Node<'_> {
+    /// For mpirun and its daemons.
+    pub fn set_for_daemons(&self, env: &mut Environment) {
+        env.set("TMPDIR", self.scratch);
+        env.default_to("OMPI_ALLOW_RUN_AS_ROOT", "1");
+        env.default_to("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
+        // Open MPI wants both, and a uid with no passwd entry has neither.
+        env.default_to("HOME", self.scratch);
+        env.set("SHELL", "/bin/bash");
+        if let Some(interface) = self.interface_unless_chosen(env, &["oob_tcp_if_", "prte_if_"]) {
+            env.set("OMPI_MCA_oob_tcp_if_include", interface);
+            env.set("PRTE_MCA_prte_if_include", interface);
+        }
+    }
+
+    pub fn set_for_rank(&self, env: &mut Environment) {
+        env.default_to("HOME", self.scratch);
+        // Copying straight between processes needs the right to trace them, which containers lack.
+        env.default_to("OMPI_MCA_btl_vader_single_copy_mechanism", "none");
+        env.default_to("OMPI_MCA_smsc", "^cma");
+        env.default_to("OMPI_MCA_btl_vader_backing_directory", self.shared_memory);
+        env.default_to("OMPI_MCA_btl_base_warn_component_unused", "0");
+        if self.crowded {
+            env.default_to("OMPI_MCA_mpi_yield_when_idle", "1");
+        }
+        if let Some(interface) = self.interface_unless_chosen(env, &["btl_tcp_if_"]) {
+            env.set("OMPI_MCA_btl_tcp_if_include", interface);
+            env.default_to("FI_TCP_IFACE", interface);
+            env.default_to("FI_SOCKETS_IFACE", interface);
+        }
+    }
+
+    /// Open MPI refuses to have interfaces both included and excluded.
+    fn interface_unless_chosen(&self, env: &Environment, parameters: &[&str]) -> Option<&str> {
+        let names = env.iter().filter_map(|(name, _)| name.to_str());
+        let mut given = names.chain(self.user_options.iter().map(String::as_str));
+        self.interface.filter(|_| !given.any(|word| parameters.iter().any(|name| word.contains(name))))
+    }
+}
+
+/// The node's own environment, plus what mpirun added to the one that its daemon was given.
+pub fn for_rank(node: &Environment, daemon: &Environment, shim: &Environment) -> Environment {
+    let mut env = node.clone();
+    for (name, value) in shim.iter() {
+        if daemon.get(name) != Some(value) && !SHELL_OWN.iter().any(|own| name == own) {
+            env.set(name, value);
+        }
+    }
+    env
+}

@@ -1,0 +1,236 @@
+//! One attempt under the `mpi` or `leader` launcher: starts mpirun, and answers the helpers.
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use nix::sched::sched_getaffinity;
+use nix::unistd::Pid;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::UnixStream;
+
+use super::desk::{self, Reply, Request};
+use super::mpi::{self, Layout, Mpirun, variables};
+use super::run_dir::own_path;
+use super::shell::{AGENT, Directory, session};
+use super::workload::{Event, Shared};
+use super::{Command, Environment, RunDir, Tools, hostname};
+use crate::error::{Error, Result};
+use crate::outcome::Cause;
+use crate::plan::Launcher;
+
+/// When a rank aborts or a node dies, mpirun may end a moment before the real cause is reported.
+const BETTER_CAUSE_WAIT: Duration = Duration::from_millis(300);
+
+pub struct Remote {
+    shared: Rc<Shared>,
+    tools: Rc<Tools>,
+    run_dir: Rc<RunDir>,
+    directory: Directory,
+    /// The environment of mpirun, its daemons and every other remote command.
+    pub surroundings: Environment,
+}
+
+impl Remote {
+    pub fn start(shared: Rc<Shared>, tools: Rc<Tools>, directory: Directory) -> Result<Rc<Self>> {
+        let run_dir = tools.run_dir()?;
+        let mut remote = Self { surroundings: shared.env.clone(), shared, tools, run_dir, directory };
+        remote.surroundings = remote.make_surroundings()?;
+        let remote = Rc::new(remote);
+        let Shared { job, spawner, .. } = &*remote.shared;
+        if remote.directory.entries.len() > 1 && job.is_leader() {
+            match remote.directory.obstacle_to_sshd() {
+                None => tracing::info!("reaching the workers through sshd"),
+                Some(why) => tracing::info!("reaching the workers through the control channel{why}"),
+            }
+        }
+        if job.launcher == Launcher::Mpi {
+            spawner.tree.sshd.get().into_iter().for_each(|sshd| spawner.tree.mark_machinery(sshd));
+        }
+        if let Some(mpirun) = remote.tools.mpirun.get() {
+            remote.start_mpirun(mpirun)?;
+        }
+        remote.shared.spawn_task(remote.clone().staff_desk());
+        Ok(remote)
+    }
+
+    pub fn serve_shell(self: &Rc<Self>, stream: impl AsyncRead + AsyncWrite + 'static) {
+        let remote = self.clone();
+        self.shared.spawn_task(async move {
+            let dir = remote.shared.job.workdir.as_deref();
+            let served = session::serve(stream, &remote.surroundings, dir, |pid| remote.note_login(pid));
+            if let Err(error) = served.await {
+                tracing::debug!("a remote shell ended: {error}");
+            }
+        });
+    }
+
+    fn note_login(&self, shell: Pid) {
+        let tree = &self.shared.spawner.tree;
+        match self.shared.job.launcher {
+            Launcher::Mpi => tree.mark_machinery(shell),
+            _ => tree.mark_login(shell),
+        }
+    }
+
+    fn make_surroundings(&self) -> Result<Environment> {
+        let job = &self.shared.job;
+        let mut env = self.shared.env.clone();
+        env.set(desk::VARIABLE, self.run_dir.path());
+        env.set("TRAINIT_HOSTFILE", self.run_dir.write("hostfile", self.directory.hostfile())?);
+        if job.launcher == Launcher::Mpi {
+            env.prepend("PATH", &self.run_dir.alias_self(AGENT)?);
+            env.set("TRAINIT_NODE_BINARY", own_path()?);
+            self.mpi_node().set_for_daemons(&mut env);
+        } else {
+            env.prepend("PATH", &self.run_dir.alias_self("ssh")?);
+            // Workers cannot reach each other, so the user's own mpirun must not ask them to.
+            env.default_to("OMPI_MCA_plm_rsh_no_tree_spawn", "1");
+            env.default_to("PRTE_MCA_plm_ssh_no_tree_spawn", "1");
+        }
+        if let Some(own) = self.directory.seat(job.cluster.me).filter(|own| own.shares_hostname) {
+            hostname::rename(&mut env, &own.name, &self.run_dir)?;
+        }
+        Ok(env)
+    }
+
+    fn mpi_node(&self) -> variables::Node<'_> {
+        let Shared { job, attempt, roster, .. } = &*self.shared;
+        let address = roster.peers[roster.me].address;
+        let here: u32 = roster.peers.iter().filter(|peer| peer.address == address).map(|peer| peer.procs).sum();
+        variables::Node {
+            interface: attempt.interface.as_deref(),
+            user_options: &job.mpi.options,
+            scratch: self.run_dir.path(),
+            shared_memory: self.tools.shared_memory.as_ref().unwrap_or(&self.run_dir).path(),
+            crowded: here > job.facts.cpus(),
+        }
+    }
+
+    fn start_mpirun(&self, mpirun: &Mpirun) -> Result<()> {
+        let shared = self.shared.clone();
+        let hosts: Vec<_> = self.directory.trainers().map(|entry| (entry.name.clone(), entry.attendee.peer.procs)).collect();
+        let address = shared.roster.peers[shared.roster.me].address;
+        let layout = Layout {
+            ranks: shared.job.mpi.num_procs.unwrap_or(hosts.iter().map(|(_, slots)| slots).sum()),
+            leader_address: address.map_or("localhost".to_owned(), |address| address.to_string()),
+            hosts,
+        };
+        let hostfile = self.run_dir.write("mpi_hostfile", mpirun.flavour.hostfile(&layout))?;
+        let arguments = mpirun.flavour.arguments(&layout, &hostfile.to_string_lossy(), &shared.job.mpi.options);
+        let argv = std::iter::once(mpirun.program.clone().into()).chain(arguments.into_iter().map(OsString::from));
+        let (name, env) = ("mpirun".to_owned(), self.surroundings.clone());
+        let mut child = shared.spawner.spawn(Command { name, argv: argv.collect(), env, ..Command::default() })?;
+        shared.spawner.tree.mark_machinery(child.pid);
+        shared.awaited.set(shared.awaited.get() + 1);
+        self.shared.spawn_task(async move {
+            let exit = child.wait().await;
+            if exit.is_success() {
+                return shared.finish_one();
+            }
+            tokio::time::sleep(BETTER_CAUSE_WAIT).await;
+            shared.tell(Event::Failed(child.failure("mpirun", exit, Cause::Launcher { exit }).await));
+        });
+        Ok(())
+    }
+
+    async fn staff_desk(self: Rc<Self>) {
+        let Some(listener) = &self.tools.desk else { return };
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => self.shared.spawn_task(self.clone().answer(stream)),
+                Err(error) => return self.shared.fail(Error::infrastructure(format!("accepting a helper: {error}"))),
+            }
+        }
+    }
+
+    async fn answer(self: Rc<Self>, mut stream: UnixStream) {
+        // A helper of an earlier attempt has been killed, and says nothing.
+        let Ok((request, fd)) = desk::read_request(&mut stream).await else { return };
+        let caller = stream.peer_cred().ok().and_then(|peer| peer.pid()).map(Pid::from_raw);
+        let reply = match request {
+            Request::Rank { env, dir } => {
+                match self.run_rank(&env, dir.into(), fd, caller).await {
+                    Ok(true) => return desk::reply(&mut stream, &Reply::RankSucceeded).await,
+                    Ok(false) => {}
+                    Err(error) => self.shared.fail(error),
+                }
+                // The shim stays for as long as this socket is open.
+                std::future::pending().await
+            }
+            Request::Route { host } => match self.route(&host) {
+                Ok(Route::Tunnel { seat }) => return self.tunnel(seat, stream).await,
+                Ok(Route::Reply(reply)) => reply,
+                Err(error) => Reply::Refused(error.message),
+            },
+            Request::Login => {
+                caller.into_iter().for_each(|shell| self.note_login(shell));
+                let dir = self.shared.job.workdir.clone().unwrap_or(".".into());
+                let dir = std::path::absolute(dir).ok().map(Into::into);
+                Reply::Surroundings { env: self.surroundings.clone(), dir }
+            }
+        };
+        desk::reply(&mut stream, &reply).await;
+    }
+
+    /// Returns whether the shim may leave.
+    async fn run_rank(&self, shim: &Environment, dir: PathBuf, fd: Option<OwnedFd>, caller: Option<Pid>) -> Result<bool> {
+        let shared = &self.shared;
+        caller.into_iter().for_each(|shim| shared.spawner.tree.mark_machinery(shim));
+        if shared.halting.get() {
+            return Ok(false);
+        }
+        let placement = mpi::placement(shim).ok_or_else(|| Error::settings("mpirun gave a process no rank"))?;
+        let process = shared.job.rank_process(&shared.roster, &shared.attempt, placement)?;
+        let mut env = variables::for_rank(&shared.env, &self.surroundings, shim);
+        self.mpi_node().set_for_rank(&mut env);
+        // mpirun's binding, where the user asked for one.
+        let own_cpus = sched_getaffinity(Pid::this()).ok();
+        let cpus = caller.and_then(|shim| sched_getaffinity(shim).ok()).filter(|&cpus| Some(cpus) != own_cpus);
+        let command = Command {
+            dir: Some(dir).filter(|dir| dir != Path::new("/")),
+            inherits: fd.map(|fd| (mpi::PMI_FD, fd)),
+            cpus,
+            ..shared.command(&process, env)
+        };
+        let child = shared.start_child(&process, command)?;
+        let outcome = shared.watch(&process, child).await;
+        let may_leave = outcome.is_ok() && !shared.halting.get();
+        outcome.unwrap_or_else(|failure| shared.tell(Event::Failed(failure)));
+        Ok(may_leave)
+    }
+
+    fn route(&self, host: &str) -> Result<Route> {
+        let Some(entry) = self.directory.find(host) else { return Ok(Route::Reply(Reply::UnknownHost)) };
+        let (cluster, attendee) = (&self.shared.job.cluster, &entry.attendee);
+        if attendee.seat == cluster.me {
+            return Ok(Route::Tunnel { seat: cluster.me });
+        }
+        if cluster.me != cluster.hub {
+            return Err(Error::settings(format!("only the leader can run commands on `{host}`")));
+        }
+        let ssh = self.shared.env.programs("ssh").next().filter(|_| self.directory.obstacle_to_sshd().is_none());
+        match (ssh, &self.tools.keys, &attendee.login.sshd, attendee.peer.address) {
+            (Some(ssh), Some(keys), Some(sshd), Some(address)) => {
+                Ok(Route::Reply(Reply::Ssh { argv: keys.ssh_command(&ssh, sshd, address, attendee.seat)? }))
+            }
+            _ => Ok(Route::Tunnel { seat: attendee.seat }),
+        }
+    }
+
+    async fn tunnel(self: Rc<Self>, seat: usize, mut agent: UnixStream) {
+        desk::reply(&mut agent, &Reply::Tunnel).await;
+        if seat == self.shared.job.cluster.me {
+            self.serve_shell(agent);
+        } else {
+            self.shared.tell(Event::WantsShell { seat, agent });
+        }
+    }
+}
+
+enum Route {
+    Reply(Reply),
+    Tunnel { seat: usize },
+}

@@ -1,0 +1,248 @@
+//! Starts one process, with its output wired to the logs, and says how it ended.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Read};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::rc::Rc;
+
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+use serde_json::{Map, Value};
+
+use super::diagnose::Resources;
+use super::{Environment, Tree};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::logs::{Activity, Observer, Pump, Stream, Style, Tail};
+use crate::outcome::{Cause, Exit, Failure};
+use crate::plan::{Job, LogFormat, LogPrefix};
+
+/// Gives the observer for the output of the process with this name.
+pub type Observers = Box<dyn Fn(&str) -> Observer>;
+
+#[derive(Default)]
+pub struct Command {
+    /// What logs call it.
+    pub name: String,
+    pub rank: Option<u32>,
+    pub argv: Vec<OsString>,
+    pub env: Environment,
+    /// Relative to the job's working directory.
+    pub dir: Option<PathBuf>,
+    /// The whole job is this process: it keeps stdin and the terminal.
+    pub lone: bool,
+    /// A descriptor that the process inherits, and the variable that tells it the number.
+    pub inherits: Option<(&'static str, OwnedFd)>,
+    pub cpus: Option<CpuSet>,
+}
+
+pub struct Spawner {
+    job: Rc<Job>,
+    /// What messages call this node.
+    pub label: String,
+    pub tree: Rc<Tree>,
+    pub activity: Activity,
+    pub observers: Option<Observers>,
+}
+
+pub struct Child {
+    process: tokio::process::Child,
+    pub pid: Pid,
+    stderr: Option<Tail>,
+    resources: Resources,
+    host: String,
+}
+
+impl Spawner {
+    pub fn new(job: Rc<Job>, label: String, tree: Rc<Tree>) -> Self {
+        Self { job, label, tree, activity: Activity::default(), observers: None }
+    }
+
+    pub fn spawn(&self, mut command: Command) -> Result<Child> {
+        let dir = self.job.workdir.iter().chain(&command.dir).collect::<PathBuf>();
+        let dir = Some(dir).filter(|dir| dir != Path::new(""));
+        let (stdout, _) = self.wire(&command, Stream::Stdout)?;
+        let (stderr, tail) = self.wire(&command, Stream::Stderr)?;
+        if stdout.is_some() {
+            // On a pipe Python would hold its output back, and lose it in a crash.
+            command.env.default_to("PYTHONUNBUFFERED", "1");
+        }
+        // A command outside the foreground group could not read its terminal.
+        let own_group = !(command.lone && File::open("/dev/tty").is_ok());
+        let start = |argv: &[OsString]| {
+            let mut process = tokio::process::Command::new(argv.first().ok_or(io::ErrorKind::NotFound)?);
+            process.args(&argv[1..]).env_clear().envs(command.env.iter());
+            process.stdin(if command.lone { Stdio::inherit() } else { Stdio::null() });
+            if let Some(pipe) = &stdout {
+                process.stdout(pipe.try_clone()?);
+            }
+            if let Some(pipe) = &stderr {
+                process.stderr(pipe.try_clone()?);
+            }
+            if let Some(dir) = &dir {
+                process.current_dir(dir);
+            }
+            if own_group {
+                process.process_group(0);
+            }
+            pass_on_placement(&mut process, &command);
+            process.spawn()
+        };
+        let resources = Resources::before_start(self.job.clone(), dir.as_deref());
+        let started = match start(&command.argv) {
+            // As a shell would, take a file with no `#!` line for a script.
+            Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) => {
+                match locate(&command, dir.as_deref()).filter(|path| !first_line(path).contains('\0')) {
+                    Some(script) => start(&[&["/bin/sh".into(), script.into()], &command.argv[1..]].concat()),
+                    None => Err(error),
+                }
+            }
+            started => started,
+        };
+        let process = started.map_err(|error| explain(&command, dir.as_deref(), &error))?;
+        let pid = pid_of(&process);
+        self.tree.adopt(pid);
+        Ok(Child { process, pid, stderr: tail, resources, host: self.label.clone() })
+    }
+
+    /// No pipe means that the process writes to our own stream.
+    fn wire(&self, command: &Command, stream: Stream) -> Result<(Option<io::PipeWriter>, Option<Tail>)> {
+        let job = &self.job;
+        let style = self.style(command, stream);
+        // A platform is told why the job failed, and that takes the end of stderr.
+        let wants_tail =
+            stream == Stream::Stderr && job.cluster.platform.is_some() && !io::stderr().is_terminal();
+        let watched = job.logs.dir.is_some() || job.limits.stall_timeout.is_some() || self.observers.is_some();
+        if matches!(style, Style::Raw) && !wants_tail && !watched {
+            return Ok((None, None));
+        }
+        let file = job.logs.dir.as_deref().map(|dir| open_log(dir, command, stream)).transpose()?;
+        let observer = self.observers.as_ref().map(|observers| observers(&command.name));
+        let pump = Pump { stream, style, file, activity: self.activity.clone(), observer };
+        let (pipe, tail) = pump.start().or_infrastructure("starting a log pipe")?;
+        Ok((Some(pipe), Some(tail)))
+    }
+
+    fn style(&self, command: &Command, stream: Stream) -> Style {
+        let (logs, host, name) = (&self.job.logs, &self.job.node_name, &command.name);
+        if logs.ranks.as_ref().zip(command.rank).is_some_and(|(shown, rank)| !shown.contains(&rank)) {
+            return Style::Hidden;
+        }
+        if logs.format == LogFormat::Json {
+            let mut fields = Map::new();
+            fields.insert("host".into(), host.as_str().into());
+            fields.insert("process".into(), name.as_str().into());
+            fields.extend(command.rank.map(|rank| ("rank".into(), Value::from(rank))));
+            fields.insert("stream".into(), stream.name().into());
+            return Style::Json(fields);
+        }
+        match (logs.prefix, command.rank) {
+            (LogPrefix::MpiTag, Some(rank)) => {
+                Style::Prefixed(format!("[1,mpirank:{rank},{host}]<{}>:", stream.name()))
+            }
+            (LogPrefix::Auto | LogPrefix::Off, _) if self.job.is_lone() => Style::Raw,
+            (LogPrefix::Off, _) => Style::Plain,
+            _ => Style::Prefixed(format!("[{host}:{name}] ")),
+        }
+    }
+}
+
+impl Child {
+    pub async fn wait(&mut self) -> Exit {
+        // Nothing else reaps our children, so waiting cannot fail; if it did, that is no success.
+        self.process.wait().await.map_or(Exit::Code(1), Exit::from)
+    }
+
+    /// The report for a child that ended as `exit`; `who` is the subject of its sentence.
+    pub async fn failure(&self, who: &str, exit: Exit, cause: Cause) -> Failure {
+        let mut failure = Failure::new(cause, format!("{who} on {} {exit}", self.host)).on(&self.host);
+        if let Some(stderr) = &self.stderr {
+            failure.stderr_tail = stderr.lines().await;
+        }
+        self.resources.explain(exit, &mut failure);
+        failure
+    }
+}
+
+pub fn pid_of(child: &tokio::process::Child) -> Pid {
+    // The id is absent only after a wait; no process has the largest one.
+    Pid::from_raw(child.id().map_or(i32::MAX, |id| id as i32))
+}
+
+/// Hands on what mpirun gave the rank's shim besides variables.
+fn pass_on_placement(process: &mut tokio::process::Command, command: &Command) {
+    let (fd, cpus) = (command.inherits.as_ref().map(|(_, fd)| fd.as_raw_fd()), command.cpus);
+    process.envs(command.inherits.iter().map(|(name, fd)| (name, fd.as_raw_fd().to_string())));
+    if fd.is_none() && cpus.is_none() {
+        return;
+    }
+    // SAFETY: the closure only makes system calls, on a descriptor that outlives the spawn.
+    unsafe {
+        process.pre_exec(move || {
+            if fd.is_some_and(|fd| libc::fcntl(fd, libc::F_SETFD, 0) != 0) {
+                return Err(io::Error::last_os_error());
+            }
+            Ok(cpus.map_or(Ok(()), |cpus| sched_setaffinity(Pid::from_raw(0), &cpus))?)
+        });
+    }
+}
+
+fn open_log(dir: &Path, command: &Command, stream: Stream) -> Result<File> {
+    let name = command.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let kind = if command.rank.is_some() { "rank-" } else { "" };
+    let path = dir.join(format!("{kind}{name}.{}.log", stream.name()));
+    fs::create_dir_all(dir).and_then(|()| File::options().append(true).create(true).open(&path)).map_err(|error| {
+        Error::settings(format!("cannot write {}: {error}", path.display()))
+            .hint("point --log-dir at a writable folder")
+    })
+}
+
+fn locate(command: &Command, dir: Option<&Path>) -> Option<PathBuf> {
+    let program = command.argv.first()?;
+    if program.as_encoded_bytes().contains(&b'/') {
+        std::path::absolute(dir.unwrap_or(".".as_ref()).join(program)).ok().filter(|path| path.exists())
+    } else {
+        command.env.programs(program.to_str()?).next()
+    }
+}
+
+fn first_line(path: &Path) -> String {
+    let mut start = Vec::new();
+    // A file that cannot be read has no first line to blame.
+    let _ = File::open(path).and_then(|file| file.take(256).read_to_end(&mut start));
+    String::from_utf8_lossy(&start).split('\n').next().unwrap_or_default().to_owned()
+}
+
+fn explain(command: &Command, dir: Option<&Path>, error: &io::Error) -> Error {
+    let program = command.argv.first().map_or(OsStr::new(""), OsString::as_os_str).to_string_lossy();
+    if let Some(dir) = dir.filter(|dir| !dir.is_dir()) {
+        return Error::settings(format!("cannot run `{program}`: there is no folder {}", dir.display()));
+    }
+    let failed = |kind, why: &dyn std::fmt::Display| Error::new(kind, format!("cannot run `{program}`: {why}"));
+    let found = locate(command, dir).map(|path| first_line(&path));
+    match (error.raw_os_error().unwrap_or(libc::ENOENT), found) {
+        (libc::ENOENT, Some(line)) if line.ends_with('\r') => {
+            failed(ErrorKind::CommandNotFound, &"its `#!` line ends in a carriage return")
+                .hint("save the script with Unix line endings")
+        }
+        (libc::ENOENT, Some(line)) if line.starts_with("#!") => {
+            failed(ErrorKind::CommandNotFound, &format!("its interpreter is missing ({line})"))
+                .hint("install it in the image, or name an interpreter before the script")
+        }
+        (libc::ENOENT, Some(_)) => failed(ErrorKind::CommandNotFound, &"its dynamic loader is missing")
+            .hint("it was built for another C library than this image has"),
+        (libc::ENOENT | libc::ENOTDIR, _) => {
+            let here = dir.unwrap_or(".".as_ref()).join(&*program).is_file();
+            failed(ErrorKind::CommandNotFound, &"command not found").hint(match here {
+                true => format!("write `./{program}`, or name its interpreter first"),
+                false => "check its spelling, the image and PATH".to_owned(),
+            })
+        }
+        (libc::EACCES, _) => failed(ErrorKind::NotExecutable, &"it is not executable")
+            .hint("run `chmod +x` on it, or name its interpreter first"),
+        (libc::EAGAIN | libc::ENOMEM | libc::EMFILE, _) => failed(ErrorKind::Infrastructure, error),
+        _ => failed(ErrorKind::NotExecutable, error),
+    }
+}

@@ -1,0 +1,102 @@
+//! What a node sets up once and every attempt uses: its run directory, keys, sshd and mpirun.
+
+use std::cell::OnceCell;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use tokio::net::UnixListener;
+
+use super::mpi::Mpirun;
+use super::shell::{Keys, Sshd};
+use super::{Environment, RunDir, Tree, desk};
+use crate::error::{Error, Result};
+use crate::gang::{self, Login};
+use crate::plan::{Job, Launcher, RemoteShell};
+
+const HEARTBEAT_FILE: &str = "heartbeat";
+
+pub struct Tools {
+    run_dir: Result<Rc<RunDir>>,
+    pub(super) keys: Option<Keys>,
+    pub(super) desk: Option<UnixListener>,
+    pub(super) mpirun: OnceCell<Mpirun>,
+    /// MPI's shared-memory files, which would otherwise outlive a killed mpirun.
+    pub(super) shared_memory: Option<RunDir>,
+}
+
+impl Tools {
+    pub fn new(job: &Job) -> Result<Self> {
+        let remote = job.launcher.needs_remote_shell();
+        let needed = remote || job.rename_host || job.run_dir.is_some();
+        let run_dir = match job.is_plain_init() && !needed && job.limits.stall_timeout.is_none() {
+            true => Err(Error::settings("a plain init has no run directory")),
+            false => RunDir::create(job).map(Rc::new),
+        };
+        let mut tools = Self { run_dir, keys: None, desk: None, mpirun: OnceCell::new(), shared_memory: None };
+        if needed {
+            tools.run_dir()?;
+        }
+        if remote {
+            let run_dir = tools.run_dir()?;
+            tools.desk = Some(desk::open(run_dir.path())?);
+            tools.shared_memory = RunDir::create_in("/dev/shm".as_ref()).ok();
+            if job.gang.is_some() && job.remote_shell != RemoteShell::Builtin {
+                tools.keys = Some(Keys::generate(run_dir)?);
+            }
+        }
+        if let Ok(run_dir) = tools.run_dir() {
+            run_dir.write(HEARTBEAT_FILE, "")?;
+        }
+        Ok(tools)
+    }
+
+    /// A job that can do without one goes on where nothing is writable.
+    pub fn run_dir(&self) -> Result<Rc<RunDir>> {
+        self.run_dir.clone()
+    }
+
+    pub fn login_key(&self) -> Option<String> {
+        self.keys.as_ref().map(|keys| keys.login.clone())
+    }
+
+    pub fn authorise_leader(&self, key: &str) {
+        if let Some(Err(error)) = self.keys.as_ref().map(|keys| keys.authorise_leader(key)) {
+            tracing::warn!("the leader will not be able to log in: {error}");
+        }
+    }
+
+    pub fn heartbeat_file(&self) -> Option<PathBuf> {
+        Some(self.run_dir.as_ref().ok()?.path().join(HEARTBEAT_FILE))
+    }
+
+    pub fn since_heartbeat(&self) -> Option<Duration> {
+        let touched = self.heartbeat_file()?.metadata().ok()?.modified().ok()?;
+        Some(SystemTime::now().duration_since(touched).unwrap_or_default())
+    }
+
+    /// Finds mpirun and starts sshd, where the job needs them. The sshd is the caller's to watch.
+    pub async fn start(&self, job: &Job, tree: &Tree) -> Result<(Login, Option<Sshd>)> {
+        let env = Environment::inherited(&job.facts).with(&job.step_env());
+        let mpirun = async {
+            if job.launcher == Launcher::Mpi && job.is_leader() {
+                // This runs once, so the cell is empty.
+                let _ = self.mpirun.set(Mpirun::find(&env).await?);
+            }
+            Ok(())
+        };
+        let sshd = async {
+            let Some(keys) = &self.keys else { return Ok((Login::default(), None)) };
+            let only = gang::loopback_of(job.cluster.members[job.cluster.hub].host.as_deref());
+            match Sshd::start(keys, &env, only, tree).await {
+                Ok(sshd) => Ok((Login { sshd: Some(sshd.offer.clone()), obstacle: None }, Some(sshd))),
+                Err(error) if job.remote_shell == RemoteShell::Sshd => Err(error.hint(
+                    "install openssh-server and openssh-client in the image and run as a user it \
+                     knows, or use --remote-shell builtin, which needs neither",
+                )),
+                Err(error) => Ok((Login { sshd: None, obstacle: Some(error.message) }, None)),
+            }
+        };
+        tokio::try_join!(mpirun, sshd).map(|((), started)| started)
+    }
+}

@@ -1,0 +1,245 @@
+//! One attempt's processes on this node.
+
+use std::cell::{Cell, RefCell};
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use super::remote::Remote;
+use super::shell::Directory;
+use super::spawn::Child;
+use super::{Command, Environment, Spawner, Tools, hostname};
+use crate::cluster::Roster;
+use crate::error::{Error, Result};
+use crate::gang::{self, Attendee};
+use crate::outcome::{Cause, Exit, Failure, Outcome};
+use crate::plan::{Attempt, Job, Launcher, Process};
+
+/// A lone command's status is at most one read of its stderr away once it is gone.
+const LONE_STATUS_DEADLINE: Duration = Duration::from_secs(1);
+
+pub struct Launch {
+    pub job: Rc<Job>,
+    pub spawner: Rc<Spawner>,
+    pub tools: Rc<Tools>,
+    pub roster: Roster,
+    pub attempt: Attempt,
+    pub attendees: Vec<Attendee>,
+}
+
+pub enum Event {
+    /// Every command that this node waits for has exited 0.
+    Finished,
+    Failed(Failure),
+    /// `agent` is to be joined to a shell on another node.
+    WantsShell { seat: usize, agent: UnixStream },
+}
+
+/// Dropping it drops the shims, so mpirun must be killed first.
+pub struct Workload {
+    shared: Rc<Shared>,
+    remote: Option<Rc<Remote>>,
+    events: mpsc::UnboundedReceiver<Event>,
+}
+
+/// What the tasks of one attempt share.
+pub(super) struct Shared {
+    pub job: Rc<Job>,
+    pub spawner: Rc<Spawner>,
+    pub roster: Roster,
+    pub attempt: Attempt,
+    pub env: Environment,
+    pub halting: Cell<bool>,
+    /// Commands that have to exit 0 before this node has finished.
+    pub awaited: Cell<usize>,
+    /// Live children of any kind, sidecars apart.
+    running: Cell<usize>,
+    lone: watch::Sender<Option<Outcome>>,
+    lone_pid: Cell<Option<Pid>>,
+    events: mpsc::UnboundedSender<Event>,
+    tasks: RefCell<JoinSet<()>>,
+}
+
+impl Workload {
+    /// Processes started before an error stay in the tree, for the halt that follows.
+    pub fn start(launch: Launch) -> Result<Self> {
+        let Launch { job, spawner, tools, roster, attempt, attendees } = launch;
+        let plan = job.plan(&roster, &attempt)?;
+        let mut env = Environment::inherited(&job.facts).with(&plan.node_env);
+        if !job.is_plain_init() || job.limits.max_restarts > 0 {
+            env.set("TRAINIT_ATTEMPT", attempt.number.to_string());
+        }
+        tools.heartbeat_file().into_iter().for_each(|file| env.set("TRAINIT_HEARTBEAT_FILE", file));
+        if job.rename_host {
+            hostname::rename(&mut env, &job.node_name, &*tools.run_dir()?)?;
+        }
+        spawner.activity.touch();
+        let (sender, events) = mpsc::unbounded_channel();
+        let shared = Rc::new(Shared {
+            job: job.clone(),
+            spawner,
+            roster,
+            attempt,
+            env,
+            halting: Cell::new(false),
+            awaited: Cell::new(0),
+            running: Cell::new(0),
+            lone: watch::Sender::new(None),
+            lone_pid: Cell::new(None),
+            events: sender,
+            tasks: RefCell::default(),
+        });
+        let mut workload = Self { shared: shared.clone(), remote: None, events };
+        if job.launcher.needs_remote_shell() {
+            workload.remote = Some(Remote::start(shared.clone(), tools, Directory::new(attendees))?);
+        }
+        for process in plan.processes {
+            let env = match (&workload.remote, job.launcher) {
+                (_, Launcher::Mpi) if process.placement.is_some() && !process.sidecar => continue,
+                (Some(remote), Launcher::Leader) => remote.surroundings.clone(),
+                _ => shared.env.clone(),
+            };
+            shared.start_command(process, env)?;
+        }
+        if shared.awaited.get() == 0 {
+            shared.tell(Event::Finished);
+        }
+        Ok(workload)
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Option<Event> {
+        self.events.recv().await
+    }
+
+    /// From now on no rank is started and no shim released. Returns whether a command still runs.
+    pub fn begin_halt(&self) -> bool {
+        self.shared.halting.set(true);
+        self.shared.running.get() > 0
+    }
+
+    pub fn serve_shell(&self, stream: gang::Stream) {
+        self.remote.iter().zip([stream]).for_each(|(remote, stream)| remote.serve_shell(stream));
+    }
+
+    /// As an init does, whatever the command makes of it.
+    pub fn signal_lone_command(&self, signal: Signal) {
+        // It may have just ended.
+        let _ = self.shared.lone_pid.get().map(|pid| kill(pid, signal));
+    }
+
+    pub async fn lone_outcome(&self) -> Option<Outcome> {
+        let mut lone = self.shared.lone.subscribe();
+        let known = tokio::time::timeout(LONE_STATUS_DEADLINE, lone.wait_for(Option::is_some)).await;
+        known.ok()?.ok()?.clone()
+    }
+}
+
+impl Drop for Workload {
+    fn drop(&mut self) {
+        // The tasks hold `shared`, so they would otherwise never end.
+        self.shared.tasks.take();
+    }
+}
+
+impl Shared {
+    pub fn tell(&self, event: Event) {
+        // Nobody listens once the attempt is over.
+        let _ = self.events.send(event);
+    }
+
+    pub fn fail(&self, error: Error) {
+        let host = &self.spawner.label;
+        self.tell(Event::Failed(Failure::from(error.context(format_args!("on {host}"))).on(host)));
+    }
+
+    /// Runs `task` for as long as the attempt lasts.
+    pub fn spawn_task(&self, task: impl Future<Output = ()> + 'static) {
+        let mut tasks = self.tasks.borrow_mut();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn_local(task);
+    }
+
+    pub fn finish_one(&self) {
+        self.awaited.set(self.awaited.get() - 1);
+        if self.awaited.get() == 0 {
+            self.tell(Event::Finished);
+        }
+    }
+
+    pub fn command(&self, process: &Process, env: Environment) -> Command {
+        Command {
+            name: process.name.clone(),
+            rank: process.placement.map(|placement| placement.rank),
+            argv: process.argv.clone(),
+            env: env.with(&process.env),
+            lone: self.job.is_lone() && !process.sidecar,
+            ..Command::default()
+        }
+    }
+
+    fn start_command(self: &Rc<Self>, process: Process, env: Environment) -> Result<()> {
+        let command = self.command(&process, env);
+        let lone = command.lone;
+        let child = self.start_child(&process, command)?;
+        self.lone_pid.set(self.lone_pid.get().or(lone.then_some(child.pid)));
+        self.awaited.set(self.awaited.get() + usize::from(!process.sidecar));
+        let shared = self.clone();
+        self.spawn_task(async move {
+            let outcome = shared.watch(&process, child).await;
+            if lone {
+                shared.lone_pid.take();
+                shared.lone.send_replace(Some(outcome.clone()));
+            }
+            match outcome {
+                Err(failure) => shared.tell(Event::Failed(failure)),
+                Ok(()) if !process.sidecar => shared.finish_one(),
+                Ok(()) => {}
+            }
+        });
+        Ok(())
+    }
+
+    pub fn start_child(&self, process: &Process, command: Command) -> Result<Child> {
+        // An earlier attempt's traceback must not be taken for this one's; usually there is none.
+        let _ = process.error_file.as_ref().map(std::fs::remove_file);
+        let child = self.spawner.spawn(command)?;
+        self.running.set(self.running.get() + usize::from(!process.sidecar));
+        Ok(child)
+    }
+
+    pub async fn watch(&self, process: &Process, mut child: Child) -> Outcome {
+        let exit = child.wait().await;
+        self.running.set(self.running.get() - usize::from(!process.sidecar));
+        if exit == Exit::Code(0) {
+            return Ok(());
+        }
+        let rank = process.placement.map(|placement| placement.rank);
+        let who = match rank {
+            _ if self.job.is_lone() && !process.sidecar => "the command".to_owned(),
+            Some(rank) => format!("rank {rank}"),
+            None => format!("the command of {}", process.name),
+        };
+        let mut failure = child.failure(&who, exit, Cause::Rank { rank, exit }).await;
+        if let Some(traceback) = process.error_file.as_deref().and_then(recorded_traceback) {
+            failure.stderr_tail = traceback;
+        }
+        Err(failure)
+    }
+}
+
+/// What torch's `@record` wrote: the exception alone, without the noise of the shutdown after it.
+fn recorded_traceback(path: &Path) -> Option<Vec<String>> {
+    const MAX_LINES: usize = 40;
+    const MAX_LINE_CHARS: usize = 1000;
+    let record: serde_json::Value = serde_json::from_str(&crate::host::read_text(path).ok()?).ok()?;
+    let lines: Vec<_> = record.pointer("/message/extraInfo/py_callstack")?.as_str()?.lines().collect();
+    let last = &lines[lines.len().saturating_sub(MAX_LINES)..];
+    Some(last.iter().map(|line| line.chars().take(MAX_LINE_CHARS).collect()).collect())
+}

@@ -1,0 +1,34 @@
+//! Everything that reaches stdout and stderr: the ranks' output and trainit's own messages.
+
+mod console;
+mod lines;
+pub mod messages;
+mod pump;
+
+pub use self::console::{flush, stop_waiting_for_readers};
+pub use self::lines::Style;
+pub use self::pump::{Activity, Observer, Pump, Tail};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+        }
+    }
+}
+
+fn timestamp() -> String {
+    humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string()
+}
+
+/// The data behind these locks is valid at every step, so a panic elsewhere does not spoil it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

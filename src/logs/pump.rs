@@ -1,0 +1,165 @@
+//! Carries one output stream of one process to the console and its file, on a thread of its own.
+
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::console::{OpenPump, queue};
+use super::lines::{Splitter, Style, for_each_line};
+use super::{Stream, lock};
+
+const READ_BYTES: usize = 64 << 10;
+const TAIL_BYTES: usize = 8 << 10;
+const TAIL_LINES: usize = 20;
+/// How long a failure report waits for a dead process's last words to be read.
+const TAIL_DEADLINE: Duration = Duration::from_millis(100);
+
+/// Sees every line of a stream, without its ending.
+pub type Observer = Arc<dyn Fn(&[u8]) + Send + Sync>;
+
+/// When any process last wrote anything.
+#[derive(Clone)]
+pub struct Activity(Arc<Mutex<Instant>>);
+
+impl Default for Activity {
+    fn default() -> Self {
+        Self(Arc::new(Mutex::new(Instant::now())))
+    }
+}
+
+impl Activity {
+    pub fn touch(&self) {
+        *lock(&self.0) = Instant::now();
+    }
+
+    pub fn idle(&self) -> Duration {
+        lock(&self.0).elapsed()
+    }
+}
+
+pub struct Pump {
+    pub stream: Stream,
+    pub style: Style,
+    /// Gets the bytes unchanged.
+    pub file: Option<File>,
+    pub activity: Activity,
+    pub observer: Option<Observer>,
+}
+
+/// The end of what a stream has carried.
+#[derive(Clone)]
+pub struct Tail(Arc<Source>);
+
+struct Source {
+    pipe: PipeReader,
+    tail: Mutex<Vec<u8>>,
+}
+
+impl Pump {
+    /// Returns the pipe for the process to write to.
+    pub fn start(self) -> io::Result<(PipeWriter, Tail)> {
+        let (pipe, writer) = io::pipe()?;
+        let source = Arc::new(Source { pipe, tail: Mutex::default() });
+        let (tail, open) = (Tail(source.clone()), OpenPump::new());
+        std::thread::Builder::new().spawn(move || {
+            self.carry(&source);
+            drop(open);
+        })?;
+        Ok((writer, tail))
+    }
+
+    fn carry(mut self, source: &Source) {
+        let mut file = self.file.take();
+        let (mut buffer, mut out) = (vec![0; READ_BYTES], Vec::new());
+        let mut splitter = Splitter::default();
+        let mut show = |lines: &[u8], after_return| self.show(lines, after_return, &mut out);
+        let mut show_unfinished_at: Option<Instant> = None;
+        loop {
+            let patience = show_unfinished_at.map(|at| at.saturating_duration_since(Instant::now()));
+            if !source.wait(patience).has_news {
+                splitter.give_up_waiting(&mut show);
+                show_unfinished_at = None;
+                continue;
+            }
+            let bytes = match source.read(&mut buffer) {
+                Ok(0) => break,
+                Ok(length) => &buffer[..length],
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(_) => break,
+            };
+            self.activity.touch();
+            if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(bytes)) {
+                tracing::warn!("a log file is incomplete from here on: {error}");
+                file = None;
+            }
+            if matches!(self.style, Style::Raw) {
+                queue(self.stream).push(bytes);
+            }
+            splitter.feed(bytes, |lines, after_return| {
+                show_unfinished_at = None;
+                show(lines, after_return);
+            });
+            // Counted from the line's first byte, so that a trickle of dots shows too.
+            show_unfinished_at =
+                splitter.patience().map(|patience| show_unfinished_at.unwrap_or(Instant::now() + patience));
+        }
+        splitter.give_up_waiting(show);
+    }
+
+    fn show(&self, lines: &[u8], after_return: bool, out: &mut Vec<u8>) {
+        if let Some(observer) = &self.observer {
+            for_each_line(lines, after_return, |line| observer(line));
+        }
+        out.clear();
+        self.style.render(lines, after_return, out);
+        if !out.is_empty() {
+            queue(self.stream).push(out);
+        }
+    }
+}
+
+struct Readiness {
+    /// Bytes, or the end of the stream.
+    has_news: bool,
+    has_bytes: bool,
+}
+
+impl Source {
+    fn wait(&self, patience: Option<Duration>) -> Readiness {
+        let timeout = patience.and_then(|time| time.try_into().ok()).unwrap_or(PollTimeout::NONE);
+        let mut watched = [PollFd::new(self.pipe.as_fd(), PollFlags::POLLIN)];
+        while poll(&mut watched, timeout) == Err(nix::Error::EINTR) {}
+        let events = watched[0].revents().unwrap_or(PollFlags::POLLERR);
+        Readiness { has_news: !events.is_empty(), has_bytes: events.contains(PollFlags::POLLIN) }
+    }
+
+    /// Reads under the lock, so that whatever has left the pipe is in the tail.
+    fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut tail = lock(&self.tail);
+        let length = (&self.pipe).read(buffer)?;
+        tail.extend_from_slice(&buffer[length.saturating_sub(TAIL_BYTES)..length]);
+        let excess = tail.len().saturating_sub(TAIL_BYTES);
+        tail.drain(..excess);
+        Ok(length)
+    }
+}
+
+impl Tail {
+    /// The last lines, including those still in the pipe.
+    pub async fn lines(&self) -> Vec<String> {
+        let deadline = Instant::now() + TAIL_DEADLINE;
+        while self.0.wait(Some(Duration::ZERO)).has_bytes && Instant::now() < deadline {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        let text = String::from_utf8_lossy(&lock(&self.0.tail)).into_owned();
+        // Of a line that was redrawn, only its last state says anything.
+        let shown = text.lines().filter_map(|line| line.rsplit('\r').find(|part| !part.is_empty()));
+        let mut lines: Vec<String> = shown.rev().take(TAIL_LINES).map(String::from).collect();
+        lines.reverse();
+        lines
+    }
+}

@@ -1,0 +1,100 @@
+//! Describes a job to the gang, and reads what the join found out.
+
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tracing::Level;
+
+use crate::cluster::Roster;
+use crate::error::Result;
+use crate::gang::{Attendee, Entrant, Gang, Identity, Rules, Setup};
+use crate::launch::{Spawner, Tools};
+use crate::logs::messages;
+use crate::plan::{Ending, Job, LogFormat, LogLevel};
+
+/// Without a control channel the node is a gang of one, and all else is the same.
+pub fn rules(job: &Job) -> Rules {
+    let (mut members, mut hub) = (job.cluster.members.clone(), job.cluster.hub);
+    if job.gang.is_none() {
+        hub = job.cluster.me;
+        members.iter_mut().enumerate().for_each(|(seat, member)| member.joins = seat == hub);
+    }
+    Rules { members, hub, limits: job.limits.clone() }
+}
+
+/// Sets up this node's voice in the log, and gives the plan's advice.
+pub fn introduce(job: &Job, rules: &Rules) {
+    messages::set_level(match job.logs.level {
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
+    });
+    if job.logs.format == LogFormat::Json {
+        messages::write_json(&job.node_name);
+    }
+    let own = &job.cluster.members[job.cluster.me];
+    if rules.label(job.cluster.me) != own.label() {
+        messages::speak_as(format!("{} {}", own.role, own.index));
+    }
+    job.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+}
+
+pub fn join(job: &Job, rules: Rules, tools: &Rc<Tools>, spawner: &Spawner) -> Result<Gang> {
+    let (cluster, mut roster) = (&job.cluster, job.provisional_roster());
+    // A mistake in the plan is found before any download.
+    job.plan(&roster, &Default::default())?;
+    let entrant = Entrant {
+        seat: cluster.me,
+        peer: roster.peers.swap_remove(cluster.me),
+        hostname: if job.rename_host { &job.node_name } else { &job.facts.hostname }.clone(),
+        awaited: job.ending == Ending::Awaited,
+        uploads: !job.outputs.is_empty(),
+        attempt: 0,
+    };
+    let identity = Identity {
+        job_id: cluster.job_id.clone(),
+        shape: job.shape(),
+        members: rules.members.clone(),
+        token: job.gang.as_ref().and_then(|gang| gang.token.clone()),
+        trust_network: job.gang.as_ref().is_some_and(|gang| gang.trust_network),
+    };
+    let (for_keys, for_heartbeat, activity) = (tools.clone(), tools.clone(), spawner.activity.clone());
+    let watches_stalls = job.limits.stall_timeout.is_some();
+    Gang::join(Setup {
+        rules,
+        identity,
+        entrant,
+        port: job.gang.as_ref().map(|gang| gang.port),
+        login_key: tools.login_key(),
+        authorise: Box::new(move |key| for_keys.authorise_leader(key)),
+        idle: Box::new(move || match watches_stalls {
+            true => activity.idle().min(for_heartbeat.since_heartbeat().unwrap_or(Duration::MAX)),
+            false => Duration::ZERO,
+        }),
+    })
+}
+
+pub fn roster(job: &Job, attendees: &[Attendee]) -> Roster {
+    let mut roster = job.provisional_roster();
+    for attendee in attendees.iter().filter(|_| job.gang.is_some()) {
+        if let Some(peer) = roster.peers.get_mut(attendee.seat) {
+            *peer = attendee.peer.clone();
+        }
+    }
+    roster
+}
+
+/// The interface that the control channel itself used is one that reaches the peers.
+pub fn interface(job: &Job, roster: &Roster, dialled_from: Option<IpAddr>) -> Option<String> {
+    let mut addresses: Vec<_> = roster.peers[roster.me].address.into_iter().chain(dialled_from).collect();
+    // A node on the leader's own machine may have reached it over loopback.
+    addresses.sort_by_key(IpAddr::is_loopback);
+    let holder = |address: &IpAddr| {
+        let holds = |own: &IpAddr| own == address || (own.is_loopback() && address.is_loopback());
+        let mut interfaces = crate::host::interfaces().into_iter();
+        Some(interfaces.find(|interface| interface.addresses.iter().any(holds))?.name)
+    };
+    job.interface.clone().or_else(|| addresses.iter().find_map(holder))
+}

@@ -1,0 +1,369 @@
+//! The event loop of one node: carries out the gang's orders and reports back what happens.
+
+use std::future::pending;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::{Fuse, LocalBoxFuture};
+use nix::sys::signal::Signal;
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+
+use super::prepare::Preparation;
+use super::signals::{Meaning, Situation, meaning};
+use super::{Hooks, Phase, Timeline, ending, joining};
+use crate::data;
+use crate::error::{Error, Result};
+use crate::gang::{self, Attendee, Gang, Login, News, Order, Report};
+use crate::init::{Received, Relay};
+use crate::launch::{self, Environment, Halt, Launch, Spawner, Tools, Tree, Workload, evidence};
+use crate::logs;
+use crate::outcome::{Cause, Failure, Outcome};
+use crate::plan::{Attempt, Job, Launcher};
+
+/// After a stop, uploads get at least this long: what is left of SageMaker's 120 s after the 110 s.
+const LEAST_UPLOAD_TIME: Duration = Duration::from_secs(8);
+
+/// The one slow thing that the node is doing, besides running ranks.
+type Chore = Fuse<LocalBoxFuture<'static, Done>>;
+
+enum Done {
+    Prepared(Box<Result<(Job, Login), Failure>>),
+    Drained,
+    WoundUp { upload: Outcome, lone: Option<Outcome> },
+}
+
+struct Node {
+    job: Rc<Job>,
+    hooks: Rc<dyn Hooks>,
+    spawner: Rc<Spawner>,
+    tools: Rc<Tools>,
+    timeline: Rc<Timeline>,
+    gang: Gang,
+    chore: Chore,
+    workload: Option<Workload>,
+    has_launched: bool,
+    /// The first stop signal from outside, and when it came.
+    stop: Option<(Received, Instant)>,
+    /// What ended the latest attempt.
+    setback: Option<Failure>,
+    /// A lone command's own result, which outranks the stop that it answered.
+    lone_outcome: Option<Outcome>,
+}
+
+pub async fn run(job: Job, hooks: Rc<dyn Hooks>, relay: Relay) -> u8 {
+    let (job, timeline) = (Rc::new(job), Rc::new(Timeline::default()));
+    let (reporter, mut reports) = mpsc::unbounded_channel();
+    let mut node = Node::start(job.clone(), hooks.clone(), timeline.clone(), &relay, reporter);
+    let outcome = match &mut node {
+        Ok(node) => node.serve(&relay, &mut reports).await,
+        Err(error) => Err(error.clone().into()),
+    };
+    timeline.close();
+    hooks.record(&outcome);
+    ending::announce(&job, &outcome, &timeline);
+    if let Ok(node) = &mut node {
+        node.linger(&outcome, &relay).await;
+    }
+    outcome.map_or_else(|failure| failure.exit_code(), |()| 0)
+}
+
+impl Node {
+    fn start(
+        job: Rc<Job>,
+        hooks: Rc<dyn Hooks>,
+        timeline: Rc<Timeline>,
+        relay: &Relay,
+        reports: mpsc::UnboundedSender<Report>,
+    ) -> Result<Self> {
+        let rules = joining::rules(&job);
+        joining::introduce(&job, &rules);
+        let label = match job.gang.is_some() && job.cluster.members[job.cluster.me].host.is_some() {
+            true => rules.label(job.cluster.me),
+            false => job.node_name.clone(),
+        };
+        let spares_relays = job.launcher != Launcher::Process && !job.is_lone();
+        let spawner = Rc::new(Spawner::new(job.clone(), label, Rc::new(Tree::new(relay.init, spares_relays))));
+        let tools = Rc::new(Tools::new(&job)?);
+        let gang = joining::join(&job, rules, &tools, &spawner)?;
+        let preparation = Preparation {
+            job: (*job).clone(),
+            hooks: hooks.clone(),
+            spawner: spawner.clone(),
+            tools: tools.clone(),
+            timeline: timeline.clone(),
+            reports,
+        };
+        Ok(Self {
+            chore: chore(preparation.run().map(|result| Done::Prepared(Box::new(result)))),
+            job,
+            hooks,
+            spawner,
+            tools,
+            timeline,
+            gang,
+            workload: None,
+            has_launched: false,
+            stop: None,
+            setback: None,
+            lone_outcome: None,
+        })
+    }
+
+    async fn serve(&mut self, relay: &Relay, reports: &mut mpsc::UnboundedReceiver<Report>) -> Outcome {
+        loop {
+            let workload = async {
+                match &mut self.workload {
+                    Some(workload) => workload.next().await,
+                    None => pending().await,
+                }
+            };
+            // Signals come first, so that a job that was stopped starts nothing and blames no rank.
+            tokio::select! {
+                biased;
+                received = relay.next() => match received {
+                    Some(received) => self.receive(received),
+                    None => return Err(self.abandon()),
+                },
+                news = self.gang.next() => match news {
+                    News::Order(Order::Exit(outcome)) => return self.conclude(outcome),
+                    News::Order(order) => self.obey(order),
+                    News::Shell(stream) => self.workload.iter().zip([*stream]).for_each(|(w, s)| w.serve_shell(s)),
+                },
+                Some(event) = workload => match event {
+                    launch::Event::Finished => self.report(Report::Finished),
+                    launch::Event::Failed(failure) => self.report(Report::Failed(failure)),
+                    launch::Event::WantsShell { seat, agent } => self.join_to_shell(seat, agent),
+                },
+                done = &mut self.chore => self.finish_chore(done),
+                Some(report) = reports.recv() => self.report(report),
+            }
+        }
+    }
+
+    /// An error reads the same on every node, so it has to name this one.
+    fn report(&mut self, report: Report) {
+        let place = |failure: Failure| match failure.host {
+            None if self.job.gang.is_some() => {
+                let summary = format!("on {}: {}", self.spawner.label, failure.summary);
+                Failure { summary, ..failure }.on(&self.spawner.label)
+            }
+            _ => failure,
+        };
+        let report = match report {
+            Report::Failed(failure) => Report::Failed(place(failure)),
+            Report::WoundUp(result) => Report::WoundUp(result.map_err(place)),
+            other => other,
+        };
+        self.gang.report(report);
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Launch { attempt, attendees } => {
+                if let Err(error) = self.launch(attempt, attendees) {
+                    self.report(Report::Failed(error.into()));
+                }
+            }
+            Order::Halt { signal, because } => self.halt(signal, because),
+            Order::Kill => {
+                tracing::warn!("the grace period is over; killing what is left");
+                self.spawner.tree.kill();
+            }
+            Order::Warn { signal } => {
+                let signal = Signal::try_from(i32::from(signal)).unwrap_or(Signal::SIGUSR1);
+                if !self.spawner.tree.warn(signal) && self.job.procs > 0 {
+                    tracing::warn!("{signal} was not passed on, as no process here handles it");
+                }
+            }
+            Order::Reset { attempt } => {
+                let cause = self.setback.take().map(|failure| format!(" after: {failure}")).unwrap_or_default();
+                tracing::warn!("restart {attempt} of {}{cause}", self.job.limits.max_restarts);
+                self.spawner.tree.clear();
+                self.workload = None;
+                logs::stop_waiting_for_readers(false);
+                self.timeline.enter(Phase::Waiting);
+            }
+            Order::WindUp => self.wind_up(),
+            Order::Say(news) => tracing::info!("{news}"),
+            Order::Exit(_) => {}
+        }
+    }
+
+    fn launch(&mut self, number: u32, attendees: Vec<Attendee>) -> Result<()> {
+        let job = self.job.clone();
+        let roster = joining::roster(&job, &attendees);
+        let attempt = Attempt {
+            number,
+            interface: joining::interface(&job, &roster, self.gang.own_address()),
+            run_dir: self.tools.run_dir().ok().map(|run_dir| run_dir.path().to_owned()),
+        };
+        if job.gang.is_some() {
+            let ranks: u32 = roster.peers.iter().map(|peer| peer.procs).sum();
+            tracing::info!("all {} nodes are ready; starting {ranks} ranks", attendees.len());
+        }
+        self.timeline.enter(Phase::Training);
+        self.has_launched = true;
+        let (spawner, tools) = (self.spawner.clone(), self.tools.clone());
+        self.workload = Some(Workload::start(Launch { job, spawner, tools, roster, attempt, attendees })?);
+        Ok(())
+    }
+
+    fn halt(&mut self, signal: u8, because: Option<Failure>) {
+        let is_stop = because.as_ref().is_some_and(Failure::is_stop);
+        let stalled = because.as_ref().is_some_and(|failure| failure.cause == Cause::Stalled);
+        let has_commands = self.workload.as_ref().is_none_or(Workload::begin_halt);
+        if let Some(failure) = &because {
+            logs::stop_waiting_for_readers(has_commands || is_stop);
+            self.timeline.enter(Phase::Stopping);
+            if !self.job.is_lone() {
+                tracing::info!("stopping: {}", failure.summary);
+            }
+        }
+        self.setback = because;
+        let halt = Halt {
+            signal: Signal::try_from(i32::from(signal)).unwrap_or(Signal::SIGTERM),
+            only_leftovers: !has_commands && !is_stop,
+            typed: is_stop && self.stop.is_some_and(|(received, _)| received.typed),
+        };
+        let (tree, job) = (self.spawner.tree.clone(), self.job.clone());
+        // This drops a preparation that is still under way.
+        self.chore = chore(async move {
+            if stalled {
+                evidence::log(&tree, &Environment::inherited(&job.facts)).await;
+            }
+            tree.halt(halt).await;
+            Done::Drained
+        });
+    }
+
+    fn wind_up(&mut self) {
+        let (job, hooks, tree) = (self.job.clone(), self.hooks.clone(), self.spawner.tree.clone());
+        let (workload, timeline, has_launched) = (self.workload.take(), self.timeline.clone(), self.has_launched);
+        let time_left = self.stop.zip(job.limits.stop_grace).map(|((_, at), grace)| {
+            grace.saturating_sub(at.elapsed()).max(LEAST_UPLOAD_TIME)
+        });
+        self.chore = chore(async move {
+            let lone = match &workload {
+                Some(workload) if job.is_lone() => workload.lone_outcome().await,
+                _ => None,
+            };
+            if matches!(job.launcher, Launcher::Leader | Launcher::Node) {
+                tree.let_relays_finish().await;
+            }
+            tree.clear();
+            drop(workload);
+            let upload = async {
+                if !has_launched || job.outputs.is_empty() {
+                    return Ok(());
+                }
+                timeline.enter(Phase::Upload);
+                data::upload(&job.outputs, &job.facts).await
+            };
+            let both = async { tokio::join!(upload, hooks.wind_up()).0 };
+            let upload = tokio::time::timeout(time_left.unwrap_or(Duration::MAX), both).await.unwrap_or_else(|_| {
+                Err(Error::infrastructure("the upload did not finish within the grace period").hint("raise --grace"))
+            });
+            Done::WoundUp { upload: upload.map_err(Failure::from), lone }
+        });
+    }
+
+    fn finish_chore(&mut self, done: Done) {
+        match done {
+            Done::Prepared(result) => match *result {
+                Ok((job, login)) => {
+                    self.job = Rc::new(job);
+                    self.timeline.enter(Phase::Waiting);
+                    self.report(Report::Prepared(login));
+                }
+                Err(failure) => self.report(Report::Failed(failure)),
+            },
+            Done::Drained => self.report(Report::Drained),
+            Done::WoundUp { upload, lone } => {
+                if let (Err(failure), Some(_)) = (&upload, &self.setback) {
+                    // The job's outcome is already the earlier failure.
+                    tracing::error!("{failure}");
+                }
+                self.lone_outcome = lone.map(|own| own.and(upload.clone()));
+                self.report(Report::WoundUp(upload));
+            }
+        }
+    }
+
+    fn receive(&mut self, received: Received) {
+        let Received { signal, typed } = received;
+        let tree = self.spawner.tree.clone();
+        let situation = Situation {
+            lone: self.job.is_lone() && self.workload.is_some(),
+            may_restart: self.job.limits.max_restarts > 0,
+            already_stopped: self.stop.is_some(),
+        };
+        match meaning(signal, &situation) {
+            Meaning::Stop => {
+                self.stop = Some((received, Instant::now()));
+                logs::stop_waiting_for_readers(true);
+                let host = &self.spawner.label;
+                let cause = Cause::Stopped { signal: signal as u8 };
+                let stop = Failure::new(cause, format!("the job was stopped by {signal} on {host}")).on(host);
+                self.report(Report::Stopped(stop));
+            }
+            Meaning::Insist => tree.kill(),
+            Meaning::Warn => self.report(Report::Warned { signal: signal as u8 }),
+            Meaning::Forward => drop(tree.signal(signal, typed)),
+            Meaning::Notify if !typed && !tree.warn(signal) => {
+                self.workload.iter().for_each(|workload| workload.signal_lone_command(signal));
+            }
+            Meaning::Notify | Meaning::Nothing => {}
+        }
+    }
+
+    fn join_to_shell(&mut self, seat: usize, mut agent: UnixStream) {
+        let Some(shell) = self.gang.open_shell(seat) else { return };
+        tokio::task::spawn_local(async move {
+            if let Ok(Ok(mut shell)) = tokio::time::timeout(gang::SHELL_DEADLINE, shell).await {
+                // However it ends, the agent sees its socket close and says so.
+                let _ = tokio::io::copy_bidirectional(&mut agent, &mut shell).await;
+            }
+        });
+    }
+
+    fn conclude(&mut self, outcome: Outcome) -> Outcome {
+        match (outcome, self.lone_outcome.take()) {
+            (Err(failure), Some(own)) if failure.is_stop() => own,
+            (outcome, _) => outcome,
+        }
+    }
+
+    fn abandon(&mut self) -> Failure {
+        self.spawner.tree.abandon();
+        logs::stop_waiting_for_readers(true);
+        Error::infrastructure("trainit's init process was killed").into()
+    }
+
+    /// Stays for peers that still have to hear the outcome, and for whoever wants to debug.
+    async fn linger(&mut self, outcome: &Outcome, relay: &Relay) {
+        let failed = outcome.as_ref().is_err_and(|failure| !failure.is_stop());
+        let keep_alive = self.job.limits.keep_alive.filter(|_| failed && self.stop.is_none());
+        let stay = async {
+            self.gang.leave().await;
+            if let Some(time) = keep_alive {
+                tracing::info!("staying up for {} for debugging", humantime::format_duration(time));
+                tokio::time::sleep(time).await;
+            }
+        };
+        let told_to_go = async {
+            let is_stop = |signal| matches!(signal, Signal::SIGTERM | Signal::SIGINT);
+            while relay.next().await.is_some_and(|received| !is_stop(received.signal)) {}
+        };
+        tokio::select! {
+            () = stay => {}
+            () = told_to_go => {}
+        }
+    }
+}
+
+fn chore(work: impl Future<Output = Done> + 'static) -> Chore {
+    work.boxed_local().fuse()
+}
+

@@ -1,0 +1,65 @@
+//! Everything that a node does before it can say that it is ready.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::{Hooks, Phase, Steps, Timeline};
+use crate::gang::{Login, Report};
+use crate::launch::{Spawner, Tools};
+use crate::outcome::Failure;
+use crate::plan::Job;
+use crate::{data, setup};
+
+/// A scheduler that signals every process kills sshd too, and the stop is then the real cause.
+const BETTER_CAUSE_WAIT: Duration = Duration::from_millis(300);
+
+pub struct Preparation {
+    pub job: Job,
+    pub hooks: Rc<dyn Hooks>,
+    pub spawner: Rc<Spawner>,
+    pub tools: Rc<Tools>,
+    pub timeline: Rc<Timeline>,
+    pub reports: UnboundedSender<Report>,
+}
+
+impl Preparation {
+    pub async fn run(mut self) -> Result<(Job, Login), Failure> {
+        let steps = Steps::new(&self.job, self.spawner.clone());
+        self.timeline.enter(Phase::Setup);
+        self.hooks.prepare(&mut self.job, &steps).await?;
+        // A missing mpirun is found out before the download, unless a step may yet install it.
+        let login = if self.job.setup.is_empty() {
+            tokio::try_join!(self.start_tools(), self.stage())?.0
+        } else {
+            let staged = self.stage().await?;
+            self.timeline.enter(Phase::Setup);
+            setup::run(&self.job, &staged, &Steps::new(&self.job, self.spawner.clone())).await?;
+            self.start_tools().await?
+        };
+        Ok((self.job, login))
+    }
+
+    async fn stage(&self) -> Result<Vec<data::Staged>, Failure> {
+        if self.job.data.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.timeline.enter(Phase::Data);
+        Ok(data::stage(&self.job.data, &self.job.facts).await?)
+    }
+
+    async fn start_tools(&self) -> Result<Login, Failure> {
+        let (login, sshd) = self.tools.start(&self.job, &self.spawner.tree).await?;
+        if let Some(sshd) = sshd {
+            let reports = self.reports.clone();
+            tokio::task::spawn_local(async move {
+                let error = sshd.watch().await;
+                tokio::time::sleep(BETTER_CAUSE_WAIT).await;
+                // Nobody listens once the job is over.
+                let _ = reports.send(Report::Failed(error.into()));
+            });
+        }
+        Ok(login)
+    }
+}

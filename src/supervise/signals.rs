@@ -1,0 +1,39 @@
+//! What a signal from outside means.
+
+use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Meaning {
+    /// Stop the job.
+    Stop,
+    /// Ctrl-C for the second time: end the grace period.
+    Insist,
+    /// Pass it on to every rank of the job.
+    Warn,
+    /// Pass it on to every process, as an init does.
+    Forward,
+    /// Pass it on to the lone command, or to those of its processes that handle it.
+    Notify,
+    Nothing,
+}
+
+pub struct Situation {
+    /// The job is one command, and it has been started.
+    pub lone: bool,
+    pub may_restart: bool,
+    pub already_stopped: bool,
+}
+
+pub fn meaning(signal: Signal, situation: &Situation) -> Meaning {
+    let Situation { lone, may_restart, already_stopped } = *situation;
+    match signal {
+        SIGTERM if !already_stopped => Meaning::Stop,
+        // A lone command may take these for an interrupt or a reload, and carry on.
+        SIGTERM | SIGINT | SIGHUP | SIGQUIT if lone && (already_stopped || !may_restart) => Meaning::Forward,
+        SIGINT | SIGHUP | SIGQUIT if !already_stopped => Meaning::Stop,
+        SIGINT => Meaning::Insist,
+        _ if lone => Meaning::Notify,
+        SIGUSR1 | SIGUSR2 => Meaning::Warn,
+        _ => Meaning::Nothing,
+    }
+}
