@@ -67,7 +67,13 @@ pub fn run_copies(copies: Vec<Copy>) -> u8 {
 fn start(copy: Copy) -> Result<Child> {
     // Through one writer, so that the copies cannot tear each other's lines.
     let pipe = |stream| {
-        let pump = Pump { stream, style: Style::Plain, file: None, activity: Activity::default(), observer: None };
+        let pump = Pump {
+            stream,
+            style: Style::Plain,
+            file: None,
+            activity: Activity::default(),
+            observer: None,
+        };
         pump.start().map(|(pipe, _)| pipe).or_infrastructure("starting a log pipe")
     };
     let mut command = Command::new(own_path()?);
@@ -78,8 +84,10 @@ fn start(copy: Copy) -> Result<Child> {
 
 async fn watch(children: Vec<Child>, relay: &Relay) -> u8 {
     let mut alive: Vec<Pid> = children.iter().map(pid_of).collect();
-    let mut exits: FuturesUnordered<_> =
-        children.into_iter().map(|mut child| async move { (pid_of(&child), child.wait().await) }).collect();
+    let mut exits: FuturesUnordered<_> = children
+        .into_iter()
+        .map(|mut child| async move { (pid_of(&child), child.wait().await) })
+        .collect();
     let (mut code, mut stop_stragglers_at) = (0, None);
     loop {
         let signal = tokio::select! {
@@ -113,7 +121,10 @@ async fn watch(children: Vec<Child>, relay: &Relay) -> u8 {
 fn free_ports() -> Result<u16> {
     let blocks: Vec<u16> = PORTS.step_by(PORT_BLOCK.into()).collect();
     let is_free = |port| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).is_ok();
-    let candidates = blocks.iter().cycle().skip(std::process::id() as usize % blocks.len()).take(blocks.len());
+    let candidates =
+        blocks.iter().cycle().skip(std::process::id() as usize % blocks.len()).take(blocks.len());
     let first = candidates.copied().find(|&first| (first..first + PORT_BLOCK).all(is_free));
-    first.ok_or_else(|| Error::infrastructure(format!("no {PORT_BLOCK} ports in a row are free in {PORTS:?}")))
+    first.ok_or_else(|| {
+        Error::infrastructure(format!("no {PORT_BLOCK} ports in a row are free in {PORTS:?}"))
+    })
 }

@@ -6,8 +6,12 @@ mod cluster;
 mod data;
 mod error;
 mod framework;
+mod gang;
 mod host;
+mod init;
+mod launch;
 mod local;
+mod logs;
 mod outcome;
 mod plan;
 mod platform;
@@ -17,6 +21,9 @@ mod setup;
 mod supervise;
 
 fn main() -> std::process::ExitCode {
+    init::hold_signals();
     host::use_builtin_lookups();
-    cli::main(std::env::args_os().collect()).into()
+    logs::messages::install();
+    let arguments: Vec<_> = std::env::args_os().collect();
+    launch::run_helper(&arguments).unwrap_or_else(|| cli::main(arguments)).into()
 }

@@ -32,5 +32,5 @@ pub fn run(Args { nodes, flags }: Args, facts: &Facts) -> Result<u8> {
     first.set("hosts", vec!["127.0.0.1"; nodes as usize].join(","));
     first.set("node-rank", 0);
     require_command(&Job::new(&Settings::load(&first, facts)?, facts, &Preset::default())?)?;
-    Ok(crate::local::rehearse(nodes, flags.to_args()))
+    crate::local::rehearse(nodes, flags.to_args())
 }

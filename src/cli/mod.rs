@@ -79,6 +79,10 @@ pub fn main(args: Vec<OsString>) -> u8 {
             return if help_or_error.use_stderr() { 2 } else { 0 };
         }
     };
+    // A job's init takes over the signals that have been held since start-up.
+    if !matches!(action, Action::Run(_) | Action::Local(_)) {
+        crate::init::release_signals();
+    }
     let facts = Facts::probe();
     let code = match action {
         Action::Run(flags) => run::run(flags, &facts),
@@ -87,7 +91,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
         Action::Install(args) => install::run(&args),
     };
     code.unwrap_or_else(|error| {
-        let _ = writeln!(std::io::stderr(), "trainit: error: {error}");
+        tracing::error!("{error}");
         error.exit_code()
     })
 }

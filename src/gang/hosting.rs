@@ -114,10 +114,14 @@ impl Hosting {
             Arrival::Node { entrant, stream, proof } => {
                 self.serial += 1;
                 let (seat, serial) = (entrant.seat, self.serial);
-                let reached_at = stream.get_ref().0.local_addr().ok().map(|a| a.ip().to_canonical());
+                let reached_at =
+                    stream.get_ref().0.local_addr().ok().map(|a| a.ip().to_canonical());
                 let wrap = move |message| Input::FromMember { seat, serial, message };
                 let link = Link::open(stream, MAX_UP_BYTES, self.inbox.clone(), wrap);
-                link.send(message::encode(&Answer::Welcome { proof, login_key: self.login_key.clone() }));
+                link.send(message::encode(&Answer::Welcome {
+                    proof,
+                    login_key: self.login_key.clone(),
+                }));
                 self.links.insert(seat, (serial, link));
                 Some(Event::Joined { entrant, reached_at })
             }

@@ -21,11 +21,22 @@ const NAMED_NODES: usize = 5;
 #[derive(Debug)]
 pub enum Event {
     /// Only for a seat that `is_vacant`. `reached_at` is the hub's own address on that link.
-    Joined { entrant: Entrant, reached_at: Option<IpAddr> },
-    Heard { seat: usize, message: Up },
-    Closed { seat: usize },
+    Joined {
+        entrant: Entrant,
+        reached_at: Option<IpAddr>,
+    },
+    Heard {
+        seat: usize,
+        message: Up,
+    },
+    Closed {
+        seat: usize,
+    },
     /// Why a seat is still vacant.
-    Diagnosed { seat: usize, why: String },
+    Diagnosed {
+        seat: usize,
+        why: String,
+    },
     Tick,
 }
 
@@ -49,12 +60,22 @@ struct Occupant {
 
 #[derive(Debug)]
 enum Phase {
-    Gathering { deadline: Instant, reminder: Reminder },
+    Gathering {
+        deadline: Instant,
+        reminder: Reminder,
+    },
     Running,
     /// `failure` is `None` once the job has finished.
-    Halting { failure: Option<Failure>, since: Instant },
+    Halting {
+        failure: Option<Failure>,
+        since: Instant,
+    },
     WindingUp(Outcome),
-    Telling { outcome: Outcome, farewell_until: Instant, latecomers_until: Instant },
+    Telling {
+        outcome: Outcome,
+        farewell_until: Instant,
+        latecomers_until: Instant,
+    },
     Done,
 }
 
@@ -98,7 +119,8 @@ impl Hub {
     }
 
     pub fn is_vacant(&self, seat: usize) -> bool {
-        self.rules.members.get(seat).is_some_and(|member| member.joins) && self.seats[seat].is_none()
+        self.rules.members.get(seat).is_some_and(|member| member.joins)
+            && self.seats[seat].is_none()
     }
 
     pub fn awaited_seats(&self) -> impl Iterator<Item = usize> {
@@ -168,7 +190,9 @@ impl Hub {
             }
             Up::WoundUp(result) => {
                 occupant.wound_up = true;
-                if let (Phase::WindingUp(outcome @ Ok(())), Err(failure)) = (&mut self.phase, result) {
+                if let (Phase::WindingUp(outcome @ Ok(())), Err(failure)) =
+                    (&mut self.phase, result)
+                {
                     *outcome = Err(failure);
                 }
             }
@@ -218,7 +242,9 @@ impl Hub {
                 self.attempt += 1;
                 self.gather(now);
             }
-            Phase::Halting { failure: finished @ None, .. } if owed_upload => *finished = Some(failure),
+            Phase::Halting { failure: finished @ None, .. } if owed_upload => {
+                *finished = Some(failure)
+            }
             Phase::WindingUp(outcome @ Ok(())) if owed_upload => *outcome = Err(failure),
             Phase::Halting { .. } if !occupant.running => {}
             _ => self.blame(now, if loss == Loss::Silent { occupant.heard } else { now }, failure),
@@ -230,7 +256,8 @@ impl Hub {
 
     fn tick(&mut self, now: Instant) {
         let timeout = self.rules.limits.peer_timeout;
-        for seat in (0..self.seats.len()).filter(|&seat| seat != self.rules.hub).collect::<Vec<_>>() {
+        for seat in (0..self.seats.len()).filter(|&seat| seat != self.rules.hub).collect::<Vec<_>>()
+        {
             if self.seats[seat].as_ref().is_some_and(|occupant| now >= occupant.heard + timeout) {
                 self.actions.push(Action::HangUp { seat });
                 self.lose(now, seat, Loss::Silent);
@@ -281,7 +308,9 @@ impl Hub {
             }
             Phase::WindingUp(outcome) if all(|o| o.wound_up) => self.tell(now, outcome.clone()),
             Phase::Telling { farewell_until, latecomers_until, .. }
-                if (self.absent.is_empty() || !self.stopped.is_empty() || now >= *latecomers_until)
+                if (self.absent.is_empty()
+                    || !self.stopped.is_empty()
+                    || now >= *latecomers_until)
                     && (self.occupants().next().is_none()
                         || now >= *farewell_until.max(latecomers_until)) =>
             {
@@ -331,7 +360,9 @@ impl Hub {
 
     fn restart_or_wind_up(&mut self, now: Instant, failure: Option<Failure>) {
         match failure {
-            Some(failure) if !self.last_attempt && self.rules.may_restart(self.attempt, &failure) => {
+            Some(failure)
+                if !self.last_attempt && self.rules.may_restart(self.attempt, &failure) =>
+            {
                 self.attempt += 1;
                 self.send(|_| true, Down::Restart { attempt: self.attempt });
                 self.gather(now);
@@ -371,10 +402,14 @@ impl Hub {
     fn progress(&self) -> String {
         let (joined, expected) = self.head_count();
         if joined < expected {
-            return format!("{joined} of {expected} nodes have joined; waiting for {}", self.name_missing());
+            return format!(
+                "{joined} of {expected} nodes have joined; waiting for {}",
+                self.name_missing()
+            );
         }
         let preparing = self.occupants().filter(|occupant| occupant.ready.is_none());
-        let names = preparing.map(|occupant| format!("`{}`", self.rules.label(occupant.entrant.seat)));
+        let names =
+            preparing.map(|occupant| format!("`{}`", self.rules.label(occupant.entrant.seat)));
         format!("all nodes have joined; still preparing: {}", first_few(names.collect()))
     }
 
@@ -386,7 +421,8 @@ impl Hub {
     fn name_missing(&self) -> String {
         let mut missing: Vec<_> = self.absent.iter().collect();
         missing.sort();
-        let named = missing.iter().map(|(seat, why)| format!("`{}` ({why})", self.rules.label(**seat)));
+        let named =
+            missing.iter().map(|(seat, why)| format!("`{}` ({why})", self.rules.label(**seat)));
         first_few(named.collect())
     }
 

@@ -21,7 +21,9 @@ pub enum Report {
     Failed(Failure),
     /// A stop signal came from outside.
     Stopped(Failure),
-    Warned { signal: u8 },
+    Warned {
+        signal: u8,
+    },
     /// Answers `Order::Halt`: no process is left.
     Drained,
     /// Answers `Order::WindUp`.
@@ -31,14 +33,24 @@ pub enum Report {
 /// What the gang tells the supervisor.
 #[derive(Debug, PartialEq)]
 pub enum Order {
-    Launch { attempt: u32, attendees: Vec<Attendee> },
+    Launch {
+        attempt: u32,
+        attendees: Vec<Attendee>,
+    },
     /// Give up preparing, and signal every process once.
-    Halt { signal: u8, because: Option<Failure> },
+    Halt {
+        signal: u8,
+        because: Option<Failure>,
+    },
     /// The grace period is over.
     Kill,
-    Warn { signal: u8 },
+    Warn {
+        signal: u8,
+    },
     /// Clear away the last attempt; the next follows.
-    Reset { attempt: u32 },
+    Reset {
+        attempt: u32,
+    },
     WindUp,
     Say(String),
     Exit(Outcome),
@@ -48,12 +60,16 @@ pub enum Order {
 pub enum Event {
     Local(Report),
     Linked,
-    DialFailed { why: String },
+    DialFailed {
+        why: String,
+    },
     /// The hub will never admit this node.
     Refused(Error),
     Heard(Down),
     Closed,
-    Tick { idle: Duration },
+    Tick {
+        idle: Duration,
+    },
 }
 
 #[derive(Debug, PartialEq)]
@@ -61,7 +77,9 @@ pub enum Action {
     Order(Order),
     Send(Up),
     /// Keep dialling until linked or told to hang up.
-    Dial { attempt: u32 },
+    Dial {
+        attempt: u32,
+    },
     HangUp,
 }
 
@@ -217,7 +235,9 @@ impl Member {
             }
             Down::WindUp(outcome) => self.verdict = Some(outcome),
             Down::Over(outcome) => self.leave(outcome),
-            Down::Warn { signal } if self.work == Work::Running => self.order(Order::Warn { signal }),
+            Down::Warn { signal } if self.work == Work::Running => {
+                self.order(Order::Warn { signal })
+            }
             Down::Waiting(news) => self.order(Order::Say(news)),
             Down::Warn { .. } | Down::OpenShell { .. } | Down::Beat => {}
         }
@@ -230,7 +250,8 @@ impl Member {
         let leader = || self.rules.label(self.rules.hub);
         match &mut self.link {
             Link::Up { heard }
-                if self.seat != self.rules.hub && now >= *heard + self.rules.limits.peer_timeout =>
+                if self.seat != self.rules.hub
+                    && now >= *heard + self.rules.limits.peer_timeout =>
             {
                 let heard = *heard;
                 self.lose_hub(now, heard, Loss::Silent);
@@ -326,7 +347,8 @@ impl Member {
         if matches!(self.work, Work::Preparing | Work::Prepared | Work::Running) {
             let limits = &self.rules.limits;
             // Only ranks have a checkpoint to save, and only the platform knows how long they have.
-            let patient = self.work == Work::Running && because.as_ref().is_some_and(Failure::is_stop);
+            let patient =
+                self.work == Work::Running && because.as_ref().is_some_and(Failure::is_stop);
             let grace = if patient { limits.stop_grace } else { Some(limits.failure_grace) };
             (self.work, self.kill_at) = (Work::Halting, grace.map(|grace| now + grace));
             self.order(Order::Halt { signal, because });

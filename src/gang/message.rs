@@ -28,7 +28,9 @@ pub struct Opening {
 pub enum Purpose {
     Join(Box<Hello>),
     /// Answers `Down::OpenShell`; the connection then carries that shell.
-    Attach { ticket: String },
+    Attach {
+        ticket: String,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -90,33 +92,53 @@ pub enum Up {
     /// Data is staged and listeners are up.
     Ready(Login),
     /// Its commands all exited 0.
-    Finished { attempt: u32 },
-    Failed { attempt: u32, failure: Failure },
+    Finished {
+        attempt: u32,
+    },
+    Failed {
+        attempt: u32,
+        failure: Failure,
+    },
     /// It got a stop signal from outside.
     Stopped(Failure),
     /// None of its processes is left.
-    Ended { attempt: u32 },
+    Ended {
+        attempt: u32,
+    },
     WoundUp(Outcome),
     /// It got a signal that all ranks should hear.
-    Warned { signal: u8 },
-    Beat { idle: Duration },
+    Warned {
+        signal: u8,
+    },
+    Beat {
+        idle: Duration,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Down {
-    Start { attempt: u32, attendees: Vec<Attendee> },
+    Start {
+        attempt: u32,
+        attendees: Vec<Attendee>,
+    },
     /// End your processes: because of a failure, or because the job has finished.
     Halt(Option<Failure>),
     /// The node that was stopped is gone, so its platform's grace period is over.
     Hurry,
-    Restart { attempt: u32 },
+    Restart {
+        attempt: u32,
+    },
     /// No attempt follows; upload what you have to.
     WindUp(Outcome),
     Over(Outcome),
-    Warn { signal: u8 },
+    Warn {
+        signal: u8,
+    },
     /// Who is still missing, for the log.
     Waiting(String),
-    OpenShell { ticket: String },
+    OpenShell {
+        ticket: String,
+    },
     Beat,
 }
 

@@ -95,8 +95,13 @@ impl From<Progress> for Input {
 enum Uplink {
     /// The hub is in this process.
     Hosted(Box<Hosting>),
-    Dialling { _task: AbortOnDropHandle<()> },
-    Linked { link: Link, hub: KnownHub },
+    Dialling {
+        _task: AbortOnDropHandle<()>,
+    },
+    Linked {
+        link: Link,
+        hub: KnownHub,
+    },
     Closed,
 }
 
@@ -141,7 +146,8 @@ impl Gang {
         };
         if is_hub {
             login_key.iter().for_each(|key| (gang.authorise)(key));
-            let hosting = Hosting::open(rules, gang.identity.clone(), port, login_key, gang.inbox.0.clone())?;
+            let hosting =
+                Hosting::open(rules, gang.identity.clone(), port, login_key, gang.inbox.0.clone())?;
             gang.uplink = Uplink::Hosted(Box::new(hosting));
             gang.tell_member(member::Event::Linked);
             gang.tell_hub(hub::Event::Joined { entrant: gang.entrant.clone(), reached_at: None });
@@ -199,7 +205,9 @@ impl Gang {
     fn receive(&mut self, input: Input) {
         let for_hub = match (input, &mut self.uplink) {
             (Input::Arrived(arrival), Uplink::Hosted(hosting)) => hosting.receive(*arrival),
-            (Input::LookedUp { seat, why }, Uplink::Hosted(hosting)) => hosting.looked_up(seat, why),
+            (Input::LookedUp { seat, why }, Uplink::Hosted(hosting)) => {
+                hosting.looked_up(seat, why)
+            }
             (Input::FromMember { seat, serial, message }, Uplink::Hosted(hosting)) => {
                 hosting.is_current(seat, serial).then(|| match message {
                     Some(message) => hub::Event::Heard { seat, message },
@@ -207,17 +215,23 @@ impl Gang {
                 })
             }
             (Input::Dialled(progress), Uplink::Dialling { .. }) => return self.dialled(progress),
-            (Input::FromHub { serial, message }, Uplink::Linked { hub, .. }) if serial == self.serial => {
+            (Input::FromHub { serial, message }, Uplink::Linked { hub, .. })
+                if serial == self.serial =>
+            {
                 if let Some(Down::OpenShell { ticket }) = &message {
-                    let (attach, inbox) = (hub.clone().attach(ticket.clone()), self.inbox.0.clone());
+                    let (attach, inbox) =
+                        (hub.clone().attach(ticket.clone()), self.inbox.0.clone());
                     spawn_local(async move {
                         match attach.await {
                             Ok(stream) => drop(inbox.send(Input::Attached(Box::new(stream))).await),
-                            Err(error) => tracing::warn!("cannot open a shell for the leader: {error}"),
+                            Err(error) => {
+                                tracing::warn!("cannot open a shell for the leader: {error}")
+                            }
                         }
                     });
                 }
-                return self.tell_member(message.map_or(member::Event::Closed, member::Event::Heard));
+                return self
+                    .tell_member(message.map_or(member::Event::Closed, member::Event::Heard));
             }
             (Input::Attached(stream), _) => return self.news.push_back(News::Shell(stream)),
             _ => None,
@@ -285,7 +299,9 @@ impl Gang {
             (member::Action::Send(message), Uplink::Hosted(_)) => {
                 return Some(hub::Event::Heard { seat, message });
             }
-            (member::Action::HangUp, Uplink::Hosted(_)) => return Some(hub::Event::Closed { seat }),
+            (member::Action::HangUp, Uplink::Hosted(_)) => {
+                return Some(hub::Event::Closed { seat });
+            }
             (member::Action::Send(message), Uplink::Linked { link, .. }) => {
                 link.send(message::encode(&message));
             }

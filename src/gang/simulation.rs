@@ -224,7 +224,9 @@ impl World {
     }
 
     fn deliver_up(&mut self, seat: usize) {
-        let Some(&wire) = self.hub_wires.get(&seat).filter(|&&wire| !self.wires[wire].cut) else { return };
+        let Some(&wire) = self.hub_wires.get(&seat).filter(|&&wire| !self.wires[wire].cut) else {
+            return;
+        };
         if let Some(message) = self.wires[wire].up.pop_front() {
             self.tell_hub(hub::Event::Heard { seat, message });
         } else if self.wires[wire].member_closed {
@@ -281,12 +283,17 @@ impl World {
         let Some(mut node) = self.nodes[seat].take() else { return };
         for action in node.member.handle(self.now, event) {
             match action {
-                member::Action::Send(message) => self.wires[node.wire.unwrap()].up.push_back(message),
+                member::Action::Send(message) => {
+                    self.wires[node.wire.unwrap()].up.push_back(message)
+                }
                 member::Action::Dial { attempt } => node.dialling = Some(attempt),
                 member::Action::HangUp => {
                     node.dialling = None;
                     node.isolated |= node.heard_outcome_from.is_none();
-                    node.wire.take().into_iter().for_each(|wire| self.wires[wire].member_closed = true);
+                    node.wire
+                        .take()
+                        .into_iter()
+                        .for_each(|wire| self.wires[wire].member_closed = true);
                 }
                 member::Action::Order(order) => self.obey(seat, &mut node, order),
             }
@@ -302,10 +309,14 @@ impl World {
             Order::Launch { attempt, attendees } => {
                 assert_eq!(attendees.len(), self.nodes.len());
                 assert_eq!(node.running, None, "attempts mix on one node");
-                assert!(node.launched.iter().all(|&earlier| earlier < attempt), "an attempt repeats");
+                assert!(
+                    node.launched.iter().all(|&earlier| earlier < attempt),
+                    "an attempt repeats"
+                );
                 assert!(attempt <= self.rules.limits.max_restarts, "too many restarts");
                 let others = self.nodes.iter().flatten().filter(|other| other.wire.is_some());
-                let linked = others.filter(|other| self.hub_wires.values().any(|&w| Some(w) == other.wire));
+                let linked =
+                    others.filter(|other| self.hub_wires.values().any(|&w| Some(w) == other.wire));
                 let oldest = linked.filter_map(|other| other.running).min();
                 assert!(oldest.is_none_or(|oldest| oldest >= attempt), "attempts mix across nodes");
                 (node.running, node.signals) = (Some(attempt), 0);
@@ -320,7 +331,8 @@ impl World {
             Order::Halt { .. } => {
                 node.signals += u32::from(node.running.is_some());
                 assert!(node.signals <= 1, "ranks were signalled twice");
-                node.pending = (!self.rng.random_bool(self.hazard * 5.0)).then_some(Report::Drained);
+                node.pending =
+                    (!self.rng.random_bool(self.hazard * 5.0)).then_some(Report::Drained);
             }
             Order::Kill => node.pending = Some(Report::Drained),
             Order::WindUp => {

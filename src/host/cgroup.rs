@@ -28,13 +28,18 @@ impl Facts {
 
     /// The folders that may hold a controller's files for our group and those above it, nearest first.
     pub(super) fn cgroups(&self, controller: &str) -> Vec<String> {
-        let groups = self.read("/proc/self/cgroup").unwrap_or_else(|| format!("0::/\n1:{controller}:/"));
+        let groups =
+            self.read("/proc/self/cgroup").unwrap_or_else(|| format!("0::/\n1:{controller}:/"));
         let mut folders = Vec::new();
         for line in groups.lines() {
-            let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+            let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+                continue;
+            };
             let mut mounts = match controllers {
                 "" => vec![""],
-                _ if controllers.split(',').any(|name| name == controller) => vec![controllers, controller],
+                _ if controllers.split(',').any(|name| name == controller) => {
+                    vec![controllers, controller]
+                }
                 _ => continue,
             };
             mounts.dedup();

@@ -1,7 +1,5 @@
 //! How many CPUs this container may use.
 
-use std::path::Path;
-
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
@@ -37,29 +35,14 @@ impl Facts {
 
     /// The tightest quota, in whole CPUs, of this process's cgroup and those above it.
     fn cpu_quota(&self) -> Option<u32> {
-        let groups = self.read("/proc/self/cgroup").unwrap_or_else(|| "0::/\n1:cpu:/".into());
-        let mut quotas = Vec::new();
-        for line in groups.lines() {
-            let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
-                continue;
-            };
-            // With no cgroup namespace the path is the host's, and only its last ancestor exists.
-            for group in Path::new(path).ancestors().map(Path::display) {
-                if controllers.is_empty() {
-                    let limit = self.read(&format!("/sys/fs/cgroup{group}/cpu.max"));
-                    quotas.extend(limit.as_deref().and_then(|l| l.split_once(' ')).and_then(ratio));
-                } else if controllers.split(',').any(|name| name == "cpu") {
-                    let read = |file| {
-                        let under =
-                            |mount| self.read(&format!("/sys/fs/cgroup/{mount}{group}/{file}"));
-                        under(controllers).or_else(|| under("cpu"))
-                    };
-                    let limit = read("cpu.cfs_quota_us").zip(read("cpu.cfs_period_us"));
-                    quotas.extend(limit.and_then(|(quota, period)| ratio((&quota, &period))));
-                }
+        let quota = |group: &String| {
+            let read = |file| self.read(&format!("{group}/{file}"));
+            match read("cpu.max") {
+                Some(limit) => ratio(limit.split_once(' ')?),
+                None => ratio((&read("cpu.cfs_quota_us")?, &read("cpu.cfs_period_us")?)),
             }
-        }
-        quotas.into_iter().min()
+        };
+        self.cgroups("cpu").iter().filter_map(quota).min()
     }
 }
 

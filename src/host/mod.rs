@@ -3,6 +3,7 @@
 //! The fields are read at start-up. Everything else is a method that probes when it is called, so
 //! that a plain init pays for none of it.
 
+mod cgroup;
 mod cpu;
 mod devices;
 mod names;
@@ -127,7 +128,8 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     }
 }
 
-fn interfaces() -> Vec<Interface> {
+/// As they are now: a pod's network may come up after its first process.
+pub fn interfaces() -> Vec<Interface> {
     let mut found: indexmap::IndexMap<String, Vec<IpAddr>> = indexmap::IndexMap::new();
     // A sandbox may forbid the question; the node is then identified by name alone.
     for entry in nix::ifaddrs::getifaddrs().into_iter().flatten() {

@@ -6,7 +6,7 @@
 mod relay;
 pub mod tree;
 
-use std::io::{self, PipeWriter, Write};
+use std::io::{self, PipeReader, PipeWriter, Write};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -43,13 +43,14 @@ pub fn release_signals() {
 }
 
 /// Runs `supervisor` in a child process and returns its exit code once no descendant is left.
-/// No thread may have been started yet.
-pub fn run(supervisor: impl FnOnce(Relay) -> u8) -> io::Result<u8> {
+/// It gets the makings of a `Relay`. No thread may have been started yet.
+pub fn run(supervisor: impl FnOnce(PipeReader, Pid) -> u8) -> io::Result<u8> {
     // Without it (Linux before 3.4) orphans go to the real init, which reaps them too.
     let _ = nix::sys::prctl::set_child_subreaper(true);
     let wanted = RELAYED.into_iter().filter(|&signal| signal != Signal::SIGHUP || !under_nohup());
-    let mut signals =
-        SignalsInfo::<WithOrigin>::new(wanted.chain([Signal::SIGCHLD]).map(|signal| signal as i32))?;
+    let mut signals = SignalsInfo::<WithOrigin>::new(
+        wanted.chain([Signal::SIGCHLD]).map(|signal| signal as i32),
+    )?;
     let (reader, mut writer) = io::pipe()?;
     release_signals();
     // What came during start-up is in the pipe before the supervisor can start anything.
@@ -61,7 +62,7 @@ pub fn run(supervisor: impl FnOnce(Relay) -> u8) -> io::Result<u8> {
         ForkResult::Child => {
             // The handlers stay and now do nothing; unlike an ignored signal, exec resets them.
             drop((signals, writer));
-            std::process::exit(supervisor(Relay::new(reader, init)).into())
+            std::process::exit(supervisor(reader, init).into())
         }
         ForkResult::Parent { child } => {
             drop(reader);

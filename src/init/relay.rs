@@ -1,13 +1,11 @@
 //! The supervisor's end of the pipe over which init passes on signals.
 
-use std::io::{self, PipeReader, Read};
-use std::os::fd::AsFd;
+use std::io::{self, PipeReader};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::errno::Errno;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::net::unix::pipe;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Received {
@@ -17,34 +15,30 @@ pub struct Received {
 }
 
 pub struct Relay {
-    pipe: PipeReader,
+    pipe: pipe::Receiver,
     /// The root of the job's process tree.
     pub init: Pid,
 }
 
 impl Relay {
-    pub(super) fn new(pipe: PipeReader, init: Pid) -> Self {
-        Self { pipe, init }
+    pub fn new(pipe: PipeReader, init: Pid) -> io::Result<Self> {
+        Ok(Self { pipe: pipe::Receiver::from_owned_fd(pipe.into())?, init })
     }
 
     /// The next signal, or `None` once init is dead. Safe to cancel.
     pub async fn next(&self) -> Option<Received> {
-        while !self.is_pending() {
-            let watched = AsyncFd::with_interest(self.pipe.as_fd(), Interest::READABLE).ok()?;
-            watched.readable().await.ok()?.retain_ready();
-        }
-        self.read().ok()
-    }
-
-    /// Whether `next` would return at once.
-    pub fn is_pending(&self) -> bool {
-        let mut watched = [PollFd::new(self.pipe.as_fd(), PollFlags::POLLIN)];
-        poll(&mut watched, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
-    }
-
-    fn read(&self) -> io::Result<Received> {
         let mut record = [0; 2];
-        (&self.pipe).read_exact(&mut record)?;
-        Ok(Received { signal: Signal::try_from(i32::from(record[0]))?, typed: record[1] != 0 })
+        // The kernel is asked first: the runtime would not yet know of a signal from start-up.
+        loop {
+            match nix::unistd::read(&self.pipe, &mut record) {
+                Ok(2) => break,
+                Err(Errno::EAGAIN | Errno::EINTR) => self.pipe.readable().await.ok()?,
+                _ => return None,
+            }
+            // This only clears the runtime's note that the pipe is readable.
+            let _ = self.pipe.try_io(|| Err::<(), _>(io::ErrorKind::WouldBlock.into()));
+        }
+        let signal = Signal::try_from(i32::from(record[0])).ok()?;
+        Some(Received { signal, typed: record[1] != 0 })
     }
 }

@@ -85,7 +85,8 @@ fn walk(root: Pid, mut children: impl FnMut(Pid) -> Vec<Entry>) -> Vec<Entry> {
 
 fn listed_children(parent: Pid) -> Vec<Entry> {
     let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
-    let lists = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
+    let lists =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
     lists.flat_map(|list| list.split(' ').filter_map(read_entry).collect::<Vec<_>>()).collect()
 }
 

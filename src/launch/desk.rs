@@ -31,11 +31,16 @@ pub enum Request {
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     RankSucceeded,
-    Ssh { argv: Vec<OsString> },
+    Ssh {
+        argv: Vec<OsString>,
+    },
     /// From here on the socket carries the shell.
     Tunnel,
     UnknownHost,
-    Surroundings { env: Environment, dir: Option<OsString> },
+    Surroundings {
+        env: Environment,
+        dir: Option<OsString>,
+    },
     Refused(String),
 }
 
@@ -52,15 +57,27 @@ pub fn open(run_dir: &Path) -> Result<UnixListener> {
 
 pub fn run_dir_from_environment() -> Result<PathBuf> {
     let run_dir = std::env::var_os(VARIABLE).map(PathBuf::from);
-    run_dir.ok_or_else(|| Error::settings(format!("{VARIABLE} is not set: this is not part of a trainit job")))
+    run_dir.ok_or_else(|| {
+        Error::settings(format!("{VARIABLE} is not set: this is not part of a trainit job"))
+    })
 }
 
 /// A helper's side. The supervisor's death closes the socket, which bounds the wait.
-pub fn ask(run_dir: &Path, request: &Request, fd: Option<RawFd>) -> io::Result<(Reply, BlockingStream)> {
+pub fn ask(
+    run_dir: &Path,
+    request: &Request,
+    fd: Option<RawFd>,
+) -> io::Result<(Reply, BlockingStream)> {
     let mut stream = with_address(run_dir, BlockingStream::connect)?;
     let rights = fd.as_slice();
     let control = fd.map(|_| ControlMessage::ScmRights(rights));
-    sendmsg::<()>(stream.as_raw_fd(), &[IoSlice::new(b" ")], control.as_slice(), MsgFlags::empty(), None)?;
+    sendmsg::<()>(
+        stream.as_raw_fd(),
+        &[IoSlice::new(b" ")],
+        control.as_slice(),
+        MsgFlags::empty(),
+        None,
+    )?;
     stream.write_all(&line(request))?;
     // Nothing follows a reply until the helper speaks again, so the buffer swallows nothing.
     let mut reply = String::new();

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use bytesize::ByteSize;
 use nix::sys::statvfs::statvfs;
 
-use crate::plan::Job;
 use crate::outcome::{Exit, Failure};
+use crate::plan::Job;
 
 /// Container runtimes give 64 MiB unless told otherwise; data loaders need far more.
 const SMALL_SHM: u64 = 1 << 30;
@@ -21,7 +21,8 @@ pub struct Resources {
 
 impl Resources {
     pub fn before_start(job: Rc<Job>, dir: Option<&Path>) -> Self {
-        let dirs = [dir.unwrap_or(".".as_ref()).into(), job.facts.var("TMPDIR").unwrap_or("/tmp").into()];
+        let dirs =
+            [dir.unwrap_or(".".as_ref()).into(), job.facts.var("TMPDIR").unwrap_or("/tmp").into()];
         Self { oom_kills: job.facts.oom_kills(), dirs, job }
     }
 
@@ -51,7 +52,10 @@ impl Resources {
         } else {
             ", and the kernel killed one of the job's processes"
         };
-        Some((limit + victim, "raise the memory limit, or use smaller batches or fewer loader workers"))
+        Some((
+            limit + victim,
+            "raise the memory limit, or use smaller batches or fewer loader workers",
+        ))
     }
 
     fn full_disk(&self, said: &str) -> Option<(String, &'static str)> {
@@ -59,8 +63,9 @@ impl Resources {
         let full = self.dirs.iter().find(|dir| space(dir).is_some_and(|space| space.is_full()));
         match full.map(|dir| std::path::absolute(dir).unwrap_or_else(|_| dir.clone())) {
             Some(dir) => Some((format!("the disk that holds {} is full", dir.display()), remedy)),
-            None => (said.contains("no space left on device") || said.contains("disk quota exceeded"))
-                .then(|| ("a disk is full".to_owned(), remedy)),
+            None => (said.contains("no space left on device")
+                || said.contains("disk quota exceeded"))
+            .then(|| ("a disk is full".to_owned(), remedy)),
         }
     }
 }
@@ -75,15 +80,20 @@ fn small_shm(exit: Exit, said: &str) -> Option<(String, &'static str)> {
         true => format!("/dev/shm, which holds {size}, is full"),
         false => format!("/dev/shm holds only {size}, which is the likely cause"),
     };
-    let remedy = "enlarge it: `docker run --shm-size`, or in Kubernetes an emptyDir with `medium: Memory`";
+    let remedy =
+        "enlarge it: `docker run --shm-size`, or in Kubernetes an emptyDir with `medium: Memory`";
     (shm.is_full() || (suspected && shm.total < SMALL_SHM)).then_some((finding, remedy))
 }
 
 fn locked_memory(limit: u64, said: &str) -> Option<(String, &'static str)> {
     let signs = ["ibv_reg_mr", "ibv_create_cq", "ibv_create_qp", "memlock", "locked memory"];
     signs.iter().any(|sign| said.contains(sign)).then(|| {
-        let finding = format!("locked memory is limited to {}, too little for RDMA", ByteSize(limit));
-        (finding, "run the container with `--ulimit memlock=-1`, or give it the IPC_LOCK capability")
+        let finding =
+            format!("locked memory is limited to {}, too little for RDMA", ByteSize(limit));
+        (
+            finding,
+            "run the container with `--ulimit memlock=-1`, or give it the IPC_LOCK capability",
+        )
     })
 }
 
@@ -100,6 +110,11 @@ impl Space {
 
 /// `None` for a read-only mount, which is always full and harms nobody by it.
 fn space(dir: &Path) -> Option<Space> {
-    let fs = statvfs(dir).ok().filter(|fs| !fs.flags().contains(nix::sys::statvfs::FsFlags::ST_RDONLY))?;
-    Some(Space { total: fs.blocks() * fs.fragment_size(), free: fs.blocks_available() * fs.fragment_size() })
+    let fs = statvfs(dir)
+        .ok()
+        .filter(|fs| !fs.flags().contains(nix::sys::statvfs::FsFlags::ST_RDONLY))?;
+    Some(Space {
+        total: fs.blocks() * fs.fragment_size(),
+        free: fs.blocks_available() * fs.fragment_size(),
+    })
 }

@@ -16,7 +16,8 @@ const MAX_PROCESSES: usize = 64;
 pub async fn log(tree: &Tree, env: &Environment) {
     let py_spy = env.programs("py-spy").next();
     let workers = tree.workers();
-    let accounts = workers.iter().take(MAX_PROCESSES).map(|worker| describe(worker, py_spy.as_deref()));
+    let accounts =
+        workers.iter().take(MAX_PROCESSES).map(|worker| describe(worker, py_spy.as_deref()));
     for account in join_all(accounts).await {
         tracing::warn!("stalled: {account}");
     }
@@ -40,9 +41,13 @@ async fn describe(process: &Entry, py_spy: Option<&Path>) -> String {
     let mut account = format!("process {} ({}) is {state}{place}", process.pid, process.name);
     if let Some(py_spy) = py_spy.filter(|_| is_python(process)) {
         let mut dump = tokio::process::Command::new(py_spy);
-        dump.args(["dump", "--pid", &process.pid.to_string()]).stdin(Stdio::null()).kill_on_drop(true);
+        dump.args(["dump", "--pid", &process.pid.to_string()])
+            .stdin(Stdio::null())
+            .kill_on_drop(true);
         let stack = match tokio::time::timeout(STACK_DEADLINE, dump.output()).await {
-            Ok(Ok(output)) => String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
+            Ok(Ok(output)) => {
+                String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned()
+            }
             Ok(Err(error)) => format!("py-spy failed: {error}"),
             Err(_) => "py-spy did not answer".to_owned(),
         };

@@ -22,13 +22,15 @@ pub fn rename(env: &mut Environment, name: &str, run_dir: &RunDir) -> Result<()>
 }
 
 fn install(run_dir: &RunDir) -> Result<PathBuf> {
-    let may_execute = statvfs(run_dir.path()).is_ok_and(|fs| !fs.flags().contains(FsFlags::ST_NOEXEC));
+    let may_execute =
+        statvfs(run_dir.path()).is_ok_and(|fs| !fs.flags().contains(FsFlags::ST_NOEXEC));
     // The loader splits LD_PRELOAD at these, and has no way to quote them.
     if may_execute && !run_dir.path().to_string_lossy().contains([' ', ':']) {
         return run_dir.write("hostname.so", LIBRARY);
     }
     let doing = "keeping the host-name library in memory";
-    let mut file = File::from(memfd_create("hostname.so", MFdFlags::MFD_CLOEXEC).or_infrastructure(doing)?);
+    let mut file =
+        File::from(memfd_create("hostname.so", MFdFlags::MFD_CLOEXEC).or_infrastructure(doing)?);
     file.write_all(LIBRARY).or_infrastructure(doing)?;
     let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
     // It has to stay open for as long as processes are started.

@@ -36,14 +36,17 @@ pub struct Remote {
 impl Remote {
     pub fn start(shared: Rc<Shared>, tools: Rc<Tools>, directory: Directory) -> Result<Rc<Self>> {
         let run_dir = tools.run_dir()?;
-        let mut remote = Self { surroundings: shared.env.clone(), shared, tools, run_dir, directory };
+        let mut remote =
+            Self { surroundings: shared.env.clone(), shared, tools, run_dir, directory };
         remote.surroundings = remote.make_surroundings()?;
         let remote = Rc::new(remote);
         let Shared { job, spawner, .. } = &*remote.shared;
         if remote.directory.entries.len() > 1 && job.is_leader() {
             match remote.directory.obstacle_to_sshd() {
                 None => tracing::info!("reaching the workers through sshd"),
-                Some(why) => tracing::info!("reaching the workers through the control channel{why}"),
+                Some(why) => {
+                    tracing::info!("reaching the workers through the control channel{why}")
+                }
             }
         }
         if job.launcher == Launcher::Mpi {
@@ -60,7 +63,8 @@ impl Remote {
         let remote = self.clone();
         self.shared.spawn_task(async move {
             let dir = remote.shared.job.workdir.as_deref();
-            let served = session::serve(stream, &remote.surroundings, dir, |pid| remote.note_login(pid));
+            let served =
+                session::serve(stream, &remote.surroundings, dir, |pid| remote.note_login(pid));
             if let Err(error) = served.await {
                 tracing::debug!("a remote shell ended: {error}");
             }
@@ -99,7 +103,8 @@ impl Remote {
     fn mpi_node(&self) -> variables::Node<'_> {
         let Shared { job, attempt, roster, .. } = &*self.shared;
         let address = roster.peers[roster.me].address;
-        let here: u32 = roster.peers.iter().filter(|peer| peer.address == address).map(|peer| peer.procs).sum();
+        let here: u32 =
+            roster.peers.iter().filter(|peer| peer.address == address).map(|peer| peer.procs).sum();
         variables::Node {
             interface: attempt.interface.as_deref(),
             user_options: &job.mpi.options,
@@ -111,7 +116,11 @@ impl Remote {
 
     fn start_mpirun(&self, mpirun: &Mpirun) -> Result<()> {
         let shared = self.shared.clone();
-        let hosts: Vec<_> = self.directory.trainers().map(|entry| (entry.name.clone(), entry.attendee.peer.procs)).collect();
+        let hosts: Vec<_> = self
+            .directory
+            .trainers()
+            .map(|entry| (entry.name.clone(), entry.attendee.peer.procs))
+            .collect();
         let address = shared.roster.peers[shared.roster.me].address;
         let layout = Layout {
             ranks: shared.job.mpi.num_procs.unwrap_or(hosts.iter().map(|(_, slots)| slots).sum()),
@@ -119,10 +128,17 @@ impl Remote {
             hosts,
         };
         let hostfile = self.run_dir.write("mpi_hostfile", mpirun.flavour.hostfile(&layout))?;
-        let arguments = mpirun.flavour.arguments(&layout, &hostfile.to_string_lossy(), &shared.job.mpi.options);
-        let argv = std::iter::once(mpirun.program.clone().into()).chain(arguments.into_iter().map(OsString::from));
+        let arguments =
+            mpirun.flavour.arguments(&layout, &hostfile.to_string_lossy(), &shared.job.mpi.options);
+        let argv =
+            std::iter::once(mpirun.program.into()).chain(arguments.into_iter().map(OsString::from));
         let (name, env) = ("mpirun".to_owned(), self.surroundings.clone());
-        let mut child = shared.spawner.spawn(Command { name, argv: argv.collect(), env, ..Command::default() })?;
+        let mut child = shared.spawner.spawn(Command {
+            name,
+            argv: argv.collect(),
+            env,
+            ..Command::default()
+        })?;
         shared.spawner.tree.mark_machinery(child.pid);
         shared.awaited.set(shared.awaited.get() + 1);
         self.shared.spawn_task(async move {
@@ -131,7 +147,8 @@ impl Remote {
                 return shared.finish_one();
             }
             tokio::time::sleep(BETTER_CAUSE_WAIT).await;
-            shared.tell(Event::Failed(child.failure("mpirun", exit, Cause::Launcher { exit }).await));
+            shared
+                .tell(Event::Failed(child.failure("mpirun", exit, Cause::Launcher { exit }).await));
         });
         Ok(())
     }
@@ -141,7 +158,11 @@ impl Remote {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => self.shared.spawn_task(self.clone().answer(stream)),
-                Err(error) => return self.shared.fail(Error::infrastructure(format!("accepting a helper: {error}"))),
+                Err(error) => {
+                    return self
+                        .shared
+                        .fail(Error::infrastructure(format!("accepting a helper: {error}")));
+                }
             }
         }
     }
@@ -176,19 +197,28 @@ impl Remote {
     }
 
     /// Returns whether the shim may leave.
-    async fn run_rank(&self, shim: &Environment, dir: PathBuf, fd: Option<OwnedFd>, caller: Option<Pid>) -> Result<bool> {
+    async fn run_rank(
+        &self,
+        shim: &Environment,
+        dir: PathBuf,
+        fd: Option<OwnedFd>,
+        caller: Option<Pid>,
+    ) -> Result<bool> {
         let shared = &self.shared;
         caller.into_iter().for_each(|shim| shared.spawner.tree.mark_machinery(shim));
         if shared.halting.get() {
             return Ok(false);
         }
-        let placement = mpi::placement(shim).ok_or_else(|| Error::settings("mpirun gave a process no rank"))?;
+        let placement =
+            mpi::placement(shim).ok_or_else(|| Error::settings("mpirun gave a process no rank"))?;
         let process = shared.job.rank_process(&shared.roster, &shared.attempt, placement)?;
         let mut env = variables::for_rank(&shared.env, &self.surroundings, shim);
         self.mpi_node().set_for_rank(&mut env);
         // mpirun's binding, where the user asked for one.
         let own_cpus = sched_getaffinity(Pid::this()).ok();
-        let cpus = caller.and_then(|shim| sched_getaffinity(shim).ok()).filter(|&cpus| Some(cpus) != own_cpus);
+        let cpus = caller
+            .and_then(|shim| sched_getaffinity(shim).ok())
+            .filter(|&cpus| Some(cpus) != own_cpus);
         let command = Command {
             dir: Some(dir).filter(|dir| dir != Path::new("/")),
             inherits: fd.map(|fd| (mpi::PMI_FD, fd)),
@@ -203,7 +233,9 @@ impl Remote {
     }
 
     fn route(&self, host: &str) -> Result<Route> {
-        let Some(entry) = self.directory.find(host) else { return Ok(Route::Reply(Reply::UnknownHost)) };
+        let Some(entry) = self.directory.find(host) else {
+            return Ok(Route::Reply(Reply::UnknownHost));
+        };
         let (cluster, attendee) = (&self.shared.job.cluster, &entry.attendee);
         if attendee.seat == cluster.me {
             return Ok(Route::Tunnel { seat: cluster.me });
@@ -211,11 +243,16 @@ impl Remote {
         if cluster.me != cluster.hub {
             return Err(Error::settings(format!("only the leader can run commands on `{host}`")));
         }
-        let ssh = self.shared.env.programs("ssh").next().filter(|_| self.directory.obstacle_to_sshd().is_none());
+        let ssh = self
+            .shared
+            .env
+            .programs("ssh")
+            .next()
+            .filter(|_| self.directory.obstacle_to_sshd().is_none());
         match (ssh, &self.tools.keys, &attendee.login.sshd, attendee.peer.address) {
-            (Some(ssh), Some(keys), Some(sshd), Some(address)) => {
-                Ok(Route::Reply(Reply::Ssh { argv: keys.ssh_command(&ssh, sshd, address, attendee.seat)? }))
-            }
+            (Some(ssh), Some(keys), Some(sshd), Some(address)) => Ok(Route::Reply(Reply::Ssh {
+                argv: keys.ssh_command(&ssh, sshd, address, attendee.seat)?,
+            })),
             _ => Ok(Route::Tunnel { seat: attendee.seat }),
         }
     }

@@ -18,10 +18,15 @@ pub struct RunDir(TempDir);
 impl RunDir {
     pub fn create(job: &Job) -> Result<Self> {
         if let Some(parent) = &job.run_dir {
-            return fs::create_dir_all(parent).and_then(|()| Self::create_in(parent)).map_err(|error| {
-                Error::settings(format!("cannot write in the run directory {}: {error}", parent.display()))
+            return fs::create_dir_all(parent).and_then(|()| Self::create_in(parent)).map_err(
+                |error| {
+                    Error::settings(format!(
+                        "cannot write in the run directory {}: {error}",
+                        parent.display()
+                    ))
                     .hint("point --run-dir at a writable folder")
-            });
+                },
+            );
         }
         let mut parents = job.facts.var("TMPDIR").into_iter().chain(USUAL_PARENTS);
         parents.find_map(|parent| Self::create_in(parent.as_ref()).ok()).ok_or_else(|| {
@@ -43,7 +48,8 @@ impl RunDir {
     /// Writes a file that only this user can read.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> Result<PathBuf> {
         let path = self.path().join(name);
-        let file = fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
+        let file =
+            fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
         file.and_then(|mut file| std::io::Write::write_all(&mut file, content.as_ref()))
             .or_infrastructure(format_args!("writing {}", path.display()))?;
         Ok(path)

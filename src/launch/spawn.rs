@@ -72,7 +72,8 @@ impl Spawner {
         // A command outside the foreground group could not read its terminal.
         let own_group = !(command.lone && File::open("/dev/tty").is_ok());
         let start = |argv: &[OsString]| {
-            let mut process = tokio::process::Command::new(argv.first().ok_or(io::ErrorKind::NotFound)?);
+            let mut process =
+                tokio::process::Command::new(argv.first().ok_or(io::ErrorKind::NotFound)?);
             process.args(&argv[1..]).env_clear().envs(command.env.iter());
             process.stdin(if command.lone { Stdio::inherit() } else { Stdio::null() });
             if let Some(pipe) = &stdout {
@@ -94,8 +95,12 @@ impl Spawner {
         let started = match start(&command.argv) {
             // As a shell would, take a file with no `#!` line for a script.
             Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) => {
-                match locate(&command, dir.as_deref()).filter(|path| !first_line(path).contains('\0')) {
-                    Some(script) => start(&[&["/bin/sh".into(), script.into()], &command.argv[1..]].concat()),
+                match locate(&command, dir.as_deref())
+                    .filter(|path| !first_line(path).contains('\0'))
+                {
+                    Some(script) => {
+                        start(&[&["/bin/sh".into(), script.into()], &command.argv[1..]].concat())
+                    }
                     None => Err(error),
                 }
             }
@@ -108,13 +113,20 @@ impl Spawner {
     }
 
     /// No pipe means that the process writes to our own stream.
-    fn wire(&self, command: &Command, stream: Stream) -> Result<(Option<io::PipeWriter>, Option<Tail>)> {
+    fn wire(
+        &self,
+        command: &Command,
+        stream: Stream,
+    ) -> Result<(Option<io::PipeWriter>, Option<Tail>)> {
         let job = &self.job;
         let style = self.style(command, stream);
         // A platform is told why the job failed, and that takes the end of stderr.
-        let wants_tail =
-            stream == Stream::Stderr && job.cluster.platform.is_some() && !io::stderr().is_terminal();
-        let watched = job.logs.dir.is_some() || job.limits.stall_timeout.is_some() || self.observers.is_some();
+        let wants_tail = stream == Stream::Stderr
+            && job.cluster.platform.is_some()
+            && !io::stderr().is_terminal();
+        let watched = job.logs.dir.is_some()
+            || job.limits.stall_timeout.is_some()
+            || self.observers.is_some();
         if matches!(style, Style::Raw) && !wants_tail && !watched {
             return Ok((None, None));
         }
@@ -127,7 +139,8 @@ impl Spawner {
 
     fn style(&self, command: &Command, stream: Stream) -> Style {
         let (logs, host, name) = (&self.job.logs, &self.job.node_name, &command.name);
-        if logs.ranks.as_ref().zip(command.rank).is_some_and(|(shown, rank)| !shown.contains(&rank)) {
+        if logs.ranks.as_ref().zip(command.rank).is_some_and(|(shown, rank)| !shown.contains(&rank))
+        {
             return Style::Hidden;
         }
         if logs.format == LogFormat::Json {
@@ -157,7 +170,8 @@ impl Child {
 
     /// The report for a child that ended as `exit`; `who` is the subject of its sentence.
     pub async fn failure(&self, who: &str, exit: Exit, cause: Cause) -> Failure {
-        let mut failure = Failure::new(cause, format!("{who} on {} {exit}", self.host)).on(&self.host);
+        let mut failure =
+            Failure::new(cause, format!("{who} on {} {exit}", self.host)).on(&self.host);
         if let Some(stderr) = &self.stderr {
             failure.stderr_tail = stderr.lines().await;
         }
@@ -193,16 +207,20 @@ fn open_log(dir: &Path, command: &Command, stream: Stream) -> Result<File> {
     let name = command.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let kind = if command.rank.is_some() { "rank-" } else { "" };
     let path = dir.join(format!("{kind}{name}.{}.log", stream.name()));
-    fs::create_dir_all(dir).and_then(|()| File::options().append(true).create(true).open(&path)).map_err(|error| {
-        Error::settings(format!("cannot write {}: {error}", path.display()))
-            .hint("point --log-dir at a writable folder")
-    })
+    fs::create_dir_all(dir)
+        .and_then(|()| File::options().append(true).create(true).open(&path))
+        .map_err(|error| {
+            Error::settings(format!("cannot write {}: {error}", path.display()))
+                .hint("point --log-dir at a writable folder")
+        })
 }
 
 fn locate(command: &Command, dir: Option<&Path>) -> Option<PathBuf> {
     let program = command.argv.first()?;
     if program.as_encoded_bytes().contains(&b'/') {
-        std::path::absolute(dir.unwrap_or(".".as_ref()).join(program)).ok().filter(|path| path.exists())
+        std::path::absolute(dir.unwrap_or(".".as_ref()).join(program))
+            .ok()
+            .filter(|path| path.exists())
     } else {
         command.env.programs(program.to_str()?).next()
     }
@@ -216,11 +234,17 @@ fn first_line(path: &Path) -> String {
 }
 
 fn explain(command: &Command, dir: Option<&Path>, error: &io::Error) -> Error {
-    let program = command.argv.first().map_or(OsStr::new(""), OsString::as_os_str).to_string_lossy();
+    let program =
+        command.argv.first().map_or(OsStr::new(""), OsString::as_os_str).to_string_lossy();
     if let Some(dir) = dir.filter(|dir| !dir.is_dir()) {
-        return Error::settings(format!("cannot run `{program}`: there is no folder {}", dir.display()));
+        return Error::settings(format!(
+            "cannot run `{program}`: there is no folder {}",
+            dir.display()
+        ));
     }
-    let failed = |kind, why: &dyn std::fmt::Display| Error::new(kind, format!("cannot run `{program}`: {why}"));
+    let failed = |kind, why: &dyn std::fmt::Display| {
+        Error::new(kind, format!("cannot run `{program}`: {why}"))
+    };
     let found = locate(command, dir).map(|path| first_line(&path));
     match (error.raw_os_error().unwrap_or(libc::ENOENT), found) {
         (libc::ENOENT, Some(line)) if line.ends_with('\r') => {
@@ -231,8 +255,10 @@ fn explain(command: &Command, dir: Option<&Path>, error: &io::Error) -> Error {
             failed(ErrorKind::CommandNotFound, &format!("its interpreter is missing ({line})"))
                 .hint("install it in the image, or name an interpreter before the script")
         }
-        (libc::ENOENT, Some(_)) => failed(ErrorKind::CommandNotFound, &"its dynamic loader is missing")
-            .hint("it was built for another C library than this image has"),
+        (libc::ENOENT, Some(_)) => {
+            failed(ErrorKind::CommandNotFound, &"its dynamic loader is missing")
+                .hint("it was built for another C library than this image has")
+        }
         (libc::ENOENT | libc::ENOTDIR, _) => {
             let here = dir.unwrap_or(".".as_ref()).join(&*program).is_file();
             failed(ErrorKind::CommandNotFound, &"command not found").hint(match here {

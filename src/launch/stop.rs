@@ -91,7 +91,8 @@ impl Tree {
         }
         let (workers, spared) = self.survey();
         // Signalling a group also reaches a child that is being forked at this moment.
-        let mixed: HashSet<Pid> = spared.iter().map(|entry| entry.group).chain([getpgrp()]).collect();
+        let mixed: HashSet<Pid> =
+            spared.iter().map(|entry| entry.group).chain([getpgrp()]).collect();
         let mut signalled_groups = HashSet::new();
         for worker in workers.iter().filter(|worker| !(typed && worker.group == getpgrp())) {
             if mixed.contains(&worker.group) {
@@ -111,7 +112,8 @@ impl Tree {
     /// Signals only processes with a handler, as the signal would kill a wrapper script.
     /// Returns whether there were any.
     pub fn warn(&self, signal: Signal) -> bool {
-        let listeners: Vec<_> = self.workers().into_iter().filter(|worker| worker.handles(signal)).collect();
+        let listeners: Vec<_> =
+            self.workers().into_iter().filter(|worker| worker.handles(signal)).collect();
         listeners.iter().for_each(|listener| listener.signal(signal));
         !listeners.is_empty()
     }
@@ -166,7 +168,9 @@ impl Tree {
 
     fn is_drained(&self) -> bool {
         // A process that is being re-parented can slip between two reads, so look twice.
-        self.workers().is_empty() && self.workers().is_empty() && (tree::is_visible() || !self.signal_blindly(None))
+        self.workers().is_empty()
+            && self.workers().is_empty()
+            && (tree::is_visible() || !self.signal_blindly(None))
     }
 
     /// Returns whether any child, or its group, is still there.
@@ -197,7 +201,8 @@ impl Tree {
                 }));
             }
         }
-        all.into_iter().partition(|entry| !machinery.contains(&entry.pid) && !relays.contains(&entry.pid))
+        all.into_iter()
+            .partition(|entry| !machinery.contains(&entry.pid) && !relays.contains(&entry.pid))
     }
 }
 
@@ -220,7 +225,8 @@ async fn wait_until(limit: Duration, mut condition: impl FnMut() -> bool) -> boo
         if started.elapsed() >= limit {
             return false;
         }
-        sleep((started.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50))).await;
+        sleep((started.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50)))
+            .await;
     }
     true
 }

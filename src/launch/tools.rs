@@ -33,7 +33,8 @@ impl Tools {
             true => Err(Error::settings("a plain init has no run directory")),
             false => RunDir::create(job).map(Rc::new),
         };
-        let mut tools = Self { run_dir, keys: None, desk: None, mpirun: OnceCell::new(), shared_memory: None };
+        let mut tools =
+            Self { run_dir, keys: None, desk: None, mpirun: OnceCell::new(), shared_memory: None };
         if needed {
             tools.run_dir()?;
         }
@@ -89,7 +90,9 @@ impl Tools {
             let Some(keys) = &self.keys else { return Ok((Login::default(), None)) };
             let only = gang::loopback_of(job.cluster.members[job.cluster.hub].host.as_deref());
             match Sshd::start(keys, &env, only, tree).await {
-                Ok(sshd) => Ok((Login { sshd: Some(sshd.offer.clone()), obstacle: None }, Some(sshd))),
+                Ok(sshd) => {
+                    Ok((Login { sshd: Some(sshd.offer.clone()), obstacle: None }, Some(sshd)))
+                }
                 Err(error) if job.remote_shell == RemoteShell::Sshd => Err(error.hint(
                     "install openssh-server and openssh-client in the image and run as a user it \
                      knows, or use --remote-shell builtin, which needs neither",

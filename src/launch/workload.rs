@@ -38,7 +38,10 @@ pub enum Event {
     Finished,
     Failed(Failure),
     /// `agent` is to be joined to a shell on another node.
-    WantsShell { seat: usize, agent: UnixStream },
+    WantsShell {
+        seat: usize,
+        agent: UnixStream,
+    },
 }
 
 /// Dropping it drops the shims, so mpirun must be killed first.
@@ -97,7 +100,8 @@ impl Workload {
         });
         let mut workload = Self { shared: shared.clone(), remote: None, events };
         if job.launcher.needs_remote_shell() {
-            workload.remote = Some(Remote::start(shared.clone(), tools, Directory::new(attendees))?);
+            workload.remote =
+                Some(Remote::start(shared.clone(), tools, Directory::new(attendees))?);
         }
         for process in plan.processes {
             let env = match (&workload.remote, job.launcher) {
@@ -136,7 +140,8 @@ impl Workload {
 
     pub async fn lone_outcome(&self) -> Option<Outcome> {
         let mut lone = self.shared.lone.subscribe();
-        let known = tokio::time::timeout(LONE_STATUS_DEADLINE, lone.wait_for(Option::is_some)).await;
+        let known =
+            tokio::time::timeout(LONE_STATUS_DEADLINE, lone.wait_for(Option::is_some)).await;
         known.ok()?.ok()?.clone()
     }
 }
@@ -238,8 +243,10 @@ impl Shared {
 fn recorded_traceback(path: &Path) -> Option<Vec<String>> {
     const MAX_LINES: usize = 40;
     const MAX_LINE_CHARS: usize = 1000;
-    let record: serde_json::Value = serde_json::from_str(&crate::host::read_text(path).ok()?).ok()?;
-    let lines: Vec<_> = record.pointer("/message/extraInfo/py_callstack")?.as_str()?.lines().collect();
+    let record: serde_json::Value =
+        serde_json::from_str(&crate::host::read_text(path).ok()?).ok()?;
+    let lines: Vec<_> =
+        record.pointer("/message/extraInfo/py_callstack")?.as_str()?.lines().collect();
     let last = &lines[lines.len().saturating_sub(MAX_LINES)..];
     Some(last.iter().map(|line| line.chars().take(MAX_LINE_CHARS).collect()).collect())
 }

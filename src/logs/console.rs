@@ -30,10 +30,11 @@ static STDOUT: Queue = Queue::new(Stream::Stdout);
 static STDERR: Queue = Queue::new(Stream::Stderr);
 
 /// After `2>&1` two writers would tear each other's lines, so one serves both.
-static MERGED: LazyLock<bool> = LazyLock::new(|| match (fstat(io::stdout()), fstat(io::stderr())) {
-    (Ok(out), Ok(err)) => (out.st_dev, out.st_ino) == (err.st_dev, err.st_ino),
-    _ => false,
-});
+static MERGED: LazyLock<bool> =
+    LazyLock::new(|| match (fstat(io::stdout()), fstat(io::stderr())) {
+        (Ok(out), Ok(err)) => (out.st_dev, out.st_ino) == (err.st_dev, err.st_ino),
+        _ => false,
+    });
 
 pub(super) struct Queue {
     stream: Stream,
@@ -163,7 +164,8 @@ pub async fn flush() {
     const OPEN_PIPE_DEADLINE: Duration = Duration::from_millis(500);
     let started = Instant::now();
     loop {
-        let patience = if STOPPING.load(Relaxed) { PATIENCE_WHEN_STOPPING } else { PATIENCE_AT_EXIT };
+        let patience =
+            if STOPPING.load(Relaxed) { PATIENCE_WHEN_STOPPING } else { PATIENCE_AT_EXIT };
         let pumping = OPEN_PUMPS.load(Relaxed) > 0 && started.elapsed() < OPEN_PIPE_DEADLINE;
         let busy = [&STDOUT, &STDERR].iter().any(|queue| {
             let state = lock(&queue.state);

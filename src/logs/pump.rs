@@ -79,7 +79,8 @@ impl Pump {
         let mut show = |lines: &[u8], after_return| self.show(lines, after_return, &mut out);
         let mut show_unfinished_at: Option<Instant> = None;
         loop {
-            let patience = show_unfinished_at.map(|at| at.saturating_duration_since(Instant::now()));
+            let patience =
+                show_unfinished_at.map(|at| at.saturating_duration_since(Instant::now()));
             if !source.wait(patience).has_news {
                 splitter.give_up_waiting(&mut show);
                 show_unfinished_at = None;
@@ -104,8 +105,9 @@ impl Pump {
                 show(lines, after_return);
             });
             // Counted from the line's first byte, so that a trickle of dots shows too.
-            show_unfinished_at =
-                splitter.patience().map(|patience| show_unfinished_at.unwrap_or(Instant::now() + patience));
+            show_unfinished_at = splitter
+                .patience()
+                .map(|patience| show_unfinished_at.unwrap_or(Instant::now() + patience));
         }
         splitter.give_up_waiting(show);
     }

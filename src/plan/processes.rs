@@ -43,13 +43,22 @@ impl Job {
     /// Whether the whole job is one process, which then keeps stdin, its signals and its own code.
     pub fn is_lone(&self) -> bool {
         let one_process = match self.launcher {
-            Launcher::Process => self.procs <= 1,
-            Launcher::Node => true,
+            Launcher::Process | Launcher::Node => self.procs <= 1,
             Launcher::Mpi | Launcher::Leader => false,
         };
         let alone =
             self.cluster.members.len() == 1 || (self.decided.managed && self.gang.is_none());
         one_process && alone && self.program.sidecars.is_empty()
+    }
+
+    /// A lone command with no platform in sight: trainit is then an init and sets nothing.
+    pub fn is_plain_init(&self) -> bool {
+        self.is_lone() && self.cluster.platform.is_none()
+    }
+
+    /// Whether this is the node that runs mpirun, or the command under `--launcher leader`.
+    pub fn is_leader(&self) -> bool {
+        self.me().role.trains() && (self.gang.is_none() || self.cluster.me == self.cluster.hub)
     }
 
     /// For preparing steps, which run before the nodes have met: the user's `env` and the platform's.

@@ -21,7 +21,8 @@ pub fn announce(job: &Job, outcome: &Outcome, timeline: &Timeline) {
     }
     match &failure.cause {
         // An init has nothing to add to what the command itself has said.
-        Cause::Rank { exit: Exit::Code(_), .. } if job.is_plain_init() && failure.hint.is_none() => {}
+        Cause::Rank { exit: Exit::Code(_), .. }
+            if job.is_plain_init() && failure.hint.is_none() => {}
         // Its last lines are the ones just above.
         Cause::Rank { .. } if job.is_lone() => {
             tracing::error!("{}", Failure { stderr_tail: Vec::new(), ..failure.clone() });
@@ -35,6 +36,10 @@ fn write_termination_log(path: &Path, failure: &Failure) -> std::io::Result<()> 
     let own = std::fs::read(path).unwrap_or_default();
     let room = TERMINATION_LOG_BYTES.saturating_sub(own.len() + 1).max(TERMINATION_LOG_BYTES / 4);
     // A file under /dev is never ours to create.
-    let mut file = std::fs::File::options().write(true).create(!path.starts_with("/dev")).truncate(true).open(path)?;
+    let mut file = std::fs::File::options()
+        .write(true)
+        .create(!path.starts_with("/dev"))
+        .truncate(true)
+        .open(path)?;
     file.write_all(&[failure.fitted(room).as_bytes(), b"\n", &own].concat())
 }

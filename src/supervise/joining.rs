@@ -60,7 +60,8 @@ pub fn join(job: &Job, rules: Rules, tools: &Rc<Tools>, spawner: &Spawner) -> Re
         token: job.gang.as_ref().and_then(|gang| gang.token.clone()),
         trust_network: job.gang.as_ref().is_some_and(|gang| gang.trust_network),
     };
-    let (for_keys, for_heartbeat, activity) = (tools.clone(), tools.clone(), spawner.activity.clone());
+    let (for_keys, for_heartbeat, activity) =
+        (tools.clone(), tools.clone(), spawner.activity.clone());
     let watches_stalls = job.limits.stall_timeout.is_some();
     Gang::join(Setup {
         rules,
@@ -88,7 +89,8 @@ pub fn roster(job: &Job, attendees: &[Attendee]) -> Roster {
 
 /// The interface that the control channel itself used is one that reaches the peers.
 pub fn interface(job: &Job, roster: &Roster, dialled_from: Option<IpAddr>) -> Option<String> {
-    let mut addresses: Vec<_> = roster.peers[roster.me].address.into_iter().chain(dialled_from).collect();
+    let mut addresses: Vec<_> =
+        roster.peers[roster.me].address.into_iter().chain(dialled_from).collect();
     // A node on the leader's own machine may have reached it over loopback.
     addresses.sort_by_key(IpAddr::is_loopback);
     let holder = |address: &IpAddr| {

@@ -14,7 +14,7 @@ use std::rc::Rc;
 pub use self::hooks::{Hooks, NoHooks};
 pub use self::steps::{Step, Steps};
 pub use self::timeline::{Phase, Timeline};
-use crate::error::{Context, Result};
+use crate::error::Context;
 use crate::init::{self, Relay};
 use crate::logs;
 use crate::plan::Job;
@@ -26,27 +26,26 @@ pub fn run(job: Job, hooks: Box<dyn Hooks>) -> u8 {
 
 /// Runs `supervisor` in init's child, on one thread, with messages that never block.
 pub fn under_init(supervisor: impl AsyncFnOnce(Relay) -> u8) -> u8 {
-    let report = |result: Result<u8>| {
-        result.unwrap_or_else(|error| {
+    let report = |result: std::io::Result<u8>| {
+        result.or_infrastructure("starting the supervisor").unwrap_or_else(|error| {
             tracing::error!("{error}");
             error.exit_code()
         })
     };
-    let child = |relay| {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        report(runtime.or_infrastructure("starting the supervisor").map(|runtime| {
-            logs::messages::queue_from_now_on();
-            let tasks = tokio::task::LocalSet::new();
-            let code = tasks.block_on(&runtime, supervisor(relay));
+    let child = |pipe, init| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let relay = runtime.block_on(async { Relay::new(pipe, init) })?;
+        logs::messages::queue_from_now_on();
+        let tasks = tokio::task::LocalSet::new();
+        let code = tasks.block_on(&runtime, supervisor(relay));
+        runtime.block_on(async {
             // The tasks hold the run directory, which goes when they do.
-            runtime.block_on(async {
-                drop(tasks);
-                logs::flush().await;
-            });
-            // A name look-up may still be blocked on its thread.
-            runtime.shutdown_background();
-            code
-        }))
+            drop(tasks);
+            logs::flush().await;
+        });
+        // A name look-up may still be blocked on its thread.
+        runtime.shutdown_background();
+        Ok(code)
     };
-    report(init::run(child).or_infrastructure("starting the supervisor"))
+    report(init::run(|pipe, init| report(child(pipe, init))))
 }

@@ -84,7 +84,11 @@ impl Node {
             false => job.node_name.clone(),
         };
         let spares_relays = job.launcher != Launcher::Process && !job.is_lone();
-        let spawner = Rc::new(Spawner::new(job.clone(), label, Rc::new(Tree::new(relay.init, spares_relays))));
+        let spawner = Rc::new(Spawner::new(
+            job.clone(),
+            label,
+            Rc::new(Tree::new(relay.init, spares_relays)),
+        ));
         let tools = Rc::new(Tools::new(&job)?);
         let gang = joining::join(&job, rules, &tools, &spawner)?;
         let preparation = Preparation {
@@ -111,7 +115,11 @@ impl Node {
         })
     }
 
-    async fn serve(&mut self, relay: &Relay, reports: &mut mpsc::UnboundedReceiver<Report>) -> Outcome {
+    async fn serve(
+        &mut self,
+        relay: &Relay,
+        reports: &mut mpsc::UnboundedReceiver<Report>,
+    ) -> Outcome {
         loop {
             let workload = async {
                 match &mut self.workload {
@@ -178,7 +186,11 @@ impl Node {
                 }
             }
             Order::Reset { attempt } => {
-                let cause = self.setback.take().map(|failure| format!(" after: {failure}")).unwrap_or_default();
+                let cause = self
+                    .setback
+                    .take()
+                    .map(|failure| format!(" after: {failure}"))
+                    .unwrap_or_default();
                 tracing::warn!("restart {attempt} of {}{cause}", self.job.limits.max_restarts);
                 self.spawner.tree.clear();
                 self.workload = None;
@@ -206,7 +218,8 @@ impl Node {
         self.timeline.enter(Phase::Training);
         self.has_launched = true;
         let (spawner, tools) = (self.spawner.clone(), self.tools.clone());
-        self.workload = Some(Workload::start(Launch { job, spawner, tools, roster, attempt, attendees })?);
+        self.workload =
+            Some(Workload::start(Launch { job, spawner, tools, roster, attempt, attendees })?);
         Ok(())
     }
 
@@ -240,10 +253,12 @@ impl Node {
 
     fn wind_up(&mut self) {
         let (job, hooks, tree) = (self.job.clone(), self.hooks.clone(), self.spawner.tree.clone());
-        let (workload, timeline, has_launched) = (self.workload.take(), self.timeline.clone(), self.has_launched);
-        let time_left = self.stop.zip(job.limits.stop_grace).map(|((_, at), grace)| {
-            grace.saturating_sub(at.elapsed()).max(LEAST_UPLOAD_TIME)
-        });
+        let (workload, timeline, has_launched) =
+            (self.workload.take(), self.timeline.clone(), self.has_launched);
+        let time_left = self
+            .stop
+            .zip(job.limits.stop_grace)
+            .map(|((_, at), grace)| grace.saturating_sub(at.elapsed()).max(LEAST_UPLOAD_TIME));
         self.chore = chore(async move {
             let lone = match &workload {
                 Some(workload) if job.is_lone() => workload.lone_outcome().await,
@@ -262,9 +277,12 @@ impl Node {
                 data::upload(&job.outputs, &job.facts).await
             };
             let both = async { tokio::join!(upload, hooks.wind_up()).0 };
-            let upload = tokio::time::timeout(time_left.unwrap_or(Duration::MAX), both).await.unwrap_or_else(|_| {
-                Err(Error::infrastructure("the upload did not finish within the grace period").hint("raise --grace"))
-            });
+            let upload = tokio::time::timeout(time_left.unwrap_or(Duration::MAX), both)
+                .await
+                .unwrap_or_else(|_| {
+                    Err(Error::infrastructure("the upload did not finish within the grace period")
+                        .hint("raise --grace"))
+                });
             Done::WoundUp { upload: upload.map_err(Failure::from), lone }
         });
     }
@@ -305,7 +323,9 @@ impl Node {
                 logs::stop_waiting_for_readers(true);
                 let host = &self.spawner.label;
                 let cause = Cause::Stopped { signal: signal as u8 };
-                let stop = Failure::new(cause, format!("the job was stopped by {signal} on {host}")).on(host);
+                let stop =
+                    Failure::new(cause, format!("the job was stopped by {signal} on {host}"))
+                        .on(host);
                 self.report(Report::Stopped(stop));
             }
             Meaning::Insist => tree.kill(),
@@ -366,4 +386,3 @@ impl Node {
 fn chore(work: impl Future<Output = Done> + 'static) -> Chore {
     work.boxed_local().fuse()
 }
-

@@ -29,7 +29,9 @@ pub fn meaning(signal: Signal, situation: &Situation) -> Meaning {
     match signal {
         SIGTERM if !already_stopped => Meaning::Stop,
         // A lone command may take these for an interrupt or a reload, and carry on.
-        SIGTERM | SIGINT | SIGHUP | SIGQUIT if lone && (already_stopped || !may_restart) => Meaning::Forward,
+        SIGTERM | SIGINT | SIGHUP | SIGQUIT if lone && (already_stopped || !may_restart) => {
+            Meaning::Forward
+        }
         SIGINT | SIGHUP | SIGQUIT if !already_stopped => Meaning::Stop,
         SIGINT => Meaning::Insist,
         _ if lone => Meaning::Notify,

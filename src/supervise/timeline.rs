@@ -30,7 +30,8 @@ pub struct Span {
 pub struct Timeline(RefCell<Vec<Span>>);
 
 impl Phase {
-    const ALL: [Self; 6] = [Self::Waiting, Self::Data, Self::Setup, Self::Training, Self::Stopping, Self::Upload];
+    const ALL: [Self; 6] =
+        [Self::Waiting, Self::Data, Self::Setup, Self::Training, Self::Stopping, Self::Upload];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -73,7 +74,11 @@ impl Display for Timeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let spans = self.spans();
         let parts = Phase::ALL.iter().filter_map(|&phase| {
-            let total = spans.iter().filter(|span| span.phase == phase).map(Span::duration).reduce(|a, b| a + b)?;
+            let total = spans
+                .iter()
+                .filter(|span| span.phase == phase)
+                .map(Span::duration)
+                .reduce(|a, b| a + b)?;
             Some(format!("{} {}", phase.name(), rounded(total)))
         });
         f.write_str(&parts.collect::<Vec<_>>().join(", "))

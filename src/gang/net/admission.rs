@@ -28,9 +28,19 @@ const MAX_PROCS: u32 = 4096;
 
 pub enum Arrival {
     /// A confirmed node, still to be answered: its seat may be taken.
-    Node { entrant: Entrant, stream: Stream, proof: Option<Vec<u8>> },
-    Shell { ticket: String, stream: Stream },
-    Refused { seat: usize, why: String },
+    Node {
+        entrant: Entrant,
+        stream: Stream,
+        proof: Option<Vec<u8>>,
+    },
+    Shell {
+        ticket: String,
+        stream: Stream,
+    },
+    Refused {
+        seat: usize,
+        why: String,
+    },
 }
 
 pub struct Door {
@@ -51,13 +61,19 @@ impl Door {
         Ok(Self { identity, acceptor })
     }
 
-    pub async fn serve<E: From<Arrival> + 'static>(self, listener: TcpListener, inbox: mpsc::Sender<E>) {
+    pub async fn serve<E: From<Arrival> + 'static>(
+        self,
+        listener: TcpListener,
+        inbox: mpsc::Sender<E>,
+    ) {
         let door = Rc::new(self);
         let mut handshakes = VecDeque::<AbortOnDropHandle<()>>::new();
         loop {
             let accepted = listener.accept().await;
             handshakes.retain(|handshake| !handshake.is_finished());
-            if accepted.is_err() || handshakes.len() >= door.identity.members.len() + SPARE_HANDSHAKES {
+            if accepted.is_err()
+                || handshakes.len() >= door.identity.members.len() + SPARE_HANDSHAKES
+            {
                 handshakes.pop_front();
             }
             let Ok((tcp, source)) = accepted else {
@@ -70,7 +86,9 @@ impl Door {
                 match timeout(HANDSHAKE_DEADLINE, door.greet(tcp, source)).await {
                     Ok(Ok(Some(arrival))) => drop(inbox.send(arrival.into()).await),
                     Ok(Ok(None)) => {}
-                    Ok(Err(error)) => tracing::debug!("ignored a connection from {source}: {error}"),
+                    Ok(Err(error)) => {
+                        tracing::debug!("ignored a connection from {source}: {error}")
+                    }
                     Err(_) => tracing::debug!("ignored an idle connection from {source}"),
                 }
             })));
@@ -110,7 +128,12 @@ impl Door {
         }
     }
 
-    async fn confirm(&self, hello: &Hello, binding: &Binding, source: IpAddr) -> Result<Entrant, Refusal> {
+    async fn confirm(
+        &self,
+        hello: &Hello,
+        binding: &Binding,
+        source: IpAddr,
+    ) -> Result<Entrant, Refusal> {
         let ours = &self.identity;
         let refuse = |reason: String, retry| Refusal { reason, retry, explains_absence: true };
         if hello.job_id != ours.job_id {
@@ -129,7 +152,8 @@ impl Door {
         let address = match &listed.host {
             None => source,
             Some(host) if ours.token.is_some() || ours.trust_network => {
-                let known: Vec<_> = resolve(host, 0).await.iter().flatten().map(SocketAddr::ip).collect();
+                let known: Vec<_> =
+                    resolve(host, 0).await.iter().flatten().map(SocketAddr::ip).collect();
                 known.first().copied().filter(|_| !known.contains(&source)).unwrap_or(source)
             }
             Some(host) => call_back(host, hello.callback_port.unwrap_or(0), binding)

@@ -103,7 +103,11 @@ impl Dialler {
             job_id: self.identity.job_id.clone(),
             shape: self.identity.shape.clone(),
             proof: token.map(|token| binding.prove(Prover::Member, token)),
-            callback_port: callback.as_ref().map(TcpListener::local_addr).transpose()?.map(|a| a.port()),
+            callback_port: callback
+                .as_ref()
+                .map(TcpListener::local_addr)
+                .transpose()?
+                .map(|a| a.port()),
             entrant: self.entrant.clone(),
         };
         let opening = Opening { protocol: PROTOCOL, purpose: Purpose::Join(Box::new(hello)) };
@@ -113,8 +117,12 @@ impl Dialler {
             error = answer_callbacks(callback, &binding) => return Err(error),
         };
         Ok(match answer {
-            Answer::Welcome { proof, .. } if !binding.accepts(Prover::Hub, token, proof.as_deref()) => {
-                Progress::NotYet { why: "what answers there cannot prove the job's token".to_owned() }
+            Answer::Welcome { proof, .. }
+                if !binding.accepts(Prover::Hub, token, proof.as_deref()) =>
+            {
+                Progress::NotYet {
+                    why: "what answers there cannot prove the job's token".to_owned(),
+                }
             }
             Answer::Welcome { login_key, .. } => {
                 let hub = KnownHub { address, key: tls::hub_key(&stream).unwrap_or_default() };
@@ -122,13 +130,12 @@ impl Dialler {
             }
             Answer::Refused { reason, retry: true } => Progress::NotYet { why: reason },
             Answer::Refused { reason, retry: false } => Progress::Never(
-                Error::settings(format!("the leader `{}` refused this node: {reason}", self.host)).hint(
-                    format!(
+                Error::settings(format!("the leader `{}` refused this node: {reason}", self.host))
+                    .hint(format!(
                         "give every node the same trainit, token and settings (here: {}); \
                          if another job uses port {}, set --gang-port",
                         self.identity.shape, self.port
-                    ),
-                ),
+                    )),
             ),
         })
     }

@@ -30,7 +30,10 @@ pub async fn read<T: DeserializeOwned>(
     message::decode(&body).map_err(io::Error::other)
 }
 
-pub async fn write(stream: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
+pub async fn write(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &impl Serialize,
+) -> io::Result<()> {
     stream.write_all(&message::encode(message)).await?;
     stream.flush().await
 }

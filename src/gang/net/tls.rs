@@ -19,6 +19,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use super::Stream;
 use crate::secret::Secret;
 
+#[expect(deprecated, reason = "the provider with post-quantum key exchange is a large C library")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
@@ -122,7 +123,9 @@ impl ServerCertVerifier for RawKey {
         _: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         match &self.known {
-            Some(known) if known[..] != key[..] => Err(rustls::CertificateError::UnknownIssuer.into()),
+            Some(known) if known[..] != key[..] => {
+                Err(rustls::CertificateError::UnknownIssuer.into())
+            }
             _ => Ok(ServerCertVerified::assertion()),
         }
     }

@@ -44,7 +44,12 @@ impl Flavour {
         layout.hosts.iter().enumerate().map(line).collect()
     }
 
-    pub fn arguments(self, layout: &Layout, hostfile: &str, user_options: &[String]) -> Vec<String> {
+    pub fn arguments(
+        self,
+        layout: &Layout,
+        hostfile: &str,
+        user_options: &[String],
+    ) -> Vec<String> {
         let Layout { ranks, leader_address: leader, .. } = layout;
         // The daemons stay attached, so that their end is noticed and they end with the job.
         let (hostfile_option, defaults) = match self {
@@ -70,10 +75,15 @@ impl Flavour {
                     layout.hosts.len()
                 ),
             ),
-            Self::Mpich => ("-f", format!("-launcher ssh -launcher-exec {AGENT} -localhost {leader} -genvnone")),
+            Self::Mpich => (
+                "-f",
+                format!("-launcher ssh -launcher-exec {AGENT} -localhost {leader} -genvnone"),
+            ),
             Self::Intel => (
                 "-machinefile",
-                format!("-bootstrap ssh -bootstrap-exec {AGENT} -localhost {leader} -branch-count 0 -genvnone"),
+                format!(
+                    "-bootstrap ssh -bootstrap-exec {AGENT} -localhost {leader} -branch-count 0 -genvnone"
+                ),
             ),
         };
         // The leader's folder may not exist elsewhere; each rank starts in its own node's.
@@ -90,7 +100,9 @@ fn merge<'a>(words: impl Iterator<Item = &'a str>) -> Vec<String> {
     let mut options: Vec<Vec<&str>> = Vec::new();
     for word in words {
         match options.last_mut() {
-            Some(option) if !word.starts_with('-') || option.len() < least_length(option[0]) => option.push(word),
+            Some(option) if !word.starts_with('-') || option.len() < least_length(option[0]) => {
+                option.push(word)
+            }
             _ => options.push(vec![word]),
         }
     }
@@ -114,11 +126,16 @@ fn key(option: &[&str]) -> String {
         "host" | "hosts" | "H" | "hostfile" | "machinefile" | "f" => "hosts".to_owned(),
         "wd" | "wdir" => "wdir".to_owned(),
         "bind-to" | "bind-to-core" | "bind-to-socket" => "bind-to".to_owned(),
-        "map-by" | "N" | "npernode" | "pernode" | "npersocket" | "bynode" | "rankfile" | "rf" => "map-by".to_owned(),
+        "map-by" | "N" | "npernode" | "pernode" | "npersocket" | "bynode" | "rankfile" | "rf" => {
+            "map-by".to_owned()
+        }
         "genvnone" | "genvall" | "genvlist" => "genvlist".to_owned(),
         "x" | "genv" | "env" => format!("variable {subject}"),
         _ if name.ends_with("mca") => {
-            format!("parameter {}", subject.replace("plm_ssh_", "plm_rsh_").replace("prte_", "orte_"))
+            format!(
+                "parameter {}",
+                subject.replace("plm_ssh_", "plm_rsh_").replace("prte_", "orte_")
+            )
         }
         _ => name,
     }
@@ -161,7 +178,8 @@ mod tests {
 
     #[test]
     fn the_users_option_replaces_the_default_however_it_is_spelled() {
-        let options = "-bind-to core -n 3 -mca plm_rsh_no_tree_spawn 0 -x A=1 -x B -x A=2 -mca depth -1";
+        let options =
+            "-bind-to core -n 3 -mca plm_rsh_no_tree_spawn 0 -x A=1 -x B -x A=2 -mca depth -1";
         for flavour in [Flavour::OpenMpi4, Flavour::OpenMpi5] {
             let line = line(flavour, options);
             assert!(line.contains("-bind-to core -n 3 -mca plm_rsh_no_tree_spawn 0 -x B -x A=2 -mca depth -1 /bin/sh"), "{line}");

@@ -5,7 +5,6 @@ mod command;
 mod shim;
 pub mod variables;
 
-use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -18,26 +17,39 @@ const VERSION_DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Mpirun {
-    pub program: PathBuf,
+    /// A bare name: given a path, Open MPI would look for its daemon beside it on every node.
+    pub program: &'static str,
     pub flavour: Flavour,
 }
 
 impl Mpirun {
     pub async fn find(env: &Environment) -> Result<Self> {
-        let program = env.programs("mpirun").chain(env.programs("mpiexec")).next().ok_or_else(|| {
-            Error::new(ErrorKind::CommandNotFound, "the MPI launcher needs `mpirun`, which is not on PATH")
-                .hint("install Open MPI or MPICH in the image, or use --launcher process")
+        let on_path = |name: &&str| env.programs(name).next().is_some();
+        let program = ["mpirun", "mpiexec"].into_iter().find(on_path).ok_or_else(|| {
+            Error::new(
+                ErrorKind::CommandNotFound,
+                "the MPI launcher needs `mpirun`, which is not on PATH",
+            )
+            .hint("install Open MPI or MPICH in the image, or use --launcher process")
         })?;
-        let doing = format!("running `{} --version`", program.display());
-        let mut version = tokio::process::Command::new(&program);
-        version.arg("--version").env_clear().envs(env.iter()).stdin(Stdio::null()).kill_on_drop(true);
+        let doing = format!("running `{program} --version`");
+        let mut version = tokio::process::Command::new(program);
+        version
+            .arg("--version")
+            .env_clear()
+            .envs(env.iter())
+            .stdin(Stdio::null())
+            .kill_on_drop(true);
         let output = tokio::time::timeout(VERSION_DEADLINE, version.output()).await;
-        let output = output.or_infrastructure(&doing)?.or_error(ErrorKind::NotExecutable, &doing)?;
+        let output =
+            output.or_infrastructure(&doing)?.or_error(ErrorKind::NotExecutable, &doing)?;
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         let flavour = Flavour::from_version(&text).ok_or_else(|| {
             let said = text.lines().next().unwrap_or_default();
-            Error::settings(format!("{} is no MPI that trainit knows; it says: {said}", program.display()))
-                .hint("use Open MPI, MPICH or Intel MPI, or call it yourself under --launcher leader")
+            Error::settings(format!("`{program}` is no MPI that trainit knows; it says: {said}"))
+                .hint(
+                    "use Open MPI, MPICH or Intel MPI, or call it yourself under --launcher leader",
+                )
         })?;
         Ok(Self { program, flavour })
     }

@@ -22,7 +22,8 @@ pub fn run() -> Result<u8> {
 
 /// Where mpirun placed a shim, from its variables.
 pub fn placement(env: &Environment) -> Option<Placement> {
-    let number = |names: [&str; 2]| names.iter().find_map(|name| env.get(name)?.to_str()?.parse().ok());
+    let number =
+        |names: [&str; 2]| names.iter().find_map(|name| env.get(name)?.to_str()?.parse().ok());
     Some(Placement {
         rank: number(["OMPI_COMM_WORLD_RANK", "PMI_RANK"])?,
         world_size: number(["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])?,

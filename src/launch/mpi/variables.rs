@@ -28,7 +28,9 @@ impl Node<'_> {
         // Open MPI wants both, and a uid with no passwd entry has neither.
         env.default_to("HOME", self.scratch);
         env.set("SHELL", "/bin/bash");
-        if let Some(interface) = self.interface_unless_chosen(env, &["oob_tcp_if_", "prte_if_"]) {
+        let interface = self.interface_unless_chosen(env, &["oob_tcp_if_", "prte_if_"]);
+        // Open MPI 5 refuses loopback between daemons; on one machine any interface will do.
+        if let Some(interface) = interface.filter(|&name| name != "lo") {
             env.set("OMPI_MCA_oob_tcp_if_include", interface);
             env.set("PRTE_MCA_prte_if_include", interface);
         }
@@ -55,7 +57,8 @@ impl Node<'_> {
     fn interface_unless_chosen(&self, env: &Environment, parameters: &[&str]) -> Option<&str> {
         let names = env.iter().filter_map(|(name, _)| name.to_str());
         let mut given = names.chain(self.user_options.iter().map(String::as_str));
-        self.interface.filter(|_| !given.any(|word| parameters.iter().any(|name| word.contains(name))))
+        self.interface
+            .filter(|_| !given.any(|word| parameters.iter().any(|name| word.contains(name))))
     }
 }
 

@@ -42,10 +42,12 @@ fn connect(arguments: &[OsString]) -> Result<u8> {
     match route.or_infrastructure("reaching trainit")? {
         (Reply::Ssh { argv }, _) => {
             let stdin = if call.reads_stdin { Stdio::inherit() } else { Stdio::null() };
-            let error = Command::new(&argv[0]).args(&argv[1..]).arg(call.command).stdin(stdin).exec();
+            let error =
+                Command::new(&argv[0]).args(&argv[1..]).arg(call.command).stdin(stdin).exec();
             Err(error).or_infrastructure("running ssh")
         }
-        (Reply::Tunnel, stream) => tunnel(stream, &call).or_infrastructure(format_args!("the shell on {} ended", call.host)),
+        (Reply::Tunnel, stream) => tunnel(stream, &call)
+            .or_infrastructure(format_args!("the shell on {} ended", call.host)),
         (Reply::Refused(reason), _) => Err(Error::settings(reason)),
         _ => Err(become_real_ssh(arguments, &format!("`{}` is not a node of this job", call.host))),
     }
@@ -68,7 +70,9 @@ fn parse(arguments: &[OsString]) -> Option<Invocation> {
     let (mut host, mut reads_stdin, mut words) = (None, true, arguments.iter().peekable());
     let mut options_ended = false;
     // As in ssh, options may also follow the host.
-    while let Some(word) = words.next_if(|word| host.is_none() || (!options_ended && word.as_bytes().starts_with(b"-"))) {
+    while let Some(word) = words
+        .next_if(|word| host.is_none() || (!options_ended && word.as_bytes().starts_with(b"-")))
+    {
         let word = word.to_str()?;
         match word.strip_prefix('-').filter(|_| !options_ended) {
             Some("-") => options_ended = true,
@@ -105,7 +109,9 @@ fn tunnel(stream: UnixStream, call: &Invocation) -> io::Result<u8> {
         let output = async {
             loop {
                 match read_frame(&mut reader).await? {
-                    (tag::STDOUT, bytes) => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())?,
+                    (tag::STDOUT, bytes) => {
+                        io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())?
+                    }
                     (tag::STDERR, bytes) => io::stderr().write_all(&bytes)?,
                     (_, code) => return Ok(code.first().copied().unwrap_or(SSH_FAILED)),
                 }

@@ -44,7 +44,13 @@ impl Keys {
     }
 
     /// The command that logs in to `sshd`, trusting its host key alone and ignoring all of `~/.ssh`.
-    pub fn ssh_command(&self, ssh: &Path, sshd: &gang::Sshd, address: IpAddr, seat: usize) -> Result<Vec<OsString>> {
+    pub fn ssh_command(
+        &self,
+        ssh: &Path,
+        sshd: &gang::Sshd,
+        address: IpAddr,
+        seat: usize,
+    ) -> Result<Vec<OsString>> {
         let alias = format!("trainit-node-{seat}");
         let entry = format!("{alias} {}\n", normalise(&sshd.host_key)?);
         let known_hosts = self.run_dir.write(&format!("known_host_{seat}"), entry)?;
@@ -78,17 +84,21 @@ pub(super) fn quote(path: &Path) -> String {
 
 /// Parses and rewrites a peer's key, so that it cannot carry options or a second line.
 fn normalise(key: &str) -> Result<String> {
-    let rewritten = PublicKey::from_openssh(key).and_then(|key| PublicKey::from(key.key_data().clone()).to_openssh());
+    let rewritten = PublicKey::from_openssh(key)
+        .and_then(|key| PublicKey::from(key.key_data().clone()).to_openssh());
     rewritten.or_infrastructure("reading a peer's ssh key")
 }
 
 /// Writes the private key and returns the public one.
 fn generate(run_dir: &RunDir, name: &str) -> Result<String> {
     let doing = "making an ssh key";
-    let seed: [u8; 32] = ring::rand::generate(&ring::rand::SystemRandom::new()).or_infrastructure(doing)?.expose();
+    let seed: [u8; 32] =
+        ring::rand::generate(&ring::rand::SystemRandom::new()).or_infrastructure(doing)?.expose();
     let derived = Ed25519KeyPair::from_seed_unchecked(&seed).or_infrastructure(doing)?;
-    let public = Ed25519PublicKey::try_from(derived.public_key().as_ref()).or_infrastructure(doing)?;
-    let key = PrivateKey::from(Ed25519Keypair { public, private: Ed25519PrivateKey::from_bytes(&seed) });
+    let public =
+        Ed25519PublicKey::try_from(derived.public_key().as_ref()).or_infrastructure(doing)?;
+    let key =
+        PrivateKey::from(Ed25519Keypair { public, private: Ed25519PrivateKey::from_bytes(&seed) });
     run_dir.write(name, key.to_openssh(LineEnding::LF).or_infrastructure(doing)?.as_bytes())?;
     key.public_key().to_openssh().or_infrastructure(doing)
 }

@@ -38,14 +38,22 @@ pub async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<(u8
     Ok((tag, payload))
 }
 
-pub async fn write_frame(stream: &Mutex<impl AsyncWrite + Unpin>, tag: u8, payload: &[u8]) -> io::Result<()> {
+pub async fn write_frame(
+    stream: &Mutex<impl AsyncWrite + Unpin>,
+    tag: u8,
+    payload: &[u8],
+) -> io::Result<()> {
     let frame = [&[tag][..], &(payload.len() as u32).to_be_bytes(), payload].concat();
     let mut stream = stream.lock().await;
     stream.write_all(&frame).await?;
     stream.flush().await
 }
 
-pub async fn send_stream(mut source: impl AsyncRead + Unpin, tag: u8, stream: &Mutex<impl AsyncWrite + Unpin>) -> io::Result<()> {
+pub async fn send_stream(
+    mut source: impl AsyncRead + Unpin,
+    tag: u8,
+    stream: &Mutex<impl AsyncWrite + Unpin>,
+) -> io::Result<()> {
     let mut buffer = vec![0; 32 << 10];
     loop {
         // A source that cannot be read has ended.
@@ -60,7 +68,8 @@ pub async fn send_stream(mut source: impl AsyncRead + Unpin, tag: u8, stream: &M
 /// The process for a remote command, whose words are meant for a shell.
 pub fn shell(command: &OsStr, env: &Environment, dir: Option<&Path>) -> std::process::Command {
     // Tools that use ssh assume the usual login shell.
-    let mut shell = std::process::Command::new(env.programs("bash").next().unwrap_or("/bin/sh".into()));
+    let mut shell =
+        std::process::Command::new(env.programs("bash").next().unwrap_or("/bin/sh".into()));
     shell.arg("-c").arg(command).env_clear().envs(env.iter());
     if let Some(dir) = dir {
         shell.current_dir(dir);
@@ -84,7 +93,9 @@ pub async fn serve(
     shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
     let mut child = tokio::process::Command::from(shell).spawn()?;
     started(pid_of(&child));
-    let (mut stdin, Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), child.stderr.take()) else {
+    let (mut stdin, Some(stdout), Some(stderr)) =
+        (child.stdin.take(), child.stdout.take(), child.stderr.take())
+    else {
         return Err(io::ErrorKind::BrokenPipe.into());
     };
     let input = async {
@@ -96,7 +107,10 @@ pub async fn serve(
         }
     };
     let output = async {
-        tokio::try_join!(send_stream(stdout, tag::STDOUT, &writer), send_stream(stderr, tag::STDERR, &writer))?;
+        tokio::try_join!(
+            send_stream(stdout, tag::STDOUT, &writer),
+            send_stream(stderr, tag::STDERR, &writer)
+        )?;
         write_frame(&writer, tag::EXIT, &[Exit::from(child.wait().await?).code()]).await?;
         // Closing with input unread would reset the connection and could lose the exit code.
         std::future::pending().await

@@ -36,14 +36,25 @@ pub struct Sshd {
 
 impl Sshd {
     /// Starts sshd and logs in to it once: only that shows whether this user and container can.
-    pub async fn start(keys: &Keys, env: &Environment, only: Option<IpAddr>, tree: &Tree) -> Result<Self> {
+    pub async fn start(
+        keys: &Keys,
+        env: &Environment,
+        only: Option<IpAddr>,
+        tree: &Tree,
+    ) -> Result<Self> {
         let missing = |program| Error::settings(format!("the image has no {program}"));
         let usual = Some(PathBuf::from("/usr/sbin/sshd")).filter(|path| path.exists());
-        let program = env.programs("sshd").find(|path| path.is_absolute()).or(usual).ok_or_else(|| missing("sshd"))?;
+        let program = env
+            .programs("sshd")
+            .find(|path| path.is_absolute())
+            .or(usual)
+            .ok_or_else(|| missing("sshd"))?;
         let ssh = env.programs("ssh").next().ok_or_else(|| missing("ssh client"))?;
         let uid = Uid::effective();
         let user = User::from_uid(uid).ok().flatten();
-        let user = user.ok_or_else(|| Error::settings(format!("uid {uid} has no passwd entry, which sshd needs")))?;
+        let user = user.ok_or_else(|| {
+            Error::settings(format!("uid {uid} has no passwd entry, which sshd needs"))
+        })?;
         if uid.is_root() {
             // Debian's sshd needs it, and leaves it to the init system. If this fails, sshd says so.
             let _ = std::fs::create_dir("/run/sshd");
@@ -52,14 +63,17 @@ impl Sshd {
             let mut tries = 1;
             let sshd = loop {
                 match Self::listen(&program, keys, &user.name, env, only).await {
-                    Err(error) if tries < PORT_TRIES && error.message.contains("bind") => tries += 1,
+                    Err(error) if tries < PORT_TRIES && error.message.contains("bind") => {
+                        tries += 1
+                    }
                     listening => break listening?,
                 }
             };
             tree.sshd.set(Some(pid_of(&sshd.process)));
             sshd.test(&ssh, keys, env, only).await
         };
-        let started = timeout(START_DEADLINE, start).await.or_infrastructure("starting sshd").flatten();
+        let started =
+            timeout(START_DEADLINE, start).await.or_infrastructure("starting sshd").flatten();
         started.inspect_err(|_| tree.sshd.set(None))
     }
 
@@ -74,7 +88,13 @@ impl Sshd {
         Error::infrastructure(format!("sshd {exit} while the job needed it"))
     }
 
-    async fn listen(program: &Path, keys: &Keys, user: &str, env: &Environment, only: Option<IpAddr>) -> Result<Self> {
+    async fn listen(
+        program: &Path,
+        keys: &Keys,
+        user: &str,
+        env: &Environment,
+        only: Option<IpAddr>,
+    ) -> Result<Self> {
         let any = only.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
         let free = TcpListener::bind((any, 0)).and_then(|probe| probe.local_addr());
         let port = free.or_infrastructure("finding a port for sshd")?.port();
@@ -91,7 +111,8 @@ impl Sshd {
             .kill_on_drop(true)
             .spawn()
             .or_infrastructure("starting sshd")?;
-        let stderr = process.stderr.take().ok_or_else(|| Error::infrastructure("sshd has no log"))?;
+        let stderr =
+            process.stderr.take().ok_or_else(|| Error::infrastructure("sshd has no log"))?;
         let (mut log, mut last) = (BufReader::new(stderr).lines(), String::new());
         while let Ok(Some(line)) = log.next_line().await {
             if line.starts_with("Server listening") {
@@ -103,9 +124,20 @@ impl Sshd {
         Err(Error::settings(format!("sshd does not start: {}", last.trim())))
     }
 
-    async fn test(mut self, ssh: &Path, keys: &Keys, env: &Environment, only: Option<IpAddr>) -> Result<Self> {
+    async fn test(
+        mut self,
+        ssh: &Path,
+        keys: &Keys,
+        env: &Environment,
+        only: Option<IpAddr>,
+    ) -> Result<Self> {
         keys.authorise(TEST_LOGIN, &keys.login)?;
-        let argv = keys.ssh_command(ssh, &self.offer, only.unwrap_or(Ipv4Addr::LOCALHOST.into()), usize::MAX)?;
+        let argv = keys.ssh_command(
+            ssh,
+            &self.offer,
+            only.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            usize::MAX,
+        )?;
         let mut login = Command::new(&argv[0]);
         login.args(&argv[1..]).arg(TEST_COMMAND).env_clear().envs(env.iter());
         let output = login.stdin(Stdio::null()).process_group(0).kill_on_drop(true).output().await;
@@ -116,8 +148,12 @@ impl Sshd {
         }
         // The server knows why; the client only knows that it was turned away.
         let mut said = Vec::new();
-        while let Ok(Ok(Some(line))) = timeout(Duration::from_millis(50), self.log.next_line()).await {
-            said.extend(Some(line.trim().to_owned()).filter(|line| !line.starts_with("Server listening")));
+        while let Ok(Ok(Some(line))) =
+            timeout(Duration::from_millis(50), self.log.next_line()).await
+        {
+            said.extend(
+                Some(line.trim().to_owned()).filter(|line| !line.starts_with("Server listening")),
+            );
         }
         let client = String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
         said.extend(client.lines().next().map(String::from));
@@ -126,7 +162,8 @@ impl Sshd {
 }
 
 fn configuration(run_dir: &Path, trainit: &Path, port: u16, only: Option<IpAddr>) -> String {
-    let word = |path: &Path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned();
+    let word =
+        |path: &Path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned();
     let listen = only.map(|address| format!("ListenAddress {address}\n")).unwrap_or_default();
     format!(
         "Port {port}\n{listen}\
@@ -161,7 +198,8 @@ pub fn run_login(run_dir: Option<&OsString>) -> Result<u8> {
         return Ok(0);
     }
     let run_dir = run_dir.ok_or_else(|| Error::settings("`__login` is started by sshd alone"))?;
-    let reply = desk::ask(run_dir.as_ref(), &Request::Login, None).or_infrastructure("reaching trainit")?;
+    let reply =
+        desk::ask(run_dir.as_ref(), &Request::Login, None).or_infrastructure("reaching trainit")?;
     let (Reply::Surroundings { env, dir }, _) = reply else {
         return Err(Error::infrastructure("this node is not running the job"));
     };
