@@ -27,6 +27,10 @@ struct Wire {
     member_closed: bool,
     hub_closed: bool,
     cut: bool,
+    /// Which incarnation of the hub is at its end.
+    hub: u32,
+    /// The hub crashed, or gave the node up.
+    abandoned: bool,
 }
 
 struct Node {
@@ -40,9 +44,7 @@ struct Node {
     launched: Vec<u32>,
     signals: u32,
     killed_by_platform_at: Option<u32>,
-    /// It lost its link, or never had one, so it decided alone.
-    isolated: bool,
-    heard_outcome_from: Option<u32>,
+    last_wire: Option<usize>,
     outcome: Option<Outcome>,
 }
 
@@ -63,7 +65,6 @@ struct World {
     exited: Vec<Node>,
     /// Which seats finished, by hub incarnation and attempt.
     finished: BTreeMap<(u32, u32), Vec<usize>>,
-    upload_failed: bool,
 }
 
 impl World {
@@ -105,7 +106,6 @@ impl World {
             wires: Vec::new(),
             exited: Vec::new(),
             finished: BTreeMap::new(),
-            upload_failed: false,
         }
     }
 
@@ -178,8 +178,7 @@ impl World {
             launched: Vec::new(),
             signals: 0,
             killed_by_platform_at: None,
-            isolated: false,
-            heard_outcome_from: None,
+            last_wire: None,
             outcome: None,
         });
         if seat == 0 {
@@ -194,6 +193,7 @@ impl World {
             self.wires[wire].cut |= silently;
         }
         if seat == 0 {
+            self.hub_wires.values().for_each(|&wire| self.wires[wire].abandoned = true);
             self.remove_hub(silently);
         }
         if self.step < 200 && self.rng.random_bool(0.6) {
@@ -215,7 +215,8 @@ impl World {
         let Some(attempt) = node.dialling.take() else { return };
         node.wire = Some(self.wires.len());
         self.hub_wires.insert(seat, self.wires.len());
-        self.wires.push(Wire::default());
+        node.last_wire = node.wire;
+        self.wires.push(Wire { hub: self.hub_incarnation, ..Wire::default() });
         let peer = Peer { member: self.rules.members[seat].clone(), procs: 1, address: None };
         let (hostname, awaited) = (String::new(), self.awaited[seat]);
         let entrant = Entrant { seat, peer, hostname, awaited, uploads: true, attempt };
@@ -239,9 +240,6 @@ impl World {
         let Some(node) = &mut self.nodes[seat] else { return };
         let Some(wire) = node.wire.filter(|&wire| !self.wires[wire].cut) else { return };
         if let Some(message) = self.wires[wire].down.pop_front() {
-            if matches!(message, Down::Over(_)) && self.hub_wires.get(&seat) == Some(&wire) {
-                node.heard_outcome_from = Some(self.hub_incarnation);
-            }
             self.tell_member(seat, member::Event::Heard(message));
         } else if self.wires[wire].hub_closed {
             self.tell_member(seat, member::Event::Closed);
@@ -257,7 +255,6 @@ impl World {
                 self.finished.entry(attempt).or_default().push(seat);
             }
             Report::Drained => node.running = None,
-            Report::WoundUp(Err(_)) => self.upload_failed = true,
             _ => {}
         }
         self.tell_member(seat, member::Event::Local(report));
@@ -273,7 +270,8 @@ impl World {
                     }
                 }
                 hub::Action::HangUp { seat } => {
-                    self.wires[self.hub_wires.remove(&seat).unwrap()].hub_closed = true;
+                    let wire = &mut self.wires[self.hub_wires.remove(&seat).unwrap()];
+ (wire.hub_closed, wire.abandoned) = (true, true);
                 }
             }
         }
@@ -289,7 +287,6 @@ impl World {
                 member::Action::Dial { attempt } => node.dialling = Some(attempt),
                 member::Action::HangUp => {
                     node.dialling = None;
-                    node.isolated |= node.heard_outcome_from.is_none();
                     node.wire
                         .take()
                         .into_iter()
@@ -353,9 +350,9 @@ impl World {
         for node in &self.exited {
             let outcome = node.outcome.as_ref().unwrap();
             assert!(outcome.is_err() || all_finished, "false success");
-            assert!(outcome.is_err() || !node.isolated || node.heard_outcome_from.is_some());
-            if let Some(hub) = node.heard_outcome_from {
-                assert_eq!(*agreed.entry(hub).or_insert(outcome), outcome, "outcomes differ");
+            let wire = node.last_wire.map(|wire| &self.wires[wire]);
+            if let Some(wire) = wire.filter(|wire| !wire.cut && !wire.abandoned) {
+                assert_eq!(*agreed.entry(wire.hub).or_insert(outcome), outcome, "outcomes differ");
             }
             if self.hazard == 0.0 {
                 assert_eq!(outcome, &Ok(()), "a job without faults failed");

@@ -23,6 +23,7 @@ pub enum Style {
 #[derive(Default)]
 pub(super) struct Splitter {
     unfinished: Vec<u8>,
+    /// A carriage return has ended a line, so a newline that follows ends none.
     after_return: bool,
 }
 
@@ -31,7 +32,11 @@ impl Splitter {
     pub(super) fn feed(&mut self, bytes: &[u8], mut emit: impl FnMut(&[u8], bool)) {
         let end = memchr::memrchr2(b'\n', b'\r', bytes).map_or(0, |last| last + 1);
         let (whole, rest) = bytes.split_at(end);
-        if let Some(&last) = whole.last() {
+        if !whole.is_empty() {
+            let after_return = match whole.iter().rfind(|&&byte| byte != b'\r') {
+                Some(&last) => last != b'\n',
+                None => self.after_return || !self.unfinished.is_empty(),
+            };
             if self.unfinished.is_empty() {
                 emit(whole, self.after_return);
             } else {
@@ -39,7 +44,7 @@ impl Splitter {
                 emit(&self.unfinished, self.after_return);
                 self.unfinished.clear();
             }
-            self.after_return = last == b'\r';
+            self.after_return = after_return;
         }
         self.unfinished.extend_from_slice(rest);
         if self.unfinished.len() > MAX_LINE_BYTES {

@@ -1,0 +1,197 @@
+//! One outcome, with one cause, on every node.
+
+use std::time::Duration;
+
+use crate::support::{Process, Signal, run, trainit};
+use crate::{IDLE, Job, all_end};
+
+#[test]
+fn nodes_meet_in_any_order_and_may_differ_in_size() {
+    let job = Job::new(2, "", "echo rank $RANK of $WORLD_SIZE");
+    let worker = job.start_with(1, |node| node.args(["--nproc-per-node", "2"]));
+    worker.wait_for("waiting for the leader `127.0.0.1` (nothing listens on port");
+    let ended = all_end(&[job.start(0), worker], 0, "starting 3 ranks");
+    ended[0].assert_stdout_has("rank 0 of 3");
+    ended[1].assert_stdout_has("rank 1 of 3").assert_stdout_has("rank 2 of 3");
+}
+
+#[test]
+fn the_first_failure_is_reported_everywhere_and_its_victims_are_not_blamed() {
+    let script = format!(
+        "trap 'exit 9' TERM; if [ $RANK = 3 ]; then echo 'ValueError: bad batch' >&2; exit 3; fi; {IDLE}"
+    );
+    let job = Job::new(3, "--nproc-per-node 2", &script);
+    let report = "error: rank 3 on 127.0.0.2 exited with code 3\nits last lines on stderr:\n  | ValueError: bad batch\n";
+    for node in all_end(&job.start_all(), 3, report) {
+        node.assert_lacks("code 9");
+    }
+}
+
+#[test]
+fn a_node_that_has_finished_still_shares_a_later_failure() {
+    let job = Job::new(2, "", "[ $RANK = 0 ] || { sleep 0.5; kill -SEGV $$; }");
+    all_end(&job.start_all(), 139, "rank 1 on 127.0.0.2 was killed by SIGSEGV");
+}
+
+#[test]
+fn the_traceback_that_torch_records_is_preferred() {
+    let record = r#"{"message":{"message":"x","extraInfo":{"py_callstack":"Traceback\nKeyError: 7\n"}}}"#;
+    let script = format!("printf %s '{record}' >$TORCHELASTIC_ERROR_FILE; echo noise >&2; exit 1");
+    let job = Job::new(2, "", &script);
+    all_end(&job.start_all(), 1, "  | Traceback\n  | KeyError: 7\n");
+}
+
+#[test]
+fn the_termination_log_starts_with_the_cause_and_keeps_the_programs_text() {
+    let script = "echo own words >log; seq 100000 >&2; exit 6";
+    let job = Job::new(1, "--nproc-per-node 1 --log-prefix on --termination-log log", script);
+    job.start(0).wait().assert_code(6);
+    let log = std::fs::read_to_string(job.dir.path().join("log")).unwrap();
+    assert!(log.lines().next().unwrap().ends_with("exited with code 6"), "{log}");
+    assert!(log.ends_with("100000\nown words\n") && log.len() <= 4096, "{log}");
+}
+
+#[test]
+fn a_missing_node_is_named_while_waiting_and_at_the_deadline() {
+    let job = Job::new(3, "--join-timeout 8s", "echo started");
+    let missing = "error: 2 of 3 nodes joined within 8s; missing `127.0.0.3` (has not connected)";
+    for node in all_end(&[job.start(0), job.start(1)], 75, missing) {
+        node.assert_stderr_has("waiting for `127.0.0.3`").assert_lacks("] started");
+    }
+}
+
+#[test]
+fn a_leader_that_never_comes_is_named() {
+    let job = Job::new(2, "--join-timeout 1s", "true");
+    all_end(&[job.start(1)], 75, "could not join the leader `127.0.0.1` within 1s (nothing listens");
+}
+
+#[test]
+fn a_failure_before_the_join_reaches_a_node_that_comes_later() {
+    for (early, late) in [(0, 1), (1, 0)] {
+        let job = Job::new(2, "", "echo started");
+        let failing = job.start_with(early, |node| node.args(["--data", "no-such-source.tar"]));
+        failing.wait_for("stopping:");
+        for node in all_end(&[failing, job.start(late)], 65, "no-such-source.tar") {
+            node.assert_lacks("] started");
+        }
+    }
+}
+
+#[test]
+fn a_command_that_one_node_lacks_fails_all() {
+    let job = Job::new(2, "", IDLE);
+    let worker = Process::spawn(job.node(1).args(["--", "no-such-program"]));
+    all_end(&[job.start(0), worker], 127, "on 127.0.0.2: cannot run `no-such-program`");
+}
+
+#[test]
+fn a_stop_to_one_node_or_to_all_reaches_each_rank_once() {
+    let script = "trap 'echo got it; n=5' TERM; echo up; n=-1; while [ $n != 0 ]; do sleep 0.1; n=$((n-1)); done; echo saved";
+    for stopped in [&[0][..], &[1], &[1, 0]] {
+        let job = Job::new(2, "--nproc-per-node 2", script);
+        let nodes = job.start_all();
+        nodes.iter().for_each(|node| drop(node.wait_for_count("] up", 2)));
+        stopped.iter().for_each(|&node| nodes[node].signal(Signal::SIGTERM));
+        for node in all_end(&nodes, 143, "error: the job was stopped by SIGTERM") {
+            let count = |text| node.stdout.matches(text).count();
+            assert_eq!((count("got it"), count("saved")), (2, 2), "{node}");
+        }
+    }
+}
+
+#[test]
+fn a_stop_while_waiting_starts_nothing() {
+    for rank in [0, 1] {
+        let job = Job::new(2, "", "echo started");
+        let node = job.start(rank);
+        node.wait_for("waiting for");
+        node.signal(Signal::SIGTERM);
+        node.wait().assert_code(143).assert_lacks("] started");
+    }
+}
+
+#[test]
+fn a_second_interrupt_ends_the_grace_period() {
+    let job = Job::new(1, "--nproc-per-node 2", &format!("trap 'echo no' INT; {IDLE}"));
+    let node = job.start(0);
+    node.wait_for_count("] up", 2);
+    node.signal(Signal::SIGINT);
+    node.wait_for_count("] no", 2);
+    node.signal(Signal::SIGINT);
+    node.wait().assert_code(130);
+}
+
+#[test]
+fn a_warning_reaches_every_handler_once_and_spares_wrapper_scripts() {
+    let script = format!("sh -c 'trap \"echo warned\" USR1; {IDLE}'; echo wrapper ended");
+    let job = Job::new(2, "", &script);
+    let nodes = job.start_all();
+    nodes.iter().for_each(|node| drop(node.wait_for("] up")));
+    for (round, signalled) in [&nodes[1..], &nodes[..]].into_iter().enumerate() {
+        signalled.iter().for_each(|node| node.signal(Signal::SIGUSR1));
+        nodes.iter().for_each(|node| drop(node.wait_for_count("warned", round + 1)));
+        std::thread::sleep(Duration::from_millis(1200));
+    }
+    nodes[0].signal(Signal::SIGTERM);
+    for node in all_end(&nodes, 143, "SIGTERM") {
+        assert_eq!(node.stdout.matches("warned").count(), 2, "{node}");
+    }
+}
+
+#[test]
+fn a_killed_node_ends_the_others() {
+    for (victim, cause) in [(0, "lost the leader 127.0.0.1"), (1, "lost node 127.0.0.2")] {
+        let job = Job::new(3, "", IDLE);
+        let mut nodes = job.start_all();
+        nodes.iter().for_each(|node| drop(node.wait_for("] up")));
+        nodes.remove(victim).signal(Signal::SIGKILL);
+        all_end(&nodes, 75, &format!("error: {cause}: its connection closed"));
+    }
+}
+
+#[test]
+fn a_frozen_node_is_given_up_after_the_peer_timeout() {
+    for (frozen, other) in [(0, 1), (1, 0)] {
+        let job = Job::new(2, "--peer-timeout 3s", IDLE);
+        let nodes = job.start_all();
+        nodes.iter().for_each(|node| drop(node.wait_for("] up")));
+        nix::sys::signal::killpg(nodes[frozen].pid(), Signal::SIGSTOP).unwrap();
+        nodes[other].wait().assert_code(75).assert_stderr_has("nothing heard for 3s");
+    }
+}
+
+#[test]
+fn servers_are_stopped_successfully_when_the_trainers_finish() {
+    let dir = tempfile::tempdir().unwrap();
+    let file = format!(
+        "hosts: [{{address: 127.0.0.1, roles: [ps, worker]}}]\ngang-port: {}\n\
+         roles:\n  ps: {{command: [sh, -c, 'touch serving; exec sleep 600']}}\n  \
+         worker: {{command: [sh, -c, 'until [ -e serving ]; do sleep 0.05; done']}}\n",
+        crate::support::free_port()
+    );
+    std::fs::write(dir.path().join("job.yaml"), file).unwrap();
+    run(trainit().current_dir(&dir).args(["-f", "job.yaml"])).assert_success().assert_lacks("error");
+}
+
+#[test]
+fn a_failed_container_can_be_kept_for_debugging() {
+    let job = Job::new(2, "--keep-alive 1h", "exit 4");
+    let nodes = job.start_all();
+    for node in &nodes {
+        node.wait_for("staying up for 1h");
+        node.signal(Signal::SIGTERM);
+    }
+    all_end(&nodes, 4, "exited with code 4");
+}
+
+#[test]
+fn a_rehearsal_ends_as_the_job_does() {
+    let rehearse = |script: &str| Process::spawn(trainit().args(["local", "-n", "3", "--", "sh", "-c", script]));
+    rehearse("echo $RANK/$WORLD_SIZE").wait().assert_success().assert_stdout_has("2/3");
+    rehearse(&format!("[ $RANK = 2 ] && exit 7; {IDLE}")).wait().assert_code(7);
+    let job = rehearse(&format!("trap 'echo saved; exit 0' TERM; {IDLE}"));
+    job.wait_for_count("] up", 3);
+    job.signal(Signal::SIGTERM);
+    assert_eq!(job.wait().assert_code(143).stdout.matches("saved").count(), 3);
+}

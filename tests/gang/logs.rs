@@ -1,0 +1,82 @@
+//! The ranks' output.
+
+use std::collections::HashMap;
+use std::process::Stdio;
+
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
+use crate::support::{Signal, run, trainit, wait_until};
+use crate::{IDLE, Job};
+
+#[test]
+fn lines_written_at_once_and_in_pieces_stay_whole_and_in_order() {
+    // `dd` writes blocks that end in mid-line.
+    let script = "seq -f \"$RANK %g $(printf %090d 0)\" 20000 | dd obs=1000 status=none; echo err $RANK >&2";
+    let ended = run(trainit().args(["local", "-n", "2", "--nproc-per-node", "2", "--", "sh", "-c", script]));
+    let mut seen = HashMap::<&str, u32>::new();
+    for line in ended.assert_success().stdout.lines() {
+        let [prefix, rank, number, padding] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        let count = seen.entry(rank).or_default();
+        *count += 1;
+        assert!(prefix.ends_with(&format!(":{rank}]")) && padding.len() == 90, "{line}");
+        assert_eq!(number, count.to_string());
+    }
+    assert_eq!(seen.into_values().collect::<Vec<_>>(), [20000; 4]);
+    ended.assert_stderr_has(":3] err 3\n");
+}
+
+#[test]
+fn prefixes_can_be_switched_off_and_ranks_filtered_while_files_get_everything() {
+    let options = "--nproc-per-node 3 --log-prefix off --log-ranks 1 --log-dir logs";
+    let job = Job::new(1, options, "echo out $RANK; echo err $RANK >&2");
+    let ended = job.start(0).wait();
+    assert_eq!(ended.assert_success().assert_lacks("err 0").stdout, "out 1\n");
+    let file = |name| std::fs::read_to_string(job.dir.path().join("logs").join(name)).unwrap();
+    assert_eq!((file("rank-0.stdout.log"), file("rank-2.stderr.log")), ("out 0\n".into(), "err 2\n".into()));
+}
+
+#[test]
+fn json_logs_are_json_throughout() {
+    let job = Job::new(1, "--nproc-per-node 2 --log-format json", r#"[ $RANK = 0 ] && exit; printf 'a "b"\377\n'; exit 2"#);
+    let ended = job.start(0).wait();
+    let parse = |text: &str| -> Vec<serde_json::Value> { text.lines().map(|line| serde_json::from_str(line).unwrap()).collect() };
+    let line = &parse(&ended.stdout)[0];
+    assert_eq!((&line["rank"], &line["stream"], &line["message"]), (&1.into(), &"stdout".into(), &"a \"b\"\u{fffd}".into()));
+    assert_eq!(parse(&ended.stderr).last().unwrap()["level"], "error");
+}
+
+#[test]
+fn progress_bars_and_unfinished_lines_appear_while_the_rank_runs() {
+    let job = Job::new(1, "--nproc-per-node 2", r"printf '\r10%%\r20%%' >&2; printf loading; sleep 600");
+    let node = job.start(0);
+    node.wait_for(":0] 20%");
+    node.wait_for(":1] loading");
+}
+
+#[test]
+fn an_endless_line_flows_in_bounded_memory() {
+    let job = Job::new(1, "--nproc-per-node 2", "head -c 200000000 /dev/zero; touch done$RANK; sleep 600");
+    let mut node = job.node(0).args(["--", "sh", "-c", &job.script]).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    wait_until("all is written", || ["done0", "done1"].iter().all(|name| job.dir.path().join(name).exists()));
+    let supervisor = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", node.id())).unwrap();
+    let status = std::fs::read_to_string(format!("/proc/{}/status", supervisor.trim())).unwrap();
+    kill(Pid::from_raw(node.id() as i32), Signal::SIGTERM).unwrap();
+    node.wait().unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    assert!(peak.trim().trim_end_matches(" kB").parse::<u32>().unwrap() < 60_000, "{peak}");
+}
+
+#[test]
+fn a_reader_who_stops_reading_delays_neither_a_stop_nor_the_checkpoint() {
+    let script = format!("trap 'seq 500000; touch saved$RANK; exit 0' TERM; yes & yes >&2 & touch up$RANK; {IDLE}");
+    let job = Job::new(1, "--nproc-per-node 2", &script.replace("echo up $RANK;", ""));
+    let mut node = job.node(0).args(["--", "sh", "-c", &job.script]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let exist = |names: [&str; 2]| names.iter().all(|name| job.dir.path().join(name).exists());
+    wait_until("the ranks run", || exist(["up0", "up1"]));
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    kill(Pid::from_raw(node.id() as i32), Signal::SIGTERM).unwrap();
+    wait_until("it has ended", || node.try_wait().unwrap().is_some());
+    assert_eq!(node.wait().unwrap().code(), Some(143));
+    assert!(exist(["saved0", "saved1"]));
+}

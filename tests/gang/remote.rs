@@ -1,0 +1,134 @@
+//! The `mpi`, `leader` and `node` launchers, with each MPI and each remote shell.
+
+use std::path::Path;
+
+use crate::support::{Process, Signal, need, path_with, repo};
+use crate::{Job, all_end};
+
+const VALUE: &str = "a 'b' \"c\" $d\n[e]";
+
+fn start_mpi(job: &Job, mpi: &Path, mode: &str) -> Vec<Process> {
+    let start = |rank| {
+        let mut node = job.node(rank);
+        node.env("PATH", path_with(mpi)).env("ODD-NAME", VALUE).args(["--launcher", "mpi", "--nproc-per-node", "2"]);
+        node.args(["--run-dir", "run dir", "--", "python3"]).arg(repo("tests/gang/mpi_rank.py"));
+        Process::spawn(node.args([mode, "%{rank}", VALUE]))
+    };
+    vec![start(0), start(1)]
+}
+
+fn mpi_ends_truly(flavour: &str, shell: &str) {
+    let (Some(mpi), Some(_)) = (need(flavour), need("openssh")) else { return };
+    let job = Job::new(2, &format!("--remote-shell {shell}"), "");
+
+    let ended = all_end(&start_mpi(&job, &mpi, "succeed"), 0, "");
+    ended[0].assert_stderr_has(if shell == "sshd" { "through sshd" } else { "control channel" });
+    ended[1].assert_stdout_has(":3] sum 6, node 1, 2 on this machine");
+
+    for mode in ["exit", "abort"] {
+        all_end(&start_mpi(&job, &mpi, mode), 3, "error: rank 3 on 127.0.0.2 exited with code 3");
+    }
+
+    let nodes = start_mpi(&job, &mpi, "checkpoint");
+    nodes.iter().for_each(|node| drop(node.wait_for_count("training", 2)));
+    nodes[0].signal(Signal::SIGUSR1);
+    nodes.iter().for_each(|node| drop(node.wait_for_count("warned", 2)));
+    let processes: Vec<_> = nodes.iter().flat_map(Process::descendants).collect();
+    nodes[1].signal(Signal::SIGTERM);
+    for node in all_end(&nodes, 143, "stopped by SIGTERM") {
+        assert_eq!(node.stdout.matches("saved after 1 signal").count(), 2, "{node}");
+    }
+    assert!(processes.iter().all(|pid| !Path::new(&format!("/proc/{pid}")).exists()));
+    assert_eq!(std::fs::read_dir(job.dir.path().join("run dir")).unwrap().count(), 0);
+}
+
+#[test]
+fn open_mpi_4_over_sshd() {
+    mpi_ends_truly("openmpi", "sshd");
+}
+
+#[test]
+fn open_mpi_5_over_the_control_channel() {
+    mpi_ends_truly("openmpi5", "builtin");
+}
+
+#[test]
+fn mpich_over_sshd() {
+    mpi_ends_truly("mpich", "sshd");
+}
+
+#[test]
+fn mpirun_that_is_missing_or_fails_is_named() {
+    let Some(mpi) = need("openmpi") else { return };
+    let job = Job::new(2, "--launcher mpi", "true");
+    let leader = job.start_with(0, |node| node.env("PATH", "/no/such/folder"));
+    all_end(&[leader, job.start(1)], 127, "needs `mpirun`");
+    let nodes = [0, 1].map(|rank| job.start_with(rank, |node| node.env("PATH", path_with(&mpi)).arg("--mpi-options=-np 99")));
+    all_end(&nodes, 1, "error: mpirun on 127.0.0.1 exited with code 1");
+}
+
+#[test]
+fn the_users_mpi_options_reach_the_ranks() {
+    let Some(mpi) = need("openmpi") else { return };
+    let job = Job::new(2, "--launcher mpi --nproc-per-node 2", "echo $RANK $GREETING $(pwd)");
+    let options = "--mpi-options=--map-by node -x GREETING='a b' -wdir /usr";
+    let nodes = [0, 1].map(|rank| job.start_with(rank, |node| node.env("PATH", path_with(&mpi)).arg(options)));
+    all_end(&nodes, 0, "")[1].assert_stdout_has("] 1 a b /usr\n").assert_stdout_has("] 3 a b /usr\n");
+}
+
+#[test]
+fn the_death_of_sshd_fails_the_job() {
+    let Some(_) = need("openssh") else { return };
+    let job = Job::new(2, "--launcher leader --remote-shell sshd", "echo up; sleep 600");
+    let nodes = job.start_all();
+    nodes[0].wait_for("] up");
+    let is_sshd = |pid: &_| std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "sshd\n");
+    let sshd = nodes[1].descendants().into_iter().find(is_sshd).unwrap();
+    nix::sys::signal::kill(sshd, Signal::SIGKILL).unwrap();
+    all_end(&nodes, 75, "on 127.0.0.2: sshd was killed by SIGKILL");
+}
+
+#[test]
+fn ssh_reaches_every_node_with_its_streams_and_code() {
+    let Some(_) = need("openssh") else { return };
+    let script = r#"for host in $(cut -d' ' -f1 $TRAINIT_HOSTFILE); do ssh -o BatchMode=yes $host 'echo on $NODE'; done
+        seq 300000 | ssh 127.0.0.2 cat | tail -n 1
+        ssh 127.0.0.2 'echo oops >&2; exit 6'"#;
+    for shell in ["sshd", "builtin"] {
+        let job = Job::new(2, &format!("--launcher leader --remote-shell {shell} --log-prefix off"), script);
+        let ended = all_end(&job.start_all(), 6, "  | oops");
+        assert_eq!(ended[0].stdout, "on 0\non 1\n300000\n");
+    }
+}
+
+#[test]
+fn a_stop_reaches_the_ranks_of_the_users_own_mpirun_and_spares_it() {
+    let (Some(mpi), Some(_)) = (need("openmpi"), need("openssh")) else { return };
+    let script = format!(
+        "exec mpirun --allow-run-as-root --hostfile $TRAINIT_HOSTFILE --bind-to none python3 {} outlast",
+        repo("tests/gang/mpi_rank.py").display()
+    );
+    let job = Job::new(2, "--launcher leader", &script);
+    let nodes = [0, 1].map(|rank| job.start_with(rank, |node| node.env("PATH", path_with(&mpi))));
+    nodes[0].wait_for_count("training", 2);
+    nodes[0].signal(Signal::SIGTERM);
+    let ended = all_end(&nodes, 143, "stopped by SIGTERM");
+    assert_eq!(ended[0].stdout.matches("saved after 1 signal").count(), 2, "{}", ended[0]);
+}
+
+#[test]
+#[ignore = "heavy: installs PyTorch"]
+fn a_stop_reaches_torchruns_ranks_once() {
+    let Some(torch) = need("torch") else { return };
+    let job = Job::new(2, "--nproc-per-node 2", "");
+    let nodes = [0, 1].map(|rank| {
+        let mut node = job.node(rank);
+        node.env("PATH", path_with(&torch)).args(["--", "torchrun"]);
+        Process::spawn(node.arg(repo("tests/gang/mpi_rank.py")).arg("without-mpi"))
+    });
+    nodes.iter().for_each(|node| drop(node.wait_for_count("training", 2)));
+    nodes[1].signal(Signal::SIGTERM);
+    for node in all_end(&nodes, 143, "stopped by SIGTERM") {
+        assert_eq!(node.stdout.matches("saved after 1 signal").count(), 2, "{node}");
+    }
+}
