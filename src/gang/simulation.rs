@@ -271,7 +271,7 @@ impl World {
                 }
                 hub::Action::HangUp { seat } => {
                     let wire = &mut self.wires[self.hub_wires.remove(&seat).unwrap()];
- (wire.hub_closed, wire.abandoned) = (true, true);
+                    (wire.hub_closed, wire.abandoned) = (true, true);
                 }
             }
         }

@@ -88,7 +88,7 @@ impl Tools {
         };
         let sshd = async {
             let Some(keys) = &self.keys else { return Ok((Login::default(), None)) };
-            let only = gang::loopback_of(job.cluster.members[job.cluster.hub].host.as_deref());
+            let only = gang::loopback_of(job.me().host.as_deref());
             match Sshd::start(keys, &env, only, tree).await {
                 Ok(sshd) => {
                     Ok((Login { sshd: Some(sshd.offer.clone()), obstacle: None }, Some(sshd)))

@@ -35,7 +35,8 @@ fn a_node_that_has_finished_still_shares_a_later_failure() {
 
 #[test]
 fn the_traceback_that_torch_records_is_preferred() {
-    let record = r#"{"message":{"message":"x","extraInfo":{"py_callstack":"Traceback\nKeyError: 7\n"}}}"#;
+    let record =
+        r#"{"message":{"message":"x","extraInfo":{"py_callstack":"Traceback\nKeyError: 7\n"}}}"#;
     let script = format!("printf %s '{record}' >$TORCHELASTIC_ERROR_FILE; echo noise >&2; exit 1");
     let job = Job::new(2, "", &script);
     all_end(&job.start_all(), 1, "  | Traceback\n  | KeyError: 7\n");
@@ -63,7 +64,11 @@ fn a_missing_node_is_named_while_waiting_and_at_the_deadline() {
 #[test]
 fn a_leader_that_never_comes_is_named() {
     let job = Job::new(2, "--join-timeout 1s", "true");
-    all_end(&[job.start(1)], 75, "could not join the leader `127.0.0.1` within 1s (nothing listens");
+    all_end(
+        &[job.start(1)],
+        75,
+        "could not join the leader `127.0.0.1` within 1s (nothing listens",
+    );
 }
 
 #[test]
@@ -171,7 +176,9 @@ fn servers_are_stopped_successfully_when_the_trainers_finish() {
         crate::support::free_port()
     );
     std::fs::write(dir.path().join("job.yaml"), file).unwrap();
-    run(trainit().current_dir(&dir).args(["-f", "job.yaml"])).assert_success().assert_lacks("error");
+    run(trainit().current_dir(&dir).args(["-f", "job.yaml"]))
+        .assert_success()
+        .assert_lacks("error");
 }
 
 #[test]
@@ -187,7 +194,9 @@ fn a_failed_container_can_be_kept_for_debugging() {
 
 #[test]
 fn a_rehearsal_ends_as_the_job_does() {
-    let rehearse = |script: &str| Process::spawn(trainit().args(["local", "-n", "3", "--", "sh", "-c", script]));
+    let rehearse = |script: &str| {
+        Process::spawn(trainit().args(["local", "-n", "3", "--", "sh", "-c", script]))
+    };
     rehearse("echo $RANK/$WORLD_SIZE").wait().assert_success().assert_stdout_has("2/3");
     rehearse(&format!("[ $RANK = 2 ] && exit 7; {IDLE}")).wait().assert_code(7);
     let job = rehearse(&format!("trap 'echo saved; exit 0' TERM; {IDLE}"));

@@ -12,11 +12,24 @@ use crate::{IDLE, Job};
 #[test]
 fn lines_written_at_once_and_in_pieces_stay_whole_and_in_order() {
     // `dd` writes blocks that end in mid-line.
-    let script = "seq -f \"$RANK %g $(printf %090d 0)\" 20000 | dd obs=1000 status=none; echo err $RANK >&2";
-    let ended = run(trainit().args(["local", "-n", "2", "--nproc-per-node", "2", "--", "sh", "-c", script]));
+    let script =
+        "seq -f \"$RANK %g $(printf %090d 0)\" 20000 | dd obs=1000 status=none; echo err $RANK >&2";
+    let ended = run(trainit().args([
+        "local",
+        "-n",
+        "2",
+        "--nproc-per-node",
+        "2",
+        "--",
+        "sh",
+        "-c",
+        script,
+    ]));
     let mut seen = HashMap::<&str, u32>::new();
     for line in ended.assert_success().stdout.lines() {
-        let [prefix, rank, number, padding] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        let [prefix, rank, number, padding] = line.split(' ').collect::<Vec<_>>()[..] else {
+            panic!("{line}")
+        };
         let count = seen.entry(rank).or_default();
         *count += 1;
         assert!(prefix.ends_with(&format!(":{rank}]")) && padding.len() == 90, "{line}");
@@ -33,22 +46,35 @@ fn prefixes_can_be_switched_off_and_ranks_filtered_while_files_get_everything() 
     let ended = job.start(0).wait();
     assert_eq!(ended.assert_success().assert_lacks("err 0").stdout, "out 1\n");
     let file = |name| std::fs::read_to_string(job.dir.path().join("logs").join(name)).unwrap();
-    assert_eq!((file("rank-0.stdout.log"), file("rank-2.stderr.log")), ("out 0\n".into(), "err 2\n".into()));
+    assert_eq!(
+        (file("rank-0.stdout.log"), file("rank-2.stderr.log")),
+        ("out 0\n".into(), "err 2\n".into())
+    );
 }
 
 #[test]
 fn json_logs_are_json_throughout() {
-    let job = Job::new(1, "--nproc-per-node 2 --log-format json", r#"[ $RANK = 0 ] && exit; printf 'a "b"\377\n'; exit 2"#);
+    let job = Job::new(
+        1,
+        "--nproc-per-node 2 --log-format json",
+        r#"[ $RANK = 0 ] && exit; printf 'a "b"\377\n'; exit 2"#,
+    );
     let ended = job.start(0).wait();
-    let parse = |text: &str| -> Vec<serde_json::Value> { text.lines().map(|line| serde_json::from_str(line).unwrap()).collect() };
+    let parse = |text: &str| -> Vec<serde_json::Value> {
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    };
     let line = &parse(&ended.stdout)[0];
-    assert_eq!((&line["rank"], &line["stream"], &line["message"]), (&1.into(), &"stdout".into(), &"a \"b\"\u{fffd}".into()));
+    assert_eq!(
+        (&line["rank"], &line["stream"], &line["message"]),
+        (&1.into(), &"stdout".into(), &"a \"b\"\u{fffd}".into())
+    );
     assert_eq!(parse(&ended.stderr).last().unwrap()["level"], "error");
 }
 
 #[test]
 fn progress_bars_and_unfinished_lines_appear_while_the_rank_runs() {
-    let job = Job::new(1, "--nproc-per-node 2", r"printf '\r10%%\r20%%' >&2; printf loading; sleep 600");
+    let job =
+        Job::new(1, "--nproc-per-node 2", r"printf '\r10%%\r20%%' >&2; printf loading; sleep 600");
     let node = job.start(0);
     node.wait_for(":0] 20%");
     node.wait_for(":1] loading");
@@ -56,10 +82,23 @@ fn progress_bars_and_unfinished_lines_appear_while_the_rank_runs() {
 
 #[test]
 fn an_endless_line_flows_in_bounded_memory() {
-    let job = Job::new(1, "--nproc-per-node 2", "head -c 200000000 /dev/zero; touch done$RANK; sleep 600");
-    let mut node = job.node(0).args(["--", "sh", "-c", &job.script]).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    wait_until("all is written", || ["done0", "done1"].iter().all(|name| job.dir.path().join(name).exists()));
-    let supervisor = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", node.id())).unwrap();
+    let job = Job::new(
+        1,
+        "--nproc-per-node 2",
+        "head -c 200000000 /dev/zero; touch done$RANK; sleep 600",
+    );
+    let mut node = job
+        .node(0)
+        .args(["--", "sh", "-c", &job.script])
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    wait_until("all is written", || {
+        ["done0", "done1"].iter().all(|name| job.dir.path().join(name).exists())
+    });
+    let supervisor =
+        std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", node.id())).unwrap();
     let status = std::fs::read_to_string(format!("/proc/{}/status", supervisor.trim())).unwrap();
     kill(Pid::from_raw(node.id() as i32), Signal::SIGTERM).unwrap();
     node.wait().unwrap();
@@ -69,9 +108,17 @@ fn an_endless_line_flows_in_bounded_memory() {
 
 #[test]
 fn a_reader_who_stops_reading_delays_neither_a_stop_nor_the_checkpoint() {
-    let script = format!("trap 'seq 500000; touch saved$RANK; exit 0' TERM; yes & yes >&2 & touch up$RANK; {IDLE}");
+    let script = format!(
+        "trap 'seq 500000; touch saved$RANK; exit 0' TERM; yes & yes >&2 & touch up$RANK; {IDLE}"
+    );
     let job = Job::new(1, "--nproc-per-node 2", &script.replace("echo up $RANK;", ""));
-    let mut node = job.node(0).args(["--", "sh", "-c", &job.script]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut node = job
+        .node(0)
+        .args(["--", "sh", "-c", &job.script])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let exist = |names: [&str; 2]| names.iter().all(|name| job.dir.path().join(name).exists());
     wait_until("the ranks run", || exist(["up0", "up1"]));
     std::thread::sleep(std::time::Duration::from_millis(500));

@@ -42,12 +42,21 @@ impl Job {
         let mut command = trainit();
         command.current_dir(&self.dir).env("NODE", rank.to_string());
         command.args(["--hosts", &self.hosts, "--node-rank", &rank.to_string()]);
-        command.args(["--gang-port", &self.port.to_string(), "--base-port", &(self.port + 1).to_string()]);
+        command.args([
+            "--gang-port",
+            &self.port.to_string(),
+            "--base-port",
+            &(self.port + 1).to_string(),
+        ]);
         command.args(&self.options);
         command
     }
 
-    fn start_with(&self, rank: usize, adjust: impl FnOnce(&mut Command) -> &mut Command) -> Process {
+    fn start_with(
+        &self,
+        rank: usize,
+        adjust: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> Process {
         Process::spawn(adjust(&mut self.node(rank)).args(["--", "sh", "-c", &self.script]))
     }
 

@@ -10,7 +10,12 @@ const VALUE: &str = "a 'b' \"c\" $d\n[e]";
 fn start_mpi(job: &Job, mpi: &Path, mode: &str) -> Vec<Process> {
     let start = |rank| {
         let mut node = job.node(rank);
-        node.env("PATH", path_with(mpi)).env("ODD-NAME", VALUE).args(["--launcher", "mpi", "--nproc-per-node", "2"]);
+        node.env("PATH", path_with(mpi)).env("ODD-NAME", VALUE).args([
+            "--launcher",
+            "mpi",
+            "--nproc-per-node",
+            "2",
+        ]);
         node.args(["--run-dir", "run dir", "--", "python3"]).arg(repo("tests/gang/mpi_rank.py"));
         Process::spawn(node.args([mode, "%{rank}", VALUE]))
     };
@@ -63,7 +68,9 @@ fn mpirun_that_is_missing_or_fails_is_named() {
     let job = Job::new(2, "--launcher mpi", "true");
     let leader = job.start_with(0, |node| node.env("PATH", "/no/such/folder"));
     all_end(&[leader, job.start(1)], 127, "needs `mpirun`");
-    let nodes = [0, 1].map(|rank| job.start_with(rank, |node| node.env("PATH", path_with(&mpi)).arg("--mpi-options=-np 99")));
+    let nodes = [0, 1].map(|rank| {
+        job.start_with(rank, |node| node.env("PATH", path_with(&mpi)).arg("--mpi-options=-np 99"))
+    });
     all_end(&nodes, 1, "error: mpirun on 127.0.0.1 exited with code 1");
 }
 
@@ -72,8 +79,11 @@ fn the_users_mpi_options_reach_the_ranks() {
     let Some(mpi) = need("openmpi") else { return };
     let job = Job::new(2, "--launcher mpi --nproc-per-node 2", "echo $RANK $GREETING $(pwd)");
     let options = "--mpi-options=--map-by node -x GREETING='a b' -wdir /usr";
-    let nodes = [0, 1].map(|rank| job.start_with(rank, |node| node.env("PATH", path_with(&mpi)).arg(options)));
-    all_end(&nodes, 0, "")[1].assert_stdout_has("] 1 a b /usr\n").assert_stdout_has("] 3 a b /usr\n");
+    let nodes = [0, 1]
+        .map(|rank| job.start_with(rank, |node| node.env("PATH", path_with(&mpi)).arg(options)));
+    all_end(&nodes, 0, "")[1]
+        .assert_stdout_has("] 1 a b /usr\n")
+        .assert_stdout_has("] 3 a b /usr\n");
 }
 
 #[test]
@@ -82,7 +92,9 @@ fn the_death_of_sshd_fails_the_job() {
     let job = Job::new(2, "--launcher leader --remote-shell sshd", "echo up; sleep 600");
     let nodes = job.start_all();
     nodes[0].wait_for("] up");
-    let is_sshd = |pid: &_| std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "sshd\n");
+    let is_sshd = |pid: &_| {
+        std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "sshd\n")
+    };
     let sshd = nodes[1].descendants().into_iter().find(is_sshd).unwrap();
     nix::sys::signal::kill(sshd, Signal::SIGKILL).unwrap();
     all_end(&nodes, 75, "on 127.0.0.2: sshd was killed by SIGKILL");
@@ -95,7 +107,11 @@ fn ssh_reaches_every_node_with_its_streams_and_code() {
         seq 300000 | ssh 127.0.0.2 cat | tail -n 1
         ssh 127.0.0.2 'echo oops >&2; exit 6'"#;
     for shell in ["sshd", "builtin"] {
-        let job = Job::new(2, &format!("--launcher leader --remote-shell {shell} --log-prefix off"), script);
+        let job = Job::new(
+            2,
+            &format!("--launcher leader --remote-shell {shell} --log-prefix off"),
+            script,
+        );
         let ended = all_end(&job.start_all(), 6, "  | oops");
         assert_eq!(ended[0].stdout, "on 0\non 1\n300000\n");
     }

@@ -64,7 +64,8 @@ fn a_stall_shows_python_stacks_and_may_restart() {
     let Some(py_spy) = need("py-spy") else { return };
     let program = "import os, time\ndef stuck_in_allreduce(): time.sleep(600)\n\
                    if os.environ[\"TRAINIT_ATTEMPT\"] == \"0\": print(); stuck_in_allreduce()";
-    let job = Job::new(1, "--stall-timeout 4s --max-restarts 1", &format!("exec python -c '{program}'"));
+    let job =
+        Job::new(1, "--stall-timeout 4s --max-restarts 1", &format!("exec python -c '{program}'"));
     let node = job.start_with(0, |node| node.env("PATH", path_with(&py_spy)));
     // Reading another process's memory takes rights that an ordinary user may lack.
     let evidence = if nix::unistd::geteuid().is_root() { "stuck_in_allreduce (" } else { "  | " };

@@ -76,7 +76,8 @@ fn garbage_and_idle_connections_get_nothing_and_lock_nobody_out() {
         let _ = stranger.write_all(garbage).and_then(|()| stranger.read_to_end(&mut answer));
         assert!(answer.len() <= 7, "more than a TLS alert: {answer:?}");
     }
-    let _idlers: Vec<_> = (0..300).map(|_| TcpStream::connect(("127.0.0.1", job.port)).unwrap()).collect();
+    let _idlers: Vec<_> =
+        (0..300).map(|_| TcpStream::connect(("127.0.0.1", job.port)).unwrap()).collect();
     all_end(&[leader, job.start(1)], 0, "");
 }
 
@@ -96,7 +97,13 @@ fn bad_messages_inside_tls_get_nothing() {
         (frame(r#"{"protocol":999}"#), "", "another protocol"),
     ] {
         let mut client = Command::new(openssl.join("bin/openssl"));
-        client.args(["s_client", "-quiet", "-enable_server_rpk", "-connect", &format!("127.0.0.1:{}", job.port)]);
+        client.args([
+            "s_client",
+            "-quiet",
+            "-enable_server_rpk",
+            "-connect",
+            &format!("127.0.0.1:{}", job.port),
+        ]);
         let mut client = Process::spawn_with_stdin(&mut client, std::process::Stdio::piped());
         client.stdin.take().unwrap().write_all(&message).unwrap();
         let heard = client.wait().stdout;

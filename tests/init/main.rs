@@ -35,7 +35,9 @@ fn every_exit_code_is_kept_and_nothing_is_said() {
 #[test]
 fn death_by_a_signal_is_128_plus_its_number() {
     for (signal, name) in [(9, "SIGKILL"), (11, "SIGSEGV"), (40, "signal 40")] {
-        run(&mut shell(&[], &format!("kill -{signal} $$"))).assert_code(128 + signal).assert_stderr_has(name);
+        run(&mut shell(&[], &format!("kill -{signal} $$")))
+            .assert_code(128 + signal)
+            .assert_stderr_has(name);
     }
 }
 
@@ -50,14 +52,16 @@ fn a_command_that_cannot_run_gets_a_shells_code_and_the_reason() {
         (b"echo no first line >&2; exit 4\n", 0o755, 4, "no first line"),
     ] {
         // Written by another process: a descriptor of ours could leak into a parallel test's fork.
-        let script = dir.path().join("script");
+        let script = dir.path().join("train.sh");
         std::fs::write(dir.path().join("content"), content).unwrap();
         run(Command::new("cp").arg(dir.path().join("content")).arg(&script)).assert_success();
         std::fs::set_permissions(&script, std::fs::Permissions::from_mode(mode)).unwrap();
         run(trainit().arg(&script)).assert_code(code).assert_stderr_has(reason);
     }
     run(trainit().arg("no-such-program")).assert_code(127).assert_stderr_has("command not found");
-    run(trainit().current_dir(&dir).arg("script")).assert_code(127).assert_stderr_has("./script");
+    run(trainit().current_dir(&dir).arg("train.sh"))
+        .assert_code(127)
+        .assert_stderr_has("./train.sh");
 }
 
 #[test]
@@ -65,7 +69,11 @@ fn with_no_platform_it_sets_nothing_and_changes_no_byte() {
     let ended = run(trainit().env_clear().env("A", "1\n2").arg("/usr/bin/env"));
     assert_eq!(ended.stdout, "A=1\n2\n");
     let odd = OsStr::from_bytes(b"a b'$\xff");
-    let ended = run(shell(&[], r#"printf '%s|' "$@" | od -An -tx1"#).args(["sh".as_ref(), odd, "".as_ref()]));
+    let ended = run(shell(&[], r#"printf '%s|' "$@" | od -An -tx1"#).args([
+        "sh".as_ref(),
+        odd,
+        "".as_ref(),
+    ]));
     assert_eq!(ended.stdout.trim(), "61 20 62 27 24 ff 7c 7c");
 }
 
@@ -98,7 +106,11 @@ fn orphans_are_reaped_while_the_command_runs() {
 
 #[test]
 fn a_stop_reaches_the_whole_tree_and_descendants_may_clean_up() {
-    let saver = |name| format!("sh -c 'trap \"sleep 0.5; echo {name} saved; exit\" TERM; echo up; sleep 600 & wait'");
+    let saver = |name| {
+        format!(
+            "sh -c 'trap \"sleep 0.5; echo {name} saved; exit\" TERM; echo up; sleep 600 & wait'"
+        )
+    };
     let script = format!("{} & setsid {} & wait", saver("child"), saver("daemon"));
     let job = Process::spawn(&mut shell(&[], &script));
     job.wait_for_count("up", 2);
@@ -118,11 +130,14 @@ fn a_lone_command_keeps_its_own_code_and_gets_a_group_signal_once() {
 
 #[test]
 fn other_signals_are_forwarded_and_end_nothing() {
-    let traps = ["HUP", "USR1", "USR2", "WINCH", "ALRM"].map(|name| format!("trap 'echo got SIG{name}' {name};"));
+    let traps = ["HUP", "USR1", "USR2", "WINCH", "ALRM"]
+        .map(|name| format!("trap 'echo got SIG{name}' {name};"));
     let script = format!("{} echo up; while :; do sleep 0.05; done", traps.concat());
     let job = Process::spawn(&mut shell(&["--grace", "1ms"], &script));
     job.wait_for("up");
-    for signal in [Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGWINCH, Signal::SIGALRM] {
+    for signal in
+        [Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGWINCH, Signal::SIGALRM]
+    {
         job.signal(signal);
         job.wait_for(&format!("got {signal}"));
     }
@@ -139,7 +154,8 @@ fn a_command_that_ignores_the_stop_is_killed_after_the_grace_period() {
 
 #[test]
 fn leftovers_neither_outlive_the_job_nor_hold_it_up() {
-    let script = "sleep 600 & echo polite $!; trap '' TERM; setsid sleep 600 & echo stubborn $!; exit 5";
+    let script =
+        "sleep 600 & echo polite $!; trap '' TERM; setsid sleep 600 & echo stubborn $!; exit 5";
     let job = Process::spawn(&mut shell(&["--grace", "300ms"], script));
     job.wait().assert_code(5);
     for label in ["polite", "stubborn"] {
@@ -166,6 +182,8 @@ fn killing_either_of_trainits_processes_ends_the_command() {
         nix::sys::signal::kill(victim, Signal::SIGKILL).unwrap();
         job.wait().assert_code(137);
         // A zombie has no command line.
-        wait_until("it is dead", || std::fs::read(format!("{command}/cmdline")).unwrap_or_default().is_empty());
+        wait_until("it is dead", || {
+            std::fs::read(format!("{command}/cmdline")).unwrap_or_default().is_empty()
+        });
     }
 }

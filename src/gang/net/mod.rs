@@ -22,9 +22,9 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
 /// All nodes of a large job dial at once.
 const BACKLOG: u32 = 4096;
 
-/// A job whose hub is on loopback is all on one machine, and stays invisible from outside.
-pub fn loopback_of(hub_host: Option<&str>) -> Option<IpAddr> {
-    hub_host?.parse().ok().filter(IpAddr::is_loopback)
+/// A node that is listed on loopback listens there alone, and stays invisible from outside.
+pub fn loopback_of(host: Option<&str>) -> Option<IpAddr> {
+    host?.parse().ok().filter(IpAddr::is_loopback)
 }
 
 /// Listens on `address`, or else on every address of both families.

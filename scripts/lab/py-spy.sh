@@ -1,0 +1,2 @@
+# py-spy, and a Python for it to read.
+venv py-spy
