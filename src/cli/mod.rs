@@ -10,6 +10,7 @@ use std::io::Write;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::data;
 use crate::error::{Context, Result};
 use crate::host::Facts;
 use crate::settings::Flags;
@@ -63,6 +64,8 @@ enum Action {
     Run(Flags),
     /// Show what would happen, and why; no network, no writes
     Plan(plan::Args),
+    /// Stage a file, folder or archive, and exit
+    Fetch(data::fetch::Args),
     /// Rehearse a job of several nodes on this machine
     Local(local::Args),
     /// Copy this binary into a shared volume, as a Kubernetes init container does
@@ -80,13 +83,14 @@ pub fn main(args: Vec<OsString>) -> u8 {
         }
     };
     // A job's init takes over the signals that have been held since start-up.
-    if !matches!(action, Action::Run(_) | Action::Local(_)) {
+    if !matches!(action, Action::Run(_) | Action::Fetch(_) | Action::Local(_)) {
         crate::init::release_signals();
     }
     let facts = Facts::probe();
     let code = match action {
         Action::Run(flags) => run::run(flags, &facts),
         Action::Plan(args) => plan::run(args, facts),
+        Action::Fetch(args) => data::fetch::run(args, &facts),
         Action::Local(args) => local::run(args, &facts),
         Action::Install(args) => install::run(&args),
     };

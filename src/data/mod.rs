@@ -1,9 +1,37 @@
 //! Staging data in and uploading results out. Knows nothing of clusters.
+//!
+//! A `store` lists and reads objects. `download` brings each into a hidden work folder, through
+//! `archive` if it is one. `dest` decides what is needed, moves it into place and records it.
 
-use std::path::PathBuf;
+mod archive;
+pub mod aws;
+mod buffers;
+mod child;
+mod dest;
+mod download;
+mod fault;
+pub mod fetch;
+mod folders;
+mod git;
+mod input;
+pub mod limits;
+mod location;
+mod net;
+mod progress;
+mod ranges;
+mod session;
+mod source;
+mod stage;
+mod store;
+mod transfer;
+mod upload;
+
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::net::http_client;
+pub use self::progress::progress;
 use crate::error::Result;
 use crate::host::Facts;
 
@@ -17,6 +45,19 @@ pub enum Unpack {
     Always,
     /// Nothing
     Never,
+}
+
+/// What becomes of devices, and of names and links that lead out of the destination.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum UnsafeEntries {
+    /// Fail
+    #[default]
+    Refuse,
+    /// Drop a leading / and every .. from names; skip devices and such links with a warning
+    Skip,
+    /// Create symbolic links wherever they point, but never write through one; refuse the rest
+    KeepLinks,
 }
 
 /// One node's share of a folder.
@@ -36,12 +77,19 @@ pub struct Request {
     pub shard: Option<Shard>,
     /// Variables that apply to this source alone, such as `HADOOP_USER_NAME` or `AWS_REGION`.
     pub env: Vec<(String, String)>,
+    pub unsafe_entries: UnsafeEntries,
+    /// Wait until the data is on the disk, so that it is trusted after a reboot too.
+    pub flush: bool,
+    /// The shard is for a reader that outlives this process, so no other may replace it.
+    pub claims_for_good: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Output {
     pub dir: PathBuf,
     pub url: String,
+    /// As for a `Request`.
+    pub env: Vec<(String, String)>,
 }
 
 /// What a finished request left in its destination.
@@ -52,11 +100,50 @@ pub struct Staged {
 }
 
 /// Stages every request, on threads of its own. Dropping the future cancels the work.
-pub async fn stage(_requests: &[Request], _facts: &Facts) -> Result<Vec<Staged>> {
-    todo!()
+pub async fn stage(requests: &[Request], facts: &Facts) -> Result<Vec<Staged>> {
+    if requests.is_empty() {
+        return Ok(Vec::new());
+    }
+    let dests = requests.iter().map(|request| request.dest.clone()).collect();
+    let (requests, facts) = (requests.to_vec(), facts.clone());
+    let staged = session::detach(move |session| stage::run(session, &requests, &facts)).await?;
+    dest::flush_later(dests);
+    Ok(staged)
 }
 
 /// Uploads every output, on threads of its own. Dropping the future cancels the work.
-pub async fn upload(_outputs: &[Output], _facts: &Facts) -> Result<()> {
-    todo!()
+pub async fn upload(outputs: &[Output], facts: &Facts) -> Result<()> {
+    if outputs.is_empty() {
+        return Ok(());
+    }
+    let (outputs, facts) = (outputs.to_vec(), facts.clone());
+    session::detach(move |session| upload::outputs(session, &outputs, &facts)).await
+}
+
+/// Uploads one file, quietly, to exactly `url`. `env` is laid over the variables in `facts`.
+pub async fn upload_file(
+    file: &Path,
+    url: &str,
+    env: &[(String, String)],
+    facts: &Facts,
+) -> Result<()> {
+    let (file, url, facts) = (file.to_owned(), url.to_owned(), with_env(facts, env));
+    session::detach(move |session| upload::file(session, &file, &url, &facts)).await
+}
+
+/// Removes exactly what was staged into `dest`, git checkouts included, and the bookkeeping;
+/// then `dest` itself, if that left it empty. Returns the number of files removed. Blocks.
+pub fn remove(dest: &Path) -> Result<u64> {
+    dest::remove(dest).map_err(fault::Fault::into_error)
+}
+
+/// Refuses a source or an output URL that could never work, without any I/O.
+pub fn check_url(url: &str) -> Result<()> {
+    location::Location::parse(url).map(drop)
+}
+
+fn with_env(facts: &Facts, env: &[(String, String)]) -> Facts {
+    let mut facts = facts.clone();
+    facts.env.extend(env.iter().map(|(name, value)| (name.into(), value.into())));
+    facts
 }

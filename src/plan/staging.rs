@@ -1,11 +1,12 @@
 //! Which data this node stages, and which folders it uploads.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use super::Job;
 use super::placeholders::names_in;
+use super::{Job, Sourced};
 use crate::cluster::{Member, Role};
-use crate::data::{Output, Request, Shard};
+use crate::data::{Output, Request, Shard, limits};
 use crate::error::Error;
 use crate::settings::{Problems, Settings, Source, Upload};
 
@@ -36,7 +37,13 @@ impl Job {
                     .unwrap_or_default(),
                 sha256: source.sha256.clone(),
                 shard: source.shard.then_some(Shard { index, count: takers.len() as u32 }),
-                env: source.env.clone().into_iter().collect(),
+                env: transfer_limits(settings).into_iter().chain(source.env.clone()).collect(),
+                unsafe_entries: settings
+                    .unsafe_entries
+                    .as_ref()
+                    .map(|u| u.value)
+                    .unwrap_or_default(),
+                ..Request::default()
             });
         }
         requests
@@ -57,6 +64,7 @@ impl Job {
         let output = |upload: &Upload| Output {
             dir: self.in_workdir(self.node_text(&upload.dir, &uploads.origin, problems)),
             url: self.node_text(&upload.url, &uploads.origin, problems),
+            env: transfer_limits(settings),
         };
         uploads.value.iter().filter(is_mine).map(output).collect()
     }
@@ -73,4 +81,20 @@ impl Job {
     fn in_workdir(&self, path: String) -> std::path::PathBuf {
         self.workdir.clone().unwrap_or_default().join(path)
     }
+}
+
+/// Staging reads its limits as variables, so that one source's `env` can overrule them.
+fn transfer_limits(settings: &Settings) -> Vec<(String, String)> {
+    let time = |time: &Option<Sourced<Duration>>| {
+        time.as_ref().map(|time| humantime::format_duration(time.value).to_string())
+    };
+    let size = settings.max_unpacked_size.as_ref().map(|size| size.value.as_u64().to_string());
+    let values = [
+        (limits::MAX_ENTRIES, settings.max_entries.as_ref().map(|n| n.value.to_string())),
+        (limits::MAX_UNPACKED_SIZE, size),
+        (limits::IDLE_TIMEOUT, time(&settings.idle_timeout)),
+        (limits::RETRY_TIMEOUT, time(&settings.retry_timeout)),
+        (limits::CONNECTIONS, settings.connections.as_ref().map(|n| n.value.to_string())),
+    ];
+    values.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
 }

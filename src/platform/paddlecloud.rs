@@ -154,7 +154,10 @@ fn download(probe: &mut Probe) -> Option<data::Request> {
     Some(data::Request {
         source,
         dest: facts.var("TRAIN_DATA_LOCAL").unwrap_or("data").into(),
-        env: user.map(|user| ("HADOOP_USER_NAME".into(), user.into())).into_iter().collect(),
+        env: [("HADOOP_USER_NAME", user), ("HADOOP_JOB_UGI", facts.var("DATA_FS_UGI"))]
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.into(), value?.into())))
+            .collect(),
         ..data::Request::default()
     })
 }

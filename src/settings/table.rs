@@ -9,7 +9,7 @@ use super::sections::{Address, Env, EnvFlag, Host, Roles, Setup, Source, Upload}
 use super::value::{Nproc, Ranks, Switch, Timer, Value, Words};
 use super::{Layers, Spec};
 use crate::cluster::Role;
-use crate::data::Unpack;
+use crate::data::{Unpack, UnsafeEntries};
 use crate::framework::Frameworks;
 use crate::plan::{Launcher, LogFormat, LogLevel, RemoteShell, Sourced};
 
@@ -111,6 +111,18 @@ settings! {
         unpack: Unpack = "unpack" "WHEN";
         /// Upload a folder when the ranks have ended; repeatable
         output: Vec<Upload> = "output" "DIR=URL";
+        /// Devices, and names and links that leave DEST: refuse, skip or keep-links [default: refuse]
+        unsafe_entries: UnsafeEntries = "unsafe-entries" "HOW";
+        /// The most entries that a source's archives may unpack to [default: 50000000]
+        max_entries: u32 = "max-entries" "N";
+        /// The most that a source's archives may unpack to [default: 16TiB]
+        max_unpacked_size: bytesize::ByteSize = "max-unpacked-size" "SIZE";
+        /// Replace a transfer's connection when it is silent for this long [default: 30s]
+        idle_timeout: Duration = "idle-timeout" "TIME";
+        /// Give up a transfer after retrying for this long without progress [default: 3m]
+        retry_timeout: Duration = "retry-timeout" "TIME";
+        /// The most requests that a transfer has under way at once [default: 32]
+        connections: u32 = "connections" "N";
     }
     "Deadlines and failures" {
         /// How long to wait for every node to join [default: 15m]

@@ -88,6 +88,12 @@ impl Value for u32 {
     }
 }
 
+impl Value for bytesize::ByteSize {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.trim().parse().map_err(|_| expected("a size such as 500GB or 2TiB", text))
+    }
+}
+
 /// A port.
 impl Value for u16 {
     fn parse(text: &str) -> Result<Self, String> {
@@ -153,6 +159,7 @@ choices!(
     Switch,
     crate::cluster::Role,
     crate::data::Unpack,
+    crate::data::UnsafeEntries,
     crate::plan::Ending,
     crate::plan::Launcher,
     crate::plan::LogFormat,

@@ -1,0 +1,2 @@
+# MIT Kerberos: a KDC and its clients.
+conda krb5

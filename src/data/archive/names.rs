@@ -1,0 +1,40 @@
+//! Which names and link targets stay inside a destination.
+
+use std::path::{Component, Path, PathBuf};
+
+pub const BOOKKEEPING_PREFIX: &str = ".trainit-";
+
+/// A source that was once a destination brings records that must not replace ours.
+pub fn is_bookkeeping(path: &Path) -> bool {
+    path.iter().any(|name| name.as_encoded_bytes().starts_with(BOOKKEEPING_PREFIX.as_bytes()))
+}
+
+pub fn is_plain(path: &Path) -> bool {
+    path.file_name().is_some() && path.components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// Where a link at `path` points, relative to the root, or `None` if that may be outside.
+///
+/// Going down is always safe, since every other link stays inside too. Going up is predictable
+/// only from a real folder: the link's own parents, or one that `is_folder` vouches for.
+pub fn link_target(
+    path: &Path,
+    target: &Path,
+    is_folder: impl Fn(&Path) -> bool,
+) -> Option<PathBuf> {
+    let mut reached = path.parent()?.to_owned();
+    for part in target.components() {
+        match part {
+            Component::Normal(name) => reached.push(name),
+            Component::CurDir => {}
+            Component::ParentDir => {
+                let real = (path.starts_with(&reached) && path != reached) || is_folder(&reached);
+                if !real || !reached.pop() {
+                    return None;
+                }
+            }
+            Component::RootDir | Component::Prefix(_) => return None,
+        }
+    }
+    Some(reached)
+}

@@ -1,0 +1,253 @@
+//! Walks the entries of a tar. The `tar` crate decodes each header; the walk is ours because the
+//! crate's own copies all content, reads extended headers of any size, accepts a missing end, and
+//! knows none of the sparse formats that bsdtar and `tar --posix` write.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
+
+use super::pax::{Pax, number};
+use super::stream::Stream;
+use super::tree::Tree;
+use super::writers::Op;
+use crate::data::fault::{Attempt, Fault};
+use crate::data::folders::Time;
+
+pub const BLOCK: usize = 512;
+const LONGEST_HEADER: u64 = 8 << 20;
+const MOST_SPARSE_RUNS: usize = 1 << 20;
+
+pub fn is_header(block: &[u8; BLOCK]) -> bool {
+    const FIELD: Range<usize> = 148..156;
+    let Ok(expected) = Header::from_byte_slice(block).cksum() else { return false };
+    let sum = |value: fn(u8) -> i32| {
+        let of = |bytes: &[u8]| bytes.iter().map(|&byte| value(byte)).sum::<i32>();
+        of(block) - of(&block[FIELD]) + of(b"        ")
+    };
+    // Some old programs summed signed bytes.
+    sum(i32::from) == expected as i32 || sum(|byte| (byte as i8).into()) == expected as i32
+}
+
+pub fn unpack(stream: &mut Stream, tree: &mut Tree) -> Attempt<()> {
+    let mut walk = Walk { stream, tree };
+    let (mut global, mut extended) = (Pax::default(), None);
+    // After the end marker the stream is read on, to reach the checksum and any further tar.
+    let mut ended = false;
+    while let Some(block) = walk.block()? {
+        let zeros = block == [0; BLOCK];
+        if zeros || !is_header(&block) {
+            if (!zeros && !ended) || extended.is_some() {
+                return Err(Fault::corrupt("an entry's header is damaged"));
+            }
+            ended = true;
+            walk.tree.count(0, BLOCK as u64)?;
+            continue;
+        }
+        ended = false;
+        let header = Header::from_byte_slice(&block);
+        let kind = header.entry_type().as_byte();
+        if !matches!(kind, b'L' | b'K' | b'x' | b'X' | b'g') {
+            walk.entry(header, extended.take().unwrap_or_else(|| global.clone()))?;
+            continue;
+        }
+        let text = walk.extension(header)?;
+        let pax =
+            if kind == b'g' { &mut global } else { extended.get_or_insert_with(|| global.clone()) };
+        let name = || text.split(|&byte| byte == 0).next().map(<[u8]>::to_vec);
+        match kind {
+            b'L' => pax.path = name(),
+            b'K' => pax.link = name(),
+            _ => pax.read(&text)?,
+        }
+    }
+    if ended { Ok(()) } else { Err(Fault::cut_short()) }
+}
+
+struct Walk<'w, 's, 't> {
+    stream: &'w mut Stream<'s>,
+    tree: &'w mut Tree<'t>,
+}
+
+impl Walk<'_, '_, '_> {
+    fn take(&mut self, most: u64) -> Attempt<Option<Bytes>> {
+        if self.stream.is_drained() {
+            // So each batch holds on to one chunk, and the writers' queues bound the memory.
+            self.tree.writers.send_batches()?;
+        }
+        self.stream.take(most)
+    }
+
+    fn pass(
+        &mut self,
+        mut length: u64,
+        mut to: impl FnMut(&mut Tree, Bytes) -> Attempt<()>,
+    ) -> Attempt<()> {
+        while length > 0 {
+            let bytes = self.take(length)?.ok_or_else(Fault::cut_short)?;
+            length -= bytes.len() as u64;
+            to(self.tree, bytes)?;
+        }
+        Ok(())
+    }
+
+    fn skip(&mut self, length: u64) -> Attempt<()> {
+        self.pass(length, |_, _| Ok(()))
+    }
+
+    fn block(&mut self) -> Attempt<Option<[u8; BLOCK]>> {
+        let (mut block, mut filled) = ([0; BLOCK], 0);
+        while filled < BLOCK {
+            let Some(bytes) = self.take((BLOCK - filled) as u64)? else {
+                // The start of a header is a loss; stray padding is not.
+                return if block[0] == 0 || filled < 8 {
+                    Ok(None)
+                } else {
+                    Err(Fault::cut_short())
+                };
+            };
+            block[filled..][..bytes.len()].copy_from_slice(&bytes);
+            filled += bytes.len();
+        }
+        Ok(Some(block))
+    }
+
+    fn extension(&mut self, header: &Header) -> Attempt<Vec<u8>> {
+        let size = header.entry_size().map_err(Fault::corrupt)?;
+        if size > LONGEST_HEADER {
+            return Err(Fault::corrupt("an extended header is longer than 8 MiB"));
+        }
+        self.tree.count(0, size + BLOCK as u64)?;
+        let mut text = Vec::with_capacity(size as usize);
+        self.pass(size, |_, bytes| {
+            text.extend_from_slice(&bytes);
+            Ok(())
+        })?;
+        self.skip(padding(size))?;
+        Ok(text)
+    }
+
+    fn entry(&mut self, header: &Header, mut pax: Pax) -> Attempt<()> {
+        let name = pax.sparse_name.take().or(pax.path.take());
+        let name = name.map_or_else(|| header.path_bytes(), Into::into);
+        let link =
+            || pax.link.clone().or(header.link_name_bytes().map(Into::into)).unwrap_or_default();
+        let size = pax.size.map_or_else(|| header.entry_size(), Ok).map_err(Fault::corrupt)?;
+        let mode = header.mode().unwrap_or(0o644);
+        // A time before 1970 is stored in two's complement.
+        let seconds = header.mtime().unwrap_or(0) as i64;
+        let time = pax.mtime.unwrap_or(Time { seconds, nanos: 0 });
+        self.tree.count(1, size)?;
+        match header.entry_type() {
+            // These carry no content, whatever their size field says.
+            EntryType::Directory => return self.tree.folder(&name, mode, time),
+            EntryType::Link => return self.tree.hard_link(&name, &link()),
+            EntryType::Symlink => self.tree.symlink(&name, &link(), time)?,
+            EntryType::Char | EntryType::Block | EntryType::Fifo => self.tree.device(&name)?,
+            kind if kind.as_byte() == b'V' => {}
+            kind if kind.as_byte() == b'M' => {
+                return Err(Fault::data("it is one volume of a multi-volume archive"));
+            }
+            kind if kind.as_byte() == b'D' || name.ends_with(b"/") => {
+                self.tree.folder(&name, mode, time)?
+            }
+            _ => return self.file(header, pax, &name, size, mode, time),
+        }
+        self.skip(size)?;
+        self.skip(padding(size))
+    }
+
+    fn file(
+        &mut self,
+        header: &Header,
+        pax: Pax,
+        name: &[u8],
+        stored: u64,
+        mode: u32,
+        time: Time,
+    ) -> Attempt<()> {
+        let mut left = stored;
+        let sparse = self.sparse_map(header, pax, &mut left)?;
+        let whole = [0, stored];
+        let (size, map) = sparse.as_ref().map_or((stored, &whole[..]), |(size, map)| (*size, map));
+        if let Some(path) = self.tree.file(name, size)? {
+            self.tree.writers.push(Op::Create { path, mode: Some(mode) })?;
+            for &[mut offset, length] in map.as_chunks().0 {
+                let fits = offset.checked_add(length).is_some_and(|end| end <= size);
+                left = left.checked_sub(length).filter(|_| fits).ok_or_else(bad_sparse_map)?;
+                self.pass(length, |tree, bytes| {
+                    let start = offset;
+                    offset += bytes.len() as u64;
+                    tree.writers.push(Op::Write { offset: start, bytes })
+                })?;
+            }
+            if sparse.is_some() {
+                self.tree.count(0, size.saturating_sub(stored))?;
+                self.tree.writers.push(Op::Resize(size))?;
+            }
+            self.tree.writers.push(Op::Close(time))?;
+        }
+        self.skip(left)?;
+        self.skip(padding(stored))
+    }
+
+    /// A sparse file's size, and the offset and length of each run of data in turn.
+    fn sparse_map(
+        &mut self,
+        header: &Header,
+        pax: Pax,
+        left: &mut u64,
+    ) -> Attempt<Option<(u64, Vec<u64>)>> {
+        if let Some(gnu) = header.as_gnu().filter(|_| header.entry_type().is_gnu_sparse()) {
+            let mut map = Vec::new();
+            add_runs(&mut map, &gnu.sparse)?;
+            let mut more = gnu.is_extended();
+            while more {
+                let mut extension = GnuExtSparseHeader::new();
+                *extension.as_mut_bytes() = self.block()?.ok_or_else(Fault::cut_short)?;
+                self.tree.count(0, BLOCK as u64)?;
+                add_runs(&mut map, extension.sparse())?;
+                more = extension.is_extended();
+            }
+            return Ok(Some((gnu.real_size().map_err(Fault::corrupt)?, map)));
+        }
+        let Some(size) = pax.sparse_size else { return Ok(None) };
+        if !pax.map_precedes_content {
+            return Ok(Some((size, pax.sparse_map)));
+        }
+        // Lines of decimal numbers: how many runs there are, then the map.
+        let (mut numbers, mut digits) = (Vec::<u64>::new(), Vec::new());
+        let complete = |numbers: &[u64]| {
+            numbers.first().is_some_and(|&runs| (numbers.len() as u64 - 1) / 2 == runs)
+        };
+        while !complete(&numbers) {
+            *left = left.checked_sub(BLOCK as u64).ok_or_else(bad_sparse_map)?;
+            for byte in self.block()?.ok_or_else(Fault::cut_short)? {
+                match byte {
+                    _ if complete(&numbers) => break,
+                    _ if digits.len() > 20 || numbers.len() > 2 * MOST_SPARSE_RUNS => {
+                        return Err(bad_sparse_map());
+                    }
+                    b'\n' => numbers.push(number(&std::mem::take(&mut digits))?),
+                    _ => digits.push(byte),
+                }
+            }
+        }
+        Ok(Some((size, numbers.split_off(1))))
+    }
+}
+
+fn add_runs(map: &mut Vec<u64>, runs: &[GnuSparseHeader]) -> Attempt<()> {
+    for run in runs.iter().filter(|run| !run.is_empty()) {
+        map.extend([run.offset().map_err(Fault::corrupt)?, run.length().map_err(Fault::corrupt)?]);
+    }
+    if map.len() > 2 * MOST_SPARSE_RUNS { Err(bad_sparse_map()) } else { Ok(()) }
+}
+
+fn bad_sparse_map() -> Fault {
+    Fault::corrupt("a sparse file's map is damaged, or has over a million runs")
+}
+
+fn padding(size: u64) -> u64 {
+    size.wrapping_neg() % BLOCK as u64
+}

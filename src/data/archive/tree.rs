@@ -1,0 +1,268 @@
+//! Decides what each entry of an archive becomes. Symbolic links are made last, so nothing is ever
+//! written through one.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use cap_std::fs::Dir;
+use tracing::warn;
+
+use super::names;
+use super::writers::{Op, Writers, replacing};
+use crate::data::UnsafeEntries;
+use crate::data::dest::Manner;
+use crate::data::dest::manifest::{self, Entry};
+use crate::data::fault::{Attempt, Fault, OnDisk, shown};
+use crate::data::folders::{Folders, Time};
+use crate::data::source::Item;
+use crate::error::Error;
+
+const LONGEST_NAME: usize = 4096;
+const DEEPEST_NAME: usize = 200;
+/// The kernel's own limit.
+const MOST_LINKS_IN_A_NAME: usize = 40;
+/// Bounds the memory for hard links that wait for their targets to be written.
+const MOST_WAITING_LINKS: usize = 4096;
+
+pub struct Tree<'a> {
+    pub root: &'a Dir,
+    pub manner: Manner,
+    pub writers: Writers<'a>,
+    item: &'a Item,
+    list: manifest::Writer,
+    symlinks: HashMap<PathBuf, (PathBuf, Time)>,
+    /// The last folder that was found not to lie behind a link.
+    clear_folder: Option<PathBuf>,
+    hard_links: Vec<(PathBuf, PathBuf)>,
+    /// Both ends of every waiting hard link.
+    hard_linked: HashSet<PathBuf>,
+}
+
+impl<'a> Tree<'a> {
+    pub fn new(
+        root: &'a Dir,
+        item: &'a Item,
+        manner: Manner,
+        list: manifest::Writer,
+        writers: Writers<'a>,
+    ) -> Self {
+        let (symlinks, hard_links, hard_linked) = Default::default();
+        Self {
+            root,
+            manner,
+            writers,
+            item,
+            list,
+            symlinks,
+            clear_folder: None,
+            hard_links,
+            hard_linked,
+        }
+    }
+
+    pub fn count(&self, entries: u64, bytes: u64) -> Attempt<()> {
+        self.item.source.tally.add(entries, bytes, &self.item.source.limits)
+    }
+
+    /// Where to write the file, unless it is to be left out.
+    pub fn file(&mut self, name: &[u8], size: u64) -> Attempt<Option<PathBuf>> {
+        let Some(path) = self.claim(name)? else { return Ok(None) };
+        self.list.entry(Entry::File { size }, &path)?;
+        Ok(Some(path))
+    }
+
+    pub fn folder(&mut self, name: &[u8], mode: u32, time: Time) -> Attempt<()> {
+        let Some(path) = self.claim(name)? else { return Ok(()) };
+        // Its mode and time are set once everything is in place.
+        self.list.entry(Entry::Folder(Some((self.manner.modes.apply(mode), time))), &path)?;
+        self.writers.push(Op::Folder(path))
+    }
+
+    pub fn symlink(&mut self, name: &[u8], target: &[u8], time: Time) -> Attempt<()> {
+        let Some(path) = self.claim(name)? else { return Ok(()) };
+        if target.is_empty() || target.len() >= LONGEST_NAME || target.contains(&0) {
+            return Err(Fault::corrupt(format!("the link {} has no usable target", shown(&path))));
+        }
+        self.add_symlink(path, as_path(target).to_owned(), time)
+    }
+
+    pub fn hard_link(&mut self, name: &[u8], target: &[u8]) -> Attempt<()> {
+        let target = self.locate(target)?;
+        let Some((path, target)) = self.locate(name)?.zip(target).filter(|(a, b)| a != b) else {
+            return Ok(());
+        };
+        self.displace(&path)?;
+        if let Some((target, time)) = self.symlinks.get(&target).cloned() {
+            return self.add_symlink(path, target, time);
+        }
+        self.hard_linked.extend([path.clone(), target.clone()]);
+        self.hard_links.push((path, target));
+        if self.hard_links.len() >= MOST_WAITING_LINKS { self.make_hard_links() } else { Ok(()) }
+    }
+
+    pub fn device(&mut self, name: &[u8]) -> Attempt<()> {
+        self.unsafe_entry(format!("{} is a device or a pipe", shown(as_path(name))))
+    }
+
+    pub fn finish(mut self) -> Attempt<()> {
+        self.make_hard_links()?;
+        let mut symlinks: Vec<_> = self.symlinks.iter().collect();
+        symlinks.sort_unstable_by_key(|&(path, _)| path);
+        // Judged before any link exists, so that a folder is known to be a real one.
+        let mut safe = Vec::with_capacity(symlinks.len());
+        for (path, (target, time)) in symlinks {
+            let is_folder =
+                |path: &Path| self.root.is_dir(path) && !self.symlinks.contains_key(path);
+            if self.allows_link(path, target, is_folder)? {
+                safe.push((path, target, time));
+            }
+        }
+        let mut folders = Folders::new(self.root);
+        for (path, target, time) in safe {
+            let (folder, name) = folders.make_parent(path).writing(path)?;
+            replacing(folder, name, || folder.symlink_contents(target, name)).writing(path)?;
+            time.stamp_name(folder, name);
+            self.list.entry(Entry::Link, path)?;
+        }
+        self.list.finish().map(drop)
+    }
+
+    fn policy(&self) -> UnsafeEntries {
+        self.item.source.request.unsafe_entries
+    }
+
+    fn unsafe_entry(&self, what: String) -> Attempt<()> {
+        if self.policy() == UnsafeEntries::Skip {
+            warn!("{}: {what}; skipped", self.item.name());
+            return Ok(());
+        }
+        let hint = "repack the archive without it, or see the setting `unsafe-entries`";
+        Err(Error::data(what).hint(hint).into())
+    }
+
+    fn allows_link(
+        &self,
+        path: &Path,
+        target: &Path,
+        is_folder: impl Fn(&Path) -> bool,
+    ) -> Attempt<bool> {
+        if self.policy() == UnsafeEntries::KeepLinks
+            || names::link_target(path, target, is_folder).is_some()
+        {
+            return Ok(true);
+        }
+        let (path, target) = (shown(path), shown(target));
+        self.unsafe_entry(format!("the link {path} points outside the destination, to {target}"))?;
+        Ok(false)
+    }
+
+    fn add_symlink(&mut self, path: PathBuf, target: PathBuf, time: Time) -> Attempt<()> {
+        if self.allows_link(&path, &target, |_| true)? {
+            self.clear_folder = None;
+            self.symlinks.insert(path, (target, time));
+        }
+        Ok(())
+    }
+
+    fn claim(&mut self, name: &[u8]) -> Attempt<Option<PathBuf>> {
+        let path = self.locate(name)?;
+        path.iter().try_for_each(|path| self.displace(path))?;
+        Ok(path)
+    }
+
+    /// A later entry replaces an earlier one of the same name.
+    fn displace(&mut self, path: &Path) -> Attempt<()> {
+        if !self.symlinks.is_empty() {
+            self.symlinks.remove(path);
+        }
+        if self.hard_linked.contains(path) { self.make_hard_links() } else { Ok(()) }
+    }
+
+    /// The entry's path below the root, or `None` for one that is left out.
+    fn locate(&mut self, name: &[u8]) -> Attempt<Option<PathBuf>> {
+        let name = as_path(name);
+        let bytes = name.as_os_str().as_bytes();
+        if bytes.len() > LONGEST_NAME || bytes.contains(&0) {
+            return Err(Fault::data(format!(
+                "the name {} is too long or holds a NUL",
+                shown(name)
+            )));
+        }
+        let mut path = self.item.folder().to_owned();
+        path.reserve(bytes.len() + 1);
+        let mut depth = 0;
+        for part in name.components() {
+            match part {
+                Component::Normal(part) => {
+                    path.push(part);
+                    depth += 1;
+                }
+                Component::CurDir => {}
+                _ if self.policy() == UnsafeEntries::Skip => {}
+                _ => self.unsafe_entry(format!("{} lies outside the destination", shown(name)))?,
+            }
+        }
+        if depth > DEEPEST_NAME {
+            return Err(Fault::data(format!(
+                "{} is over {DEEPEST_NAME} folders deep",
+                shown(name)
+            )));
+        }
+        // The destination's own mode and time are the user's business.
+        if depth == 0 {
+            return Ok(None);
+        }
+        Ok(Some(self.follow_links(path)?).filter(|path| !names::is_bookkeeping(path)))
+    }
+
+    /// An entry may be named through an earlier link to a folder.
+    fn follow_links(&mut self, mut path: PathBuf) -> Attempt<PathBuf> {
+        if self.symlinks.is_empty() || path.parent() == self.clear_folder.as_deref() {
+            return Ok(path);
+        }
+        for _ in 0..MOST_LINKS_IN_A_NAME {
+            let link =
+                path.ancestors().skip(1).find_map(|folder| self.symlinks.get_key_value(folder));
+            let Some((link, (target, _))) = link else {
+                self.clear_folder = path.parent().map(Path::to_owned);
+                return Ok(path);
+            };
+            let real =
+                names::link_target(link, target, |_| false).zip(path.strip_prefix(link).ok());
+            let Some((folder, rest)) = real else { break };
+            path = folder.join(rest);
+        }
+        Err(Fault::data(format!(
+            "{} lies behind a link that loops or leads outside the destination",
+            shown(&path)
+        )))
+    }
+
+    fn make_hard_links(&mut self) -> Attempt<()> {
+        self.writers.wait()?;
+        self.hard_linked.clear();
+        let (mut from, mut to) = (Folders::new(self.root), Folders::new(self.root));
+        for (path, target) in std::mem::take(&mut self.hard_links) {
+            let found =
+                from.find_parent(&target).ok().filter(|(folder, name)| folder.is_file(name));
+            let Some((from, old_name)) = found else {
+                let (path, target) = (shown(&path), shown(&target));
+                self.unsafe_entry(format!(
+                    "the hard link {path} names {target}, which is no file in the archive"
+                ))?;
+                continue;
+            };
+            let (to, name) = to.make_parent(&path).writing(&path)?;
+            replacing(to, name, || from.hard_link(old_name, to, name)).writing(&path)?;
+            let size = to.symlink_metadata(name).writing(&path)?.len();
+            self.list.entry(Entry::File { size }, &path)?;
+        }
+        Ok(())
+    }
+}
+
+fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}

@@ -1,0 +1,176 @@
+//! Creates the files of an archive, on the calling thread or on several others.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::{Scope, ScopedJoinHandle};
+
+use bytes::Bytes;
+use cap_std::fs::Dir;
+
+use super::Share;
+use crate::data::dest::Manner;
+use crate::data::fault::{Attempt, Fault, OnDisk};
+use crate::data::folders::{Folders, Time};
+
+/// Creating files contends for the file system's locks; more threads than this gain nothing.
+const MOST_WRITERS: usize = 8;
+/// The chunks that may wait for all writers of all archives. Archives alternate between many tiny
+/// files and large ones, and the queue lets decompression and writing both stay busy.
+const QUEUED_CHUNKS: usize = 96;
+
+pub enum Op {
+    Folder(PathBuf),
+    /// Starts the file that the following operations apply to.
+    Create {
+        path: PathBuf,
+        mode: Option<u32>,
+    },
+    Write {
+        offset: u64,
+        bytes: Bytes,
+    },
+    Resize(u64),
+    Close(Time),
+    /// Answers once everything before it is done.
+    Mark(mpsc::Sender<()>),
+}
+
+pub struct Writer<'a> {
+    folders: Folders<'a>,
+    manner: Manner,
+    open: Option<(File, PathBuf)>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(root: &'a Dir, manner: Manner) -> Self {
+        Self { folders: Folders::new(root), manner, open: None }
+    }
+
+    pub fn apply(&mut self, op: Op) -> Attempt<()> {
+        match (op, &self.open) {
+            (Op::Folder(path), _) => drop(self.folders.make(&path).writing(&path)?),
+            (Op::Create { path, mode }, _) => {
+                let (folder, name) = self.folders.make_parent(&path).writing(&path)?;
+                let file = replacing(folder, name, || self.manner.modes.create(folder, name, mode));
+                self.open = Some((file.writing(&path)?, path));
+            }
+            (Op::Write { offset, bytes }, Some((file, path))) => {
+                file.write_all_at(&bytes, offset).writing(path)?;
+                self.manner.wrote(file, offset..offset + bytes.len() as u64);
+            }
+            (Op::Resize(size), Some((file, path))) => file.set_len(size).writing(path)?,
+            (Op::Close(time), Some((file, _))) => {
+                time.stamp(file);
+                self.open = None;
+            }
+            // The asker may have failed and left.
+            (Op::Mark(answer), _) => drop(answer.send(())),
+            (_, None) => {}
+        }
+        Ok(())
+    }
+}
+
+/// Runs `create`, and again after clearing the way if the name is taken.
+pub fn replacing<T>(
+    folder: &Dir,
+    name: &OsStr,
+    create: impl Fn() -> io::Result<T>,
+) -> io::Result<T> {
+    match create() {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            folder.remove_file(name).or_else(|_| folder.remove_dir(name))?;
+            create()
+        }
+        result => result,
+    }
+}
+
+struct Lane<'a> {
+    batch: Vec<Op>,
+    queue: SyncSender<Vec<Op>>,
+    thread: Option<ScopedJoinHandle<'a, Attempt<()>>>,
+}
+
+pub struct Writers<'a> {
+    /// Does the work when there are no lanes.
+    inline: Writer<'a>,
+    lanes: Vec<Lane<'a>>,
+    current: usize,
+}
+
+impl<'a> Writers<'a> {
+    pub fn inline(root: &'a Dir, manner: Manner) -> Self {
+        Self { inline: Writer::new(root, manner), lanes: Vec::new(), current: 0 }
+    }
+
+    pub fn start(scope: &'a Scope<'a, '_>, root: &'a Dir, manner: Manner, share: Share) -> Self {
+        let count = match share.cores {
+            0 | 1 => 0,
+            cores => cores.min(MOST_WRITERS),
+        };
+        let lanes = (0..count).map_while(|_| {
+            let (queue, batches) = mpsc::sync_channel((QUEUED_CHUNKS / share.peers / count).max(1));
+            let thread = std::thread::Builder::new().name("data-write".into()).spawn_scoped(
+                scope,
+                move || {
+                    let mut writer = Writer::new(root, manner);
+                    batches.into_iter().flatten().try_for_each(|op| writer.apply(op))
+                },
+            );
+            // Under a limit on threads, fewer writers do the work.
+            Some(Lane { batch: Vec::new(), queue, thread: Some(thread.ok()?) })
+        });
+        Self { lanes: lanes.collect(), ..Self::inline(root, manner) }
+    }
+
+    pub fn push(&mut self, op: Op) -> Attempt<()> {
+        if self.lanes.is_empty() {
+            return self.inline.apply(op);
+        }
+        // One folder's files go to one writer: in order, and with no contest for the folder's lock.
+        let folder: Option<&Path> = match &op {
+            Op::Folder(path) => Some(path),
+            Op::Create { path, .. } => path.parent(),
+            _ => None,
+        };
+        if let Some(folder) = folder {
+            let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(folder.as_os_str());
+            self.current = hash as usize % self.lanes.len();
+        }
+        self.lanes[self.current].batch.push(op);
+        Ok(())
+    }
+
+    pub fn send_batches(&mut self) -> Attempt<()> {
+        self.lanes.iter_mut().filter(|lane| !lane.batch.is_empty()).try_for_each(Lane::send)
+    }
+
+    /// Waits until everything pushed so far has been written.
+    pub fn wait(&mut self) -> Attempt<()> {
+        self.send_batches()?;
+        self.lanes.iter_mut().try_for_each(|lane| {
+            let (mark, answer) = mpsc::channel();
+            lane.batch.push(Op::Mark(mark));
+            lane.send()?;
+            answer.recv().map_err(|_| lane.fault())
+        })
+    }
+}
+
+impl Lane<'_> {
+    fn send(&mut self) -> Attempt<()> {
+        self.queue.send(std::mem::take(&mut self.batch)).map_err(|_| self.fault())
+    }
+
+    /// Why the thread has ended.
+    fn fault(&mut self) -> Fault {
+        let fault = self.thread.take().and_then(|thread| thread.join().ok()?.err());
+        fault.unwrap_or(Fault::Cancelled)
+    }
+}

@@ -1,0 +1,158 @@
+//! Unpacks a zip. Its entries are compressed one by one, so several threads inflate them.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+
+use zip::read::ZipFile;
+use zip::result::ZipError;
+use zip::{ExtraField, ZipArchive};
+
+use super::tree::Tree;
+use super::writers::{Op, Writer};
+use crate::data::buffers::read_fully;
+use crate::data::fault::{Attempt, Fault, shown};
+use crate::data::folders::Time;
+use crate::data::session::Session;
+use crate::error::Error;
+
+const MOST_THREADS: usize = 16;
+
+pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> Attempt<()> {
+    let size = file.metadata().map_err(Fault::corrupt)?.len();
+    let mut archive = ZipArchive::new(Cursor::new(file, size)).map_err(fault)?;
+    let mut files = Vec::new();
+    for index in 0..archive.len() {
+        session.check()?;
+        let mut entry = archive.by_index(index).map_err(fault)?;
+        // Without the UTF-8 flag a name is nominally CP437, but Unix programs store raw bytes.
+        let name = match str::from_utf8(entry.name_raw()) {
+            Ok(name) => name.as_bytes().to_vec(),
+            Err(_) => entry.name().map_err(fault)?.as_bytes().to_vec(),
+        };
+        let mode = entry.unix_mode().filter(|mode| mode & 0o777 != 0);
+        let time = time(&entry);
+        tree.count(1, entry.size())?;
+        if entry.is_dir() {
+            tree.folder(&name, mode.map_or(0o755, |mode| mode | 0o700), time)?;
+        } else if entry.is_symlink() {
+            let mut target = Vec::new();
+            entry.by_ref().take(8192).read_to_end(&mut target).map_err(Fault::from_decoder)?;
+            tree.symlink(&name, &target, time)?;
+        } else if let Some(path) = tree.file(&name, entry.size())? {
+            files.push((index, path, mode, time));
+        }
+    }
+    // Of two entries for one path the later counts, whichever thread would be first.
+    let mut seen = HashSet::new();
+    let mut files: Vec<_> = files.iter().rev().filter(|(_, path, ..)| seen.insert(path)).collect();
+    files.reverse();
+
+    let (root, manner) = (tree.root, tree.manner);
+    let state = || Ok((archive.clone(), Writer::new(root, manner)));
+    session.for_each(&files, cores.min(MOST_THREADS), state, |session, (archive, writer), file| {
+        let &(index, ref path, mode, time) = *file;
+        let mut entry = archive.by_index(index).map_err(fault)?;
+        writer.apply(Op::Create { path: path.clone(), mode })?;
+        let mut offset = 0;
+        loop {
+            session.check()?;
+            let bytes = session.buffers.fill(|buffer| read_fully(&mut entry, buffer));
+            let bytes = bytes.map_err(Fault::from_decoder)?;
+            let end = offset + bytes.len() as u64;
+            if end > entry.size() || (bytes.is_empty() && end < entry.size()) {
+                return Err(Fault::corrupt(format!("{} is not of its stated size", shown(path))));
+            }
+            if bytes.is_empty() {
+                return writer.apply(Op::Close(time));
+            }
+            writer.apply(Op::Write { offset, bytes })?;
+            offset = end;
+        }
+    })
+}
+
+fn fault(error: ZipError) -> Fault {
+    match error {
+        ZipError::Io(error) => Fault::from_decoder(error),
+        ZipError::InvalidArchive(_) => Fault::corrupt(format!("{error}; it may be cut short")),
+        _ => Error::data(error.to_string())
+            .hint("only zips that are stored or deflated, without a password, can be unpacked")
+            .into(),
+    }
+}
+
+/// The Unix time where the entry has one; else its DOS time, which has no zone, as UTC.
+fn time(entry: &ZipFile<Cursor>) -> Time {
+    let unix = entry.extra_data_fields().find_map(|field| match field {
+        ExtraField::ExtendedTimestamp(times) => times.mod_time().map(i64::from),
+        _ => None,
+    });
+    let dos = || {
+        let at = entry.last_modified()?;
+        let date =
+            chrono::NaiveDate::from_ymd_opt(at.year().into(), at.month().into(), at.day().into())?;
+        let time = date.and_hms_opt(at.hour().into(), at.minute().into(), at.second().into())?;
+        Some(time.and_utc().timestamp())
+    };
+    Time { seconds: unix.or_else(dos).unwrap_or(0), nanos: 0 }
+}
+
+/// A buffered reader with a position of its own in a file that threads share.
+struct Cursor<'a>(BufReader<Position<'a>>);
+
+#[derive(Clone, Copy)]
+struct Position<'a> {
+    file: &'a File,
+    size: u64,
+    offset: u64,
+}
+
+impl<'a> Cursor<'a> {
+    fn new(file: &'a File, size: u64) -> Self {
+        Self(BufReader::new(Position { file, size, offset: 0 }))
+    }
+}
+
+impl Clone for Cursor<'_> {
+    fn clone(&self) -> Self {
+        Self::new(self.0.get_ref().file, self.0.get_ref().size)
+    }
+}
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl Seek for Cursor<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.seek(to)
+    }
+
+    fn stream_position(&mut self) -> io::Result<u64> {
+        self.0.stream_position()
+    }
+}
+
+impl Read for Position<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.file.read_at(buffer, self.offset)?;
+        self.offset += length as u64;
+        Ok(length)
+    }
+}
+
+impl Seek for Position<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let offset = match to {
+            SeekFrom::Start(offset) => Some(offset),
+            SeekFrom::End(distance) => self.size.checked_add_signed(distance),
+            SeekFrom::Current(distance) => self.offset.checked_add_signed(distance),
+        };
+        self.offset = offset.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.offset)
+    }
+}

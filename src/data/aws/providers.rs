@@ -1,0 +1,298 @@
+//! The sources of credentials, in the order of the AWS tools.
+
+use std::time::Duration;
+
+use reqwest::{Method, Request, RequestBuilder};
+use serde::Deserialize;
+use url::Url;
+
+use super::{AwsCredential, Credentials, Grant};
+use crate::data::child::{self, Child};
+use crate::data::fault::{Attempt, Fault, OnDisk, scrub};
+use crate::data::net;
+use crate::error::{Context, Error, ErrorKind};
+use crate::host::Facts;
+
+const CONTAINER_HOST: &str = "http://169.254.170.2";
+const INSTANCE_HOST: &str = "http://169.254.169.254";
+/// Off EC2 nothing answers, and every download without keys waits for this.
+const INSTANCE_TIMEOUT: Duration = Duration::from_secs(1);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const PROCESS_TIMEOUT: Duration = Duration::from_secs(60);
+const LONGEST_ROLE_CHAIN: u32 = 8;
+
+pub async fn find(chain: &Credentials) -> Attempt<Option<Grant>> {
+    let facts = &chain.facts;
+    if let Some(grant) = from_variables(facts)? {
+        return Ok(Some(grant));
+    }
+    if let (Some(file), Some(role)) =
+        (facts.var("AWS_WEB_IDENTITY_TOKEN_FILE"), facts.var("AWS_ROLE_ARN"))
+    {
+        return web_identity(chain, file, role, facts.var("AWS_ROLE_SESSION_NAME")).await.map(Some);
+    }
+    if let Some(grant) = from_profile(chain, chain.profiles.chosen(), 0).await? {
+        return Ok(Some(grant));
+    }
+    match from_container(facts).await? {
+        Some(grant) => Ok(Some(grant)),
+        None => from_instance(facts).await,
+    }
+}
+
+fn keys(id: Option<&str>, secret: Option<&str>, token: Option<&str>) -> Attempt<Option<Grant>> {
+    let (id, secret) = match (id, secret) {
+        (None, None) => return Ok(None),
+        (Some(id), Some(secret)) => (id.trim(), secret.trim()),
+        _ => {
+            return Err(Error::settings("only one of the access key's id and its secret is set")
+                .hint("set both")
+                .into());
+        }
+    };
+    let token = token.map(str::trim).filter(|token| !token.is_empty());
+    // They go into headers.
+    if !id.bytes().chain(token.unwrap_or_default().bytes()).all(|byte| byte.is_ascii_graphic()) {
+        return Err(Error::settings(
+            "the access key's id or the session token holds a stray character",
+        )
+        .into());
+    }
+    Ok(Some((
+        AwsCredential {
+            key_id: id.into(),
+            secret_key: secret.into(),
+            token: token.map(Into::into),
+        },
+        None,
+    )))
+}
+
+fn from_variables(facts: &Facts) -> Attempt<Option<Grant>> {
+    keys(
+        facts.var("AWS_ACCESS_KEY_ID"),
+        facts.var("AWS_SECRET_ACCESS_KEY"),
+        facts.var("AWS_SESSION_TOKEN"),
+    )
+}
+
+async fn from_profile(chain: &Credentials, name: &str, depth: u32) -> Attempt<Option<Grant>> {
+    let (facts, get) = (&chain.facts, |key| chain.profiles.get(name, key));
+    let own_keys =
+        || keys(get("aws_access_key_id"), get("aws_secret_access_key"), get("aws_session_token"));
+    let broken =
+        |why: &str| Fault::from(Error::settings(format!("the AWS profile `{name}` {why}")));
+    if let Some(role) = get("role_arn") {
+        if let Some(file) = get("web_identity_token_file") {
+            return web_identity(chain, file, role, get("role_session_name")).await.map(Some);
+        }
+        let source = match (get("source_profile"), get("credential_source")) {
+            _ if depth > LONGEST_ROLE_CHAIN => return Err(broken("is part of a loop")),
+            (Some(source), _) if source == name => own_keys()?,
+            (Some(source), _) => Box::pin(from_profile(chain, source, depth + 1)).await?,
+            (_, Some("Environment")) => from_variables(facts)?,
+            (_, Some("EcsContainer")) => from_container(facts).await?,
+            (_, Some("Ec2InstanceMetadata")) => from_instance(facts).await?,
+            _ => None,
+        };
+        let (source, _) =
+            source.ok_or_else(|| broken("has no credentials to assume its role with"))?;
+        let mut url = sts_url(chain)?;
+        url.query_pairs_mut().extend_pairs(role_parameters(
+            "AssumeRole",
+            role,
+            get("role_session_name"),
+        ));
+        url.query_pairs_mut().extend_pairs(get("external_id").map(|id| ("ExternalId", id)));
+        let mut request = Request::new(Method::GET, url);
+        super::sign(&mut request, &source, "sts", chain.region())?;
+        return from_xml(
+            &text(RequestBuilder::from_parts(net::http_client(facts)?, request), REQUEST_TIMEOUT)
+                .await?,
+        )
+        .map(Some);
+    }
+    if let Some(grant) = own_keys()? {
+        return Ok(Some(grant));
+    }
+    let argv = match get("credential_process") {
+        Some(line) => shlex::split(line).unwrap_or_default(),
+        // Only the AWS CLI knows how to use its login.
+        None if get("sso_session").or(get("sso_start_url")).is_some() => {
+            ["aws", "configure", "export-credentials", "--format", "process", "--profile", name]
+                .map(Into::into)
+                .into()
+        }
+        None => return Ok(None),
+    };
+    let (program, args) =
+        argv.split_first().ok_or_else(|| broken("has a credential_process that is no command"))?;
+    let child = Child::spawn(child::command(program, facts).args(args), PROCESS_TIMEOUT)?;
+    let output = child
+        .output(|stderr| broken(&format!("ran {program}, which failed: {}", scrub(stderr))))
+        .await?;
+    from_json(&String::from_utf8_lossy(&output)).map(Some)
+}
+
+fn sts_url(chain: &Credentials) -> Attempt<Url> {
+    let region = chain.region();
+    let usual = format!(
+        "https://sts.{region}.amazonaws.com{}/",
+        if region.starts_with("cn-") { ".cn" } else { "" }
+    );
+    Ok(Url::parse(chain.endpoint("sts").unwrap_or(&usual))
+        .or_error(ErrorKind::Settings, "the endpoint of STS is no URL")?)
+}
+
+fn role_parameters<'a>(
+    action: &'a str,
+    role: &'a str,
+    session: Option<&'a str>,
+) -> [(&'a str, &'a str); 4] {
+    [
+        ("Action", action),
+        ("Version", "2011-06-15"),
+        ("RoleArn", role),
+        ("RoleSessionName", session.unwrap_or("trainit")),
+    ]
+}
+
+async fn web_identity(
+    chain: &Credentials,
+    file: &str,
+    role: &str,
+    session: Option<&str>,
+) -> Attempt<Grant> {
+    let token = read_token(file)?;
+    let form = url::form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(role_parameters("AssumeRoleWithWebIdentity", role, session))
+        .append_pair("WebIdentityToken", &token)
+        .finish();
+    let request = net::http_client(&chain.facts)?.post(sts_url(chain)?);
+    from_xml(
+        &text(
+            request.header("content-type", "application/x-www-form-urlencoded").body(form),
+            REQUEST_TIMEOUT,
+        )
+        .await?,
+    )
+}
+
+/// Read at each renewal, since the platform replaces the file.
+fn read_token(file: &str) -> Attempt<String> {
+    let token = std::fs::read_to_string(file).reading(file);
+    token
+        .map(|token| token.trim().into())
+        .map_err(|fault| Error { kind: ErrorKind::Settings, ..fault.into_error() }.into())
+}
+
+async fn from_container(facts: &Facts) -> Attempt<Option<Grant>> {
+    let relative = facts
+        .var("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
+        .map(|path| format!("{CONTAINER_HOST}{path}"));
+    let Some(url) = relative.as_deref().or(facts.var("AWS_CONTAINER_CREDENTIALS_FULL_URI")) else {
+        return Ok(None);
+    };
+    let client =
+        if url.starts_with("https:") { net::http_client(facts)? } else { net::direct_client()? };
+    let from_file =
+        facts.var("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE").map(read_token).transpose()?;
+    let token = from_file.as_deref().or(facts.var("AWS_CONTAINER_AUTHORIZATION_TOKEN"));
+    let request = token
+        .into_iter()
+        .fold(client.get(url), |request, token| request.header("authorization", token));
+    from_json(&text(request, REQUEST_TIMEOUT).await?).map(Some)
+}
+
+async fn from_instance(facts: &Facts) -> Attempt<Option<Grant>> {
+    if facts
+        .var("AWS_EC2_METADATA_DISABLED")
+        .is_some_and(|value| value.eq_ignore_ascii_case("true"))
+    {
+        return Ok(None);
+    }
+    let host = facts
+        .var("AWS_EC2_METADATA_SERVICE_ENDPOINT")
+        .unwrap_or(INSTANCE_HOST)
+        .trim_end_matches('/');
+    let client = net::direct_client()?;
+    let ask = client
+        .put(format!("{host}/latest/api/token"))
+        .header("x-aws-ec2-metadata-token-ttl-seconds", "60");
+    // The token cannot reach a container that is one hop too far; the older protocol may still.
+    let token = text(ask, INSTANCE_TIMEOUT).await.ok();
+    let get = |role: &str| {
+        let request =
+            client.get(format!("{host}/latest/meta-data/iam/security-credentials/{role}"));
+        token
+            .iter()
+            .fold(request, |request, token| request.header("x-aws-ec2-metadata-token", token))
+    };
+    let role = match text(get(""), INSTANCE_TIMEOUT).await {
+        Ok(role) => role,
+        // The service is there, but busy.
+        Err(fault @ Fault::Passing(_)) if token.is_some() => return Err(fault),
+        Err(_) => return Ok(None),
+    };
+    from_json(&text(get(role.trim()), REQUEST_TIMEOUT).await?).map(Some)
+}
+
+async fn text(request: RequestBuilder, limit: Duration) -> Attempt<String> {
+    let response = request.timeout(limit).send().await.map_err(net::request_fault)?;
+    let status = response.status();
+    let text = response.text().await.map_err(net::request_fault)?;
+    if status.is_success() {
+        return Ok(text);
+    }
+    let cause = format!(
+        "the credential service answered {status} {}",
+        element(&text, "Message").unwrap_or_default()
+    );
+    match status.is_server_error()
+        || status.as_u16() == 429
+        || element(&text, "Code") == Some("Throttling")
+    {
+        true => Err(Fault::Passing(cause)),
+        false => Err(Error::settings(cause).hint("check the role and its trust policy").into()),
+    }
+}
+
+fn element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
+    Some(xml.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.trim())
+}
+
+fn from_xml(xml: &str) -> Attempt<Grant> {
+    let [id, secret, token, expiry] =
+        ["AccessKeyId", "SecretAccessKey", "SessionToken", "Expiration"]
+            .map(|name| element(xml, name));
+    expiring(keys(id, secret, token)?, expiry)
+}
+
+fn from_json(json: &str) -> Attempt<Grant> {
+    #[derive(Deserialize, Default)]
+    #[serde(rename_all = "PascalCase")]
+    struct Answer {
+        access_key_id: Option<String>,
+        secret_access_key: Option<String>,
+        #[serde(alias = "SessionToken")]
+        token: Option<String>,
+        expiration: Option<String>,
+    }
+    // The parser's message could quote a secret.
+    let answer: Answer = serde_json::from_str(json).unwrap_or_default();
+    let keys = keys(
+        answer.access_key_id.as_deref(),
+        answer.secret_access_key.as_deref(),
+        answer.token.as_deref(),
+    )?;
+    expiring(keys, answer.expiration.as_deref())
+}
+
+fn expiring(keys: Option<Grant>, expiry: Option<&str>) -> Attempt<Grant> {
+    let (credential, _) =
+        keys.ok_or_else(|| Error::settings("the credential source's answer holds no keys"))?;
+    Ok((
+        credential,
+        expiry.and_then(|time| chrono::DateTime::parse_from_rfc3339(time).ok()).map(Into::into),
+    ))
+}

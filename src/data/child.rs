@@ -1,0 +1,128 @@
+//! Runs another program so that it ends with the transfer and never waits for a keyboard.
+
+use std::ffi::OsStr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use bytes::{Bytes, BytesMut};
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::Pid;
+use tokio::io::AsyncReadExt;
+use tokio::process::{ChildStdout, Command};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::fault::{Attempt, Fault};
+use super::transfer::within;
+use crate::error::{Context, Error};
+use crate::host::Facts;
+
+const KEPT_STDERR: usize = 32 << 10;
+
+pub fn find(program: &str, facts: &Facts) -> Option<PathBuf> {
+    let folders =
+        std::env::split_paths(facts.var("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin"));
+    folders.map(|folder| folder.join(program)).find(|path| is_executable(path))
+}
+
+pub fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+}
+
+pub fn command(program: impl AsRef<OsStr>, facts: &Facts) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().envs(&facts.env).env_remove("TRAINIT_TOKEN");
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    // SAFETY: between fork and exec this makes only system calls, and allocates nothing.
+    unsafe {
+        command.pre_exec(|| {
+            // A session of its own has no terminal to prompt on, and can be killed as a whole.
+            nix::unistd::setsid()?;
+            nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+            Ok(SigSet::empty().thread_set_mask()?)
+        });
+    }
+    command
+}
+
+pub struct Child {
+    process: tokio::process::Child,
+    stdout: ChildStdout,
+    stderr: Arc<Mutex<Stderr>>,
+    listener: AbortOnDropHandle<()>,
+    silence: Duration,
+}
+
+struct Stderr {
+    tail: Vec<u8>,
+    last_heard: Instant,
+}
+
+fn lock(stderr: &Mutex<Stderr>) -> MutexGuard<'_, Stderr> {
+    stderr.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Child {
+    /// The program may go without writing to either stream for `silence`.
+    pub fn spawn(command: &mut Command, silence: Duration) -> Attempt<Self> {
+        let program = command.as_std().get_program().display().to_string();
+        let mut process = command.spawn().or_infrastructure(format!("cannot run {program}"))?;
+        let (stdout, mut errors) = (process.stdout.take().zip(process.stderr.take()))
+            .ok_or_else(|| Error::infrastructure(format!("cannot read from {program}")))?;
+        let stderr = Arc::new(Mutex::new(Stderr { tail: Vec::new(), last_heard: Instant::now() }));
+        let heard = stderr.clone();
+        let listener = tokio::spawn(async move {
+            let mut buffer = [0; 4096];
+            while let Ok(length @ 1..) = errors.read(&mut buffer).await {
+                let mut heard = lock(&heard);
+                heard.last_heard = Instant::now();
+                heard.tail.extend_from_slice(&buffer[..length]);
+                let excess = heard.tail.len().saturating_sub(KEPT_STDERR);
+                heard.tail.drain(..excess);
+            }
+        });
+        Ok(Self { process, stdout, stderr, listener: AbortOnDropHandle::new(listener), silence })
+    }
+
+    /// The next output, or `None` once the program has succeeded. If it fails, `judge` gets its stderr.
+    pub async fn next(&mut self, judge: impl FnOnce(&str) -> Fault) -> Attempt<Option<Bytes>> {
+        let mut buffer = BytesMut::with_capacity(64 << 10);
+        let length = loop {
+            match within(self.silence, self.stdout.read_buf(&mut buffer)).await {
+                Err(_) if lock(&self.stderr).last_heard.elapsed() < self.silence => {}
+                read => break read?.or_infrastructure("cannot read a program's output")?,
+            }
+        };
+        if length > 0 {
+            return Ok(Some(buffer.freeze()));
+        }
+        let status = within(self.silence, self.process.wait()).await?;
+        let status = status.or_infrastructure("cannot wait for a program")?;
+        if status.success() {
+            return Ok(None);
+        }
+        // A process that it left behind may hold the pipe open.
+        let _ = within(Duration::from_secs(1), &mut self.listener).await;
+        let stderr = String::from_utf8_lossy(&lock(&self.stderr).tail).into_owned();
+        Err(judge(&if stderr.trim().is_empty() { status.to_string() } else { stderr }))
+    }
+
+    pub async fn output(mut self, judge: impl Fn(&str) -> Fault) -> Attempt<Vec<u8>> {
+        let mut output = Vec::new();
+        while let Some(bytes) = self.next(&judge).await? {
+            output.extend_from_slice(&bytes);
+        }
+        Ok(output)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // There is an id only until the process has been waited for, so it cannot be another's.
+        if let Some(id) = self.process.id() {
+            let _ = killpg(Pid::from_raw(id as i32), Signal::SIGKILL);
+        }
+    }
+}

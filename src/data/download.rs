@@ -1,0 +1,148 @@
+//! Brings a source's objects into the work folder, each by the way that suits it.
+
+use std::cmp::Reverse;
+use std::fs::File;
+use std::io::{Read, Seek, Write};
+use std::sync::Arc;
+
+use super::archive::format::{self, Format};
+use super::archive::{self, Share};
+use super::dest::Work;
+use super::fault::{Attempt, Fault, OnDisk};
+use super::input::Input;
+use super::session::Session;
+use super::source::Item;
+use super::{Unpack, ranges};
+
+/// What all archives together may read ahead of their decompressors.
+const READ_AHEAD: u64 = 80 << 20;
+/// More would not fit the memory budget, nor find the bandwidth.
+const MOST_ARCHIVES: usize = 16;
+/// Above this a plain file is worth starting again in parallel ranges.
+const LARGE: u64 = 16 << 20;
+
+/// Downloads files of one source.
+pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Attempt<()> {
+    let (plain, mut ordered): (Vec<_>, Vec<_>) = items.into_iter().partition(|item| {
+        let likely_archive = item.source.request.unpack != Unpack::Never
+            && (item.source.single || format::has_archive_name(item));
+        in_any_order(item) && !likely_archive
+    });
+    ordered.extend(ranges::download(session, work, plain)?);
+    // The largest start first, so that none of them is left to run alone at the end.
+    ordered.sort_by_key(|item| Reverse(item.size()));
+    let threads = session.cores.clamp(2, MOST_ARCHIVES).min(ordered.len()).max(1);
+    let total = ordered.iter().fold(1, |sum: u64, item| sum.saturating_add(item.size()));
+    session.for_each(
+        &ordered,
+        threads,
+        || Ok(()),
+        |session, (), item| {
+            // An archive that is most of the work gets most of the cores.
+            let by_size =
+                (session.cores as f64 * item.size() as f64 / total as f64).round() as usize;
+            let share = Share { cores: by_size.max(session.cores / threads), peers: threads };
+            in_order(session, work, item, share)
+        },
+    )
+}
+
+fn in_any_order(item: &Item) -> bool {
+    item.object().ranged && item.source.sha256.is_none()
+}
+
+fn in_order(session: &Session, work: &Arc<Work>, item: &Item, share: Share) -> Attempt<()> {
+    let named = |fault: Fault| fault.context(item.name());
+    let confirm = || session.block_on(item.confirm(&session.progress));
+    match read(session, work, item, share) {
+        Ok(Arrived::File(file)) => {
+            confirm().and_then(|()| work.finish_file(item, &file)).map_err(named)
+        }
+        Ok(Arrived::Tree) => confirm().and_then(|()| work.finish_tree(item)).map_err(named),
+        Ok(Arrived::BetterInRanges) => {
+            ranges::download(session, work, vec![item.clone()]).map(drop)
+        }
+        // What looks corrupt may only have been replaced in mid-transfer.
+        Err(fault) if fault.is_about_data() => match confirm() {
+            Err(Fault::Changed) => Err(Fault::Changed),
+            _ => Err(named(fault)),
+        },
+        Err(fault) => Err(named(fault)),
+    }
+}
+
+enum Arrived {
+    File(File),
+    Tree,
+    BetterInRanges,
+}
+
+fn read(session: &Session, work: &Work, item: &Item, share: Share) -> Attempt<Arrived> {
+    let (object, name) = (item.object(), &item.object().name);
+    let local = item.source.store.open_local(object)?;
+    let reader = local.as_ref().map(File::try_clone).transpose().reading(name)?;
+    let mut input = Input::open(session, item, reader, READ_AHEAD / share.peers as u64);
+    let seekable = local.filter(|_| object.size.is_some());
+    let treatment = match item.source.request.unpack {
+        Unpack::Never => Format::Other,
+        _ => format::treatment(item, input.sniff()?)?,
+    };
+    if let Some(file) =
+        seekable.as_ref().filter(|_| treatment == Format::Other && item.source.single)
+    {
+        work.refuse_to_replace(item, file)?;
+    }
+    match (treatment, seekable) {
+        (Format::Tar(codec), _) => {
+            archive::unpack_tar(session, work, item, share, codec, &mut input)?;
+            input.finish()?;
+            Ok(Arrived::Tree)
+        }
+        // A zip's index is at its end, so it must be at hand as a whole.
+        (Format::Zip, seekable) => {
+            let file = match seekable {
+                Some(file) => input.finish().map(|()| file)?,
+                None => copy(work, item, input, work.scratch_file()?)?,
+            };
+            archive::unpack_zip(session, work, item, share, &file)?;
+            Ok(Arrived::Tree)
+        }
+        (_, Some(file)) if item.source.sha256.is_none() && item.size() > LARGE => {
+            input.abandon();
+            copy_in_kernel(session, work, item, file).map(Arrived::File)
+        }
+        _ if in_any_order(item) && item.size() > LARGE => {
+            input.abandon();
+            Ok(Arrived::BetterInRanges)
+        }
+        _ => copy(work, item, input, work.create_file(item)?).map(Arrived::File),
+    }
+}
+
+fn copy(work: &Work, item: &Item, mut input: Input, mut file: File) -> Attempt<File> {
+    let mut length = 0;
+    while let Some(bytes) = input.next_chunk()? {
+        file.write_all(&bytes).writing(&item.object().name)?;
+        work.manner.wrote(&file, length..length + bytes.len() as u64);
+        length += bytes.len() as u64;
+    }
+    input.finish()?;
+    Ok(file)
+}
+
+/// Shares the blocks where the file system can.
+fn copy_in_kernel(session: &Session, work: &Work, item: &Item, mut from: File) -> Attempt<File> {
+    let (mut file, name) = (work.create_file(item)?, &item.object().name);
+    from.rewind().reading(name)?;
+    let mut length = 0;
+    loop {
+        session.check()?;
+        let copied = std::io::copy(&mut (&from).take(LARGE), &mut file).writing(name)?;
+        if copied == 0 {
+            return Ok(file);
+        }
+        work.manner.wrote(&file, length..length + copied);
+        session.progress.add(copied);
+        length += copied;
+    }
+}

@@ -1,0 +1,136 @@
+//! Reaches folders below a root by handle, one name at a time, never through a link.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use cap_std::fs::Dir;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::{Mode, UtimensatFlags, futimens, mkdirat, utimensat};
+use nix::sys::time::TimeSpec;
+
+/// A modification time.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Time {
+    pub seconds: i64,
+    pub nanos: u32,
+}
+
+// Some mounts let a user write files but not date them. The content is what matters.
+impl Time {
+    pub fn from_millis(millis: i64) -> Self {
+        Self { seconds: millis.div_euclid(1000), nanos: millis.rem_euclid(1000) as u32 * 1_000_000 }
+    }
+
+    pub fn stamp(self, file: impl AsFd) {
+        let _ = futimens(file, &TimeSpec::UTIME_OMIT, &self.spec());
+    }
+
+    pub fn stamp_name(self, dir: &Dir, name: &OsStr) {
+        let flags = UtimensatFlags::NoFollowSymlink;
+        let _ = utimensat(dir, name, &TimeSpec::UTIME_OMIT, &self.spec(), flags);
+    }
+
+    fn spec(self) -> TimeSpec {
+        TimeSpec::new(self.seconds, self.nanos.into())
+    }
+}
+
+/// Gives the modes that GNU tar would, less setuid and setgid: exact for root, else under the umask.
+#[derive(Debug, Clone, Copy)]
+pub struct Modes {
+    pub umask: u32,
+    pub exact: bool,
+}
+
+impl Modes {
+    pub fn apply(self, mode: u32) -> u32 {
+        if self.exact { mode & 0o1777 } else { mode & 0o777 & !self.umask }
+    }
+
+    /// Creates a file that must not exist yet. Without a mode it gets the usual one.
+    pub fn create(self, dir: &Dir, name: &OsStr, mode: Option<u32>) -> io::Result<File> {
+        let mode = mode.map_or(0o666 & !self.umask, |mode| self.apply(mode));
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        let file = File::from(openat(dir, name, flags, Mode::from_bits_truncate(mode))?);
+        if mode & self.umask != 0 {
+            set_mode(&file, mode);
+        }
+        Ok(file)
+    }
+}
+
+pub fn set_mode(file: impl AsFd, mode: u32) {
+    // Mounts without Unix modes refuse this, as do folders of another owner.
+    let _ = nix::sys::stat::fchmod(file, Mode::from_bits_truncate(mode));
+}
+
+pub fn open_folder(parent: &Dir, name: &OsStr) -> io::Result<Dir> {
+    let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    Ok(Dir::from_std_file(openat(parent, name, flags, Mode::empty())?.into()))
+}
+
+pub fn make_folder(parent: &Dir, name: &OsStr) -> io::Result<Dir> {
+    match mkdirat(parent, name, Mode::from_bits_truncate(0o777)) {
+        Ok(()) | Err(Errno::EEXIST) => open_folder(parent, name),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// Keeps the handles on the way to the last folder, since the next is usually its neighbour.
+/// Paths must consist of plain names.
+pub struct Folders<'a> {
+    root: &'a Dir,
+    open: Vec<(OsString, Dir)>,
+}
+
+impl<'a> Folders<'a> {
+    pub fn new(root: &'a Dir) -> Self {
+        Self { root, open: Vec::new() }
+    }
+
+    pub fn find(&mut self, path: &Path) -> io::Result<&Dir> {
+        self.walk(path, open_folder)
+    }
+
+    pub fn make(&mut self, path: &Path) -> io::Result<&Dir> {
+        self.walk(path, |parent, name| {
+            open_folder(parent, name).or_else(|_| make_folder(parent, name))
+        })
+    }
+
+    pub fn find_parent<'p>(&mut self, path: &'p Path) -> io::Result<(&Dir, &'p OsStr)> {
+        let (parent, name) = split(path)?;
+        Ok((self.find(parent)?, name))
+    }
+
+    pub fn make_parent<'p>(&mut self, path: &'p Path) -> io::Result<(&Dir, &'p OsStr)> {
+        let (parent, name) = split(path)?;
+        Ok((self.make(parent)?, name))
+    }
+
+    fn walk(&mut self, path: &Path, step: fn(&Dir, &OsStr) -> io::Result<Dir>) -> io::Result<&Dir> {
+        let shared =
+            self.open.iter().zip(path).take_while(|((open, _), name)| open == name).count();
+        self.open.truncate(shared);
+        for name in path.iter().skip(shared) {
+            if name == ".." || name == "/" {
+                return Err(Errno::EXDEV.into());
+            }
+            let folder = step(self.innermost(), name)?;
+            self.open.push((name.to_owned(), folder));
+        }
+        Ok(self.innermost())
+    }
+
+    fn innermost(&self) -> &Dir {
+        self.open.last().map_or(self.root, |(_, folder)| folder)
+    }
+}
+
+fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
+    path.parent().zip(path.file_name()).ok_or_else(|| Errno::EISDIR.into())
+}

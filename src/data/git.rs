@@ -1,0 +1,371 @@
+//! `git+URL@ref`: a real checkout, made and refreshed by the system's git, so that the user's
+//! configuration, credential helpers and ssh agent apply.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tracing::info;
+use url::Url;
+
+use super::Request;
+use super::child::{self, Child};
+use super::dest::manifest::{Entry, Writer};
+use super::dest::{Dest, GIT_MANIFEST, GIT_RECORD};
+use super::fault::{Attempt, Fault, OnDisk, scrub};
+use super::limits::Limits;
+use super::location::Location;
+use super::session::Session;
+use super::transfer::retry;
+use crate::error::Error;
+use crate::host::Facts;
+use crate::secret::redact_url;
+
+const VERSION: u32 = 1;
+
+/// Its presence says that `.git` is trainit's.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Record {
+    version: u32,
+    /// The last commit that was checked out completely.
+    commit: Option<String>,
+    /// A git command may have been killed, leaving its locks.
+    busy: bool,
+    /// The files may be a mixture of two commits.
+    switching: bool,
+}
+
+pub fn refuse_several(checkouts: usize, dest: &Path) -> Attempt<()> {
+    if checkouts < 2 {
+        return Ok(());
+    }
+    let message =
+        format!("{checkouts} git repositories are to be checked out in {}", dest.display());
+    Err(Error::settings(message).hint("give each a destination of its own").into())
+}
+
+/// Returns the commit.
+pub fn stage(session: &Session, dest: &Dest, request: &Request, facts: &Facts) -> Attempt<String> {
+    let Location::Git { url, reference } = Location::parse(&request.source)? else {
+        return Err(Error::settings("it is no git URL").into());
+    };
+    if request.sha256.is_some() || request.shard.is_some() {
+        let error = Error::settings("`sha256` and `shard` do not apply to a git repository");
+        return Err(error.hint("to pin its content, give a commit as the ref").into());
+    }
+    let program = child::find("git", facts).ok_or_else(|| {
+        Error::settings("there is no `git` command").hint("install git, or give a tarball's URL")
+    })?;
+    let url = match Path::new(&url).canonicalize() {
+        Ok(path) => path.to_string_lossy().into_owned(),
+        Err(_) => url,
+    };
+    let folder = dest.path.canonicalize().writing(&dest.path)?;
+    let git = Git { session, dest, facts, program, folder, limits: Limits::from(facts)?, url };
+
+    let mut record = git.record()?;
+    let interrupted = std::mem::replace(&mut record.busy, true);
+    dest.write_json(GIT_RECORD, &record)?;
+    if interrupted {
+        remove_locks(&git.folder.join(".git"));
+    }
+    let result = git.update(reference.as_deref(), &mut record);
+    if !matches!(result, Err(Fault::Cancelled)) {
+        record.busy = false;
+        dest.write_json(GIT_RECORD, &record)?;
+    }
+    result.inspect(|commit| info!("checked out {} at {commit:.12}", redact_url(&request.source)))
+}
+
+struct Git<'a> {
+    session: &'a Session,
+    dest: &'a Dest,
+    facts: &'a Facts,
+    program: PathBuf,
+    folder: PathBuf,
+    limits: Limits,
+    url: String,
+}
+
+impl Git<'_> {
+    fn record(&self) -> Attempt<Record> {
+        let path = self.dest.path.display();
+        let record = match self.dest.dir.read(GIT_RECORD) {
+            Ok(text) => serde_json::from_slice(&text).unwrap_or_default(),
+            Err(_) if self.dest.dir.exists(".git") => {
+                let error =
+                    Error::settings(format!("{path} is a repository that trainit did not make"));
+                return Err(error.hint("choose another destination").into());
+            }
+            Err(_) => Record::default(),
+        };
+        if record.version > VERSION {
+            let error = Error::settings(format!("{path} was checked out by a newer trainit"));
+            return Err(error.hint("upgrade trainit, or choose another destination").into());
+        }
+        Ok(Record { version: VERSION, ..record })
+    }
+
+    fn update(&self, reference: Option<&str>, record: &mut Record) -> Attempt<String> {
+        self.run(&["init", "--quiet"])?;
+        self.run(&["config", "remote.origin.url", &self.public_url()])?;
+        self.run(&["config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"])?;
+        let exclude = self.folder.join(".git/info/exclude");
+        let patterns = std::fs::read_to_string(&exclude).unwrap_or_default();
+        if !patterns.contains("/.trainit-*") {
+            std::fs::create_dir_all(self.folder.join(".git/info")).writing(&exclude)?;
+            std::fs::write(&exclude, patterns + "\n/.trainit-*\n").writing(&exclude)?;
+        }
+
+        let (commit, branch) = self.fetch(reference)?;
+        let head = self.resolve("HEAD")?;
+        let unfinished = record.switching;
+        if let Some(head) =
+            head.as_ref().filter(|&head| !unfinished && Some(head) != record.commit.as_ref())
+        {
+            let own =
+                self.run(&["rev-list", "-n1", head, "--not", &commit, "--remotes", "--tags"])?;
+            if !own.is_empty() {
+                return Err(Error::settings(format!(
+                    "{} has commits of its own",
+                    self.dest.path.display()
+                ))
+                .hint("push them, or reset the checkout")
+                .into());
+            }
+        }
+        let changes = unfinished || head.as_ref() != Some(&commit);
+        if changes {
+            if !unfinished {
+                // A dry run, so that a refusal to overwrite the user's edits is never later forced.
+                self.run(&["update-index", "-q", "--refresh"]).ok();
+                let mut trees = vec!["read-tree", "--dry-run", "-m", "-u"];
+                trees.extend(head.as_deref().into_iter().chain([commit.as_str()]));
+                self.run(&trees)?;
+            }
+            record.switching = true;
+            self.dest.write_json(GIT_RECORD, record)?;
+        }
+        let mut checkout = vec!["checkout", "--progress"];
+        checkout.extend(unfinished.then_some("--force"));
+        checkout.extend(branch.as_deref().map_or(vec!["--detach"], |branch| vec!["-B", branch]));
+        checkout.push(&commit);
+        if let Err(fault) = self.run(&checkout) {
+            record.switching = unfinished || matches!(fault, Fault::Cancelled);
+            return Err(fault);
+        }
+        if let Some(branch) = &branch {
+            self.run(&["config", &format!("branch.{branch}.remote"), "origin"])?;
+            self.run(&[
+                "config",
+                &format!("branch.{branch}.merge"),
+                &format!("refs/heads/{branch}"),
+            ])?;
+        }
+        (record.commit, record.switching) = (Some(commit.clone()), false);
+        let submodules = match self.dest.dir.exists(".gitmodules") {
+            true => {
+                self.run(&["submodule", "update", "--init", "--recursive", "--progress"]).map(drop)
+            }
+            false => Ok(()),
+        };
+        self.list_files()?;
+        if changes && self.dest.flush {
+            self.dest.flush_all()?;
+        }
+        submodules.map(|()| commit)
+    }
+
+    /// The commit that the ref names, and the branch, if it is one.
+    fn fetch(&self, reference: Option<&str>) -> Attempt<(String, Option<String>)> {
+        self.run(&[
+            "fetch",
+            "--progress",
+            "--force",
+            "--prune",
+            "--tags",
+            "--no-recurse-submodules",
+            "origin",
+        ])?;
+        let name = match reference {
+            Some(name) => name.to_owned(),
+            None => {
+                let head = String::from_utf8_lossy(&self.run(&[
+                    "ls-remote",
+                    "--symref",
+                    "origin",
+                    "HEAD",
+                ])?)
+                .into_owned();
+                let branch =
+                    head.strip_prefix("ref: refs/heads/").and_then(|rest| rest.split('\t').next());
+                branch.unwrap_or("HEAD").to_owned()
+            }
+        };
+        if name != "HEAD"
+            && let Some(commit) = self.resolve(&format!("refs/remotes/origin/{name}"))?
+        {
+            return Ok((commit, Some(name)));
+        }
+        let is_hash = name.len() >= 7 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let mut commit = self.resolve(&format!("refs/tags/{name}"))?;
+        if commit.is_none() && is_hash {
+            commit = self.resolve(&name)?;
+        }
+        if commit.is_none() {
+            // Such as refs/pull/7/head, or a commit that is on no branch.
+            self.run(&["fetch", "--progress", "--no-recurse-submodules", "origin", &name])?;
+            commit = self.resolve("FETCH_HEAD")?;
+        }
+        Ok((commit.ok_or_else(|| Fault::data(format!("`{name}` names no commit")))?, None))
+    }
+
+    fn resolve(&self, name: &str) -> Attempt<Option<String>> {
+        match self.run(&["rev-parse", "--verify", "--quiet", &format!("{name}^{{commit}}")]) {
+            Ok(output) => Ok(Some(String::from_utf8_lossy(&output).trim().to_owned())),
+            Err(Fault::Fatal(_)) => Ok(None),
+            Err(fault) => Err(fault),
+        }
+    }
+
+    /// So that the checkout can be removed without the files that were added to it.
+    fn list_files(&self) -> Attempt<()> {
+        let mut list = Writer::new(self.dest.draft()?)?;
+        let tracked = self.run(&["ls-files", "-z", "--recurse-submodules"])?;
+        let mut last_folder = None;
+        for name in tracked.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+            let path = Path::new(OsStr::from_bytes(name));
+            list.entry(Entry::File { size: 0 }, path)?;
+            if last_folder.replace(path.parent()) != Some(path.parent()) {
+                // A submodule's `.git` is a file.
+                let markers = path.ancestors().skip(1).map(|folder| folder.join(".git"));
+                for marker in markers.filter(|marker| self.dest.dir.is_file(marker)) {
+                    list.entry(Entry::File { size: 0 }, &marker)?;
+                }
+            }
+        }
+        self.dest.adopt_draft(list.finish()?, GIT_MANIFEST)
+    }
+
+    /// The URL without its password, which must be neither stored nor among any arguments.
+    fn public_url(&self) -> String {
+        let parsed = Url::parse(&self.url).ok().filter(|url| url.scheme().starts_with("http"));
+        let stripped = parsed.and_then(|mut url| {
+            url.set_password(None).and(url.set_username("")).ok().map(|()| url.to_string())
+        });
+        stripped.unwrap_or_else(|| self.url.clone())
+    }
+
+    fn run(&self, args: &[&str]) -> Attempt<Vec<u8>> {
+        let mut settings =
+            vec![("safe.directory".to_owned(), self.folder.to_string_lossy().into_owned())];
+        settings.extend([
+            ("gc.autoDetach".into(), "false".into()),
+            ("advice.detachedHead".into(), "false".into()),
+        ]);
+        if let Some(url) = Url::parse(&self.url)
+            .ok()
+            .filter(|url| self.public_url() != self.url && !url.username().is_empty())
+        {
+            let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy();
+            let pair =
+                format!("{}:{}", decode(url.username()), decode(url.password().unwrap_or("")));
+            let encoded = base64::Engine::encode(&base64::prelude::BASE64_STANDARD, pair);
+            let origin = url.origin().ascii_serialization();
+            settings.push((
+                format!("http.{origin}/.extraHeader"),
+                format!("Authorization: Basic {encoded}"),
+            ));
+        }
+        let first: usize =
+            self.facts.var("GIT_CONFIG_COUNT").and_then(|count| count.parse().ok()).unwrap_or(0);
+        let attempt = || async {
+            let mut command = child::command(&self.program, self.facts);
+            command
+                .current_dir(&self.folder)
+                .args(args)
+                .env("GIT_TERMINAL_PROMPT", "0")
+                .env("LC_ALL", "C");
+            // Never the repository that the destination happens to lie in.
+            command
+                .env("GIT_DIR", self.folder.join(".git"))
+                .env_remove("GIT_WORK_TREE")
+                .env_remove("GIT_INDEX_FILE");
+            command.env("GIT_CONFIG_COUNT", (first + settings.len()).to_string());
+            for (index, (key, value)) in (first..).zip(&settings) {
+                command
+                    .env(format!("GIT_CONFIG_KEY_{index}"), key)
+                    .env(format!("GIT_CONFIG_VALUE_{index}"), value);
+            }
+            let output =
+                Child::spawn(&mut command, 4 * self.limits.idle_timeout)?.output(judge).await;
+            if matches!(output, Err(Fault::Passing(_))) {
+                remove_locks(&self.folder.join(".git"));
+            }
+            output
+        };
+        self.session.block_on(retry(
+            &redact_url(&self.url),
+            &self.limits,
+            &self.session.progress,
+            attempt,
+        ))
+    }
+}
+
+fn judge(stderr: &str) -> Fault {
+    let lines: Vec<_> =
+        stderr.lines().filter_map(|line| line.trim_end().rsplit('\r').next()).collect();
+    let message = format!("git: {}", scrub(&lines[lines.len().saturating_sub(6)..].join("\n")));
+    let lower = message.to_lowercase();
+    let says = |phrases: &[&str]| phrases.iter().any(|phrase| lower.contains(phrase));
+    let error = if says(&["no space left", "quota exceeded"]) {
+        Error::infrastructure(format!("the disk is full: {message}"))
+    } else if says(&[
+        "authentication failed",
+        "could not read username",
+        "permission denied",
+        "error: 403",
+        "host key verification",
+        "certificate",
+    ]) {
+        Error::settings(message).hint("check that `git ls-remote URL` works here without a prompt")
+    } else if says(&["would be overwritten", "not uptodate"]) {
+        Error::settings(message).hint("commit, stash or remove the changes in the checkout")
+    } else if says(&[
+        "could not resolve",
+        "failed to connect",
+        "connection re",
+        "connection closed",
+        "timed out",
+        "early eof",
+        "unable to connect",
+        "rpc failed",
+        "error: 5",
+        "error: 429",
+        "hung up",
+        "empty reply",
+        "unexpected disconnect",
+        "unreachable",
+        "no route to host",
+    ]) {
+        return Fault::Passing(message);
+    } else {
+        Error::data(message).hint("check the repository's URL and the ref")
+    };
+    error.into()
+}
+
+fn remove_locks(folder: &Path) {
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        let path = entry.path();
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) && entry.file_name() != "objects" {
+            remove_locks(&path);
+        } else if path.extension().is_some_and(|extension| extension == "lock") {
+            // git names any lock that is left.
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! An object's bytes in order, for a thread that may block. Remote ones are read ahead in ranges.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, BufRead, Read};
+
+use bytes::{Buf, Bytes};
+use ring::digest;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::archive::format::{Format, Sniffer};
+use super::buffers::read_fully;
+use super::fault::{Attempt, Fault, OnDisk};
+use super::session::Session;
+use super::source::Item;
+use super::transfer::Transfer;
+use crate::error::Error;
+
+/// The first range is small, so that work starts early and little is lost if the plan changes.
+const FIRST_PART: u64 = 1 << 20;
+const LARGEST_PART: u64 = 8 << 20;
+
+pub struct Input<'a> {
+    session: &'a Session,
+    item: &'a Item,
+    origin: Origin,
+    /// Read already, but not yet handed on.
+    pending: VecDeque<Bytes>,
+    hash: Option<digest::Context>,
+    length: u64,
+}
+
+enum Origin {
+    Local(File),
+    Remote(Parts),
+}
+
+impl<'a> Input<'a> {
+    /// Holds at most `budget` bytes that have been read ahead.
+    pub fn open(session: &'a Session, item: &'a Item, local: Option<File>, budget: u64) -> Self {
+        let origin = local.map_or_else(|| Origin::Remote(Parts::new(item, budget)), Origin::Local);
+        let hash = item.source.sha256.map(|_| digest::Context::new(&digest::SHA256));
+        Self { session, item, origin, pending: VecDeque::new(), hash, length: 0 }
+    }
+
+    /// Looks at the first bytes without using them up.
+    pub fn sniff(&mut self) -> Attempt<Format> {
+        let mut sniffer = Sniffer::default();
+        loop {
+            let Some(bytes) = self.pull()? else { return Ok(sniffer.finish()) };
+            let format = sniffer.feed(&bytes);
+            self.pending.push_back(bytes);
+            if let Some(format) = format {
+                return Ok(format);
+            }
+        }
+    }
+
+    pub fn next_chunk(&mut self) -> Attempt<Option<Bytes>> {
+        match self.pending.pop_front() {
+            Some(bytes) => Ok(Some(bytes)),
+            None => self.pull(),
+        }
+    }
+
+    /// Gives the object up, to be read in another way.
+    pub fn abandon(self) {
+        self.session.progress.undo(self.length);
+    }
+
+    /// Reads what is left, and checks the digest.
+    pub fn finish(mut self) -> Attempt<()> {
+        while self.pull()?.is_some() {}
+        let Some((hash, expected)) = self.hash.zip(self.item.source.sha256) else { return Ok(()) };
+        let actual = hash.finish();
+        if actual.as_ref() == expected {
+            return Ok(());
+        }
+        let (actual, expected) = (hex::encode(actual), hex::encode(expected));
+        Err(Error::data(format!("its sha256 is {actual}, not {expected}"))
+            .hint("if the data was meant to change, update `sha256`")
+            .into())
+    }
+
+    fn pull(&mut self) -> Attempt<Option<Bytes>> {
+        self.session.check()?;
+        let bytes = match &mut self.origin {
+            Origin::Local(file) => {
+                let bytes = self.session.buffers.fill(|buffer| read_fully(file, buffer));
+                Some(bytes.reading(&self.item.object().name)?).filter(|bytes| !bytes.is_empty())
+            }
+            Origin::Remote(parts) => parts.next(self.session, self.item)?,
+        };
+        if let Some(bytes) = &bytes {
+            self.hash.iter_mut().for_each(|hash| hash.update(bytes));
+            self.length += bytes.len() as u64;
+            self.session.progress.add(bytes.len() as u64);
+        }
+        Ok(bytes)
+    }
+}
+
+impl BufRead for Input<'_> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.pending.is_empty() {
+            let bytes = self.pull().map_err(io::Error::other)?;
+            self.pending.extend(bytes);
+        }
+        Ok(self.pending.front().map_or(&[], |bytes| bytes))
+    }
+
+    fn consume(&mut self, amount: usize) {
+        if let Some(bytes) = self.pending.front_mut() {
+            bytes.advance(amount);
+            if bytes.is_empty() {
+                self.pending.pop_front();
+            }
+        }
+    }
+}
+
+impl Read for Input<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.fill_buf()?.read(buffer)?;
+        self.consume(length);
+        Ok(length)
+    }
+}
+
+type Piece = Attempt<Option<Bytes>>;
+
+/// Consecutive ranges that arrive at the same time and are handed on in order.
+struct Parts {
+    under_way: VecDeque<(mpsc::Receiver<Piece>, AbortOnDropHandle<()>)>,
+    next_start: u64,
+    part_size: u64,
+    window: usize,
+    pieces_taken: u64,
+}
+
+impl Parts {
+    fn new(item: &Item, budget: u64) -> Self {
+        let part_size = (budget / 3).clamp(FIRST_PART, LARGEST_PART);
+        let connections = item.source.store.connections(item.source.limits.connections);
+        let window = ((budget / part_size) as usize).clamp(1, connections);
+        Self { under_way: VecDeque::new(), next_start: 0, part_size, window, pieces_taken: 0 }
+    }
+
+    fn next(&mut self, session: &Session, item: &Item) -> Piece {
+        loop {
+            // The first piece usually settles whether the object is read this way at all.
+            let window = if self.pieces_taken == 0 { 1 } else { self.window };
+            while self.under_way.len() < window && self.start_part(session, item) {}
+            let Some((part, _)) = self.under_way.front_mut() else { return Ok(None) };
+            let piece = match part.try_recv() {
+                Ok(piece) => piece,
+                Err(_) => session.block_on(async { part.recv().await.ok_or(Fault::Cancelled) })?,
+            };
+            self.pieces_taken += 1;
+            match piece? {
+                Some(bytes) => return Ok(Some(bytes)),
+                None => self.under_way.pop_front(),
+            };
+        }
+    }
+
+    fn start_part(&mut self, session: &Session, item: &Item) -> bool {
+        let (start, size) = (self.next_start, item.object().size.unwrap_or(u64::MAX));
+        if start >= size {
+            return false;
+        }
+        // A range is bounded by its length; a whole object must be held back by the channel.
+        let (length, pieces) = match (item.object().ranged, start) {
+            (true, 0) => (FIRST_PART, usize::MAX >> 8),
+            (true, _) => (self.part_size, usize::MAX >> 8),
+            (false, _) => (size, 16),
+        };
+        self.next_start = size.min(start.saturating_add(length));
+        let mut transfer =
+            Transfer::new(item.clone(), start..self.next_start, session.progress.clone());
+        let (sender, receiver) = mpsc::channel(pieces);
+        let task = session.runtime.spawn(async move {
+            loop {
+                let piece = transfer.next().await;
+                let last = !matches!(piece, Ok(Some(_)));
+                if sender.send(piece).await.is_err() || last {
+                    break;
+                }
+            }
+        });
+        self.under_way.push_back((receiver, AbortOnDropHandle::new(task)));
+        true
+    }
+}

@@ -1,0 +1,91 @@
+//! The bounds and deadlines of a transfer.
+
+use std::fmt::Display;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+use super::fault::Attempt;
+use crate::error::{Error, Result};
+use crate::host::Facts;
+
+pub const MAX_ENTRIES: &str = "TRAINIT_MAX_ENTRIES";
+pub const MAX_UNPACKED_SIZE: &str = "TRAINIT_MAX_UNPACKED_SIZE";
+pub const IDLE_TIMEOUT: &str = "TRAINIT_IDLE_TIMEOUT";
+pub const RETRY_TIMEOUT: &str = "TRAINIT_RETRY_TIMEOUT";
+pub const CONNECTIONS: &str = "TRAINIT_CONNECTIONS";
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub max_entries: u64,
+    pub max_unpacked_size: u64,
+    /// How long a connection may be silent before it is replaced.
+    pub idle_timeout: Duration,
+    /// How long to go on retrying without gaining a byte. The default outlasts a NameNode
+    /// failover and the start of a mesh sidecar.
+    pub retry_timeout: Duration,
+    pub connections: usize,
+}
+
+impl Limits {
+    pub fn from(facts: &Facts) -> Result<Self> {
+        let duration = |name, default| {
+            let seconds = setting(facts, name, default)
+                .ok()
+                .and_then(|s| Duration::try_from_secs_f64(s).ok());
+            let value = match seconds {
+                Some(value) => value,
+                None => setting::<humantime::Duration>(facts, name, default)?.into(),
+            };
+            // Beyond a year it makes no difference, and deadlines would overflow.
+            Ok::<_, Error>(value.min(Duration::from_secs(365 * 24 * 3600)))
+        };
+        let limits = Self {
+            max_entries: setting(facts, MAX_ENTRIES, "50000000")?,
+            max_unpacked_size: setting::<ByteSize>(facts, MAX_UNPACKED_SIZE, "16TiB")?.as_u64(),
+            idle_timeout: duration(IDLE_TIMEOUT, "30s")?,
+            retry_timeout: duration(RETRY_TIMEOUT, "3m")?,
+            connections: setting::<std::num::NonZeroU8>(facts, CONNECTIONS, "32")?.get().into(),
+        };
+        if limits.idle_timeout.is_zero() {
+            return Err(Error::settings(format!("{IDLE_TIMEOUT} is zero"))
+                .hint("give a duration such as `30s`"));
+        }
+        Ok(limits)
+    }
+}
+
+fn setting<T: FromStr<Err: Display>>(facts: &Facts, name: &str, default: &str) -> Result<T> {
+    let text = facts.var(name).unwrap_or(default).trim();
+    text.parse().map_err(|cause| {
+        Error::settings(format!("{name} is `{text}`: {cause}"))
+            .hint(format!("the default is `{default}`"))
+    })
+}
+
+/// What one source's archives have unpacked so far, held against its limits.
+#[derive(Default)]
+pub struct Tally {
+    entries: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl Tally {
+    pub fn add(&self, entries: u64, bytes: u64, limits: &Limits) -> Attempt<()> {
+        let exceeds = |sum: &AtomicU64, more: u64, most: u64| {
+            more > most || sum.fetch_add(more, Relaxed).saturating_add(more) > most
+        };
+        let (what, setting) = if exceeds(&self.entries, entries, limits.max_entries) {
+            (format!("{} entries", limits.max_entries), MAX_ENTRIES)
+        } else if exceeds(&self.bytes, bytes, limits.max_unpacked_size) {
+            (ByteSize(limits.max_unpacked_size).to_string(), MAX_UNPACKED_SIZE)
+        } else {
+            return Ok(());
+        };
+        Err(Error::data(format!("it unpacks to more than {what}"))
+            .hint(format!("if that is expected, raise {setting}"))
+            .into())
+    }
+}

@@ -1,0 +1,92 @@
+//! HTTP clients that trust what the image trusts and obey the proxy variables.
+
+use std::sync::Arc;
+
+use reqwest::{Client, ClientBuilder, StatusCode};
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use super::fault::{Fault, explain};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::host::Facts;
+
+/// Each names a bundle to trust beside the image's, as it does for the tool it comes from.
+const BUNDLES: [&str; 4] =
+    ["SSL_CERT_FILE", "AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"];
+
+/// A client with no deadlines of its own: give each request one.
+pub fn http_client(facts: &Facts) -> Result<Client> {
+    build(Client::builder(), roots(facts)?)
+}
+
+/// For metadata services, which are plain HTTP and must not be reached through a proxy.
+pub fn direct_client() -> Result<Client> {
+    build(Client::builder().no_proxy(), RootCertStore::empty())
+}
+
+fn build(builder: ClientBuilder, roots: RootCertStore) -> Result<Client> {
+    #[expect(
+        deprecated,
+        reason = "the provider with post-quantum key exchange is a large C library"
+    )]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = rustls::ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .or_infrastructure("cannot set up TLS")?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    // One TCP connection cannot fill a fast link, so requests must not be multiplexed onto one.
+    let builder = builder.tls_backend_preconfigured(tls).http1_only().referer(false);
+    let builder = builder.user_agent(concat!("trainit/", env!("CARGO_PKG_VERSION")));
+    builder
+        .build()
+        .map_err(|error| Error::settings(format!("cannot set up HTTP: {}", explain(&error))))
+}
+
+fn roots(facts: &Facts) -> Result<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    if roots.is_empty() {
+        roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned());
+    }
+    for (name, path) in BUNDLES.iter().filter_map(|name| Some((name, facts.var(name)?))) {
+        let doing = format!("cannot read {path}, which {name} names");
+        let text = std::fs::read(path).or_error(ErrorKind::Settings, &doing)?;
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        let (added, _) =
+            roots.add_parsable_certificates(CertificateDer::pem_slice_iter(text).flatten());
+        if added == 0 {
+            return Err(Error::settings(format!("{doing}: it holds no certificate"))
+                .hint("give a PEM file"));
+        }
+    }
+    Ok(roots)
+}
+
+pub fn request_fault(error: reqwest::Error) -> Fault {
+    let hopeless = error.is_redirect() || error.is_builder();
+    let cause = explain(&error.without_url());
+    if hopeless { Error::settings(cause).into() } else { connection_fault(cause) }
+}
+
+/// Sorts a failure that came with no HTTP status.
+pub fn connection_fault(cause: String) -> Fault {
+    if !cause.contains("invalid peer certificate") {
+        return Fault::Passing(cause);
+    }
+    Error::settings(cause).hint("for a private CA, name its certificate in SSL_CERT_FILE").into()
+}
+
+pub fn status_fault(status: StatusCode, cause: String) -> Fault {
+    match status.as_u16() {
+        408 | 425 | 429 | 500 | 502.. => Fault::Passing(cause),
+        400 if cause.contains("RequestTimeout") => Fault::Passing(cause),
+        412 | 416 => Fault::Changed,
+        404 | 410 => Error::data(cause).hint("check the address").into(),
+        401 | 403 => Error::settings(format!("access was refused: {cause}"))
+            .hint("check the credentials and their permissions; a signed link may have expired")
+            .into(),
+        _ => Error::settings(cause).into(),
+    }
+}

@@ -1,0 +1,132 @@
+//! Downloads plain files: many at once, large ones in ranges, each written where it belongs as it
+//! arrives. Nothing waits for its turn, so nothing is buffered.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::JoinSet;
+
+use super::Unpack;
+use super::archive::format::{self, Sniffer};
+use super::dest::Work;
+use super::fault::{Attempt, Fault, OnDisk};
+use super::session::Session;
+use super::source::Item;
+use super::transfer::Transfer;
+
+/// Long enough to hide a request's latency at the speed of one connection to S3.
+const PART: u64 = 16 << 20;
+
+#[derive(Clone)]
+struct Lane {
+    session: Session,
+    work: Arc<Work>,
+    connections: Arc<Semaphore>,
+}
+
+/// Downloads objects of one source. Returns those that turned out to be archives to unpack.
+pub fn download(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Attempt<Vec<Item>> {
+    let Some(source) = items.first().map(|item| &item.source) else { return Ok(items) };
+    let connections = Arc::new(Semaphore::new(source.store.connections(source.limits.connections)));
+    let lane = Lane { session: session.clone(), work: work.clone(), connections };
+    let mut files = JoinSet::new();
+    let result = session.block_on(async {
+        let mut archives = Vec::new();
+        for item in items {
+            let (lane, connection) = (lane.clone(), lane.connection().await?);
+            while let Some(result) = files.try_join_next() {
+                archives.extend(result??);
+            }
+            files.spawn(async move {
+                match lane.file(&item, connection).await {
+                    Ok(done) => Ok((!done).then_some(item)),
+                    Err(fault) => Err(fault.context(item.name())),
+                }
+            });
+        }
+        while let Some(result) = files.join_next().await {
+            archives.extend(result??);
+        }
+        Ok(archives)
+    });
+    // The caller cleans the work folder, so nothing may still be creating files in it.
+    session.runtime.block_on(files.shutdown());
+    result
+}
+
+impl Lane {
+    async fn connection(&self) -> Attempt<OwnedSemaphorePermit> {
+        self.connections.clone().acquire_owned().await.map_err(|_| Fault::Cancelled)
+    }
+
+    fn transfer(&self, item: &Item, range: Range<u64>) -> Transfer {
+        Transfer::new(item.clone(), range, self.session.progress.clone())
+    }
+
+    /// Returns false, having written nothing, if the object is to be unpacked instead.
+    async fn file(&self, item: &Item, connection: OwnedSemaphorePermit) -> Attempt<bool> {
+        let mut first = self.transfer(item, 0..item.size().min(PART));
+        let mut sniffer = Sniffer::default();
+        if item.source.request.unpack != Unpack::Never {
+            let found = loop {
+                let Some(bytes) = first.next().await? else { break sniffer.finish() };
+                if let Some(found) = sniffer.feed(&bytes) {
+                    break found;
+                }
+            };
+            if format::treatment(item, found)? != format::Format::Other {
+                return Ok(false);
+            }
+        }
+        let file = Arc::new(self.work.create_file(item)?);
+        let head = sniffer.into_head();
+        file.write_all_at(&head, 0).writing(&item.object().name)?;
+        self.session.progress.add(head.len() as u64);
+        let offset = head.len() as u64;
+        drop(head);
+        let first = self.copy(item, first, &file, offset, connection);
+        tokio::try_join!(first, self.later_parts(item, &file))?;
+        item.confirm(&self.session.progress).await?;
+        self.work.finish_file(item, &file)?;
+        Ok(true)
+    }
+
+    async fn later_parts(&self, item: &Item, file: &Arc<File>) -> Attempt<()> {
+        let mut parts = JoinSet::<Attempt<()>>::new();
+        for start in (PART..item.size()).step_by(PART as usize) {
+            let connection = self.connection().await?;
+            while let Some(result) = parts.try_join_next() {
+                result??;
+            }
+            let transfer = self.transfer(item, start..item.size().min(start + PART));
+            let (lane, item, file) = (self.clone(), item.clone(), file.clone());
+            parts.spawn(async move { lane.copy(&item, transfer, &file, start, connection).await });
+        }
+        while let Some(result) = parts.join_next().await {
+            result??;
+        }
+        Ok(())
+    }
+
+    async fn copy(
+        &self,
+        item: &Item,
+        mut transfer: Transfer,
+        file: &File,
+        start: u64,
+        _connection: OwnedSemaphorePermit,
+    ) -> Attempt<()> {
+        let mut offset = start;
+        while let Some(bytes) = transfer.next().await? {
+            // The runtime is the transfer's own, so a slow disk holds up nothing else.
+            file.write_all_at(&bytes, offset).writing(&item.object().name)?;
+            offset += bytes.len() as u64;
+            self.session.progress.add(bytes.len() as u64);
+        }
+        self.work.manner.wrote(file, start..offset);
+        Ok(())
+    }
+}

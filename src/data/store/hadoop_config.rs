@@ -1,0 +1,109 @@
+//! Hadoop's site configuration, read as Hadoop reads it: with includes, trimming and `${...}`.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::host::Facts;
+
+const DEEPEST_INCLUDE: u32 = 8;
+/// Hadoop's own limit.
+const MOST_SUBSTITUTIONS: u32 = 20;
+
+#[derive(Debug, Clone, Default)]
+pub struct Site {
+    pub dir: Option<PathBuf>,
+    pub values: HashMap<String, String>,
+}
+
+impl Site {
+    pub fn load(facts: &Facts) -> Result<Self> {
+        let in_home = facts
+            .var("HADOOP_HOME")
+            .into_iter()
+            .flat_map(|home| ["etc/hadoop", "conf"].map(|dir| Path::new(home).join(dir)));
+        let mut usual = in_home.chain([PathBuf::from("/etc/hadoop/conf")]);
+        let dir = facts
+            .var("HADOOP_CONF_DIR")
+            .map(PathBuf::from)
+            .or_else(|| usual.find(|dir| dir.is_dir()));
+        let mut raw = HashMap::new();
+        for file in dir.iter().flat_map(|dir| {
+            ["hadoop-site.xml", "core-site.xml", "hdfs-site.xml"].map(|name| dir.join(name))
+        }) {
+            read(&file, 0, &mut raw)?;
+        }
+        let values =
+            raw.iter().map(|(name, value)| (name.clone(), expand(value, &raw, facts))).collect();
+        Ok(Self { dir, values })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.values.get(name).map(String::as_str)
+    }
+
+    pub fn uses_kerberos(&self) -> bool {
+        self.get("hadoop.security.authentication")
+            .is_some_and(|kind| !kind.eq_ignore_ascii_case("simple"))
+    }
+
+    pub fn default_fs(&self) -> Option<&str> {
+        self.get("fs.defaultFS").or(self.get("fs.default.name"))
+    }
+}
+
+fn read(path: &Path, depth: u32, values: &mut HashMap<String, String>) -> Result<()> {
+    let doing = format!("cannot read {}", path.display());
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
+        bytes => bytes.or_error(ErrorKind::Settings, &doing)?,
+    };
+    if depth > DEEPEST_INCLUDE {
+        return Err(Error::settings(format!("{doing}: includes are nested too deeply")));
+    }
+    let text = String::from_utf8_lossy(&bytes);
+    let text = text.trim_start_matches(['\u{feff}', ' ', '\r', '\n', '\t']);
+    if text.is_empty() {
+        return Ok(());
+    }
+    let options = roxmltree::ParsingOptions { allow_dtd: true, ..Default::default() };
+    let document = roxmltree::Document::parse_with_options(text, options)
+        .or_error(ErrorKind::Settings, &doing)?;
+    for node in document.descendants() {
+        let field = |name| {
+            let element = node.children().find(|child| child.has_tag_name(name));
+            element.and_then(|element| element.text()).or(node.attribute(name)).map(str::trim)
+        };
+        match (node.tag_name().name(), node.attribute("href")) {
+            ("include", Some(href)) => {
+                read(&path.with_file_name(href.trim_start_matches("file://")), depth + 1, values)?
+            }
+            ("property", _) => {
+                let pair = field("name").zip(field("value").filter(|value| !value.is_empty()));
+                values.extend(pair.map(|(name, value)| (name.into(), value.into())));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn expand(value: &str, values: &HashMap<String, String>, facts: &Facts) -> String {
+    let mut text = value.to_owned();
+    for _ in 0..MOST_SUBSTITUTIONS {
+        let Some((before, (name, after))) =
+            text.split_once("${").and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
+        else {
+            break;
+        };
+        let replacement = match name.strip_prefix("env.") {
+            Some(name) => name
+                .split_once(":-")
+                .map_or(facts.var(name), |(name, default)| facts.var(name).or(Some(default))),
+            None => values.get(name).map(String::as_str),
+        };
+        let Some(replacement) = replacement else { break };
+        text = format!("{before}{replacement}{after}");
+    }
+    text
+}

@@ -1,0 +1,192 @@
+//! Files and folders on a mounted file system.
+
+use std::fs::{self, File, Metadata};
+use std::io::Read;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use tracing::warn;
+
+use super::{Body, Kind, Listing, Object, Purpose, Store};
+use crate::data::archive::names;
+use crate::data::fault::{Attempt, Fault, OnDisk, shown};
+use crate::data::folders::Time;
+use crate::data::progress::Progress;
+use crate::error::Error;
+
+const COPY_STEP: u64 = 8 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Links {
+    /// Links within the folder stay links; the others are copied as what they point to.
+    KeepInner,
+    Follow,
+}
+
+pub struct Local {
+    root: PathBuf,
+    dest: Option<PathBuf>,
+    links: Links,
+}
+
+impl Local {
+    pub fn new(root: &Path, purpose: Purpose) -> Self {
+        let request = if let Purpose::Fetch(request) = purpose { Some(request) } else { None };
+        // A link's target might be in another node's share.
+        let sharded = request.is_some_and(|request| request.shard.is_some());
+        let links = if sharded { Links::Follow } else { Links::KeepInner };
+        Self { root: root.to_owned(), dest: request.map(|request| request.dest.clone()), links }
+    }
+
+    fn path(&self, object: &Object) -> PathBuf {
+        if object.base.is_empty() { self.root.clone() } else { self.root.join(&object.name) }
+    }
+}
+
+#[async_trait]
+impl Store for Local {
+    async fn list(&self) -> Attempt<Listing> {
+        match self.root.is_dir() {
+            true => walk(&self.root, self.dest.as_deref(), self.links).map(Listing::Folder),
+            false => single(&self.root).map(Listing::One),
+        }
+    }
+
+    async fn read(&self, _object: &Object, _range: Range<u64>) -> Attempt<Body> {
+        Err(Error::infrastructure("a local file is read directly").into())
+    }
+
+    fn open_local(&self, object: &Object) -> Attempt<Option<File>> {
+        let path = self.path(object);
+        match File::open(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Fault::Changed),
+            file => file.map(Some).reading(path),
+        }
+    }
+
+    async fn confirm(&self, object: &Object) -> Attempt<()> {
+        let now = fs::metadata(self.path(object)).ok().and_then(|found| version(&found));
+        if now == object.version { Ok(()) } else { Err(Fault::Changed) }
+    }
+
+    async fn put(&self, file: &Path, name: &Path, progress: &Progress) -> Attempt<()> {
+        let target =
+            if name.as_os_str().is_empty() { self.root.clone() } else { self.root.join(name) };
+        let folder = target.parent().unwrap_or(Path::new(""));
+        fs::create_dir_all(folder).writing(folder)?;
+        let from = File::open(file).reading(file)?;
+        let mut draft = tempfile::Builder::new()
+            .prefix(".trainit-upload-")
+            .tempfile_in(folder)
+            .writing(&target)?;
+        while let copied @ 1.. =
+            std::io::copy(&mut (&from).take(COPY_STEP), draft.as_file_mut()).writing(&target)?
+        {
+            progress.add(copied);
+            tokio::task::yield_now().await;
+        }
+        crate::data::folders::set_mode(
+            draft.as_file(),
+            from.metadata().reading(file)?.mode() & 0o777,
+        );
+        draft.as_file().sync_all().writing(&target)?;
+        draft.persist(&target).map(drop).writing(&target)
+    }
+}
+
+/// The time of the last status change shows a rewrite that kept the size and put the date back.
+fn version(found: &Metadata) -> Option<String> {
+    let (modified, changed) =
+        ((found.mtime(), found.mtime_nsec()), (found.ctime(), found.ctime_nsec()));
+    found.is_file().then(|| {
+        format!(
+            "{:x} {:x}.{:x} {:x}.{:x}",
+            found.len(),
+            modified.0,
+            modified.1,
+            changed.0,
+            changed.1
+        )
+    })
+}
+
+fn describe(name: PathBuf, found: &Metadata) -> Object {
+    Object {
+        name,
+        size: found.is_file().then_some(found.len()),
+        version: version(found),
+        mode: (found.is_file() || found.is_dir()).then_some(found.mode()),
+        time: Some(Time { seconds: found.mtime(), nanos: found.mtime_nsec() as u32 }),
+        ..Object::default()
+    }
+}
+
+/// A file, or a pipe.
+pub fn single(path: &Path) -> Attempt<Object> {
+    Ok(describe(path.file_name().unwrap_or_default().into(), &fs::metadata(path).reading(path)?))
+}
+
+/// Everything below `root` but `dest`, the folder that it is being copied to.
+pub fn walk(root: &Path, dest: Option<&Path>, links: Links) -> Attempt<Vec<Object>> {
+    let identity = |found: &Metadata| (found.dev(), found.ino());
+    let dest = dest.and_then(|dest| fs::metadata(dest).ok()).map(|found| identity(&found));
+    let top = identity(&fs::metadata(root).reading(root)?);
+    if dest == Some(top) {
+        let error = Error::settings("the source and the destination are the same folder");
+        return Err(error.hint("choose another destination, or use the folder where it is").into());
+    }
+    let (base, mut objects) = (std::sync::Arc::<str>::from("./"), Vec::new());
+    // Each folder still to read, the folders that lead to it, and how to treat links in it.
+    let mut folders = vec![(PathBuf::new(), vec![top], links)];
+    while let Some((folder, trail, links)) = folders.pop() {
+        let place = root.join(&folder);
+        for entry in fs::read_dir(&place).reading(&place)? {
+            let entry = entry.reading(&place)?;
+            let (name, path) = (folder.join(entry.file_name()), entry.path());
+            if names::is_bookkeeping(&name) {
+                continue;
+            }
+            let own = match entry.metadata() {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
+                own => own.reading(&path)?,
+            };
+            let (found, links) = if own.is_symlink() {
+                let target = fs::read_link(&path).reading(&path)?;
+                if links == Links::KeepInner
+                    && names::link_target(&name, &target, |_| false).is_some()
+                {
+                    let version = Some(format!("link {}", target.display()));
+                    objects.push(Object {
+                        kind: Kind::Link(target),
+                        version,
+                        ..describe(name, &own)
+                    });
+                    continue;
+                }
+                (fs::metadata(&path).unwrap_or(own), Links::Follow)
+            } else {
+                (own, links)
+            };
+            let object = Object { base: base.clone(), ..describe(name, &found) };
+            if found.is_file() {
+                objects.push(object);
+            } else if !found.is_dir() || trail.contains(&identity(&found)) {
+                warn!(
+                    "{} is left out: it is a special file, or a link that dangles or loops",
+                    shown(&path)
+                );
+            } else if Some(identity(&found)) != dest {
+                folders.push((
+                    object.name.clone(),
+                    [&trail[..], &[identity(&found)]].concat(),
+                    links,
+                ));
+                let version = Some(format!("folder {:o}", found.mode()));
+                objects.push(Object { kind: Kind::Folder, version, ..object });
+            }
+        }
+    }
+    Ok(objects)
+}

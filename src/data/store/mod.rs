@@ -1,0 +1,167 @@
+//! The places that data is read from and written to. A store makes one attempt at each call;
+//! the callers retry.
+
+mod bucket;
+mod clouds;
+mod hadoop_command;
+mod hadoop_config;
+mod hdfs;
+mod http;
+pub mod local;
+mod namenodes;
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+
+use super::Request;
+use super::fault::Attempt;
+use super::folders::Time;
+use super::limits::Limits;
+use super::location::Location;
+use super::progress::Progress;
+use crate::error::Error;
+use crate::host::Facts;
+
+pub type Body = BoxStream<'static, Attempt<Bytes>>;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Kind {
+    #[default]
+    File,
+    Folder,
+    Link(PathBuf),
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Object {
+    /// Its path below the listed folder, and so below the destination.
+    pub name: PathBuf,
+    /// The store's name for that folder, ending in a slash unless it is empty.
+    pub base: Arc<str>,
+    pub kind: Kind,
+    pub size: Option<u64>,
+    /// Changes when the content does.
+    pub version: Option<String>,
+    /// Whether any range of it can be read, with a check that it is still this version.
+    pub ranged: bool,
+    pub mode: Option<u32>,
+    pub time: Option<Time>,
+}
+
+impl Object {
+    fn key(&self) -> String {
+        format!("{}{}", self.base, self.name.display())
+    }
+
+    fn folder(name: impl Into<PathBuf>) -> Self {
+        Self {
+            name: name.into(),
+            kind: Kind::Folder,
+            version: Some(String::new()),
+            ..Self::default()
+        }
+    }
+}
+
+pub enum Listing {
+    One(Object),
+    Folder(Vec<Object>),
+}
+
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    Fetch(&'a Request),
+    Upload,
+}
+
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Sets its own deadlines, as a long listing takes many requests.
+    async fn list(&self) -> Attempt<Listing>;
+
+    /// The bytes of `range`, or all bytes if the object is not `ranged`.
+    async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body>;
+
+    /// Writes `file` to `name` below the store's URL, or to the URL itself if `name` is empty.
+    /// No reader sees a part of it. Sets its own deadlines.
+    async fn put(&self, file: &Path, name: &Path, progress: &Progress) -> Attempt<()>;
+
+    /// Uploads many files in one go, where that is much faster. Returns whether it did.
+    async fn put_all(
+        &self,
+        _root: &Path,
+        _files: &[Object],
+        _progress: &Progress,
+    ) -> Attempt<bool> {
+        Ok(false)
+    }
+
+    /// Notices a change after the transfer, where the reads themselves cannot.
+    async fn confirm(&self, _object: &Object) -> Attempt<()> {
+        Ok(())
+    }
+
+    /// The same for all objects together, where one question takes seconds.
+    async fn confirm_all(&self, _objects: &[Object]) -> Attempt<()> {
+        Ok(())
+    }
+
+    /// Announces which objects will be read.
+    fn expect(&self, _objects: Vec<&Object>) {}
+
+    /// The object as a file, in which case `read` is not used.
+    fn open_local(&self, _object: &Object) -> Attempt<Option<File>> {
+        Ok(None)
+    }
+
+    fn connections(&self, allowed: usize) -> usize {
+        allowed
+    }
+
+    /// How long a read may yield nothing.
+    fn silence(&self, idle_timeout: Duration) -> Duration {
+        idle_timeout
+    }
+}
+
+pub fn open(
+    location: &Location,
+    purpose: Purpose,
+    facts: &Facts,
+    limits: Limits,
+) -> Attempt<Box<dyn Store>> {
+    Ok(match (location, purpose) {
+        (Location::Local(path), _) => Box::new(local::Local::new(path, purpose)),
+        (Location::Bucket(cloud, at), _) => {
+            Box::new(bucket::Bucket::new(*cloud, at, purpose, facts, limits)?)
+        }
+        (Location::Hadoop(at), _) => hdfs::open(at, facts, limits)?,
+        (Location::Http(url), Purpose::Fetch(_)) => Box::new(http::Http::new(url, facts, limits)?),
+        (Location::Http(_) | Location::Git { .. }, _) => return Err(read_only().into()),
+    })
+}
+
+fn read_only() -> Error {
+    Error::settings("nothing can be uploaded to such a URL")
+        .hint("use hdfs://, s3://, gs://, az:// or a path")
+}
+
+/// `name` below `root`, or `root` itself if `name` is empty.
+fn below(root: &str, name: &Path) -> Attempt<String> {
+    let name =
+        name.to_str().ok_or_else(|| Error::data("its name is not UTF-8").hint("rename it"))?;
+    let slash = if name.is_empty() || root.is_empty() || root.ends_with('/') { "" } else { "/" };
+    Ok(format!("{root}{slash}{name}"))
+}
+
+/// Splits a key into the folder, with its slash, and the last name.
+fn split_key(key: &str) -> (&str, &str) {
+    key.split_at(key.rfind('/').map_or(0, |slash| slash + 1))
+}

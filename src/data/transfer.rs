@@ -1,0 +1,152 @@
+//! Reads one range of one object to its end, across dropped and silent connections.
+
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use flate2::Crc;
+use futures::StreamExt;
+
+use super::fault::{Attempt, Fault};
+use super::limits::{Limits, RETRY_TIMEOUT};
+use super::progress::Progress;
+use super::source::Item;
+use super::store::Body;
+use crate::error::Error;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// The allowance for retries. Progress renews it.
+pub struct Patience {
+    allowance: Duration,
+    /// When the present run of failures began, and the next pause.
+    failing: Option<(Instant, Duration)>,
+}
+
+impl Patience {
+    pub fn new(limits: &Limits) -> Self {
+        Self { allowance: limits.retry_timeout, failing: None }
+    }
+
+    /// Waits before the next try, or gives up.
+    pub async fn pause(&mut self, fault: Fault, name: &str, progress: &Progress) -> Attempt<()> {
+        let Fault::Passing(cause) = fault else { return Err(fault) };
+        let (since, pause) = self.failing.unwrap_or((Instant::now(), FIRST_PAUSE));
+        let Some(left) = self.allowance.checked_sub(since.elapsed()).filter(|left| !left.is_zero())
+        else {
+            let allowance = humantime::format_duration(self.allowance);
+            return Err(Error::infrastructure(format!("no progress for {allowance}: {cause}"))
+                .hint(format!("check the address and the network, or raise {RETRY_TIMEOUT}"))
+                .into());
+        };
+        progress.warn_of_retry(name, &cause);
+        self.failing = Some((since, (pause * 2).min(LONGEST_PAUSE)));
+        // Jitter keeps the nodes of a job from returning to a busy server in step.
+        let jitter = 0.5 + f64::from(RandomState::new().hash_one(()) as u8) / 256.0;
+        tokio::time::sleep(pause.mul_f64(jitter).min(left)).await;
+        Ok(())
+    }
+}
+
+pub async fn retry<T, F: Future<Output = Attempt<T>>>(
+    name: &str,
+    limits: &Limits,
+    progress: &Progress,
+    mut attempt: impl FnMut() -> F,
+) -> Attempt<T> {
+    let mut patience = Patience::new(limits);
+    loop {
+        match attempt().await {
+            Ok(value) => return Ok(value),
+            Err(fault) => patience.pause(fault, name, progress).await?,
+        }
+    }
+}
+
+pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Attempt<T> {
+    tokio::time::timeout(limit, work)
+        .await
+        .map_err(|_| Fault::Passing(format!("no answer for {}", humantime::format_duration(limit))))
+}
+
+pub struct Transfer {
+    item: Item,
+    progress: Arc<Progress>,
+    /// What is still to come. The end is `u64::MAX` for an object of unknown size.
+    wanted: Range<u64>,
+    body: Option<Body>,
+    patience: Patience,
+    /// A store without ranges starts again from the first byte. These notice if that differs.
+    delivered: Crc,
+    replayed: Crc,
+    to_replay: u64,
+}
+
+impl Transfer {
+    pub fn new(item: Item, wanted: Range<u64>, progress: Arc<Progress>) -> Self {
+        let patience = Patience::new(&item.source.limits);
+        let (delivered, replayed) = (Crc::new(), Crc::new());
+        Self { item, progress, wanted, body: None, patience, delivered, replayed, to_replay: 0 }
+    }
+
+    pub async fn next(&mut self) -> Attempt<Option<Bytes>> {
+        loop {
+            match self.attempt().await {
+                Ok(bytes) => {
+                    self.patience.failing = None;
+                    return Ok(bytes);
+                }
+                Err(fault) => {
+                    self.body = None;
+                    self.patience.pause(fault, &self.item.name(), &self.progress).await?;
+                }
+            }
+        }
+    }
+
+    async fn attempt(&mut self) -> Attempt<Option<Bytes>> {
+        let (store, object) = (&self.item.source.store, self.item.object());
+        let silence = store.silence(self.item.source.limits.idle_timeout);
+        loop {
+            let body = match &mut self.body {
+                Some(body) => body,
+                None if self.wanted.is_empty() => return Ok(None),
+                None => {
+                    self.replayed.reset();
+                    self.to_replay = if object.ranged { 0 } else { self.wanted.start };
+                    let opening = store.read(object, self.wanted.clone());
+                    self.body.insert(within(silence, opening).await??)
+                }
+            };
+            // Reading on to the body's end lets its connection be used again.
+            let Some(mut bytes) = within(silence, body.next()).await?.transpose()? else {
+                let whole = self.wanted.is_empty() || object.size.is_none();
+                return match whole && self.to_replay == 0 {
+                    true => Ok(None),
+                    false => Err(Fault::Passing("the connection closed early".into())),
+                };
+            };
+            if self.to_replay > 0 {
+                let seen = bytes.split_to(self.to_replay.min(bytes.len() as u64) as usize);
+                self.replayed.update(&seen);
+                self.to_replay -= seen.len() as u64;
+                if self.to_replay == 0 && self.replayed.sum() != self.delivered.sum() {
+                    return Err(Fault::Changed);
+                }
+            }
+            if bytes.len() as u64 > self.wanted.end - self.wanted.start {
+                return Err(Fault::Changed);
+            }
+            if !bytes.is_empty() {
+                if !object.ranged {
+                    self.delivered.update(&bytes);
+                }
+                self.wanted.start += bytes.len() as u64;
+                return Ok(Some(bytes));
+            }
+        }
+    }
+}
