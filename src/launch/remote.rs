@@ -18,7 +18,7 @@ use super::shell::{AGENT, Directory, session};
 use super::workload::{Event, Shared};
 use super::{Command, Environment, RunDir, Tools, hostname};
 use crate::error::{Error, Result};
-use crate::outcome::Cause;
+use crate::outcome::{Cause, Exit};
 use crate::plan::Launcher;
 
 /// When a rank aborts or a node dies, mpirun may end a moment before the real cause is reported.
@@ -170,10 +170,9 @@ impl Remote {
     async fn answer(self: Rc<Self>, mut stream: UnixStream) {
         // A helper of an earlier attempt has been killed, and says nothing.
         let Ok((request, fd)) = desk::read_request(&mut stream).await else { return };
-        let caller = stream.peer_cred().ok().and_then(|peer| peer.pid()).map(Pid::from_raw);
         let reply = match request {
             Request::Rank { env, dir } => {
-                match self.run_rank(&env, dir.into(), fd, caller).await {
+                match self.run_rank(&env, dir.into(), fd, &stream).await {
                     Ok(true) => return desk::reply(&mut stream, &Reply::RankSucceeded).await,
                     Ok(false) => {}
                     Err(error) => self.shared.fail(error),
@@ -187,7 +186,7 @@ impl Remote {
                 Err(error) => Reply::Refused(error.message),
             },
             Request::Login => {
-                caller.into_iter().for_each(|shell| self.note_login(shell));
+                caller(&stream).into_iter().for_each(|shell| self.note_login(shell));
                 let dir = self.shared.job.workdir.clone().unwrap_or(".".into());
                 let dir = std::path::absolute(dir).ok().map(Into::into);
                 Reply::Surroundings { env: self.surroundings.clone(), dir }
@@ -202,9 +201,9 @@ impl Remote {
         shim: &Environment,
         dir: PathBuf,
         fd: Option<OwnedFd>,
-        caller: Option<Pid>,
+        socket: &UnixStream,
     ) -> Result<bool> {
-        let shared = &self.shared;
+        let (shared, caller) = (&self.shared, caller(socket));
         caller.into_iter().for_each(|shim| shared.spawner.tree.mark_machinery(shim));
         if shared.halting.get() {
             return Ok(false);
@@ -226,10 +225,25 @@ impl Remote {
             ..shared.command(&process, env)
         };
         let child = shared.start_child(&process, command)?;
-        let outcome = shared.watch(&process, child).await;
-        let may_leave = outcome.is_ok() && !shared.halting.get();
-        outcome.unwrap_or_else(|failure| shared.tell(Event::Failed(failure)));
-        Ok(may_leave)
+        let Err(mut failure) = shared.watch(&process, child).await else {
+            return Ok(!shared.halting.get());
+        };
+        let rank = placement.rank;
+        match mpi::aborted_with(&failure.stderr_tail).map(Exit::Code) {
+            Some(exit) if exit.code() != failure.exit_code() => {
+                let (host, code) = (&shared.spawner.label, exit.code());
+                failure.summary =
+                    format!("rank {rank} on {host} called MPI_Abort with code {code}");
+                failure.cause = Cause::Rank { rank: Some(rank), exit };
+            }
+            // mpirun had already given the job up, so this rank is a victim.
+            None if socket.try_read(&mut [0]).is_ok() => {
+                tokio::time::sleep(BETTER_CAUSE_WAIT * 2).await
+            }
+            _ => {}
+        }
+        shared.tell(Event::Failed(failure));
+        Ok(false)
     }
 
     fn route(&self, host: &str) -> Result<Route> {
@@ -265,6 +279,10 @@ impl Remote {
             self.shared.tell(Event::WantsShell { seat, agent });
         }
     }
+}
+
+fn caller(socket: &UnixStream) -> Option<Pid> {
+    socket.peer_cred().ok()?.pid().map(Pid::from_raw)
 }
 
 enum Route {

@@ -31,3 +31,13 @@ pub fn placement(env: &Environment) -> Option<Placement> {
         local_size: number(["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"])?,
     })
 }
+
+/// The code that a rank gave to MPICH's `MPI_Abort`, from its stderr. That call returns and counts
+/// on the launcher to kill the rank; as it kills the shim instead, the rank's own code says nothing.
+pub fn aborted_with(stderr: &[String]) -> Option<u8> {
+    stderr.iter().find_map(|line| {
+        let (_, call) = line.split_once("application called MPI_Abort(")?;
+        let code: i32 = call.split_once(')')?.0.rsplit(' ').next()?.parse().ok()?;
+        Some((code as u8).max(1))
+    })
+}
