@@ -15,10 +15,12 @@ mod logs;
 mod outcome;
 mod plan;
 mod platform;
+mod python;
 mod secret;
 mod settings;
 mod setup;
 mod supervise;
+mod train;
 
 fn main() -> std::process::ExitCode {
     init::hold_signals();

@@ -11,10 +11,12 @@ use std::io::Write;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::data;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::host::Facts;
 use crate::settings::Flags;
+use crate::train;
 
+/// The first two run a job.
 const SUBCOMMANDS: &[&str] =
     &["run", "train", "plan", "fetch", "local", "doctor", "status", "report", "install", "fleet"];
 
@@ -62,6 +64,9 @@ enum Action {
     /// Run this node's share of the job (the default)
     #[command(after_help = SETTINGS)]
     Run(Flags),
+    /// Do what the launcher of SageMaker or PaddleCloud would do
+    #[command(after_help = SETTINGS)]
+    Train(Flags),
     /// Show what would happen, and why; no network, no writes
     Plan(plan::Args),
     /// Stage a file, folder or archive, and exit
@@ -74,21 +79,34 @@ enum Action {
 
 /// Runs a command line, whose first word is the program's own name, and returns the exit code.
 pub fn main(args: Vec<OsString>) -> u8 {
+    let other_subcommand = |word: &OsString| SUBCOMMANDS[2..].iter().any(|name| word == name);
+    let is_job = !args.get(1).is_some_and(other_subcommand);
+    let report = |error: &Error| {
+        if is_job {
+            train::report(&Facts::probe(), error);
+        }
+    };
     let action = match parse(args) {
         Ok(action) => action,
         Err(help_or_error) => {
             // With nowhere to print, there is nobody to tell.
             let _ = help_or_error.print();
-            return if help_or_error.use_stderr() { 2 } else { 0 };
+            if !help_or_error.use_stderr() {
+                return 0;
+            }
+            let text = help_or_error.to_string();
+            report(&Error::settings(text.lines().next().unwrap_or_default()));
+            return 2;
         }
     };
     // A job's init takes over the signals that have been held since start-up.
-    if !matches!(action, Action::Run(_) | Action::Fetch(_) | Action::Local(_)) {
+    if !matches!(action, Action::Run(_) | Action::Train(_) | Action::Fetch(_) | Action::Local(_)) {
         crate::init::release_signals();
     }
     let facts = Facts::probe();
     let code = match action {
         Action::Run(flags) => run::run(flags, &facts),
+        Action::Train(flags) => run::train(flags, &facts),
         Action::Plan(args) => plan::run(args, facts),
         Action::Fetch(args) => data::fetch::run(args, &facts),
         Action::Local(args) => local::run(args, &facts),
@@ -96,6 +114,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
     };
     code.unwrap_or_else(|error| {
         tracing::error!("{error}");
+        report(&error);
         error.exit_code()
     })
 }

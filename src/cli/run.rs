@@ -1,4 +1,4 @@
-//! `trainit run`
+//! `trainit run` and `trainit train`
 
 use crate::error::{Error, Result};
 use crate::host::Facts;
@@ -6,15 +6,37 @@ use crate::local::{self, Copy};
 use crate::plan::{Job, Preset};
 use crate::platform::sagemaker;
 use crate::settings::{Flags, Settings};
-use crate::supervise::{self, NoHooks};
+use crate::{supervise, train};
 
 pub fn run(mut flags: Flags, facts: &Facts) -> Result<u8> {
-    drop_appended_train(&mut flags, facts);
+    let appended = drop_appended_train(&mut flags, facts);
+    let wants_train = appended && flags.command.is_empty();
+    start(flags, facts, wants_train)
+}
+
+pub fn train(mut flags: Flags, facts: &Facts) -> Result<u8> {
+    // An entrypoint of `trainit train` gets the word a second time from SageMaker.
+    flags.command.pop_if(|word| word == "train");
+    start(flags, facts, true)
+}
+
+/// A command of the user's own, as from a job file, outranks the platform's launcher.
+fn start(flags: Flags, facts: &Facts, wants_train: bool) -> Result<u8> {
+    if wants_train {
+        train::clear_reports(facts);
+    }
     let settings = Settings::load(&flags, facts)?;
+    if wants_train && !has_command(&settings) {
+        let (job, hooks) = train::job(&settings, facts)?;
+        return Ok(supervise::run(job, hooks));
+    }
     let jobs = Job::for_each_role(&settings, facts, &Preset::default())?;
     jobs.iter().try_for_each(require_command)?;
     Ok(match <[Job; 1]>::try_from(jobs) {
-        Ok([job]) => supervise::run(job, Box::new(NoHooks)),
+        Ok([job]) => {
+            let hooks = train::hooks_for_command(&job);
+            supervise::run(job, hooks)
+        }
         Err(jobs) => {
             local::run_copies(jobs.iter().map(|job| copy_for(job, flags.clone())).collect())
         }
@@ -22,10 +44,15 @@ pub fn run(mut flags: Flags, facts: &Facts) -> Result<u8> {
 }
 
 /// SageMaker starts the image with the argument `train`, which lands after an entrypoint's command.
-pub fn drop_appended_train(flags: &mut Flags, facts: &Facts) {
-    if flags.command.last().is_some_and(|word| word == "train") && sagemaker::is_present(facts) {
-        flags.command.pop();
-    }
+/// Where `SM_TRAINING_ENV` is set, another launcher took that word, and this one is the user's.
+pub fn drop_appended_train(flags: &mut Flags, facts: &Facts) -> bool {
+    let is_entrypoint = || facts.var("SM_TRAINING_ENV").is_none() && sagemaker::is_present(facts);
+    flags.command.pop_if(|word| word == "train" && is_entrypoint()).is_some()
+}
+
+pub fn has_command(settings: &Settings) -> bool {
+    let mut roles = settings.roles.iter().flat_map(|roles| roles.value.values());
+    !settings.command.is_empty() || roles.any(|role| role.command.is_some())
 }
 
 pub fn require_command(job: &Job) -> Result<()> {

@@ -192,6 +192,9 @@ impl Deciding<'_> {
         };
 
         let problems = &mut self.problems;
+        job.data
+            .iter_mut()
+            .for_each(|request| request.env.extend(super::transfer_limits(settings)));
         let requests = job.requests(settings, problems);
         job.data.extend(requests);
         job.outputs = job.uploads(settings, problems);

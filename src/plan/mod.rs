@@ -18,6 +18,7 @@ use indexmap::IndexMap;
 use self::decide::Decided;
 pub use self::job::*;
 pub use self::program::*;
+pub use self::staging::transfer_limits;
 
 /// A value and where it came from, in words for `trainit plan`.
 #[derive(Debug, Clone, PartialEq, Eq)]

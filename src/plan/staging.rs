@@ -84,7 +84,7 @@ impl Job {
 }
 
 /// Staging reads its limits as variables, so that one source's `env` can overrule them.
-fn transfer_limits(settings: &Settings) -> Vec<(String, String)> {
+pub fn transfer_limits(settings: &Settings) -> Vec<(String, String)> {
     let time = |time: &Option<Sourced<Duration>>| {
         time.as_ref().map(|time| humantime::format_duration(time.value).to_string())
     };

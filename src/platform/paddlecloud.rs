@@ -12,7 +12,8 @@ use crate::plan::{Sourced, Vars};
 use crate::settings::value::Value;
 use crate::settings::{Address, excerpt};
 
-const DEFAULT_PORT: u16 = 6174;
+pub const NAME: &str = "paddlecloud";
+pub const DEFAULT_PORT: u16 = 6174;
 const DEFAULT_THREADS: u32 = 12;
 
 #[derive(Default, Deserialize)]
@@ -48,7 +49,11 @@ pub fn describe(probe: &mut Probe) -> Description {
             Role::Worker
         }
     };
-    let is_local = role == Role::Worker && told!(vars.paddle_is_local).value == Some(true);
+    let lists_peers = vars.paddle_pservers.is_some()
+        || vars.paddle_trainers.is_some()
+        || told!(vars.paddle_trainers_num).value.is_some_and(|count| count != 1);
+    let is_local =
+        role == Role::Worker && told!(vars.paddle_is_local).value.unwrap_or(!lists_peers);
     let cluster = if is_local { Description::one_node() } else { cluster(probe, &vars, role) };
     let mut description = Description { frameworks: vec![Framework::Paddle], ..cluster };
     start_script_vars(probe.facts, is_local, &mut description);
@@ -111,7 +116,8 @@ fn start_script_vars(facts: &Facts, is_local: bool, description: &mut Descriptio
     };
     let threads = DEFAULT_THREADS.min(facts.cpus());
     let port = (!is_local).then_some(("PADDLE_PSERVER_PORT", u32::from(DEFAULT_PORT)));
-    let defaults = [("CPU_NUM", threads), ("NUM_THREADS", threads), ("PADDLE_IS_LOCAL", 0)];
+    let defaults =
+        [("CPU_NUM", threads), ("NUM_THREADS", threads), ("PADDLE_IS_LOCAL", is_local.into())];
     for (name, value) in defaults.into_iter().chain(port) {
         if facts.var(name).is_none() {
             set(&mut description.vars, name, value.to_string(), "PaddleCloud's start script");

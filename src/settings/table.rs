@@ -12,6 +12,7 @@ use crate::cluster::Role;
 use crate::data::{Unpack, UnsafeEntries};
 use crate::framework::Frameworks;
 use crate::plan::{Launcher, LogFormat, LogLevel, RemoteShell, Sourced};
+use crate::train::HyperparameterStyle;
 
 macro_rules! settings {
     (
@@ -67,6 +68,8 @@ settings! {
         env: Env = "env" "NAME=VALUE";
         /// Add FLAG and the variable's value to the command, if it is not empty; repeatable
         flags_from_env: IndexMap<String, EnvFlag> = "flags-from-env" "NAME=FLAG";
+        /// How `train` passes SageMaker's hyperparameters: toolkit, json, bare-flags, key-value or hydra
+        hyperparameter_style: HyperparameterStyle = "hyperparameter-style" "STYLE";
         /// Where the command runs [default: the current folder]
         workdir: PathBuf = "workdir" "DIR";
         /// Options for mpirun, split as a shell would; each replaces the default of its name

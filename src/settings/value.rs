@@ -156,6 +156,7 @@ macro_rules! choices {
 }
 
 choices!(
+    crate::train::HyperparameterStyle,
     Switch,
     crate::cluster::Role,
     crate::data::Unpack,

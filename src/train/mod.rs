@@ -1,0 +1,76 @@
+//! `trainit train`: what the platform's own launcher would do.
+
+mod paddlecloud;
+mod sagemaker;
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+pub use self::sagemaker::HyperparameterStyle;
+use crate::error::{Error, Result};
+use crate::host::Facts;
+use crate::plan::Job;
+use crate::platform;
+use crate::platform::sagemaker::Layout;
+use crate::settings::Settings;
+use crate::supervise::{Hooks, NoHooks};
+
+/// This node's job, and the work around it. Deciding it writes nothing.
+pub fn job(settings: &Settings, facts: &Facts) -> Result<(Job, Box<dyn Hooks>)> {
+    let detected = platform::name(settings, facts)?;
+    // Being asked to `train` is a marker itself, so a broken set-up is reported and not missed.
+    let by_traces = || match () {
+        () if settings.platform.is_some() => None,
+        () if paddlecloud::has_traces(facts) => Some(platform::paddlecloud::NAME),
+        () => sagemaker::has_traces(facts).then_some(platform::sagemaker::NAME),
+    };
+    let ours = [platform::sagemaker::NAME, platform::paddlecloud::NAME];
+    match detected.filter(|name| ours.contains(name)).or_else(by_traces) {
+        Some(platform::sagemaker::NAME) => sagemaker::job(settings, facts),
+        Some(_) => Ok((paddlecloud::job(settings, facts)?, Box::new(NoHooks))),
+        None => Err(Error::settings(
+            "`train` stands in for the launcher of SageMaker or PaddleCloud, and this is neither",
+        )
+        .hint(
+            "run `trainit -- COMMAND`; or rehearse with SAGEMAKER_BASE_DIR set to a copy of \
+             /opt/ml, or with PaddleCloud's TRAINING_ROLE",
+        )),
+    }
+}
+
+/// What a job with a command of its own still owes its platform.
+pub fn hooks_for_command(job: &Job) -> Box<dyn Hooks> {
+    if job.cluster.platform != Some(platform::sagemaker::NAME) {
+        return Box::new(NoHooks);
+    }
+    match Layout::new(&job.facts) {
+        layout if layout.exists() => Box::new(sagemaker::Report::new(&layout).of(job)),
+        _ => Box::new(NoHooks),
+    }
+}
+
+/// Forgets how an earlier job in the same folders ended, which would pass for this one's words.
+pub fn clear_reports(facts: &Facts) {
+    sagemaker::Report::new(&Layout::new(facts)).clear();
+}
+
+/// Tells the platform of an error that came before there was a job.
+pub fn report(facts: &Facts, error: &Error) {
+    let layout = Layout::new(facts);
+    if sagemaker::has_traces(facts) && layout.exists() {
+        sagemaker::Report::new(&layout).record(&Err(error.clone().into()));
+    }
+}
+
+fn find_program(facts: &Facts, name: &str) -> Option<PathBuf> {
+    let is_executable = |path: &PathBuf| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    let path = facts.var("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin");
+    std::env::split_paths(path).map(|folder| folder.join(name)).find(is_executable)
+}
+
+/// The first of two names that is on `PATH`. If neither is, starting the first will say so.
+fn choose_program(facts: &Facts, names: [&'static str; 2]) -> &'static str {
+    names.into_iter().find(|name| find_program(facts, name).is_some()).unwrap_or(names[0])
+}
