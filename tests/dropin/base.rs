@@ -66,6 +66,7 @@ impl Base {
         let base = Self { dir: tempfile::tempdir().unwrap(), python: need("pip")? };
         base.hyperparameters(json!({})).config("inputdataconfig", json!({}));
         base.resources(json!({}));
+        fs::create_dir(base.path("output")).unwrap();
         Some(base)
     }
 

@@ -123,8 +123,12 @@ fn mpi_needs_no_mpi4py() {
 fn open_mpi_5_takes_the_toolkits_options() {
     let (Some(base), Some(mpi)) = (Base::new(), need("openmpi5")) else { return };
     let base = base.with_python(mpi);
+    let more = json!({
+        "sagemaker_mpi_num_of_processes_per_host": "2",
+        "sagemaker_mpi_custom_mpi_options": "-bind-to none -map-by slot -verbose",
+    });
     for switch in ["mpi", "pytorch_ddp"] {
-        base.hyperparameters(with(switch, json!({"sagemaker_mpi_num_of_processes_per_host": "2"})));
+        base.hyperparameters(with(switch, more.clone()));
         ranks(&base.run(), "OMPI_COMM_WORLD_RANK", 2);
     }
 }

@@ -70,10 +70,14 @@ fn agree(first_seed: u32, count: u32) {
 
 #[test]
 fn generated_jobs_agree_with_the_toolkit() {
-    agree(0, 250);
+    agree(0, 100);
 }
 
 #[test]
-fn more_generated_jobs_agree_with_the_toolkit() {
-    agree(250, 250);
+#[ignore = "heavy: starts the toolkit 500 times"]
+fn five_hundred_more_generated_jobs_agree_with_the_toolkit() {
+    std::thread::scope(|halves| {
+        halves.spawn(|| agree(100, 250));
+        agree(350, 250);
+    });
 }

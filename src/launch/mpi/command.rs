@@ -90,6 +90,12 @@ impl Flavour {
         let defaults = format!("-np {ranks} -wdir / {defaults}");
         let words = [hostfile_option, hostfile].into_iter().chain(defaults.split(' '));
         let mut arguments = merge(words.chain(user_options.iter().map(String::as_str)));
+        if self == Self::OpenMpi5 {
+            // Scripts for version 4 spell these with one dash, which version 5 refuses.
+            let is_old =
+                |word: &&mut String| ["-bind-to", "-map-by", "-rank-by"].contains(&&***word);
+            arguments.iter_mut().filter(is_old).for_each(|word| word.insert(0, '-'));
+        }
         arguments.extend(SHIM.map(String::from));
         arguments
     }

@@ -22,7 +22,7 @@ const TF_WORKER_PORT: u16 = 2222;
 const TF_SERVER_PORT: u16 = 2223;
 
 /// What the toolkit passes beyond trainit's own defaults.
-const MPI_OPTIONS: &str = "-map-by slot -mca pml ob1 -mca btl ^openib";
+const MPI_OPTIONS: &str = "-mca pml ob1 -mca btl ^openib";
 const DATA_PARALLEL_OPTIONS: &str = "--oversubscribe -mca pml ob1 -mca btl ^openib";
 
 #[derive(Debug, Clone)]

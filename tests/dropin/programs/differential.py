@@ -19,8 +19,8 @@ SEEN = BASE / "seen"
 SCRIPT = f"""import os, sys
 open({str(SEEN)!r}, "w").write(ascii([sys.argv, os.getcwd(), dict(os.environ)]))
 """
-# The toolkit adds its own module path, and Python its choice of locale.
-DOCUMENTED = {"PYTHONPATH", "LC_CTYPE"}
+# The toolkit adds its own module path; trainit, its host name library and its own variables.
+DOCUMENTED = ("PYTHONPATH", "LD_PRELOAD", "TRAINIT_")
 
 NEAR_JSON = [
     *"007 .5 5. +3 -0 -0.0 0e0 1E5 1e 0x1F 1_000 1e999 -1e999 1e-999 NaN -NaN nan".split(),
@@ -152,7 +152,7 @@ def seen_under(launcher):
     launcher()
     argv, cwd, env = eval(SEEN.read_text())
     SEEN.unlink()
-    return {"argv": argv, "cwd": cwd} | {k: v for k, v in env.items() if k not in DOCUMENTED}
+    return {"argv": argv, "cwd": cwd} | {k: v for k, v in env.items() if not k.startswith(DOCUMENTED)}
 
 
 def main():
