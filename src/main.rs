@@ -4,7 +4,9 @@
 mod cli;
 mod cluster;
 mod data;
+mod digest;
 mod error;
+mod fleet;
 mod framework;
 mod gang;
 mod host;
@@ -12,13 +14,16 @@ mod init;
 mod launch;
 mod local;
 mod logs;
+mod monitor;
 mod outcome;
 mod plan;
 mod platform;
 mod python;
+mod record;
 mod secret;
 mod settings;
 mod setup;
+mod stored;
 mod supervise;
 mod train;
 

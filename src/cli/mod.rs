@@ -75,6 +75,8 @@ enum Action {
     Local(local::Args),
     /// Copy this binary into a shared volume, as a Kubernetes init container does
     Install(install::Args),
+    /// Prepare plain machines and run jobs on them, over ssh
+    Fleet(Box<crate::fleet::Args>),
 }
 
 /// Runs a command line, whose first word is the program's own name, and returns the exit code.
@@ -86,6 +88,9 @@ pub fn main(args: Vec<OsString>) -> u8 {
             train::report(&Facts::probe(), error);
         }
     };
+    if let Some(code) = crate::fleet::internal(&args) {
+        return code;
+    }
     let action = match parse(args) {
         Ok(action) => action,
         Err(help_or_error) => {
@@ -111,6 +116,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
         Action::Fetch(args) => data::fetch::run(args, &facts),
         Action::Local(args) => local::run(args, &facts),
         Action::Install(args) => install::run(&args),
+        Action::Fleet(args) => Ok(crate::fleet::main(&args, &facts)),
     };
     code.unwrap_or_else(|error| {
         tracing::error!("{error}");

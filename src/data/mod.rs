@@ -67,7 +67,7 @@ pub struct Shard {
     pub count: u32,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     /// As the user wrote it, so it may hold a signature or a password.
     pub source: String,

@@ -100,7 +100,7 @@ impl Facts {
         (soft != RLIM_INFINITY).then_some(soft)
     }
 
-    fn system_path(&self, path: &str) -> PathBuf {
+    pub fn system_path(&self, path: &str) -> PathBuf {
         Path::new(self.var(SYSROOT).unwrap_or("/")).join(path.trim_start_matches('/'))
     }
 }

@@ -19,7 +19,7 @@ use std::path::Path;
 
 pub use self::environment::Environment;
 pub use self::run_dir::{RunDir, own_path};
-pub use self::spawn::{Command, Observers, Spawner, pid_of};
+pub use self::spawn::{Command, Spawner, pid_of};
 pub use self::stop::{Halt, Tree};
 pub use self::tools::Tools;
 pub use self::workload::{Event, Launch, Workload};

@@ -15,12 +15,10 @@ use serde_json::{Map, Value};
 use super::diagnose::Resources;
 use super::{Environment, Tree};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::logs::{Activity, Observer, Pump, Stream, Style, Tail};
+use crate::logs::{Activity, Pump, Stream, Style, Tail};
+use crate::monitor::Monitor;
 use crate::outcome::{Cause, Exit, Failure};
 use crate::plan::{Job, LogFormat, LogPrefix};
-
-/// Gives the observer for the output of the process with this name.
-pub type Observers = Box<dyn Fn(&str) -> Observer>;
 
 #[derive(Default)]
 pub struct Command {
@@ -44,7 +42,7 @@ pub struct Spawner {
     pub label: String,
     pub tree: Rc<Tree>,
     pub activity: Activity,
-    pub observers: Option<Observers>,
+    pub monitor: Option<Monitor>,
 }
 
 pub struct Child {
@@ -53,11 +51,12 @@ pub struct Child {
     stderr: Option<Tail>,
     resources: Resources,
     host: String,
+    on_exit: Option<Box<dyn Fn(Exit)>>,
 }
 
 impl Spawner {
-    pub fn new(job: Rc<Job>, label: String, tree: Rc<Tree>) -> Self {
-        Self { job, label, tree, activity: Activity::default(), observers: None }
+    pub fn new(job: Rc<Job>, label: String, tree: Rc<Tree>, monitor: Option<Monitor>) -> Self {
+        Self { job, label, tree, activity: Activity::default(), monitor }
     }
 
     pub fn spawn(&self, mut command: Command) -> Result<Child> {
@@ -109,7 +108,10 @@ impl Spawner {
         let process = started.map_err(|error| explain(&command, dir.as_deref(), &error))?;
         let pid = pid_of(&process);
         self.tree.adopt(pid);
-        Ok(Child { process, pid, stderr: tail, resources, host: self.label.clone() })
+        let note =
+            |monitor: &Monitor| monitor.started(&command.name, &command.argv, pid.as_raw() as u32);
+        let on_exit = self.monitor.as_ref().map(note);
+        Ok(Child { process, pid, stderr: tail, resources, host: self.label.clone(), on_exit })
     }
 
     /// No pipe means that the process writes to our own stream.
@@ -124,14 +126,15 @@ impl Spawner {
         let wants_tail = stream == Stream::Stderr
             && job.cluster.platform.is_some()
             && !io::stderr().is_terminal();
-        let watched = job.logs.dir.is_some()
-            || job.limits.stall_timeout.is_some()
-            || self.observers.is_some();
+        let watched =
+            job.logs.dir.is_some() || job.limits.stall_timeout.is_some() || self.monitor.is_some();
         if matches!(style, Style::Raw) && !wants_tail && !watched {
             return Ok((None, None));
         }
-        let file = job.logs.dir.as_deref().map(|dir| open_log(dir, command, stream)).transpose()?;
-        let observer = self.observers.as_ref().map(|observers| observers(&command.name));
+        let log = job.logs.dir.as_deref().map(|dir| open_log(dir, command, stream)).transpose()?;
+        let (path, file) = log.unzip();
+        self.monitor.iter().zip(path).for_each(|(monitor, path)| monitor.logs_to(&path));
+        let observer = self.monitor.as_ref().and_then(|monitor| monitor.observer(&command.name));
         let pump = Pump { stream, style, file, activity: self.activity.clone(), observer };
         let (pipe, tail) = pump.start().or_infrastructure("starting a log pipe")?;
         Ok((Some(pipe), Some(tail)))
@@ -165,7 +168,9 @@ impl Spawner {
 impl Child {
     pub async fn wait(&mut self) -> Exit {
         // Nothing else reaps our children, so waiting cannot fail; if it did, that is no success.
-        self.process.wait().await.map_or(Exit::Code(1), Exit::from)
+        let exit = self.process.wait().await.map_or(Exit::Code(1), Exit::from);
+        self.on_exit.iter().for_each(|note| note(exit));
+        exit
     }
 
     /// The report for a child that ended as `exit`; `who` is the subject of its sentence.
@@ -203,12 +208,13 @@ fn pass_on_placement(process: &mut tokio::process::Command, command: &Command) {
     }
 }
 
-fn open_log(dir: &Path, command: &Command, stream: Stream) -> Result<File> {
+fn open_log(dir: &Path, command: &Command, stream: Stream) -> Result<(PathBuf, File)> {
     let name = command.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let kind = if command.rank.is_some() { "rank-" } else { "" };
     let path = dir.join(format!("{kind}{name}.{}.log", stream.name()));
     fs::create_dir_all(dir)
         .and_then(|()| File::options().append(true).create(true).open(&path))
+        .map(|file| (path.clone(), file))
         .map_err(|error| {
             Error::settings(format!("cannot write {}: {error}", path.display()))
                 .hint("point --log-dir at a writable folder")

@@ -11,6 +11,7 @@ use crate::cluster::{Cluster, Role};
 use crate::error::{Error, Result};
 use crate::framework::Framework;
 use crate::host::Facts;
+use crate::monitor;
 use crate::platform::{self, Description, Site, Told};
 use crate::settings::value::{Nproc, Switch, choice_name};
 use crate::settings::{Problems, RoleSettings, Settings};
@@ -185,6 +186,7 @@ impl Deciding<'_> {
             data: [&said.data[..], &preset.data].concat(),
             outputs: Vec::new(),
             setup: Vec::new(),
+            monitor: None,
             warnings: self.warnings,
             cluster: site.cluster,
             program,
@@ -199,6 +201,10 @@ impl Deciding<'_> {
         job.data.extend(requests);
         job.outputs = job.uploads(settings, problems);
         job.setup = setup(&job, settings, problems);
+        if value(&settings.prepared) == Some(true) {
+            (job.data, job.setup) = Default::default();
+        }
+        job.monitor = monitor::Wanted::of(settings, problems);
         job.warnings.extend(job.spelling_warnings());
         if distributed {
             job.warnings.extend(job.resource_warnings());

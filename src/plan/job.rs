@@ -43,6 +43,8 @@ pub struct Job {
     /// What this node uploads.
     pub outputs: Vec<data::Output>,
     pub setup: Vec<SetupStep>,
+    /// `None` when nothing is to be measured or recorded.
+    pub monitor: Option<crate::monitor::Wanted>,
     /// Advice to print before launch, such as GPUs that would idle.
     pub warnings: Vec<String>,
     /// What runs. `Hooks::prepare` may change it.
@@ -161,7 +163,7 @@ pub enum LogLevel {
 }
 
 /// A shell command that prepares a node, rerun only when something it depends on changes.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SetupStep {
     pub run: String,
     pub dir: Option<PathBuf>,

@@ -69,6 +69,11 @@ impl Job {
         uploads.value.iter().filter(is_mine).map(output).collect()
     }
 
+    /// As `node_text`, for text that is no setting.
+    pub fn expand(&self, text: &str) -> crate::error::Result<String> {
+        self.with_node_values(|values| values.expand_str(text)).unwrap_or_else(|| Ok(text.into()))
+    }
+
     /// The text with the placeholders that have one value for the whole node filled in.
     pub(super) fn node_text(&self, text: &str, origin: &str, problems: &mut Problems) -> String {
         let expanded = self.with_node_values(|values| values.expand_str(text));

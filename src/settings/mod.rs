@@ -3,6 +3,7 @@
 //! `table.rs` defines the settings. The platform's values and the defaults come later, in `plan`.
 
 mod flags;
+pub mod fleet;
 mod problems;
 mod sections;
 mod table;
@@ -12,9 +13,9 @@ pub mod yaml;
 use std::path::{Path, PathBuf};
 
 pub use self::flags::Flags;
-pub use self::problems::{Problems, excerpt};
+pub use self::problems::{Problems, excerpt, nearest};
 pub use self::sections::*;
-pub use self::table::Settings;
+pub use self::table::{SPECS, Settings};
 use self::value::{Value, Words};
 use self::yaml::{Fields, Node};
 use crate::error::{Context, Error, ErrorKind, Result};

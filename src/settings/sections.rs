@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use indexmap::IndexMap;
 
+use super::fleet::Login;
 use super::problems::Problems;
 use super::value::{Item, Nproc, Value, Words, expected, lines, read_scalar, words};
 use super::yaml::{Node, Shape};
@@ -58,9 +59,9 @@ pub struct Host {
     pub devices: Option<Vec<String>>,
     /// More placeholders.
     pub vars: IndexMap<String, String>,
-    pub ssh_port: Option<u16>,
-    pub user: Option<String>,
-    pub dir: Option<String>,
+    /// Where `fleet` logs in, when that is not the address at which the nodes reach each other.
+    pub ssh_host: Option<String>,
+    pub login: Login,
 }
 
 impl Value for Host {
@@ -82,9 +83,8 @@ impl Value for Host {
                 roles: if roles.is_empty() { vec![Role::Worker] } else { roles },
                 devices: fields.get("devices"),
                 vars: fields.or_default("vars"),
-                ssh_port: fields.get("ssh-port"),
-                user: fields.get("user"),
-                dir: fields.get("dir"),
+                ssh_host: fields.get("ssh-host").map(|Address { host, .. }| host),
+                login: Login::read(fields),
                 ..Self::default()
             };
             address.map(|Address { host: address, port }| Self { address, port, ..host })

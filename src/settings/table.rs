@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
+use super::fleet::Fleet;
 use super::sections::{Address, Env, EnvFlag, Host, Roles, Setup, Source, Upload};
 use super::value::{Nproc, Ranks, Switch, Timer, Value, Words};
 use super::{Layers, Spec};
@@ -126,6 +127,8 @@ settings! {
         retry_timeout: Duration = "retry-timeout" "TIME";
         /// The most requests that a transfer has under way at once [default: 32]
         connections: u32 = "connections" "N";
+        /// Skip the data and the setup steps, because this node has them already
+        prepared: bool = "prepared" "BOOL";
     }
     "Deadlines and failures" {
         /// How long to wait for every node to join [default: 15m]
@@ -157,10 +160,24 @@ settings! {
         /// Where to write the cause of a failure [default: /dev/termination-log in a pod]
         termination_log: PathBuf = "termination-log" "FILE";
     }
+    "Monitoring" {
+        /// Leave a record in this folder: phases, resource samples, metrics and a log per process
+        record: PathBuf = "record" "DIR";
+        /// Pick a figure out of the output with the first group of a pattern; repeatable
+        metrics: Env = "metrics" "NAME=REGEX";
+        /// How often the record samples CPU, memory, network, RDMA and GPUs [default: 5s]
+        sample_interval: Timer = "sample-interval" "TIME";
+        /// Add a row for the run to this CSV file, or off [default: off; results.csv for fleet]
+        results: PathBuf = "results" "FILE";
+        /// Add a column of your own to that row; repeatable
+        labels: Env = "labels" "NAME=VALUE";
+    }
     job file only {
         /// Each role's own command, arguments, variables and ending
         roles: Roles = "roles";
         /// Shell commands that prepare each node
         setup: Vec<Setup> = "setup";
+        /// How `trainit fleet` reaches the hosts, and what it copies to and from them
+        fleet: Fleet = "fleet";
     }
 }

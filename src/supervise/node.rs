@@ -19,6 +19,7 @@ use crate::gang::{self, Attendee, Gang, Login, News, Order, Report};
 use crate::init::{Received, Relay};
 use crate::launch::{self, Environment, Halt, Launch, Spawner, Tools, Tree, Workload, evidence};
 use crate::logs;
+use crate::monitor::Monitor;
 use crate::outcome::{Cause, Failure, Outcome};
 use crate::plan::{Attempt, Job, Launcher};
 
@@ -52,16 +53,23 @@ struct Node {
     lone_outcome: Option<Outcome>,
 }
 
-pub async fn run(job: Job, hooks: Rc<dyn Hooks>, relay: Relay) -> u8 {
-    let (job, timeline) = (Rc::new(job), Rc::new(Timeline::default()));
+pub async fn run(mut job: Job, hooks: Rc<dyn Hooks>, relay: Relay) -> u8 {
+    let monitored = Monitor::start(&mut job);
+    let monitor = monitored.clone().ok().flatten();
+    let (job, timeline) = (Rc::new(job), Rc::new(Timeline::new(monitor.clone())));
     let (reporter, mut reports) = mpsc::unbounded_channel();
-    let mut node = Node::start(job.clone(), hooks.clone(), timeline.clone(), &relay, reporter);
+    let mut node = monitored.and_then(|monitor| {
+        Node::start(job.clone(), hooks.clone(), timeline.clone(), monitor, &relay, reporter)
+    });
     let outcome = match &mut node {
         Ok(node) => node.serve(&relay, &mut reports).await,
         Err(error) => Err(error.clone().into()),
     };
     timeline.close();
     hooks.record(&outcome);
+    if let Some(monitor) = &monitor {
+        monitor.finish(&job, &outcome).await;
+    }
     ending::announce(&job, &outcome, &timeline);
     if let Ok(node) = &mut node {
         node.linger(&outcome, &relay).await;
@@ -74,6 +82,7 @@ impl Node {
         job: Rc<Job>,
         hooks: Rc<dyn Hooks>,
         timeline: Rc<Timeline>,
+        monitor: Option<Monitor>,
         relay: &Relay,
         reports: mpsc::UnboundedSender<Report>,
     ) -> Result<Self> {
@@ -88,6 +97,7 @@ impl Node {
             job.clone(),
             label,
             Rc::new(Tree::new(relay.init, spares_relays)),
+            monitor,
         ));
         let tools = Rc::new(Tools::new(&job)?);
         let gang = joining::join(&job, rules, &tools, &spawner)?;
@@ -217,9 +227,11 @@ impl Node {
         }
         self.timeline.enter(Phase::Training);
         self.has_launched = true;
+        self.spawner.monitor.iter().for_each(|monitor| monitor.launching(number));
         let (spawner, tools) = (self.spawner.clone(), self.tools.clone());
         self.workload =
             Some(Workload::start(Launch { job, spawner, tools, roster, attempt, attendees })?);
+        self.spawner.monitor.iter().for_each(Monitor::launched);
         Ok(())
     }
 

@@ -6,6 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use crate::monitor::Monitor;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Phase {
@@ -26,8 +28,7 @@ pub struct Span {
     pub end: Option<SystemTime>,
 }
 
-#[derive(Debug, Default)]
-pub struct Timeline(RefCell<Vec<Span>>);
+pub struct Timeline(RefCell<Vec<Span>>, Option<Monitor>);
 
 impl Phase {
     const ALL: [Self; 6] =
@@ -46,7 +47,12 @@ impl Phase {
 }
 
 impl Timeline {
+    pub fn new(monitor: Option<Monitor>) -> Self {
+        Self(RefCell::default(), monitor)
+    }
+
     pub fn enter(&self, phase: Phase) {
+        self.1.iter().for_each(|monitor| monitor.enter(phase.name()));
         let start = self.close();
         self.0.borrow_mut().push(Span { phase, start, end: None });
     }

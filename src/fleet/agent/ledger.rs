@@ -1,0 +1,144 @@
+//! What `init` has done in a host's folder. `delete` removes this and nothing else.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Folder, STATE_VERSION};
+use crate::error::{Context, Result};
+use crate::fleet::files;
+use crate::fleet::protocol::Exports;
+use crate::stored;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Ledger {
+    /// By a digest of the request, because a source may hold a secret.
+    pub data: BTreeMap<String, Source>,
+    pub products: BTreeMap<String, Delivered>,
+    pub exports: Exports,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Source {
+    pub dest: PathBuf,
+    /// `None` while it is being staged.
+    pub fingerprint: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Delivered {
+    /// Of the files and how they are installed; `None` until that has succeeded.
+    pub digest: Option<String>,
+    pub files: Vec<PathBuf>,
+    pub uninstall: Option<String>,
+}
+
+impl Ledger {
+    pub(super) fn load(folder: &Folder) -> Result<Self> {
+        stored::read(&folder.state.join("ledger.json"), STATE_VERSION)
+            .map(Option::unwrap_or_default)
+    }
+
+    pub(super) fn save(&self, folder: &Folder) -> Result<()> {
+        stored::write(&folder.state.join("ledger.json"), STATE_VERSION, self)
+    }
+
+    /// Of data and of copied products, each once, and parents first.
+    pub fn destinations(&self) -> std::collections::BTreeSet<&Path> {
+        let files = self.products.values().flat_map(|product| &product.files);
+        self.data.values().map(|source| &source.dest).chain(files).map(PathBuf::as_path).collect()
+    }
+}
+
+/// The files and folders that steps have created. It may be long, so it has a file of its own,
+/// which an `init` with nothing to do never reads.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Made {
+    paths: BTreeMap<PathBuf, Mark>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Mark {
+    Folder,
+    /// Its size and time, to tell whether somebody has changed it since.
+    File(u64, i64, i64),
+}
+
+impl Mark {
+    fn of(path: &Path) -> Option<Self> {
+        let entry = path.symlink_metadata().ok()?;
+        Some(match entry.is_dir() {
+            true => Self::Folder,
+            false => Self::File(entry.size(), entry.mtime(), entry.mtime_nsec()),
+        })
+    }
+}
+
+impl Made {
+    pub(super) fn load(folder: &Folder) -> Result<Self> {
+        stored::read(&folder.state.join("made.json"), STATE_VERSION).map(Option::unwrap_or_default)
+    }
+
+    pub(super) fn save(&self, folder: &Folder) -> Result<()> {
+        stored::write(&folder.state.join("made.json"), STATE_VERSION, self)
+    }
+
+    /// Notes the folders that creating `path` is about to create.
+    pub fn expect_folder(&mut self, path: &Path) {
+        let missing = path.ancestors().take_while(|up| up.file_name().is_some() && !up.exists());
+        self.paths.extend(missing.map(|up| (up.to_owned(), Mark::Folder)));
+    }
+
+    pub fn add(&mut self, path: &Path) {
+        // JSON cannot hold other names, so such a file is left alone.
+        if let Some(mark) = Mark::of(path).filter(|_| path.to_str().is_some()) {
+            self.paths.insert(path.to_owned(), mark);
+        }
+    }
+
+    /// Does the work, and notes what appeared under `root` meanwhile, whether it succeeded or not.
+    pub fn watch<T>(&mut self, root: &Path, work: impl FnOnce() -> T) -> Result<T> {
+        let list = || files::walk(root, |_| false).or_infrastructure("cannot list the folder");
+        let before: HashSet<_> = list()?.into_iter().collect();
+        // A file that the user has changed is theirs from then on.
+        self.paths.retain(|path, mark| Mark::of(path) == Some(*mark));
+        let result = work();
+        let ours: Vec<_> = std::mem::take(&mut self.paths).into_keys().collect();
+        ours.iter().for_each(|path| self.add(path));
+        for new in list()?.into_iter().filter(|path| !before.contains(path)) {
+            self.add(&root.join(new));
+        }
+        Ok(result)
+    }
+
+    /// Says whether the file was ours and unchanged, and so is gone now.
+    pub fn remove_file(&self, path: &Path) -> Result<bool> {
+        let mark = self.paths.get(path).filter(|mark| **mark != Mark::Folder);
+        if mark.is_none() || Mark::of(path).as_ref() != mark {
+            return Ok(false);
+        }
+        match fs::remove_file(path) {
+            // Another host that shares the folder was quicker.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            removed => removed
+                .map(|()| true)
+                .or_infrastructure(format_args!("cannot remove {}", path.display())),
+        }
+    }
+
+    pub fn remove_files(&self) -> Result<usize> {
+        self.paths.keys().map(|path| self.remove_file(path).map(usize::from)).sum()
+    }
+
+    pub fn remove_empty_folders(&self) {
+        for (path, _) in self.paths.iter().rev().filter(|(_, mark)| **mark == Mark::Folder) {
+            // One that holds somebody else's files stays.
+            let _ = fs::remove_dir(path);
+        }
+    }
+}

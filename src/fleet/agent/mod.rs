@@ -1,0 +1,162 @@
+//! The fleet's side on a host: it answers one operator over stdin and stdout, in the host's folder.
+
+mod exports;
+mod keeper;
+mod ledger;
+mod provision;
+mod runs;
+mod session;
+mod tail;
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tracing::info;
+
+pub use self::keeper::keep;
+use self::ledger::Ledger;
+use self::runs::RunDir;
+pub use self::runs::{FILES_DIR, RECORD_DIR};
+use self::session::Session;
+use super::protocol::{Env, Reply, Request};
+use super::ssh::diagnosis::{DISK_FULL_HINT, is_disk_full};
+use crate::error::{Context, Error, Result};
+use crate::outcome::Failure;
+
+const STATE_ROOT: &str = ".trainit-fleet";
+/// Of every file that the fleet keeps on a host.
+const STATE_VERSION: u32 = 1;
+
+/// One per host, because hosts may share their folder over the network.
+pub fn state_dir(host: &str) -> String {
+    format!("{STATE_ROOT}/{host}")
+}
+
+/// The host's folder, and the fleet's own inside it. Both are absolute.
+struct Folder {
+    dir: PathBuf,
+    state: PathBuf,
+}
+
+pub fn serve(state: &Path) -> Result<()> {
+    let dir = std::env::current_dir().or_infrastructure("cannot find the host's folder")?;
+    let folder = Folder { state: dir.join(state), dir };
+    let session = Session::open(&folder)?;
+    while let Some(request) = session.next_request() {
+        let reply = folder.answer(request, &session).unwrap_or_else(|mut failure| {
+            if failure.stderr_tail.iter().chain([&failure.summary]).any(|line| is_disk_full(line)) {
+                failure.hint = Some(DISK_FULL_HINT.into());
+            }
+            Reply::Failed(failure)
+        });
+        session.reply(&reply);
+    }
+    Ok(())
+}
+
+impl Folder {
+    fn answer(&self, request: Request, session: &Session) -> Result<Reply, Failure> {
+        let run = |job: &str| RunDir::of(self, job);
+        Ok(match request {
+            Request::Provision(wanted) => {
+                let _lock = self.lock(session)?;
+                Reply::Changes(provision::apply(self, &wanted, session)?)
+            }
+            Request::Delete => {
+                let _lock = self.lock(session)?;
+                Reply::Changes(provision::delete(self, session)?)
+            }
+            Request::Exec { argv, env } => {
+                let (program, args) =
+                    argv.split_first().ok_or_else(|| Error::settings("there is no command"))?;
+                let mut command = Command::new(program);
+                command.args(args).envs(self.variables(env)?);
+                Reply::Exited(session.run(&mut command)?.exit)
+            }
+            Request::Status { job } => Reply::Status(run(&job).status()?.map(Box::new)),
+            Request::Stage { run: spec, job_file } => {
+                let staged = self
+                    .lock(session)
+                    .and_then(|_lock| run(&spec.job).stage(&spec, &job_file, session));
+                staged.map(|()| Reply::Done)?
+            }
+            Request::Start { job, id, env, attached } => {
+                let _lock = self.lock(session)?;
+                run(&job).start(&id, self.variables(env)?)?;
+                if attached {
+                    session.stop_on_hangup(run(&job), id);
+                }
+                Reply::Done
+            }
+            Request::Logs { job, until, last_lines } => {
+                tail::send(&run(&job), until, last_lines, session)?;
+                Reply::Status(run(&job).status()?.map(Box::new))
+            }
+            Request::Stop { job, kill } => {
+                run(&job).stop(kill, session)?;
+                Reply::Status(run(&job).status()?.map(Box::new))
+            }
+            Request::Collect { job, id } => {
+                run(&job).collect(&id, session).map(|()| Reply::Done)?
+            }
+            Request::Clean { job, id } => Reply::Changes(run(&job).clean(&id)?),
+            Request::Ping(_) | Request::Signal { .. } => unreachable!("the session takes these"),
+        })
+    }
+
+    /// What `init` exported, then `env`.
+    fn variables(&self, env: Env) -> Result<Env> {
+        let mut variables = exports::variables(&self.dir, &Ledger::load(self)?.exports);
+        variables.extend(env);
+        Ok(variables)
+    }
+
+    /// Held for one request only, so that two operators cannot each wait for the other's hosts.
+    fn lock(&self, session: &Session) -> Result<File> {
+        let path = self.state.join("lock");
+        let file = File::options().create(true).append(true).open(&path);
+        let file = file.or_infrastructure(format_args!("cannot open {}", path.display()))?;
+        // A file system with no locks gives another error, and we go ahead without one.
+        let is_held = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+        if is_held() {
+            info!("waiting for another fleet command that is working in this folder");
+            session.wait_until(|| !is_held())?;
+        }
+        Ok(file)
+    }
+
+    fn state_names(&self) -> impl Iterator<Item = String> {
+        let entries = fs::read_dir(&self.state).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok())
+    }
+
+    /// Other builds of trainit, and uploads that were cut short. A running job may need its own.
+    fn remove_other_binaries(&self) {
+        let Ok(own) = std::env::current_exe() else { return };
+        let is_other = |name: &String| name.starts_with("trainit-") && !own.ends_with(name);
+        let others: Vec<_> = self.state_names().filter(is_other).collect();
+        if !others.is_empty() && RunDir::running(self).is_none() {
+            // One that stays only takes up space.
+            others.iter().for_each(|name| drop(fs::remove_file(self.state.join(name))));
+        }
+    }
+
+    /// Removes the fleet's own files, and then the folders that it created, if they are empty.
+    /// Returns whether the host's folder is gone.
+    fn remove_state(&self) -> Result<bool> {
+        let made = self.state_names().find_map(|name| name.strip_prefix("made-")?.parse().ok());
+        let doing = format!("cannot remove {}", self.state.display());
+        // Over NFS, files that are open, such as this program, keep their folder alive.
+        let open_files_only = || self.state_names().all(|name| name.starts_with(".nfs"));
+        runs::remove_tree(&self.state)
+            .or_else(|error| if open_files_only() { Ok(()) } else { Err(error) })
+            .or_infrastructure(doing)?;
+        if fs::remove_dir(self.dir.join(STATE_ROOT)).is_ok() {
+            // No other host shares the folder, so only its locks can be left.
+            let _ = fs::remove_dir_all(self.dir.join(crate::setup::STATE_DIR));
+        }
+        let created = self.dir.ancestors().take(made.unwrap_or(0));
+        Ok(created.take_while(|dir| fs::remove_dir(dir).is_ok()).count() > 0)
+    }
+}

@@ -1,0 +1,116 @@
+//! `--dry-run`: what a command would do on each host, with secrets hidden.
+
+use super::args::Action;
+use super::job::{FleetJob, Host};
+use super::run::Scripts;
+use super::{quoted, shell_line};
+use crate::error::Result;
+use crate::plan::{Attempt, Job, SetupStep};
+use crate::secret::{redact_args, redact_url, redact_value};
+
+type Lines = Vec<(&'static str, String)>;
+
+pub fn describe(job: &FleetJob, action: &Action) -> Result<String> {
+    let provisions = matches!(action, Action::Init(_) | Action::Update(_) | Action::Run { .. });
+    let mut text = String::new();
+    let steps = job.fleet.build.iter().filter_map(|entry| entry.step.as_ref());
+    let builds: Lines = steps.map(|step| ("build", step_line(step))).collect();
+    if provisions && !builds.is_empty() {
+        text += &section("this machine", &builds);
+    }
+    let scripts = match action {
+        Action::Run { options, .. } => job.scripts(options).map(|dir| Scripts::list(job, dir)),
+        _ => None,
+    };
+    let scripts = scripts.transpose()?;
+    for host in job.chosen_hosts() {
+        let mut lines = vec![("login", login(host)), ("folder", quoted(&host.target.dir))];
+        if provisions {
+            lines.extend(provisioning(job, host)?);
+        }
+        lines.extend(scripts.iter().map(|scripts| ("scripts", scripts.summary())));
+        match action {
+            Action::Run { .. } => {
+                for task in &host.tasks {
+                    lines.extend(processes(task)?.into_iter().map(|line| ("start", line)));
+                }
+                lines.extend(job.fleet.collect.iter().map(|pattern| ("collect", quoted(pattern))));
+            }
+            Action::Exec { command, .. } => {
+                let words = command.iter().map(|word| host.expand(word));
+                lines.push(("exec", shell_line(&redact_args(&words.collect::<Result<Vec<_>>>()?))));
+            }
+            Action::Delete(_) => lines.push(("delete", "what init recorded in that folder".into())),
+            Action::Stop { .. } => lines.push(("stop", job.name.clone())),
+            _ => {}
+        }
+        text += &section(&host.target.name, &lines);
+    }
+    Ok(text)
+}
+
+fn section(title: &str, lines: &Lines) -> String {
+    let lines = lines.iter().map(|(label, line)| format!("  {label:<8}{line}\n"));
+    format!("{title}:\n{}", lines.collect::<String>())
+}
+
+fn login(Host { target, .. }: &Host) -> String {
+    let port = target.port.map(|port| format!(" -p {port}")).unwrap_or_default();
+    let user = target.user.as_ref().map(|user| format!("{}@", quoted(user))).unwrap_or_default();
+    format!("ssh{port} {user}{}", target.ssh_host)
+}
+
+fn provisioning(job: &FleetJob, host: &Host) -> Result<Lines> {
+    let mut lines = Lines::new();
+    for request in &host.data {
+        let (source, dest) = (redact_url(&request.source), request.dest.display());
+        lines.push(("data", format!("{source} -> {dest}")));
+    }
+    for entry in &job.fleet.build {
+        let products = entry.products.join(" ");
+        lines.extend(
+            entry.dest.iter().map(|dest| ("copy", format!("{products} -> {}", dest.display()))),
+        );
+        if let Some(install) = &entry.install {
+            lines.push((
+                "install",
+                format!("{}  # with {products}", script(&host.expand(install)?)),
+            ));
+        }
+    }
+    lines.extend(host.setup.iter().map(|step| ("setup", step_line(step))));
+    let exports = &job.fleet.exports;
+    lines.extend(exports.values.iter().map(|(name, value)| ("export", assignment(name, value))));
+    for (name, folders) in &exports.paths {
+        lines.push(("export", format!("{name}={}:${name}", folders.join(":"))));
+    }
+    Ok(lines)
+}
+
+fn processes(task: &Job) -> Result<Vec<String>> {
+    let plan = task.plan(&task.provisional_roster(), &Attempt::default())?;
+    let line = |process: &crate::plan::Process| {
+        let mut variables = plan.node_env.clone();
+        variables.extend(process.env.clone());
+        // The host works these out from its own CPUs.
+        variables.retain(|name, set| !name.ends_with("_THREADS") || set.origin.starts_with("env"));
+        let variables = variables.iter().map(|(name, set)| assignment(name, &set.value) + " ");
+        let (me, command) = (task.me(), shell_line(&redact_args(&process.argv)));
+        format!("{} {}: {}{command}", me.role, me.index, variables.collect::<String>())
+    };
+    Ok(plan.processes.iter().map(line).collect())
+}
+
+fn step_line(step: &SetupStep) -> String {
+    let dir = step.dir.iter().map(|dir| format!("cd {} && ", quoted(&dir.to_string_lossy())));
+    let env = step.env.iter().map(|(name, value)| assignment(name, value) + " ");
+    dir.chain(env).chain([script(&step.run)]).collect()
+}
+
+fn script(text: &str) -> String {
+    redact_args(&text.split(' ').collect::<Vec<_>>()).join(" ")
+}
+
+fn assignment(name: &str, value: &str) -> String {
+    format!("{name}={}", quoted(&redact_value(name, value)))
+}

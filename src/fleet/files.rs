@@ -1,0 +1,94 @@
+//! Choosing files by pattern, on either side of the connection.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use globset::{GlobBuilder, GlobSet};
+
+use crate::error::{Context, ErrorKind, Result};
+
+/// Patterns over relative paths. `*` stays within one name, and `**` crosses folders.
+pub struct Globs {
+    set: GlobSet,
+    /// How deep a match can lie, so that a search can leave a data set alone.
+    depth: usize,
+}
+
+impl Globs {
+    pub fn new(patterns: &[String]) -> Result<Self> {
+        let (mut set, mut depth) = (GlobSet::builder(), 0);
+        for pattern in patterns {
+            let plain = pattern.trim_start_matches("./").trim_end_matches('/');
+            let glob = GlobBuilder::new(plain).literal_separator(true).build();
+            set.add(glob.or_error(ErrorKind::Settings, "bad pattern")?);
+            depth =
+                depth.max(if plain.contains("**") { usize::MAX } else { plain.split('/').count() });
+        }
+        Ok(Self { set: set.build().or_error(ErrorKind::Settings, "bad patterns")?, depth })
+    }
+
+    pub fn matches(&self, path: &Path) -> bool {
+        self.set.is_match(path)
+    }
+
+    /// The files that match, and all those inside folders that match.
+    pub fn files_in(&self, root: &Path) -> io::Result<Vec<PathBuf>> {
+        let is_chosen = |path: &Path| path.ancestors().any(|part| self.matches(part));
+        let is_hopeless = |path: &Path| path.components().count() >= self.depth && !is_chosen(path);
+        let mut paths = walk(root, is_hopeless)?;
+        paths.retain(|path| is_chosen(path) && root.join(path).is_file());
+        Ok(paths)
+    }
+}
+
+/// Every path below `root`, relative to it, each folder before its content. Links are not
+/// followed, and trainit's own bookkeeping is left out.
+pub fn walk(root: &Path, skip: impl Fn(&Path) -> bool) -> io::Result<Vec<PathBuf>> {
+    let (mut paths, mut folders) = (Vec::new(), vec![PathBuf::new()]);
+    while let Some(folder) = folders.pop() {
+        let entries = match fs::read_dir(root.join(&folder)) {
+            // Such as `lost+found`.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => continue,
+            entries => entries.map_err(|error| naming(&root.join(&folder), error))?,
+        };
+        for entry in entries {
+            let entry = entry?;
+            let path = folder.join(entry.file_name());
+            if !entry.file_name().as_encoded_bytes().starts_with(b".trainit") && !skip(&path) {
+                if entry.file_type()?.is_dir() {
+                    folders.push(path.clone());
+                }
+                paths.push(path);
+            }
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+/// The paths that a pattern names, as a shell would find them. One with no `*` names itself.
+pub fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
+    let mut paths = vec![root.to_owned()];
+    for part in Path::new(pattern).components().filter(|part| part.as_os_str() != ".") {
+        let text = part.as_os_str().to_string_lossy().into_owned();
+        match Globs::new(std::slice::from_ref(&text)).ok().filter(|_| text.contains('*')) {
+            None => paths.iter_mut().for_each(|path| path.push(part)),
+            Some(glob) => {
+                let entries = paths.iter().flat_map(fs::read_dir).flatten().flatten();
+                let matching = entries.filter(|entry| glob.matches(entry.file_name().as_ref()));
+                paths = matching.map(|entry| entry.path()).collect();
+            }
+        }
+    }
+    paths.sort();
+    paths
+}
+
+pub fn add(tar: &mut tar::Builder<&mut dyn Write>, path: &Path, name: &Path) -> io::Result<()> {
+    tar.append_path_with_name(path, name).map_err(|error| naming(path, error))
+}
+
+fn naming(path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}

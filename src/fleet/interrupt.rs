@@ -1,0 +1,69 @@
+//! Ctrl-C on the operator's machine. It ends the command at once, after undoing what a dead
+//! process would leave behind, unless a running job has asked to be told instead.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::error::{Context, Result};
+use crate::outcome::Exit;
+
+#[derive(Clone)]
+enum Action {
+    Undo(Arc<dyn Fn() + Send + Sync>),
+    /// Returns whether it dealt with the signal.
+    Divert(Arc<dyn Fn(u8) -> bool + Send + Sync>),
+}
+
+static ACTIONS: Mutex<BTreeMap<u64, Action>> = Mutex::new(BTreeMap::new());
+
+/// The action holds until this is dropped.
+#[must_use]
+pub struct Registered(u64);
+
+pub fn watch() -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM]).or_infrastructure("cannot handle signals")?;
+    std::thread::spawn(move || {
+        for signal in signals.forever().map(|signal| signal as u8) {
+            // Held to the end, so that nothing new is started and no pid is reaped and reused.
+            let actions = actions();
+            if actions.values().any(|action| matches!(action, Action::Divert(f) if f(signal))) {
+                continue;
+            }
+            for action in actions.values().rev() {
+                if let Action::Undo(undo) = action {
+                    undo();
+                }
+            }
+            std::process::exit(Exit::Signal(signal).code().into());
+        }
+    });
+    Ok(())
+}
+
+pub fn undo(action: impl Fn() + Send + Sync + 'static) -> Registered {
+    register(Action::Undo(Arc::new(action)))
+}
+
+pub fn divert(action: impl Fn(u8) -> bool + Send + Sync + 'static) -> Registered {
+    register(Action::Divert(Arc::new(action)))
+}
+
+fn register(action: Action) -> Registered {
+    let mut actions = actions();
+    let key = actions.last_key_value().map_or(0, |(last, _)| last + 1);
+    actions.insert(key, action);
+    Registered(key)
+}
+
+fn actions() -> MutexGuard<'static, BTreeMap<u64, Action>> {
+    ACTIONS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        actions().remove(&self.0);
+    }
+}

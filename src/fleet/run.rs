@@ -1,0 +1,162 @@
+//! `run`: nothing starts until every host is ready, and no host is left running alone.
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use tracing::{info, warn};
+
+use super::args::RunOptions;
+use super::files::{self, Globs};
+use super::harvest::{self, Verdict};
+use super::job::FleetJob;
+use super::party::{Party, Seat};
+use super::protocol::{Occasion, Request, RunSpec, RunState, Until};
+use super::ssh::{Ssh, Visit};
+use super::watch::Watch;
+use super::{count, prepare, status};
+use crate::error::{Context, ErrorKind, Result};
+use crate::outcome::{Failure, Outcome};
+use crate::secret::{Secret, random_hex};
+use crate::settings::TOKEN_VARIABLE;
+use crate::{record, setup};
+
+pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failure> {
+    let scripts = job.scripts(options).map(|folder| Scripts::list(job, folder)).transpose()?;
+    let built = prepare::build(job)?;
+    let mut party = Party::connect(ssh, &job.chosen_hosts(), Visit::Create);
+    let not_started = |party: &Party| party.report_with(|_| ("ready".into(), "not started".into()));
+
+    party.ask_for_status(&job.name);
+    if party.first_failure().is_none() {
+        stop_earlier_run(&mut party, job);
+        harvest::collect_finished(&mut party, job);
+    }
+    if party.first_failure().is_none() {
+        prepare::provision(&mut party, job, &built, Occasion::Run);
+    }
+    if party.first_failure().is_some() {
+        return Ok(not_started(&party));
+    }
+
+    let (id, started, token) = (new_id()?, record::now(), Secret::new(random_hex()?));
+    party.each(|seat| {
+        let run = RunSpec {
+            job: job.name.clone(),
+            id: id.clone(),
+            started,
+            args: job.node_args(seat.host, &id),
+            tasks: seat.host.tasks.len(),
+            fresh_folder: scripts.is_some(),
+            keep: options.keep || job.fleet.keep,
+            collect: job.fleet.collect.clone(),
+            labels: job.labels.clone(),
+            time_limit: options.time_limit.or(job.fleet.time_limit).and_then(|timer| timer.0),
+            grace: job.grace,
+        };
+        stage(seat, run, job, scripts.as_ref())
+    });
+    if party.first_failure().is_some() {
+        return Ok(not_started(&party));
+    }
+
+    let watch = Watch::controlling(&party, job);
+    party.each(|seat| {
+        seat.notes.clear();
+        let mut env = job.forwarded.clone();
+        env.push((TOKEN_VARIABLE.into(), token.expose().into()));
+        let attached = !options.detach;
+        let start = Request::Start { job: job.name.clone(), id: id.clone(), env, attached };
+        let until = if attached { Until::End } else { Until::Launch };
+        let followed = seat.ask(&start).and_then(|()| watch.follow(seat, until, None));
+        watch.stop_others_unless_they_know(seat, &followed);
+        followed
+    });
+    if options.detach && !watch.is_stopping() && party.statuses().all(status::is_healthy) {
+        let file = job.file_flag();
+        info!("run {id} is started; follow it with `trainit fleet{file} logs -f`");
+        return Ok(0);
+    }
+    if options.detach {
+        party.each(|seat| seat.ask(&Request::Stop { job: job.name.clone(), kill: false }));
+    }
+    Ok(conclude(&mut party, job, &id, watch.into_signal()))
+}
+
+/// Collects a run that has ended, reports it and returns its exit code.
+pub fn conclude(party: &mut Party, job: &FleetJob, id: &str, signal: Option<u8>) -> u8 {
+    let verdict = Verdict::of(party, id, signal);
+    let collected = harvest::collect(party, job, id, &verdict);
+    let hosts_code = party.report_with(status::describe);
+    let record_code = harvest::announce(collected);
+    verdict.announce(party);
+    [verdict.exit_code(), hosts_code, record_code].into_iter().find(|code| *code != 0).unwrap_or(0)
+}
+
+fn stop_earlier_run(party: &mut Party, job: &FleetJob) {
+    if let Some(earlier) = party.statuses().find(|status| status.state == RunState::Running) {
+        warn!("stopping the earlier run {} of `{}`", earlier.run.id, job.name);
+    }
+    party.each(|seat| match seat.status.as_ref().map(|status| status.state) {
+        None | Some(RunState::Ended(_)) => Ok(()),
+        Some(_) => seat.ask(&Request::Stop { job: job.name.clone(), kill: false }),
+    });
+}
+
+fn stage(seat: &mut Seat, run: RunSpec, job: &FleetJob, scripts: Option<&Scripts>) -> Outcome {
+    seat.status = None;
+    let link = seat.link()?;
+    link.send(&Request::Stage { run, job_file: job.text.clone() })?;
+    if let Some(Scripts { folder, paths }) = scripts {
+        link.send_archive(|tar| {
+            paths.iter().try_for_each(|name| {
+                let path = folder.join(name);
+                // A linked file is code that the job needs; a linked folder is more often data.
+                tar.follow_symlinks(path.is_file());
+                files::add(tar, &path, name)
+            })
+        })?;
+    }
+    let reply = link.reply()?;
+    seat.accept(reply)
+}
+
+pub struct Scripts {
+    folder: PathBuf,
+    paths: Vec<PathBuf>,
+}
+
+impl Scripts {
+    /// Leaves out what earlier runs have put in the folder, so that it does not grow with each.
+    pub fn list(job: &FleetJob, folder: PathBuf) -> Result<Self> {
+        let doing = format!("cannot read the script folder {}", folder.display());
+        let folder = folder.canonicalize().or_error(ErrorKind::Settings, &doing)?;
+        let excluded = Globs::new(&job.fleet.exclude)?;
+        let private =
+            job.own_files().filter_map(|path| path.canonicalize().ok()).collect::<Vec<_>>();
+        let skip = |path: &Path| {
+            let name = Path::new(path.file_name().unwrap_or_default());
+            setup::is_incidental(name.as_os_str().as_encoded_bytes())
+                || excluded.matches(path)
+                || excluded.matches(name)
+                || private.contains(&folder.join(path))
+        };
+        let mut paths = files::walk(&folder, skip).or_error(ErrorKind::Settings, doing)?;
+        // Sockets and pipes cannot be copied.
+        paths.retain(|name| {
+            let path = folder.join(name);
+            path.is_file() || path.is_dir() || path.is_symlink()
+        });
+        Ok(Self { folder, paths })
+    }
+
+    pub fn summary(&self) -> String {
+        let files = self.paths.iter().filter(|name| self.folder.join(name).is_file()).count();
+        format!("{} of {}", count(files, "file"), self.folder.display())
+    }
+}
+
+/// Such as `20250131-094500-3fa2`, so that ids sort by time.
+fn new_id() -> Result<String> {
+    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    Ok(format!("{}-{}", time.replace(['-', ':', 'Z'], "").replace('T', "-"), &random_hex()?[..4]))
+}

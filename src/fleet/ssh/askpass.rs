@@ -1,0 +1,153 @@
+//! Answers ssh's questions. The ssh processes have no terminal, so that Ctrl-C reaches only us and
+//! their prompts cannot mix; each runs this binary as its `SSH_ASKPASS`, which asks the operator.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
+use tempfile::TempDir;
+
+use crate::error::{Context, Result};
+use crate::fleet::interrupt::{self, Registered};
+use crate::secret::Secret;
+
+/// ssh passes its helper no argument but the prompt, so the name of a link tells us our part.
+pub const PROGRAM_NAME: &str = "trainit-askpass";
+const SOCKET_NAME: &str = "socket";
+const HOST_VARIABLE: &str = "__TRAINIT_ASKPASS_HOST";
+/// Leaves room for our names within the 108 bytes of a socket's path.
+const LONGEST_TEMP_DIR: usize = 70;
+
+pub struct Askpass {
+    dir: TempDir,
+    asking: Arc<AtomicBool>,
+    _removal: Registered,
+}
+
+impl Askpass {
+    /// `passwords` holds, for each host, the one from its password file.
+    pub fn serve(passwords: Vec<Option<Secret>>, same_password: bool) -> Result<Self> {
+        let prepare = || {
+            let temp = Some(std::env::temp_dir());
+            let temp = temp.filter(|temp| temp.as_os_str().len() <= LONGEST_TEMP_DIR);
+            let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+            let dir = tempfile::Builder::new()
+                .prefix("trainit-")
+                .permissions(private)
+                .tempdir_in(temp.unwrap_or_else(|| "/tmp".into()))?;
+            std::os::unix::fs::symlink(std::env::current_exe()?, dir.path().join(PROGRAM_NAME))?;
+            UnixListener::bind(dir.path().join(SOCKET_NAME)).map(|listener| (dir, listener))
+        };
+        let (dir, listener) = prepare().or_infrastructure("cannot make a temporary folder")?;
+        let asking = Arc::<AtomicBool>::default();
+        let mut answers =
+            Answers { passwords, same_password, typed: HashMap::new(), asking: asking.clone() };
+        std::thread::spawn(move || {
+            for helper in listener.incoming().flatten() {
+                // Left without an answer, ssh fails and that host's error says so.
+                let _ = answers.reply(helper);
+            }
+        });
+        let path = dir.path().to_owned();
+        let _removal = interrupt::undo(move || drop(std::fs::remove_dir_all(&path)));
+        Ok(Self { dir, asking, _removal })
+    }
+
+    pub fn attach(&self, ssh: &mut Command, host: usize) {
+        ssh.env("SSH_ASKPASS", self.dir.path().join(PROGRAM_NAME))
+            .env("SSH_ASKPASS_REQUIRE", "force")
+            // Before 8.4, OpenSSH uses the helper only when this is set.
+            .env("DISPLAY", std::env::var_os("DISPLAY").unwrap_or_else(|| "none".into()))
+            .env(HOST_VARIABLE, host.to_string());
+    }
+
+    /// Whether logins are waiting for the operator to type.
+    pub fn is_asking(&self) -> bool {
+        self.asking.load(Ordering::Relaxed)
+    }
+}
+
+struct Answers {
+    passwords: Vec<Option<Secret>>,
+    same_password: bool,
+    /// By prompt, so a key's passphrase or a jump host's password serves every login.
+    typed: HashMap<String, Secret>,
+    asking: Arc<AtomicBool>,
+}
+
+impl Answers {
+    fn reply(&mut self, mut helper: UnixStream) -> io::Result<()> {
+        let question = io::read_to_string(&helper)?;
+        let (host, prompt) = question.split_once('\n').unwrap_or_default();
+        writeln!(helper, "{}", self.answer(host.parse().ok(), prompt)?.expose())
+    }
+
+    fn answer(&mut self, host: Option<usize>, prompt: &str) -> io::Result<Secret> {
+        let is_password = prompt.trim_end().to_lowercase().ends_with("password:");
+        let from_file = host.and_then(|host| self.passwords.get(host)?.clone());
+        if let Some(password) = from_file.filter(|_| is_password) {
+            return Ok(password);
+        }
+        let prompt =
+            if is_password && self.same_password { "Password for all hosts: " } else { prompt };
+        if let Some(known) = self.typed.get(prompt) {
+            return Ok(known.clone());
+        }
+        self.asking.store(true, Ordering::Relaxed);
+        let typed = ask(prompt);
+        self.asking.store(false, Ordering::Relaxed);
+        typed.inspect(|typed| drop(self.typed.insert(prompt.to_owned(), typed.clone())))
+    }
+}
+
+pub fn terminal() -> io::Result<File> {
+    File::options().read(true).write(true).open("/dev/tty")
+}
+
+fn ask(prompt: &str) -> io::Result<Secret> {
+    let mut terminal = terminal()?;
+    let usual = tcgetattr(&terminal)?;
+    let mut hidden = usual.clone();
+    if !prompt.contains("(yes/no") {
+        hidden.local_flags.remove(LocalFlags::ECHO);
+        hidden.local_flags.insert(LocalFlags::ECHONL);
+    }
+    let saved = std::sync::Mutex::new((terminal.try_clone()?, usual.clone()));
+    let _echo = interrupt::undo(move || {
+        let _ = saved.lock().map(|saved| tcsetattr(&saved.0, SetArg::TCSAFLUSH, &saved.1));
+    });
+    tcsetattr(&terminal, SetArg::TCSANOW, &hidden)?;
+    let mut line = String::new();
+    let read = terminal
+        .write_all(prompt.as_bytes())
+        .and_then(|()| BufReader::new(&terminal).read_line(&mut line));
+    tcsetattr(&terminal, SetArg::TCSANOW, &usual)?;
+    read.map(|_| Secret::new(line.trim_end_matches(['\r', '\n'])))
+}
+
+/// The helper's side. `link` is the path by which ssh started it.
+pub fn helper(link: &Path, prompt: Option<OsString>) -> u8 {
+    let prompt = prompt.unwrap_or_default();
+    let prompt = prompt.to_string_lossy();
+    // A notice, such as to touch a security key.
+    if std::env::var_os("SSH_ASKPASS_PROMPT").is_some_and(|kind| kind == "none") {
+        return u8::from(writeln!(io::stderr(), "{prompt}").is_err());
+    }
+    let relay = |socket: PathBuf| {
+        let mut operator = UnixStream::connect(socket)?;
+        write!(operator, "{}\n{prompt}", std::env::var(HOST_VARIABLE).unwrap_or_default())?;
+        operator.shutdown(Shutdown::Write)?;
+        let mut answer = Vec::new();
+        operator.read_to_end(&mut answer)?;
+        io::stdout().write_all(&answer).map(|()| !answer.is_empty())
+    };
+    u8::from(!relay(link.with_file_name(SOCKET_NAME)).unwrap_or(false))
+}

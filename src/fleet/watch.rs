@@ -1,0 +1,135 @@
+//! Follows a run on all hosts: its output, its table of processes, and Ctrl-C.
+
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tracing::info;
+
+use super::console::Style;
+use super::interrupt::{self, Registered};
+use super::job::FleetJob;
+use super::party::{Party, Seat};
+use super::protocol::{Reply, Request, RunState, Sender, Until};
+use super::status::process_table;
+use crate::outcome::Outcome;
+use crate::record::Node;
+
+pub struct Watch {
+    stopper: Arc<Stopper>,
+    style: Style,
+    /// Each host's nodes as they launch, if a table of them is wanted.
+    launched: Option<Mutex<Vec<(usize, Vec<Node>)>>>,
+    _diverted: Option<Registered>,
+}
+
+struct Stopper {
+    job: String,
+    hosts: Vec<Sender>,
+    stopping: AtomicBool,
+    /// The operator's first signal, or zero.
+    signal: AtomicU8,
+    killing: AtomicBool,
+}
+
+impl Watch {
+    /// Ctrl-C ends the command and leaves the job alone.
+    pub fn looking(party: &Party, job: &FleetJob) -> Self {
+        let links = party.seats.iter().filter_map(|seat| seat.link.as_ref());
+        let stopper = Arc::new(Stopper {
+            job: job.name.clone(),
+            hosts: links.map(|link| link.sender.clone()).collect(),
+            stopping: AtomicBool::new(false),
+            signal: AtomicU8::new(0),
+            killing: AtomicBool::new(false),
+        });
+        let style = if job.hosts.len() == 1 { Style::Alone } else { Style::Job };
+        Self { stopper, style, launched: None, _diverted: None }
+    }
+
+    /// Ctrl-C stops the job, a second kills it, and a third ends the command.
+    pub fn controlling(party: &Party, job: &FleetJob) -> Self {
+        let watch = Self::looking(party, job);
+        let stopper = watch.stopper.clone();
+        let diverted = interrupt::divert(move |signal| {
+            let kill = stopper.signal.compare_exchange(0, signal, SeqCst, SeqCst).is_err();
+            if kill && stopper.killing.swap(true, SeqCst) {
+                return false;
+            }
+            let stopper = stopper.clone();
+            // The terminal or a connection may be blocked, and the next signal must get through.
+            std::thread::spawn(move || {
+                stopper.stop(kill);
+                match kill {
+                    false => info!("stopping the job on every host; press Ctrl-C again to kill it"),
+                    true => info!("killing the job"),
+                }
+            });
+            true
+        });
+        Self { launched: Some(Mutex::default()), _diverted: Some(diverted), ..watch }
+    }
+
+    pub fn follow(&self, seat: &mut Seat, until: Until, last_lines: Option<usize>) -> Outcome {
+        let (index, job) = (seat.host.target.index, self.stopper.job.clone());
+        let link = seat.link()?;
+        link.console.style = self.style;
+        // The stop may have come before this host had a run to stop.
+        if self.is_stopping() {
+            link.send(&Request::Signal {
+                job: job.clone(),
+                kill: self.stopper.killing.load(SeqCst),
+            })?;
+        }
+        let mut reply = link.ask(&Request::Logs { job, until, last_lines })?;
+        if let Reply::Launched(nodes) = reply {
+            self.note_launch(index, nodes);
+            reply = link.reply()?;
+        }
+        seat.accept(reply)
+    }
+
+    fn note_launch(&self, host: usize, nodes: Vec<Node>) {
+        let Some(launched) = &self.launched else { return };
+        let mut launched = launched.lock().unwrap_or_else(PoisonError::into_inner);
+        launched.push((host, nodes));
+        if launched.len() == self.stopper.hosts.len() {
+            launched.sort_by_key(|(host, _)| *host);
+            let nodes = launched.iter().flat_map(|(_, nodes)| nodes);
+            info!("started\n{}", process_table(nodes).trim_end());
+        }
+    }
+
+    /// Once the nodes have met, they tell each other of a failure, with its cause. Before that,
+    /// the others would wait out the join timeout.
+    pub fn stop_others_unless_they_know(&self, seat: &Seat, followed: &Outcome) {
+        let they_know = seat.status.as_ref().is_some_and(|status| match status.state {
+            RunState::Running => true,
+            RunState::Ended(end) if end.exit.is_success() => true,
+            RunState::Ended(_) => status.nodes.iter().any(|node| node.launches > 0),
+            RunState::Vanished => false,
+        });
+        if followed.is_err() || !they_know {
+            self.stopper.stop(false);
+        }
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopper.stopping.load(SeqCst) || self.stopper.signal.load(SeqCst) != 0
+    }
+
+    /// The signal with which the operator stopped the job.
+    pub fn into_signal(self) -> Option<u8> {
+        Some(self.stopper.signal.load(SeqCst)).filter(|signal| *signal != 0)
+    }
+}
+
+impl Stopper {
+    fn stop(&self, kill: bool) {
+        if !self.stopping.swap(true, SeqCst) || kill {
+            for host in &self.hosts {
+                // A lost host is reported by whoever reads from it, and stops by itself.
+                let _ = host.message(&Request::Signal { job: self.job.clone(), kill });
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The record that a run leaves behind: a folder with one subfolder per node.
+//!
+//! ```text
+//! run.json                 what only the fleet knows: the job's name, its hosts, its exit code
+//! worker-0/node.json       phases, processes, figures and the root cause
+//! worker-0/samples.jsonl   one `Sample` a line
+//! worker-0/metrics.jsonl   one `Reading` a line
+//! worker-0/logs/           a log per process
+//! ```
+
+pub mod results;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Role;
+use crate::error::{Context, ErrorKind, Result};
+use crate::outcome::{Exit, Failure};
+use crate::stored;
+
+/// Covers every file of the record.
+pub const VERSION: u32 = 1;
+pub const RUN_FILE: &str = "run.json";
+pub const NODE_FILE: &str = "node.json";
+pub const SAMPLES_FILE: &str = "samples.jsonl";
+pub const METRICS_FILE: &str = "metrics.jsonl";
+pub const LOGS_DIR: &str = "logs";
+
+/// Seconds since 1970 on the writer's clock, to the millisecond.
+pub type Time = f64;
+
+pub fn time_of(moment: SystemTime) -> Time {
+    moment.duration_since(UNIX_EPOCH).map_or(0.0, |since| since.as_millis() as f64 / 1000.0)
+}
+
+pub fn now() -> Time {
+    time_of(SystemTime::now())
+}
+
+/// The run as a whole.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Run {
+    pub id: String,
+    pub job: String,
+    pub started: Time,
+    pub ended: Time,
+    pub exit_code: u8,
+    pub failure: Option<Failure>,
+    pub hosts: Vec<String>,
+    /// The user's own columns for the results file.
+    pub labels: IndexMap<String, String>,
+}
+
+/// One copy of trainit. It is rewritten whenever something in it changes.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Node {
+    pub trainit: String,
+    pub host: String,
+    pub role: Role,
+    pub index: u32,
+    pub started: Time,
+    /// `None` while it runs, and if it was killed.
+    pub ended: Option<Time>,
+    pub exit_code: Option<u8>,
+    /// The job's root cause, which may lie on another node.
+    pub failure: Option<Failure>,
+    /// How often it has started its processes: once, and again at each restart.
+    pub launches: u32,
+    pub phases: Vec<Phase>,
+    pub processes: Vec<Process>,
+    /// By metric, then by process.
+    pub metrics: BTreeMap<String, BTreeMap<String, Figure>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Phase {
+    pub name: String,
+    pub started: Time,
+    pub ended: Option<Time>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Process {
+    pub name: String,
+    pub attempt: u32,
+    pub pid: u32,
+    /// With secrets hidden.
+    pub argv: Vec<String>,
+    pub exit: Option<Exit>,
+}
+
+/// What one process printed for one metric.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Figure {
+    pub count: u64,
+    pub last: f64,
+    pub mean: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+impl Figure {
+    pub fn new(value: f64) -> Self {
+        Self { count: 1, last: value, mean: value, min: value, max: value }
+    }
+
+    pub fn add(&mut self, value: f64) {
+        self.count += 1;
+        self.last = value;
+        // Divided first, so that huge values cannot overflow to something JSON cannot hold.
+        self.mean += value / self.count as f64 - self.mean / self.count as f64;
+        self.min = self.min.min(value);
+        self.max = self.max.max(value);
+    }
+}
+
+/// Resources at one moment, such as `cpu.cores` or `net.eth0.rx_bytes_per_s`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Sample {
+    pub time: Time,
+    pub values: BTreeMap<String, f64>,
+}
+
+/// One figure picked out of the output.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Reading {
+    pub time: Time,
+    pub process: String,
+    pub metric: String,
+    pub value: f64,
+}
+
+pub fn node_dir(record: &Path, role: Role, index: u32) -> PathBuf {
+    record.join(format!("{role}-{index}"))
+}
+
+/// The nodes that have written to the record so far, by role and index.
+pub fn nodes(record: &Path) -> Result<Vec<Node>> {
+    let doing = format!("cannot read the run record {}", record.display());
+    let mut nodes = Vec::new();
+    for entry in fs::read_dir(record).or_error(ErrorKind::Data, &doing)? {
+        let dir = entry.or_infrastructure(&doing)?.path();
+        if dir.is_dir() {
+            let node: Option<Node> = stored::read(&dir.join(NODE_FILE), VERSION)?;
+            // An earlier run's folder was set aside under another name.
+            nodes.extend(node.filter(|node| node_dir(record, node.role, node.index) == dir));
+        }
+    }
+    nodes.sort_by_key(|node| (node.role, node.index));
+    Ok(nodes)
+}

@@ -1,0 +1,12 @@
+//! `trainit fleet` against containers with real sshd, and the setup steps and monitoring it uses.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod examples;
+mod faults;
+mod monitoring;
+mod offline;
+mod runs;
+mod setup;
+mod site;
