@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::error::{Context, Error, Result};
 use crate::init::Relay;
 use crate::launch::{own_path, pid_of};
-use crate::logs::{self, Activity, Pump, Stream, Style};
+use crate::logs::{self, Activity, Patience, Pump, Stream, Style};
 use crate::outcome::Exit;
 use crate::secret::random_hex;
 use crate::supervise::under_init;
@@ -55,8 +55,8 @@ pub fn rehearse(nodes: u32, run_args: Vec<OsString>) -> Result<u8> {
 
 /// Runs the copies, passes signals on to them and returns the job's exit code.
 pub fn run_copies(copies: Vec<Copy>) -> u8 {
-    under_init(async |relay| match copies.into_iter().map(start).collect() {
-        Ok(children) => watch(children, &relay).await,
+    under_init(false, async |relay| match copies.into_iter().map(start).collect() {
+        Ok(children) => watch(children, relay).await,
         Err(error) => {
             tracing::error!("{error}");
             Error::exit_code(&error)
@@ -110,7 +110,7 @@ async fn watch(children: Vec<Child>, relay: &Relay) -> u8 {
         alive.iter().for_each(|&pid| _ = kill(pid, signal));
         match signal {
             Signal::SIGKILL => return Exit::Signal(signal as u8).code(),
-            Signal::SIGTERM | Signal::SIGINT => logs::stop_waiting_for_readers(true),
+            Signal::SIGTERM | Signal::SIGINT => logs::set_patience(Patience::Stopped),
             _ => {}
         }
     }

@@ -11,6 +11,7 @@ mod framework;
 mod gang;
 mod host;
 mod init;
+mod inspect;
 mod launch;
 mod local;
 mod logs;
@@ -25,6 +26,7 @@ mod settings;
 mod setup;
 mod stored;
 mod supervise;
+mod table;
 mod train;
 
 fn main() -> std::process::ExitCode {

@@ -1,5 +1,6 @@
 //! The command line. The subcommands are a closed set, as any other first word is a command to run.
 
+mod doctor;
 mod install;
 mod local;
 mod plan;
@@ -13,6 +14,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::data;
 use crate::error::{Context, Error, Result};
 use crate::host::Facts;
+use crate::inspect::{report, status};
 use crate::settings::Flags;
 use crate::train;
 
@@ -73,6 +75,12 @@ enum Action {
     Fetch(data::fetch::Args),
     /// Rehearse a job of several nodes on this machine
     Local(local::Args),
+    /// Check what a job would need in this image or pod, with a remedy for each finding
+    Doctor(plan::Args),
+    /// Show what the job in this container is doing, on every node
+    Status(status::Args),
+    /// Draw a finished run as one HTML page
+    Report(report::Args),
     /// Copy this binary into a shared volume, as a Kubernetes init container does
     Install(install::Args),
     /// Prepare plain machines and run jobs on them, over ssh
@@ -115,6 +123,9 @@ pub fn main(args: Vec<OsString>) -> u8 {
         Action::Plan(args) => plan::run(args, facts),
         Action::Fetch(args) => data::fetch::run(args, &facts),
         Action::Local(args) => local::run(args, &facts),
+        Action::Doctor(args) => doctor::run(args, &facts),
+        Action::Status(args) => status::run(&args).and_then(print),
+        Action::Report(args) => report::run(&args).and_then(print),
         Action::Install(args) => install::run(&args),
         Action::Fleet(args) => Ok(crate::fleet::main(&args, &facts)),
     };
@@ -142,6 +153,13 @@ fn parse(mut args: Vec<OsString>) -> Result<Action, clap::Error> {
     };
     // There are no flags to read, so a plain init does not pay for building the parser.
     Ok(Action::Run(Flags { command: args.split_off(command_at), ..Flags::default() }))
+}
+
+fn print_as(json: bool, result: &(impl std::fmt::Display + serde::Serialize)) -> Result<u8> {
+    if !json {
+        return print(result);
+    }
+    print(serde_json::to_string_pretty(result).or_infrastructure("cannot write JSON")? + "\n")
 }
 
 /// Writes a result. A reader that has seen enough, such as `head`, is no error.

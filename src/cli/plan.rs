@@ -1,8 +1,8 @@
 //! `trainit plan`
 
-use super::print;
+use super::print_as;
 use super::run::{drop_appended_train, has_command};
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::host::Facts;
 use crate::plan::{Job, Preset};
 use crate::settings::{Flags, Settings};
@@ -12,32 +12,30 @@ use crate::train;
 pub struct Args {
     /// Print one JSON object
     #[arg(long)]
-    json: bool,
+    pub(super) json: bool,
     #[command(flatten)]
-    flags: Flags,
+    pub(super) flags: Flags,
 }
 
-pub fn run(Args { json, mut flags }: Args, facts: Facts) -> Result<u8> {
-    let facts = Facts { online: false, ..facts };
+pub fn run(Args { json, flags }: Args, facts: Facts) -> Result<u8> {
+    let jobs = jobs(flags, &Facts { online: false, ..facts })?;
+    let mut summaries = jobs.iter().map(Job::summary).collect::<Result<Vec<_>>>()?;
+    let mut summary = summaries.remove(0);
+    summary.other_roles = summaries;
+    print_as(json, &summary)
+}
+
+/// What these flags would run on this host: a job for each of its roles, and at least one.
+pub(super) fn jobs(mut flags: Flags, facts: &Facts) -> Result<Vec<Job>> {
     let wants_train = flags.command == ["train"];
     if wants_train {
         flags.command.clear();
     }
-    drop_appended_train(&mut flags, &facts);
-    let settings = Settings::load(&flags, &facts)?;
-    let jobs = if wants_train && !has_command(&settings) {
-        vec![train::job(&settings, &facts)?.0]
+    drop_appended_train(&mut flags, facts);
+    let settings = Settings::load(&flags, facts)?;
+    if wants_train && !has_command(&settings) {
+        Ok(vec![train::job(&settings, facts)?.0])
     } else {
-        Job::for_each_role(&settings, &facts, &Preset::default())?
-    };
-    let mut summaries = jobs.iter().map(Job::summary).collect::<Result<Vec<_>>>()?;
-    let mut summary = summaries.remove(0);
-    summary.other_roles = summaries;
-    if json {
-        let text =
-            serde_json::to_string_pretty(&summary).or_infrastructure("cannot write the plan")?;
-        print(format_args!("{text}\n"))
-    } else {
-        print(summary)
+        Job::for_each_role(&settings, facts, &Preset::default())
     }
 }

@@ -55,9 +55,7 @@ pub fn stage(session: &Session, dest: &Dest, request: &Request, facts: &Facts) -
         let error = Error::settings("`sha256` and `shard` do not apply to a git repository");
         return Err(error.hint("to pin its content, give a commit as the ref").into());
     }
-    let program = child::find("git", facts).ok_or_else(|| {
-        Error::settings("there is no `git` command").hint("install git, or give a tarball's URL")
-    })?;
+    let program = find(facts)?;
     let url = match Path::new(&url).canonicalize() {
         Ok(path) => path.to_string_lossy().into_owned(),
         Err(_) => url,
@@ -77,6 +75,21 @@ pub fn stage(session: &Session, dest: &Dest, request: &Request, facts: &Facts) -
         dest.write_json(GIT_RECORD, &record)?;
     }
     result.inspect(|commit| info!("checked out {} at {commit:.12}", redact_url(&request.source)))
+}
+
+pub fn probe(session: &Session, url: &str, facts: &Facts) -> Attempt<()> {
+    let mut command = child::command(find(facts)?, facts);
+    // By a variable, as the URL may hold a password.
+    command.args(["--config-env=remote.probe.url=TRAINIT_GIT_URL", "ls-remote", "probe", "HEAD"]);
+    command.env("TRAINIT_GIT_URL", url).env("GIT_TERMINAL_PROMPT", "0");
+    let child = Child::spawn(&mut command, Limits::from(facts)?.idle_timeout)?;
+    session.block_on(child.output(|said| Fault::data(scrub(said)))).map(drop)
+}
+
+fn find(facts: &Facts) -> Result<PathBuf, Error> {
+    child::find("git", facts).ok_or_else(|| {
+        Error::settings("there is no `git` command").hint("install git, or give a tarball's URL")
+    })
 }
 
 struct Git<'a> {

@@ -17,6 +17,7 @@ mod input;
 pub mod limits;
 mod location;
 mod net;
+mod probe;
 mod progress;
 mod ranges;
 mod session;
@@ -31,6 +32,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::net::http_client;
+pub use self::probe::Extent;
 pub use self::progress::progress;
 use crate::error::Result;
 use crate::host::Facts;
@@ -109,6 +111,14 @@ pub async fn stage(requests: &[Request], facts: &Facts) -> Result<Vec<Staged>> {
     let staged = session::detach(move |session| stage::run(session, &requests, &facts)).await?;
     dest::flush_later(dests);
     Ok(staged)
+}
+
+/// Checks that a source can be read, and writes nothing. A git repository has no extent.
+pub async fn probe(request: &Request, facts: &Facts) -> Result<Option<Extent>> {
+    let (request, facts) = (request.clone(), with_env(facts, &request.env));
+    let name = crate::secret::redact_url(&request.source);
+    let probed = session::detach(move |session| probe::run(session, &request, &facts)).await;
+    probed.map_err(|error| error.context(name))
 }
 
 /// Uploads every output, on threads of its own. Dropping the future cancels the work.

@@ -13,11 +13,12 @@ use super::agent::{FILES_DIR, RECORD_DIR};
 use super::job::FleetJob;
 use super::party::{Party, Seat, unexpected};
 use super::protocol::{End, EndedBy, Reply, Request, RunState, RunStatus};
-use super::{files, print, table::table};
+use super::{files, print};
 use crate::error::{Context, Error, Result};
 use crate::outcome::{Cause, Failure, Outcome};
 use crate::record::{self, Node, Run, results};
 use crate::stored;
+use crate::table::table;
 
 /// How a run ended as a whole.
 pub struct Verdict(Outcome);

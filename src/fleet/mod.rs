@@ -16,7 +16,6 @@ mod protocol;
 mod run;
 mod ssh;
 mod status;
-mod table;
 mod watch;
 
 use std::ffi::OsString;

@@ -7,11 +7,12 @@ use indexmap::IndexMap;
 use tracing::error;
 
 use super::job::Host;
+use super::print;
 use super::protocol::{Reply, Request, RunStatus};
 use super::ssh::{Link, Ssh, Visit};
-use super::{print, table::table};
 use crate::error::Error;
 use crate::outcome::{Failure, Outcome};
+use crate::table::table;
 
 pub struct Party<'a> {
     pub seats: Vec<Seat<'a>>,

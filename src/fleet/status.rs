@@ -7,12 +7,12 @@ use super::harvest::{self, own_failure};
 use super::job::FleetJob;
 use super::party::{Party, Seat};
 use super::protocol::{EndedBy, Request, RunState, RunStatus, Until};
-use super::table::table;
 use super::watch::Watch;
 use super::{print, run, shell_line};
 use crate::error::Error;
 use crate::outcome::Failure;
 use crate::record::Node;
+use crate::table::table;
 
 pub fn status(party: &mut Party, job: &FleetJob, as_json: bool) -> u8 {
     party.ask_for_status(&job.name);

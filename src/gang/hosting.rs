@@ -14,7 +14,7 @@ use super::message::{self, Answer, Down, MAX_UP_BYTES};
 use super::net::admission::{Arrival, Door};
 use super::net::{self, Link, Stream};
 use super::rules::Rules;
-use super::{Identity, Input};
+use super::{Identity, Input, NodeStatus, SeatStatus};
 use crate::error::{Error, Result};
 use crate::secret::random_hex;
 
@@ -32,6 +32,7 @@ pub struct Hosting {
     /// Each link has a serial number, so that news from a seat's earlier link is ignored.
     links: HashMap<usize, (u64, Link)>,
     serial: u64,
+    statuses: HashMap<usize, (Instant, NodeStatus)>,
     shells: HashMap<String, oneshot::Sender<Stream>>,
     /// Seats with a better reason for their absence than a look-up would give.
     refused: HashSet<usize>,
@@ -68,6 +69,7 @@ impl Hosting {
             inbox,
             links: HashMap::new(),
             serial: 0,
+            statuses: HashMap::new(),
             shells: HashMap::new(),
             refused: HashSet::new(),
             next_diagnosis: Instant::now() + FIRST_DIAGNOSIS,
@@ -95,6 +97,35 @@ impl Hosting {
             }
         }
         for_own_node
+    }
+
+    pub fn note_status(&mut self, seat: usize, status: NodeStatus) {
+        self.statuses.insert(seat, (Instant::now(), status));
+    }
+
+    pub fn roll(&self, own: NodeStatus) -> Vec<SeatStatus> {
+        let own = (Instant::now(), own);
+        let seats = (0..self.identity.members.len()).filter(|&seat| self.hub.member(seat).joins);
+        let describe = |seat| {
+            let (member, absent) = (self.hub.member(seat), self.hub.absence(seat));
+            let heard = if seat == self.own_seat { Some(&own) } else { self.statuses.get(&seat) };
+            let heard = heard.filter(|_| absent.is_none());
+            SeatStatus {
+                host: member.label(),
+                role: member.role,
+                index: member.index,
+                absent: absent.map(String::from),
+                seconds_since_heard: heard.map(|(at, _)| at.elapsed().as_secs()),
+                state: heard.map(|(_, status)| status.clone()),
+            }
+        };
+        seats.map(describe).collect()
+    }
+
+    pub fn send_roll(&self, seat: usize, own: NodeStatus) {
+        if let Some((_, link)) = self.links.get(&seat) {
+            link.send(message::encode(&Down::Roll(self.roll(own))));
+        }
     }
 
     pub fn is_current(&self, seat: usize, serial: u64) -> bool {

@@ -8,6 +8,7 @@ use humantime::format_duration;
 
 use super::message::{Attendee, Down, Entrant, Login, Up};
 use super::rules::{Loss, Reminder, Rules, explains};
+use crate::cluster::Member;
 use crate::error::Error;
 use crate::outcome::{Cause, Failure, Outcome};
 
@@ -127,6 +128,18 @@ impl Hub {
         self.absent.keys().copied()
     }
 
+    /// Why a seat is vacant, if it is.
+    pub fn absence(&self, seat: usize) -> Option<&str> {
+        self.is_vacant(seat).then(|| self.absent.get(&seat).map_or("has left", String::as_str))
+    }
+
+    /// As far as the join has told.
+    pub fn member(&self, seat: usize) -> &Member {
+        self.seats[seat]
+            .as_ref()
+            .map_or(&self.rules.members[seat], |occupant| &occupant.entrant.peer.member)
+    }
+
     pub fn is_done(&self) -> bool {
         matches!(self.phase, Phase::Done)
     }
@@ -197,6 +210,7 @@ impl Hub {
                 }
             }
             Up::Warned { signal } => self.warn(now, seat, signal),
+            Up::Status(_) | Up::RollCall => {}
         }
     }
 

@@ -239,7 +239,7 @@ impl Member {
                 self.order(Order::Warn { signal })
             }
             Down::Waiting(news) => self.order(Order::Say(news)),
-            Down::Warn { .. } | Down::OpenShell { .. } | Down::Beat => {}
+            Down::Warn { .. } | Down::OpenShell { .. } | Down::Roll(_) | Down::Beat => {}
         }
     }
 

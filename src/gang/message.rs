@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::status::{NodeStatus, SeatStatus};
 use crate::cluster::Peer;
 use crate::outcome::{Failure, Outcome};
 
@@ -113,6 +114,9 @@ pub enum Up {
     Beat {
         idle: Duration,
     },
+    Status(NodeStatus),
+    /// Asks for `Down::Roll`.
+    RollCall,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -139,6 +143,7 @@ pub enum Down {
     OpenShell {
         ticket: String,
     },
+    Roll(Vec<SeatStatus>),
     Beat,
 }
 

@@ -8,9 +8,11 @@ mod hub;
 mod member;
 mod message;
 mod net;
+mod roll_call;
 mod rules;
 #[cfg(test)]
 mod simulation;
+mod status;
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -30,8 +32,11 @@ use self::message::{Down, MAX_DOWN_BYTES, Up};
 use self::net::admission::Arrival;
 use self::net::dial::{Dialler, KnownHub, Progress};
 use self::net::{Inbound, Link};
-pub use self::net::{Stream, loopback_of};
+pub use self::net::{Stream, listen, loopback_of, resolve};
+use self::roll_call::Asker;
+pub use self::roll_call::RollCall;
 pub use self::rules::Rules;
+pub use self::status::{NodeStatus, ProcessStatus, SeatStatus, Transfer};
 use crate::cluster;
 use crate::error::{Error, Result};
 use crate::secret::Secret;
@@ -63,6 +68,7 @@ pub struct Setup {
     pub authorise: Box<dyn Fn(&str)>,
     /// How long this node's processes have shown no activity.
     pub idle: Box<dyn Fn() -> Duration>,
+    pub describe: Box<dyn Fn() -> NodeStatus>,
 }
 
 pub enum News {
@@ -78,6 +84,7 @@ enum Input {
     Dialled(Progress),
     FromHub { serial: u64, message: Inbound<Down> },
     Attached(Box<Stream>),
+    RollCall(Asker),
 }
 
 impl From<Arrival> for Input {
@@ -116,6 +123,9 @@ pub struct Gang {
     own_address: Option<IpAddr>,
     authorise: Box<dyn Fn(&str)>,
     idle: Box<dyn Fn() -> Duration>,
+    describe: Box<dyn Fn() -> NodeStatus>,
+    /// Whoever waits for the hub's roll.
+    asker: Option<Asker>,
     inbox: (mpsc::Sender<Input>, mpsc::Receiver<Input>),
     ticks: Interval,
     news: VecDeque<News>,
@@ -123,7 +133,7 @@ pub struct Gang {
 
 impl Gang {
     pub fn join(setup: Setup) -> Result<Self> {
-        let Setup { rules, identity, entrant, port, login_key, authorise, idle } = setup;
+        let Setup { rules, identity, entrant, port, login_key, authorise, idle, describe } = setup;
         let (is_hub, hub_host) = (entrant.seat == rules.hub, rules.members[rules.hub].host.clone());
         if !is_hub && hub_host.is_none() {
             return Err(Error::settings("the leader's address is unknown").hint("give --leader"));
@@ -140,6 +150,8 @@ impl Gang {
             own_address: None,
             authorise,
             idle,
+            describe,
+            asker: None,
             inbox: mpsc::channel(256),
             ticks,
             news: VecDeque::new(),
@@ -208,31 +220,30 @@ impl Gang {
             (Input::LookedUp { seat, why }, Uplink::Hosted(hosting)) => {
                 hosting.looked_up(seat, why)
             }
-            (Input::FromMember { seat, serial, message }, Uplink::Hosted(hosting)) => {
-                hosting.is_current(seat, serial).then(|| match message {
-                    Some(message) => hub::Event::Heard { seat, message },
-                    None => hub::Event::Closed { seat },
-                })
+            (Input::FromMember { seat, serial, message }, Uplink::Hosted(hosting))
+                if hosting.is_current(seat, serial) =>
+            {
+                match message {
+                    Some(Up::Status(status)) => return hosting.note_status(seat, status),
+                    Some(Up::RollCall) => return hosting.send_roll(seat, (self.describe)()),
+                    Some(message) => Some(hub::Event::Heard { seat, message }),
+                    None => Some(hub::Event::Closed { seat }),
+                }
             }
             (Input::Dialled(progress), Uplink::Dialling { .. }) => return self.dialled(progress),
             (Input::FromHub { serial, message }, Uplink::Linked { hub, .. })
                 if serial == self.serial =>
             {
-                if let Some(Down::OpenShell { ticket }) = &message {
-                    let (attach, inbox) =
-                        (hub.clone().attach(ticket.clone()), self.inbox.0.clone());
-                    spawn_local(async move {
-                        match attach.await {
-                            Ok(stream) => drop(inbox.send(Input::Attached(Box::new(stream))).await),
-                            Err(error) => {
-                                tracing::warn!("cannot open a shell for the leader: {error}")
-                            }
-                        }
-                    });
-                }
-                return self
-                    .tell_member(message.map_or(member::Event::Closed, member::Event::Heard));
+                return match message {
+                    Some(Down::OpenShell { ticket }) => {
+                        drop(spawn_local(attach(hub.clone(), ticket, self.inbox.0.clone())))
+                    }
+                    Some(Down::Roll(roll)) => drop(self.asker.take().map(|asker| asker.send(roll))),
+                    Some(message) => self.tell_member(member::Event::Heard(message)),
+                    None => self.tell_member(member::Event::Closed),
+                };
             }
+            (Input::RollCall(asker), _) => return self.call_roll(asker),
             (Input::Attached(stream), _) => return self.news.push_back(News::Shell(stream)),
             _ => None,
         };
@@ -304,12 +315,22 @@ impl Gang {
             }
             (member::Action::Send(message), Uplink::Linked { link, .. }) => {
                 link.send(message::encode(&message));
+                if matches!(message, Up::Beat { .. }) {
+                    self.send_status();
+                }
             }
             (member::Action::Send(_), _) => {}
             (member::Action::HangUp, _) => self.uplink = Uplink::Closed,
             (member::Action::Dial { attempt }, _) => self.dial(attempt),
         }
         None
+    }
+}
+
+async fn attach(hub: KnownHub, ticket: String, inbox: mpsc::Sender<Input>) {
+    match hub.attach(ticket).await {
+        Ok(stream) => drop(inbox.send(Input::Attached(Box::new(stream))).await),
+        Err(error) => tracing::warn!("cannot open a shell for the leader: {error}"),
     }
 }
 

@@ -8,6 +8,7 @@ mod cpu;
 mod devices;
 mod names;
 mod nss;
+pub mod shortages;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

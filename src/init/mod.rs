@@ -17,6 +17,7 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::{Cause, Origin};
 
 pub use self::relay::{Received, Relay};
+use self::tree::Family;
 
 const RELAYED: [Signal; 8] = [
     Signal::SIGTERM,
@@ -32,6 +33,9 @@ const RELAYED: [Signal; 8] = [
 /// A process stuck in the kernel outlasts SIGKILL, and must not keep the container up.
 const SWEEP_DEADLINE: Duration = Duration::from_secs(2);
 
+/// When PID 1 exits the kernel kills everything, a `tee` with our last lines included.
+const LOG_READER_DEADLINE: Duration = Duration::from_millis(250);
+
 /// Keeps signals pending until there is a handler: PID 1 would drop them, and others die of them.
 pub fn hold_signals() {
     // Changing the mask fails only for an invalid request.
@@ -44,7 +48,7 @@ pub fn release_signals() {
 
 /// Runs `supervisor` in a child process and returns its exit code once no descendant is left.
 /// It gets the makings of a `Relay`. No thread may have been started yet.
-pub fn run(supervisor: impl FnOnce(PipeReader, Pid) -> u8) -> io::Result<u8> {
+pub fn run(supervisor: impl FnOnce(PipeReader, Family) -> u8) -> io::Result<u8> {
     // Without it (Linux before 3.4) orphans go to the real init, which reaps them too.
     let _ = nix::sys::prctl::set_child_subreaper(true);
     let wanted = RELAYED.into_iter().filter(|&signal| signal != Signal::SIGHUP || !under_nohup());
@@ -56,13 +60,13 @@ pub fn run(supervisor: impl FnOnce(PipeReader, Pid) -> u8) -> io::Result<u8> {
     // What came during start-up is in the pipe before the supervisor can start anything.
     signals.pending().for_each(|origin| pass_on(&origin, &mut writer));
 
-    let init = Pid::this();
+    let family = Family::of_this_process();
     // SAFETY: the process has one thread, so the child inherits no lock that another thread holds.
     match unsafe { fork() }? {
         ForkResult::Child => {
             // The handlers stay and now do nothing; unlike an ignored signal, exec resets them.
             drop((signals, writer));
-            std::process::exit(supervisor(reader, init).into())
+            std::process::exit(supervisor(reader, family).into())
         }
         ForkResult::Parent { child } => {
             drop(reader);
@@ -72,7 +76,7 @@ pub fn run(supervisor: impl FnOnce(PipeReader, Pid) -> u8) -> io::Result<u8> {
                     break code;
                 }
             };
-            sweep(child);
+            sweep(child, &family);
             Ok(code)
         }
     }
@@ -121,10 +125,24 @@ fn reap(watched: Pid) -> Reaped {
 }
 
 /// Kills and reaps whatever the supervisor left, which is everything if it was killed itself.
-fn sweep(supervisor: Pid) {
-    let deadline = Instant::now() + SWEEP_DEADLINE;
-    while !matches!(reap(supervisor), Reaped::NoneLeft) && Instant::now() < deadline {
-        tree::descendants(Pid::this()).iter().for_each(|process| process.signal(Signal::SIGKILL));
-        std::thread::sleep(Duration::from_millis(1));
+fn sweep(supervisor: Pid, family: &Family) {
+    let reap_until = |limit, is_done: &dyn Fn() -> bool| {
+        let deadline = Instant::now() + limit;
+        while !matches!(reap(supervisor), Reaped::NoneLeft)
+            && Instant::now() < deadline
+            && !is_done()
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    };
+    reap_until(SWEEP_DEADLINE, &|| {
+        let members = family.members();
+        members.iter().for_each(|process| process.signal(Signal::SIGKILL));
+        members.is_empty() && family.has_bystanders()
+    });
+    if family.has_bystanders() && std::process::id() == 1 {
+        // They are not used again, and a failure only means that a reader waits in vain.
+        let _ = (nix::unistd::close(libc::STDOUT_FILENO), nix::unistd::close(libc::STDERR_FILENO));
+        reap_until(LOG_READER_DEADLINE, &|| false);
     }
 }

@@ -4,8 +4,9 @@ use std::io::{self, PipeReader};
 
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
-use nix::unistd::Pid;
 use tokio::net::unix::pipe;
+
+use super::tree::Family;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Received {
@@ -16,13 +17,18 @@ pub struct Received {
 
 pub struct Relay {
     pipe: pipe::Receiver,
-    /// The root of the job's process tree.
-    pub init: Pid,
+    pub family: Family,
 }
 
 impl Relay {
-    pub fn new(pipe: PipeReader, init: Pid) -> io::Result<Self> {
-        Ok(Self { pipe: pipe::Receiver::from_owned_fd(pipe.into())?, init })
+    pub fn new(pipe: PipeReader, family: Family) -> io::Result<Self> {
+        Ok(Self { pipe: pipe::Receiver::from_owned_fd(pipe.into())?, family })
+    }
+
+    /// Returns at the next request to end, or when init is dead.
+    pub async fn next_stop(&self) {
+        let is_stop = |signal| matches!(signal, Signal::SIGTERM | Signal::SIGINT);
+        while self.next().await.is_some_and(|received| !is_stop(received.signal)) {}
     }
 
     /// The next signal, or `None` once init is dead. Safe to cancel.

@@ -18,6 +18,7 @@ pub struct Entry {
     pub state: char,
     /// A bit for each signal that it has a handler for.
     handled: u64,
+    ignored: u64,
 }
 
 impl Entry {
@@ -28,6 +29,10 @@ impl Entry {
 
     pub fn handles(&self, signal: Signal) -> bool {
         self.handled >> (signal as u32 - 1) & 1 == 1
+    }
+
+    pub fn ignores(&self, signal: Signal) -> bool {
+        self.ignored >> (signal as u32 - 1) & 1 == 1
     }
 
     /// Empty if the process has ended.
@@ -43,6 +48,37 @@ impl Entry {
     fn detail(&self, file: &str) -> String {
         let bytes = fs::read(format!("/proc/{}/{file}", self.pid)).unwrap_or_default();
         String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
+
+/// The processes of a job: all below init, but for those it had before the job began.
+///
+/// A script that ends in `exec trainit` hands down its own children, such as the `tee` that reads
+/// our output.
+#[derive(Debug, Clone)]
+pub struct Family {
+    init: Pid,
+    bystanders: Vec<Pid>,
+}
+
+impl Family {
+    pub fn of_this_process() -> Self {
+        let init = Pid::this();
+        Self { init, bystanders: descendants(init).iter().map(|entry| entry.pid).collect() }
+    }
+
+    pub fn has_bystanders(&self) -> bool {
+        !self.bystanders.is_empty()
+    }
+
+    pub fn members(&self) -> Vec<Entry> {
+        let (mut all, mut outside) = (descendants(self.init), self.bystanders.clone());
+        all.retain(|entry| {
+            let is_outside = outside.contains(&entry.pid) || outside.contains(&entry.parent);
+            outside.extend(is_outside.then_some(entry.pid));
+            !is_outside
+        });
+        all
     }
 }
 
@@ -110,6 +146,7 @@ fn read_entry(pid: &str) -> Option<Entry> {
         group: Pid::from_raw(field(5)?.parse().ok()?),
         name: name.to_owned(),
         state,
+        ignored: field(33)?.parse().ok()?,
         handled: field(34)?.parse().ok()?,
     })
 }

@@ -4,14 +4,10 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytesize::ByteSize;
-use nix::sys::statvfs::statvfs;
 
+use crate::host::shortages::{MEMLOCK_REMEDY, SHM_REMEDY, SMALL_SHM, Space};
 use crate::outcome::{Exit, Failure};
 use crate::plan::Job;
-
-/// Container runtimes give 64 MiB unless told otherwise; data loaders need far more.
-const SMALL_SHM: u64 = 1 << 30;
-const NEARLY_FULL: u64 = 1 << 20;
 
 pub struct Resources {
     job: Rc<Job>,
@@ -60,7 +56,7 @@ impl Resources {
 
     fn full_disk(&self, said: &str) -> Option<(String, &'static str)> {
         let remedy = "free some space, or write to a larger volume";
-        let full = self.dirs.iter().find(|dir| space(dir).is_some_and(|space| space.is_full()));
+        let full = self.dirs.iter().find(|dir| Space::of(dir).is_some_and(|space| space.is_full()));
         match full.map(|dir| std::path::absolute(dir).unwrap_or_else(|_| dir.clone())) {
             Some(dir) => Some((format!("the disk that holds {} is full", dir.display()), remedy)),
             None => (said.contains("no space left on device")
@@ -71,7 +67,7 @@ impl Resources {
 }
 
 fn small_shm(exit: Exit, said: &str) -> Option<(String, &'static str)> {
-    let shm = space("/dev/shm".as_ref())?;
+    let shm = Space::of("/dev/shm".as_ref())?;
     let signs = ["/dev/shm", "shared memory", "bus error", "</torch_"];
     let suspected = exit.code() == Exit::Signal(libc::SIGBUS as u8).code()
         || signs.iter().any(|sign| said.contains(sign));
@@ -80,9 +76,7 @@ fn small_shm(exit: Exit, said: &str) -> Option<(String, &'static str)> {
         true => format!("/dev/shm, which holds {size}, is full"),
         false => format!("/dev/shm holds only {size}, which is the likely cause"),
     };
-    let remedy =
-        "enlarge it: `docker run --shm-size`, or in Kubernetes an emptyDir with `medium: Memory`";
-    (shm.is_full() || (suspected && shm.total < SMALL_SHM)).then_some((finding, remedy))
+    (shm.is_full() || (suspected && shm.total < SMALL_SHM)).then_some((finding, SHM_REMEDY))
 }
 
 fn locked_memory(limit: u64, said: &str) -> Option<(String, &'static str)> {
@@ -90,31 +84,6 @@ fn locked_memory(limit: u64, said: &str) -> Option<(String, &'static str)> {
     signs.iter().any(|sign| said.contains(sign)).then(|| {
         let finding =
             format!("locked memory is limited to {}, too little for RDMA", ByteSize(limit));
-        (
-            finding,
-            "run the container with `--ulimit memlock=-1`, or give it the IPC_LOCK capability",
-        )
-    })
-}
-
-struct Space {
-    total: u64,
-    free: u64,
-}
-
-impl Space {
-    fn is_full(&self) -> bool {
-        self.free < NEARLY_FULL.min(self.total / 20)
-    }
-}
-
-/// `None` for a read-only mount, which is always full and harms nobody by it.
-fn space(dir: &Path) -> Option<Space> {
-    let fs = statvfs(dir)
-        .ok()
-        .filter(|fs| !fs.flags().contains(nix::sys::statvfs::FsFlags::ST_RDONLY))?;
-    Some(Space {
-        total: fs.blocks() * fs.fragment_size(),
-        free: fs.blocks_available() * fs.fragment_size(),
+        (finding, MEMLOCK_REMEDY)
     })
 }

@@ -6,22 +6,26 @@ mod environment;
 pub mod evidence;
 mod hostname;
 mod mpi;
+mod program;
 mod remote;
 mod run_dir;
 mod shell;
 mod spawn;
 mod stop;
 mod tools;
+mod watched;
 mod workload;
 
 use std::ffi::OsString;
 use std::path::Path;
 
 pub use self::environment::Environment;
+pub use self::mpi::Mpirun;
+pub use self::program::Program;
 pub use self::run_dir::{RunDir, own_path};
-pub use self::spawn::{Command, Spawner, pid_of};
+pub use self::spawn::{Command, Spawner, has_terminal, pid_of};
 pub use self::stop::{Halt, Tree};
-pub use self::tools::Tools;
+pub use self::tools::{Tools, try_sshd};
 pub use self::workload::{Event, Launch, Workload};
 use crate::error::Result;
 

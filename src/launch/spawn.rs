@@ -1,20 +1,23 @@
 //! Starts one process, with its output wired to the logs, and says how it ended.
 
+use std::cell::RefCell;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::rc::Rc;
 
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, setsid};
 use serde_json::{Map, Value};
 
 use super::diagnose::Resources;
+use super::program::Program;
+use super::watched::{Entry, Watched};
 use super::{Environment, Tree};
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, Result};
 use crate::logs::{Activity, Pump, Stream, Style, Tail};
 use crate::monitor::Monitor;
 use crate::outcome::{Cause, Exit, Failure};
@@ -43,11 +46,13 @@ pub struct Spawner {
     pub tree: Rc<Tree>,
     pub activity: Activity,
     pub monitor: Option<Monitor>,
+    pub watched: RefCell<Watched>,
 }
 
 pub struct Child {
     process: tokio::process::Child,
     pub pid: Pid,
+    entry: Rc<Entry>,
     stderr: Option<Tail>,
     resources: Resources,
     host: String,
@@ -56,20 +61,27 @@ pub struct Child {
 
 impl Spawner {
     pub fn new(job: Rc<Job>, label: String, tree: Rc<Tree>, monitor: Option<Monitor>) -> Self {
-        Self { job, label, tree, activity: Activity::default(), monitor }
+        Self {
+            job,
+            label,
+            tree,
+            activity: Activity::default(),
+            watched: RefCell::default(),
+            monitor,
+        }
     }
 
     pub fn spawn(&self, mut command: Command) -> Result<Child> {
         let dir = self.job.workdir.iter().chain(&command.dir).collect::<PathBuf>();
         let dir = Some(dir).filter(|dir| dir != Path::new(""));
-        let (stdout, _) = self.wire(&command, Stream::Stdout)?;
-        let (stderr, tail) = self.wire(&command, Stream::Stderr)?;
+        let activity = self.activity.part();
+        let (stdout, _) = self.wire(&command, Stream::Stdout, &activity)?;
+        let (stderr, tail) = self.wire(&command, Stream::Stderr, &activity)?;
         if stdout.is_some() {
             // On a pipe Python would hold its output back, and lose it in a crash.
             command.env.default_to("PYTHONUNBUFFERED", "1");
         }
-        // A command outside the foreground group could not read its terminal.
-        let own_group = !(command.lone && File::open("/dev/tty").is_ok());
+        let has_terminal = has_terminal();
         let start = |argv: &[OsString]| {
             let mut process =
                 tokio::process::Command::new(argv.first().ok_or(io::ErrorKind::NotFound)?);
@@ -84,19 +96,24 @@ impl Spawner {
             if let Some(dir) = &dir {
                 process.current_dir(dir);
             }
-            if own_group {
-                process.process_group(0);
+            match (has_terminal, command.lone) {
+                // Outside the foreground group it could not read its terminal.
+                (true, true) => {}
+                // With no terminal a prompt fails at once, where it would suspend the rank for good.
+                // SAFETY: the closure only makes a system call.
+                (true, false) => _ = unsafe { process.pre_exec(|| Ok(setsid().map(drop)?)) },
+                (false, _) => _ = process.process_group(0),
             }
             pass_on_placement(&mut process, &command);
             process.spawn()
         };
         let resources = Resources::before_start(self.job.clone(), dir.as_deref());
+        let name = command.argv.first().map_or(OsStr::new(""), OsString::as_os_str);
+        let program = Program { name, env: &command.env, dir: dir.as_deref() };
         let started = match start(&command.argv) {
             // As a shell would, take a file with no `#!` line for a script.
             Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) => {
-                match locate(&command, dir.as_deref())
-                    .filter(|path| !first_line(path).contains('\0'))
-                {
+                match program.as_script() {
                     Some(script) => {
                         start(&[&["/bin/sh".into(), script.into()], &command.argv[1..]].concat())
                     }
@@ -105,13 +122,24 @@ impl Spawner {
             }
             started => started,
         };
-        let process = started.map_err(|error| explain(&command, dir.as_deref(), &error))?;
+        let process = started.map_err(|error| program.explain(&error))?;
         let pid = pid_of(&process);
         self.tree.adopt(pid);
         let note =
             |monitor: &Monitor| monitor.started(&command.name, &command.argv, pid.as_raw() as u32);
         let on_exit = self.monitor.as_ref().map(note);
-        Ok(Child { process, pid, stderr: tail, resources, host: self.label.clone(), on_exit })
+        let entry =
+            Entry { name: command.name, rank: command.rank, pid, activity, exit: None.into() };
+        let entry = self.watched.borrow_mut().add(entry);
+        Ok(Child {
+            process,
+            pid,
+            entry,
+            stderr: tail,
+            resources,
+            host: self.label.clone(),
+            on_exit,
+        })
     }
 
     /// No pipe means that the process writes to our own stream.
@@ -119,6 +147,7 @@ impl Spawner {
         &self,
         command: &Command,
         stream: Stream,
+        activity: &Activity,
     ) -> Result<(Option<io::PipeWriter>, Option<Tail>)> {
         let job = &self.job;
         let style = self.style(command, stream);
@@ -126,16 +155,16 @@ impl Spawner {
         let wants_tail = stream == Stream::Stderr
             && job.cluster.platform.is_some()
             && !io::stderr().is_terminal();
+        let observer = self.monitor.as_ref().and_then(|monitor| monitor.observer(&command.name));
         let watched =
-            job.logs.dir.is_some() || job.limits.stall_timeout.is_some() || self.monitor.is_some();
+            job.logs.dir.is_some() || job.limits.stall_timeout.is_some() || observer.is_some();
         if matches!(style, Style::Raw) && !wants_tail && !watched {
             return Ok((None, None));
         }
         let log = job.logs.dir.as_deref().map(|dir| open_log(dir, command, stream)).transpose()?;
         let (path, file) = log.unzip();
         self.monitor.iter().zip(path).for_each(|(monitor, path)| monitor.logs_to(&path));
-        let observer = self.monitor.as_ref().and_then(|monitor| monitor.observer(&command.name));
-        let pump = Pump { stream, style, file, activity: self.activity.clone(), observer };
+        let pump = Pump { stream, style, file, activity: activity.clone(), observer };
         let (pipe, tail) = pump.start().or_infrastructure("starting a log pipe")?;
         Ok((Some(pipe), Some(tail)))
     }
@@ -170,6 +199,7 @@ impl Child {
         // Nothing else reaps our children, so waiting cannot fail; if it did, that is no success.
         let exit = self.process.wait().await.map_or(Exit::Code(1), Exit::from);
         self.on_exit.iter().for_each(|note| note(exit));
+        self.entry.exit.set(Some(exit));
         exit
     }
 
@@ -183,6 +213,10 @@ impl Child {
         self.resources.explain(exit, &mut failure);
         failure
     }
+}
+
+pub fn has_terminal() -> bool {
+    File::open("/dev/tty").is_ok()
 }
 
 pub fn pid_of(child: &tokio::process::Child) -> Pid {
@@ -219,62 +253,4 @@ fn open_log(dir: &Path, command: &Command, stream: Stream) -> Result<(PathBuf, F
             Error::settings(format!("cannot write {}: {error}", path.display()))
                 .hint("point --log-dir at a writable folder")
         })
-}
-
-fn locate(command: &Command, dir: Option<&Path>) -> Option<PathBuf> {
-    let program = command.argv.first()?;
-    if program.as_encoded_bytes().contains(&b'/') {
-        std::path::absolute(dir.unwrap_or(".".as_ref()).join(program))
-            .ok()
-            .filter(|path| path.exists())
-    } else {
-        command.env.programs(program.to_str()?).next()
-    }
-}
-
-fn first_line(path: &Path) -> String {
-    let mut start = Vec::new();
-    // A file that cannot be read has no first line to blame.
-    let _ = File::open(path).and_then(|file| file.take(256).read_to_end(&mut start));
-    String::from_utf8_lossy(&start).split('\n').next().unwrap_or_default().to_owned()
-}
-
-fn explain(command: &Command, dir: Option<&Path>, error: &io::Error) -> Error {
-    let program =
-        command.argv.first().map_or(OsStr::new(""), OsString::as_os_str).to_string_lossy();
-    if let Some(dir) = dir.filter(|dir| !dir.is_dir()) {
-        return Error::settings(format!(
-            "cannot run `{program}`: there is no folder {}",
-            dir.display()
-        ));
-    }
-    let failed = |kind, why: &dyn std::fmt::Display| {
-        Error::new(kind, format!("cannot run `{program}`: {why}"))
-    };
-    let found = locate(command, dir).map(|path| first_line(&path));
-    match (error.raw_os_error().unwrap_or(libc::ENOENT), found) {
-        (libc::ENOENT, Some(line)) if line.ends_with('\r') => {
-            failed(ErrorKind::CommandNotFound, &"its `#!` line ends in a carriage return")
-                .hint("save the script with Unix line endings")
-        }
-        (libc::ENOENT, Some(line)) if line.starts_with("#!") => {
-            failed(ErrorKind::CommandNotFound, &format!("its interpreter is missing ({line})"))
-                .hint("install it in the image, or name an interpreter before the script")
-        }
-        (libc::ENOENT, Some(_)) => {
-            failed(ErrorKind::CommandNotFound, &"its dynamic loader is missing")
-                .hint("it was built for another C library than this image has")
-        }
-        (libc::ENOENT | libc::ENOTDIR, _) => {
-            let here = dir.unwrap_or(".".as_ref()).join(&*program).is_file();
-            failed(ErrorKind::CommandNotFound, &"command not found").hint(match here {
-                true => format!("write `./{program}`, or name its interpreter first"),
-                false => "check its spelling, the image and PATH".to_owned(),
-            })
-        }
-        (libc::EACCES, _) => failed(ErrorKind::NotExecutable, &"it is not executable")
-            .hint("run `chmod +x` on it, or name its interpreter first"),
-        (libc::EAGAIN | libc::ENOMEM | libc::EMFILE, _) => failed(ErrorKind::Infrastructure, error),
-        _ => failed(ErrorKind::NotExecutable, error),
-    }
 }

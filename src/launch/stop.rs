@@ -13,7 +13,7 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getpgrp};
 use tokio::time::sleep;
 
-use crate::init::tree::{self, Entry};
+use crate::init::tree::{self, Entry, Family};
 
 /// Programs that start ranks or carry their output, by kernel name or Python module.
 #[rustfmt::skip]
@@ -33,7 +33,7 @@ const RELAY_PATIENCE: Duration = Duration::from_millis(300);
 const KILL_DEADLINE: Duration = Duration::from_secs(5);
 
 pub struct Tree {
-    init: Pid,
+    family: Family,
     spares_relays: bool,
     /// Our own children, for a system whose `/proc` shows nothing.
     children: RefCell<Vec<Pid>>,
@@ -55,9 +55,9 @@ pub struct Halt {
 }
 
 impl Tree {
-    pub fn new(init: Pid, spares_relays: bool) -> Self {
+    pub fn new(family: Family, spares_relays: bool) -> Self {
         Self {
-            init,
+            family,
             spares_relays,
             children: RefCell::default(),
             machinery: RefCell::default(),
@@ -84,8 +84,12 @@ impl Tree {
         self.survey().0
     }
 
+    pub fn forward(&self, signal: Signal, typed: bool) {
+        self.signal(signal, typed, false);
+    }
+
     /// Returns the processes that got it.
-    pub fn signal(&self, signal: Signal, typed: bool) -> HashSet<Pid> {
+    fn signal(&self, signal: Signal, typed: bool, stopping: bool) -> HashSet<Pid> {
         if !tree::is_visible() {
             self.signal_blindly(Some(signal));
         }
@@ -94,12 +98,18 @@ impl Tree {
         let mixed: HashSet<Pid> =
             spared.iter().map(|entry| entry.group).chain([getpgrp()]).collect();
         let mut signalled_groups = HashSet::new();
-        for worker in workers.iter().filter(|worker| !(typed && worker.group == getpgrp())) {
-            if mixed.contains(&worker.group) {
+        for worker in &workers {
+            if typed && worker.group == getpgrp() {
+                // The terminal has signalled it already.
+            } else if mixed.contains(&worker.group) {
                 worker.signal(signal);
             } else if signalled_groups.insert(worker.group) {
                 // The group may have ended since the survey.
                 let _ = killpg(worker.group, signal);
+            }
+            // A shell starts its background jobs deaf to the terminal's signals.
+            if signal != Signal::SIGTERM && worker.ignores(signal) && stopping {
+                worker.signal(Signal::SIGTERM);
             }
             // A stopped process would never act on it.
             if worker.state == 'T' {
@@ -123,15 +133,18 @@ impl Tree {
         if halt.only_leftovers && wait_until(LEFTOVER_PATIENCE, || self.is_drained()).await {
             return;
         }
-        let mut signalled = self.signal(halt.signal, halt.typed);
+        let mut signalled = self.signal(halt.signal, halt.typed, true);
         let drained = || {
             if let Some(killed_at) = self.killed_at.get() {
-                self.signal(Signal::SIGKILL, false);
+                self.signal(Signal::SIGKILL, false, true);
                 return self.is_drained() || killed_at.elapsed() > KILL_DEADLINE;
             }
-            // A launcher that was passed over may start further ranks.
+            // A launcher that was passed over may start further ranks, and a rank may leave loaders.
             let (workers, spared) = self.survey();
-            let is_rank = |worker: &&Entry| spared.iter().any(|relay| relay.pid == worker.parent);
+            let is_rank = |worker: &&Entry| {
+                is_data_loader(worker, None)
+                    || spared.iter().any(|relay| relay.pid == worker.parent)
+            };
             let late = workers.iter().filter(is_rank).filter(|worker| signalled.insert(worker.pid));
             late.for_each(|worker| worker.signal(halt.signal));
             workers.is_empty() && self.is_drained()
@@ -181,7 +194,7 @@ impl Tree {
     }
 
     fn all_but_sshd(&self) -> Vec<Entry> {
-        let mut all = tree::descendants(self.init);
+        let mut all = self.family.members();
         all.retain(|entry| entry.pid != Pid::this() && Some(entry.pid) != self.sshd.get());
         all
     }
@@ -194,6 +207,11 @@ impl Tree {
         for entry in &all {
             if machinery.contains(&entry.parent) {
                 machinery.insert(entry.pid);
+            } else if all
+                .iter()
+                .any(|rank| rank.pid == entry.parent && is_data_loader(entry, Some(rank)))
+            {
+                relays.insert(entry.pid);
             } else if self.spares_relays && is_relay(entry) {
                 relays.insert(entry.pid);
                 relays.extend(self.logins.borrow().get(&entry.parent).filter(|&&login| {
@@ -204,6 +222,20 @@ impl Tree {
         all.into_iter()
             .partition(|entry| !machinery.contains(&entry.pid) && !relays.contains(&entry.pid))
     }
+}
+
+/// PyTorch raises an exception in a rank whose loader process dies, which would end its checkpoint.
+fn is_data_loader(entry: &Entry, parent: Option<&Entry>) -> bool {
+    // Before version 2.4 a loader has no name of its own, but it adds these handlers to its parent's.
+    let guards = |process: &Entry| {
+        [Signal::SIGBUS, Signal::SIGSEGV, Signal::SIGFPE, Signal::SIGTERM]
+            .iter()
+            .all(|&signal| process.handles(signal))
+    };
+    entry.name == "pt_data_worker"
+        || parent.is_some_and(|parent| {
+            guards(entry) && !guards(parent) && entry.arguments() == parent.arguments()
+        })
 }
 
 fn is_relay(entry: &Entry) -> bool {

@@ -1,6 +1,7 @@
 //! What a node sets up once and every attempt uses: its run directory, keys, sshd and mpirun.
 
 use std::cell::OnceCell;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
@@ -12,12 +13,14 @@ use super::shell::{Keys, Sshd};
 use super::{Environment, RunDir, Tree, desk};
 use crate::error::{Error, Result};
 use crate::gang::{self, Login};
+use crate::init::tree::Family;
 use crate::plan::{Job, Launcher, RemoteShell};
 
 const HEARTBEAT_FILE: &str = "heartbeat";
 
 pub struct Tools {
     run_dir: Result<Rc<RunDir>>,
+    fault: Option<Error>,
     pub(super) keys: Option<Keys>,
     pub(super) desk: Option<UnixListener>,
     pub(super) mpirun: OnceCell<Mpirun>,
@@ -26,30 +29,40 @@ pub struct Tools {
 }
 
 impl Tools {
-    pub fn new(job: &Job) -> Result<Self> {
-        let remote = job.launcher.needs_remote_shell();
-        let needed = remote || job.rename_host || job.run_dir.is_some();
+    /// What went wrong is kept for `check`, so that the node can still join and tell its peers.
+    pub fn new(job: &Job) -> Self {
+        let needed = job.launcher.needs_remote_shell() || job.rename_host || job.run_dir.is_some();
         let run_dir = match job.is_plain_init() && !needed && job.limits.stall_timeout.is_none() {
             true => Err(Error::settings("a plain init has no run directory")),
             false => RunDir::create(job).map(Rc::new),
         };
-        let mut tools =
-            Self { run_dir, keys: None, desk: None, mpirun: OnceCell::new(), shared_memory: None };
-        if needed {
-            tools.run_dir()?;
-        }
-        if remote {
-            let run_dir = tools.run_dir()?;
-            tools.desk = Some(desk::open(run_dir.path())?);
-            tools.shared_memory = RunDir::create_in("/dev/shm".as_ref()).ok();
+        let mut tools = Self {
+            run_dir,
+            fault: None,
+            keys: None,
+            desk: None,
+            mpirun: OnceCell::new(),
+            shared_memory: None,
+        };
+        tools.fault = tools.furnish(job).err().filter(|_| needed);
+        tools
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.fault.clone().map_or(Ok(()), Err)
+    }
+
+    fn furnish(&mut self, job: &Job) -> Result<()> {
+        let run_dir = self.run_dir()?;
+        run_dir.write(HEARTBEAT_FILE, "")?;
+        if job.launcher.needs_remote_shell() {
+            self.desk = Some(desk::open(run_dir.path())?);
+            self.shared_memory = RunDir::create_in("/dev/shm".as_ref()).ok();
             if job.gang.is_some() && job.remote_shell != RemoteShell::Builtin {
-                tools.keys = Some(Keys::generate(run_dir)?);
+                self.keys = Some(Keys::generate(run_dir)?);
             }
         }
-        if let Ok(run_dir) = tools.run_dir() {
-            run_dir.write(HEARTBEAT_FILE, "")?;
-        }
-        Ok(tools)
+        Ok(())
     }
 
     /// A job that can do without one goes on where nothing is writable.
@@ -102,4 +115,12 @@ impl Tools {
         };
         tokio::try_join!(mpirun, sshd).map(|((), started)| started)
     }
+}
+
+/// Starts sshd on loopback, logs in to it as a job would, and stops it.
+pub async fn try_sshd(job: &Job, env: &Environment) -> Result<()> {
+    let keys = Keys::generate(Rc::new(RunDir::create(job)?))?;
+    let (loopback, tree) =
+        (Some(Ipv4Addr::LOCALHOST.into()), Tree::new(Family::of_this_process(), false));
+    Sshd::start(&keys, env, loopback, &tree).await.map(drop)
 }

@@ -49,6 +49,7 @@ pub struct Workload {
     shared: Rc<Shared>,
     remote: Option<Rc<Remote>>,
     events: mpsc::UnboundedReceiver<Event>,
+    cut_short: Cell<bool>,
 }
 
 /// What the tasks of one attempt share.
@@ -82,7 +83,7 @@ impl Workload {
         if job.rename_host {
             hostname::rename(&mut env, &job.node_name, &*tools.run_dir()?)?;
         }
-        spawner.activity.touch();
+        spawner.watched.take();
         let (sender, events) = mpsc::unbounded_channel();
         let shared = Rc::new(Shared {
             job: job.clone(),
@@ -98,7 +99,8 @@ impl Workload {
             events: sender,
             tasks: RefCell::default(),
         });
-        let mut workload = Self { shared: shared.clone(), remote: None, events };
+        let mut workload =
+            Self { shared: shared.clone(), remote: None, events, cut_short: Cell::new(false) };
         if job.launcher.needs_remote_shell() {
             workload.remote =
                 Some(Remote::start(shared.clone(), tools, Directory::new(attendees))?);
@@ -123,9 +125,24 @@ impl Workload {
     }
 
     /// From now on no rank is started and no shim released. Returns whether a command still runs.
-    pub fn begin_halt(&self) -> bool {
-        self.shared.halting.set(true);
-        self.shared.running.get() > 0
+    pub fn begin_halt(&self, job_has_finished: bool) -> bool {
+        let Shared { halting, running, job, .. } = &*self.shared;
+        halting.set(true);
+        let runs_ranks =
+            job.launcher == Launcher::Mpi && job.me().role.trains() && running.get() > 0;
+        self.cut_short.set(job_has_finished && runs_ranks);
+        running.get() > 0
+    }
+
+    /// Why a job that mpirun calls a success is none.
+    pub fn objection(&self) -> Option<Failure> {
+        let host = &self.shared.spawner.label;
+        self.cut_short.get().then(|| {
+            let summary = format!("mpirun ended the job while ranks on {host} were still running");
+            Failure::new(Cause::Launcher { exit: Exit::Code(1) }, summary)
+                .on(host)
+                .hint("another rank probably exited without calling MPI_Finalize")
+        })
     }
 
     pub fn serve_shell(&self, stream: gang::Stream) {

@@ -3,7 +3,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Condvar, LazyLock, Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -17,14 +17,34 @@ use super::{Stream, lock};
 const QUEUE_BYTES: usize = 512 << 10;
 /// trainit's own messages never wait; beyond this they are dropped.
 const MESSAGE_QUEUE_BYTES: usize = 4 << 20;
-/// While a job is stopping, a reader that takes nothing for this long loses output.
-const PATIENCE_WHEN_STOPPING: Duration = Duration::from_millis(500);
-/// The same once a job has ended by itself.
-const PATIENCE_AT_EXIT: Duration = Duration::from_secs(30);
-/// The unit in which a reader's progress is noticed.
+/// A reader's progress shows only when a write ends, so a slow reader gets small ones.
 const WRITE_BYTES: usize = 64 << 10;
+const SLOW_WRITE_BYTES: usize = 4 << 10;
+const SLOW_WRITE: Duration = Duration::from_millis(20);
+/// How often a waiting pump looks whether it should still wait.
+const RECHECK: Duration = Duration::from_millis(100);
 
-static STOPPING: AtomicBool = AtomicBool::new(false);
+/// How long a reader may take nothing before output is given up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    /// Ranks wait for ever, and only the exit does not.
+    Running,
+    Failed,
+    /// The platform's clock is running, and a blocked log must not cost the checkpoint.
+    Stopped,
+}
+
+impl Patience {
+    fn limit(self) -> Duration {
+        Duration::from_millis(match self {
+            Self::Running => 30_000,
+            Self::Failed => 5_000,
+            Self::Stopped => 500,
+        })
+    }
+}
+
+static PATIENCE: Mutex<Patience> = Mutex::new(Patience::Running);
 static OPEN_PUMPS: AtomicUsize = AtomicUsize::new(0);
 static STDOUT: Queue = Queue::new(Stream::Stdout);
 static STDERR: Queue = Queue::new(Stream::Stderr);
@@ -47,6 +67,8 @@ struct State {
     waiting: Vec<u8>,
     /// When the write now in progress began.
     writing_since: Option<Instant>,
+    /// What is left of the batch that is being written.
+    unwritten_bytes: usize,
     dropped_bytes: usize,
 }
 
@@ -62,7 +84,12 @@ pub(super) fn queue(stream: Stream) -> &'static Queue {
 
 impl Queue {
     const fn new(stream: Stream) -> Self {
-        let state = State { waiting: Vec::new(), writing_since: None, dropped_bytes: 0 };
+        let state = State {
+            waiting: Vec::new(),
+            writing_since: None,
+            unwritten_bytes: 0,
+            dropped_bytes: 0,
+        };
         Self { stream, state: Mutex::new(state), changed: Condvar::new(), writer: Once::new() }
     }
 
@@ -70,11 +97,12 @@ impl Queue {
     pub(super) fn push(&'static self, lines: &[u8]) {
         let mut state = lock(&self.state);
         while state.waiting.len() >= QUEUE_BYTES {
-            if STOPPING.load(Relaxed) && state.is_blocked_for(PATIENCE_WHEN_STOPPING) {
+            let patience = *lock(&PATIENCE);
+            if patience != Patience::Running && state.is_blocked_for(patience.limit()) {
                 state.dropped_bytes += lines.len();
                 return;
             }
-            let woken = self.changed.wait_timeout(state, PATIENCE_WHEN_STOPPING / 5);
+            let woken = self.changed.wait_timeout(state, RECHECK);
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
         state.waiting.extend_from_slice(lines);
@@ -103,7 +131,7 @@ impl Queue {
     fn write_forever(&self) {
         let (stdout, stderr) = (io::stdout(), io::stderr());
         let target = if self.stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() };
-        let mut batch = Vec::new();
+        let (mut batch, mut step) = (Vec::new(), SLOW_WRITE_BYTES);
         loop {
             let mut state = lock(&self.state);
             state.writing_since = None;
@@ -111,12 +139,18 @@ impl Queue {
             state = woken.unwrap_or_else(PoisonError::into_inner);
             batch.clear();
             std::mem::swap(&mut batch, &mut state.waiting);
-            state.writing_since = Some(Instant::now());
+            (state.writing_since, state.unwritten_bytes) = (Some(Instant::now()), batch.len());
             drop(state);
             self.changed.notify_all();
-            for part in batch.chunks(WRITE_BYTES) {
+            let mut rest = &batch[..];
+            while let Some(part) =
+                rest.split_off(..step.min(rest.len())).filter(|part| !part.is_empty())
+            {
                 write_all(target, part);
-                lock(&self.state).writing_since = Some(Instant::now());
+                let mut state = lock(&self.state);
+                let was_slow = state.is_blocked_for(SLOW_WRITE);
+                step = if was_slow { SLOW_WRITE_BYTES } else { (step + 256).min(WRITE_BYTES) };
+                (state.writing_since, state.unwritten_bytes) = (Some(Instant::now()), rest.len());
             }
         }
     }
@@ -153,9 +187,12 @@ impl Drop for OpenPump {
     }
 }
 
-/// Whether output is dropped, rather than ranks held up, when nobody reads it.
-pub fn stop_waiting_for_readers(stopping: bool) {
-    STOPPING.store(stopping, Relaxed);
+/// A stop is never taken back.
+pub fn set_patience(patience: Patience) {
+    let mut current = lock(&PATIENCE);
+    if *current != Patience::Stopped {
+        *current = patience;
+    }
 }
 
 /// Waits until all output is written, for as long as its readers keep reading.
@@ -164,8 +201,7 @@ pub async fn flush() {
     const OPEN_PIPE_DEADLINE: Duration = Duration::from_millis(500);
     let started = Instant::now();
     loop {
-        let patience =
-            if STOPPING.load(Relaxed) { PATIENCE_WHEN_STOPPING } else { PATIENCE_AT_EXIT };
+        let patience = lock(&PATIENCE).limit();
         let pumping = OPEN_PUMPS.load(Relaxed) > 0 && started.elapsed() < OPEN_PIPE_DEADLINE;
         let busy = [&STDOUT, &STDERR].iter().any(|queue| {
             let state = lock(&queue.state);
@@ -173,12 +209,16 @@ pub async fn flush() {
             has_work && !state.is_blocked_for(patience)
         });
         if !pumping && !busy {
-            let dropped = std::mem::take(&mut lock(&STDOUT.state).dropped_bytes)
+            let mut stdout = lock(&STDOUT.state);
+            let dropped = std::mem::take(&mut stdout.dropped_bytes)
+                + std::mem::take(&mut stdout.unwritten_bytes)
+                + std::mem::take(&mut stdout.waiting).len()
                 + std::mem::take(&mut lock(&STDERR.state).dropped_bytes);
+            drop(stdout);
             if dropped == 0 {
                 return;
             }
-            tracing::warn!("dropped {dropped} bytes of output that nobody read during the stop");
+            tracing::warn!("dropped {dropped} bytes of output that nobody read");
         }
         tokio::time::sleep(Duration::from_millis(1)).await;
     }

@@ -25,11 +25,14 @@ pub(super) struct Splitter {
     unfinished: Vec<u8>,
     /// A carriage return has ended a line, so a newline that follows ends none.
     after_return: bool,
+    /// The last read was a whole number of blocks, as when a program's own buffer fills in mid-line.
+    after_block: bool,
 }
 
 impl Splitter {
     /// Calls `emit` with a run of whole lines, if `bytes` completes any.
     pub(super) fn feed(&mut self, bytes: &[u8], mut emit: impl FnMut(&[u8], bool)) {
+        self.after_block = bytes.len().is_multiple_of(4096);
         let end = memchr::memrchr2(b'\n', b'\r', bytes).map_or(0, |last| last + 1);
         let (whole, rest) = bytes.split_at(end);
         if !whole.is_empty() {
@@ -55,7 +58,7 @@ impl Splitter {
     /// How long the rest of the current line is waited for. A progress bar's never comes.
     pub(super) fn patience(&self) -> Option<Duration> {
         let patience = Duration::from_millis(if self.after_return { 100 } else { 2000 });
-        (!self.unfinished.is_empty()).then_some(patience)
+        (!self.unfinished.is_empty() && !self.after_block).then_some(patience)
     }
 
     pub(super) fn give_up_waiting(&mut self, mut emit: impl FnMut(&[u8], bool)) {

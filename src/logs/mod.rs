@@ -5,7 +5,7 @@ mod lines;
 pub mod messages;
 mod pump;
 
-pub use self::console::{flush, stop_waiting_for_readers};
+pub use self::console::{Patience, flush, set_patience};
 pub use self::lines::Style;
 pub use self::pump::{Activity, Observer, Pump, Tail};
 

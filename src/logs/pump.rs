@@ -21,23 +21,26 @@ const TAIL_DEADLINE: Duration = Duration::from_millis(100);
 /// Sees every line of a stream, without its ending.
 pub type Observer = Arc<dyn Fn(&[u8]) + Send + Sync>;
 
-/// When any process last wrote anything.
-#[derive(Clone)]
-pub struct Activity(Arc<Mutex<Instant>>);
-
-impl Default for Activity {
-    fn default() -> Self {
-        Self(Arc::new(Mutex::new(Instant::now())))
-    }
+/// When a process, or any process of a node, last wrote anything.
+#[derive(Clone, Default)]
+pub struct Activity {
+    last: Arc<Mutex<Option<Instant>>>,
+    whole: Option<Box<Activity>>,
 }
 
 impl Activity {
-    pub fn touch(&self) {
-        *lock(&self.0) = Instant::now();
+    /// One that also counts for this one.
+    pub fn part(&self) -> Self {
+        Self { last: Arc::default(), whole: Some(Box::new(self.clone())) }
     }
 
-    pub fn idle(&self) -> Duration {
-        lock(&self.0).elapsed()
+    pub fn since_output(&self) -> Option<Duration> {
+        lock(&self.last).map(|last| last.elapsed())
+    }
+
+    fn touch(&self) {
+        *lock(&self.last) = Some(Instant::now());
+        self.whole.iter().for_each(|whole| whole.touch());
     }
 }
 

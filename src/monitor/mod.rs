@@ -88,7 +88,9 @@ impl Monitor {
             let thread =
                 std::thread::Builder::new().spawn(move || writer.run(&changes, &root, interval));
             shared.lock().writer = Some(thread.or_infrastructure("cannot start the monitor")?);
-            job.logs.dir.get_or_insert_with(|| dir.join(LOGS_DIR));
+            if shared.wanted.keeps_logs {
+                job.logs.dir.get_or_insert_with(|| dir.join(LOGS_DIR));
+            }
         }
         Ok(Some(Self(shared)))
     }
@@ -132,7 +134,7 @@ impl Monitor {
     }
 
     pub fn logs_to(&self, file: &Path) {
-        self.0.lock().logs.push(file.to_owned());
+        self.0.lock().logs.extend(self.0.wanted.keeps_logs.then(|| file.to_owned()));
     }
 
     /// `None` when there is nothing to look for in the output.

@@ -17,6 +17,8 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 #[derive(Debug, Clone)]
 pub struct Wanted {
     pub record: Option<PathBuf>,
+    /// False for the record that a run directory gets unasked, as that may be a small volume.
+    pub keeps_logs: bool,
     pub results: Option<PathBuf>,
     pub labels: IndexMap<String, String>,
     pub patterns: Vec<Pattern>,
@@ -49,7 +51,12 @@ impl Wanted {
             settings.sample_interval.as_ref().map_or(Some(SAMPLE_INTERVAL), |set| set.value.0);
         let results = settings.results.as_ref().map(|results| results.value.clone());
         let wanted = Self {
-            record: settings.record.as_ref().map(|record| record.value.clone()),
+            record: settings
+                .record
+                .as_ref()
+                .or(settings.run_dir.as_ref())
+                .map(|dir| dir.value.clone()),
+            keeps_logs: settings.record.is_some(),
             results: results.filter(|file| file != Path::new(OFF)),
             sample_interval: interval.map(|interval| interval.max(SHORTEST_INTERVAL)),
             labels,

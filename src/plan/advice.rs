@@ -4,11 +4,10 @@ use bytesize::ByteSize;
 
 use super::placeholders::{NAMES, names_in};
 use super::{Arg, Job};
+use crate::host::shortages::{LOW_MEMLOCK, MEMLOCK_REMEDY, SHM_REMEDY};
 
 /// Docker's and Kubernetes' default, too little for NCCL or for PyTorch's data loaders.
 const DEFAULT_SHM: u64 = 64 << 20;
-/// RDMA pins its buffers, and the usual limits are 64 KiB and 8 MiB.
-const LOW_MEMLOCK: u64 = 1 << 30;
 
 impl Job {
     pub(super) fn resource_warnings(&self) -> Vec<String> {
@@ -16,8 +15,8 @@ impl Job {
         let uses_shm = self.procs > 1 || self.decided.gpus > 0;
         if let Some(size) = self.facts.shm_bytes().filter(|&size| uses_shm && size <= DEFAULT_SHM) {
             warnings.push(format!(
-                "/dev/shm holds only {}, and ranks and data loaders share memory through it; use \
-                 `docker run --shm-size`, or mount an emptyDir with `medium: Memory` there",
+                "/dev/shm holds only {}, and ranks and data loaders share memory through it; \
+                 {SHM_REMEDY}",
                 ByteSize(size)
             ));
         }
@@ -26,8 +25,7 @@ impl Job {
             && !self.facts.rdma_devices().is_empty()
         {
             warnings.push(format!(
-                "this node has RDMA devices, but may lock only {} of memory; use \
-                 `docker run --ulimit memlock=-1`, or add the capability IPC_LOCK",
+                "this node has RDMA devices, but may lock only {} of memory; {MEMLOCK_REMEDY}",
                 ByteSize(limit)
             ));
         }

@@ -40,7 +40,7 @@ impl Job {
         format!("{members}, launcher {launcher}, base-port {port}, max-restarts {restarts}")
     }
 
-    /// Whether the whole job is one process, which then keeps stdin, its signals and its own code.
+    /// Whether the whole job is one process, which then keeps stdin and unprefixed output.
     pub fn is_lone(&self) -> bool {
         let one_process = match self.launcher {
             Launcher::Process | Launcher::Node => self.procs <= 1,
@@ -49,6 +49,11 @@ impl Job {
         let alone =
             self.cluster.members.len() == 1 || (self.decided.managed && self.gang.is_none());
         one_process && alone && self.program.sidecars.is_empty()
+    }
+
+    /// A lone command that is no launcher: it gets every signal as it comes, and keeps its own code.
+    pub fn is_bare_command(&self) -> bool {
+        self.is_lone() && self.launcher == Launcher::Process
     }
 
     /// A lone command with no platform in sight: trainit is then an init and sets nothing.

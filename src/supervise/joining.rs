@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use tracing::Level;
 
+use super::status::Board;
 use crate::cluster::Roster;
 use crate::error::Result;
 use crate::gang::{Attendee, Entrant, Gang, Identity, Rules, Setup};
-use crate::launch::{Spawner, Tools};
+use crate::launch::Tools;
 use crate::logs::messages;
 use crate::plan::{Ending, Job, LogFormat, LogLevel};
 
@@ -41,10 +42,8 @@ pub fn introduce(job: &Job, rules: &Rules) {
     job.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 }
 
-pub fn join(job: &Job, rules: Rules, tools: &Rc<Tools>, spawner: &Spawner) -> Result<Gang> {
+pub fn join(job: &Job, rules: Rules, tools: &Rc<Tools>, board: &Rc<Board>) -> Result<Gang> {
     let (cluster, mut roster) = (&job.cluster, job.provisional_roster());
-    // A mistake in the plan is found before any download.
-    job.plan(&roster, &Default::default())?;
     let entrant = Entrant {
         seat: cluster.me,
         peer: roster.peers.swap_remove(cluster.me),
@@ -60,8 +59,8 @@ pub fn join(job: &Job, rules: Rules, tools: &Rc<Tools>, spawner: &Spawner) -> Re
         token: job.gang.as_ref().and_then(|gang| gang.token.clone()),
         trust_network: job.gang.as_ref().is_some_and(|gang| gang.trust_network),
     };
-    let (for_keys, for_heartbeat, activity) =
-        (tools.clone(), tools.clone(), spawner.activity.clone());
+    let (for_keys, for_heartbeat) = (tools.clone(), tools.clone());
+    let (for_idle, for_status) = (board.clone(), board.clone());
     let watches_stalls = job.limits.stall_timeout.is_some();
     Gang::join(Setup {
         rules,
@@ -70,10 +69,15 @@ pub fn join(job: &Job, rules: Rules, tools: &Rc<Tools>, spawner: &Spawner) -> Re
         port: job.gang.as_ref().map(|gang| gang.port),
         login_key: tools.login_key(),
         authorise: Box::new(move |key| for_keys.authorise_leader(key)),
-        idle: Box::new(move || match watches_stalls {
-            true => activity.idle().min(for_heartbeat.since_heartbeat().unwrap_or(Duration::MAX)),
-            false => Duration::ZERO,
+        idle: Box::new(move || match for_idle.attempt.get().filter(|_| watches_stalls) {
+            Some((_, launched)) => {
+                let signs =
+                    [for_idle.spawner.activity.since_output(), for_heartbeat.since_heartbeat()];
+                signs.into_iter().flatten().fold(launched.elapsed(), Duration::min)
+            }
+            None => Duration::ZERO,
         }),
+        describe: Box::new(move || for_status.describe()),
     })
 }
 

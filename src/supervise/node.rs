@@ -2,7 +2,7 @@
 
 use std::future::pending;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::{Fuse, LocalBoxFuture};
@@ -12,19 +12,17 @@ use tokio::sync::mpsc;
 
 use super::prepare::Preparation;
 use super::signals::{Meaning, Situation, meaning};
+use super::status::{self, Board};
+use super::wind_up::{Pressure, WindUp, WoundUp};
 use super::{Hooks, Phase, Timeline, ending, joining};
-use crate::data;
 use crate::error::{Error, Result};
 use crate::gang::{self, Attendee, Gang, Login, News, Order, Report};
 use crate::init::{Received, Relay};
 use crate::launch::{self, Environment, Halt, Launch, Spawner, Tools, Tree, Workload, evidence};
-use crate::logs;
+use crate::logs::{self, Patience};
 use crate::monitor::Monitor;
 use crate::outcome::{Cause, Failure, Outcome};
 use crate::plan::{Attempt, Job, Launcher};
-
-/// After a stop, uploads get at least this long: what is left of SageMaker's 120 s after the 110 s.
-const LEAST_UPLOAD_TIME: Duration = Duration::from_secs(8);
 
 /// The one slow thing that the node is doing, besides running ranks.
 type Chore = Fuse<LocalBoxFuture<'static, Done>>;
@@ -32,7 +30,7 @@ type Chore = Fuse<LocalBoxFuture<'static, Done>>;
 enum Done {
     Prepared(Box<Result<(Job, Login), Failure>>),
     Drained,
-    WoundUp { upload: Outcome, lone: Option<Outcome> },
+    WoundUp(Box<WoundUp>),
 }
 
 struct Node {
@@ -44,25 +42,28 @@ struct Node {
     gang: Gang,
     chore: Chore,
     workload: Option<Workload>,
-    has_launched: bool,
-    /// The first stop signal from outside, and when it came.
-    stop: Option<(Received, Instant)>,
+    board: Rc<Board>,
+    /// The first stop signal from outside.
+    stop: Option<Received>,
+    pressure: Rc<Pressure>,
     /// What ended the latest attempt.
     setback: Option<Failure>,
     /// A lone command's own result, which outranks the stop that it answered.
     lone_outcome: Option<Outcome>,
 }
 
-pub async fn run(mut job: Job, hooks: Rc<dyn Hooks>, relay: Relay) -> u8 {
+pub async fn run(mut job: Job, hooks: Rc<dyn Hooks>, relay: &Relay) -> u8 {
     let monitored = Monitor::start(&mut job);
     let monitor = monitored.clone().ok().flatten();
     let (job, timeline) = (Rc::new(job), Rc::new(Timeline::new(monitor.clone())));
     let (reporter, mut reports) = mpsc::unbounded_channel();
-    let mut node = monitored.and_then(|monitor| {
-        Node::start(job.clone(), hooks.clone(), timeline.clone(), monitor, &relay, reporter)
-    });
+    let mut node =
+        Node::start(job.clone(), hooks.clone(), timeline.clone(), monitor.clone(), relay, reporter);
+    if let (Ok(node), Err(error)) = (&mut node, monitored) {
+        node.report(Report::Failed(error.into()));
+    }
     let outcome = match &mut node {
-        Ok(node) => node.serve(&relay, &mut reports).await,
+        Ok(node) => node.serve(relay, &mut reports).await,
         Err(error) => Err(error.clone().into()),
     };
     timeline.close();
@@ -72,7 +73,7 @@ pub async fn run(mut job: Job, hooks: Rc<dyn Hooks>, relay: Relay) -> u8 {
     }
     ending::announce(&job, &outcome, &timeline);
     if let Ok(node) = &mut node {
-        node.linger(&outcome, &relay).await;
+        node.linger(&outcome, relay).await;
     }
     outcome.map_or_else(|failure| failure.exit_code(), |()| 0)
 }
@@ -92,15 +93,19 @@ impl Node {
             true => rules.label(job.cluster.me),
             false => job.node_name.clone(),
         };
-        let spares_relays = job.launcher != Launcher::Process && !job.is_lone();
+        let spares_relays = job.launcher != Launcher::Process;
         let spawner = Rc::new(Spawner::new(
             job.clone(),
             label,
-            Rc::new(Tree::new(relay.init, spares_relays)),
+            Rc::new(Tree::new(relay.family.clone(), spares_relays)),
             monitor,
         ));
-        let tools = Rc::new(Tools::new(&job)?);
-        let gang = joining::join(&job, rules, &tools, &spawner)?;
+        let tools = Rc::new(Tools::new(&job));
+        let board =
+            Board { timeline: timeline.clone(), spawner: spawner.clone(), attempt: None.into() };
+        let board = Rc::new(board);
+        let gang = joining::join(&job, rules, &tools, &board)?;
+        tokio::task::spawn_local(status::serve(job.clone(), board.clone(), gang.roll_call()));
         let preparation = Preparation {
             job: (*job).clone(),
             hooks: hooks.clone(),
@@ -118,8 +123,9 @@ impl Node {
             timeline,
             gang,
             workload: None,
-            has_launched: false,
+            board,
             stop: None,
+            pressure: Rc::default(),
             setback: None,
             lone_outcome: None,
         })
@@ -204,7 +210,7 @@ impl Node {
                 tracing::warn!("restart {attempt} of {}{cause}", self.job.limits.max_restarts);
                 self.spawner.tree.clear();
                 self.workload = None;
-                logs::stop_waiting_for_readers(false);
+                logs::set_patience(Patience::Running);
                 self.timeline.enter(Phase::Waiting);
             }
             Order::WindUp => self.wind_up(),
@@ -226,7 +232,7 @@ impl Node {
             tracing::info!("all {} nodes are ready; starting {ranks} ranks", attendees.len());
         }
         self.timeline.enter(Phase::Training);
-        self.has_launched = true;
+        self.board.attempt.set(Some((number, Instant::now())));
         self.spawner.monitor.iter().for_each(|monitor| monitor.launching(number));
         let (spawner, tools) = (self.spawner.clone(), self.tools.clone());
         self.workload =
@@ -238,9 +244,10 @@ impl Node {
     fn halt(&mut self, signal: u8, because: Option<Failure>) {
         let is_stop = because.as_ref().is_some_and(Failure::is_stop);
         let stalled = because.as_ref().is_some_and(|failure| failure.cause == Cause::Stalled);
-        let has_commands = self.workload.as_ref().is_none_or(Workload::begin_halt);
+        let has_commands =
+            self.workload.as_ref().is_none_or(|workload| workload.begin_halt(because.is_none()));
         if let Some(failure) = &because {
-            logs::stop_waiting_for_readers(has_commands || is_stop);
+            logs::set_patience(if is_stop { Patience::Stopped } else { Patience::Failed });
             self.timeline.enter(Phase::Stopping);
             if !self.job.is_lone() {
                 tracing::info!("stopping: {}", failure.summary);
@@ -250,7 +257,9 @@ impl Node {
         let halt = Halt {
             signal: Signal::try_from(i32::from(signal)).unwrap_or(Signal::SIGTERM),
             only_leftovers: !has_commands && !is_stop,
-            typed: is_stop && self.stop.is_some_and(|(received, _)| received.typed),
+            typed: is_stop
+                && self.job.is_lone()
+                && self.stop.is_some_and(|received| received.typed),
         };
         let (tree, job) = (self.spawner.tree.clone(), self.job.clone());
         // This drops a preparation that is still under way.
@@ -264,39 +273,16 @@ impl Node {
     }
 
     fn wind_up(&mut self) {
-        let (job, hooks, tree) = (self.job.clone(), self.hooks.clone(), self.spawner.tree.clone());
-        let (workload, timeline, has_launched) =
-            (self.workload.take(), self.timeline.clone(), self.has_launched);
-        let time_left = self
-            .stop
-            .zip(job.limits.stop_grace)
-            .map(|((_, at), grace)| grace.saturating_sub(at.elapsed()).max(LEAST_UPLOAD_TIME));
-        self.chore = chore(async move {
-            let lone = match &workload {
-                Some(workload) if job.is_lone() => workload.lone_outcome().await,
-                _ => None,
-            };
-            if matches!(job.launcher, Launcher::Leader | Launcher::Node) {
-                tree.let_relays_finish().await;
-            }
-            tree.clear();
-            drop(workload);
-            let upload = async {
-                if !has_launched || job.outputs.is_empty() {
-                    return Ok(());
-                }
-                timeline.enter(Phase::Upload);
-                data::upload(&job.outputs, &job.facts).await
-            };
-            let both = async { tokio::join!(upload, hooks.wind_up()).0 };
-            let upload = tokio::time::timeout(time_left.unwrap_or(Duration::MAX), both)
-                .await
-                .unwrap_or_else(|_| {
-                    Err(Error::infrastructure("the upload did not finish within the grace period")
-                        .hint("raise --grace"))
-                });
-            Done::WoundUp { upload: upload.map_err(Failure::from), lone }
-        });
+        let wind_up = WindUp {
+            job: self.job.clone(),
+            hooks: self.hooks.clone(),
+            tree: self.spawner.tree.clone(),
+            timeline: self.timeline.clone(),
+            pressure: self.pressure.clone(),
+            workload: self.workload.take(),
+            has_launched: self.board.attempt.get().is_some(),
+        };
+        self.chore = chore(wind_up.run().map(|wound_up| Done::WoundUp(Box::new(wound_up))));
     }
 
     fn finish_chore(&mut self, done: Done) {
@@ -310,13 +296,14 @@ impl Node {
                 Err(failure) => self.report(Report::Failed(failure)),
             },
             Done::Drained => self.report(Report::Drained),
-            Done::WoundUp { upload, lone } => {
-                if let (Err(failure), Some(_)) = (&upload, &self.setback) {
+            Done::WoundUp(wound_up) => {
+                let WoundUp { result, lone } = *wound_up;
+                if let (Err(failure), Some(_)) = (&result, &self.setback) {
                     // The job's outcome is already the earlier failure.
                     tracing::error!("{failure}");
                 }
-                self.lone_outcome = lone.map(|own| own.and(upload.clone()));
-                self.report(Report::WoundUp(upload));
+                self.lone_outcome = lone.map(|own| own.and(result.clone()));
+                self.report(Report::WoundUp(result));
             }
         }
     }
@@ -325,14 +312,15 @@ impl Node {
         let Received { signal, typed } = received;
         let tree = self.spawner.tree.clone();
         let situation = Situation {
-            lone: self.job.is_lone() && self.workload.is_some(),
+            lone: self.job.is_bare_command() && self.workload.is_some(),
             may_restart: self.job.limits.max_restarts > 0,
-            already_stopped: self.stop.is_some(),
+            since_stop: self.pressure.stopped_at.borrow().map(|at| at.elapsed()),
         };
         match meaning(signal, &situation) {
             Meaning::Stop => {
-                self.stop = Some((received, Instant::now()));
-                logs::stop_waiting_for_readers(true);
+                self.stop = Some(received);
+                self.pressure.stopped_at.send_replace(Some(Instant::now()));
+                logs::set_patience(Patience::Stopped);
                 let host = &self.spawner.label;
                 let cause = Cause::Stopped { signal: signal as u8 };
                 let stop =
@@ -340,9 +328,12 @@ impl Node {
                         .on(host);
                 self.report(Report::Stopped(stop));
             }
-            Meaning::Insist => tree.kill(),
+            Meaning::Insist => {
+                tree.kill();
+                self.pressure.insisted.notify_waiters();
+            }
             Meaning::Warn => self.report(Report::Warned { signal: signal as u8 }),
-            Meaning::Forward => drop(tree.signal(signal, typed)),
+            Meaning::Forward => tree.forward(signal, typed),
             Meaning::Notify if !typed && !tree.warn(signal) => {
                 self.workload.iter().for_each(|workload| workload.signal_lone_command(signal));
             }
@@ -369,7 +360,7 @@ impl Node {
 
     fn abandon(&mut self) -> Failure {
         self.spawner.tree.abandon();
-        logs::stop_waiting_for_readers(true);
+        logs::set_patience(Patience::Stopped);
         Error::infrastructure("trainit's init process was killed").into()
     }
 
@@ -384,13 +375,9 @@ impl Node {
                 tokio::time::sleep(time).await;
             }
         };
-        let told_to_go = async {
-            let is_stop = |signal| matches!(signal, Signal::SIGTERM | Signal::SIGINT);
-            while relay.next().await.is_some_and(|received| !is_stop(received.signal)) {}
-        };
         tokio::select! {
             () = stay => {}
-            () = told_to_go => {}
+            () = relay.next_stop() => {}
         }
     }
 }

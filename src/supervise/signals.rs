@@ -1,6 +1,11 @@
 //! What a signal from outside means.
 
+use std::time::Duration;
+
 use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+
+/// Tools such as `timeout` signal a process and then its group, and mean one signal.
+const ECHO_WINDOW: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Meaning {
@@ -21,11 +26,12 @@ pub struct Situation {
     /// The job is one command, and it has been started.
     pub lone: bool,
     pub may_restart: bool,
-    pub already_stopped: bool,
+    pub since_stop: Option<Duration>,
 }
 
 pub fn meaning(signal: Signal, situation: &Situation) -> Meaning {
-    let Situation { lone, may_restart, already_stopped } = *situation;
+    let Situation { lone, may_restart, since_stop } = *situation;
+    let already_stopped = since_stop.is_some();
     match signal {
         SIGTERM if !already_stopped => Meaning::Stop,
         // A lone command may take these for an interrupt or a reload, and carry on.
@@ -33,7 +39,7 @@ pub fn meaning(signal: Signal, situation: &Situation) -> Meaning {
             Meaning::Forward
         }
         SIGINT | SIGHUP | SIGQUIT if !already_stopped => Meaning::Stop,
-        SIGINT => Meaning::Insist,
+        SIGINT if since_stop > Some(ECHO_WINDOW) => Meaning::Insist,
         _ if lone => Meaning::Notify,
         SIGUSR1 | SIGUSR2 => Meaning::Warn,
         _ => Meaning::Nothing,

@@ -31,7 +31,7 @@ pub struct Span {
 pub struct Timeline(RefCell<Vec<Span>>, Option<Monitor>);
 
 impl Phase {
-    const ALL: [Self; 6] =
+    pub const ALL: [Self; 6] =
         [Self::Waiting, Self::Data, Self::Setup, Self::Training, Self::Stopping, Self::Upload];
 
     pub fn name(self) -> &'static str {
@@ -91,7 +91,7 @@ impl Display for Timeline {
     }
 }
 
-fn rounded(duration: Duration) -> String {
+pub fn rounded(duration: Duration) -> String {
     match duration.as_secs() {
         0..60 => format!("{:.1}s", duration.as_secs_f64()),
         seconds => humantime::format_duration(Duration::from_secs(seconds)).to_string(),

@@ -11,6 +11,8 @@ mod error;
 mod message;
 #[path = "../../src/outcome.rs"]
 mod outcome;
+#[path = "../../src/gang/status.rs"]
+mod status;
 
 use message::{Answer, Down, Opening, Up};
 

@@ -121,8 +121,13 @@ fn a_second_interrupt_ends_the_grace_period() {
     let job = Job::new(1, "--nproc-per-node 2", &format!("trap 'echo no' INT; {IDLE}"));
     let node = job.start(0);
     node.wait_for_count("] up", 2);
+    // `timeout` sends two at once, and means one.
+    node.signal(Signal::SIGINT);
+    std::thread::sleep(Duration::from_millis(20));
     node.signal(Signal::SIGINT);
     node.wait_for_count("] no", 2);
+    std::thread::sleep(Duration::from_millis(1200));
+    assert!(node.is_running());
     node.signal(Signal::SIGINT);
     node.wait().assert_code(130);
 }
@@ -161,7 +166,7 @@ fn a_frozen_node_is_given_up_after_the_peer_timeout() {
         let job = Job::new(2, "--peer-timeout 3s", IDLE);
         let nodes = job.start_all();
         nodes.iter().for_each(|node| drop(node.wait_for("] up")));
-        nix::sys::signal::killpg(nodes[frozen].pid(), Signal::SIGSTOP).unwrap();
+        nix::sys::signal::kill(nodes[frozen].descendants()[0], Signal::SIGSTOP).unwrap();
         nodes[other].wait().assert_code(75).assert_stderr_has("nothing heard for 3s");
     }
 }
@@ -203,4 +208,67 @@ fn a_rehearsal_ends_as_the_job_does() {
     job.wait_for_count("] up", 3);
     job.signal(Signal::SIGTERM);
     assert_eq!(job.wait().assert_code(143).stdout.matches("saved").count(), 3);
+}
+
+#[test]
+fn an_interrupt_also_ends_background_jobs_which_ignore_it() {
+    let job = Job::new(1, "--nproc-per-node 2", "sh -c 'echo up; exec sleep 600' & wait");
+    let node = job.start(0);
+    node.wait_for_count("] up", 2);
+    node.signal(Signal::SIGINT);
+    node.wait().assert_code(130);
+}
+
+#[test]
+fn a_node_that_cannot_even_set_itself_up_tells_the_others() {
+    let job = Job::new(2, "", "true");
+    let worker = job.start_with(1, |node| node.args(["--run-dir", "/proc/nowhere"]));
+    all_end(&[job.start(0), worker], 2, "on 127.0.0.2: cannot write");
+}
+
+#[test]
+fn signals_still_count_during_the_upload() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    for (options, signals, why) in [
+        ("--grace 1s", &[Signal::SIGTERM][..], "did not finish within the grace period"),
+        ("", &[Signal::SIGINT; 2], "the upload was interrupted"),
+    ] {
+        let job =
+            Job::new(1, &format!("--output .=s3://bucket/out {options}"), "echo model >model");
+        let node = job.start_with(0, |node| {
+            node.env("AWS_ENDPOINT_URL", format!("http://{}", silent.local_addr().unwrap()));
+            node.envs([
+                ("AWS_ACCESS_KEY_ID", "a"),
+                ("AWS_SECRET_ACCESS_KEY", "b"),
+                ("AWS_REGION", "r"),
+            ])
+        });
+        let _held = silent.accept().unwrap();
+        for &signal in signals {
+            std::thread::sleep(Duration::from_millis(1500));
+            node.signal(signal);
+        }
+        node.wait().assert_code(75).assert_stderr_has(why);
+    }
+}
+
+#[test]
+#[ignore = "heavy: installs PyTorch"]
+fn a_stop_spares_the_data_loaders_of_a_rank_that_is_saving() {
+    let Some(torch) = crate::support::need("torch") else { return };
+    let program = "
+import signal, time, torch
+stops = []
+signal.signal(signal.SIGTERM, lambda *_: stops.append(1))
+for batch in torch.utils.data.DataLoader(range(10**6), num_workers=2):
+    print('step', flush=True)
+    time.sleep(0.1)
+    if stops:
+        time.sleep(1)
+        break
+print('saved')";
+    let job = Process::spawn(trainit().arg(torch.join("bin/python")).args(["-c", program]));
+    job.wait_for_count("step", 3);
+    job.signal(Signal::SIGTERM);
+    job.wait().assert_success().assert_stdout_has("saved");
 }

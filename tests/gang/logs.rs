@@ -127,3 +127,27 @@ fn a_reader_who_stops_reading_delays_neither_a_stop_nor_the_checkpoint() {
     assert_eq!(node.wait().unwrap().code(), Some(143));
     assert!(exist(["saved0", "saved1"]));
 }
+
+#[test]
+fn a_slow_reader_still_gets_everything_after_a_failure() {
+    let job = "[ $RANK = 1 ] && exec sleep 600; seq 15000; exit 3";
+    let slowly = "while dd bs=8k count=1 status=none | tee /dev/stderr | wc -c | grep -qv '^0'; do sleep 0.1; done";
+    let pipeline = format!("\"$0\" --nproc-per-node 2 -- sh -c '{job}' 2>&1 | {slowly}");
+    let mut shell = std::process::Command::new("sh");
+    shell
+        .env_clear()
+        .env("PATH", "/usr/bin:/bin")
+        .args(["-c", &pipeline])
+        .arg(crate::support::binary());
+    run(&mut shell).assert_stderr_has("] 15000\n").assert_stderr_has("error: rank 0");
+}
+
+#[test]
+fn a_line_that_a_programs_own_buffer_splits_is_not_torn() {
+    let job = Job::new(
+        1,
+        "--nproc-per-node 2",
+        "printf %04096d 0 | dd obs=4096 status=none; sleep 2.5; echo end",
+    );
+    assert_eq!(job.start(0).wait().stdout.matches("0end\n").count(), 2);
+}

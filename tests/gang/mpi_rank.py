@@ -43,4 +43,4 @@ elif world.rank != 3:
 elif mode == "abort":
     world.Abort(3)
 else:
-    os._exit(3)
+    os._exit(0 if mode == "vanish" else 3)

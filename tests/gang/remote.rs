@@ -34,6 +34,8 @@ fn mpi_ends_truly(flavour: &str, shell: &str) {
         all_end(&start_mpi(&job, &mpi, mode), 3, "error: rank 3 on 127.0.0.2 ");
     }
 
+    all_end(&start_mpi(&job, &mpi, "vanish"), 1, "error: ");
+
     let nodes = start_mpi(&job, &mpi, "checkpoint");
     nodes.iter().for_each(|node| drop(node.wait_for_count("training", 2)));
     nodes[0].signal(Signal::SIGUSR1);
@@ -44,7 +46,8 @@ fn mpi_ends_truly(flavour: &str, shell: &str) {
         assert_eq!(node.stdout.matches("saved after 1 signal").count(), 2, "{node}");
     }
     assert!(processes.iter().all(|pid| !Path::new(&format!("/proc/{pid}")).exists()));
-    assert_eq!(std::fs::read_dir(job.dir.path().join("run dir")).unwrap().count(), 0);
+    let mut left = std::fs::read_dir(job.dir.path().join("run dir")).unwrap().flatten();
+    assert!(left.all(|entry| !entry.file_name().to_string_lossy().starts_with("trainit-")));
 }
 
 #[test]
@@ -104,6 +107,7 @@ fn the_death_of_sshd_fails_the_job() {
 fn ssh_reaches_every_node_with_its_streams_and_code() {
     let Some(_) = need("openssh") else { return };
     let script = r#"for host in $(cut -d' ' -f1 $TRAINIT_HOSTFILE); do ssh -o BatchMode=yes $host 'echo on $NODE'; done
+        ssh -f 127.0.0.2 'exec sleep 600'
         seq 300000 | ssh 127.0.0.2 cat | tail -n 1
         ssh 127.0.0.2 'echo oops >&2; exit 6'"#;
     for shell in ["sshd", "builtin"] {
@@ -136,6 +140,14 @@ fn a_stop_reaches_the_ranks_of_the_users_own_mpirun_and_spares_it() {
 #[ignore = "heavy: installs PyTorch"]
 fn a_stop_reaches_torchruns_ranks_once() {
     let Some(torch) = need("torch") else { return };
+    // On one node trainit cannot know how many ranks torchrun will start.
+    let mut alone = crate::support::trainit();
+    alone.env("PATH", path_with(&torch)).args(["torchrun", "--standalone", "--nproc-per-node=2"]);
+    let alone = Process::spawn(alone.arg(repo("tests/gang/mpi_rank.py")).arg("without-mpi"));
+    alone.wait_for_count("training", 2);
+    alone.signal(Signal::SIGTERM);
+    assert_eq!(alone.wait().assert_code(143).stdout.matches("saved after 1 signal").count(), 2);
+
     let job = Job::new(2, "--nproc-per-node 2", "");
     let nodes = [0, 1].map(|rank| {
         let mut node = job.node(rank);

@@ -187,3 +187,31 @@ fn killing_either_of_trainits_processes_ends_the_command() {
         });
     }
 }
+
+#[test]
+fn killing_trainits_process_group_ends_the_ranks_too() {
+    let job =
+        Process::spawn(&mut shell(&["--nproc-per-node", "2"], "echo rank$RANK $$; exec sleep 600"));
+    let ranks = ["rank0", "rank1"].map(|label| proc_entry(&job, label));
+    killpg(job.pid(), Signal::SIGKILL).unwrap();
+    wait_until("they are dead", || {
+        ranks
+            .iter()
+            .all(|rank| std::fs::read(format!("{rank}/cmdline")).unwrap_or_default().is_empty())
+    });
+}
+
+#[test]
+fn a_log_reader_handed_down_by_exec_is_left_alone() {
+    let rank = "trap 'sleep 0.3; echo saved; exit' TERM; echo up; while :; do sleep 0.05; done";
+    let mut script = Command::new("bash");
+    script.env_clear().env("PATH", "/usr/bin:/bin");
+    script.args(["-c", r#"exec > >(cat) 2>&1; exec "$0" --nproc-per-node 2 -- sh -c "$1""#]);
+    let job = Process::spawn(script.arg(support::binary()).arg(rank));
+    job.wait_for_count("up", 2);
+    job.signal(Signal::SIGTERM);
+    job.wait()
+        .assert_code(143)
+        .assert_stdout_has(":1] saved")
+        .assert_stdout_has("stopped by SIGTERM");
+}

@@ -20,6 +20,17 @@ pub struct Layout {
     pub ranks: u32,
 }
 
+impl std::fmt::Display for Flavour {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::OpenMpi4 => "Open MPI 4 or earlier",
+            Self::OpenMpi5 => "Open MPI 5 or later",
+            Self::Mpich => "MPICH",
+            Self::Intel => "Intel MPI",
+        })
+    }
+}
+
 impl Flavour {
     pub fn from_version(text: &str) -> Option<Self> {
         if text.contains("Intel(R)") {

@@ -13,6 +13,7 @@ use super::session::{read_frame, send_stream, tag, write_frame};
 use crate::error::{Context, Error, Result};
 use crate::launch::Environment;
 use crate::launch::desk::{self, Reply, Request};
+use crate::launch::own_path;
 
 /// What ssh exits with when the fault is its own.
 const SSH_FAILED: u8 = 255;
@@ -24,6 +25,7 @@ struct Invocation {
     host: String,
     command: OsString,
     reads_stdin: bool,
+    in_background: bool,
 }
 
 pub fn run(arguments: &[OsString]) -> u8 {
@@ -38,6 +40,11 @@ fn connect(arguments: &[OsString]) -> Result<u8> {
     let (Some(call), Ok(run_dir)) = (parse(arguments), desk::run_dir_from_environment()) else {
         return Err(become_real_ssh(arguments, "no host of this job is named"));
     };
+    if call.in_background {
+        let mut again = Command::new(own_path()?);
+        again.arg0(super::AGENT).args(["-n", "--", &call.host]).arg(&call.command);
+        return again.spawn().map(|_| 0).or_infrastructure("going to the background");
+    }
     let route = desk::ask(&run_dir, &Request::Route { host: call.host.clone() }, None);
     match route.or_infrastructure("reaching trainit")? {
         (Reply::Ssh { argv }, _) => {
@@ -68,7 +75,7 @@ fn become_real_ssh(arguments: &[OsString], why: &str) -> Error {
 /// Options are dropped: the job decides the port, the user and the keys.
 fn parse(arguments: &[OsString]) -> Option<Invocation> {
     let (mut host, mut reads_stdin, mut words) = (None, true, arguments.iter().peekable());
-    let mut options_ended = false;
+    let (mut options_ended, mut in_background) = (false, false);
     // As in ssh, options may also follow the host.
     while let Some(word) = words
         .next_if(|word| host.is_none() || (!options_ended && word.as_bytes().starts_with(b"-")))
@@ -78,7 +85,9 @@ fn parse(arguments: &[OsString]) -> Option<Invocation> {
             Some("-") => options_ended = true,
             Some(letters) => {
                 let value_at = letters.find(|letter| TAKES_VALUE.contains(letter));
-                reads_stdin &= !letters[..value_at.unwrap_or(letters.len())].contains(['n', 'f']);
+                let switches = &letters[..value_at.unwrap_or(letters.len())];
+                reads_stdin &= !switches.contains('n');
+                in_background |= switches.contains('f');
                 if value_at.is_some_and(|at| at + 1 == letters.len()) {
                     words.next();
                 }
@@ -88,7 +97,7 @@ fn parse(arguments: &[OsString]) -> Option<Invocation> {
     }
     let command = words.cloned().collect::<Vec<_>>().join(" ".as_ref());
     let command = if command.is_empty() { "exec /bin/sh".into() } else { command };
-    Some(Invocation { host: host?, command, reads_stdin })
+    Some(Invocation { host: host?, command, reads_stdin, in_background })
 }
 
 fn tunnel(stream: UnixStream, call: &Invocation) -> io::Result<u8> {
@@ -142,7 +151,12 @@ mod tests {
             ("-onone=1 w1", "w1", "exec /bin/sh", true),
         ] {
             let words: Vec<_> = line.split(' ').map(OsString::from).collect();
-            let expected = Invocation { host: host.into(), command: command.into(), reads_stdin };
+            let expected = Invocation {
+                host: host.into(),
+                command: command.into(),
+                reads_stdin,
+                in_background: false,
+            };
             assert_eq!(parse(&words), Some(expected), "{line}");
         }
         assert_eq!(parse(&["-V".into()]), None);

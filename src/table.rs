@@ -19,7 +19,7 @@ pub fn table<const N: usize>(
 }
 
 /// A cell may quote a host's output, which must neither break the row nor drive the terminal.
-fn one_line(cell: &str) -> String {
+pub fn one_line(cell: &str) -> String {
     let shown = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     cell.chars().map(shown).collect()
 }

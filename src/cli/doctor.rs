@@ -1,0 +1,13 @@
+//! `trainit doctor`
+
+use super::{plan, print_as};
+use crate::error::Result;
+use crate::host::Facts;
+use crate::inspect::doctor;
+
+pub fn run(plan::Args { json, flags }: plan::Args, facts: &Facts) -> Result<u8> {
+    let job = plan::jobs(flags, facts).map(|mut jobs| jobs.swap_remove(0));
+    let findings = doctor::examine(job, facts)?;
+    print_as(json, &findings)?;
+    Ok(findings.has_problem().into())
+}

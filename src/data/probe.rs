@@ -1,0 +1,35 @@
+//! Finds out whether a source can be read, without staging it.
+
+use futures::StreamExt;
+
+use super::fault::Attempt;
+use super::location::Location;
+use super::session::Session;
+use super::source::Source;
+use super::store::Kind;
+use super::{Request, git};
+use crate::host::Facts;
+
+/// How much a source holds, before any unpacking.
+pub struct Extent {
+    pub files: usize,
+    pub bytes: u64,
+}
+
+pub fn run(session: &Session, request: &Request, facts: &Facts) -> Attempt<Option<Extent>> {
+    let location = Location::parse(&request.source)?;
+    if let Location::Git { url, .. } = &location {
+        return git::probe(session, url, facts).map(|()| None);
+    }
+    let source = Source::list(session, request, &location, facts)?;
+    let files = || source.objects.iter().filter(|object| object.kind == Kind::File);
+    // The right to list is not the right to read, and a NameNode is not a DataNode.
+    if let Some(object) = files().find(|object| object.size != Some(0)) {
+        session
+            .block_on(async { source.store.read(object, 0..1).await?.next().await.transpose() })?;
+    }
+    Ok(Some(Extent {
+        files: files().count(),
+        bytes: files().filter_map(|object| object.size).sum(),
+    }))
+}

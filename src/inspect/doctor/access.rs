@@ -1,0 +1,105 @@
+//! Folders that the job writes to, and data that it reads.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+use super::{Findings, Verdict};
+use crate::data;
+use crate::error::Error;
+use crate::host::shortages::Space;
+use crate::launch::RunDir;
+use crate::plan::Job;
+use crate::secret::redact_url;
+
+/// A job retries for minutes; someone at a prompt wants to hear sooner.
+const SOURCE_DEADLINE: Duration = Duration::from_secs(20);
+const RETRY_FOR: &str = "3s";
+
+pub async fn check(job: &Job, found: &mut Findings) {
+    match RunDir::create(job) {
+        Ok(dir) => found.ok("run directory", dir.path().parent().unwrap_or(dir.path()).display()),
+        Err(error) => found.error(
+            Verdict::problem_if(job.launcher.needs_remote_shell() || job.run_dir.is_some()),
+            "run directory",
+            error,
+            "",
+        ),
+    }
+    writable(
+        found,
+        Verdict::Warning,
+        "working folder",
+        job.workdir.as_deref().unwrap_or(".".as_ref()),
+    );
+    if let Some(dir) = &job.logs.dir {
+        writable(found, Verdict::Problem, "log folder", dir);
+    }
+    for output in &job.outputs {
+        writable(found, Verdict::Problem, "output folder", &output.dir);
+    }
+    for request in &job.data {
+        let free = writable(found, Verdict::Problem, "data folder", &request.dest);
+        let mut request = request.clone();
+        request.env.push((data::limits::RETRY_TIMEOUT.into(), RETRY_FOR.into()));
+        let name = redact_url(&request.source);
+        let probed = tokio::time::timeout(SOURCE_DEADLINE, data::probe(&request, &job.facts)).await;
+        match probed
+            .unwrap_or_else(|_| Err(Error::infrastructure(format!("{name} does not answer"))))
+        {
+            Ok(Some(extent)) if free.is_some_and(|free| free < extent.bytes) => found.add(
+                Verdict::Warning,
+                "data",
+                format!(
+                    "{name} holds {}, more than is free in {}",
+                    ByteSize(extent.bytes),
+                    request.dest.display()
+                ),
+                "unless it is there already, mount a larger volume",
+            ),
+            Ok(Some(extent)) => {
+                found.ok(
+                    "data",
+                    format!(
+                        "{name} can be read (files: {}, {})",
+                        extent.files,
+                        ByteSize(extent.bytes)
+                    ),
+                );
+            }
+            Ok(None) => found.ok("data", format!("{name} answers")),
+            Err(error) => found.error(
+                Verdict::Problem,
+                "data",
+                error,
+                "check the address, the credentials and the network",
+            ),
+        }
+    }
+}
+
+/// Tries it for real, in the nearest folder that exists. Returns the free space.
+fn writable(
+    found: &mut Findings,
+    otherwise: Verdict,
+    check: &'static str,
+    dir: &Path,
+) -> Option<u64> {
+    let dir = std::path::absolute(dir).unwrap_or_else(|_| PathBuf::from(dir));
+    let existing = dir.ancestors().find(|ancestor| ancestor.exists())?;
+    let free = Space::of(existing).map(|space| space.free);
+    match tempfile::tempfile_in(existing) {
+        Ok(_) => found.ok(
+            check,
+            format!("{} is writable, with {} free", dir.display(), ByteSize(free.unwrap_or(0))),
+        ),
+        Err(error) => found.add(
+            otherwise,
+            check,
+            format!("cannot write in {}: {}", existing.display(), error.kind()),
+            "mount a volume there that this user may write to, or choose another folder",
+        ),
+    }
+    free
+}

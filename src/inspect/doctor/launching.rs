@@ -1,0 +1,59 @@
+//! Whether the command, mpirun and sshd can be started.
+
+use super::{Findings, Verdict};
+use crate::launch::{self, Environment, Mpirun, Program};
+use crate::plan::{Job, Launcher, RemoteShell};
+
+pub async fn check(job: &Job, found: &mut Findings) {
+    let env = Environment::inherited(&job.facts).with(&job.step_env());
+    // Data and set-up steps may still bring a program that is not here yet.
+    let is_final = job.data.is_empty() && job.setup.is_empty();
+    let plan = job.plan(&job.provisional_roster(), &Default::default());
+    match plan.map(|plan| plan.processes.first().and_then(|process| process.argv.first().cloned()))
+    {
+        Ok(Some(program)) => {
+            match (Program { name: &program, env: &env, dir: job.workdir.as_deref() }).check() {
+                Ok(path) => found.ok("command", path.display()),
+                Err(error) => found.error(
+                    Verdict::problem_if(is_final),
+                    "command",
+                    error,
+                    "add it to the image",
+                ),
+            }
+        }
+        Ok(None) => {}
+        Err(error) => {
+            found.error(Verdict::Problem, "command", error, "correct the job's arguments")
+        }
+    }
+
+    match Mpirun::find(&env).await {
+        Ok(mpirun) => found.ok("mpi", format!("{} is {}", mpirun.program, mpirun.flavour)),
+        Err(error) if job.launcher == Launcher::Mpi => {
+            found.error(
+                Verdict::problem_if(job.setup.is_empty()),
+                "mpi",
+                error,
+                "reinstall MPI in the image",
+            );
+        }
+        Err(_) => found.ok("mpi", "no usable mpirun, which only --launcher mpi needs"),
+    }
+
+    match launch::try_sshd(job, &env).await {
+        Ok(()) => found.ok("sshd", "it starts, and a test login works"),
+        Err(error)
+            if job.remote_shell == RemoteShell::Sshd && job.launcher.needs_remote_shell() =>
+        {
+            found.error(
+                Verdict::Problem,
+                "sshd",
+                error,
+                "install OpenSSH, or use --remote-shell builtin",
+            );
+        }
+        Err(error) => found
+            .ok("sshd", format!("{}; the control channel would stand in for it", error.message)),
+    }
+}

@@ -1,0 +1,158 @@
+//! `trainit status`: asks the jobs that run in this container what they are doing.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io::Read;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::Uid;
+
+use crate::error::{Context, Error, Result};
+use crate::gang::{NodeStatus, SeatStatus};
+use crate::outcome::{Exit, signal_name};
+use crate::supervise::status::{JobStatus, SOCKET_PREFIX};
+use crate::table::{one_line, table};
+
+const ANSWER_DEADLINE: Duration = Duration::from_secs(5);
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Print one JSON object a line, for each job
+    #[arg(long)]
+    json: bool,
+    /// Show this job alone, where several run
+    #[arg(long, value_name = "ID")]
+    job_id: Option<String>,
+}
+
+pub fn run(args: &Args) -> Result<String> {
+    let sockets = std::fs::read("/proc/net/unix")
+        .or_infrastructure("cannot list this container's sockets")?;
+    let sockets = String::from_utf8_lossy(&sockets);
+    let names: BTreeSet<_> = (sockets.lines())
+        .filter_map(|line| line.rsplit_once(" @").map(|(_, name)| name))
+        .filter(|name| name.starts_with(SOCKET_PREFIX))
+        .collect();
+    // Several nodes of one job may run here, and each would tell the same.
+    let mut told = HashSet::new();
+    let mut jobs: Vec<_> = std::thread::scope(|scope| {
+        let asking: Vec<_> = names.iter().map(|name| scope.spawn(|| ask(name))).collect();
+        asking.into_iter().filter_map(|answer| answer.join().ok()?).collect()
+    });
+    jobs.retain(|job| args.job_id.is_none() || args.job_id == job.job_id);
+    jobs.retain(|job| {
+        job.control_port.is_none_or(|port| !job.complete || told.insert((job.job_id.clone(), port)))
+    });
+    if jobs.is_empty() {
+        return Err(Error::infrastructure("no trainit job answers here")
+            .hint("run this in the job's container (`docker exec`, `kubectl exec`), as the job's user or root"));
+    }
+    let render = |job: &JobStatus| match args.json {
+        true => serde_json::to_string(job)
+            .map(|line| line + "\n")
+            .or_infrastructure("cannot write the status"),
+        false => Ok(describe(job)),
+    };
+    Ok(jobs.iter().map(render).collect::<Result<Vec<_>>>()?.join(if args.json { "" } else { "\n" }))
+}
+
+/// `None` for a job that has just ended, or is not ours to see.
+fn ask(name: &str) -> Option<JobStatus> {
+    let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+    let (owner, me) = (getsockopt(&stream, sockopt::PeerCredentials).ok()?, Uid::effective());
+    if owner.pid() == 0 || !(me.is_root() || me.as_raw() == owner.uid()) {
+        return None;
+    }
+    stream.set_read_timeout(Some(ANSWER_DEADLINE)).ok()?;
+    let mut answer = Vec::new();
+    stream.take(MAX_ANSWER_BYTES).read_to_end(&mut answer).ok()?;
+    serde_json::from_slice(&answer).ok()
+}
+
+fn describe(job: &JobStatus) -> String {
+    let id = job.job_id.as_ref().map(|id| format!(" {id}")).unwrap_or_default();
+    let platform =
+        job.platform.as_ref().map(|name| format!(", platform {name}")).unwrap_or_default();
+    let mut text =
+        one_line(&format!("job{id}{platform}, attempt {}: {}", job.attempt, job.phase)) + "\n";
+    if !job.complete {
+        text += "the leader has not answered, so this is one node's view\n";
+    }
+    text += "\n";
+    text += &table(
+        ["NODE", "HOST", "PHASE", "FOR", "LAST OUTPUT", "NOTE"],
+        job.nodes.iter().map(node_row),
+    );
+    let states = job.nodes.iter().filter_map(|seat| Some((seat, seat.state.as_ref()?)));
+    let processes: Vec<_> = states.flat_map(|(seat, state)| process_rows(seat, state)).collect();
+    if !processes.is_empty() {
+        text += "\n";
+        text += &table(["PROCESS", "NODE", "PID", "STATE", "LAST OUTPUT"], processes);
+    }
+    text
+}
+
+fn node_row(seat: &SeatStatus) -> [String; 6] {
+    let (name, host) = (format!("{} {}", seat.role, seat.index), seat.host.clone());
+    let Some(state) = &seat.state else {
+        let phase = if seat.absent.is_some() { "missing" } else { "joined" };
+        return [
+            name,
+            host,
+            phase.into(),
+            "-".into(),
+            "-".into(),
+            seat.absent.clone().unwrap_or_default(),
+        ];
+    };
+    let transfer = state.transfer.as_ref().map(|transfer| {
+        let done = ByteSize(transfer.done_bytes);
+        transfer.total_bytes.map_or(done.to_string(), |total| {
+            format!(
+                "{done} of {} ({:.0}%)",
+                ByteSize(total),
+                transfer.done_bytes as f64 / total as f64 * 100.0
+            )
+        })
+    });
+    // Nodes report every second.
+    let silence = seat.seconds_since_heard.filter(|&seconds| seconds > 2);
+    let silence = silence.map(|seconds| format!("not heard from for {}", span(seconds)));
+    let time = state.seconds_in_phase.map_or("-".into(), span);
+    [
+        name,
+        host,
+        state.phase.clone(),
+        time,
+        ago(state.seconds_since_output),
+        silence.or(transfer).unwrap_or_default(),
+    ]
+}
+
+fn process_rows(seat: &SeatStatus, state: &NodeStatus) -> impl Iterator<Item = [String; 5]> {
+    state.processes.iter().map(|process| {
+        [
+            process.rank.map_or(process.name.clone(), |rank| format!("rank {rank}")),
+            format!("{} {}", seat.role, seat.index),
+            process.pid.to_string(),
+            match process.exit {
+                None => "running".to_owned(),
+                Some(Exit::Code(code)) => format!("exited {code}"),
+                Some(Exit::Signal(signal)) => format!("killed by {}", signal_name(signal)),
+            },
+            ago(process.seconds_since_output),
+        ]
+    })
+}
+
+fn span(seconds: u64) -> String {
+    humantime::format_duration(Duration::from_secs(seconds)).to_string()
+}
+
+fn ago(seconds: Option<u64>) -> String {
+    seconds.map_or("-".into(), |seconds| format!("{} ago", span(seconds)))
+}
