@@ -1,11 +1,14 @@
 //! Decides every setting of a job: the user's, else the preset's, the platform's or the default.
 
+mod network;
+mod ranks;
+
 use std::time::Duration;
 
 use super::placeholders::HostVars;
 use super::{
-    Attempt, Ending, Gang, Job, Launcher, Limits, LogPrefix, Logs, Preset, Program, RemoteShell,
-    SetupStep, Sourced, Vars,
+    Attempt, Ending, Job, Launcher, Limits, LogPrefix, Logs, Preset, RemoteShell, SetupStep,
+    Sourced, Vars,
 };
 use crate::cluster::{Cluster, Role};
 use crate::error::{Error, Result};
@@ -13,11 +16,9 @@ use crate::framework::Framework;
 use crate::host::Facts;
 use crate::monitor;
 use crate::platform::{self, Description, Site, Told};
-use crate::settings::value::{Nproc, Switch, choice_name};
-use crate::settings::{Problems, RoleSettings, Settings};
+use crate::settings::value::{Nproc, Switch};
+use crate::settings::{Problems, RoleSettings, Settings, misspelt_variables};
 
-const BASE_PORT: u16 = 29500;
-const GANG_PORT: u16 = 29300;
 const JOIN_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const PEER_TIMEOUT: Duration = Duration::from_secs(30);
 const FAILURE_GRACE: Duration = Duration::from_secs(30);
@@ -122,14 +123,20 @@ impl Deciding<'_> {
         let frameworks = self.frameworks(distributed);
         let gpus = if distributed || !frameworks.is_empty() { *gpus } else { 0 };
         let base_port = self.base_port(distributed);
-        let gang_port =
-            or_default(Told::from(&settings.gang_port).or(said.gang_port.clone()), GANG_PORT);
+        let gang_port = self.gang_port();
         let gang = self.gang(cluster, launcher.value, &gang_port, &base_port, managed);
         let interface = self.interface();
         if said.elastic && !managed && settings.nnodes.is_none() {
             let advice =
                 "the job is elastic, but trainit waits for its largest size; pass --nnodes";
             self.warnings.push(format!("{advice}, or run torchrun as the command"));
+        }
+
+        if let Some(asked) = settings.role.as_ref().filter(|_| !me.joins && me.host.is_none()) {
+            let role = asked.value;
+            let advice = format!("list it in --hosts as {role}=HOST on every node");
+            self.warnings
+                .push(format!("the job lists no {role}, so this one runs alone; {advice}"));
         }
 
         let origins = vec![
@@ -173,7 +180,11 @@ impl Deciding<'_> {
             rename_host: said.rename_host,
             launcher: launcher.value,
             procs: procs.value,
-            ending: decided.role.ending.unwrap_or_else(|| ending(cluster, launcher.value)),
+            // With no gang, nothing tells a node that the others have finished.
+            ending: match gang {
+                Some(_) => decided.role.ending.unwrap_or_else(|| ending(cluster, launcher.value)),
+                None => Ending::Awaited,
+            },
             workdir: value(&settings.workdir).or(preset.workdir.clone()),
             gang,
             interface: interface.value,
@@ -206,107 +217,12 @@ impl Deciding<'_> {
         }
         job.monitor = monitor::Wanted::of(settings, problems);
         job.warnings.extend(job.spelling_warnings());
+        job.warnings.extend(misspelt_variables(facts));
         if distributed {
             job.warnings.extend(job.resource_warnings());
         }
         problems.check(job.plan(&job.provisional_roster(), &Attempt::default()));
         problems.finish().map(|()| job)
-    }
-
-    fn launcher(&mut self, program: &Program, has_copies: bool) -> Sourced<Launcher> {
-        let known = program.known_launcher();
-        let implied = Told::new(
-            known.map(|_| Launcher::Node),
-            format!("the command is {}", known.unwrap_or("")),
-        );
-        let chosen = Told::from(&self.settings.launcher)
-            .or(Told::new(self.preset.launcher, &self.preset.origin));
-        let launcher = or_default(chosen.or(implied), Launcher::Process);
-        match launcher.value {
-            Launcher::Process => launcher,
-            _ if !has_copies => launcher,
-            // Such a command sees LOCAL_RANK, and then starts nothing itself.
-            Launcher::Node if known.is_none() => {
-                Sourced::new(Launcher::Process, "a copy runs for each rank")
-            }
-            other => {
-                let message = format!(
-                    "launcher {} ({}) starts the ranks, but the platform already starts a copy for each",
-                    choice_name(&other),
-                    launcher.origin
-                );
-                let hint = "start one copy a node, as with `srun --ntasks-per-node=1`";
-                self.problems.push(Error::settings(message).hint(hint));
-                launcher
-            }
-        }
-    }
-
-    fn one_rank_a_copy(&mut self, asked: &Told<Nproc>) -> Sourced<u32> {
-        let reason = "the platform starts a copy for each rank";
-        if matches!(asked.value, Some(Nproc::Count(2..))) {
-            self.warnings.push(format!("{} is ignored: {reason}", asked.origin));
-        }
-        Sourced::new(1, reason)
-    }
-
-    fn procs(
-        &mut self,
-        asked: Told<Nproc>,
-        launcher: Launcher,
-        cluster: &Cluster,
-        gpus: &dyn Fn() -> u32,
-    ) -> Sourced<u32> {
-        let facts = self.facts;
-        let figure = self.said.nproc.clone().sourced();
-        let count = |nproc: Sourced<Nproc>| match nproc.value {
-            Nproc::Count(count) => Sourced::new(count, nproc.origin),
-            Nproc::Cpu => {
-                Sourced::new(facts.cpus(), format!("one for each CPU ({})", nproc.origin))
-            }
-            Nproc::Gpu => Sourced::new(gpus(), format!("one for each GPU ({})", nproc.origin)),
-            Nproc::Auto => match (gpus(), facts.neuron_cores()) {
-                (0, 0) => Sourced::new(1, "no accelerator is visible"),
-                (0, cores) => Sourced::new(cores, "one for each NeuronCore"),
-                (gpus, _) => Sourced::new(gpus, "one for each GPU"),
-            },
-        };
-        let auto = || count(figure.clone().unwrap_or(Sourced::new(Nproc::Auto, "")));
-        let procs = match asked.sourced() {
-            Some(Sourced { value: Nproc::Auto, .. }) => auto(),
-            Some(asked) => count(asked),
-            None if launcher != Launcher::Process => auto(),
-            None => {
-                // One process is how TensorFlow and JAX use all of a node's GPUs.
-                let takes_all = |f: &Framework| matches!(f, Framework::Tensorflow | Framework::Jax);
-                let chosen = self.settings.framework.as_ref();
-                let whole_node = chosen.is_some_and(|chosen| chosen.value.0.iter().all(takes_all))
-                    || facts.var("TF_CONFIG").is_some();
-                if cluster.platform.is_some()
-                    && !self.said.managed
-                    && !whole_node
-                    && self.preset.frameworks.is_none()
-                {
-                    let Sourced { value: could, origin } = auto();
-                    self.warnings.extend((could > 1).then(|| {
-                        format!(
-                            "starting 1 process, though this node could run {could} ({origin}); \
-                                 pass --nproc-per-node auto to use them, or 1 to keep it so"
-                        )
-                    }));
-                }
-                Sourced::new(1, DEFAULT)
-            }
-        };
-        if procs.value == 0 {
-            let problem = Error::settings(format!(
-                "no GPU is visible, and the job asks for {}",
-                procs.origin
-            ));
-            self.problems
-                .push(problem.hint("give the container GPUs, or pass --nproc-per-node auto"));
-        }
-        procs.map(|count| count.max(1))
     }
 
     fn frameworks(&self, distributed: bool) -> Vec<Sourced<Framework>> {
@@ -321,98 +237,6 @@ impl Deciding<'_> {
         };
         frameworks.extend(from(&self.said.frameworks, "the platform"));
         frameworks
-    }
-
-    fn base_port(&mut self, distributed: bool) -> Sourced<u16> {
-        use crate::settings::value::Value;
-        let Self { settings, said, preset, facts, .. } = *self;
-        let in_leader = |leader: Told<crate::settings::Address>| {
-            Told::new(leader.value.and_then(|leader| leader.port), leader.origin)
-        };
-        let set =
-            settings.env.as_ref().and_then(|env| env.value.get("MASTER_PORT")).map(String::as_str);
-        let inherited =
-            set.or(facts.var("MASTER_PORT")).filter(|port| distributed && !port.contains("%{"));
-        let inherited = inherited.map(u16::parse).transpose();
-        let inherited = inherited.map_err(|why| self.problems.add(format!("MASTER_PORT: {why}")));
-        let port = Told::from(&settings.base_port)
-            .or(in_leader((&settings.leader).into()))
-            .or(Told::new(preset.base_port, &preset.origin))
-            .or(Told::new(inherited.ok().flatten(), "MASTER_PORT"))
-            .or(said.base_port.clone())
-            .or(in_leader(said.leader.clone()));
-        or_default(port, BASE_PORT)
-    }
-
-    fn gang(
-        &mut self,
-        cluster: &Cluster,
-        launcher: Launcher,
-        port: &Sourced<u16>,
-        base_port: &Sourced<u16>,
-        managed: bool,
-    ) -> Option<Gang> {
-        let settings = self.settings;
-        let joining = || cluster.members.iter().filter(|member| member.joins);
-        let wanted = match value(&settings.gang).unwrap_or(Switch::Auto) {
-            Switch::Auto => !managed,
-            switch => switch == Switch::On,
-        };
-        let name = choice_name(&launcher);
-        if joining().count() < 2 || !cluster.members[cluster.me].joins {
-            return None;
-        }
-        if !wanted {
-            if launcher.needs_remote_shell() {
-                let problem = Error::settings(format!(
-                    "launcher {name} needs the gang to reach the other nodes"
-                ));
-                self.problems.push(problem.hint("pass --gang on, and run trainit on every node"));
-            }
-            return None;
-        }
-        if port.value == base_port.value {
-            let message = format!(
-                "port {} is both the gang's ({}) and the framework's ({})",
-                port.value, port.origin, base_port.origin
-            );
-            self.problems.push(Error::settings(message).hint("change --gang-port or --base-port"));
-        }
-        let trust_network = value(&settings.trust_network).unwrap_or(false);
-        let doubt = match () {
-            () if cluster.shared_hosts => Some("other users share these hosts"),
-            () if joining().any(|member| member.host.is_none()) => {
-                Some("the nodes' addresses are not listed")
-            }
-            () => None,
-        };
-        if let Some(doubt) = doubt
-            .filter(|_| launcher.needs_remote_shell() && settings.token.is_none() && !trust_network)
-        {
-            let message = format!(
-                "launcher {name} runs commands on other nodes, and {doubt}, so an address proves nothing"
-            );
-            let hint = "give every node the same secret in TRAINIT_TOKEN or --token-file, or pass --trust-network";
-            self.problems.push(Error::settings(message).hint(hint));
-        }
-        Some(Gang { port: port.value, token: settings.token.clone(), trust_network })
-    }
-
-    fn interface(&mut self) -> Told<String> {
-        let known: Vec<_> =
-            self.facts.interfaces.iter().map(|interface| &*interface.name).collect();
-        if let Some(Sourced { value: name, origin }) = &self.settings.interface
-            && !known.contains(&&**name)
-        {
-            let problem = format!("{origin}: this node has no interface `{name}`");
-            let hint = format!("it has {}", known.join(", "));
-            // A plan may be made on another machine than the job's.
-            match self.facts.online {
-                true => self.problems.push(Error::settings(problem).hint(hint)),
-                false => self.warnings.push(format!("{problem}; {hint}")),
-            }
-        }
-        Told::from(&self.settings.interface).or(self.said.interface.clone())
     }
 
     fn platform_vars(&self, site: &Site, launcher: Launcher) -> Vars {

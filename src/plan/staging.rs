@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::placeholders::names_in;
 use super::{Job, Sourced};
 use crate::cluster::{Member, Role};
-use crate::data::{Output, Request, Shard, limits};
+use crate::data::{Output, Request, Shard, check_url, limits};
 use crate::error::Error;
 use crate::settings::{Problems, Settings, Source, Upload};
 
@@ -46,6 +46,9 @@ impl Job {
                 ..Request::default()
             });
         }
+        for request in requests.iter().filter(|request| !request.source.is_empty()) {
+            problems.check(check_url(&request.source).map_err(|why| why.context(&sources.origin)));
+        }
         requests
     }
 
@@ -66,7 +69,12 @@ impl Job {
             url: self.node_text(&upload.url, &uploads.origin, problems),
             env: transfer_limits(settings),
         };
-        uploads.value.iter().filter(is_mine).map(output).collect()
+        let outputs: Vec<_> = uploads.value.iter().filter(is_mine).map(output).collect();
+        // Found now, and not after hours of training.
+        for output in outputs.iter().filter(|output| !output.url.is_empty()) {
+            problems.check(check_url(&output.url).map_err(|why| why.context(&uploads.origin)));
+        }
+        outputs
     }
 
     /// As `node_text`, for text that is no setting.

@@ -52,8 +52,7 @@ pub fn indexed(probe: &Probe, index: Told<u32>) -> Description {
     let stem = probe.pod_index().filter(|&(_, own)| Some(own) == index.value).map(|(stem, _)| stem);
     Description {
         leader: peer(probe, stem.map(|stem| format!("{stem}-0"))),
-        // JobSet numbers its child Jobs, and a user may rank their pods as one job.
-        job_id: stem.map(|stem| stem.trim_end_matches(|c: char| c.is_ascii_digit()).into()),
+        job_id: stem.map(String::from),
         node_rank: index,
         ..Description::default()
     }

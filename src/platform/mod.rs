@@ -101,9 +101,17 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
     let mut probe = Probe { facts, nnodes, name: own_name, problems: Problems::default() };
     let mut description = (platform.describe)(&mut probe);
     description.platform = name;
-    if settings.hosts.is_some() && !probe.problems.is_empty() {
-        // A host list is the way out of a platform that trainit misreads.
-        return Ok((Description::default(), Problems::default()));
+    if settings.hosts.is_none() {
+        return Ok((description, probe.problems));
     }
-    Ok((description, probe.problems))
+    // A host list says who takes part, and is the way out of a platform that trainit misreads.
+    let usable = if probe.problems.is_empty() { description } else { Description::default() };
+    let fixed = Description {
+        managed: false,
+        elastic: false,
+        open_total: None,
+        warnings: Vec::new(),
+        ..usable
+    };
+    Ok((fixed, Problems::default()))
 }

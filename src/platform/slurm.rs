@@ -57,6 +57,11 @@ pub fn describe(probe: &mut Probe) -> Description {
         None => (of_job, told!(vars.slurm_job_num_nodes)),
     };
     let nodes = hosts.value.as_ref().map_or(0, |hosts| hosts.0.len());
+    let name = told!(vars.slurmd_nodename);
+    let mut listed = hosts.value.iter().flat_map(|hosts| &hosts.0);
+    let place = listed.position(|at| Some(&at.host) == name.value.as_ref()).map(|at| at as u32);
+    let place = Told::new(place, format!("the place of SLURMD_NODENAME in {}", hosts.origin));
+    probe.must_agree(&told!(vars.slurm_nodeid), &place);
     let mut warnings = Vec::new();
     if step.is_none() && nodes > 1 && probe.nnodes != Some(1) {
         warnings.push(format!(
@@ -80,7 +85,7 @@ pub fn describe(probe: &mut Probe) -> Description {
         tasks: hosts.map(|hosts| Task::list(Role::Worker, hosts.0)),
         num_nodes,
         node_rank: told!(vars.slurm_nodeid),
-        node_name: told!(vars.slurmd_nodename),
+        node_name: name,
         gang_port: Told::known(port, &job.origin),
         base_port: Told::known(port + 1, &job.origin),
         nproc: Told::new(gpu_count.map(Nproc::Count), gpus.origin),

@@ -41,6 +41,19 @@ pub fn variable_for(name: &str) -> String {
     format!("TRAINIT_{}", name.to_ascii_uppercase().replace('-', "_"))
 }
 
+/// Variables that are one slip away from a setting's. Any other may be a program's own.
+pub fn misspelt_variables(facts: &Facts) -> Vec<String> {
+    let warn = |(name, _): (&str, _)| {
+        name.strip_prefix("TRAINIT_")?;
+        let known = table::SPECS.iter().map(|spec| variable_for(spec.name));
+        let (distance, meant) =
+            known.map(|known| (strsim::osa_distance(name, &known), known)).min()?;
+        (distance == 1)
+            .then(|| format!("{name} is no setting and is ignored; did you mean {meant}?"))
+    };
+    facts.vars().filter_map(warn).collect()
+}
+
 impl Settings {
     pub fn load(flags: &Flags, facts: &Facts) -> Result<Self> {
         let mut problems = Problems::default();

@@ -1,6 +1,8 @@
 //! Lays the user's settings over a platform's description, and checks the result.
 
-use std::collections::{BTreeMap, HashSet};
+mod locate;
+
+use std::collections::BTreeMap;
 
 use super::description::Copies;
 use super::{BY_HAND, Description, MAX_NODES, Task, Told, hosts, identity};
@@ -92,11 +94,15 @@ impl Assembly<'_> {
         let mine = mine?;
 
         let by_hand = settings.hosts.is_some() || settings.leader.is_some() || wanted > 1;
+        // Nodes that the user ranks may come from several of the platform's jobs.
+        let redrawn = settings.hosts.is_some() || settings.node_rank.is_some();
+        let job_id =
+            settings.job_id.clone().map(|id| id.value).or(said.job_id.clone().filter(|_| !redrawn));
         let site = |&me: &usize| {
             let (members, seats) = self.members(&nodes, me)?;
             let cluster = Cluster {
                 platform: said.platform.or(by_hand.then_some(BY_HAND)),
-                job_id: settings.job_id.clone().map(|id| id.value).or(said.job_id.clone()),
+                job_id: job_id.clone(),
                 me: seats[me] + self.local_rank(&nodes, me) as usize,
                 hub: seats[hub],
                 members,
@@ -210,139 +216,6 @@ impl Assembly<'_> {
         nodes[..=place].rotate_right(1);
         nodes[0].task.host = Some(host);
         (place, leader.origin)
-    }
-
-    /// The places in `nodes` that are this machine's; never none.
-    fn locate(
-        &mut self,
-        nodes: &mut Vec<Node>,
-        leader_was: usize,
-        list: &str,
-        size: &Sourced<u32>,
-    ) -> Option<Sourced<Vec<usize>>> {
-        let Self { said, settings, .. } = *self;
-        let by_hand = settings.hosts.is_some();
-        let role = settings.role.as_ref().map(|role| role.value).or(said.role.filter(|_| !by_hand));
-        if let Some(role) = role.filter(|role| !role.trains())
-            && !nodes.iter().any(|node| node.task.role == role)
-        {
-            // No other node knows of it, so it runs beside the job and nobody waits for it.
-            nodes.push(Node { task: Task { joins: false, ..Task::unnamed(role) }, entry: None });
-            return Some(Sourced::new(vec![nodes.len() - 1], "the only one of its role"));
-        }
-        let nodes = &nodes[..];
-        let of_role = |place: &usize| role.is_none_or(|role| nodes[*place].task.role == role);
-        let at_entry = |entry| (0..nodes.len()).filter(move |&at| nodes[at].entry == Some(entry));
-
-        if let Some(rank) = &settings.node_rank {
-            let place = self.at_rank(nodes, role, rank, size)?;
-            let places = match nodes[place].entry {
-                Some(entry) if settings.role.is_none() => at_entry(entry).collect(),
-                _ => vec![place],
-            };
-            return Some(Sourced::new(places, &rank.origin));
-        }
-        if let Some(Sourced { value: index, origin }) = &settings.host_index {
-            let places: Vec<_> = at_entry(*index as usize).filter(of_role).collect();
-            if places.is_empty() {
-                self.problems.add(format!("{origin} is {index}, but `hosts` has no such entry"));
-                return None;
-            }
-            return Some(Sourced::new(places, origin));
-        }
-
-        let told = said.node_rank.clone().map(|rank| match rank as usize {
-            _ if !role.is_none_or(Role::trains) => rank,
-            place if place == leader_was => 0,
-            place => rank + u32::from(place < leader_was),
-        });
-        let by_platform = |this: &mut Self| {
-            let rank = told.clone().sourced()?;
-            Some(
-                this.at_rank(nodes, role, &rank, size)
-                    .map(|at| Sourced::new(vec![at], rank.origin)),
-            )
-        };
-        if !by_hand && let Some(found) = by_platform(self) {
-            return found;
-        }
-
-        let hosts: Vec<_> = (0..nodes.len())
-            .map(|at| nodes[at].task.host.as_deref().filter(|_| of_role(&at)))
-            .collect();
-        let given = settings.node_name.as_ref().map(|name| name.value.as_str());
-        let own = [given, said.node_name.value.as_deref(), Some(&self.facts.hostname)];
-        let names: Vec<_> = own.into_iter().flatten().collect();
-        let mut found = identity::find(&hosts, &names, self.facts);
-        if found.is_empty() {
-            if let Some(found) = by_platform(self) {
-                return found;
-            }
-            let alone = nodes.len() == 1;
-            found = if alone { vec![0] } else { identity::resolve(&hosts, self.facts) };
-        }
-
-        let unlisted = nodes.iter().any(|node| node.task.role.trains() && node.task.host.is_none());
-        let mut entries = HashSet::new();
-        let mut claims: Vec<_> =
-            found.iter().map(|&at| (nodes[at].task.role, nodes[at].entry)).collect();
-        claims.dedup_by(|a, b| a == b && a.1.is_some());
-        let distinct = claims.iter().all(|(role, _)| entries.insert(*role));
-        let one_host = found.iter().all(|&at| hosts[at] == hosts[found[0]]);
-        let name = names[0];
-        match found.len() {
-            0 if unlisted && role.is_none_or(Role::trains) => {
-                self.gap("this node's rank", &said.node_rank.origin, "--node-rank I");
-            }
-            0 => {
-                let origin =
-                    Some(&said.node_name.origin).filter(|o| !o.is_empty() && given.is_none());
-                let from = origin.map_or("its host name".into(), |origin| format!("from {origin}"));
-                let message =
-                    format!("this node (`{name}`, {from}) is not among the hosts of {list}");
-                let hint = "pass --node-rank I, or its listed name as --node-name";
-                self.problems.push(Error::settings(message).hint(hint));
-            }
-            count if count == 1 || (by_hand && distinct && one_host) => {
-                let origin =
-                    if nodes.len() == 1 { "the only node" } else { "its place among the hosts" };
-                return Some(Sourced::new(found, origin));
-            }
-            count => {
-                let message = format!("this node (`{name}`) matches {count} hosts of {list}");
-                self.problems.push(Error::settings(message).hint("pass --node-rank I"));
-            }
-        }
-        None
-    }
-
-    fn at_rank(
-        &mut self,
-        nodes: &[Node],
-        role: Option<Role>,
-        rank: &Sourced<u32>,
-        size: &Sourced<u32>,
-    ) -> Option<usize> {
-        let Sourced { value: rank, origin } = rank;
-        let class = role.filter(|role| !role.trains());
-        let in_class = |node: &Node| class.map_or(node.task.role.trains(), |r| node.task.role == r);
-        let places: Vec<_> = (0..nodes.len()).filter(|&at| in_class(&nodes[at])).collect();
-        let Some(&place) = places.get(*rank as usize) else {
-            let there = match class {
-                Some(role) => format!("the job has {} of role {role}", places.len()),
-                None => format!("there are {} training nodes ({})", size.value, size.origin),
-            };
-            let problem = Error::settings(format!("{origin} gives rank {rank}, but {there}"));
-            self.problems.push(problem.hint("ranks count from 0"));
-            return None;
-        };
-        let actual = nodes[place].task.role;
-        if let Some(asked) = self.settings.role.as_ref().filter(|asked| asked.value != actual) {
-            let Sourced { value: asked, origin } = asked;
-            self.problems
-                .add(format!("{origin} is {asked}, but training node {rank} is a {actual}"));
-        }
-        Some(place)
     }
 
     /// The node that the others dial.

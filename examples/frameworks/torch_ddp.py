@@ -1,0 +1,30 @@
+"""Linear regression with DistributedDataParallel, as written for torchrun."""
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    rank, size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(rank)
+    x = torch.randn(64, 3)
+    y = x @ torch.tensor([[1.0], [-2.0], [3.0]]) + 0.1 * torch.randn(64, 1)
+
+    linear = torch.nn.Linear(3, 1, bias=False)
+    model = DistributedDataParallel(linear)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(40):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(model(x), y)
+        loss.backward()
+        optimizer.step()
+
+    weights = " ".join(f"{weight:.5f}" for weight in linear.weight.flatten().tolist())
+    print(f"rank {rank} of {size}: weights {weights}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,15 @@
+//! Settings, platforms and frameworks, through `trainit plan` and through whole jobs.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod command_line;
+mod cross;
+mod documentation;
+mod fixtures;
+mod hardware;
+mod job_file;
+mod machine;
+mod platforms;
+mod roles;
+mod variables;

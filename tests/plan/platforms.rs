@@ -1,0 +1,333 @@
+//! Detection, finding oneself, and what is refused.
+
+use serde_json::Value;
+
+use crate::machine::Machine;
+use crate::support::{Rig, repo};
+
+const POD: &str = "KUBERNETES_SERVICE_HOST=10.96.0.1";
+
+#[test]
+fn recorded_cases() {
+    let files: Vec<_> = std::fs::read_dir(repo("tests/plan/cases")).unwrap().collect();
+    assert!(files.len() >= 24);
+    for file in files {
+        let path = file.unwrap().path();
+        let case: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        let env = case["env"].as_object().unwrap().iter();
+        let machine = Machine::new(case["hostname"].as_str().unwrap());
+        let plan =
+            env.fold(machine, |m, (name, value)| m.var(name, value.as_str().unwrap())).plan("-- x");
+        for (key, expected) in case["expect"].as_object().unwrap() {
+            assert_eq!(&plan[key], expected, "{key} of {}", path.display());
+        }
+    }
+}
+
+#[test]
+fn places() {
+    let tf = r#"TF_CONFIG={"cluster":{"master":["m:1"],"worker":["[fd00::2]:2"]},"task":{"type":"#;
+    let cases = [
+        ("a", "RANK=3 PADDLE_TRAINERS_NUM=2 SLURM_JOB_ID=", "", "null: worker 0 of 1, led by null"),
+        ("web-5d4-12", POD, "", "kubernetes: worker 0 of 1, led by null"),
+        ("a", "AZUREML_RUN_ID=r", "", "azureml: worker 0 of 1, led by null"),
+        ("a", "AWS_BATCH_JOB_ID=j", "", "aws-batch: worker 0 of 1, led by null"),
+        ("a", "CLOUD_ML_JOB_ID=1", "", "vertex: worker 0 of 1, led by null"),
+        (
+            "a",
+            "TRAINING_ROLE=TRAINER PADDLE_IS_LOCAL=1",
+            "",
+            "paddlecloud: worker 0 of 1, led by null",
+        ),
+        ("a", "TF_CONFIG={}", "", "environment: worker 0 of 1, led by null"),
+        (
+            "a",
+            &format!(r#"{tf}"worker","index":0}}}}"#),
+            "",
+            "environment: worker 1 of 2, led by m",
+        ),
+        ("a", &format!(r#"{tf}"evaluator"}}}}"#), "", "environment: evaluator 0 of 2, led by m"),
+        (
+            "a",
+            &format!("{POD} MASTER_ADDR=m WORLD_SIZE=3 RANK=2"),
+            "",
+            "kubernetes: worker 2 of 3, led by m",
+        ),
+        (
+            "j-worker-1",
+            &format!("{POD} PET_NNODES=2:4 PET_RDZV_ENDPOINT=r:1"),
+            "",
+            "kubeflow: worker 1 of 4, led by r",
+        ),
+        ("j-w-1", "VC_TASK_INDEX=1", "--nnodes 2 --leader l", "volcano: worker 1 of 2, led by l"),
+        (
+            "j-master-0",
+            "VC_TASK_INDEX=0 MPI_HOST=w0,w1",
+            "",
+            "volcano: controller 0 of 2, led by w0",
+        ),
+        // Finding oneself.
+        ("node1", "", "--hosts node10,node1.lan,node11", "hosts: worker 1 of 3, led by node10"),
+        ("N1.b.lan", "", "--hosts n1.a.lan,n1.b", "hosts: worker 1 of 2, led by n1.a.lan"),
+        ("same", "", "--hosts a,b --node-name b", "hosts: worker 1 of 2, led by a"),
+        ("x", "", "--hosts 192.0.2.1,127.0.0.1", "hosts: worker 1 of 2, led by 192.0.2.1"),
+        ("n2", "SLURM_JOB_ID=1 SLURM_NODELIST=n[1-3]", "", "slurm: worker 1 of 3, led by n1"),
+        // Settings overrule the platform.
+        (
+            "n2",
+            "SLURM_JOB_ID=1 SLURM_NODELIST=n[1-3] SLURM_NODEID=1",
+            "--leader n2",
+            "slurm: worker 0 of 3, led by n2",
+        ),
+        (
+            "n1",
+            "SLURM_JOB_ID=1 SLURM_NODELIST=n[1-3] SLURM_NODEID=0",
+            "--leader n3",
+            "slurm: worker 1 of 3, led by n3",
+        ),
+        (
+            "n1",
+            "SLURM_JOB_ID=1 SLURM_NODELIST=n[1-3] SLURM_NODEID=0",
+            "--nnodes 1",
+            "slurm: worker 0 of 1, led by n1",
+        ),
+        (
+            "n1",
+            "SLURM_JOB_ID=1 SLURM_NODELIST=n[1-3] SLURM_NODEID=0",
+            "--hosts n2,n1",
+            "slurm: worker 1 of 2, led by n2",
+        ),
+        ("b", "SLURM_JOB_ID=x", "--hosts a,b", "hosts: worker 1 of 2, led by a"),
+        ("a", "SLURM_JOB_ID=1", "--platform none", "null: worker 0 of 1, led by null"),
+        (
+            "a",
+            "SLURM_JOB_ID=1 AWS_BATCH_JOB_ID=j",
+            "--platform aws-batch",
+            "aws-batch: worker 0 of 1, led by null",
+        ),
+        (
+            "a",
+            "",
+            "--leader '[fd00::1]:99' --nnodes 3 --node-rank 2",
+            "hosts: worker 2 of 3, led by fd00::1",
+        ),
+    ];
+    for (hostname, vars, args, place) in cases {
+        assert_eq!(
+            Machine::new(hostname).vars(vars).plan(&format!("{args} -- x")).place(),
+            place,
+            "{vars} {args}"
+        );
+    }
+}
+
+#[test]
+fn contradictory_malformed_or_missing_variables_are_named() {
+    let step = "SLURM_JOB_ID=1 SLURM_STEP_NODELIST=n[1-2]";
+    let azure = "AZUREML_RUN_ID=r MASTER_ADDR=m";
+    let tf = r#"TF_CONFIG={"cluster":{"worker":["a:1"]}"#;
+    let cases: &[(&str, &[&str])] = &[
+        ("SM_HOSTS=[\"a\"]", &["SM_CURRENT_HOST"]),
+        ("SM_HOSTS=a,b SM_CURRENT_HOST=a", &["SM_HOSTS", "JSON"]),
+        ("SM_HOSTS=[\"a\"] SM_CURRENT_HOST=b", &["SM_HOSTS", "SM_CURRENT_HOST"]),
+        ("SKYPILOT_NODE_RANK=1", &["SKYPILOT_NODE_IPS"]),
+        ("SKYPILOT_NODE_RANK=0 SKYPILOT_NUM_NODES=2", &["SKYPILOT_NODE_IPS"]),
+        (
+            "SKYPILOT_NODE_RANK=0 SKYPILOT_NODE_IPS=a SKYPILOT_NUM_NODES=2",
+            &["SKYPILOT_NODE_IPS", "SKYPILOT_NUM_NODES"],
+        ),
+        (
+            "SKYPILOT_NODE_RANK=0 SKYPILOT_NODE_IPS=-oProxyCommand=x",
+            &["SKYPILOT_NODE_IPS", "host name"],
+        ),
+        ("SLURM_JOB_ID=1", &["SLURM_JOB_NODELIST"]),
+        ("SLURM_JOB_ID=1 SLURM_NODELIST=n[1-9999999999]", &["SLURM_NODELIST", "65536"]),
+        (&format!("{step} SLURM_NODEID=2"), &["SLURM_NODEID", "SLURM_STEP_NODELIST"]),
+        (
+            &format!("{step} SLURM_NODEID=0 SLURMD_NODENAME=n2"),
+            &["SLURM_NODEID", "SLURMD_NODENAME"],
+        ),
+        (
+            &format!("{step} SLURM_NODEID=0 SLURM_TASKS_PER_NODE=2(x3)"),
+            &["SLURM_TASKS_PER_NODE", "SLURM_STEP_NODELIST"],
+        ),
+        (
+            &format!("{step} SLURM_NODEID=0 SLURM_TASKS_PER_NODE=2(x2) SLURM_LOCALID=2"),
+            &["SLURM_LOCALID"],
+        ),
+        (
+            &format!("{step} SLURM_NODEID=0 SLURM_TASKS_PER_NODE=1(x2) SLURM_NTASKS=3"),
+            &["SLURM_NTASKS"],
+        ),
+        ("CLUSTER_SPEC={", &["CLUSTER_SPEC"]),
+        (&format!("{tf}}}"), &["TF_CONFIG", "task"]),
+        (&format!(r#"{tf},"task":{{"type":"worker","index":1}}}}"#), &["TF_CONFIG", "task.index"]),
+        (&format!("TF_CONFIG={}", "[".repeat(50_000)), &["TF_CONFIG"]),
+        (&format!("{azure} NODE_RANK=1 WORLD_SIZE=4 RANK=1"), &["AZUREML_NODE_COUNT", "--nnodes"]),
+        (
+            &format!("{azure} NODE_RANK=1 WORLD_SIZE=5 AZUREML_NODE_COUNT=2"),
+            &["WORLD_SIZE", "AZUREML_NODE_COUNT"],
+        ),
+        (
+            &format!("{azure} NODE_RANK=1 WORLD_SIZE=4 RANK=1 AZUREML_NODE_COUNT=2"),
+            &["NODE_RANK", "RANK"],
+        ),
+        (
+            "AWS_BATCH_JOB_NUM_NODES=2",
+            &["AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_MAIN_NODE_INDEX"],
+        ),
+        (
+            "AWS_BATCH_JOB_NUM_NODES=2 AWS_BATCH_JOB_NODE_INDEX=1 AWS_BATCH_JOB_MAIN_NODE_INDEX=0",
+            &["PRIVATE_IPV4_ADDRESS"],
+        ),
+        (
+            "TRAINING_ROLE=PSERVER PADDLE_IS_LOCAL=0",
+            &["PADDLE_PSERVERS", "POD_IP", "PADDLE_TRAINERS_NUM"],
+        ),
+        (
+            "TRAINING_ROLE=TRAINER PADDLE_TRAINERS=a,b PADDLE_TRAINERS_NUM=3 PADDLE_TRAINER_ID=0",
+            &["PADDLE_TRAINERS_NUM"],
+        ),
+        ("VC_WORKER_HOSTS=a,b VC_WORKER_NUM=3", &["VC_WORKER_HOSTS", "VC_WORKER_NUM"]),
+        ("VC_WORKER_HOSTS=pod-10,pod-11", &["`pod-1`", "VC_WORKER_HOSTS"]),
+        (
+            &format!("{POD} PET_NNODES=two PET_NODE_RANK=-1 PET_MASTER_PORT=70000"),
+            &["PET_NNODES", "PET_NODE_RANK", "PET_MASTER_PORT"],
+        ),
+        (&format!("{POD} PET_NNODES=2 PET_NODE_RANK=1"), &["PET_MASTER_ADDR"]),
+        (
+            &format!("{POD} PET_NNODES=2 PET_NODE_RANK=1 RANK=0 PET_MASTER_ADDR=m"),
+            &["PET_NODE_RANK", "RANK gives 0"],
+        ),
+        (
+            &format!("{POD} PET_NNODES=2 RANK=0 PET_NPROC_PER_NODE=4 WORLD_SIZE=6 MASTER_ADDR=m"),
+            &["WORLD_SIZE", "PET_NNODES"],
+        ),
+        ("LWS_LEADER_ADDRESS=l", &["LWS_GROUP_SIZE", "LWS_WORKER_INDEX"]),
+        (
+            "LWS_LEADER_ADDRESS=l LWS_GROUP_SIZE=4000000000 LWS_WORKER_INDEX=0",
+            &["LWS_GROUP_SIZE", "65536"],
+        ),
+        ("JOB_COMPLETION_INDEX=1", &["--nnodes", "--leader"]),
+        ("MASTER_ADDR=m WORLD_SIZE=2 RANK=2", &["RANK", "WORLD_SIZE"]),
+    ];
+    for (vars, words) in cases {
+        Machine::new("pod-1").vars(vars).refuses("-- x", words);
+    }
+}
+
+#[test]
+fn a_cluster_given_by_hand_must_be_whole() {
+    let machine = Machine::new("n1");
+    machine.refuses("--hosts n10,n11", &["`n1`", "--node-rank"]);
+    machine.refuses("--hosts n1,n1", &["matches 2 hosts"]);
+    machine.refuses("--hosts n1.a,n1.b", &["matches 2 hosts"]);
+    machine.refuses("--hosts n1,n2 --nnodes 3", &["--hosts", "--nnodes"]);
+    machine.refuses("--hosts ,", &["no worker"]);
+    machine.refuses("--leader a", &["--nnodes", "--node-rank"]);
+    machine.refuses("--nnodes 2 --node-rank 1", &["--leader"]);
+    machine.refuses("--platform slurn", &["slurm"]);
+}
+
+#[test]
+fn a_name_from_the_hosts_file_identifies_the_node() {
+    let machine = Machine::new("3f2a9c")
+        .file("etc/hosts", "127.0.0.1 localhost\n192.0.2.7 3f2a9c gpu-b # us\n");
+    assert_eq!(machine.plan("--hosts gpu-a,gpu-b")["node_rank"], 1);
+}
+
+#[test]
+fn a_node_that_only_dns_names_finds_itself() {
+    let Some(rig) = Rig::new("image-busybox") else { return };
+    let job = ["--hosts=a,b", "--", "echo", "I am %{node_rank}"];
+    let nodes = ["a", "b"].map(|name| rig.node(name).option("--hostname=same").args(job).start());
+    for (rank, node) in nodes.iter().enumerate() {
+        node.wait().assert_success().assert_stdout_has(&format!("I am {rank}"));
+    }
+}
+
+#[test]
+fn slurm_jobs_and_steps_get_ports_of_their_own() {
+    let ports = |job: u32, step: u32| {
+        let vars = format!("SLURM_JOB_ID={job} SLURM_STEP_ID={step} SLURM_STEP_NODELIST=n[1-2]");
+        let plan = Machine::new("n1").vars(&vars).plan("");
+        assert!(!plan.warns("batch script"));
+        [plan["gang_port"].as_u64().unwrap(), plan["base_port"].as_u64().unwrap()]
+    };
+    let all = [ports(7, 0), ports(8, 0), ports(7, 1), ports(4_000_000_000, 0)].concat();
+    assert_eq!(std::collections::BTreeSet::from_iter(&all).len(), all.len());
+    assert!(all.iter().all(|port| (1024..32768).contains(port)));
+}
+
+#[test]
+fn slurms_batch_script_is_one_copy_and_is_warned() {
+    let vars = "SLURM_JOB_ID=1 SLURM_JOB_NODELIST=n[1-2] SLURM_TASKS_PER_NODE=4(x2) SLURM_NODEID=0";
+    let plan = Machine::new("n1").vars(vars).plan("--nproc-per-node 2 -- x");
+    assert!(plan.warns("srun"));
+    assert_eq!(plan.var("WORLD_SIZE"), "4 4");
+}
+
+#[test]
+fn a_copy_for_each_rank_is_not_multiplied() {
+    let vars = "SLURM_JOB_ID=1 SLURM_STEP_NODELIST=n[1-3] SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_NODEID=2 SLURM_LOCALID=1";
+    let machine = Machine::new("n3").gpus(8).vars(vars);
+    for args in ["--nproc-per-node gpu", "--nproc-per-node 8", "--launcher node"] {
+        let plan = machine.plan(&format!("{args} -- x"));
+        let values = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"]
+            .map(|name| plan.var(name));
+        assert_eq!(values, ["9", "11", "1", "3", "2"]);
+    }
+    machine.refuses("-- torchrun x.py", &["already starts a copy"]);
+    machine.refuses("--launcher mpi --trust-network -- x", &["--ntasks-per-node=1"]);
+}
+
+#[test]
+fn where_something_else_starts_the_ranks_trainit_is_only_an_init() {
+    let hostfile = "j-worker-0.j slots=4\nj-worker-1.j slots=4\n";
+    let mpi = |name: &str, role: &str| Machine::new(name).vars(POD).var("K_MPI_JOB_ROLE", role);
+    let dynamic = r#"TF_CONFIG={"cluster":{"ps":["p:1"],"worker":{"3":"w:1"}},"task":{"type":"worker","index":3}}"#;
+    let cases = [
+        (
+            mpi("j-launcher", "launcher").file("etc/mpi/hostfile", hostfile),
+            "controller 0 of 2, led by j-worker-0.j",
+        ),
+        (
+            mpi("j-launcher", "launcher")
+                .file("etc/mpi/hostfile", "j-launcher.j:2\nj-worker-0.j:2"),
+            "worker 0 of 2, led by j-launcher.j",
+        ),
+        (mpi("j-worker-1", "worker"), "worker 1 of null, led by null"),
+        (Machine::new("w").vars(POD).vars(dynamic), "worker 3 of null, led by null"),
+        (
+            Machine::new("j-worker-0").vars(POD).vars("PET_NNODES=1:3"),
+            "worker 0 of 3, led by j-worker-0",
+        ),
+        (
+            Machine::new("a").vars("MASTER_ADDR=m WORLD_SIZE=2 RANK=1 TORCHELASTIC_RUN_ID=none"),
+            "worker 1 of 2, led by m",
+        ),
+    ];
+    for (machine, place) in cases {
+        let plan = machine.plan("-- torchrun x.py");
+        assert!(plan.place().ends_with(place), "{}", plan.place());
+        assert_eq!(plan["gang_port"], Value::Null, "{place}");
+        assert!(plan.envs()[0].is_empty(), "{place}: {plan:?}");
+    }
+}
+
+#[test]
+fn remote_execution_needs_listed_private_hosts_or_a_token() {
+    let slurm = || Machine::new("n1").vars("SLURM_JOB_ID=1 SLURM_STEP_NODELIST=n[1-2]");
+    let unlisted =
+        || Machine::new("a").vars("TRAINIT_LEADER=a TRAINIT_NNODES=2 TRAINIT_NODE_RANK=0");
+    for machine in [slurm, unlisted] {
+        for launcher in ["--launcher mpi", "--launcher leader"] {
+            machine().refuses(launcher, &["TRAINIT_TOKEN", "--trust-network"]);
+            machine().plan(&format!("{launcher} --trust-network"));
+            assert_eq!(machine().var("TRAINIT_TOKEN", "s3cret").plan(launcher)["token"], true);
+        }
+        machine().plan("--launcher process");
+    }
+    Machine::new("a").plan("--hosts a,b --launcher mpi");
+    Machine::new("a").refuses("--hosts a,b --launcher mpi --gang off", &["needs the gang"]);
+}
