@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::variables::{Var, told};
-use super::{Description, Probe};
+use super::{Description, Probe, Told};
 use crate::host::Facts;
 use crate::settings::Address;
 
@@ -40,11 +40,11 @@ pub fn describe(probe: &mut Probe) -> Description {
     }
     // The main node need not have index 0. It takes rank 0, and the rest keep their order.
     let rank = |index: u32| if index == main { 0 } else { index + u32::from(index < main) };
-    Description {
-        job_id,
-        num_nodes,
-        node_rank: told!(vars.aws_batch_job_node_index).map(rank),
-        leader: told!(vars.aws_batch_job_main_node_private_ipv4_address),
-        ..Description::default()
-    }
+    let node_rank = told!(vars.aws_batch_job_node_index).map(rank);
+    let leader = match told!(vars.aws_batch_job_main_node_private_ipv4_address) {
+        // Only the children are told.
+        Told { value: None, .. } if node_rank.value == Some(0) => Told::default(),
+        told => told,
+    };
+    Description { job_id, num_nodes, node_rank, leader, ..Description::default() }
 }

@@ -28,7 +28,12 @@ fn variables_under(launcher: impl Fn(u32, u32) -> Command) -> Vec<Texts> {
     let folder = tempfile::tempdir().unwrap();
     let nodes = [(0, 2), (1, 3)].map(|(node, procs)| {
         let mut command = launcher(node, procs);
-        command.env_clear().env("PATH", "/usr/bin:/bin").current_dir(folder.path());
+        // Without a locale, Python sets one for its children.
+        command
+            .env_clear()
+            .env("PATH", "/usr/bin:/bin")
+            .env("LC_ALL", "C.UTF-8")
+            .current_dir(folder.path());
         Process::spawn(command.args(["sh", "-c", "env > $RANK"]))
     });
     for node in &nodes {

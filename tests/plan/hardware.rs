@@ -144,7 +144,7 @@ fn frameworks_get_the_interface_that_reaches_the_peers() {
     let Some(rig) = Rig::new("image-busybox") else { return };
     // The default route leads into a bridge, whose name begins like the real interface's.
     let script = "ip link add eth00 type bridge && ip addr add 192.0.2.1/24 dev eth00 && ip link set eth00 up \
-        && ip route add default dev eth00 && exec trainit --hosts=a,b -- \
+        && ip route replace default dev eth00 && exec trainit --hosts=a,b -- \
         sh -c 'echo $NCCL_SOCKET_IFNAME $GLOO_SOCKET_IFNAME $UCX_NET_DEVICES.'";
     let start = |name: &str| {
         let node = rig

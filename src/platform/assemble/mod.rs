@@ -175,7 +175,7 @@ impl Assembly<'_> {
     }
 
     fn gap(&mut self, what: &str, place: &str, flag: &str) {
-        let is_variable = !place.is_empty() && !place.contains(char::is_lowercase);
+        let is_variable = is_variable(place);
         let why = match place {
             "" => String::new(),
             // It is malformed, and that has been said.
@@ -223,8 +223,10 @@ impl Assembly<'_> {
         let is_server = |node: &Node| node.task.role == Role::Ps && node.task.joins;
         let server = nodes.iter().position(is_server).filter(|&at| nodes[at].task.host.is_some());
         let hub = server.filter(|_| nodes[0].task.host.is_none() || self.said.open_total.is_some());
-        let alone = self.said.managed || me.is_some_and(|me| me == 0 || !nodes[me].task.joins);
-        if hub.is_none() && nodes[0].task.host.is_none() && !alone {
+        // The leader needs no name for itself; but if its variable is missing here, it is everywhere.
+        let leads = me == Some(0) && (nodes.len() == 1 || !is_variable(&self.said.leader.origin));
+        let alone = self.said.managed || me.is_some_and(|me| !nodes[me].task.joins);
+        if hub.is_none() && nodes[0].task.host.is_none() && !leads && !alone {
             let place = self.said.leader.origin.clone();
             self.gap("the leader", &place, "--leader HOST");
         }
@@ -288,6 +290,10 @@ impl Assembly<'_> {
         let me = cluster.members.iter().position(|member| *member == me).unwrap_or(0);
         Cluster { me, hub: 0, ..cluster }
     }
+}
+
+fn is_variable(origin: &str) -> bool {
+    !origin.is_empty() && !origin.contains(char::is_lowercase)
 }
 
 fn trainers(nodes: &[Node]) -> usize {
