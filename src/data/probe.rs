@@ -24,7 +24,9 @@ pub fn run(session: &Session, request: &Request, facts: &Facts) -> Attempt<Optio
     let source = Source::list(session, request, &location, facts)?;
     let files = || source.objects.iter().filter(|object| object.kind == Kind::File);
     // The right to list is not the right to read, and a NameNode is not a DataNode.
-    if let Some(object) = files().find(|object| object.size != Some(0)) {
+    if let Some(object) = files().find(|object| object.size != Some(0))
+        && source.store.open_local(object)?.is_none()
+    {
         session
             .block_on(async { source.store.read(object, 0..1).await?.next().await.transpose() })?;
     }

@@ -14,8 +14,6 @@ use crate::outcome::{Cause, Failure, Outcome};
 
 /// A scheduler that signals every node means one warning, not one for each.
 const SAME_WARNING_WINDOW: Duration = Duration::from_secs(1);
-/// Closing before a member has read the outcome could discard it.
-const FAREWELL_DEADLINE: Duration = Duration::from_millis(500);
 /// How many nodes a message names.
 const NAMED_NODES: usize = 5;
 
@@ -397,7 +395,8 @@ impl Hub {
         let wait = if expects_latecomers { self.rules.latecomer_wait() } else { Duration::ZERO };
         self.phase = Phase::Telling {
             outcome,
-            farewell_until: now + FAREWELL_DEADLINE,
+            // Members hang up once they have read it; closing sooner could discard it.
+            farewell_until: now + self.rules.limits.peer_timeout,
             latecomers_until: now + wait,
         };
     }

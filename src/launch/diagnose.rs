@@ -87,3 +87,17 @@ fn locked_memory(limit: u64, said: &str) -> Option<(String, &'static str)> {
         (finding, MEMLOCK_REMEDY)
     })
 }
+
+/// Whether a rank's last words are those of Gloo, NCCL, torch's store or MPI about a vanished peer.
+pub fn lost_a_peer(failure: &Failure) -> bool {
+    const SIGNS: [&str; 6] = [
+        "connection reset by peer",
+        "connection closed by peer",
+        "connection closed by remote peer",
+        "remote process exited",
+        "connection was likely closed",
+        "socket closed",
+    ];
+    let said = failure.stderr_tail.join("\n").to_lowercase();
+    SIGNS.iter().any(|sign| said.contains(sign))
+}

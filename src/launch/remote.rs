@@ -15,7 +15,7 @@ use super::desk::{self, Reply, Request};
 use super::mpi::{self, Layout, Mpirun, variables};
 use super::run_dir::own_path;
 use super::shell::{AGENT, Directory, session};
-use super::workload::{Event, Shared};
+use super::workload::{CULPRIT_WAIT, Event, Shared};
 use super::{Command, Environment, RunDir, Tools, hostname};
 use crate::error::{Error, Result};
 use crate::outcome::{Cause, Exit};
@@ -225,20 +225,29 @@ impl Remote {
             ..shared.command(&process, env)
         };
         let child = shared.start_child(&process, command)?;
-        let Err(mut failure) = shared.watch(&process, child).await else {
-            return Ok(!shared.halting.get());
+        let (rank, host) = (placement.rank, &shared.spawner.label);
+        // The shim says nothing more, so its socket stirs only when mpirun has killed it.
+        let given_up = async {
+            while socket.readable().await.is_ok() && socket.try_read(&mut [0]).is_err() {}
+            tokio::time::sleep(BETTER_CAUSE_WAIT * 2).await;
+            let summary =
+                format!("mpirun gave the job up while rank {rank} on {host} was still running");
+            shared.tell(Event::Failed(mpi::abandoned(summary, host)));
+            std::future::pending().await
         };
-        let rank = placement.rank;
+        let outcome = tokio::select! {
+            outcome = shared.watch(&process, child) => outcome,
+            never = given_up => never,
+        };
+        let Err(mut failure) = outcome else { return Ok(!shared.halting.get()) };
         match mpi::aborted_with(&failure.stderr_tail).map(Exit::Code) {
             Some(exit) if exit.code() != failure.exit_code() => {
-                let (host, code) = (&shared.spawner.label, exit.code());
                 failure.summary =
-                    format!("rank {rank} on {host} called MPI_Abort with code {code}");
+                    format!("rank {rank} on {host} called MPI_Abort with code {}", exit.code());
                 failure.cause = Cause::Rank { rank: Some(rank), exit };
             }
-            // mpirun had already given the job up, so this rank is a victim.
-            None if socket.try_read(&mut [0]).is_ok() => {
-                tokio::time::sleep(BETTER_CAUSE_WAIT * 2).await
+            None if socket.try_read(&mut [0]).is_ok() || failure.exit_code() == mpi::LOST_PEER => {
+                tokio::time::sleep(CULPRIT_WAIT).await;
             }
             _ => {}
         }

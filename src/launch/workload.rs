@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 use super::remote::Remote;
 use super::shell::Directory;
 use super::spawn::Child;
-use super::{Command, Environment, Spawner, Tools, hostname};
+use super::{Command, Environment, Spawner, Tools, diagnose, hostname, mpi};
 use crate::cluster::Roster;
 use crate::error::{Error, Result};
 use crate::gang::{self, Attendee};
@@ -23,6 +23,9 @@ use crate::plan::{Attempt, Job, Launcher, Process};
 
 /// A lone command's status is at most one read of its stderr away once it is gone.
 const LONE_STATUS_DEADLINE: Duration = Duration::from_secs(1);
+
+/// A rank that only lost its peer holds its report back, as the culprit may be slower to exit.
+pub(super) const CULPRIT_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Launch {
     pub job: Rc<Job>,
@@ -137,12 +140,8 @@ impl Workload {
     /// Why a job that mpirun calls a success is none.
     pub fn objection(&self) -> Option<Failure> {
         let host = &self.shared.spawner.label;
-        self.cut_short.get().then(|| {
-            let summary = format!("mpirun ended the job while ranks on {host} were still running");
-            Failure::new(Cause::Launcher { exit: Exit::Code(1) }, summary)
-                .on(host)
-                .hint("another rank probably exited without calling MPI_Finalize")
-        })
+        let summary = format!("mpirun ended the job while ranks on {host} were still running");
+        self.cut_short.get().then(|| mpi::abandoned(summary, host))
     }
 
     pub fn serve_shell(&self, stream: gang::Stream) {
@@ -251,6 +250,9 @@ impl Shared {
         let mut failure = child.failure(&who, exit, Cause::Rank { rank, exit }).await;
         if let Some(traceback) = process.error_file.as_deref().and_then(recorded_traceback) {
             failure.stderr_tail = traceback;
+        }
+        if !self.job.is_lone() && diagnose::lost_a_peer(&failure) {
+            tokio::time::sleep(CULPRIT_WAIT).await;
         }
         Err(failure)
     }

@@ -272,3 +272,11 @@ print('saved')";
     job.signal(Signal::SIGTERM);
     job.wait().assert_success().assert_stdout_has("saved");
 }
+
+#[test]
+fn a_victim_that_exits_before_the_culprit_is_not_blamed() {
+    let script = "if [ $RANK = 0 ]; then echo 'RuntimeError: Connection closed by peer' >&2; touch gone; exit 1; fi
+                  until [ -e gone ]; do sleep 0.05; done; sleep 0.2; exit 3";
+    let job = Job::new(2, "", script);
+    all_end(&job.start_all(), 3, "error: rank 1 on 127.0.0.2");
+}

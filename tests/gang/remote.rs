@@ -34,7 +34,9 @@ fn mpi_ends_truly(flavour: &str, shell: &str) {
         all_end(&start_mpi(&job, &mpi, mode), 3, "error: rank 3 on 127.0.0.2 ");
     }
 
-    all_end(&start_mpi(&job, &mpi, "vanish"), 1, "error: ");
+    // A rank that leaves with 0 in mid-job fails it; each MPI has its own code for that.
+    let nodes = start_mpi(&job, &mpi, "vanish");
+    all_end(&nodes, nodes[0].wait().code, "trainit: error: ");
 
     let nodes = start_mpi(&job, &mpi, "checkpoint");
     nodes.iter().for_each(|node| drop(node.wait_for_count("training", 2)));

@@ -9,7 +9,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 pub use self::command::{Flavour, Layout};
-pub use self::shim::{PMI_FD, aborted_with, placement, run as run_shim};
+pub use self::shim::{LOST_PEER, PMI_FD, abandoned, aborted_with, placement, run as run_shim};
 use super::Environment;
 use crate::error::{Context, Error, ErrorKind, Result};
 

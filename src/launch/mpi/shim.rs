@@ -6,10 +6,14 @@
 use crate::error::{Context, Result};
 use crate::launch::Environment;
 use crate::launch::desk::{self, Reply, Request};
+use crate::outcome::{Cause, Exit, Failure};
 use crate::plan::Placement;
 
 /// Names the socket over which a rank talks to MPICH's launcher.
 pub const PMI_FD: &str = "PMI_FD";
+
+/// What Open MPI 5 ends a rank with, without a word on its stderr, when a peer's socket closes.
+pub const LOST_PEER: u8 = 14;
 
 pub fn run() -> Result<u8> {
     let env = Environment::from(std::env::vars_os().collect::<Vec<_>>());
@@ -40,4 +44,11 @@ pub fn aborted_with(stderr: &[String]) -> Option<u8> {
         let code: i32 = call.split_once(')')?.0.rsplit(' ').next()?.parse().ok()?;
         Some((code as u8).max(1))
     })
+}
+
+/// For ranks that mpirun has left behind, whatever its own exit code.
+pub fn abandoned(summary: String, host: &str) -> Failure {
+    Failure::new(Cause::Launcher { exit: Exit::Code(1) }, summary)
+        .on(host)
+        .hint("see mpirun's lines in the leader's log; a rank may have exited without MPI_Finalize")
 }
