@@ -225,6 +225,7 @@ impl Remote {
             ..shared.command(&process, env)
         };
         let child = shared.start_child(&process, command)?;
+        shared.held_shims.update(|held| held + 1);
         let (rank, host) = (placement.rank, &shared.spawner.label);
         // The shim says nothing more, so its socket stirs only when mpirun has killed it.
         let given_up = async {
@@ -239,7 +240,10 @@ impl Remote {
             outcome = shared.watch(&process, child) => outcome,
             never = given_up => never,
         };
-        let Err(mut failure) = outcome else { return Ok(!shared.halting.get()) };
+        let Err(mut failure) = outcome else {
+            shared.held_shims.update(|held| held - 1);
+            return Ok(!shared.halting.get());
+        };
         match mpi::aborted_with(&failure.stderr_tail).map(Exit::Code) {
             Some(exit) if exit.code() != failure.exit_code() => {
                 failure.summary =

@@ -65,6 +65,8 @@ pub(super) struct Shared {
     pub halting: Cell<bool>,
     /// Commands that have to exit 0 before this node has finished.
     pub awaited: Cell<usize>,
+    /// MPI ranks that have been started and have not succeeded.
+    pub held_shims: Cell<usize>,
     /// Live children of any kind, sidecars apart.
     running: Cell<usize>,
     lone: watch::Sender<Option<Outcome>>,
@@ -96,6 +98,7 @@ impl Workload {
             env,
             halting: Cell::new(false),
             awaited: Cell::new(0),
+            held_shims: Cell::new(0),
             running: Cell::new(0),
             lone: watch::Sender::new(None),
             lone_pid: Cell::new(None),
@@ -129,18 +132,16 @@ impl Workload {
 
     /// From now on no rank is started and no shim released. Returns whether a command still runs.
     pub fn begin_halt(&self, job_has_finished: bool) -> bool {
-        let Shared { halting, running, job, .. } = &*self.shared;
+        let Shared { halting, running, held_shims, .. } = &*self.shared;
         halting.set(true);
-        let runs_ranks =
-            job.launcher == Launcher::Mpi && job.me().role.trains() && running.get() > 0;
-        self.cut_short.set(job_has_finished && runs_ranks);
+        self.cut_short.set(job_has_finished && held_shims.get() > 0);
         running.get() > 0
     }
 
     /// Why a job that mpirun calls a success is none.
     pub fn objection(&self) -> Option<Failure> {
         let host = &self.shared.spawner.label;
-        let summary = format!("mpirun ended the job while ranks on {host} were still running");
+        let summary = format!("mpirun ended the job before the ranks on {host} had finished");
         self.cut_short.get().then(|| mpi::abandoned(summary, host))
     }
 
