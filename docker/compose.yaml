@@ -1,7 +1,13 @@
 # HDFS and a two-node MPI job. `make demo-cluster` builds the image, sets the variables and runs it.
 
+x-job: &job
+  SM_HOSTS: '["algo-1", "algo-2"]'
+  # Both nodes share this machine's cores, so a waiting rank should not spin.
+  OMPI_MCA_mpi_yield_when_idle: "1"
+
 x-node: &node
   image: trainit-mpi
+  shm_size: 1gb
   command: >-
     --launcher mpi --nproc-per-node 2 --data hdfs://hdfs:8020/digits -- python3 train.py
   depends_on:
@@ -12,11 +18,11 @@ services:
   algo-1:
     <<: *node
     hostname: algo-1
-    environment: {SM_HOSTS: '["algo-1", "algo-2"]', SM_CURRENT_HOST: algo-1}
+    environment: {<<: *job, SM_CURRENT_HOST: algo-1}
   algo-2:
     <<: *node
     hostname: algo-2
-    environment: {SM_HOSTS: '["algo-1", "algo-2"]', SM_CURRENT_HOST: algo-2}
+    environment: {<<: *job, SM_CURRENT_HOST: algo-2}
 
   # Java and Hadoop are mounted here alone; the image has neither.
   hdfs:

@@ -31,19 +31,19 @@ def forward(weights: list[Floats], images: Floats) -> tuple[Floats, Floats]:
     return hidden, odds / odds.sum(axis=1, keepdims=True)
 
 
-def gradients(weights: list[Floats], images: Floats, labels: Labels) -> tuple[float, list[Floats]]:
-    """The cross-entropy summed over these images, and its gradient for each layer."""
+def gradients(weights: list[Floats], images: Floats, labels: Labels) -> list[Floats]:
+    """Each layer's gradient and then the cross-entropy, summed over these images."""
     hidden, probabilities = forward(weights, images)
     loss = -np.log(probabilities[np.arange(len(labels)), labels]).sum()
     error = probabilities - np.eye(CLASSES)[labels]
     hidden_error = error @ weights[1].T * (1 - hidden**2)
-    return float(loss), [images.T @ hidden_error, hidden.T @ error]
+    return [images.T @ hidden_error, hidden.T @ error, np.array([loss])]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data"))
-    parser.add_argument("--epochs", type=int, default=100)
+    parser.add_argument("--epochs", type=int, default=50)
     parser.add_argument("--learning-rate", type=float, default=0.5)
     args = parser.parse_args()
 
@@ -56,14 +56,14 @@ def main() -> None:
     random = np.random.default_rng(seed=0)
     weights = [random.normal(0, 0.1, shape) for shape in [(PIXELS, HIDDEN), (HIDDEN, CLASSES)]]
     for epoch in range(args.epochs + 1):
-        loss, shares = gradients(weights, images, labels)
-        for layer, gradient in zip(weights, shares, strict=True):
-            world.Allreduce(MPI.IN_PLACE, gradient)
-            layer -= args.learning_rate * gradient / count
-        if epoch % 10 == 0:
-            loss = world.allreduce(loss) / count
-            if world.rank == 0:
-                print(f"epoch {epoch:3} loss {loss:.6f}", flush=True)
+        # One message a step carries both gradients and the loss.
+        sums = np.concatenate([part.ravel() for part in gradients(weights, images, labels)])
+        world.Allreduce(MPI.IN_PLACE, sums)
+        *steps, loss = np.split(sums / count, np.cumsum([layer.size for layer in weights]))
+        for layer, step in zip(weights, steps, strict=True):
+            layer -= args.learning_rate * step.reshape(layer.shape)
+        if epoch % 5 == 0 and world.rank == 0:
+            print(f"epoch {epoch:2} loss {loss[0]:.6f}", flush=True)
 
     if world.rank == 0:
         images, labels = load(args.data / "test.csv")

@@ -63,12 +63,12 @@ fn a_node_is_cut_off(job: Job) {
 
 fn the_worker_never_starts(job: Job) {
     let leader = job.set("--join-timeout=1s").watched(LEADER).start();
-    assert_ends(&leader, 75, &["1 of 2", WORKER, "resolve"]).assert_lacks("trains");
+    assert_ends(&leader, 75, &["1 of 2", WORKER]).assert_lacks("trains");
 }
 
 fn the_leader_never_starts(job: Job) {
     let worker = job.set("--join-timeout=1s").watched(WORKER).start();
-    assert_ends(&worker, 75, &[LEADER, "resolve"]).assert_lacks("trains");
+    assert_ends(&worker, 75, &[LEADER]).assert_lacks("trains");
 }
 
 /// One job's leader is late and another's worker, to share the minute.

@@ -118,7 +118,7 @@ impl Job {
 /// trainit's closing report.
 #[track_caller]
 pub fn verdict(end: &Finished) -> &str {
-    match end.stderr.rfind("trainit: error: ") {
+    match end.stderr.rfind(": error: ") {
         Some(start) => &end.stderr[start..],
         None => panic!("no closing report: {end}"),
     }

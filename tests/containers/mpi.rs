@@ -46,9 +46,12 @@ fn the_job_notices_when_its_sshd_dies() {
     let Some(job) = Job::new("mpi", "image-mpi") else { return };
     let job = job.set("--remote-shell=sshd");
     let nodes = job.train(Job::watched);
-    let kill =
-        r#"for p in /proc/[0-9]*; do ! grep -qs ^sshd $p/comm || kill -KILL ${p#/proc/}; done"#;
-    nodes[1].exec(["sh", "-c", kill]);
+    // Rank 2 is on the worker. An `exec` would itself look like a process left behind.
+    job.order(
+        2,
+        "names = [path for path in Path('/proc').glob('[0-9]*/comm') if path.read_text() == 'sshd\\n']\n\
+         os.kill(min(int(path.parent.name) for path in names), signal.SIGKILL)",
+    );
     for node in &nodes {
         assert_ends(node, 75, &["sshd", WORKER]);
     }

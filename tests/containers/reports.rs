@@ -18,7 +18,8 @@ fn every_nodes_termination_log_has_the_cause(job: Job) {
     let nodes = job.train(|job, name| {
         // As the kubelet does it.
         let log = job.rig.write(&format!("{name}.log"), "");
-        job.node(name).option(format!("--volume={}:/dev/termination-log", log.display()))
+        let node = job.node(name).env("KUBERNETES_SERVICE_HOST", "127.0.0.1");
+        node.option(format!("--volume={}:/dev/termination-log", log.display()))
     });
     job.order(2, "print('noise ' * 5000, file=sys.stderr); die(9)");
     for node in &nodes {

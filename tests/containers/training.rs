@@ -50,6 +50,8 @@ fn each_platform_trains_from_hdfs_to_the_loss_of_one_process() {
         let start = |order: [usize; 2], command: &[&str]| -> [Node; 2] {
             order.map(|index| {
                 platform(&rig, node(HOSTS[index]), index)
+                    // Both nodes share this machine's cores.
+                    .env("OMPI_MCA_mpi_yield_when_idle", 1)
                     .args(["--launcher=mpi", "--nproc-per-node=2", "--"])
                     .args(command.iter().copied())
                     .start()

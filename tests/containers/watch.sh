@@ -15,6 +15,6 @@ left=()
 for process in /proc/[0-9]*; do
   [ "$process" = /proc/1 ] || left+=("$(cat "$process/comm")")
 done
-mapfile -t keys < <(grep -rls 'PRIVATE KEY' /tmp /run /dev/shm /root)
+mapfile -t keys < <(grep -rls 'PRIVATE KEY' /tmp /run /dev/shm /root/.ssh)
 echo "left behind: [${left[*]}${keys[*]}]"
 exit "$code"

@@ -81,13 +81,16 @@ impl Rig {
 
     /// A container whose host name and DNS name is `name`, and whose entrypoint is trainit.
     pub fn node(&self, name: &str) -> NodeSpec {
-        // With loopback as the upstream server, an unknown name fails at once and on this machine.
+        // With loopback as the upstream server, a look-up never leaves this machine.
+        // Older engines then drop the query for an unknown name, so do not wait long for it.
         let placement = vec![
             format!("--network={}", self.network.name),
             format!("--network-alias={name}"),
             format!("--ip={}", self.address(name)),
             format!("--hostname={name}"),
             "--dns=127.0.0.1".into(),
+            "--dns-option=timeout:1".into(),
+            "--dns-option=attempts:1".into(),
         ];
         let spec = NodeSpec {
             name: name.into(),

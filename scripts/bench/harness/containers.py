@@ -27,6 +27,12 @@ def with_prefix(prefix: Path) -> list[str]:
     return [f"--volume={prefix}:{prefix}:ro", f"--env=PATH={prefix}/bin:{SYSTEM_PATH}"]
 
 
+def priority() -> list[str]:
+    """A container does not inherit `nice`, so give it the weight that the scheduler gives us."""
+    weight = round(1024 * 1.25 ** -os.nice(0))
+    return ["--cgroup-parent=/", f"--cpu-shares={weight}"] if os.nice(0) < 0 else []
+
+
 def wait_until(what: str, condition: Callable[[], object], limit: float = DEADLINE) -> None:
     deadline = time.monotonic() + limit
     while not condition():
@@ -129,6 +135,7 @@ class Network:
             ["docker", "run", "--detach", LABEL, f"--name={identity}", f"--hostname={name}"]
             + [f"--network={self.name}", f"--network-alias={name}", "--dns=127.0.0.1"]
             + [f"--volume={binary()}:/usr/local/bin/trainit:ro", f"--volume={self.shared}:/shared"]
+            + ["--dns-option=timeout:1", "--dns-option=attempts:1", *priority()]
             + [f"--env={key}={value}" for key, value in variables.items()]
             + [*options, image(recipe), *argv]
         )
