@@ -51,7 +51,7 @@ def one_job(contender: str) -> dict[int, float]:
             gate.close()
             wait_until("ranks run", lambda: (net.shared / "running").exists(), limit=60)
             mpirun = Ending(nodes[0].processes("orterun")[0])
-            memory = pss(pid for node in nodes for pid in node.processes("trainit"))
+            memory = max(pss(node.processes("trainit")) for node in nodes)
         ends = [ending.wait(60) for ending in [mpirun, *(node.ending for node in nodes)]]
         log = "".join(node.log() for node in nodes)
         opened, began = (
@@ -80,7 +80,7 @@ def run() -> Iterator[Table]:
         return Sample([job[figure] for job in jobs[contender][1:]])  # Without the warm-up.
 
     first = interleave({name: partial(measure, name) for name in (BARE, SSHD, BUILTIN)}, rounds=5)
-    columns = ["First rank starts", "Last rank starts", "mpirun's end to last exit", "PSS, both"]
+    columns = ["First rank starts", "Last rank starts", "mpirun's end to last exit", "PSS a node"]
     table = Table("Two containers, four ranks", "Launcher", *columns)
     table.row(BARE, first[BARE].show(ms), sample(BARE, LAST).show(ms), "", "")
     for name in SSHD, BUILTIN:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import select
+import shutil
 import subprocess
 import tempfile
 import threading
@@ -25,12 +26,6 @@ def image(recipe: str) -> str:
 def with_prefix(prefix: Path) -> list[str]:
     """Options that mount a prerequisite and put its programs first on PATH."""
     return [f"--volume={prefix}:{prefix}:ro", f"--env=PATH={prefix}/bin:{SYSTEM_PATH}"]
-
-
-def priority() -> list[str]:
-    """A container does not inherit `nice`, so give it the weight that the scheduler gives us."""
-    weight = round(1024 * 1.25 ** -os.nice(0))
-    return ["--cgroup-parent=/", f"--cpu-shares={weight}"] if os.nice(0) < 0 else []
 
 
 def wait_until(what: str, condition: Callable[[], object], limit: float = DEADLINE) -> None:
@@ -130,12 +125,14 @@ class Network:
         """Starts `argv` as PID 1, with trainit on PATH and the shared folder at /shared."""
         identity = f"{self.name}-{name}"
         self.cleanup.callback(output, ["docker", "rm", "--force", identity])
+        # Nodes that shared one file would share its pages, and each look smaller than it is.
+        own = shutil.copy(binary(), self.shared / f"trainit-{name}")
         variables = {"AWS_EC2_METADATA_DISABLED": "true", **(env or {})}
         output(
             ["docker", "run", "--detach", LABEL, f"--name={identity}", f"--hostname={name}"]
             + [f"--network={self.name}", f"--network-alias={name}", "--dns=127.0.0.1"]
-            + [f"--volume={binary()}:/usr/local/bin/trainit:ro", f"--volume={self.shared}:/shared"]
-            + ["--dns-option=timeout:1", "--dns-option=attempts:1", *priority()]
+            + [f"--volume={own}:/usr/local/bin/trainit:ro", f"--volume={self.shared}:/shared"]
+            + ["--dns-option=timeout:1", "--dns-option=attempts:1"]
             + [f"--env={key}={value}" for key, value in variables.items()]
             + [*options, image(recipe), *argv]
         )
