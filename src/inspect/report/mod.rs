@@ -76,6 +76,12 @@ impl Story {
         for node in &nodes {
             story.add(node, &record::node_dir(dir, node.role, node.index));
         }
+        // Interfaces that carried nothing would only crowd the plots.
+        for (_, lines) in story.resources.iter_mut().filter(|(title, _)| title.ends_with("_per_s"))
+        {
+            lines.retain(|_, series| !series.is_all_zero());
+        }
+        story.resources.retain(|_, lines| !lines.is_empty());
         Ok(Self { nodes, ..story })
     }
 

@@ -37,6 +37,10 @@ impl Point {
 }
 
 impl Series {
+    pub fn is_all_zero(&self) -> bool {
+        self.points.iter().all(|point| point.value == 0.0)
+    }
+
     pub fn push(&mut self, time: f64, value: f64) {
         let point = Point { time, value, count: 1.0 };
         match self.points.last_mut() {
