@@ -34,7 +34,7 @@ pub(super) fn jobs(mut flags: Flags, facts: &Facts) -> Result<Vec<Job>> {
     drop_appended_train(&mut flags, facts);
     let settings = Settings::load(&flags, facts)?;
     if wants_train && !has_command(&settings) {
-        Ok(vec![train::job(&settings, facts)?.0])
+        Ok(vec![train::job(&settings, facts, train::Purpose::Show)?.0])
     } else {
         Job::for_each_role(&settings, facts, &Preset::default())
     }

@@ -10,6 +10,9 @@ use crate::{supervise, train};
 
 pub fn run(mut flags: Flags, facts: &Facts) -> Result<u8> {
     let appended = drop_appended_train(&mut flags, facts);
+    if appended {
+        train::clear_reports(facts);
+    }
     let wants_train = appended && flags.command.is_empty();
     start(flags, facts, wants_train)
 }
@@ -17,17 +20,15 @@ pub fn run(mut flags: Flags, facts: &Facts) -> Result<u8> {
 pub fn train(mut flags: Flags, facts: &Facts) -> Result<u8> {
     // An entrypoint of `trainit train` gets the word a second time from SageMaker.
     flags.command.pop_if(|word| word == "train");
+    train::clear_reports(facts);
     start(flags, facts, true)
 }
 
 /// A command of the user's own, as from a job file, outranks the platform's launcher.
 fn start(flags: Flags, facts: &Facts, wants_train: bool) -> Result<u8> {
-    if wants_train {
-        train::clear_reports(facts);
-    }
     let settings = Settings::load(&flags, facts)?;
     if wants_train && !has_command(&settings) {
-        let (job, hooks) = train::job(&settings, facts)?;
+        let (job, hooks) = train::job(&settings, facts, train::Purpose::Run)?;
         return Ok(supervise::run(job, hooks));
     }
     let jobs = Job::for_each_role(&settings, facts, &Preset::default())?;

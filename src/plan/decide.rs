@@ -205,9 +205,11 @@ impl Deciding<'_> {
         };
 
         let problems = &mut self.problems;
-        job.data
-            .iter_mut()
-            .for_each(|request| request.env.extend(super::transfer_limits(settings)));
+        for of_platform in &mut job.data {
+            of_platform.env.extend(super::transfer_limits(settings));
+            of_platform.unpack = value(&settings.unpack).unwrap_or(of_platform.unpack);
+            of_platform.dest = job.workdir.clone().unwrap_or_default().join(&of_platform.dest);
+        }
         let requests = job.requests(settings, problems);
         job.data.extend(requests);
         job.outputs = job.uploads(settings, problems);

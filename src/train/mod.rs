@@ -15,8 +15,15 @@ use crate::platform::sagemaker::Layout;
 use crate::settings::Settings;
 use crate::supervise::{Hooks, NoHooks};
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Run,
+    /// Secrets are masked before they are rendered, in forms where nothing else would find them.
+    Show,
+}
+
 /// This node's job, and the work around it. Deciding it writes nothing.
-pub fn job(settings: &Settings, facts: &Facts) -> Result<(Job, Box<dyn Hooks>)> {
+pub fn job(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<(Job, Box<dyn Hooks>)> {
     let detected = platform::name(settings, facts)?;
     // Being asked to `train` is a marker itself, so a broken set-up is reported and not missed.
     let by_traces = || match () {
@@ -26,7 +33,7 @@ pub fn job(settings: &Settings, facts: &Facts) -> Result<(Job, Box<dyn Hooks>)> 
     };
     let ours = [platform::sagemaker::NAME, platform::paddlecloud::NAME];
     match detected.filter(|name| ours.contains(name)).or_else(by_traces) {
-        Some(platform::sagemaker::NAME) => sagemaker::job(settings, facts),
+        Some(platform::sagemaker::NAME) => sagemaker::job(settings, facts, purpose),
         Some(_) => Ok((paddlecloud::job(settings, facts)?, Box::new(NoHooks))),
         None => Err(Error::settings(
             "`train` stands in for the launcher of SageMaker or PaddleCloud, and this is neither",

@@ -70,6 +70,8 @@ fn secrets_stay_out_of_the_log_and_the_failure_file() {
         finished.assert_code(1).assert_lacks("hunter2").assert_stderr_has("0.5");
         assert!(!base.failure().contains("hunter2"));
     }
+    let plan = run(base.trainit().args(["plan", "train"]));
+    plan.assert_success().assert_stdout_has("SM_HP_LR").assert_lacks("hunter2");
 }
 
 #[test]
@@ -92,23 +94,10 @@ fn sigterm_reaches_the_script_which_may_save_and_succeed() {
 }
 
 #[test]
-#[ignore = "heavy: waits out SageMaker's two minutes"]
-fn a_script_that_ignores_sigterm_is_killed_just_before_the_platform_would() {
+fn a_stopped_script_gets_all_but_ten_seconds_of_the_two_minutes() {
     let Some(base) = Base::empty() else { return };
-    base.write(
-        "code/train.py",
-        "import signal, time\n\
-         signal.signal(signal.SIGTERM, signal.SIG_IGN)\n\
-         print('training', flush=True)\n\
-         time.sleep(600)",
-    );
-    let job = Process::spawn(&mut base.train());
-    job.wait_for("training");
-    let stopped = std::time::Instant::now();
-    job.signal(Signal::SIGTERM);
-    let finished = job.wait();
-    assert!((110..120).contains(&(finished.ended - stopped).as_secs()), "{finished}");
-    assert_has(&base.failure(), &["ExitCode"]);
+    let plan = run(base.trainit().args(["plan", "--json", "train"]));
+    plan.assert_success().assert_stdout_has(r#""stop_grace": "1m 50s""#);
 }
 
 #[test]

@@ -13,8 +13,9 @@ use crate::support::{
     Finished, Process, binary, docker, free_port, image, need, path_with, repo, run, unique,
 };
 
-/// The SDK always uses this name, so its jobs take turns.
+/// The SDK always uses this name, so checkouts take turns.
 const NETWORK: &str = "sagemaker-local";
+const PATIENCE: Duration = Duration::from_secs(600);
 const NO_TELEMETRY: &str =
     "{SchemaVersion: '1.0', SageMaker: {PythonSDK: {Modules: {TelemetryOptOut: true}}}}";
 
@@ -48,7 +49,8 @@ impl LocalMode {
         let mut build = docker(["build", "--tag", &this.images[1]]);
         build.arg(format!("--build-arg=BASE_IMAGE={base}"));
         build.arg(format!("--build-arg=TRAINIT_IMAGE={}", this.images[0]));
-        run(build.arg(repo("examples/sagemaker"))).assert_success();
+        build.arg(repo("examples/sagemaker"));
+        Process::spawn(&mut build).deadline(PATIENCE).wait().assert_success();
         Some(this)
     }
 
@@ -57,6 +59,10 @@ impl LocalMode {
     }
 
     fn run(&self, example: &str, args: &[&str]) -> Finished {
+        if self.output().exists() {
+            let earlier = self.dir.path().join(unique("earlier"));
+            fs::rename(self.output(), earlier).unwrap();
+        }
         let config = self.dir.path().join("config.yaml");
         fs::write(&config, NO_TELEMETRY).unwrap();
         let nowhere = format!("http://127.0.0.1:{}", free_port());
@@ -69,7 +75,7 @@ impl LocalMode {
         python.env("AWS_ACCESS_KEY_ID", "dummy").env("AWS_SECRET_ACCESS_KEY", "dummy");
         python.env("AWS_EC2_METADATA_DISABLED", "true");
         python.env("AWS_ENDPOINT_URL", &nowhere).env("https_proxy", &nowhere);
-        Process::spawn(&mut python).deadline(Duration::from_secs(400)).wait()
+        Process::spawn(&mut python).deadline(PATIENCE).wait()
     }
 
     /// A file in one of the archives that the SDK packs after the job.
@@ -101,10 +107,17 @@ fn find(folder: &Path, name: &str) -> Option<PathBuf> {
     paths.find_map(|path| if path.ends_with(name) { Some(path) } else { find(&path, name) })
 }
 
+/// One test, because the image takes longer to build than a job to run.
 #[test]
 #[ignore = "heavy: installs the SageMaker SDK and builds an image"]
-fn an_estimator_runs_mpi_on_two_instances() {
+fn the_sdk_drives_the_image() {
     let Some(sdk) = LocalMode::new() else { return };
+    an_estimator_runs_mpi_on_two_instances(&sdk);
+    an_estimator_learns_why_its_job_failed(&sdk);
+    a_model_trainer_takes_trainit_as_its_command(&sdk);
+}
+
+fn an_estimator_runs_mpi_on_two_instances(sdk: &LocalMode) {
     let finished = sdk.run("estimator.py", &[]);
     finished.assert_success().assert_stdout_has("rank 1 of 4 on algo-1");
     finished.assert_stdout_has("rank 3 of 4 on algo-2");
@@ -112,10 +125,7 @@ fn an_estimator_runs_mpi_on_two_instances() {
     assert_eq!(sdk.artifact("output.tar.gz", "success"), "");
 }
 
-#[test]
-#[ignore = "heavy: installs the SageMaker SDK and builds an image"]
-fn an_estimator_learns_why_its_job_failed() {
-    let Some(sdk) = LocalMode::new() else { return };
+fn an_estimator_learns_why_its_job_failed(sdk: &LocalMode) {
     sdk.run("estimator.py", &["--lr=1000"]).assert_code(1).assert_stderr_has("exited with code: 1");
     let reason = sdk.artifact("output.tar.gz", "failure");
     assert_has(
@@ -124,10 +134,7 @@ fn an_estimator_learns_why_its_job_failed() {
     );
 }
 
-#[test]
-#[ignore = "heavy: installs the SageMaker SDK and builds an image"]
-fn a_model_trainer_takes_trainit_as_its_command() {
-    let Some(sdk) = LocalMode::new() else { return };
+fn a_model_trainer_takes_trainit_as_its_command(sdk: &LocalMode) {
     sdk.run("model_trainer.py", &[]).assert_success().assert_stdout_has("rank 3 of 4 on algo-2");
     assert_eq!(sdk.artifact("model.tar.gz", "weights.txt"), "2.000\n-3.000\n");
 }

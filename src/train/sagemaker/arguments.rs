@@ -41,7 +41,7 @@ impl HyperparameterStyle {
     }
 }
 
-fn masked_fields(fields: &Object) -> Object {
+pub fn masked_fields(fields: &Object) -> Object {
     fields.iter().map(|(key, value)| (key.clone(), masked(key, value))).collect()
 }
 

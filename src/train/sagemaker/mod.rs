@@ -32,6 +32,7 @@ use self::launch::Launch;
 pub use self::report::Report;
 use self::request::Request;
 use self::toolkit::Toolkit;
+use super::Purpose;
 use crate::error::Result;
 use crate::framework::Framework;
 use crate::host::Facts;
@@ -49,8 +50,8 @@ pub fn has_traces(facts: &Facts) -> bool {
     names.iter().any(|name| facts.var(name).is_some()) || Layout::new(facts).input().exists()
 }
 
-pub fn job(settings: &Settings, facts: &Facts) -> Result<(Job, Box<dyn Hooks>)> {
-    let request = Request::read(settings, facts)?;
+pub fn job(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<(Job, Box<dyn Hooks>)> {
+    let request = Request::read(settings, facts, purpose)?;
     // As far as can be told before the code is here; `Toolkit` corrects it.
     let kind = request.entry_point.kind(&request.config.layout.code());
     let program = command::program(&request, kind, true)?;

@@ -26,22 +26,13 @@ pub struct Report {
     pub command: Option<String>,
 }
 
+/// A command of the user's own may be one step of many, so its success is not the job's.
 impl Hooks for Report {
     fn record(&self, outcome: &Outcome) {
-        let (path, content) = match outcome {
-            Ok(()) => (self.output.join("success"), Vec::new()),
-            Err(failure) => {
-                let path = self.output.join("failure");
-                let Some(content) = self.failure_file(failure, &read_own_text(&path)) else {
-                    return;
-                };
-                (path, content)
-            }
-        };
-        let written =
-            std::fs::create_dir_all(&self.output).and_then(|()| std::fs::write(&path, content));
-        if let Err(cause) = written {
-            tracing::warn!("cannot write {}: {cause}", path.display());
+        let Err(failure) = outcome else { return };
+        let own_text = read_own_text(&self.output.join("failure"));
+        if let Some(content) = self.failure_file(failure, &own_text) {
+            self.write("failure", &content);
         }
     }
 }
@@ -57,8 +48,21 @@ impl Report {
 
     pub fn clear(&self) {
         for name in ["success", "failure"] {
-            // Usually there is none; and a folder that cannot be changed is reported by `record`.
+            // Usually there is none; and a folder that cannot be changed is reported by `write`.
             let _ = std::fs::remove_file(self.output.join(name));
+        }
+    }
+
+    pub fn record_success(&self) {
+        self.write("success", b"");
+    }
+
+    fn write(&self, name: &str, content: &[u8]) {
+        let path = self.output.join(name);
+        let written =
+            std::fs::create_dir_all(&self.output).and_then(|()| std::fs::write(&path, content));
+        if let Err(cause) = written {
+            tracing::warn!("cannot write {}: {cause}", path.display());
         }
     }
 

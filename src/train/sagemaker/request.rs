@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use super::MAX_STRING_BYTES;
-use super::arguments::HyperparameterStyle;
+use super::arguments::{HyperparameterStyle, masked_fields};
 use super::config::Config;
 use super::distribution::{Distribution, Switch};
 use super::entry_point::EntryPoint;
@@ -17,7 +17,7 @@ use crate::plan::{LogLevel, transfer_limits};
 use crate::platform::sagemaker::Layout;
 use crate::python::{self, Value};
 use crate::settings::{Problems, Settings};
-use crate::train::choose_program;
+use crate::train::{Purpose, choose_program};
 
 /// Python's `logging.INFO`.
 const DEFAULT_LOG_LEVEL: u32 = 20;
@@ -41,12 +41,15 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn read(settings: &Settings, facts: &Facts) -> Result<Self> {
+    pub fn read(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<Self> {
         let mut config = Config::read(Layout::new(facts))?;
         let mut problems = Problems::default();
         let profile = problems.check(Profile::detect(facts)).flatten();
         if profile == Some(Profile::Tensorflow) {
             profile::separate_tuning_trials(&mut config.hyperparameters, facts);
+        }
+        if purpose == Purpose::Show {
+            config.hyperparameters.user = masked_fields(&config.hyperparameters.user);
         }
         let hyperparameters = &config.hyperparameters;
         let style = settings.hyperparameter_style.as_ref().map(|style| style.value);

@@ -63,7 +63,8 @@ impl Hooks for Toolkit {
     }
 
     fn record(&self, outcome: &Outcome) {
-        self.report.borrow().record(outcome);
+        let report = self.report.borrow();
+        if outcome.is_ok() { report.record_success() } else { report.record(outcome) }
     }
 }
 

@@ -31,7 +31,9 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def is_signed(self, query):
-        claim = r"Credential=ROLEKEY/\d+/eu-west-1/codeartifact/aws4_request, ?SignedHeaders=(.+), ?"
+        claim = (
+            r"Credential=ROLEKEY/\d+/eu-west-1/codeartifact/aws4_request, ?SignedHeaders=(.+), ?"
+        )
         found = re.search(claim + r"Signature=(\w+)", self.headers.get("authorization", ""))
         if not found or self.headers["x-amz-security-token"] != ROLE.token:
             return False
@@ -66,7 +68,11 @@ class Handler(BaseHTTPRequestHandler):
             self.send(403, {"message": "The signature does not match"})
         elif call == ("POST", "/v1/authorization-token", DOMAIN):
             self.send(200, {"authorizationToken": TOKEN})
-        elif call == ("GET", "/v1/repository/endpoint", DOMAIN | {"repository": "wheels", "format": "pypi"}):
+        elif call == (
+            "GET",
+            "/v1/repository/endpoint",
+            DOMAIN | {"repository": "wheels", "format": "pypi"},
+        ):
             self.send(200, {"repositoryEndpoint": f"http://{self.headers['host']}/pypi/wheels/"})
         else:
             self.send(404, {"message": "Repository not found"})

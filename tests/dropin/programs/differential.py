@@ -152,7 +152,9 @@ def seen_under(launcher):
     launcher()
     argv, cwd, env = eval(SEEN.read_text())
     SEEN.unlink()
-    return {"argv": argv, "cwd": cwd} | {k: v for k, v in env.items() if not k.startswith(DOCUMENTED)}
+    return {"argv": argv, "cwd": cwd} | {
+        k: v for k, v in env.items() if not k.startswith(DOCUMENTED)
+    }
 
 
 def main():
