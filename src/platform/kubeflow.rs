@@ -8,7 +8,7 @@ use crate::cluster::Role;
 use crate::framework::Framework;
 use crate::host::Facts;
 use crate::settings::Address;
-use crate::settings::value::{Nproc, Value, expected, number_in};
+use crate::settings::value::{MAX_NPROC, Nproc, Value, expected, number_in};
 
 const HOSTFILE: &str = "/etc/mpi/hostfile";
 
@@ -240,7 +240,8 @@ fn mpi(probe: &mut Probe, _: &Variables) -> Description {
 fn hostfile_line(line: &str) -> Result<(Address, Option<u32>), String> {
     let mut fields = line.split_whitespace();
     let Address { host, port } = Address::parse(fields.next().unwrap_or_default())?;
-    let slots = fields.find_map(|field| field.strip_prefix("slots=")).map(str::parse).transpose();
+    let slots = fields.find_map(|field| field.strip_prefix("slots="));
+    let slots = slots.map(|slots| number_in(slots, 1..=MAX_NPROC)).transpose();
     let slots = slots.map_err(|_| expected("`host slots=N`", line))?;
     Ok((Address { host, port: None }, slots.or(port.map(u32::from))))
 }

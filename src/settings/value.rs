@@ -13,6 +13,7 @@ use super::yaml::{Node, Shape};
 /// Longer than any job, and short enough that no deadline overflows.
 const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);
 pub const MAX_NPROC: u32 = 4096;
+pub const MAX_RANKS: u32 = 1 << 20;
 
 pub trait Value: Sized {
     /// Whether the flag may stand without a value, and then means `true`.
@@ -196,7 +197,6 @@ pub struct Ranks(pub Option<Vec<u32>>);
 
 impl Value for Ranks {
     fn parse(text: &str) -> Result<Self, String> {
-        const MAX_RANKS: u32 = 1 << 20;
         if text.trim() == "all" {
             return Ok(Self(None));
         }

@@ -10,8 +10,17 @@ mod torch;
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
-use support::{path_with, repo, trainit};
+use support::{Finished, Process, path_with, repo, trainit};
+
+/// A framework's first import compiles all its byte code, which takes minutes on a busy machine.
+const DEADLINE: Duration = Duration::from_secs(600);
+
+#[track_caller]
+fn run(command: &mut Command) -> Finished {
+    Process::spawn(command).deadline(DEADLINE).wait()
+}
 
 /// trainit in the examples' folder, with a framework's `python` first on PATH.
 fn in_examples(framework: &Path, args: &str) -> Command {

@@ -1,7 +1,7 @@
 //! JAX, TensorFlow and PaddlePaddle.
 
-use crate::support::{free_ports, need, run};
-use crate::{assert_learned, assert_trained_together, in_examples, weights};
+use crate::support::{free_ports, need};
+use crate::{assert_learned, assert_trained_together, in_examples, run, weights};
 
 fn trains_on_two_nodes(framework: &str, args: &str) {
     let Some(prefix) = need(framework) else { return };

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::fixtures::{self, Fixture, Texts};
-use crate::support::{Process, Rig, free_ports, need, repo, run};
-use crate::{assert_trained_together, in_examples};
+use crate::support::{Process, Rig, free_ports, need, repo};
+use crate::{DEADLINE, assert_trained_together, in_examples, run};
 
 #[test]
 fn ddp_trains_on_two_nodes() {
@@ -34,7 +34,7 @@ fn variables_under(launcher: impl Fn(u32, u32) -> Command) -> Vec<Texts> {
             .env("PATH", "/usr/bin:/bin")
             .env("LC_ALL", "C.UTF-8")
             .current_dir(folder.path());
-        Process::spawn(command.args(["sh", "-c", "env > $RANK"]))
+        Process::spawn(command.args(["sh", "-c", "env > $RANK"])).deadline(DEADLINE)
     });
     for node in &nodes {
         node.wait().assert_success();
@@ -80,8 +80,12 @@ fn the_variables_are_torchruns() {
         ("TORCHELASTIC_ERROR_FILE", "each has its own folder"),
         ("OMP_NUM_THREADS", "a fair share of this machine's CPUs, where torchrun says 1"),
     ]);
+    // The second is an option of torchrun's own agent, which its ranks merely inherit.
+    let not_for_ranks = ["PWD", "TORCHELASTIC_SIGNALS_TO_HANDLE"];
     for (theirs, ours) in theirs.iter().zip(&ours) {
-        for (name, value) in theirs.iter().filter(|(name, _)| *name != "PWD") {
+        for (name, value) in
+            theirs.iter().filter(|(name, _)| !not_for_ranks.contains(&name.as_str()))
+        {
             assert!(ours.contains_key(name), "torchrun sets {name}={value}");
             if !differences.contains_key(name.as_str()) {
                 assert_eq!(&ours[name], value, "{name}");

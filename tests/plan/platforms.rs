@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
+use crate::fixtures::{self, Fixture};
 use crate::machine::Machine;
-use crate::support::{Rig, repo};
+use crate::support::{Rig, repo, run};
 
 const POD: &str = "KUBERNETES_SERVICE_HOST=10.96.0.1";
 
@@ -226,6 +227,11 @@ fn a_cluster_given_by_hand_must_be_whole() {
     machine.refuses("--hosts ,", &["no worker"]);
     machine.refuses("--leader a", &["--nnodes", "--node-rank"]);
     machine.refuses("--nnodes 2 --node-rank 1", &["--leader"]);
+    machine.refuses("--role chief", &["--role", "ROLE=HOST"]);
+    machine.refuses(
+        "--nnodes 60000 --node-rank 0 --nproc-per-node 4000",
+        &["--nproc-per-node", "limits"],
+    );
     machine.refuses("--platform slurn", &["slurm"]);
 }
 
@@ -330,4 +336,26 @@ fn remote_execution_needs_listed_private_hosts_or_a_token() {
     }
     Machine::new("a").plan("--hosts a,b --launcher mpi");
     Machine::new("a").refuses("--hosts a,b --launcher mpi --gang off", &["needs the gang"]);
+}
+
+/// Whatever replaces one variable of a working job, trainit plans or refuses: it never crashes.
+#[test]
+fn no_value_of_a_platforms_variable_crashes_it() {
+    let odd = ["0", "4294967295", "-1", "65535", ",", "[", "é:é", "{}", "1:0"];
+    let mut odd = odd.iter().cycle();
+    for name in fixtures::names() {
+        let job = Fixture::load(&name, |_| "192.0.2.1".into());
+        let pod = job.nodes.last().unwrap();
+        let machine = pod.env.iter().fold(Machine::new(pod.hostname()), |m, (k, v)| m.var(k, v));
+        let args = format!(
+            "plan {} --nproc-per-node=auto --framework=torch,tensorflow,paddle x",
+            job.args.join(" ")
+        );
+        for variable in pod.env.keys() {
+            for value in ["", odd.next().unwrap(), odd.next().unwrap()] {
+                let finished = run(machine.command(&args).env(variable, value));
+                assert!(matches!(finished.code, 0 | 2), "{name}, {variable}={value}: {finished}");
+            }
+        }
+    }
 }

@@ -6,7 +6,7 @@ use crate::error::Error;
 use crate::framework::Framework;
 use crate::plan::{Launcher, Program, Sourced};
 use crate::platform::Told;
-use crate::settings::value::{Nproc, choice_name};
+use crate::settings::value::{MAX_NPROC, MAX_RANKS, Nproc, choice_name};
 
 impl Deciding<'_> {
     pub(super) fn launcher(&mut self, program: &Program, has_copies: bool) -> Sourced<Launcher> {
@@ -101,6 +101,14 @@ impl Deciding<'_> {
             ));
             self.problems
                 .push(problem.hint("give the container GPUs, or pass --nproc-per-node auto"));
+        }
+        let world = u64::from(procs.value) * cluster.members.len() as u64;
+        if procs.value > MAX_NPROC || world > MAX_RANKS.into() {
+            let Sourced { value: count, origin } = &procs;
+            let limits = format!("{MAX_NPROC} a node and {MAX_RANKS} a job");
+            self.problems
+                .add(format!("{origin} gives {count} ranks a node; the limits are {limits}"));
+            return procs.map(|_| 1);
         }
         procs.map(|count| count.max(1))
     }

@@ -72,7 +72,8 @@ impl Assembly<'_> {
             return Some(rank.map(|_| vec![place]));
         }
         if nodes.len() == 1 {
-            return Some(Sourced::new(vec![0], "the only node"));
+            let only = Sourced::new(0, "the only node");
+            return self.at_rank(nodes, role, &only, size).map(|place| only.map(|_| vec![place]));
         }
         let found = if found.is_empty() { identity::resolve(&hosts, self.facts) } else { found };
         self.accept(found, nodes, role, list)
@@ -143,8 +144,9 @@ impl Assembly<'_> {
         let actual = nodes[place].task.role;
         if let Some(asked) = self.settings.role.as_ref().filter(|asked| asked.value != actual) {
             let Sourced { value: asked, origin } = asked;
+            let message = format!("{origin} is {asked}, but training node {rank} is a {actual}");
             self.problems
-                .add(format!("{origin} is {asked}, but training node {rank} is a {actual}"));
+                .push(Error::settings(message).hint("give roles in --hosts, as ROLE=HOST"));
         }
         Some(place)
     }
