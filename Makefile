@@ -2,16 +2,29 @@
 
 TRAINIT_BIN ?= dist/trainit
 BASE_IMAGE ?= debian:bookworm-slim
+DIST ?= dist
 export TRAINIT_BIN
 
 # A binary that the caller names is used as it is.
 BINARY := $(if $(filter dist/trainit,$(TRAINIT_BIN)),build)
 
-.PHONY: build demo demo-cluster images test test-all lint bench reliability clean help
+.PHONY: build dist dist-aarch64 schema demo demo-cluster images test test-all lint bench reliability clean help
 
 build: ## The static binary, as dist/trainit
 	cargo build --release --locked
 	install -D "$${CARGO_TARGET_DIR:-target}/$$(rustc --print host-tuple)/release/trainit" dist/trainit
+
+dist: $(BINARY) ## The tarball, wheel and image, with checksums, in dist/
+	PYTHONPATH=scripts python3 -m dist "$(TRAINIT_BIN)" "$(DIST)" $(ARGS)
+
+dist-aarch64: ## The same for aarch64, cross-built, in dist/aarch64/
+	binary=$$(scripts/dist-aarch64 --release) && install -D "$$binary" "$(DIST)/aarch64/trainit"
+	PYTHONPATH=scripts python3 -m dist "$(DIST)/aarch64/trainit" "$(DIST)/aarch64" \
+	  --runner "$$(scripts/need aarch64)/bin/qemu-aarch64" $(ARGS)
+
+schema: ## Write docs/job.schema.json again, after a change of settings
+	cargo run --locked -- __generate "$${CARGO_TARGET_DIR:-target}/share"
+	cp "$${CARGO_TARGET_DIR:-target}/share/trainit/job.schema.json" docs/
 
 demo: $(BINARY) ## Train on two nodes on this machine, without Docker
 	@examples/digits/demo
@@ -28,7 +41,7 @@ test: ## The test suite
 test-all: ## The test suite with its heavy tests
 	cargo test --locked --no-fail-fast -- --include-ignored
 
-lint: ## rustfmt, clippy, shellcheck, ruff and mypy
+lint: ## rustfmt, clippy, cargo-deny, shellcheck, ruff and mypy
 	scripts/lint
 
 bench: $(BINARY) ## Measure against the targets; SUITE="a b" picks from scripts/bench
@@ -42,4 +55,4 @@ clean: ## Remove what was built
 	rm -rf dist
 
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile

@@ -1,6 +1,7 @@
 //! The command line. The subcommands are a closed set, as any other first word is a command to run.
 
 mod doctor;
+mod generate;
 mod install;
 mod local;
 mod plan;
@@ -85,6 +86,8 @@ enum Action {
     Install(install::Args),
     /// Prepare plain machines and run jobs on them, over ssh
     Fleet(Box<crate::fleet::Args>),
+    #[command(skip)]
+    Generate(generate::Args),
 }
 
 /// Runs a command line, whose first word is the program's own name, and returns the exit code.
@@ -128,6 +131,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
         Action::Report(args) => report::run(&args).and_then(print),
         Action::Install(args) => install::run(&args),
         Action::Fleet(args) => Ok(crate::fleet::main(&args, &facts)),
+        Action::Generate(args) => generate::run(&args),
     };
     code.unwrap_or_else(|error| {
         tracing::error!("{error}");
@@ -140,6 +144,10 @@ fn parse(mut args: Vec<OsString>) -> Result<Action, clap::Error> {
     let first = args.get(1).map(|word| word.to_string_lossy());
     let command_at = match first.as_deref() {
         Some("--") => 2,
+        // Parsed apart, as completions would offer even a hidden subcommand.
+        Some(generate::NAME) => {
+            return generate::Args::try_parse_from(&args[1..]).map(Action::Generate);
+        }
         Some(word) if !word.starts_with('-') && !SUBCOMMANDS.contains(&word) => 1,
         Some(word) if !word.starts_with('-') && Cli::command().find_subcommand(word).is_none() => {
             let message =

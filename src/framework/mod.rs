@@ -13,6 +13,7 @@ pub use self::layout::{Layout, Task, joined};
 use crate::error::Result;
 use crate::plan::{Placement, Sourced, Vars};
 use crate::settings::Problems;
+use crate::settings::schema::{self, Schema};
 use crate::settings::value::{Value, choice_name, parse_choice, words};
 use crate::settings::yaml::Node;
 
@@ -56,6 +57,10 @@ impl Value for Frameworks {
 
     fn repeat(&mut self, later: Self) {
         self.0.extend(later.0);
+    }
+
+    fn schema() -> Schema {
+        schema::one_or_many(schema::choice_or::<Framework>(&["none"]))
     }
 }
 

@@ -5,6 +5,7 @@
 mod flags;
 pub mod fleet;
 mod problems;
+pub mod schema;
 mod sections;
 mod table;
 pub mod value;
@@ -34,6 +35,7 @@ pub struct Spec {
     pub heading: &'static str,
     pub help: &'static str,
     pub switch: bool,
+    pub schema: fn() -> schema::Schema,
 }
 
 /// `TRAINIT_JOIN_TIMEOUT` for `join-timeout`.

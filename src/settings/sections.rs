@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 
 use super::fleet::Login;
 use super::problems::Problems;
+use super::schema::{self, Schema};
 use super::value::{Item, Nproc, Value, Words, expected, lines, read_scalar, words};
 use super::yaml::{Node, Shape};
 use crate::cluster::Role;
@@ -156,6 +157,10 @@ impl Value for Sha256 {
         let valid = digest.len() == 64 && digest.bytes().all(|byte| byte.is_ascii_hexdigit());
         if valid { Ok(Self(digest)) } else { Err(expected("64 hexadecimal digits", text)) }
     }
+
+    fn schema() -> Schema {
+        schema::matching("[0-9a-fA-F]{64}")
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -234,6 +239,23 @@ pub type Roles = BTreeMap<Role, RoleSettings>;
 
 const FILE_ONLY: &str = "it can be given only in the job file";
 
+impl Value for RoleSettings {
+    fn parse(_: &str) -> Result<Self, String> {
+        Err(FILE_ONLY.into())
+    }
+
+    fn read(node: &Node, _: &str, problems: &mut Problems) -> Option<Self> {
+        node.fields(problems, |fields| Self {
+            command: fields.get("command").map(|Words(words)| words),
+            args: fields.or_default::<Words>("args").0,
+            first_args: fields.or_default::<Words>("first-args").0,
+            env: fields.or_default("env"),
+            nproc_per_node: fields.get("nproc-per-node"),
+            ending: fields.get("ending"),
+        })
+    }
+}
+
 impl Value for Roles {
     fn parse(_: &str) -> Result<Self, String> {
         Err(FILE_ONLY.into())
@@ -244,17 +266,13 @@ impl Value for Roles {
         for (name, node) in problems.check(node.entries())? {
             let role = Role::parse(name).map_err(|why| node.error(format!("`{key}`: {why}")));
             let role = problems.check(role);
-            let settings = node.fields(problems, |fields| RoleSettings {
-                command: fields.get("command").map(|Words(words)| words),
-                args: fields.or_default::<Words>("args").0,
-                first_args: fields.or_default::<Words>("first-args").0,
-                env: fields.or_default("env"),
-                nproc_per_node: fields.get("nproc-per-node"),
-                ending: fields.get("ending"),
-            });
-            roles.extend(role.zip(settings));
+            roles.extend(role.zip(RoleSettings::read(node, name, problems)));
         }
         Some(roles)
+    }
+
+    fn schema() -> Schema {
+        schema::mapping(Role::schema(), RoleSettings::schema())
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use indexmap::IndexMap;
 
 use super::fleet::Fleet;
+use super::schema::Key;
 use super::sections::{Address, Env, EnvFlag, Host, Roles, Setup, Source, Upload};
 use super::value::{Nproc, Ranks, Switch, Timer, Value, Words};
 use super::{Layers, Spec};
@@ -41,7 +42,14 @@ macro_rules! settings {
             heading: $heading,
             help: $help,
             switch: <$type as Value>::SWITCH,
+            schema: <$type as Value>::schema,
         },)*)*];
+
+        /// The keys that have no flag, each with its help.
+        pub const FILE_ONLY_KEYS: &[(Key, &str)] = &[$((
+            Key { name: $key, required: false, schema: <$key_type as Value>::schema },
+            $key_help,
+        ),)*];
 
         impl Settings {
             pub(super) fn gather(layers: &mut Layers) -> Self {

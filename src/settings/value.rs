@@ -8,6 +8,7 @@ use clap::ValueEnum;
 use indexmap::IndexMap;
 
 use super::problems::{Problems, excerpt};
+use super::schema::{self, Schema};
 use super::yaml::{Node, Shape};
 
 /// Longer than any job, and short enough that no deadline overflows.
@@ -25,6 +26,11 @@ pub trait Value: Sized {
     /// From the job file, where it is the value of `key`.
     fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
         read_scalar(node, key, problems)
+    }
+
+    /// What the job file may hold. The default finds the keys that `read` asks for.
+    fn schema() -> Schema {
+        schema::observed::<Self>()
     }
 
     /// Takes in a later use of the same flag.
@@ -81,17 +87,29 @@ impl Value for bool {
             _ => Err(expected("true or false", text)),
         }
     }
+
+    fn schema() -> Schema {
+        schema::boolean()
+    }
 }
 
 impl Value for u32 {
     fn parse(text: &str) -> Result<Self, String> {
         text.trim().parse().map_err(|_| expected("a whole number", text))
     }
+
+    fn schema() -> Schema {
+        schema::number_or(0, u32::MAX, &[])
+    }
 }
 
 impl Value for bytesize::ByteSize {
     fn parse(text: &str) -> Result<Self, String> {
         text.trim().parse().map_err(|_| expected("a size such as 500GB or 2TiB", text))
+    }
+
+    fn schema() -> Schema {
+        schema::size()
     }
 }
 
@@ -100,6 +118,10 @@ impl Value for u16 {
     fn parse(text: &str) -> Result<Self, String> {
         let port = text.trim().parse().ok().filter(|&port| port > 0);
         port.ok_or_else(|| expected("a port from 1 to 65535", text))
+    }
+
+    fn schema() -> Schema {
+        schema::number_or(1, u16::MAX.into(), &[])
     }
 }
 
@@ -110,6 +132,10 @@ impl Value for Duration {
         duration
             .filter(|&duration| duration <= MAX_DURATION)
             .ok_or_else(|| expected("a duration such as 90s or 10m, of at most ten years", text))
+    }
+
+    fn schema() -> Schema {
+        schema::duration_or(&[])
     }
 }
 
@@ -123,6 +149,10 @@ impl Value for Timer {
             "off" => Ok(Self(None)),
             _ => Ok(Self(Some(Duration::parse(text)?).filter(|time| !time.is_zero()))),
         }
+    }
+
+    fn schema() -> Schema {
+        schema::duration_or(&["off"])
     }
 }
 
@@ -151,6 +181,10 @@ macro_rules! choices {
         impl Value for $choice {
             fn parse(text: &str) -> Result<Self, String> {
                 parse_choice(text)
+            }
+
+            fn schema() -> Schema {
+                schema::choice_or::<Self>(&[])
             }
         }
     )*};
@@ -189,6 +223,10 @@ impl Value for Nproc {
             }),
         }
     }
+
+    fn schema() -> Schema {
+        schema::number_or(1, MAX_NPROC, &["auto", "gpu", "cpu"])
+    }
 }
 
 /// Rank numbers, written like `0,4-7`; `None` is `all`.
@@ -217,6 +255,10 @@ impl Value for Ranks {
         let ranks = Self::parse(&parts.join(","));
         problems.check(ranks.map_err(|why| node.error(format!("`{key}`: {why}"))))
     }
+
+    fn schema() -> Schema {
+        schema::one_or_many(schema::union(u32::schema(), schema::matching("all|[0-9, -]+")))
+    }
 }
 
 /// A command line: a list in the job file, or one string split as a shell would split it.
@@ -237,6 +279,10 @@ impl Value for Words {
 
     fn repeat(&mut self, later: Self) {
         self.0.extend(later.0);
+    }
+
+    fn schema() -> Schema {
+        schema::one_or_many(schema::text())
     }
 }
 
@@ -282,6 +328,10 @@ impl<T: Item> Value for Vec<T> {
     fn repeat(&mut self, later: Self) {
         self.extend(later);
     }
+
+    fn schema() -> Schema {
+        schema::one_or_many(T::schema())
+    }
 }
 
 fn check_name(name: &str) -> Result<String, String> {
@@ -317,5 +367,10 @@ impl<T: Value> Value for IndexMap<String, T> {
 
     fn overlay(&mut self, stronger: Self) {
         self.extend(stronger);
+    }
+
+    fn schema() -> Schema {
+        let pairs = schema::list(schema::matching(r"[^= ]+=[\s\S]*"));
+        schema::union(schema::mapping(schema::matching("[^= ]+"), T::schema()), pairs)
     }
 }

@@ -3,12 +3,14 @@
 //! Deserialising straight into types would stop at the first mistake, and would turn an argument
 //! such as `3.10` or `007` into a number.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
 use super::problems::{Problems, excerpt, nearest};
+use super::schema::Key;
 use super::value::Value;
 use crate::error::{Error, Result};
 
@@ -22,6 +24,8 @@ pub struct Node {
     file: Rc<str>,
     line: usize,
     pub shape: Shape,
+    /// Set only by `keys_asked`.
+    asked: Option<Rc<RefCell<Vec<Key>>>>,
 }
 
 #[derive(Debug, Clone)]
@@ -35,7 +39,14 @@ pub enum Shape {
 
 impl Node {
     pub fn empty() -> Self {
-        Self { file: "".into(), line: 1, shape: Shape::Null }
+        Self { file: "".into(), line: 1, shape: Shape::Null, asked: None }
+    }
+
+    /// The keys that `read` asks of a node of this shape.
+    pub fn keys_asked<T>(shape: Shape, read: impl FnOnce(&Self) -> T) -> Vec<Key> {
+        let asked = Rc::new(RefCell::default());
+        read(&Self { shape, asked: Some(Rc::clone(&asked)), ..Self::empty() });
+        asked.take()
     }
 
     /// Such as `job.yaml:12`.
@@ -123,6 +134,13 @@ impl<'a> Fields<'a> {
     }
 
     pub fn get<T: Value>(&mut self, key: &'static str) -> Option<T> {
+        self.read(key, false)
+    }
+
+    fn read<T: Value>(&mut self, key: &'static str, required: bool) -> Option<T> {
+        if let Some(asked) = &self.node.asked {
+            asked.borrow_mut().push(Key { name: key, required, schema: T::schema });
+        }
         T::read(self.node(key)?, key, self.problems)
     }
 
@@ -134,13 +152,13 @@ impl<'a> Fields<'a> {
         if self.node(key).is_none() {
             self.problems.push(self.node.error(format!("`{key}` is missing")));
         }
-        self.get(key)
+        self.read(key, true)
     }
 }
 
 pub fn parse(file: &str, text: &str) -> Result<Node> {
     let file: Rc<str> = file.into();
-    let node = |line, shape| Node { file: file.clone(), line, shape };
+    let node = |line, shape| Node { file: file.clone(), line, shape, asked: None };
     let mut open: Vec<(Node, usize, Vec<Node>)> = Vec::new();
     let mut anchors: HashMap<usize, Node> = HashMap::new();
     let mut root = None;

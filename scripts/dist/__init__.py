@@ -1,0 +1,1 @@
+"""Packs a static trainit binary for release."""

@@ -1,0 +1,2 @@
+# The shells that have completions, and a reader for the manual page.
+programs bash=bash zsh=zsh fish=fish mandoc=mandoc
