@@ -21,6 +21,17 @@ const COMPLETIONS: [(Shell, &str); 3] = [
     (Shell::Fish, "fish/vendor_completions.d/trainit.fish"),
 ];
 
+/// What follows `--` is completed as a command line of its own.
+const ZSH_START: &str = "_trainit() {
+    local dashes=${words[(i)--]}
+    if (( dashes < CURRENT )); then
+        shift $dashes words
+        (( CURRENT -= dashes ))
+        _normal
+        return
+    fi
+";
+
 const EXIT_STATUS: &str = r#".SH "EXIT STATUS"
 .TP
 0
@@ -59,9 +70,7 @@ pub fn run(Args { dir }: &Args) -> Result<u8> {
 
 fn write_all(dir: &Path) -> io::Result<()> {
     for (shell, path) in COMPLETIONS {
-        let mut script = Vec::new();
-        clap_complete::generate(shell, &mut with_hints(Cli::command()), "trainit", &mut script);
-        write(&dir.join(path), &script)?;
+        write(&dir.join(path), completions(shell).as_bytes())?;
     }
     let mut command = Cli::command();
     command.build();
@@ -72,6 +81,25 @@ fn write_all(dir: &Path) -> io::Result<()> {
 fn write(path: &Path, content: &[u8]) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     fs::write(path, content)
+}
+
+fn completions(shell: Shell) -> String {
+    // COMMAND is left out of the top level, where zsh would take the subcommand for it.
+    let full = Cli::command();
+    let command = Command::new("trainit")
+        .version(env!("CARGO_PKG_VERSION"))
+        .disable_help_subcommand(true)
+        .args(full.get_arguments().filter(|arg| !arg.is_positional()))
+        .subcommands(full.get_subcommands().cloned());
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut with_hints(command), "trainit", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    match shell {
+        Shell::Zsh => script.replacen("_trainit() {\n", ZSH_START, 1),
+        // The test for "no subcommand yet" fails while a flag still lacks its value.
+        Shell::Fish => script.replacen("or return\n", "or return 0\n", 1),
+        _ => script.into(),
+    }
 }
 
 /// Settings are plain text to clap, so their choices come from the schema.

@@ -8,23 +8,28 @@ use crate::share;
 use crate::support::{need, repo, run, trainit};
 
 /// A line typed so far, a word that must be offered, and one that must not.
-const CASES: [(&str, &str, &str); 6] = [
+const CASES: [(&str, &str, &str); 7] = [
     ("trainit pl", "plan", "fetch"),
     ("trainit ", "local", "__generate"),
     ("trainit --join-t", "--join-timeout", "--peer-timeout"),
     ("trainit --launcher ", "mpi", "torch"),
     ("trainit local --framework ", "tensorflow", "mpi"),
     ("trainit fetch --sh", "--shard", "--launcher"),
+    ("trainit fleet st", "stop", "fetch"),
 ];
 
-fn assert_completes(shell: &str, script: impl Fn(&Path, &str) -> Command) {
+fn assert_completes(
+    shell: &str,
+    more: &[(&str, &str, &str)],
+    script: impl Fn(&Path, &str) -> Command,
+) {
     let Some(shells) = need("shells") else { return };
     let share = share();
-    for (line, offered, not_offered) in CASES {
+    for (line, offered, not_offered) in CASES.iter().chain(more) {
         let mut command = script(&shells.join("bin").join(shell), line);
         let done = run(command.current_dir(&share).env("HOME", share.path()));
         let words: Vec<_> = done.assert_success().stdout.split_whitespace().collect();
-        assert!(words.contains(&offered) && !words.contains(&not_offered), "{line:?}: {words:?}");
+        assert!(words.contains(offered) && !words.contains(not_offered), "{line:?}: {words:?}");
     }
 }
 
@@ -37,7 +42,7 @@ fn bash_completes() {
         COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
         _trainit trainit "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"
         echo "${COMPREPLY[@]}""#;
-    assert_completes("bash", |bash, line| {
+    assert_completes("bash", &[], |bash, line| {
         let mut bash = Command::new(bash);
         bash.args(["-c", script, line]);
         bash
@@ -47,7 +52,7 @@ fn bash_completes() {
 #[test]
 fn fish_completes() {
     let script = "source fish/vendor_completions.d/trainit.fish; complete -C $argv[1] | cut -f1";
-    assert_completes("fish", |fish, line| {
+    assert_completes("fish", &[("trainit -- cat zs", "zsh/", "local")], |fish, line| {
         let mut fish = Command::new(fish);
         fish.args(["--no-config", "-c", script, line]);
         fish
@@ -56,7 +61,7 @@ fn fish_completes() {
 
 #[test]
 fn zsh_completes() {
-    assert_completes("zsh", |zsh, line| {
+    assert_completes("zsh", &[("trainit -- cat zs", "zsh", "local")], |zsh, line| {
         let mut command = Command::new(zsh);
         command.arg("-f").arg(repo("tests/dist/complete.zsh")).arg(zsh).arg(line);
         command
