@@ -44,7 +44,8 @@ def run() -> Iterator[Table]:
         for key in ["key", "host-key"]:
             output(["ssh-keygen", "-qN", "", "-t", "ed25519", "-f", net.shared / key], env=env)
         net.shared.chmod(0o755)
-        machines = [net.start(f"host{n}", "image-fleet", ["sh", "-c", SSHD]) for n in range(HOSTS)]
+        start = partial(net.start, recipe="image-fleet", argv=["sh", "-c", SSHD])
+        machines = [start(f"host{n}", options=["--volume=/home"]) for n in range(HOSTS)]
         wait_until("sshd listens", lambda: all("listening" in host.log() for host in machines))
         address = "--format={{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}"
         hosts = output(["docker", "inspect", address, *(host.id for host in machines)]).split()

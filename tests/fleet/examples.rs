@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::Value;
 
 use crate::site::{PASSWORD, Probe, Site, assert_rows, row};
-use crate::support::{Process, docker, need, repo, wait_until};
+use crate::support::{Process, docker, need, repo};
 
 fn words(line: &str) -> Vec<&str> {
     line.split_whitespace().collect()
@@ -23,11 +23,17 @@ fn variables(probe: &Probe) -> Vec<String> {
     set.filter(|(name, _)| !varies(name)).map(|(name, value)| format!("{name}={value}")).collect()
 }
 
-fn with_common(own: &[&str]) -> Vec<String> {
-    let common = ["PYTHONUNBUFFERED=1", "TRAINIT_ATTEMPT=0"];
-    let mut all: Vec<_> = own.iter().chain(&common).map(|text| text.to_string()).collect();
-    all.sort();
-    all
+/// What every node of a job of several gets.
+const DISTRIBUTED: &str = "GLOO_SOCKET_IFNAME=eth0 NCCL_SOCKET_IFNAME=eth0 TP_SOCKET_IFNAME=eth0 \
+                           UCX_NET_DEVICES=eth0 TRAINIT_ATTEMPT=0";
+
+#[track_caller]
+fn assert_variables(probe: &Probe, own: &[&str]) {
+    let is_alone = probe.argv.iter().all(|word| !word.contains("node"));
+    let common = words(if is_alone { "" } else { DISTRIBUTED });
+    let mut expected = [own, &common, &["PYTHONUNBUFFERED=1"]].concat();
+    expected.sort_unstable();
+    assert_eq!(variables(probe), expected);
 }
 
 #[test]
@@ -121,7 +127,7 @@ fn graph_learning_runs_detached_and_is_found_again() {
         assert_eq!(probe.argv, words(&command));
         assert_eq!(probe.cwd, dirs[rank]);
         let own = [format!("CUDA_VISIBLE_DEVICES={devices}"), format!("FLEET_DIR={}", dirs[rank])];
-        assert_eq!(variables(probe), with_common(&[&own[0], &own[1]]));
+        assert_variables(probe, &[&own[0], &own[1]]);
     }
 
     let status = site.fleet("status -f job.yaml");
@@ -186,7 +192,7 @@ fn each_benchmark_task_gets_its_flags_and_variables() {
         assert_eq!(probe.argv, words(&format!("python3 benchmark.py {flags}")));
         let dir = format!("/home/{user}/trainit-fleet");
         let exported = [format!("FLEET_DIR={dir}"), format!("PYTHONPATH={dir}/site")];
-        assert_eq!(variables(probe), with_common(&[own, &[&exported[0], &exported[1]]].concat()));
+        assert_variables(probe, &[own, &[&exported[0], &exported[1]]].concat());
     };
     let (gpu, no_gpu) = ("CUDA_VISIBLE_DEVICES=0", "CUDA_VISIBLE_DEVICES=");
     let model = "--batch_size=32 --num_batches=20";
@@ -263,7 +269,7 @@ fn each_benchmark_task_gets_its_flags_and_variables() {
     check(&probes[0], "ada", &format!("{model} --graph_file=graph.txt"), &[gpu]);
     site.on(0, "grep -q '# changed' /home/ada/trainit-fleet/site/convnet.py");
     assert_eq!(site.results().len(), 3);
-    wait_until("the hosts are clean", || site.fleet("delete -f parameter-server.yaml").code == 0);
+    site.fleet("delete -f parameter-server.yaml").assert_success();
     site.on(0, "test ! -e /home/ada/trainit-fleet");
 }
 

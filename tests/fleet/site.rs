@@ -67,7 +67,9 @@ impl Site {
 
     pub fn host(&self, index: usize) -> NodeSpec {
         let [name, arguments @ ..] = HOSTS[index];
-        machine(&self.rig, name).entrypoint("/programs/host.sh").args(arguments)
+        // Volumes, because some storage drivers are slow to write and run a large binary.
+        let machine = machine(&self.rig, name).options(["--volume=/home", "--volume=/var/tmp"]);
+        machine.entrypoint("/programs/host.sh").args(arguments)
     }
 
     pub fn path(&self, path: &str) -> PathBuf {

@@ -9,4 +9,5 @@ else
 fi
 # Login scripts that print are common, and they break scp.
 echo 'printf "Welcome to the cluster"' | tee "/home/$1/.bashrc" >"/home/$1/.cshrc"
-exec /usr/sbin/sshd -D -e -f /dev/null -h /etc/ssh/key -p "$2" -o KexAlgorithms=curve25519-sha256
+exec /usr/sbin/sshd -D -e -f /dev/null -h /etc/ssh/key -p "$2" \
+  -o KexAlgorithms=curve25519-sha256 -o Ciphers=aes128-gcm@openssh.com
