@@ -173,6 +173,8 @@ impl FleetJob {
         let mut flags = Flags { file: None, ..self.flags.clone() };
         flags.given.retain(|(name, _)| !OURS.contains(name));
         flags.set("host-index", host.target.index);
+        // Machines made from one image often share a host name, and logs should tell them apart.
+        flags.set("node-name", &host.target.name);
         flags.set("job-id", id);
         flags.set("prepared", true);
         flags.set("results", crate::monitor::OFF);

@@ -7,6 +7,9 @@ use serde_json::Value;
 use crate::site::{PASSWORD, Probe, Site, assert_rows, row};
 use crate::support::{Process, docker, need, repo};
 
+/// The operator's container reaches no index, so pip builds with the image's own setuptools.
+const PIP_WITH_NO_INDEX: &str = r"printf '[global]\nno-build-isolation = no\n' >/etc/pip.conf";
+
 fn words(line: &str) -> Vec<&str> {
     line.split_whitespace().collect()
 }
@@ -177,6 +180,7 @@ fn graph_learning_runs_detached_and_is_found_again() {
 fn each_benchmark_task_gets_its_flags_and_variables() {
     let Some(site) = Site::new(3) else { return };
     site.copy_example("benchmark");
+    site.shell(PIP_WITH_NO_INDEX);
     site.write("scripts/benchmark.py", fs::read(repo("tests/fleet/programs/probe.py")).unwrap());
     let run = |file: &str, tasks| {
         let running = site.start(&["run", "-f", file, "--labels", "mode==SUM(A1)"]);
@@ -283,6 +287,7 @@ fn real_tensorflow_reports_its_throughput() {
     };
     let Some(site) = Site::with(3, mounted) else { return };
     site.copy_example("benchmark");
+    site.shell(PIP_WITH_NO_INDEX);
 
     for (file, clients) in [("parameter-server.yaml", 3), ("all-reduce.yaml", 1), ("local.yaml", 1)]
     {

@@ -40,7 +40,8 @@ fn folders_and_arguments_arrive_intact_under_every_login_shell() {
             site.last_record().join("files").join(&probe.host).join(format!("out {odd}"));
         assert_eq!(site.read(collected), "sent");
     }
-    let script = r#"unset EXPORTED; . ./trainit.env; printf '%s\n' "$(cat step)|$EXPORTED|$0"; echo "$MY_PATH""#;
+    let script =
+        r#"unset EXPORTED; . ./trainit.env; printf '%s\n' "$(cat step)|$EXPORTED|$0" "$MY_PATH""#;
     let shown = site.start(&["exec", "-f", "job.yaml", "--", "sh", "-c", script, odd]).wait();
     for (host, user) in [("node1", "ada"), ("node2", "bob"), ("node3", "cleo")] {
         shown.assert_success().assert_stdout_has(&format!("[{host}] {odd}|{odd}|{odd}\n"));

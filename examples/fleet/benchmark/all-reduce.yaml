@@ -24,7 +24,7 @@ metrics:
 
 fleet:
   build: # on this machine; the wheel is then installed on every host and removed again
-    - run: rm -rf build dist && python3 -m pip wheel --quiet --no-build-isolation --no-deps -w dist .
+    - run: rm -rf build dist && python3 -m pip wheel --quiet --no-deps -w dist .
       dir: convnet
       inputs: [convnet.py, pyproject.toml]
       products: dist/*.whl
