@@ -48,8 +48,7 @@ pub fn walk(root: &Path, skip: impl Fn(&Path) -> bool) -> io::Result<Vec<PathBuf
     let (mut paths, mut folders) = (Vec::new(), vec![PathBuf::new()]);
     while let Some(folder) = folders.pop() {
         let entries = match fs::read_dir(root.join(&folder)) {
-            // Such as `lost+found`.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => continue,
+            Err(_) if folder.ends_with("lost+found") => continue,
             entries => entries.map_err(|error| naming(&root.join(&folder), error))?,
         };
         for entry in entries {

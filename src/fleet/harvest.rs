@@ -7,17 +7,19 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use signal_hook::consts::SIGTERM;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::agent::{FILES_DIR, RECORD_DIR};
+use super::files::Globs;
 use super::job::FleetJob;
 use super::party::{Party, Seat, unexpected};
-use super::protocol::{End, EndedBy, Reply, Request, RunState, RunStatus};
+use super::protocol::{End, EndedBy, Reply, Request, RunSpec, RunState, RunStatus};
 use super::{files, print};
 use crate::error::{Context, Error, Result};
 use crate::outcome::{Cause, Failure, Outcome};
 use crate::record::{self, Node, Run, results};
 use crate::stored;
+use crate::supervise::Phase;
 use crate::table::table;
 
 /// How a run ended as a whole.
@@ -162,12 +164,31 @@ pub fn collect(party: &mut Party, job: &FleetJob, id: &str, verdict: &Verdict) -
         }
         stored::write(&run_file, record::VERSION, &run)?;
     }
+    let keep = is_first && spec.fresh_folder && may_hold_the_only_copy(spec, &dir, &nodes, verdict);
     // Only now is nothing lost with the working folders.
     party.each(|seat| match status_of(seat, id) {
-        Some(_) => seat.ask(&Request::Clean { job: job.name.clone(), id: id.into() }),
+        Some(_) => seat.ask(&Request::Clean { job: job.name.clone(), id: id.into(), keep }),
         None => Ok(()),
     });
     Ok(Some((dir, nodes)))
+}
+
+/// Whether results were meant to leave the working folders, and may not have.
+fn may_hold_the_only_copy(spec: &RunSpec, dir: &Path, nodes: &[Node], verdict: &Verdict) -> bool {
+    if verdict.0.is_err() {
+        let mut phases = nodes.iter().flat_map(|node| &node.phases);
+        return phases.any(|phase| phase.name == Phase::Upload.name());
+    }
+    let hosts = fs::read_dir(dir.join(FILES_DIR)).into_iter().flatten().flatten();
+    let hosts: Vec<_> = hosts.map(|host| host.path()).collect();
+    let has_matched = |pattern: &String| {
+        let Ok(glob) = Globs::new(std::slice::from_ref(pattern)) else { return false };
+        hosts.iter().any(|host| glob.files_in(host).is_ok_and(|files| !files.is_empty()))
+    };
+    let unmatched = spec.collect.iter().find(|pattern| !has_matched(pattern));
+    unmatched
+        .inspect(|pattern| warn!("no host has `{pattern}`, so the working folders are kept"))
+        .is_some()
 }
 
 /// Prints the figures and where the record is, or why there is none. Returns an exit code.

@@ -73,6 +73,7 @@ pub enum Request {
     Clean {
         job: String,
         id: String,
+        keep: bool,
     },
 }
 

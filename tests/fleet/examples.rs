@@ -184,6 +184,8 @@ fn each_benchmark_task_gets_its_flags_and_variables() {
     site.write("scripts/benchmark.py", fs::read(repo("tests/fleet/programs/probe.py")).unwrap());
     let run = |file: &str, tasks| {
         let running = site.start(&["run", "-f", file, "--labels", "mode==SUM(A1)"]);
+        // Pip runs on four machines first.
+        let running = running.deadline(5 * crate::support::DEADLINE);
         running.wait_for_count("probe is up", tasks);
         let probes = site.probes(tasks);
         site.let_probes_end();
@@ -270,7 +272,12 @@ fn each_benchmark_task_gets_its_flags_and_variables() {
 
     site.shell("echo '# changed' >>convnet/convnet.py");
     let (probes, _) = run("local.yaml", 1);
-    check(&probes[0], "ada", &format!("{model} --graph_file=graph.txt"), &[gpu]);
+    check(
+        &probes[0],
+        "ada",
+        &format!("{model} --trace_file=trace_local.json --graph_file=graph.txt"),
+        &[gpu],
+    );
     site.on(0, "grep -q '# changed' /home/ada/trainit-fleet/site/convnet.py");
     assert_eq!(site.results().len(), 3);
     site.fleet("delete -f parameter-server.yaml").assert_success();

@@ -8,5 +8,6 @@ mod faults;
 mod monitoring;
 mod offline;
 mod runs;
+mod safekeeping;
 mod setup;
 mod site;

@@ -188,6 +188,10 @@ fn the_users_ssh_configuration_agent_and_jump_host_apply() {
         assert_eq!(shown.stdout.matches(prompt).count(), 1, "{shown}");
     }
 
+    // The hosts' password file is not for the jump host, even where it would fit.
+    site.fleet("exec -f job.yaml --only=node1 true").assert_code(75);
+    assert_eq!(site.hosts[2].stderr().matches("Accepted password").count(), 2);
+
     site.write("direct.yaml", "hosts: [{address: node1, user: ada}]");
     site.write("askpass", "#!/bin/sh\ncat /shared/password");
     let add = "SSH_ASKPASS=./askpass SSH_ASKPASS_REQUIRE=force ssh-add ~/key";

@@ -2,7 +2,7 @@
 hosts:
   - {address: node1, user: ada, devices: [0], vars: {python: python3}}
 
-command: "%{python} benchmark.py --batch_size=32 --num_batches=20 --graph_file=graph.txt"
+command: "%{python} benchmark.py --batch_size=32 --num_batches=20 --trace_file=trace_local.json --graph_file=graph.txt"
 
 metrics:
   images_per_sec: 'total images/sec: ([0-9.]+)'

@@ -124,7 +124,7 @@ class Network:
     ) -> Container:
         """Starts `argv` as PID 1, with trainit on PATH and the shared folder at /shared."""
         identity = f"{self.name}-{name}"
-        self.cleanup.callback(output, ["docker", "rm", "--force", identity])
+        self.cleanup.callback(output, ["docker", "rm", "--force", "--volumes", identity])
         # Nodes that shared one file would share its pages, and each look smaller than it is.
         own = shutil.copy(binary(), self.shared / f"trainit-{name}")
         variables = {"AWS_EC2_METADATA_DISABLED": "true", **(env or {})}

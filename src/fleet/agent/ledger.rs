@@ -1,11 +1,13 @@
 //! What `init` has done in a host's folder. `delete` removes this and nothing else.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
 use super::{Folder, STATE_VERSION};
@@ -18,6 +20,8 @@ use crate::stored;
 pub struct Ledger {
     /// By a digest of the request, because a source may hold a secret.
     pub data: BTreeMap<String, Source>,
+    /// Destinations that somebody else had staged into before `init` did.
+    pub shared: BTreeSet<PathBuf>,
     pub products: BTreeMap<String, Delivered>,
     pub exports: Exports,
 }
@@ -48,7 +52,7 @@ impl Ledger {
     }
 
     /// Of data and of copied products, each once, and parents first.
-    pub fn destinations(&self) -> std::collections::BTreeSet<&Path> {
+    pub fn destinations(&self) -> BTreeSet<&Path> {
         let files = self.products.values().flat_map(|product| &product.files);
         self.data.values().map(|source| &source.dest).chain(files).map(PathBuf::as_path).collect()
     }
@@ -103,15 +107,27 @@ impl Made {
 
     /// Does the work, and notes what appeared under `root` meanwhile, whether it succeeded or not.
     pub fn watch<T>(&mut self, root: &Path, work: impl FnOnce() -> T) -> Result<T> {
-        let list = || files::walk(root, |_| false).or_infrastructure("cannot list the folder");
+        let is_closed =
+            |path: &Path| access(&root.join(path), AccessFlags::R_OK) == Err(Errno::EACCES);
+        let list = || files::walk(root, is_closed).or_infrastructure("cannot list the folder");
         let before: HashSet<_> = list()?.into_iter().collect();
         // A file that the user has changed is theirs from then on.
         self.paths.retain(|path, mark| Mark::of(path) == Some(*mark));
+        // A file of the user's that the work moves or links is still theirs.
+        let identity = |path: &Path| {
+            path.symlink_metadata().ok().map(|file| (file.ino(), file.created().ok()))
+        };
+        let others =
+            before.iter().map(|path| root.join(path)).filter(|path| !self.paths.contains_key(path));
+        let theirs: HashSet<_> = others.filter_map(|path| identity(&path)).collect();
         let result = work();
         let ours: Vec<_> = std::mem::take(&mut self.paths).into_keys().collect();
         ours.iter().for_each(|path| self.add(path));
         for new in list()?.into_iter().filter(|path| !before.contains(path)) {
-            self.add(&root.join(new));
+            let new = root.join(new);
+            if identity(&new).is_some_and(|file| !theirs.contains(&file)) {
+                self.add(&new);
+            }
         }
         Ok(result)
     }

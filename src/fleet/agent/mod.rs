@@ -100,7 +100,7 @@ impl Folder {
             Request::Collect { job, id } => {
                 run(&job).collect(&id, session).map(|()| Reply::Done)?
             }
-            Request::Clean { job, id } => Reply::Changes(run(&job).clean(&id)?),
+            Request::Clean { job, id, keep } => Reply::Changes(run(&job).clean(&id, keep)?),
             Request::Ping(_) | Request::Signal { .. } => unreachable!("the session takes these"),
         })
     }

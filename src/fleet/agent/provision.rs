@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use tracing::info;
+use tracing::{info, warn};
 
 use super::ledger::{Ledger, Made, Source};
 use super::runs::RunDir;
@@ -114,7 +114,8 @@ impl Work<'_> {
             keys.iter().map(|key| ledger.data.get(key)?.fingerprint.clone()).collect()
         };
         let before = fingerprints(&self.ledger);
-        let is_there = |dest: &Path| fs::read_dir(dest).is_ok_and(|mut all| all.next().is_some());
+        let is_there =
+            |dest: &Path| names_in(dest).any(|name| !setup::is_incidental(name.as_bytes()));
         let due: Vec<_> = (0..requests.len())
             .filter(|&i| {
                 occasion == Occasion::Update || before[i].is_none() || !is_there(&requests[i].dest)
@@ -126,6 +127,10 @@ impl Work<'_> {
             for &i in &due {
                 let dest = requests[i].dest.clone();
                 made.expect_folder(&Path::new(".").join(&dest));
+                let is_ours = self.ledger.data.values().any(|source| source.dest == dest);
+                if !is_ours && names_in(&dest).any(|name| name == ".trainit-lock") {
+                    self.ledger.shared.insert(dest.clone());
+                }
                 // What another source once left there may now be replaced.
                 let others = self.ledger.data.iter_mut().filter(|(key, _)| !keys.contains(key));
                 others.filter(|(_, s)| s.dest == dest).for_each(|(_, s)| s.fingerprint = None);
@@ -145,6 +150,8 @@ impl Work<'_> {
                     let verb = if before[i].is_some() { "updated" } else { "fetched" };
                     self.changes.push(format!("{verb} {}", requests[i].dest.display()));
                 } else if occasion != Occasion::Update {
+                    // What the steps had built there went with it.
+                    setup::forget(Path::new("."), &self.scope());
                     self.changes.push(format!("restored {}", requests[i].dest.display()));
                 }
                 let source =
@@ -210,6 +217,11 @@ impl Work<'_> {
     /// Records what the step creates. In a home folder much else goes on, so there only the
     /// step's own subfolder is watched.
     fn run_watched(&self, step: Step) -> Result<(), Failure> {
+        if let Some(job) = RunDir::running(self.folder) {
+            // Its checkpoints would be taken for the step's products.
+            warn!("`{job}` is running here, so `delete` will leave what this step creates");
+            return self.run(step);
+        }
         let is_busy = |dir: &Path| {
             let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
             home.zip(dir.canonicalize().ok()).is_none_or(|(home, dir)| home.starts_with(dir))
@@ -264,6 +276,10 @@ impl Work<'_> {
         made.remove_empty_folders();
         let dests: BTreeSet<_> = self.ledger.data.values().map(|source| &source.dest).collect();
         for dest in dests.into_iter().rev() {
+            if self.ledger.shared.contains(dest) {
+                self.changes.push(format!("left {}, where others stage data too", dest.display()));
+                continue;
+            }
             data::remove(dest)?;
             self.changes.push(format!("removed {}", dest.display()));
         }
@@ -280,6 +296,10 @@ impl Work<'_> {
         });
         outcome.map(|()| self.changes)
     }
+}
+
+fn names_in(dir: &Path) -> impl Iterator<Item = OsString> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.file_name())
 }
 
 fn key_of(request: &data::Request) -> String {

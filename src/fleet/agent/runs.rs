@@ -250,9 +250,9 @@ impl RunDir {
     }
 
     /// The output and the record stay, for `logs` and `status`, until the next run.
-    pub fn clean(&self, id: &str) -> Result<Vec<String>> {
+    pub fn clean(&self, id: &str, keep: bool) -> Result<Vec<String>> {
         let spec = self.spec_with_id(id)?;
-        let kept = if spec.keep { self.set_aside()? } else { None };
+        let kept = if keep || spec.keep { self.set_aside()? } else { None };
         let fresh = self.fresh_folder();
         remove_tree(&fresh).or_infrastructure(format_args!("cannot remove {}", fresh.display()))?;
         if let Err(error) = File::create(self.collected_file()) {

@@ -61,12 +61,13 @@ impl Askpass {
         Ok(Self { dir, asking, _removal })
     }
 
-    pub fn attach(&self, ssh: &mut Command, host: usize) {
+    /// `name` is what ssh calls the host in its prompts.
+    pub fn attach(&self, ssh: &mut Command, host: usize, name: &str) {
         ssh.env("SSH_ASKPASS", self.dir.path().join(PROGRAM_NAME))
             .env("SSH_ASKPASS_REQUIRE", "force")
             // Before 8.4, OpenSSH uses the helper only when this is set.
             .env("DISPLAY", std::env::var_os("DISPLAY").unwrap_or_else(|| "none".into()))
-            .env(HOST_VARIABLE, host.to_string());
+            .env(HOST_VARIABLE, format!("{host} {name}"));
     }
 
     /// Whether logins are waiting for the operator to type.
@@ -87,11 +88,15 @@ impl Answers {
     fn reply(&mut self, mut helper: UnixStream) -> io::Result<()> {
         let question = io::read_to_string(&helper)?;
         let (host, prompt) = question.split_once('\n').unwrap_or_default();
-        writeln!(helper, "{}", self.answer(host.parse().ok(), prompt)?.expose())
+        let (index, name) = host.split_once(' ').unwrap_or_default();
+        // The ssh of a jump host asks through the same helper, and must not get a host's password.
+        let is_named = |end| prompt.contains(&format!("@{name}{end}"));
+        let is_own = !prompt.contains('@') || is_named("'s ") || is_named(") ");
+        writeln!(helper, "{}", self.answer(index.parse().ok().filter(|_| is_own), prompt)?.expose())
     }
 
     fn answer(&mut self, host: Option<usize>, prompt: &str) -> io::Result<Secret> {
-        let is_password = prompt.trim_end().to_lowercase().ends_with("password:");
+        let is_password = host.is_some() && prompt.trim_end().to_lowercase().ends_with("password:");
         let from_file = host.and_then(|host| self.passwords.get(host)?.clone());
         if let Some(password) = from_file.filter(|_| is_password) {
             return Ok(password);

@@ -96,7 +96,9 @@ impl Ssh {
 
         let mut ssh = self.command(target, &fixed, "-T");
         ssh.arg(bootstrap());
-        self.askpass.attach(&mut ssh, target.index);
+        let value = |key: &str| configured.lines().find_map(|line| line.strip_prefix(key));
+        let name = value("hostkeyalias ").or(value("hostname ")).unwrap_or(&target.ssh_host);
+        self.askpass.attach(&mut ssh, target.index, name);
         // SAFETY: setsid is async-signal-safe and touches no memory.
         unsafe { ssh.pre_exec(|| nix::unistd::setsid().map(drop).map_err(Into::into)) };
 
