@@ -206,6 +206,7 @@ fn real_tensorflow_uses_parameter_servers_and_mirrors() {
         let nodes = pair(&rig, &script, two_each(switch))
             .map(|node| node.mount(&packages, "/packages").env("PYTHONPATH", "/packages").start());
         for node in &nodes {
+            node.wait_for("imported TensorFlow");
             seen_on(node, 1);
             node.wait().assert_stdout_has("sum 3");
         }

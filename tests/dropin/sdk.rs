@@ -126,7 +126,7 @@ fn an_estimator_runs_mpi_on_two_instances(sdk: &LocalMode) {
 }
 
 fn an_estimator_learns_why_its_job_failed(sdk: &LocalMode) {
-    sdk.run("estimator.py", &["--lr=1000"]).assert_code(1).assert_stderr_has("exited with code: 1");
+    sdk.run("estimator.py", &["--lr=1000"]).assert_code(1).assert_stdout_has("RuntimeError");
     let reason = sdk.artifact("output.tar.gz", "failure");
     assert_has(
         &reason,

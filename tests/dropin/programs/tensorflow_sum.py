@@ -6,6 +6,7 @@ import time
 
 import tensorflow as tf
 
+print("imported TensorFlow", flush=True)
 config = json.loads(os.environ["TF_CONFIG"])
 number = int(os.environ["SM_CURRENT_HOST"].removeprefix("algo-"))
 if "ps" in config["cluster"]:
