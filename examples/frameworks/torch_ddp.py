@@ -5,8 +5,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 
-def main() -> None:
-    dist.init_process_group("gloo")
+def train() -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)
     x = torch.randn(64, 3)
@@ -23,8 +22,10 @@ def main() -> None:
 
     weights = " ".join(f"{weight:.5f}" for weight in linear.weight.flatten().tolist())
     print(f"rank {rank} of {size}: weights {weights}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    dist.init_process_group("gloo")
+    train()
+    dist.barrier()
+    dist.destroy_process_group()

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use crate::fixtures::{self, Fixture, Texts};
 use crate::support::{Process, Rig, free_ports, need, repo};
@@ -112,6 +113,12 @@ fn one_script_trains_under_every_platforms_variables() {
             let spec = spec.with_prefix(&torch).mount(repo("examples/frameworks"), "/code");
             spec.args(["--", "python", "/code/torch_ddp.py"])
         });
+        // Longer than one wait's usual deadline, as containers get little CPU on a busy machine.
+        let began = Instant::now();
+        while nodes.iter().any(|node| node.is_running()) && began.elapsed() < DEADLINE {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        eprintln!("{name} has ended");
         let stdout: String =
             nodes.iter().map(|node| node.wait().assert_success().stdout.clone()).collect();
         assert_trained_together(&stdout, job.nodes.len());
