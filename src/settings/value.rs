@@ -335,7 +335,7 @@ impl<T: Item> Value for Vec<T> {
 }
 
 fn check_name(name: &str) -> Result<String, String> {
-    let valid = !name.is_empty() && !name.contains(|c: char| c == '=' || c == '\0' || c == ' ');
+    let valid = !name.is_empty() && !name.contains(['=', '\0', ' ']);
     if valid { Ok(name.into()) } else { Err(expected("a name", name)) }
 }
 

@@ -100,7 +100,7 @@ fn the_variables_are_torchruns() {
 fn one_script_trains_under_every_platforms_variables() {
     let (Some(torch), Some(rig)) = (need("torch"), Rig::new("image-base")) else { return };
     // The containers cannot write Python's byte code, and would each compile PyTorch anew.
-    run(&mut in_examples(&torch, "--framework torch --base-port")
+    run(in_examples(&torch, "--framework torch --base-port")
         .arg(free_ports(1).to_string())
         .args(["python", "torch_ddp.py"]))
     .assert_success();
