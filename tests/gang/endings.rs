@@ -280,3 +280,18 @@ fn a_victim_that_exits_before_the_culprit_is_not_blamed() {
     let job = Job::new(2, "", script);
     all_end(&job.start_all(), 3, "error: rank 1 on 127.0.0.2");
 }
+
+#[test]
+fn a_low_limit_on_locked_memory_is_named_when_rdma_fails() {
+    let job =
+        Job::new(1, "--nproc-per-node 2", "echo 'NCCL WARN Call to ibv_reg_mr failed' >&2; exit 1");
+    let node = job.node(0);
+    let mut limited = std::process::Command::new("sh");
+    limited.env_clear().env("PATH", "/usr/bin:/bin").args([
+        "-c",
+        r#"ulimit -l 64; exec "$@""#,
+        "sh",
+    ]);
+    limited.arg(node.get_program()).args(node.get_args()).args(["--", "sh", "-c", &job.script]);
+    run(&mut limited).assert_code(1).assert_stderr_has("locked memory is limited to 64.0 KiB");
+}

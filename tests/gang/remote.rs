@@ -162,3 +162,18 @@ fn a_stop_reaches_torchruns_ranks_once() {
         assert_eq!(node.stdout.matches("saved after 1 signal").count(), 2, "{node}");
     }
 }
+
+#[test]
+fn nodes_meet_and_log_in_over_ipv6() {
+    let Some(_) = need("openssh") else { return };
+    let script = "ssh $(tail -n 1 $TRAINIT_HOSTFILE | cut -d' ' -f1) 'echo on $NODE'";
+    let job = Job {
+        hosts: "::1,[::1]".into(),
+        ..Job::new(2, "--launcher leader --remote-shell sshd", script)
+    };
+    if std::net::TcpListener::bind("[::1]:0").is_err() {
+        assert!(std::env::var_os("CI").is_none(), "this machine has no IPv6 loopback");
+        return eprintln!("SKIPPED: this machine has no IPv6 loopback");
+    }
+    all_end(&job.start_all(), 0, "")[0].assert_stdout_has("] on 1\n");
+}

@@ -4,5 +4,6 @@
 mod support;
 
 mod doctor;
+mod in_containers;
 mod report;
 mod status;
