@@ -5,6 +5,8 @@
 
 pub mod format;
 mod gzip;
+mod huffman;
+mod inflate;
 pub mod names;
 mod pax;
 mod stream;

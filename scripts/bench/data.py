@@ -1,0 +1,185 @@
+"""Staging data, beside the shell pipelines and the stores' own tools.
+
+DATA_MB sets the size of each corpus (1000), and DATA_PARTS which of `local disk hdfs s3 growth` run.
+"""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from .harness import REPO, Sample, Table, bare_env, binary, corpus, free_port, interleave
+from .harness import mib, need, running, seconds
+from .harness.containers import wait_until
+from .harness.corpus import shell
+
+SIZE = int(os.environ.get("DATA_MB", "1000")) * 10**6
+MEMORY = Path("/dev/shm")
+MEMORY_LIMIT = 256 << 20
+FETCH = 'exec "$TRAINIT" fetch "$1" "$2"'
+PIPELINES = {
+    "tar -xzf": 'tar -xzf "$1" -C "$2"',
+    "igzip | tar": 'igzip -dc "$1" | tar -xC "$2"',
+    "pigz | tar": 'pigz -dc "$1" | tar -xC "$2"',
+}
+peaks: dict[str, int] = {}
+
+
+def contents(folder: str) -> tuple[int, int]:
+    """How many files a folder holds, and how many bytes."""
+    sizes = shell('find "$1" -type f ! -name ".trainit*" -printf "%s\\n"', folder).split()
+    return len(sizes), sum(map(int, sizes))
+
+
+def race(
+    label: str,
+    scripts: Mapping[str, str],
+    source: str | Path,
+    rounds: int = 3,
+    place: Path = MEMORY,
+    env: Mapping[str, str] | None = None,
+) -> dict[str, Sample]:
+    """Times each script from `$1` into the empty folder `$2`. All must give the same files."""
+    results: dict[str, tuple[int, int]] = {}
+    variables = {"TRAINIT": str(binary()), **(env or {})}
+
+    def contender(name: str, script: str) -> Callable[[], float]:
+        def measure() -> float:
+            with tempfile.TemporaryDirectory(dir=place) as dest:
+                shell('sync -f "$1"', dest)
+                watched = 'exec "$3" -f %M bash -eo pipefail -c "$4" bash "$1" "$2" 2>&1'
+                timer = need("gnu-time") / "bin/time"
+                start = time.perf_counter()
+                said = shell(watched, source, dest, timer, script, **variables)
+                elapsed = time.perf_counter() - start
+                if name == "trainit":
+                    peaks[label] = max(peaks.get(label, 0), int(said.split()[-1]) << 10)
+                if name not in results:
+                    results[name] = contents(dest)
+            return elapsed
+
+        return measure
+
+    contenders = {name: contender(name, script) for name, script in scripts.items()}
+    samples = interleave(contenders, rounds, warmup=1 if place == MEMORY else 0)
+    if len(set(results.values())) != 1:
+        raise RuntimeError(f"{label}: the results differ: {results}")
+    files, size = results["trainit"]
+    print(f"{label}: {files} files, {size / 1e6:.0f} MB", flush=True)
+    return samples
+
+
+def judge(table: Table, claim: str, ours: Sample, peer: Sample, most: float) -> None:
+    ratio = ours.median / peer.median
+    table.target(f"{claim}: at most {most}x", f"{ratio:.2f}x", ratio <= most)
+
+
+def local() -> Table:
+    table = Table("A local tar.gz, into memory", "Corpus", "trainit", *PIPELINES)
+    for kind, most in [("small", 0.65), ("large", 1.0)]:
+        label = f"{kind} files"
+        times = race(f"Local, {label}", {"trainit": FETCH, **PIPELINES}, corpus.archive(kind, SIZE))
+        table.row(label, *(sample.show(seconds) for sample in times.values()))
+        best = min(times["igzip | tar"], times["pigz | tar"], key=lambda sample: sample.median)
+        judge(table, f"{label}, against `tar -xzf`", times["trainit"], times["tar -xzf"], 0.4)
+        judge(table, f"{label}, against the faster pipeline", times["trainit"], best, most)
+    return table
+
+
+def disk() -> Table:
+    peers = {name: f'{PIPELINES[name]}; sync -f "$2"' for name in ["tar -xzf", "igzip | tar"]}
+    table = Table("A local tar.gz, onto the disk and flushed", "Corpus", "trainit", *peers)
+    for kind in ["small", "large"]:
+        source = corpus.archive(kind, SIZE)
+        times = race(f"Disk, {kind} files", {"trainit": FETCH, **peers}, source, 2, source.parent)
+        table.row(f"{kind} files", *(sample.show(seconds) for sample in times.values()))
+    return table
+
+
+def hdfs() -> Table:
+    peer = """"$HADOOP" fs -get "$1" "$2/got"
+        for tarball in "$2"/got/*.tgz; do tar -xzf "$tarball" -C "$2"; done; rm -r "$2/got\""""
+    table = Table("A folder of 8 tarballs on HDFS", "trainit", "hadoop fs -get, then tar -xzf")
+    hadoop, folder = need("hadoop") / "bin/hadoop", corpus.tarballs(SIZE, 8)
+    with tempfile.TemporaryDirectory() as home:
+        command = [REPO / "scripts/hdfs", "-p", str(free_port()), Path(home)]
+        with running(command, stdout=subprocess.PIPE, text=True) as servers:
+            assert servers.stdout is not None
+            url = f"{servers.stdout.readline().split()[1]}/tarballs"
+            shell('"$1" fs -put "$2" "$3"', hadoop, folder, url)
+            scripts = {"trainit": FETCH, "peer": peer}
+            times = race("HDFS", scripts, url, env={"HADOOP": str(hadoop)})
+    table.row(*(sample.show(seconds) for sample in times.values()))
+    judge(table, "against Hadoop and tar", times["trainit"], times["peer"], 0.33)
+    return table
+
+
+def listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def s3() -> Table:
+    table = Table("Objects on S3 (MinIO)", "Objects", "trainit", "s5cmd cp")
+    programs, port = need("minio") / "bin", free_port()
+    env = {
+        "AWS_ACCESS_KEY_ID": "benchmark",
+        "AWS_SECRET_ACCESS_KEY": "benchmark",
+        "AWS_REGION": "us-east-1",
+        "S3_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "S5CMD": str(programs / "s5cmd"),
+    }
+    server = bare_env(MINIO_ROOT_USER="benchmark", MINIO_ROOT_PASSWORD="benchmark")
+    server |= {f"MINIO_{name}": "off" for name in ["UPDATE", "CALLHOME_ENABLE", "BROWSER"]}
+    fill = """for try in {1..50}; do "$S5CMD" mb s3://bench && break; sleep 0.2; done
+        "$S5CMD" cp "$1/" s3://bench/small/
+        tar -xzOf "$2" >"$3/text"; "$S5CMD" cp "$3/text" s3://bench/large; rm "$3/text\""""
+    with tempfile.TemporaryDirectory(dir=MEMORY) as home:
+        data = Path(home) / "data"
+        command = [programs / "minio", "server", f"--address=127.0.0.1:{port}", data]
+        quiet = subprocess.DEVNULL
+        with running(command, env=server | {"HOME": home}, stdout=quiet, stderr=quiet):
+            wait_until("MinIO listens", lambda: listens(port))
+            shell(fill, corpus.objects(2000), corpus.archive("large", SIZE), home, **env)
+            for label, key, glob in [("2,000 small", "small/", "*"), ("one large", "large", "")]:
+                scripts = {"trainit": FETCH, "peer": f'"$S5CMD" --log error cp "$1{glob}" "$2/"'}
+                times = race(f"S3, {label}", scripts, f"s3://bench/{key}", 7, env=env)
+                table.row(label, *(sample.show(seconds) for sample in times.values()))
+                judge(table, f"{label}, against s5cmd", times["trainit"], times["peer"], 1.0)
+    return table
+
+
+def growth() -> Table:
+    base = SIZE * 2 // 5
+    sizes = [f"{size / 1e9:g} GB" for size in (base, 10 * base)]
+    table = Table("Ten times the size", "Corpus", *sizes, *(f"Memory at {s}" for s in sizes))
+    for kind in ["small", "large"]:
+        times, memory = [], []
+        for size, shown in zip((base, 10 * base), sizes, strict=True):
+            label = f"Local, {shown} of {kind} files"
+            source = corpus.archive(kind, size, "igzip")
+            times.append(race(label, {"trainit": FETCH}, source, 2)["trainit"].median)
+            memory.append(peaks[label])
+        table.row(f"{kind} files", *map(seconds, times), *map(mib, memory))
+        slower, more = times[1] / times[0], memory[1] - memory[0]
+        table.target(f"{kind} files: at most 12x the time", f"{slower:.1f}x", slower <= 12)
+        table.target(f"{kind} files: at most 48 MiB more", mib(more), more <= 48 << 20)
+    return table
+
+
+def run() -> Iterator[Table]:
+    parts = {part.__name__: part for part in [local, disk, hdfs, s3, growth]}
+    if shutil.disk_usage(MEMORY).free < 6 * SIZE:
+        raise RuntimeError(f"{MEMORY} needs {6 * SIZE / 1e9:g} GB free; DATA_MB sets a smaller size")
+    for name in os.environ.get("DATA_PARTS", " ".join(parts)).split():
+        yield parts[name]()
+    table = Table("Peak memory while staging", "Work", "Resident")
+    for label, peak in peaks.items():
+        table.row(label, mib(peak))
+    most = max(peaks.values())
+    table.target("under 256 MiB", mib(most), most < MEMORY_LIMIT)
+    yield table

@@ -1,0 +1,116 @@
+//! Real repositories.
+
+use crate::kit::Scratch;
+use crate::servers::{Answer, Web};
+use crate::support::{Process, Signal, run, wait_until};
+
+const GIT: &str =
+    "export GIT_{AUTHOR,COMMITTER}_NAME=test GIT_{AUTHOR,COMMITTER}_EMAIL=test@localhost
+    commit() { git add -A; git commit -qm \"$1\"; }";
+
+fn repository(s: &Scratch) -> String {
+    s.sh(&format!(
+        "{GIT}; git init -qb main origin; cd origin; echo 1 | tee version old; commit first; git tag v1
+         git checkout -qb feature/x; echo x >version; commit feature
+         git checkout -q main; echo 2 >version; commit second"
+    ));
+    format!("git+file://{}", s.path("origin").display())
+}
+
+#[test]
+fn any_ref_is_checked_out() {
+    let Some(s) = Scratch::new() else { return };
+    let url = repository(&s);
+    let hash = format!("@{}", s.sh("git -C origin rev-parse --short=10 v1"));
+    for (reference, version) in
+        [("", "2"), ("@v1", "1"), ("@feature/x", "x"), (&hash, "1"), ("@refs/heads/main", "2")]
+    {
+        s.fetch(&format!("{url}{reference}"), "code").assert_success();
+        assert_eq!(
+            s.sh("cat code/version; git -C code status --porcelain"),
+            version,
+            "{reference}"
+        );
+    }
+    s.fetch(&format!("{url}@absent"), "code").assert_code(65).assert_stderr_has("absent");
+    s.fetch(&format!("{url}-absent"), "other").assert_code(65);
+    s.fetch(&url, "origin").assert_code(2).assert_stderr_has("did not make");
+}
+
+#[test]
+fn a_refresh_follows_the_branch_and_loses_no_work() {
+    let Some(s) = Scratch::new() else { return };
+    let url = repository(&s);
+    s.fetch(&url, "code").assert_success();
+    s.sh(&format!("{GIT}; touch code/built; cd origin; rm old; echo 3 >version; git commit -qa --amend -m rewritten"));
+    s.fetch(&url, "code").assert_success();
+    assert_eq!(
+        s.sh("ls code; cat code/version; git -C code rev-parse --abbrev-ref @{u}"),
+        "built\nversion\n3\norigin/main"
+    );
+
+    s.sh(&format!("{GIT}; echo mine >code/version; cd origin; echo 4 >version; commit fourth"));
+    for _ in 0..2 {
+        s.fetch(&url, "code").assert_code(2).assert_stderr_has("version");
+    }
+    s.sh(&format!("{GIT}; cd code; commit mine"));
+    s.fetch(&url, "code").assert_code(2).assert_stderr_has("commits of its own");
+    assert_eq!(s.text("code/version"), "mine\n");
+}
+
+#[test]
+fn a_kill_in_mid_checkout_is_repaired() {
+    let Some(s) = Scratch::new() else { return };
+    let url = repository(&s);
+    s.sh(&format!(
+        "{GIT}; cd origin; echo 'version filter=slow' >.gitattributes; commit attributes"
+    ));
+    s.write(
+        ".gitconfig",
+        format!(
+            "[filter \"slow\"]\nsmudge = touch {} && sleep 2 && cat\n",
+            s.path("reached").display()
+        ),
+    );
+    let doomed = Process::spawn(&mut s.fetching(&url, "code"));
+    wait_until("the checkout is under way", || s.path("reached").exists());
+    doomed.signal(Signal::SIGKILL);
+    doomed.wait();
+    s.write(".gitconfig", "");
+    s.fetch(&url, "code").assert_success();
+    assert_eq!(s.sh("cat code/version; git -C code status --porcelain"), "2");
+}
+
+#[test]
+fn submodules_come_along() {
+    let Some(s) = Scratch::new() else { return };
+    repository(&s);
+    s.sh(&format!("{GIT}; git init -qb main outer; cd outer; git -c protocol.file.allow=always submodule add -q ../origin lib; commit lib"));
+    s.write(".gitconfig", "[protocol \"file\"]\nallow = always\n");
+    s.fetch("git+outer@main", "code").assert_success();
+    assert_eq!(s.text("code/lib/version"), "2\n");
+}
+
+#[test]
+fn a_password_is_sent_but_neither_stored_nor_shown() {
+    let Some(s) = Scratch::new() else { return };
+    repository(&s);
+    s.sh("git -C origin update-server-info");
+    let root = s.path("origin/.git");
+    let web = Web::start(move |asked| {
+        match std::fs::read(root.join(asked.target[3..].split('?').next().unwrap())) {
+            _ if asked.header("authorization") != "Basic bWU6aGlkZGVu" => {
+                Answer::new(401, "").with("WWW-Authenticate", "Basic")
+            }
+            Ok(content) => Answer::new(200, content),
+            Err(_) => Answer::new(404, ""),
+        }
+    });
+    s.fetch(&format!("git+http://me:hidden@127.0.0.1:{}/r@main", web.port), "code")
+        .assert_success()
+        .assert_lacks("hidden");
+    assert_eq!(s.sh("cat code/version; ! grep -r hidden code"), "2");
+    run(&mut s.fetching(&format!("git+{}/r", web.url), "denied"))
+        .assert_code(2)
+        .assert_stderr_has("without a prompt");
+}

@@ -1,0 +1,225 @@
+//! Real HDFS clusters: plain, with two NameNodes, and behind a KDC.
+
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use nix::unistd::Pid;
+
+use crate::kit::{Random, Scratch};
+use crate::servers::{Harm, Relay, troubled};
+use crate::support::{Hdfs, Process, Signal, free_ports, need, repo, run, unique};
+
+fn site(pairs: &[(&str, &str)]) -> String {
+    let properties = pairs.iter().map(|(name, value)| {
+        format!("<property><name>{name}</name><value>{value}</value></property>")
+    });
+    format!("<configuration>{}</configuration>", properties.collect::<String>())
+}
+
+#[test]
+fn files_folders_and_globs() {
+    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    s.mixed_folder("in", 1);
+    let url = hdfs.put(&s.path("in"));
+    s.fetch(&url, "out").assert_success();
+    s.assert_same_files("expected", "out");
+    s.fetch(&format!("{url}/"), "out").assert_stderr_has("up to date");
+    s.fetch(&format!("{url}/one.tar.gz"), "file").assert_success();
+    assert_eq!(s.files("file"), "one/a.bin");
+    s.fetch(&format!("{url}/d[01]/{{unn*,file ?+*}}"), "glob").assert_success();
+    assert_eq!(s.sh("cd glob; ls d0 | wc -l; ls d1/two; ls"), "4\nb.bin\nd0\nd1");
+    s.fetch(&format!("{url}/absent"), "none").assert_code(65).assert_lacks("org.apache");
+    s.fetch(&format!("{url}/absent*"), "none").assert_code(65);
+
+    // The site configuration, with an include, a substitution and stray blanks.
+    s.write("home/etc/hadoop/core-site.xml", "\u{feff}<configuration xmlns:xi='http://www.w3.org/2001/XInclude'><xi:include href='more.xml'/></configuration>");
+    s.write(
+        "home/etc/hadoop/more.xml",
+        site(&[("fs.defaultFS", "\r\n ${ours} "), ("ours", &hdfs.url)]),
+    );
+    run(s.fetching(&url.replace(&hdfs.url, "hdfs://"), "site").env("HADOOP_HOME", "home"))
+        .assert_success();
+    s.assert_same_files("expected", "site");
+
+    let mut through_java = s.fetching(&url, "java");
+    through_java.env("TRAINIT_HDFS_CLIENT", "hadoop").env("HADOOP_HOME", &hdfs.hadoop);
+    run(&mut through_java).assert_success().assert_stderr_has("bin/hadoop");
+    s.assert_same_files("expected", "java");
+}
+
+#[test]
+fn outputs_are_uploaded_and_replaced_and_a_refusal_names_the_user() {
+    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    s.write("model/sub/weights é.bin", Random(2).bytes(3_000_000));
+    s.write("model/empty", "");
+    let url = format!("{}/{}", hdfs.url, unique("trainit-output"));
+    let job = |script| {
+        let mut job = s.trainit();
+        job.args(["--output", &format!("model={url}"), "--", "sh", "-c", script]);
+        job
+    };
+    run(&mut job("echo 1 >model/state")).assert_success();
+    run(&mut job("echo 2 >model/state; exit 3")).assert_code(3);
+    run(hdfs.fs().env("LC_ALL", "C.UTF-8").args(["-get", &url]).arg(s.path("back")))
+        .assert_success();
+    s.assert_same_files("model", "back");
+    run(job("true").env("HADOOP_USER_NAME", "guest"))
+        .assert_code(2)
+        .assert_stderr_has("user=guest")
+        .assert_lacks("org.apache");
+}
+
+/// The DataNode's host name leads to a relay, and its address directly to it.
+#[test]
+fn a_datanode_that_resets_or_stalls_is_resumed_and_kills_end_in_the_exact_tree() {
+    let Some(s) = Scratch::new() else { return };
+    let Some(hdfs) = Hdfs::start(&["dfs.datanode.hostname=127.0.0.2", "dfs.blocksize=524288"])
+    else {
+        return;
+    };
+    s.mixed_folder("in", 3);
+    let url = hdfs.put(&s.path("in"));
+    let port = hdfs.url.rsplit(':').next().unwrap().parse::<u16>().unwrap() + 2;
+    let relay = Relay::at(&format!("127.0.0.2:{port}"), port, |number| {
+        if number < 8 { troubled(number) } else { Harm::None }
+    });
+    s.write("conf/hdfs-site.xml", site(&[("dfs.client.use.datanode.hostname", "true")]));
+    let fetch = |dest: &str| {
+        Process::spawn(
+            s.fetching(&url, dest)
+                .env("HADOOP_CONF_DIR", "conf")
+                .args(["--idle-timeout=2s", "--connections=2"]),
+        )
+    };
+    fetch("out").wait().assert_success();
+    s.assert_same_files("expected", "out");
+    assert!(relay.harmed() >= 2);
+
+    let mut random = Random(4);
+    for round in 0..5 {
+        let dest = format!("killed{round}");
+        relay.hold_after(random.below(2_000_000) as u64);
+        let doomed = fetch(&dest);
+        relay.wait_until_held();
+        doomed.signal(Signal::SIGKILL);
+        doomed.wait();
+        s.assert_nothing_staged(&dest);
+        relay.release();
+        fetch(&dest).wait().assert_success();
+        s.assert_same_files("expected", &dest);
+    }
+
+    relay.hold_after(1);
+    let overtaken = fetch("overtaken");
+    relay.wait_until_held();
+    s.sh("echo short >expected/one/a.bin; tar -C expected -czf one.tar.gz one");
+    run(hdfs.fs().args(["-put", "-f"]).arg(s.path("one.tar.gz")).arg(&url)).assert_success();
+    relay.release();
+    overtaken.wait().assert_success().assert_stderr_has("changed while it was read");
+    s.assert_same_files("expected", "overtaken");
+}
+
+/// Starts a cluster script in `cluster/`, and returns it with its first port.
+fn cluster(s: &Scratch, script: &str) -> (Process, u16) {
+    let port = free_ports(10);
+    let mut command = Command::new(repo(script));
+    command.arg(port.to_string()).arg(s.path("cluster"));
+    let servers =
+        Process::spawn_with_stdin(&mut command, Stdio::piped()).deadline(Duration::from_secs(400));
+    servers.wait_for("ready hdfs://");
+    (servers, port)
+}
+
+#[test]
+#[ignore = "heavy: four Hadoop servers"]
+fn namenodes_and_datanodes_fail_over_in_mid_transfer() {
+    let (Some(s), Some(prefix)) = (Scratch::new(), need("hadoop")) else { return };
+    let (_servers, port) = cluster(&s, "scripts/hdfs-ha");
+    let hadoop = |args: &str| {
+        s.sh(&format!("HADOOP_CONF_DIR=$PWD/cluster/conf {}/bin/hadoop {args}", prefix.display()))
+    };
+    let signal = |name: &str, signal: Signal| {
+        let pid = s.text(&format!("cluster/{name}.pid")).trim().parse().unwrap();
+        nix::sys::signal::kill(Pid::from_raw(pid), signal).unwrap();
+    };
+    s.mixed_folder("in", 5);
+    hadoop("fs -put in /in");
+    let relay = Relay::to(port, |_| Harm::None);
+    s.sh(&format!(
+        "cp -r cluster/conf conf; sed -i 's/127.0.0.1:{port}</{}</' conf/hdfs-site.xml",
+        relay.address
+    ));
+    let fetch = |dest: &str| {
+        Process::spawn(
+            s.fetching("hdfs://lab/in", dest)
+                .env("HADOOP_CONF_DIR", "conf")
+                .args(["--idle-timeout=1s", "--connections=2"]),
+        )
+    };
+    fetch("plain").wait().assert_success();
+    let conversation = relay.passed();
+
+    for silent in ["dn1", "dn2"] {
+        signal(silent, Signal::SIGSTOP);
+        fetch(silent).wait().assert_success();
+        signal(silent, Signal::SIGCONT);
+        s.assert_same_files("expected", silent);
+    }
+
+    // Halfway through, the active NameNode falls silent; it dies, and the standby takes over.
+    relay.hold_after(conversation / 2);
+    let under_way = fetch("failover");
+    relay.wait_until_held();
+    under_way.wait_for("retrying");
+    signal("nn1", Signal::SIGKILL);
+    assert!(under_way.is_running());
+    hadoop(
+        "org.apache.hadoop.hdfs.tools.DFSHAAdmin -Dha.failover-controller.cli-check.rpc-timeout.ms=1000 -transitionToActive --forceactive nn2",
+    );
+    under_way.wait().assert_success();
+    s.assert_same_files("expected", "failover");
+
+    relay.release();
+    signal("dn1", Signal::SIGKILL);
+    fetch("survivors").wait().assert_success().assert_lacks("retrying");
+    s.assert_same_files("expected", "survivors");
+}
+
+#[test]
+#[ignore = "heavy: a KDC and many JVMs"]
+fn kerberos_goes_through_the_hadoop_command_or_is_named_at_once() {
+    let (Some(s), Some(prefix), Some(_)) = (Scratch::new(), need("hadoop"), need("kerberos"))
+    else {
+        return;
+    };
+    let (_servers, port) = cluster(&s, "scripts/hdfs-kerberos");
+    let url = format!("hdfs://localhost:{port}/a folder");
+    let cluster = s.path("cluster").display().to_string();
+    let client = [
+        ("HADOOP_CONF_DIR", format!("{cluster}/conf")),
+        ("HADOOP_HOME", prefix.display().to_string()),
+        ("HADOOP_OPTS", format!("-Djava.security.krb5.conf={cluster}/krb5.conf")),
+        ("KRB5CCNAME", format!("{cluster}/ticket")),
+    ];
+    s.mixed_folder("in", 6);
+    run(s.trainit().args(["--output", &format!("in={url}"), "--", "true"]).envs(client.clone()))
+        .assert_success();
+    run(s.fetching(&url, "out").envs(client.clone()))
+        .assert_success()
+        .assert_stderr_has("Kerberos");
+    s.assert_same_files("expected", "out");
+
+    let refused = |variables: &[(&str, String)], cause: &str| {
+        let mut fetch = s.fetching(&url, "none");
+        fetch.envs(variables.iter().cloned()).env("KRB5CCNAME", "absent");
+        run(&mut fetch)
+            .assert_code(2)
+            .assert_stderr_has("Kerberos")
+            .assert_stderr_has(cause)
+            .assert_lacks("retrying");
+    };
+    refused(&client, "no valid ticket");
+    refused(&client[..1], "no `hadoop` command");
+    refused(&[], "no `hadoop` command");
+    refused(&client[1..], "HADOOP_CONF_DIR");
+}

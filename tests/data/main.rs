@@ -1,0 +1,16 @@
+//! Staging and uploading, through the built binary, against real servers wherever one can be had.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod archives;
+mod clouds;
+mod git;
+mod hdfs;
+mod http;
+mod jobs;
+mod kit;
+mod refusals;
+mod reuse;
+mod s3;
+mod servers;

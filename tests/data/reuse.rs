@@ -1,0 +1,185 @@
+//! Reruns: what is reused, what is replaced, and what an interruption leaves.
+
+use std::time::{Duration, Instant};
+
+use crate::kit::{Random, Scratch};
+use crate::servers::{Harm, Relay, Web};
+use crate::support::{Process, Signal, run};
+
+#[test]
+fn only_what_changed_is_fetched_and_the_users_files_stay() {
+    let Some(s) = Scratch::new() else { return };
+    s.sh("mkdir -p in/gone t/old; echo 1 | tee in/{same,edited,kind,gone/x} t/{old/a,b}; tar -C t -czf in/t.tgz .");
+    s.fetch("in", "out").assert_success();
+    s.fetch("./in/", "out").assert_stderr_has("up to date");
+    s.sh("echo mine | tee out/mine out/old/mine; rm -r in/gone in/kind t/old; mkdir in/kind; echo 2 >in/kind/x
+        touch -r in/edited stamp; echo 2 >in/edited; touch -r stamp in/edited; tar -C t -czf in/t.tgz .");
+    s.fetch("in", "out").assert_stderr_has("3 files").assert_stderr_has("1 reused");
+    assert_eq!(s.files("out"), "b edited kind/x mine old/mine same");
+    assert_eq!(s.text("out/edited"), "2\n");
+    assert!(!s.path("out/gone").exists());
+
+    s.sh("rm out/b; : >out/same");
+    s.fetch("in", "out").assert_stderr_has("2 files");
+    assert_eq!(s.sh("cat out/b out/same; find out -type d -name '.trainit*'"), "1\n1");
+}
+
+#[test]
+fn of_two_archives_with_one_path_the_later_wins_through_every_change() {
+    let Some(s) = Scratch::new() else { return };
+    let mut random = Random(4);
+    let mut present = [None; 4];
+    s.write("in/plain", "x");
+    for step in 0..30 {
+        let which = random.below(4);
+        present[which] = Some(step).filter(|_| random.below(3) > 0);
+        s.sh(&match present[which] {
+            Some(_) => format!("printf %03d {step} >README; touch own{which}; tar -czf in/{which}.tgz README own{which}"),
+            None => format!("rm -f in/{which}.tgz"),
+        });
+        s.fetch("in", "out").assert_success();
+        let winner = present.iter().flatten().next_back().map(|step| format!("{step:03}"));
+        assert_eq!(std::fs::read_to_string(s.path("out/README")).ok(), winner, "step {step}");
+        assert_eq!(s.files("out").matches("own").count(), present.iter().flatten().count());
+        s.fetch("in", "out").assert_stderr_has("up to date");
+    }
+}
+
+#[test]
+fn sources_share_a_destination() {
+    let Some(s) = Scratch::new() else { return };
+    s.sh("mkdir v1 v2; echo 1 | tee v1/both v1/a; echo 2 | tee v2/both v2/b");
+    let both = || run(s.trainit().args(["--data=v1", "--data=v2", "--", "cat", "data/both"]));
+    both().assert_stdout_has("2");
+    both().assert_stdout_has("2").assert_stderr_has("up to date");
+    s.fetch("v1", "data").assert_stderr_has("earlier source, v2");
+    assert_eq!((s.files("data"), s.text("data/both")), ("a b both".into(), "1\n".into()));
+    both().assert_stdout_has("2");
+}
+
+#[test]
+fn an_unflushed_record_is_trusted_only_in_its_boot() {
+    let Some(s) = Scratch::new() else { return };
+    s.write("in/x", "1");
+    let reboot = || {
+        s.sh(r#"sed -i "s/$(cat /proc/sys/kernel/random/boot_id)/earlier/" out/.trainit-record"#)
+    };
+    s.fetch("in", "out").assert_success();
+    reboot();
+    run(s.trainit().args(["fetch", "in", "out"])).assert_stderr_has("fetched in: 1 file");
+    reboot();
+    s.fetch("in", "out").assert_stderr_has("up to date");
+
+    s.sh(r#"sed -i 's/"version": 1/"version": 2/' out/.trainit-record"#);
+    s.fetch("in", "out").assert_code(2).assert_stderr_has("newer trainit");
+    s.sh("truncate -s 30 out/.trainit-{record,manifest}");
+    s.fetch("in", "out").assert_stderr_has("fetched in: 1 file");
+}
+
+/// The kills fall anywhere in a run, the publishing included, while the source moves between two
+/// versions that share only some names.
+#[test]
+fn after_kill_9_at_any_moment_a_rerun_gives_the_exact_tree() {
+    let Some(s) = Scratch::new() else { return };
+    for version in 0..2 {
+        Random(version).tree(&s.path(&format!("v{version}/tree")));
+        s.sh(&format!(
+            "mkdir in{version}; cd v{version}; seq {version} 150 | split -l1 - part-{version}; seq {version} 99 | split -l1 - both-
+             cp -p part-* both-* ../in{version}; tar -Sczf ../in{version}/tree.tgz tree"
+        ));
+    }
+    s.sh("ln -s in0 in");
+    let start = Instant::now();
+    s.fetch("in", "out").assert_success();
+    let (mut span, mut random, mut killed) = (start.elapsed(), Random(7), 0);
+    for round in 0..16 {
+        s.sh(&format!("ln -sfn in{} in", (round + 1) % 2));
+        let doomed = Process::spawn(&mut s.fetching("in", "out"));
+        std::thread::sleep(span.mul_f64(random.below(1000) as f64 / 1000.0));
+        let _ = nix::sys::signal::kill(doomed.pid(), Signal::SIGKILL);
+        match doomed.wait().code {
+            137 => (killed, span) = (killed + 1, span.mul_f64(1.1)),
+            _ => span = span.mul_f64(0.7),
+        }
+        let version = (round + 1 + random.below(4) / 3) % 2;
+        s.sh(&format!("ln -sfn in{version} in"));
+        s.fetch("in", "out").assert_success();
+        s.assert_same_files(&format!("v{version}"), "out");
+        assert_eq!(s.sh("ls -A out | grep -c trainit"), "3");
+    }
+    assert!(killed >= 4, "only {killed} runs were killed");
+}
+
+fn held_download(s: &Scratch) -> (Relay, String) {
+    s.write("t/big", Random(2).bytes(2 << 20));
+    s.sh("tar -C t -czf a.tgz big");
+    let relay = Relay::to(Web::serving(s.read("a.tgz")).port, |_| Harm::None);
+    relay.hold_after(900_000);
+    let url = format!("{}/a.tgz", relay.url);
+    (relay, url)
+}
+
+#[test]
+fn processes_that_share_a_volume_fetch_once() {
+    let Some(s) = Scratch::new() else { return };
+    let (relay, url) = held_download(&s);
+    let first = Process::spawn(&mut s.fetching(&url, "out"));
+    relay.wait_until_held();
+    let others = [(); 3].map(|()| Process::spawn(&mut s.fetching(&url, "out")));
+    first.signal(Signal::SIGSTOP);
+    relay.release();
+    others.iter().for_each(|other| drop(other.wait_for("waiting for another process")));
+    run(s.fetching(&url, "out").arg("--retry-timeout=0s"))
+        .assert_code(75)
+        .assert_stderr_has("frozen");
+    first.signal(Signal::SIGCONT);
+    first.wait().assert_success();
+    for other in &others {
+        other.wait().assert_success().assert_stderr_has("up to date");
+    }
+    s.assert_same_files("t", "out");
+    assert!(relay.passed() < 3 << 20);
+}
+
+#[test]
+fn a_stop_ends_it_promptly_with_nothing_staged() {
+    for (signal, as_job) in
+        [(Signal::SIGTERM, false), (Signal::SIGINT, false), (Signal::SIGTERM, true)]
+    {
+        let Some(s) = Scratch::new() else { return };
+        let (relay, url) = held_download(&s);
+        let mut job = s.trainit();
+        job.args(["--data", &url, "--", "touch", "started"]);
+        let mut command = if as_job { job } else { s.fetching(&url, "data") };
+        // No deadline of its own could end it this soon.
+        let stopped = Process::spawn(command.env("TRAINIT_IDLE_TIMEOUT", "1h"))
+            .deadline(Duration::from_secs(20));
+        relay.wait_until_held();
+        stopped.signal(signal);
+        stopped.wait().assert_code(128 + signal as i32);
+        s.assert_nothing_staged("data");
+        assert!(!s.path("started").exists());
+        relay.release();
+        s.fetch(&url, "data").assert_success();
+        s.assert_same_files("t", "data");
+    }
+}
+
+#[test]
+fn progress_is_a_line_in_a_log_and_a_bar_on_a_terminal() {
+    let Some(s) = Scratch::new() else { return };
+    let (relay, url) = held_download(&s);
+    let line = Process::spawn(&mut s.fetching(&url, "out")).wait_for("fetching");
+    assert!(line.contains("of 2.0 MiB") && line.contains("/s") && line.ends_with("left"), "{line}");
+
+    relay.hold_after(900_000);
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    let mut fetch =
+        s.fetching(&url, "bar").env("TERM", "xterm").stderr(terminal.slave).spawn().unwrap();
+    let mut screen = std::io::BufReader::new(std::fs::File::from(terminal.master));
+    let mut drawn = Vec::new();
+    std::io::BufRead::read_until(&mut screen, b']', &mut drawn).unwrap();
+    relay.release();
+    assert!(fetch.wait().unwrap().success());
+    assert!(String::from_utf8_lossy(&drawn).contains("a.tgz ["), "{drawn:?}");
+}
