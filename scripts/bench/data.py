@@ -12,8 +12,21 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from .harness import REPO, Sample, Table, bare_env, binary, corpus, free_port, interleave
-from .harness import mib, need, running, seconds
+from .harness import (
+    REPO,
+    Command,
+    Sample,
+    Table,
+    bare_env,
+    binary,
+    corpus,
+    free_port,
+    interleave,
+    mib,
+    need,
+    running,
+    seconds,
+)
 from .harness.containers import wait_until
 from .harness.corpus import shell
 
@@ -106,7 +119,7 @@ def hdfs() -> Table:
     table = Table("A folder of 8 tarballs on HDFS", "trainit", "hadoop fs -get, then tar -xzf")
     hadoop, folder = need("hadoop") / "bin/hadoop", corpus.tarballs(SIZE, 8)
     with tempfile.TemporaryDirectory() as home:
-        command = [REPO / "scripts/hdfs", "-p", str(free_port()), Path(home)]
+        command: Command = [REPO / "scripts/hdfs", "-p", str(free_port()), Path(home)]
         with running(command, stdout=subprocess.PIPE, text=True) as servers:
             assert servers.stdout is not None
             url = f"{servers.stdout.readline().split()[1]}/tarballs"
@@ -140,7 +153,7 @@ def s3() -> Table:
         tar -xzOf "$2" >"$3/text"; "$S5CMD" cp "$3/text" s3://bench/large; rm "$3/text\""""
     with tempfile.TemporaryDirectory(dir=MEMORY) as home:
         data = Path(home) / "data"
-        command = [programs / "minio", "server", f"--address=127.0.0.1:{port}", data]
+        command: Command = [programs / "minio", "server", f"--address=127.0.0.1:{port}", data]
         quiet = subprocess.DEVNULL
         with running(command, env=server | {"HOME": home}, stdout=quiet, stderr=quiet):
             wait_until("MinIO listens", lambda: listens(port))
@@ -174,7 +187,9 @@ def growth() -> Table:
 def run() -> Iterator[Table]:
     parts = {part.__name__: part for part in [local, disk, hdfs, s3, growth]}
     if shutil.disk_usage(MEMORY).free < 6 * SIZE:
-        raise RuntimeError(f"{MEMORY} needs {6 * SIZE / 1e9:g} GB free; DATA_MB sets a smaller size")
+        raise RuntimeError(
+            f"{MEMORY} needs {6 * SIZE / 1e9:g} GB free; DATA_MB sets a smaller size"
+        )
     for name in os.environ.get("DATA_PARTS", " ".join(parts)).split():
         yield parts[name]()
     table = Table("Peak memory while staging", "Work", "Resident")
