@@ -161,7 +161,7 @@ impl HadoopCommand {
                 percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC).to_string();
             args.push(format!("file://{}", encoded.replace("%2F", "/")));
         }
-        args.push(format!("{}{}", self.root, target.replace('%', "%25").replace(' ', "%20")));
+        args.push(self.literal(target));
         let time = Duration::from_secs(size / SLOWEST_UPLOAD + files.len() as u64);
         self.start(args, time)?.output(judge).await?;
         progress.add(size);
