@@ -1,5 +1,6 @@
 //! Follows a run on all hosts: its output, its table of processes, and Ctrl-C.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -17,8 +18,8 @@ use crate::record::Node;
 pub struct Watch {
     stopper: Arc<Stopper>,
     style: Style,
-    /// Each host's nodes as they launch, if a table of them is wanted.
-    launched: Option<Mutex<Vec<(usize, Vec<Node>)>>>,
+    /// Each host's nodes as they launch, by its position, if a table of them is wanted.
+    launched: Option<Mutex<BTreeMap<usize, Vec<Node>>>>,
     _diverted: Option<Registered>,
 }
 
@@ -91,10 +92,9 @@ impl Watch {
     fn note_launch(&self, host: usize, nodes: Vec<Node>) {
         let Some(launched) = &self.launched else { return };
         let mut launched = launched.lock().unwrap_or_else(PoisonError::into_inner);
-        launched.push((host, nodes));
+        launched.insert(host, nodes);
         if launched.len() == self.stopper.hosts.len() {
-            launched.sort_by_key(|(host, _)| *host);
-            let nodes = launched.iter().flat_map(|(_, nodes)| nodes);
+            let nodes = launched.values().flatten();
             info!("started\n{}", process_table(nodes).trim_end());
         }
     }

@@ -28,13 +28,13 @@ fn variables(probe: &Probe) -> Vec<String> {
 
 /// What every node of a job of several gets.
 const DISTRIBUTED: &str = "GLOO_SOCKET_IFNAME=eth0 NCCL_SOCKET_IFNAME=eth0 TP_SOCKET_IFNAME=eth0 \
-                           UCX_NET_DEVICES=eth0 TRAINIT_ATTEMPT=0";
+                           UCX_NET_DEVICES=eth0";
 
 #[track_caller]
 fn assert_variables(probe: &Probe, own: &[&str]) {
     let is_alone = probe.argv.iter().all(|word| !word.contains("node"));
     let common = words(if is_alone { "" } else { DISTRIBUTED });
-    let mut expected = [own, &common, &["PYTHONUNBUFFERED=1"]].concat();
+    let mut expected = [own, &common, &["PYTHONUNBUFFERED=1", "TRAINIT_ATTEMPT=0"]].concat();
     expected.sort_unstable();
     assert_eq!(variables(probe), expected);
 }

@@ -189,7 +189,7 @@ fn the_users_ssh_configuration_agent_and_jump_host_apply() {
     }
 
     // The hosts' password file is not for the jump host, even where it would fit.
-    site.fleet("exec -f job.yaml --only=node1 true").assert_code(75);
+    site.fleet("exec -f job.yaml --only=node1 true").assert_code(2);
     assert_eq!(site.hosts[2].stderr().matches("Accepted password").count(), 2);
 
     site.write("direct.yaml", "hosts: [{address: node1, user: ada}]");

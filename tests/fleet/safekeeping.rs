@@ -30,7 +30,7 @@ fn delete_spares_what_a_step_only_moved_and_data_that_others_staged() {
 fn a_working_folder_with_the_only_copy_of_the_results_is_kept() {
     let Some(site) = Site::new(1) else { return };
     site.write("scripts/train", "#!/bin/sh\nmkdir out; echo weights >out/model");
-    for (rest, code) in [("fleet: {collect: modle}", 0), ("output: [out=/dev/null/out]", 75)] {
+    for (rest, code) in [("fleet: {collect: modle}", 0), ("output: [out=/dev/null/out]", 65)] {
         site.job(1, rest);
         let described =
             row(site.fleet("run -f job.yaml --scripts=scripts ./train").assert_code(code), "node1");

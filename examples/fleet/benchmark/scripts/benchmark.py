@@ -36,7 +36,7 @@ def measure(session: Any, step: Any, images_per_step: int, flags: argparse.Names
     print(f"total images/sec: {rate:.2f}")
     if flags.trace_file:
         metadata = tf.RunMetadata()
-        options = tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE)
+        options = tf.RunOptions(trace_level=tf.RunOptions.FULL_TRACE)
         session.run(step, options=options, run_metadata=metadata)
         trace = timeline.Timeline(metadata.step_stats)
         flags.trace_file.write_text(trace.generate_chrome_trace_format())
