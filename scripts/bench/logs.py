@@ -49,7 +49,14 @@ def run() -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "lines")
         size = source.write_bytes(b"".join(expected)) * RANKS
-        trainit: Command = [binary(), "--log-level=warn", f"--nproc-per-node={RANKS}", "--log-prefix=on", "--", "cat"]
+        trainit: Command = [
+            binary(),
+            "--log-level=warn",
+            f"--nproc-per-node={RANKS}",
+            "--log-prefix=on",
+            "--",
+            "cat",
+        ]
         commands: dict[str, Command] = {
             "`cat`, no prefix": ["cat", *[source] * RANKS],
             "`sed`, one stream": ["sed", "s/^/[host:0] /", *[source] * RANKS],

@@ -1,7 +1,9 @@
 """Runs each fault against each launcher, prints the table, and exits 1 if trainit broke a promise."""
 
 import argparse
+import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +19,9 @@ from .launchers import HOSTS, LAUNCHERS, LEADER, Launcher
 # How long after a fault a node counts as still running. The toolkit sleeps for 30 s at times.
 PATIENCE = 45
 OVERLAP = 16
+
+# Trials under way then still end by themselves, and remove their containers.
+interrupted = threading.Event()
 
 
 @dataclass
@@ -63,6 +68,8 @@ def attempt(fault: Fault, launcher: Launcher, logs: Path | None) -> Result:
         trial = Trial(launcher, net)
         try:
             with stage:
+                if interrupted.is_set():
+                    sys.exit("interrupted")
                 fault.strike(trial)
                 for host in trial.survivors:
                     trial.nodes[host].ending.wait(trial.struck + fault.quiet - time.time())
@@ -98,6 +105,8 @@ def main() -> int:
     cases.sort(
         key=lambda case: (case[0].key != "late", case[1].key != "toolkit", case[0].quiet > 0)
     )
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: interrupted.set())
     with ThreadPoolExecutor(OVERLAP) as pool:
         results = list(pool.map(lambda case: attempt(case[0], case[1], args.logs), cases))
 

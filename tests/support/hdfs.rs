@@ -7,6 +7,9 @@ use std::time::Duration;
 
 use super::{Process, free_ports, need, repo, run, unique};
 
+/// Three Java programs have to start, which takes minutes on a crowded machine.
+pub(super) const START_DEADLINE: Duration = Duration::from_secs(400);
+
 pub struct Hdfs {
     /// `hdfs://host:port`, with no slash at the end.
     pub url: String,
@@ -43,8 +46,8 @@ impl Hdfs {
         command.args(["-c", script, "hdfs"]).arg(&dir).arg(repo("scripts/hdfs"));
         command.args(["-e", "-p", &free_ports(5).to_string()]).arg(&dir).args(settings);
         command.env("HADOOP_PREFIX", &hadoop);
-        let servers = Process::spawn_with_stdin(&mut command, Stdio::piped())
-            .deadline(Duration::from_secs(400));
+        let servers =
+            Process::spawn_with_stdin(&mut command, Stdio::piped()).deadline(START_DEADLINE);
         let url = servers.wait_for("ready hdfs://").replace("ready ", "");
         Self { url, hadoop, dir: Some(dir), servers: Some(servers) }
     }

@@ -26,7 +26,7 @@ pub struct Process {
     pub stdin: Option<ChildStdin>,
     label: String,
     pid: Pid,
-    deadline: Duration,
+    pub(super) deadline: Duration,
     shared: Arc<Shared>,
 }
 

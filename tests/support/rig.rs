@@ -108,7 +108,7 @@ impl Rig {
 
     /// Starts HDFS at `hdfs://hdfs:8020`, with a copy of the local `folder` as `/data`.
     pub fn hdfs(&self, folder: &Path) -> Option<Node> {
-        let node = self
+        let mut node = self
             .node("hdfs")
             .image(&image("image-base")?)
             .mount(need("hadoop")?, "/opt/hadoop")
@@ -120,6 +120,7 @@ impl Rig {
             .entrypoint("/opt/scripts/hdfs")
             .args(["-a", "hdfs", "/hdfs"])
             .start();
+        node.process.deadline = super::hdfs::START_DEADLINE;
         node.wait_for("ready hdfs://");
         node.exec(["/opt/hadoop/bin/hadoop", "fs", "-put", "/seed", "/data"]).assert_success();
         Some(node)
