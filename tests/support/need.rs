@@ -26,7 +26,8 @@ pub fn need(name: &str) -> Option<PathBuf> {
             let thread = std::thread::current();
             let test = thread.name().unwrap_or("a test");
             // Not `eprintln!`, which the harness hides when a test passes.
-            writeln!(std::io::stderr(), "\nSKIPPED {test}: `{name}` is needed:\n{why}").unwrap();
+            let notice = format!("\nSKIPPED {test}: `{name}` is needed:\n{why}\n");
+            std::io::stderr().write_all(notice.as_bytes()).unwrap();
             None
         }
     }
