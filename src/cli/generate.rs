@@ -145,7 +145,10 @@ fn write_manual(command: &Command, dir: &Path) -> io::Result<()> {
 /// The help lays out its examples with spaces, which would not survive the page's own wrapping.
 fn typeset(line: &str) -> String {
     match line.strip_prefix("  ") {
-        Some(example) if example.starts_with("trainit") => format!(".TP\n\\fB{example}\\fR\n"),
+        Some(example) if example.starts_with("trainit") => match example.split_once("  ") {
+            Some((example, meaning)) => format!(".TP\n\\fB{example}\\fR\n{}\n", meaning.trim()),
+            None => format!(".TP\n\\fB{example}\\fR\n"),
+        },
         Some(meaning) => format!("\\&{}\n", meaning.trim_start()),
         None => format!("{line}\n"),
     }
