@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from sagemaker.modules import Session
 from sagemaker.modules.configs import Compute, SourceCode
 from sagemaker.modules.train.model_trainer import Mode, ModelTrainer
 
@@ -22,4 +23,5 @@ ModelTrainer(
     compute=Compute(instance_type="local_cpu", instance_count=2),
     training_mode=Mode.LOCAL_CONTAINER,
     local_container_root=str(output),
+    sagemaker_session=Session(),
 ).train()
