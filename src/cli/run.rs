@@ -9,6 +9,9 @@ use crate::settings::{Flags, Settings};
 use crate::{supervise, train};
 
 pub fn run(mut flags: Flags, facts: &Facts) -> Result<u8> {
+    if train::names_start_script(&flags.command, facts) {
+        return train(flags, facts);
+    }
     let appended = drop_appended_train(&mut flags, facts);
     if appended {
         train::clear_reports(facts);

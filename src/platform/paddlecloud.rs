@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::variables::{Var, told};
-use super::{Description, Probe, Task, Told};
+use super::{Description, MAX_NODES, Probe, Task, Told};
 use crate::cluster::Role;
 use crate::data;
 use crate::framework::Framework;
@@ -31,8 +31,13 @@ struct Variables {
 }
 
 pub fn is_present(facts: &Facts) -> bool {
-    let companions =
-        ["PADDLE_IS_LOCAL", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINERS", "PADDLE_PSERVERS"];
+    let companions = [
+        "PADDLE_IS_LOCAL",
+        "PADDLE_TRAINERS_NUM",
+        "PADDLE_TRAINERS",
+        "PADDLE_PSERVERS",
+        "NEED_CUSTOM_DOWNLOAD",
+    ];
     facts.var("TRAINING_ROLE").is_some() && companions.iter().any(|name| facts.var(name).is_some())
 }
 
@@ -96,9 +101,16 @@ fn cluster(probe: &mut Probe, vars: &Variables, role: Role) -> Description {
         (_, true) => "PADDLE_TRAINERS",
     };
     let first_port = trainers.first().and_then(|leader| leader.port).filter(|_| each > 0);
+    let num_nodes = told!(vars.paddle_trainers_num).or(count);
+    if trainers.is_empty() && !servers.is_empty() {
+        // Their addresses are unknown, but every node is granted the same port.
+        let unlisted = num_nodes.value.filter(|&count| count <= MAX_NODES).unwrap_or(0);
+        trainers
+            .resize(unlisted as usize, Task { port: port.value, ..Task::unnamed(Role::Worker) });
+    }
     let tasks = [trainers, servers].concat();
     Description {
-        num_nodes: told!(vars.paddle_trainers_num).or(count),
+        num_nodes,
         tasks: if tasks.is_empty() { Told::default() } else { Told::known(tasks, origin) },
         leader: Told::new(None, "PADDLE_TRAINERS"),
         role: Some(role),

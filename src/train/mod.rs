@@ -45,6 +45,11 @@ pub fn job(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<(Job,
     }
 }
 
+/// Whether a command of just `train`, as in `trainit --log-level warn train`, means PaddleCloud's.
+pub fn names_start_script(command: &[std::ffi::OsString], facts: &Facts) -> bool {
+    command == ["train"] && paddlecloud::has_traces(facts) && find_program(facts, "train").is_none()
+}
+
 /// What a job with a command of its own still owes its platform.
 pub fn hooks_for_command(job: &Job) -> Box<dyn Hooks> {
     if job.cluster.platform != Some(platform::sagemaker::NAME) {

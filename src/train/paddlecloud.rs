@@ -3,7 +3,7 @@
 
 use super::choose_program;
 use crate::cluster::Role;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::Facts;
 use crate::plan::{Arg, Job, LogPrefix, Preset, Program, Sourced};
 use crate::platform::{self, Description, paddlecloud};
@@ -32,7 +32,11 @@ pub fn job(settings: &Settings, facts: &Facts) -> Result<Job> {
         ("train_data_path", format!("{data}/train.txt")),
         ("test_data_path", format!("{data}/test.txt")),
     ]));
-    let given = |name: &str| facts.var(&name.to_ascii_uppercase());
+    let given = |name: &str| {
+        let name = name.to_ascii_uppercase();
+        let set = settings.env.as_ref().and_then(|env| env.value.get(&name)).map(String::as_str);
+        set.or(facts.var(&name)).filter(|value| !value.is_empty())
+    };
     command.extend(flags(VALUED_FLAGS.iter().filter_map(|name| Some((*name, given(name)?)))));
     let bare = BARE_FLAGS.iter().filter(|name| given(name).is_some());
     command.extend(bare.map(|name| format!("--{name}")));
@@ -51,7 +55,12 @@ pub fn job(settings: &Settings, facts: &Facts) -> Result<Job> {
         description: Some(description),
         ..Preset::default()
     };
-    Job::new(settings, facts, &preset)
+    let job = Job::new(settings, facts, &preset)?;
+    if job.procs > 1 {
+        let error = Error::settings("the start script's command is for one process a node");
+        return Err(error.hint("drop `nproc-per-node`, or run `trainit -- COMMAND`"));
+    }
+    Ok(job)
 }
 
 /// The platform as the script sees it, which takes a job for local unless it is told otherwise.

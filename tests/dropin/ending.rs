@@ -62,7 +62,8 @@ fn secrets_stay_out_of_the_log_and_the_failure_file() {
     base.write("code/train.py", "raise SystemExit(1)");
     base.hyperparameters(json!({
         "hf_token": "hunter2", "db": "{\"host\": \"h\", \"password\": \"hunter2\"}", "lr": "0.5",
-        "api_key": "--hunter2", "stages": "[{\"secret\": \"hunter2\"}]",
+        "cfg": "-v --hf_token hunter2 HF_TOKEN=hunter2", "args": "[\"--api_key\", \"hunter2\"]",
+        "hf_key": "hunter2", "api_key": "--hunter2", "stages": "[{\"secret\": \"hunter2\"}]",
     }));
     for style in ["toolkit", "json", "hydra"] {
         let finished =
@@ -107,4 +108,7 @@ fn any_command_on_sagemaker_leaves_a_failure_file() {
     let finished = run(base.trainit().args(["--", "sh", "-c", script, "sh", "train"]));
     finished.assert_code(7).assert_stdout_has("arguments: 0");
     assert_has(&base.failure(), &["ExitCode 7", "ValueError: bad"]);
+
+    run(base.trainit().args(["--", "sh", "-c", "exit 4"])).assert_code(4);
+    assert!(base.failure().contains("ExitCode 4") && !base.failure().contains("ValueError"));
 }

@@ -202,3 +202,18 @@ fn real_paddle_learns_on_two_servers_and_two_trainers_from_hdfs() {
         assert_eq!(server.read("/workspace/data/train.txt"), None);
     }
 }
+
+#[test]
+fn settings_apply_or_are_refused() {
+    let Some((_dir, mut command)) = pod(LOCAL) else { return };
+    let seen = Seen::one(&run(command.args(["--env=BATCH_SIZE=7", "train"])));
+    assert_eq!(seen.args[4..6], ["--batch_size", "7"]);
+    train(&format!("{LOCAL} TRAINIT_NPROC_PER_NODE=2")).unwrap().assert_code(2);
+}
+
+#[test]
+fn an_unlisted_trainer_keeps_its_granted_port() {
+    let variables = format!("{CLUSTER} TRAINING_ROLE=TRAINER POD_IP=127.0.0.3 PADDLE_PORT=7000");
+    let Some((_dir, mut command)) = pod(&variables) else { return };
+    Seen::one(&run(command.args(["python", "train.py"]))).assert_env(&["PADDLE_PORT=7000"]);
+}

@@ -98,7 +98,7 @@ fn custom_options_and_the_users_variables_replace_the_defaults() {
             "sagemaker_mpi_num_of_processes_per_host": "3",
             "sagemaker_mpi_num_processes": "2",
             "sagemaker_mpi_custom_mpi_options":
-                "--NCCL_DEBUG WARN --mca btl self,tcp -x 'NOTE=a b' -x PATH -x FI_PROVIDER=tcp --tag-output",
+                "--NCCL_DEBUG WARN --mca btl self,tcp -x 'NOTE=a b' -mca a #b -x PATH -x FI_PROVIDER=tcp --tag-output",
         }),
     ));
     let finished = run(base.train().env("NCCL_PROTO", "LL").env("NCCL_DEBUG", "TRACE"));
@@ -231,5 +231,14 @@ fn the_tensorflow_image_gives_each_tuning_trial_its_own_model_folder() {
         let seen = Seen::one(&run(&mut train));
         assert_eq!(seen.args, ["--model_dir", seen_by_script]);
         seen.assert_env(&["S3_REGION=eu-west-1", "S3_USE_HTTPS=1", "TF_CPP_MIN_LOG_LEVEL=1"]);
+    }
+}
+
+#[test]
+fn a_distributed_setting_needs_a_switch() {
+    let Some(base) = Base::new() else { return };
+    base.resources(json!({"hosts": ["localhost", "127.0.0.2"]}));
+    for (name, value) in [("TRAINIT_LAUNCHER", "mpi"), ("TRAINIT_FRAMEWORK", "torch")] {
+        run(base.train().env(name, value)).assert_code(2).assert_stderr_has(name);
     }
 }

@@ -1,7 +1,7 @@
 //! Hyperparameters as command-line arguments.
 
 use crate::python::{self, Object, Value};
-use crate::secret::{HIDDEN, is_secret_name, redact_url};
+use crate::secret::{HIDDEN, is_secret_name, redact_args};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum HyperparameterStyle {
@@ -47,9 +47,16 @@ pub fn masked_fields(fields: &Object) -> Object {
 
 fn masked(key: &str, value: &Value) -> Value {
     match value {
-        _ if is_secret_name(key) && boolean(value).is_none() => HIDDEN.into(),
-        Value::Text(text) => redact_url(text).into(),
-        Value::List(items) => Value::list(items.iter().map(|item| masked("", item))),
+        _ if (is_secret_name(key) || key.ends_with("_key")) && boolean(value).is_none() => {
+            HIDDEN.into()
+        }
+        Value::Text(text) => redact_args(&text.split(' ').collect::<Vec<_>>()).join(" ").into(),
+        Value::List(items) => {
+            let flags =
+                items.iter().map(|item| item.as_text().filter(|text| text.starts_with('-')));
+            let preceding = [None].into_iter().chain(flags).map(Option::unwrap_or_default);
+            Value::list(preceding.zip(items).map(|(flag, item)| masked(flag, item)))
+        }
         Value::Object(fields) => masked_fields(fields).into(),
         other => other.clone(),
     }

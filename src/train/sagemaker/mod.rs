@@ -33,12 +33,12 @@ pub use self::report::Report;
 use self::request::Request;
 use self::toolkit::Toolkit;
 use super::Purpose;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::framework::Framework;
 use crate::host::Facts;
 use crate::plan::{Arg, Job, Launcher, LogPrefix, Preset, Program, Sidecar, Sourced, Vars};
 use crate::platform::sagemaker::{Layout, describe_hosts};
-use crate::settings::Settings;
+use crate::settings::{Settings, value};
 use crate::supervise::Hooks;
 
 const ORIGIN: &str = "SageMaker's toolkit";
@@ -52,12 +52,27 @@ pub fn has_traces(facts: &Facts) -> bool {
 
 pub fn job(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<(Job, Box<dyn Hooks>)> {
     let request = Request::read(settings, facts, purpose)?;
+    refuse_lone_copies(&request, settings)?;
     // As far as can be told before the code is here; `Toolkit` corrects it.
     let kind = request.entry_point.kind(&request.config.layout.code());
     let program = command::program(&request, kind, true)?;
     let job = Job::new(settings, facts, &preset(&request, &program)?)?;
     let toolkit = Toolkit::new(request, &job, program.len());
     Ok((job, Box::new(toolkit)))
+}
+
+/// With no switch each host runs alone, and would take its own ranks for the whole job.
+fn refuse_lone_copies(request: &Request, settings: &Settings) -> Result<()> {
+    if request.distribution.groups.is_truthy() || request.config.resources.hosts.len() == 1 {
+        return Ok(());
+    }
+    let launcher = settings.launcher.iter().filter(|asked| asked.value.needs_remote_shell());
+    let framework = settings.framework.iter().filter(|asked| !asked.value.0.is_empty());
+    let gang = settings.gang.iter().filter(|asked| asked.value == value::Switch::On);
+    let origins = launcher.map(|asked| &asked.origin).chain(framework.map(|asked| &asked.origin));
+    let Some(origin) = origins.chain(gang.map(|asked| &asked.origin)).next() else { return Ok(()) };
+    Err(Error::settings(format!("{origin} asks for a distributed job, but no switch is on"))
+        .hint("give the estimator a `distribution`, or run `trainit -- COMMAND`"))
 }
 
 fn preset(request: &Request, program: &[String]) -> Result<Preset> {
@@ -69,6 +84,7 @@ fn preset(request: &Request, program: &[String]) -> Result<Preset> {
     };
     let mut description = describe_hosts(&config.resources, hosts, facts)?;
     description.warnings.extend(distribution.warnings.clone());
+    let base_port = vars.get("MASTER_PORT").and_then(|port| port.parse().ok());
     let all_vars = environment::variables(request).into_iter().chain(vars);
     let vars = passable(all_vars, &mut description.warnings);
 
@@ -85,6 +101,7 @@ fn preset(request: &Request, program: &[String]) -> Result<Preset> {
         program: Program { command, vars, sidecars: server.into_iter().collect() },
         launcher: Some(launcher),
         nproc: Some(procs),
+        base_port,
         frameworks: Some(is_torchrun.then_some(Framework::Torch).into_iter().collect()),
         mpi,
         workdir: Some(config.layout.code()),

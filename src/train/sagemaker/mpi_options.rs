@@ -18,7 +18,10 @@ impl CustomOptions {
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        let mut words = shlex::split(text).ok_or("has a quote that is never closed")?.into_iter();
+        // A shell would take `#` for a comment. NUL can stand in, as no hyperparameter holds one.
+        let words =
+            shlex::split(&text.replace('#', "\0")).ok_or("has a quote that is never closed")?;
+        let mut words = words.into_iter().map(|word| word.replace('\0', "#"));
         let mut custom = Self::default();
         while let Some(word) = words.next() {
             let mut value = || words.next().ok_or(format!("ends where `{word}` needs a value"));

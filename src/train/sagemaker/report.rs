@@ -22,6 +22,8 @@ pub struct Report {
     output: PathBuf,
     /// Whether the job is one process, whose own account of a failure needs no addition.
     lone: bool,
+    /// A launcher's report that was there before this job, and so is not its program's.
+    stale: Vec<u8>,
     /// With secrets masked.
     pub command: Option<String>,
 }
@@ -39,7 +41,11 @@ impl Hooks for Report {
 
 impl Report {
     pub fn new(layout: &Layout) -> Self {
-        Self { output: layout.output(), lone: false, command: None }
+        let mut stale = read_own_text(&layout.output().join("failure"));
+        if memchr::memmem::find(&stale, b"\nExitCode ").is_none() {
+            stale.clear();
+        }
+        Self { output: layout.output(), lone: false, stale, command: None }
     }
 
     pub fn of(self, job: &Job) -> Self {
@@ -68,7 +74,7 @@ impl Report {
 
     /// `None` leaves the file as the program wrote it.
     fn failure_file(&self, failure: &Failure, own_text: &[u8]) -> Option<Vec<u8>> {
-        if own_text.is_empty() {
+        if own_text.is_empty() || own_text == self.stale {
             Some(self.text(failure, SHOWN).into())
         } else if self.lone && matches!(failure.cause, Cause::Rank { .. }) {
             None
@@ -175,7 +181,7 @@ mod tests {
             stderr_tail.push(format!("ValueError: {detail}"));
             let cause = Cause::Rank { rank: Some(3), exit: Exit::Signal(9) };
             let failure = Failure { cause, host: None, summary, stderr_tail, hint };
-            let report = Report { output: PathBuf::new(), lone: false, command: Some(command) };
+            let report = Report { output: PathBuf::new(), lone: false, stale: Vec::new(), command: Some(command) };
             let text = report.text(&failure, limit);
             prop_assert!(text.len() <= limit, "{} bytes", text.len());
             prop_assert!(text.contains("\nExitCode -9\n") && text.contains("ValueError: "), "{text}");

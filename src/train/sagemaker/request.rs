@@ -48,6 +48,9 @@ impl Request {
         if profile == Some(Profile::Tensorflow) {
             profile::separate_tuning_trials(&mut config.hyperparameters, facts);
         }
+        if let Some(interface) = &settings.interface {
+            config.resources.interface.clone_from(&interface.value);
+        }
         if purpose == Purpose::Show {
             config.hyperparameters.user = masked_fields(&config.hyperparameters.user);
         }
