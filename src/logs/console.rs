@@ -121,7 +121,9 @@ impl Queue {
 
     fn wake_writer(&'static self) {
         self.writer.call_once(|| {
-            if let Err(error) = std::thread::Builder::new().spawn(|| self.write_forever()) {
+            if let Err(error) =
+                std::thread::Builder::new().name("console".into()).spawn(|| self.write_forever())
+            {
                 let _ = writeln!(io::stderr(), "trainit: error: cannot start logging: {error}");
             }
         });

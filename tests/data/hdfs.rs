@@ -43,6 +43,8 @@ fn files_folders_and_globs() {
 
     let mut through_java = s.fetching(&url, "java");
     through_java.env("TRAINIT_HDFS_CLIENT", "hadoop").env("HADOOP_HOME", &hdfs.hadoop);
+    s.write("bare/core-site.xml", site(&[]));
+    through_java.env("HADOOP_CONF_DIR", "bare");
     run(&mut through_java).assert_success().assert_stderr_has("bin/hadoop");
     s.assert_same_files("expected", "java");
 }
@@ -221,5 +223,6 @@ fn kerberos_goes_through_the_hadoop_command_or_is_named_at_once() {
     refused(&client, "no valid ticket");
     refused(&client[..1], "no `hadoop` command");
     refused(&[], "no `hadoop` command");
-    refused(&client[1..], "HADOOP_CONF_DIR");
+    s.write("bare/core-site.xml", site(&[]));
+    refused(&[client[1].clone(), ("HADOOP_CONF_DIR", "bare".into())], "HADOOP_CONF_DIR");
 }
