@@ -104,3 +104,12 @@ impl Member {
         self.host.clone().unwrap_or_else(|| format!("{} {}", self.role, self.index))
     }
 }
+
+/// A rank's place in the job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Placement {
+    pub rank: u32,
+    pub world_size: u32,
+    pub local_rank: u32,
+    pub local_size: u32,
+}

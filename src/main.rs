@@ -1,5 +1,4 @@
 //! The entrypoint of a distributed training container.
-#![allow(dead_code)]
 
 mod cli;
 mod cluster;
@@ -24,6 +23,7 @@ mod record;
 mod secret;
 mod settings;
 mod setup;
+mod sourced;
 mod stored;
 mod supervise;
 mod table;

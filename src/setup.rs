@@ -13,10 +13,11 @@ use tracing::{info, warn};
 use crate::data::Staged;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
+use crate::launch::{Step, Steps};
 use crate::outcome::Failure;
-use crate::plan::{Job, SetupStep};
+use crate::plan::Job;
+use crate::settings::SetupStep;
 use crate::stored;
-use crate::supervise::{Step, Steps};
 
 /// Inside the folder that the steps run in.
 pub const STATE_DIR: &str = ".trainit-setup";

@@ -5,8 +5,9 @@ use super::job::{FleetJob, Host};
 use super::run::Scripts;
 use super::{quoted, shell_line};
 use crate::error::Result;
-use crate::plan::{Attempt, Job, SetupStep};
+use crate::plan::{Attempt, Job};
 use crate::secret::{redact_args, redact_url, redact_value};
+use crate::settings::SetupStep;
 
 type Lines = Vec<(&'static str, String)>;
 

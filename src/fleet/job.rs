@@ -14,10 +14,11 @@ use super::ssh::{self, Target};
 use crate::data;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::host::{Facts, read_text};
-use crate::plan::{Job, Preset, SetupStep, Sourced};
+use crate::plan::{Job, Preset};
 use crate::secret::Secret;
 use crate::settings::fleet::{Fleet, JobName, Login};
-use crate::settings::{self, Flags, Problems, Settings, TOKEN_VARIABLE, variable_for};
+use crate::settings::{self, Flags, Problems, Settings, SetupStep, TOKEN_VARIABLE, variable_for};
+use crate::sourced::Sourced;
 
 const DEFAULT_DIR: &str = "trainit-fleet";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -115,7 +116,7 @@ impl FleetJob {
         let extra = fleet.ssh_options.iter().map(|option| option.0.clone());
         let results = match &settings.results {
             None => Some(base.join("results.csv")),
-            Some(set) if set.value == Path::new(crate::monitor::OFF) => None,
+            Some(set) if set.value == Path::new(crate::plan::monitoring::OFF) => None,
             Some(set) if set.origin.starts_with('`') => Some(in_file(&set.value)),
             Some(set) => Some(absolute(&set.value)?),
         };
@@ -177,7 +178,7 @@ impl FleetJob {
         flags.set("node-name", &host.target.name);
         flags.set("job-id", id);
         flags.set("prepared", true);
-        flags.set("results", crate::monitor::OFF);
+        flags.set("results", crate::plan::monitoring::OFF);
         flags.set("grace", humantime::format_duration(self.grace));
         flags.to_args().iter().map(|arg| arg.to_string_lossy().into_owned()).collect()
     }

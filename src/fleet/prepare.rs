@@ -10,10 +10,10 @@ use super::party::Party;
 use super::protocol::{Occasion, Product, Provision, Reply, Request};
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
+use crate::launch::Step;
 use crate::outcome::{Cause, Exit, Failure, Outcome};
 use crate::settings::fleet::Build;
 use crate::setup::{self, Setup};
-use crate::supervise::Step;
 
 /// The files that one `build` entry has made.
 pub struct Built<'a> {

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::data;
 use crate::outcome::{Exit, Failure};
-use crate::plan::SetupStep;
 use crate::record::{Node, Time};
+use crate::settings::SetupStep;
 pub use crate::settings::fleet::Exports;
 
 /// `--binary` may be another release, so the agent states this before anything else.
@@ -246,11 +246,6 @@ impl Sender {
         fill(&mut builder)?;
         builder.into_inner()?.flush()?;
         self.frame(b'D', &[])
-    }
-
-    /// The other side sees the end of its input, and later sends fail.
-    pub fn close(&self) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Box::new(io::Cursor::new([0; 0]));
     }
 
     fn frame(&self, kind: u8, payload: &[u8]) -> io::Result<()> {

@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
-use crate::cluster::{Peer, Role, Roster};
+use crate::cluster::{Peer, Placement, Role, Roster};
 use crate::error::{Error, Result};
-use crate::plan::Placement;
 
 /// A process that others may connect to.
 #[derive(Debug, Clone, Copy)]

@@ -10,23 +10,11 @@ use std::fmt::Display;
 use std::path::Path;
 
 pub use self::layout::{Layout, Task, joined};
+use crate::cluster::Placement;
 use crate::error::Result;
-use crate::plan::{Placement, Sourced, Vars};
-use crate::settings::Problems;
-use crate::settings::schema::{self, Schema};
-use crate::settings::value::{Value, choice_name, parse_choice, words};
-use crate::settings::yaml::Node;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Framework {
-    #[value(alias = "pytorch")]
-    Torch,
-    Jax,
-    #[value(alias = "tf")]
-    Tensorflow,
-    #[value(alias = "paddlepaddle")]
-    Paddle,
-}
+use crate::settings::Framework;
+use crate::settings::value::choice_name;
+use crate::sourced::{Sourced, Vars};
 
 impl Framework {
     pub fn set_vars(self, context: &Context, vars: &mut Vars) -> Result<()> {
@@ -37,30 +25,6 @@ impl Framework {
             Self::Paddle => paddle::set_vars,
         };
         describe(context, &mut Out { vars, origin: &choice_name(&self), given: context.given })
-    }
-}
-
-/// The `framework` setting: names, or `none`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Frameworks(pub Vec<Framework>);
-
-impl Value for Frameworks {
-    fn parse(text: &str) -> Result<Self, String> {
-        let names = words(text).filter(|&name| name != "none");
-        names.map(parse_choice).collect::<Result<_, _>>().map(Self)
-    }
-
-    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
-        let frameworks = Self::parse(&Vec::<String>::read(node, key, problems)?.join(","));
-        problems.check(frameworks.map_err(|why| node.error(format!("`{key}`: {why}"))))
-    }
-
-    fn repeat(&mut self, later: Self) {
-        self.0.extend(later.0);
-    }
-
-    fn schema() -> Schema {
-        schema::one_or_many(schema::choice_or::<Framework>(&["none"]))
     }
 }
 

@@ -2,9 +2,8 @@
 
 use super::layout::endpoint;
 use super::{Context, Out, Scope, Task, joined};
-use crate::cluster::Role;
+use crate::cluster::{Placement, Role};
 use crate::error::Result;
-use crate::plan::Placement;
 
 pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
     let has_servers = context.layout.of_role(Role::Ps).next().is_some();

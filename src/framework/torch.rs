@@ -1,8 +1,8 @@
 //! PyTorch: all that torchrun sets, which Lightning, Accelerate and DeepSpeed read too.
 
 use super::{Context, Out, Scope};
+use crate::cluster::Placement;
 use crate::error::Result;
-use crate::plan::Placement;
 
 pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
     let Context { layout, .. } = context;

@@ -199,7 +199,7 @@ impl Hub {
                 self.stopped.push(seat);
                 self.blame(now, now, stop);
             }
-            Up::WoundUp(result) => {
+            Up::Concluded(result) => {
                 occupant.wound_up = true;
                 if let (Phase::WindingUp(outcome @ Ok(())), Err(failure)) =
                     (&mut self.phase, result)
@@ -285,7 +285,8 @@ impl Hub {
                 self.fail(now, self.join_timeout());
             }
             Phase::Gathering { reminder, .. } => {
-                if reminder.is_due(now) && self.seats.len() > 1 {
+                let is_due = reminder.is_due(now) && self.seats.len() > 1;
+                if is_due {
                     self.send(|_| true, Down::Waiting(self.progress()));
                 }
             }

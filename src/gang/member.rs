@@ -193,7 +193,7 @@ impl Member {
             }
             (Report::WoundUp(result), Work::WindingUp) => {
                 self.work = Work::WoundUp;
-                self.send(Up::WoundUp(result));
+                self.send(Up::Concluded(result));
             }
             // Processes that we stopped are not blamed, and a second stop changes nothing.
             _ => {}
@@ -271,7 +271,8 @@ impl Member {
                 self.leave(Err(self.failure.clone().unwrap_or(error.into())));
             }
             Link::Dialling { reminder, why, .. } => {
-                if reminder.is_due(now) {
+                let is_due = reminder.is_due(now);
+                if is_due {
                     let news = format!("waiting for the leader `{}` ({why})", leader());
                     self.order(Order::Say(news));
                 }

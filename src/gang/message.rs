@@ -106,7 +106,8 @@ pub enum Up {
     Ended {
         attempt: u32,
     },
-    WoundUp(Outcome),
+    /// It has wound up, with this result.
+    Concluded(Outcome),
     /// It got a signal that all ranks should hear.
     Warned {
         signal: u8,

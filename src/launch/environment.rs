@@ -8,7 +8,7 @@ use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Facts;
-use crate::plan::Vars;
+use crate::sourced::Vars;
 
 /// What a shell searches when `PATH` is unset.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

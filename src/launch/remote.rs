@@ -19,7 +19,7 @@ use super::workload::{CULPRIT_WAIT, Event, Shared};
 use super::{Command, Environment, RunDir, Tools, hostname};
 use crate::error::{Error, Result};
 use crate::outcome::{Cause, Exit};
-use crate::plan::Launcher;
+use crate::settings::Launcher;
 
 /// When a rank aborts or a node dies, mpirun may end a moment before the real cause is reported.
 const BETTER_CAUSE_WAIT: Duration = Duration::from_millis(300);

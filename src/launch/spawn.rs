@@ -21,7 +21,8 @@ use crate::error::{Context, Error, Result};
 use crate::logs::{Activity, Pump, Stream, Style, Tail};
 use crate::monitor::Monitor;
 use crate::outcome::{Cause, Exit, Failure};
-use crate::plan::{Job, LogFormat, LogPrefix};
+use crate::plan::{Job, LogPrefix};
+use crate::settings::LogFormat;
 
 #[derive(Default)]
 pub struct Command {

@@ -14,7 +14,8 @@ use super::{Environment, RunDir, Tree, desk};
 use crate::error::{Error, Result};
 use crate::gang::{self, Login};
 use crate::init::tree::Family;
-use crate::plan::{Job, Launcher, RemoteShell};
+use crate::plan::Job;
+use crate::settings::{Launcher, RemoteShell};
 
 const HEARTBEAT_FILE: &str = "heartbeat";
 

@@ -19,7 +19,8 @@ use crate::cluster::Roster;
 use crate::error::{Error, Result};
 use crate::gang::{self, Attendee};
 use crate::outcome::{Cause, Exit, Failure, Outcome};
-use crate::plan::{Attempt, Job, Launcher, Process};
+use crate::plan::{Attempt, Job, Process};
+use crate::settings::Launcher;
 
 /// A lone command's status is at most one read of its stderr away once it is gone.
 const LONE_STATUS_DEADLINE: Duration = Duration::from_secs(1);

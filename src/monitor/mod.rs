@@ -2,9 +2,7 @@
 //! in a job that does not ask for it.
 
 mod gpus;
-mod patterns;
 mod resources;
-mod wanted;
 mod writer;
 
 use std::ffi::OsString;
@@ -15,12 +13,12 @@ use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
 
-pub use self::wanted::{OFF, Wanted};
 use self::writer::Writer;
 use crate::error::{Context, Result};
 use crate::logs::{self, Observer};
 use crate::outcome::{Exit, Outcome};
 use crate::plan::Job;
+use crate::plan::monitoring::Wanted;
 use crate::record::{self, Figure, LOGS_DIR, Node, Phase, Process, Reading, Run, results};
 use crate::secret::redact_args;
 

@@ -6,18 +6,17 @@ mod ranks;
 use std::time::Duration;
 
 use super::placeholders::HostVars;
-use super::{
-    Attempt, Ending, Job, Launcher, Limits, LogPrefix, Logs, Preset, RemoteShell, SetupStep,
-    Sourced, Vars,
-};
+use super::{Attempt, Job, Limits, LogPrefix, Logs, Preset};
 use crate::cluster::{Cluster, Role};
 use crate::error::{Error, Result};
-use crate::framework::Framework;
 use crate::host::Facts;
-use crate::monitor;
 use crate::platform::{self, Description, Site, Told};
 use crate::settings::value::{Nproc, Switch};
-use crate::settings::{Problems, RoleSettings, Settings, misspelt_variables};
+use crate::settings::{
+    Ending, Framework, Launcher, Problems, RemoteShell, RoleSettings, Settings, SetupStep,
+    misspelt_variables,
+};
+use crate::sourced::{Sourced, Vars};
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const PEER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -217,7 +216,7 @@ impl Deciding<'_> {
         if value(&settings.prepared) == Some(true) {
             (job.data, job.setup) = Default::default();
         }
-        job.monitor = monitor::Wanted::of(settings, problems);
+        job.monitor = super::monitoring::Wanted::of(settings, problems);
         job.warnings.extend(job.spelling_warnings());
         job.warnings.extend(misspelt_variables(facts));
         if distributed {

@@ -3,14 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
-
 use super::{Decided, Program};
 use crate::cluster::Cluster;
 use crate::data;
 use crate::host::Facts;
 use crate::secret::Secret;
+use crate::settings::{Ending, Launcher, LogFormat, LogLevel, RemoteShell, SetupStep};
 
 #[derive(Debug, Clone)]
 pub struct Job {
@@ -44,52 +42,12 @@ pub struct Job {
     pub outputs: Vec<data::Output>,
     pub setup: Vec<SetupStep>,
     /// `None` when nothing is to be measured or recorded.
-    pub monitor: Option<crate::monitor::Wanted>,
+    pub monitor: Option<super::monitoring::Wanted>,
     /// Advice to print before launch, such as GPUs that would idle.
     pub warnings: Vec<String>,
     /// What runs. `Hooks::prepare` may change it.
     pub program: Program,
     pub(super) decided: Decided,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Launcher {
-    /// Each node starts its own ranks
-    Process,
-    /// The command runs once a node and starts the ranks itself
-    Node,
-    /// The leader runs mpirun and the workers wait
-    Mpi,
-    /// The command runs on the leader alone, and `ssh HOST` reaches every worker
-    Leader,
-}
-
-impl Launcher {
-    pub fn needs_remote_shell(self) -> bool {
-        matches!(self, Self::Mpi | Self::Leader)
-    }
-}
-
-/// How a node's processes come to an end in a job that succeeds.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Ending {
-    /// The job waits for them
-    Awaited,
-    /// They are stopped, successfully, once all awaited nodes have finished
-    Stopped,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum RemoteShell {
-    /// The image's sshd when every node can use it, else the control channel
-    Auto,
-    /// The image's sshd
-    Sshd,
-    /// The control channel
-    Builtin,
 }
 
 #[derive(Debug, Clone)]
@@ -140,33 +98,4 @@ pub enum LogPrefix {
     Off,
     /// `[1,mpirank:5,algo-2]<stdout>:`, which SageMaker users' metric patterns expect.
     MpiTag,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum LogFormat {
-    #[default]
-    Text,
-    Json,
-}
-
-/// How much trainit itself says.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum LogLevel {
-    Error,
-    #[value(alias = "warning")]
-    Warn,
-    #[default]
-    Info,
-    Debug,
-}
-
-/// A shell command that prepares a node, rerun only when something it depends on changes.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SetupStep {
-    pub run: String,
-    pub dir: Option<PathBuf>,
-    pub env: IndexMap<String, String>,
-    pub inputs: Vec<PathBuf>,
 }

@@ -4,6 +4,8 @@ mod advice;
 mod decide;
 mod job;
 mod machine;
+pub mod monitoring;
+mod patterns;
 mod placeholders;
 mod processes;
 mod program;
@@ -13,32 +15,12 @@ mod summary;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use indexmap::IndexMap;
-
 use self::decide::Decided;
 pub use self::job::*;
 pub use self::program::*;
 pub use self::staging::transfer_limits;
-
-/// A value and where it came from, in words for `trainit plan`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Sourced<T> {
-    pub value: T,
-    pub origin: String,
-}
-
-impl<T> Sourced<T> {
-    pub fn new(value: T, origin: impl Into<String>) -> Self {
-        Self { value, origin: origin.into() }
-    }
-
-    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Sourced<U> {
-        Sourced { value: convert(self.value), origin: self.origin }
-    }
-}
-
-/// Variables that trainit sets on top of the inherited ones.
-pub type Vars = IndexMap<String, Sourced<String>>;
+use crate::cluster::Placement;
+use crate::sourced::Vars;
 
 /// What is known only once the nodes have met.
 #[derive(Debug, Clone, Default)]
@@ -49,15 +31,6 @@ pub struct Attempt {
     pub interface: Option<String>,
     /// This node's private runtime directory. `None` when only planning, and for a plain init.
     pub run_dir: Option<PathBuf>,
-}
-
-/// A rank's place in the job.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Placement {
-    pub rank: u32,
-    pub world_size: u32,
-    pub local_rank: u32,
-    pub local_size: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -5,8 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use indexmap::IndexMap;
 
-use super::Placement;
-use crate::cluster::Role;
+use crate::cluster::{Placement, Role};
 use crate::error::{Error, Result};
 use crate::framework::{Layout, Scope, Task, joined};
 use crate::settings::value::Value;

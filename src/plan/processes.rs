@@ -4,12 +4,13 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::placeholders::{Values, names_in};
-use super::{Arg, Attempt, Job, Launcher, Placement, Plan, Process, Sourced, Vars, machine};
-use crate::cluster::{Member, Peer, Role, Roster};
+use super::{Arg, Attempt, Job, Plan, Process, machine};
+use crate::cluster::{Member, Peer, Placement, Role, Roster};
 use crate::error::{Error, Result};
-use crate::framework::{Context, Framework, Layout, Out, Scope, Task};
-use crate::settings::Problems;
+use crate::framework::{Context, Layout, Out, Scope, Task};
 use crate::settings::value::choice_name;
+use crate::settings::{Framework, Launcher, Problems};
+use crate::sourced::{Sourced, Vars};
 
 impl Job {
     pub fn me(&self) -> &Member {

@@ -3,12 +3,12 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use super::{Launcher, LogLevel, LogPrefix, Mpi, Vars};
+use super::{LogPrefix, Mpi};
 use crate::data;
-use crate::framework::Framework;
 use crate::host::Facts;
 use crate::platform::Description;
-use crate::settings::{EnvFlag, RoleSettings, Settings};
+use crate::settings::{EnvFlag, Framework, Launcher, LogLevel, RoleSettings, Settings};
+use crate::sourced::Vars;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Arg {

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::Job;
 use super::placeholders::names_in;
-use super::{Job, Sourced};
 use crate::cluster::{Member, Role};
 use crate::data::{Output, Request, Shard, check_url, limits};
 use crate::error::Error;
 use crate::settings::{Problems, Settings, Source, Upload};
+use crate::sourced::Sourced;
 
 impl Job {
     pub(super) fn requests(&self, settings: &Settings, problems: &mut Problems) -> Vec<Request> {

@@ -5,12 +5,14 @@ use std::fmt::{self, Display};
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::{Attempt, Ending, Job, Launcher, Process, Vars};
+use super::{Attempt, Job, Process};
 use crate::cluster::Role;
 use crate::data::{Shard, Unpack};
 use crate::error::Result;
 use crate::secret::{HIDDEN, redact_args, redact_url, redact_value};
 use crate::settings::value::choice_name;
+use crate::settings::{Ending, Launcher};
+use crate::sourced::Vars;
 
 /// Raised when a field of the JSON form changes its meaning.
 const VERSION: u32 = 1;

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use crate::cluster::Role;
 use crate::data;
-use crate::framework::Framework;
-use crate::plan::{Sourced, Vars};
-use crate::settings::Address;
 use crate::settings::value::Nproc;
+use crate::settings::{Address, Framework};
+use crate::sourced::{Sourced, Vars};
 
 /// A value that may be missing, and the place that gives it or should have.
 #[derive(Debug, Clone)]

@@ -1,8 +1,8 @@
 //! A cluster that the user lists in the `hosts` setting.
 
 use super::{Task, Told};
-use crate::plan::Sourced;
 use crate::settings::Host;
+use crate::sourced::Sourced;
 
 /// A task for each role of each host, and for each task the place of its host in the list.
 pub fn tasks(hosts: &Sourced<Vec<Host>>) -> (Told<Vec<Task>>, Vec<usize>) {

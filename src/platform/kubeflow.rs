@@ -5,10 +5,9 @@ use serde::Deserialize;
 use super::variables::{Var, told};
 use super::{Description, MAX_NODES, Probe, Task, Told, environment, identity, tf_config};
 use crate::cluster::Role;
-use crate::framework::Framework;
 use crate::host::Facts;
-use crate::settings::Address;
 use crate::settings::value::{MAX_NPROC, Nproc, Value, expected, number_in};
+use crate::settings::{Address, Framework};
 
 const HOSTFILE: &str = "/etc/mpi/hostfile";
 

@@ -6,11 +6,10 @@ use super::variables::{Var, told};
 use super::{Description, MAX_NODES, Probe, Task, Told};
 use crate::cluster::Role;
 use crate::data;
-use crate::framework::Framework;
 use crate::host::Facts;
-use crate::plan::{Sourced, Vars};
 use crate::settings::value::Value;
-use crate::settings::{Address, excerpt};
+use crate::settings::{Address, Framework, excerpt};
+use crate::sourced::{Sourced, Vars};
 
 pub const NAME: &str = "paddlecloud";
 pub const DEFAULT_PORT: u16 = 6174;

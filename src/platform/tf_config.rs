@@ -22,7 +22,7 @@ struct Config {
 enum Entries {
     All(Vec<String>),
     /// With dynamic workers, a pod is told only of itself.
-    Some(BTreeMap<String, String>),
+    Some(#[expect(dead_code, reason = "only its shape is checked")] BTreeMap<String, String>),
 }
 
 #[derive(Deserialize)]

@@ -7,9 +7,9 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::Problems;
+use super::SetupStep;
 use super::value::{Item, Timer, Value, expected, lines};
 use super::yaml::{Fields, Node};
-use crate::plan::SetupStep;
 
 const FILE_ONLY: &str = "expected a mapping of `key: value` lines";
 

@@ -2,6 +2,7 @@
 //!
 //! `table.rs` defines the settings. The platform's values and the defaults come later, in `plan`.
 
+mod choices;
 mod flags;
 pub mod fleet;
 mod problems;
@@ -13,6 +14,7 @@ pub mod yaml;
 
 use std::path::{Path, PathBuf};
 
+pub use self::choices::*;
 pub use self::flags::Flags;
 pub use self::problems::{Problems, excerpt, nearest};
 pub use self::sections::*;
@@ -21,8 +23,8 @@ use self::value::{Value, Words};
 use self::yaml::{Fields, Node};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::host::{Facts, read_text};
-use crate::plan::Sourced;
 use crate::secret::Secret;
+use crate::sourced::Sourced;
 
 pub const TOKEN_VARIABLE: &str = "TRAINIT_TOKEN";
 /// The only version of the job file so far, and what a file with no `version` is taken to be.

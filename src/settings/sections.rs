@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use indexmap::IndexMap;
 
+use super::Ending;
 use super::fleet::Login;
 use super::problems::Problems;
 use super::schema::{self, Schema};
@@ -13,7 +14,6 @@ use super::value::{Item, Nproc, Value, Words, expected, lines, read_scalar, word
 use super::yaml::{Node, Shape};
 use crate::cluster::Role;
 use crate::data::Unpack;
-use crate::plan::{Ending, SetupStep};
 
 pub type Env = IndexMap<String, String>;
 
@@ -310,4 +310,13 @@ impl Item for Setup {
     fn split(text: &str) -> Vec<&str> {
         vec![text]
     }
+}
+
+/// A shell command that prepares a node, rerun only when something it depends on changes.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct SetupStep {
+    pub run: String,
+    pub dir: Option<PathBuf>,
+    pub env: IndexMap<String, String>,
+    pub inputs: Vec<PathBuf>,
 }

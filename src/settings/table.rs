@@ -9,12 +9,11 @@ use super::fleet::Fleet;
 use super::schema::Key;
 use super::sections::{Address, Env, EnvFlag, Host, Roles, Setup, Source, Upload};
 use super::value::{Nproc, Ranks, Switch, Timer, Value, Words};
+use super::{Frameworks, HyperparameterStyle, Launcher, LogFormat, LogLevel, RemoteShell};
 use super::{Layers, Spec};
 use crate::cluster::Role;
 use crate::data::{Unpack, UnsafeEntries};
-use crate::framework::Frameworks;
-use crate::plan::{Launcher, LogFormat, LogLevel, RemoteShell, Sourced};
-use crate::train::HyperparameterStyle;
+use crate::sourced::Sourced;
 
 macro_rules! settings {
     (

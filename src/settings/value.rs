@@ -191,16 +191,16 @@ macro_rules! choices {
 }
 
 choices!(
-    crate::train::HyperparameterStyle,
+    super::HyperparameterStyle,
     Switch,
     crate::cluster::Role,
     crate::data::Unpack,
     crate::data::UnsafeEntries,
-    crate::plan::Ending,
-    crate::plan::Launcher,
-    crate::plan::LogFormat,
-    crate::plan::LogLevel,
-    crate::plan::RemoteShell
+    super::Ending,
+    super::Launcher,
+    super::LogFormat,
+    super::LogLevel,
+    super::RemoteShell
 );
 
 /// How many processes a node starts.

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use super::Steps;
+use crate::launch::Steps;
 use crate::outcome::{Failure, Outcome};
 use crate::plan::Job;
 

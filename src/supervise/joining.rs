@@ -12,7 +12,8 @@ use crate::error::Result;
 use crate::gang::{Attendee, Entrant, Gang, Identity, Rules, Setup};
 use crate::launch::Tools;
 use crate::logs::messages;
-use crate::plan::{Ending, Job, LogFormat, LogLevel};
+use crate::plan::Job;
+use crate::settings::{Ending, LogFormat, LogLevel};
 
 /// Without a control channel the node is a gang of one, and all else is the same.
 pub fn rules(job: &Job) -> Rules {

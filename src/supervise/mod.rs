@@ -7,7 +7,6 @@ mod node;
 mod prepare;
 mod signals;
 pub mod status;
-mod steps;
 mod timeline;
 mod wind_up;
 
@@ -16,7 +15,6 @@ use std::rc::Rc;
 use nix::unistd::Pid;
 
 pub use self::hooks::{Hooks, NoHooks};
-pub use self::steps::{Step, Steps};
 pub use self::timeline::{Phase, Timeline, rounded};
 use crate::error::Context;
 use crate::init::{self, Relay};

@@ -22,7 +22,8 @@ use crate::launch::{self, Environment, Halt, Launch, Spawner, Tools, Tree, Workl
 use crate::logs::{self, Patience};
 use crate::monitor::Monitor;
 use crate::outcome::{Cause, Failure, Outcome};
-use crate::plan::{Attempt, Job, Launcher};
+use crate::plan::{Attempt, Job};
+use crate::settings::Launcher;
 
 /// The one slow thing that the node is doing, besides running ranks.
 type Chore = Fuse<LocalBoxFuture<'static, Done>>;

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::{Hooks, Phase, Steps, Timeline};
+use super::{Hooks, Phase, Timeline};
 use crate::gang::{Login, Report};
-use crate::launch::{Spawner, Tools};
+use crate::launch::{Spawner, Steps, Tools};
 use crate::outcome::Failure;
 use crate::plan::Job;
 use crate::{data, setup};

@@ -11,7 +11,8 @@ use crate::data;
 use crate::error::{Error, Result};
 use crate::launch::{Tree, Workload};
 use crate::outcome::{Failure, Outcome};
-use crate::plan::{Job, Launcher};
+use crate::plan::Job;
+use crate::settings::Launcher;
 
 /// After a stop, uploads get at least this long: what is left of SageMaker's 120 s after the 110 s.
 const LEAST_UPLOAD_TIME: Duration = Duration::from_secs(8);

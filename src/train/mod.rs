@@ -6,7 +6,6 @@ mod sagemaker;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-pub use self::sagemaker::HyperparameterStyle;
 use crate::error::{Error, Result};
 use crate::host::Facts;
 use crate::plan::Job;

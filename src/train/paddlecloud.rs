@@ -5,10 +5,11 @@ use super::choose_program;
 use crate::cluster::Role;
 use crate::error::{Error, Result};
 use crate::host::Facts;
-use crate::plan::{Arg, Job, LogPrefix, Preset, Program, Sourced};
+use crate::plan::{Arg, Job, LogPrefix, Preset, Program};
 use crate::platform::{self, Description, paddlecloud};
 use crate::settings::value::Value;
 use crate::settings::{Problems, Settings};
+use crate::sourced::Sourced;
 
 const ORIGIN: &str = "PaddleCloud's start script";
 const VALUED_FLAGS: [&str; 5] =

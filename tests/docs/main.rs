@@ -3,6 +3,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod layers;
+
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::process::Command;

@@ -12,7 +12,6 @@ const MOST_SUBSTITUTIONS: u32 = 20;
 
 #[derive(Debug, Clone, Default)]
 pub struct Site {
-    pub dir: Option<PathBuf>,
     pub values: HashMap<String, String>,
 }
 
@@ -35,7 +34,7 @@ impl Site {
         }
         let values =
             raw.iter().map(|(name, value)| (name.clone(), expand(value, &raw, facts))).collect();
-        Ok(Self { dir, values })
+        Ok(Self { values })
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {

@@ -19,9 +19,9 @@ use crate::error::{Context, Error, Result};
 use crate::fleet::protocol::{Env, Exports, Occasion, Product, Provision, Reply};
 use crate::fleet::{count, files};
 use crate::host::Facts;
+use crate::launch::Step;
 use crate::outcome::{Cause, Failure};
 use crate::setup::{self, Setup};
-use crate::supervise::Step;
 
 /// One request's work. The agent's working directory is the host's folder.
 struct Work<'a> {

@@ -2,7 +2,8 @@
 
 use super::{Findings, Verdict};
 use crate::launch::{self, Environment, Mpirun, Program};
-use crate::plan::{Job, Launcher, RemoteShell};
+use crate::plan::Job;
+use crate::settings::{Launcher, RemoteShell};
 
 pub async fn check(job: &Job, found: &mut Findings) {
     let env = Environment::inherited(&job.facts).with(&job.step_env());

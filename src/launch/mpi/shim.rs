@@ -3,11 +3,11 @@
 //! It leaves only when the real rank has succeeded. After a failure or during a stop it stays, or
 //! mpirun would kill the other ranks before they have saved.
 
+use crate::cluster::Placement;
 use crate::error::{Context, Result};
 use crate::launch::Environment;
 use crate::launch::desk::{self, Reply, Request};
 use crate::outcome::{Cause, Exit, Failure};
-use crate::plan::Placement;
 
 /// Names the socket over which a rank talks to MPICH's launcher.
 pub const PMI_FD: &str = "PMI_FD";

@@ -3,10 +3,11 @@
 use super::{Deciding, or_default, value};
 use crate::cluster::Cluster;
 use crate::error::Error;
-use crate::plan::{Gang, Launcher, Sourced};
+use crate::plan::Gang;
 use crate::platform::Told;
-use crate::settings::Address;
 use crate::settings::value::{Switch, Value, choice_name};
+use crate::settings::{Address, Launcher};
+use crate::sourced::Sourced;
 
 const BASE_PORT: u16 = 29500;
 const GANG_PORT: u16 = 29300;

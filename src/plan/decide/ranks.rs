@@ -3,10 +3,11 @@
 use super::{DEFAULT, Deciding, or_default};
 use crate::cluster::Cluster;
 use crate::error::Error;
-use crate::framework::Framework;
-use crate::plan::{Launcher, Program, Sourced};
+use crate::plan::Program;
 use crate::platform::Told;
 use crate::settings::value::{MAX_NPROC, MAX_RANKS, Nproc, choice_name};
+use crate::settings::{Framework, Launcher};
+use crate::sourced::Sourced;
 
 impl Deciding<'_> {
     pub(super) fn launcher(&mut self, program: &Program, has_copies: bool) -> Sourced<Launcher> {

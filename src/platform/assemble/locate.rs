@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use super::{Assembly, Node};
 use crate::cluster::Role;
 use crate::error::Error;
-use crate::plan::Sourced;
 use crate::platform::{Task, identity};
+use crate::sourced::Sourced;
 
 /// Places in the list of nodes; never none.
 type Places = Option<Sourced<Vec<usize>>>;

@@ -9,8 +9,8 @@ use super::{BY_HAND, Description, MAX_NODES, Task, Told, hosts, identity};
 use crate::cluster::{Cluster, Member, Role};
 use crate::error::{Error, Result};
 use crate::host::Facts;
-use crate::plan::Sourced;
 use crate::settings::{Address, Host, Problems, Settings};
+use crate::sourced::Sourced;
 
 /// A seat that this machine fills, and how that was decided.
 #[derive(Debug, Clone)]

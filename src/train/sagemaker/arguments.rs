@@ -2,21 +2,7 @@
 
 use crate::python::{self, Object, Value};
 use crate::secret::{HIDDEN, is_secret_name, redact_args};
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum HyperparameterStyle {
-    /// `--key value` in Python's notation, as SageMaker's toolkit does
-    #[default]
-    Toolkit,
-    /// `--key value`, with lists, maps, booleans and null as JSON
-    Json,
-    /// Like `json`, but true is a bare `--key` and false is left out
-    BareFlags,
-    /// `key=value`, with values as for `json`
-    KeyValue,
-    /// `key=value` in Hydra's override grammar, so that each value keeps its type
-    Hydra,
-}
+use crate::settings::HyperparameterStyle;
 
 impl HyperparameterStyle {
     pub fn arguments(self, hyperparameters: &Object) -> Vec<String> {

@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use super::entry_point::Kind;
 use super::report::{INSTALL_PACKAGE, INSTALL_REQUIREMENTS};
 use super::{Request, codeartifact};
+use crate::launch::{Step, Steps};
 use crate::outcome::Failure;
-use crate::supervise::{Step, Steps};
 
 pub async fn run(request: &Request, kind: Kind, steps: &Steps) -> Result<(), Failure> {
     let (code, entry_point) = (request.config.layout.code(), request.entry_point.name());

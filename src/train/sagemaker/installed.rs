@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::Request;
-use crate::plan::Vars;
+use crate::sourced::Vars;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const SURVEY: &str = "\

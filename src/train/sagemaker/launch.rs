@@ -9,8 +9,9 @@ use super::hardware::Efa;
 use super::mpi_options::CustomOptions;
 use super::profile::Profile;
 use crate::error::Result;
-use crate::plan::{Launcher, Mpi};
+use crate::plan::Mpi;
 use crate::python::{Object, Value};
+use crate::settings::Launcher;
 
 pub const TORCH_PORT: u16 = 7777;
 const TORCHRUN_DEFAULT_MASTER: (&str, u16) = ("127.0.0.1", 29500);

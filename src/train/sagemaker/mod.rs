@@ -26,7 +26,6 @@ mod sync;
 mod toolkit;
 mod watch;
 
-pub use self::arguments::HyperparameterStyle;
 use self::distribution::Switch;
 use self::launch::Launch;
 pub use self::report::Report;
@@ -34,11 +33,11 @@ use self::request::Request;
 use self::toolkit::Toolkit;
 use super::Purpose;
 use crate::error::{Error, Result};
-use crate::framework::Framework;
 use crate::host::Facts;
-use crate::plan::{Arg, Job, Launcher, LogPrefix, Preset, Program, Sidecar, Sourced, Vars};
+use crate::plan::{Arg, Job, LogPrefix, Preset, Program, Sidecar};
 use crate::platform::sagemaker::{Layout, describe_hosts};
-use crate::settings::{Settings, value};
+use crate::settings::{Framework, Launcher, Settings, value};
+use crate::sourced::{Sourced, Vars};
 use crate::supervise::Hooks;
 
 const ORIGIN: &str = "SageMaker's toolkit";

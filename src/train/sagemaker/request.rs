@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use super::MAX_STRING_BYTES;
-use super::arguments::{HyperparameterStyle, masked_fields};
+use super::arguments::masked_fields;
 use super::config::Config;
 use super::distribution::{Distribution, Switch};
 use super::entry_point::EntryPoint;
@@ -13,10 +13,10 @@ use super::sync::Target;
 use crate::data::aws;
 use crate::error::{Error, Result};
 use crate::host::Facts;
-use crate::plan::{LogLevel, transfer_limits};
+use crate::plan::transfer_limits;
 use crate::platform::sagemaker::Layout;
 use crate::python::{self, Value};
-use crate::settings::{Problems, Settings};
+use crate::settings::{HyperparameterStyle, LogLevel, Problems, Settings};
 use crate::train::{Purpose, choose_program};
 
 /// Python's `logging.INFO`.

@@ -11,9 +11,12 @@ use super::profile::{self, Profile};
 use super::sync::Mirror;
 use super::{ORIGIN, Report, Request, code, command, install, names};
 use crate::error::Result;
+use crate::launch::Steps;
 use crate::outcome::{Failure, Outcome};
-use crate::plan::{Arg, Job, Launcher, Sourced};
-use crate::supervise::{Hooks, Steps};
+use crate::plan::{Arg, Job};
+use crate::settings::Launcher;
+use crate::sourced::Sourced;
+use crate::supervise::Hooks;
 use crate::train::find_program;
 
 pub struct Toolkit {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use crate::launch::{Command, Environment, Spawner};
+use super::{Command, Environment, Spawner};
 use crate::outcome::{Cause, Failure};
 use crate::plan::Job;
 
@@ -23,7 +23,7 @@ pub struct Steps {
 }
 
 impl Steps {
-    pub(super) fn new(job: &Job, spawner: Rc<Spawner>) -> Self {
+    pub fn new(job: &Job, spawner: Rc<Spawner>) -> Self {
         Self { spawner, env: Environment::inherited(&job.facts).with(&job.step_env()) }
     }
 
