@@ -123,9 +123,10 @@ def hdfs() -> Table:
         with running(command, stdout=subprocess.PIPE, text=True) as servers:
             assert servers.stdout is not None
             url = f"{servers.stdout.readline().split()[1]}/tarballs"
-            shell('"$1" fs -put "$2" "$3"', hadoop, folder, url)
+            env = {"HADOOP": str(hadoop), "HADOOP_CONF_DIR": f"{home}/conf"}
+            shell('"$HADOOP" fs -put "$1" "$2"', folder, url, **env)
             scripts = {"trainit": FETCH, "peer": peer}
-            times = race("HDFS", scripts, url, env={"HADOOP": str(hadoop)})
+            times = race("HDFS", scripts, url, env=env)
     table.row(*(sample.show(seconds) for sample in times.values()))
     judge(table, "against Hadoop and tar", times["trainit"], times["peer"], 0.33)
     return table
