@@ -48,6 +48,7 @@ pub fn is_secret_name(name: &str) -> bool {
         [.., kind, "token"] if VOCABULARY.contains(&kind) => false,
         [.., "token"] | [.., "connection", "string"] | [.., "access", "key", "id"] => true,
         [.., kind, "key"] if KEY_KINDS.contains(&kind) => true,
+        [_, .., "key"] if name.ends_with("_KEY") && !name.starts_with("SM_HP_") => true,
         [.., last] if AT_THE_END.iter().any(|end| last.ends_with(end)) => true,
         _ => words.iter().any(|word| ANYWHERE.contains(word)),
     }
@@ -158,6 +159,10 @@ pub fn redact_args(args: &[impl AsRef<std::ffi::OsStr>]) -> Vec<String> {
         after_secret_flag = arg.starts_with('-') && !arg.contains('=') && is_secret_name(&arg);
         match arg.split_once('=') {
             _ if is_value => HIDDEN.into(),
+            // A script for `sh -c` is a command line itself.
+            _ if arg.contains([' ', '\n']) && !arg.starts_with(['{', '[', '-']) => {
+                redact_script(&arg)
+            }
             Some((name, value)) if !name.contains([' ', '/', '"']) => {
                 format!("{name}={}", redact_value(name, value))
             }
@@ -165,6 +170,21 @@ pub fn redact_args(args: &[impl AsRef<std::ffi::OsStr>]) -> Vec<String> {
         }
     };
     args.iter().map(show).collect()
+}
+
+pub fn redact_script(script: &str) -> String {
+    // A value in quotes may go on past a space, so the rest of it is hidden with it.
+    let lines = script.split('\n').map(|line| {
+        let mut words: Vec<String> = Vec::new();
+        for word in line.split(' ') {
+            match words.last_mut().filter(|last| last.matches(['\'', '"']).count() % 2 == 1) {
+                Some(open) => *open += &format!("\0{word}"),
+                None => words.push(word.to_owned()),
+            }
+        }
+        redact_args(&words).join(" ").replace('\0', " ")
+    });
+    lines.collect::<Vec<_>>().join("\n")
 }
 
 #[cfg(test)]
@@ -200,6 +220,9 @@ mod tests {
         let args = ["--password", "a", "--use_auth_token", "--lr=1", "db.password=b", "--n", "c"];
         let shown = "--password *** --use_auth_token --lr=1 db.password=*** --n c";
         assert_eq!(redact_args(&args).join(" "), shown);
+        let script = "OPENAI_KEY='a b' python x.py --hf_token c\nexport WANDB_API_KEY=d";
+        let shown = "OPENAI_KEY=*** python x.py --hf_token ***\nexport WANDB_API_KEY=***";
+        assert_eq!(redact_args(&["sh", "-c", script])[2], shown);
         let json = r#"{"hp":{"hf_token":"a","lr":1},"args":["--api_key","b"]}"#;
         let shown = r#"{"hp":{"hf_token":"***","lr":1},"args":["--api_key","***"]}"#;
         assert_eq!(redact_value("SM_TRAINING_ENV", json), shown);

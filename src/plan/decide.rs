@@ -21,6 +21,7 @@ use crate::sourced::{Sourced, Vars};
 const JOIN_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const PEER_TIMEOUT: Duration = Duration::from_secs(30);
 const FAILURE_GRACE: Duration = Duration::from_secs(30);
+const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 const DEFAULT: &str = "the default";
 
 /// What planning needs of a job and the supervisor does not.
@@ -98,7 +99,22 @@ impl Deciding<'_> {
         let mut program = preset.program.clone().with_settings(settings, &role, facts);
         let has_copies = said.copies.is_some() && me.role.trains();
         let launcher = self.launcher(&program, has_copies);
-        let managed = said.managed || (said.elastic && launcher.value == Launcher::Node);
+        // Nothing but its command marks a worker of Volcano's `mpi` plugin, which the master drives.
+        let only_serves_ssh = said.platform == Some("volcano") && program.runs_sshd();
+        let managed =
+            said.managed || only_serves_ssh || (said.elastic && launcher.value == Launcher::Node);
+        if me.role == Role::Controller
+            && !me.joins
+            && said.managed
+            && launcher.value.needs_remote_shell()
+        {
+            let problem = Error::settings(
+                "this pod is the launcher of a platform's own MPI job, whose workers do not run trainit",
+            );
+            self.problems.push(problem.hint(
+                "run mpirun as the command, or use a job without the platform's MPI support",
+            ));
+        }
 
         let user_vars = self.user_vars(&role, me.role);
         program.vars =
@@ -107,13 +123,16 @@ impl Deciding<'_> {
             let set = |name: &str| user_vars.get(name).or(program.vars.get(name));
             facts.gpus_under(|name| set(name).map(|set| &*set.value).or(facts.var_or_empty(name)))
         });
+        let lists_gpus = user_vars.contains_key(VISIBLE_GPUS)
+            || program.vars.contains_key(VISIBLE_GPUS)
+            || facts.var_or_empty(VISIBLE_GPUS).is_some();
         let asked = Told::new(role.nproc_per_node, format!("`nproc-per-node` of role {}", me.role))
             .or((&settings.nproc_per_node).into())
             .or(Told::new(preset.nproc.map(Nproc::Count), &preset.origin));
         let procs = match () {
             () if !me.role.trains() => Sourced::new(0, format!("a {} holds no rank", me.role)),
             () if has_copies => self.one_rank_a_copy(&asked),
-            () => self.procs(asked.clone(), launcher.value, cluster, &|| *gpus),
+            () => self.procs(asked.clone(), launcher.value, cluster, &|| *gpus, lists_gpus),
         };
         // A script that asks for a rank per GPU expects its variables on one GPU too.
         let asked_by_word = asked.value.is_some_and(|nproc| !matches!(nproc, Nproc::Count(_)));
@@ -138,6 +157,22 @@ impl Deciding<'_> {
                 .push(format!("the job lists no {role}, so this one runs alone; {advice}"));
         }
 
+        let runs_alone = settings
+            .platform
+            .as_ref()
+            .is_some_and(|name| name.value.trim().eq_ignore_ascii_case("none"));
+        let inherited_size = facts.var("WORLD_SIZE").and_then(|size| size.parse::<u32>().ok());
+        if let Some(size) = inherited_size.filter(|&size| size > procs.value)
+            && distributed
+            && cluster.members.len() == 1
+            && !runs_alone
+        {
+            let advice = "to join a larger job, set MASTER_ADDR and RANK too, or pass --leader, --nnodes and --node-rank";
+            self.warnings.push(format!("WORLD_SIZE is {size}, but this node runs alone; {advice}"));
+        }
+        let is_tensorflow = facts.var("TF_CONFIG").is_some()
+            || frameworks.iter().any(|f| f.value == Framework::Tensorflow);
+
         let origins = vec![
             ("node_rank", site.rank_origin.clone()),
             ("num_nodes", site.size_origin.clone()),
@@ -161,6 +196,7 @@ impl Deciding<'_> {
             size_known: site.size_known,
             frameworks_are_set: settings.framework.is_some() || preset.frameworks.is_some(),
             leader_is_set: settings.leader.is_some()
+                || runs_alone
                 || (settings.hosts.is_some() && said.leader.value.is_some()),
             port_is_set: settings.base_port.is_some(),
             cluster_is_set: settings.hosts.is_some()
@@ -181,7 +217,10 @@ impl Deciding<'_> {
             procs: procs.value,
             // With no gang, nothing tells a node that the others have finished.
             ending: match gang {
-                Some(_) => decided.role.ending.unwrap_or_else(|| ending(cluster, launcher.value)),
+                Some(_) => decided
+                    .role
+                    .ending
+                    .unwrap_or_else(|| ending(cluster, launcher.value, is_tensorflow)),
                 None => Ending::Awaited,
             },
             workdir: value(&settings.workdir).or(preset.workdir.clone()),
@@ -254,7 +293,7 @@ impl Deciding<'_> {
             }
             _ => devices.map(|devices| Sourced::new(devices.join(","), "`devices` of this host")),
         };
-        vars.extend(visible.map(|visible| ("CUDA_VISIBLE_DEVICES".into(), visible)));
+        vars.extend(visible.map(|visible| (VISIBLE_GPUS.into(), visible)));
         vars
     }
 
@@ -267,7 +306,7 @@ impl Deciding<'_> {
             .map(|pair| (pair, "env".to_owned()));
         // The job's list of GPUs is for the nodes that train.
         let sees_gpus = !matches!(role, Role::Ps | Role::Controller);
-        let of_job = of_job.filter(|((name, _), _)| sees_gpus || *name != "CUDA_VISIBLE_DEVICES");
+        let of_job = of_job.filter(|((name, _), _)| sees_gpus || *name != VISIBLE_GPUS);
         let of_role = settings.env.iter().map(|pair| (pair, format!("env of role {role}")));
         let var = |((name, value), origin): ((&String, &String), _)| {
             (name.clone(), Sourced::new(value.clone(), origin))
@@ -316,8 +355,11 @@ impl Deciding<'_> {
 }
 
 /// Servers never return. Nor do workers that a controller drives, or a chief with servers.
-fn ending(cluster: &Cluster, launcher: Launcher) -> Ending {
-    let has = |role| cluster.members.iter().any(|member| member.role == role);
+fn ending(cluster: &Cluster, launcher: Launcher, is_tensorflow: bool) -> Ending {
+    // A server that never joins may be Vertex AI's Reduction Server, which drives nobody.
+    let has = |role| {
+        cluster.members.iter().any(|member| member.role == role && (member.joins || is_tensorflow))
+    };
     let controls =
         cluster.members.iter().any(|member| member.role == Role::Controller && member.joins);
     let driven =

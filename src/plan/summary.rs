@@ -9,7 +9,7 @@ use super::{Attempt, Job, Process};
 use crate::cluster::Role;
 use crate::data::{Shard, Unpack};
 use crate::error::Result;
-use crate::secret::{HIDDEN, redact_args, redact_url, redact_value};
+use crate::secret::{HIDDEN, redact_args, redact_script, redact_url, redact_value};
 use crate::settings::value::choice_name;
 use crate::settings::{Ending, Launcher};
 use crate::sourced::Vars;
@@ -148,11 +148,7 @@ impl Job {
                 dir: output.dir.display().to_string(),
                 url: redact_url(&output.url),
             })),
-            setup: Vec::from_iter(
-                self.setup.iter().map(|step| {
-                    hide(redact_args(&step.run.split(' ').collect::<Vec<_>>()).join(" "))
-                }),
-            ),
+            setup: Vec::from_iter(self.setup.iter().map(|step| hide(redact_script(&step.run)))),
             processes: plan.processes.iter().map(launch).collect(),
             warnings: self.warnings.clone(),
             other_roles: Vec::new(),

@@ -112,6 +112,8 @@ pub struct Description {
     pub gang_port: Told<u16>,
     /// The platform's figure, which `--nproc-per-node auto` takes.
     pub nproc: Told<Nproc>,
+    /// That figure is a count of GPUs, so `CUDA_VISIBLE_DEVICES` outranks it.
+    pub nproc_counts_gpus: bool,
     /// The CPUs granted to this copy, where no cgroup may say so.
     pub cpus: Option<u32>,
     pub interface: Told<String>,

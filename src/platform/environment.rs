@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::description::Copies;
 use super::variables::{Var, told};
-use super::{Description, MAX_NODES, Probe, Told, tf_config};
+use super::{Description, MAX_NODES, Probe, Told, kubeflow, tf_config};
 use crate::host::Facts;
 use crate::settings::Address;
 
@@ -19,13 +19,19 @@ struct Variables {
 }
 
 pub fn is_present(facts: &Facts) -> bool {
-    let is_set = |name| facts.var(name).is_some();
-    is_set("TF_CONFIG") || ["MASTER_ADDR", "WORLD_SIZE", "RANK"].into_iter().all(is_set)
+    ["TF_CONFIG", "PET_NNODES"].iter().any(|name| facts.var(name).is_some()) || has_rank(facts)
+}
+
+fn has_rank(facts: &Facts) -> bool {
+    ["MASTER_ADDR", "WORLD_SIZE", "RANK"].iter().all(|name| facts.var(name).is_some())
 }
 
 pub fn describe(probe: &mut Probe) -> Description {
     if probe.facts.var("TF_CONFIG").is_some() {
         return tf_config::describe(probe, "TF_CONFIG");
+    }
+    if !has_rank(probe.facts) && probe.facts.var("PET_NNODES").is_some() {
+        return kubeflow::torchrun(probe);
     }
     // torchrun, or another trainit, has started this process as a rank already.
     let managed = probe.facts.var("TORCHELASTIC_RUN_ID").is_some();

@@ -81,6 +81,12 @@ pub fn describe(probe: &mut Probe) -> Description {
     kind(probe.facts).unwrap_or(pytorch)(probe, &vars)
 }
 
+/// torchrun's `PET_` variables mean the same outside Kubeflow.
+pub(super) fn torchrun(probe: &mut Probe) -> Description {
+    let vars = probe.variables();
+    pytorch(probe, &vars)
+}
+
 fn pytorch(probe: &mut Probe, vars: &Variables) -> Description {
     let range = told!(vars.pet_nnodes);
     let elastic = range.value.is_some_and(|NodeRange(least, most)| least < most);

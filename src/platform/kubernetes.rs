@@ -37,7 +37,9 @@ pub fn describe(probe: &mut Probe) -> Description {
     }
     let is_indexed = is_set("JOB_COMPLETION_INDEX");
     match probe.nnodes {
-        None if environment::is_present(probe.facts) => environment::describe(probe),
+        nnodes if environment::is_present(probe.facts) && (nnodes.is_none() || !is_indexed) => {
+            environment::describe(probe)
+        }
         Some(nnodes) if vars.job_global_index.is_some() => job_set(probe, &vars, nnodes),
         _ if is_indexed => indexed(probe, told!(vars.job_completion_index)),
         // A StatefulSet has no marker, and many pods' names happen to end in digits.

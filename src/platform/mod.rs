@@ -27,6 +27,7 @@ pub use self::assemble::{Site, assemble};
 pub use self::description::{Description, Task, Told};
 use crate::error::{Error, Result};
 use crate::host::Facts;
+use crate::settings::value::{Nproc, Value};
 use crate::settings::{Problems, Settings, excerpt};
 
 /// More nodes than any cluster has. It keeps a mistyped count or range from exhausting memory.
@@ -100,6 +101,18 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
     let nnodes = settings.nnodes.as_ref().map(|nnodes| nnodes.value);
     let mut probe = Probe { facts, nnodes, name: own_name, problems: Problems::default() };
     let mut description = (platform.describe)(&mut probe);
+    if !description.describes_a_cluster()
+        && !description.managed
+        && environment::is_present(facts)
+        && probe.problems.is_empty()
+    {
+        // The platform started one container, and someone else has joined several into a job.
+        description = environment::describe(&mut probe);
+    }
+    if let Some(Ok(nproc)) = facts.var("PET_NPROC_PER_NODE").map(Nproc::parse) {
+        (description.nproc, description.nproc_counts_gpus) =
+            (Told::known(nproc, "PET_NPROC_PER_NODE"), false);
+    }
     description.platform = name;
     if settings.hosts.is_none() {
         return Ok((description, probe.problems));

@@ -32,6 +32,7 @@ pub fn describe(probe: &mut Probe) -> Description {
         num_nodes: told!(vars.skypilot_num_nodes),
         node_rank: told!(vars.skypilot_node_rank),
         nproc: Told::new(gpus.value.filter(|&gpus| gpus > 0).map(Nproc::Count), gpus.origin),
+        nproc_counts_gpus: true,
         ..Description::default()
     }
 }

@@ -89,6 +89,7 @@ pub fn describe(probe: &mut Probe) -> Description {
         gang_port: Told::known(port, &job.origin),
         base_port: Told::known(port + 1, &job.origin),
         nproc: Told::new(gpu_count.map(Nproc::Count), gpus.origin),
+        nproc_counts_gpus: true,
         cpus: told!(vars.slurm_cpus_per_task).value,
         shared_hosts: true,
         warnings,

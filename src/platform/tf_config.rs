@@ -66,7 +66,10 @@ fn read(text: &str, variable: &str) -> Result<Description, String> {
         }
     }
     if tasks.is_empty() && !dynamic {
-        return Ok(Description::one_node());
+        return match config.task.filter(|task| task.index > 0) {
+            Some(task) => Err(format!("`task.index` is {}, but there is no `cluster`", task.index)),
+            None => Ok(Description::one_node()),
+        };
     }
     let task = config.task.ok_or("it has a `cluster` but no `task`")?;
     let own = role(&task.kind)?;

@@ -74,7 +74,12 @@ impl Settings {
             let in_file = file.or_default::<Words>("command").0.into_iter().map(Into::into);
             let command =
                 if flags.command.is_empty() { in_file.collect() } else { flags.command.clone() };
-            Self { command, ..Self::gather(&mut Layers { flags, facts, file }) }
+            let mut layers = Layers { flags, facts, file };
+            let mut settings = Self { command, ..Self::gather(&mut layers) };
+            for role in settings.roles.iter_mut().flat_map(|roles| roles.value.values_mut()) {
+                layers.overrule(role);
+            }
+            settings
         });
         let mut settings = settings.unwrap_or_default();
         settings.token = problems.check(settings.read_token(facts)).flatten();
@@ -121,6 +126,26 @@ impl Layers<'_, '_> {
             weaker.value.overlay(stronger.value);
             Sourced::new(weaker.value, stronger.origin)
         })
+    }
+
+    /// A role's values are part of the file, so flags and variables outrank them too.
+    fn overrule(&mut self, role: &mut RoleSettings) {
+        if !self.flags.command.is_empty() {
+            role.command = None;
+        }
+        // Their mistakes have been reported once already.
+        let reported = std::mem::take(self.file.problems);
+        if self.above_file::<value::Nproc>("nproc-per-node").next().is_some() {
+            role.nproc_per_node = None;
+        }
+        for given in self.above_file::<Env>("env") {
+            role.env.retain(|name, _| !given.contains_key(name));
+        }
+        *self.file.problems = reported;
+    }
+
+    fn above_file<T: Value>(&mut self, name: &str) -> impl Iterator<Item = T> + use<T> {
+        [self.in_variable(name), self.in_flags(name)].into_iter().flatten().map(|given| given.value)
     }
 
     fn in_file<T: Value>(&mut self, name: &'static str) -> Option<Sourced<T>> {

@@ -144,3 +144,63 @@ fn traffic_between_nodes_bypasses_the_proxy() {
     assert_eq!([plan.var("no_proxy"), plan.var("NO_PROXY")], [".corp,a,b"; 2]);
     assert_eq!(second_of_two().plan("-- x").var("no_proxy"), "-");
 }
+
+#[test]
+fn a_cluster_that_the_user_described_in_variables_is_never_replaced() {
+    let pet = "PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=m PET_NPROC_PER_NODE=2";
+    let plan = Machine::new("b").gpus(4).vars(pet).plan("-- torchrun x");
+    let told = ["PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_NPROC_PER_NODE"];
+    assert_eq!(told.map(|name| plan.var(name)), ["2", "1", "m", "2"]);
+
+    for platform in
+        ["AWS_BATCH_JOB_ID=1", "CLOUD_ML_JOB_ID=1", "KUBERNETES_SERVICE_HOST=x TRAINIT_NNODES=2"]
+    {
+        let machine = Machine::new("b").vars(platform).vars("MASTER_ADDR=m RANK=1 WORLD_SIZE=2");
+        assert_eq!(machine.plan("--nproc-per-node 2 -- x").var("RANK"), "2 3", "{platform}");
+    }
+    let half = Machine::new("b").vars("MASTER_ADDR=m NODE_RANK=1 WORLD_SIZE=4");
+    assert!(half.plan("--nproc-per-node 2 -- x").warns("runs alone"));
+    let no_cluster = r#"{"task":{"type":"workerpool1","index":3}}"#;
+    Machine::new("b").var("CLUSTER_SPEC", no_cluster).refuses("-- x", &["no `cluster`"]);
+}
+
+#[test]
+fn a_node_told_to_run_alone_forgets_the_platforms_leader() {
+    let pod = Machine::new("b").vars("MASTER_ADDR=j-master-0 RANK=1 WORLD_SIZE=2");
+    assert_eq!(
+        pod.plan("--platform none --nproc-per-node 2 -- x").var("MASTER_ADDR"),
+        "127.0.0.1 127.0.0.1"
+    );
+}
+
+#[test]
+fn a_list_of_gpus_outranks_the_platforms_count_of_them() {
+    let sky = "SKYPILOT_NODE_RANK=0 SKYPILOT_NODE_IPS=10.0.0.1 SKYPILOT_NUM_GPUS_PER_NODE=8";
+    let plan = Machine::new("a")
+        .vars(sky)
+        .plan("--nproc-per-node auto --env CUDA_VISIBLE_DEVICES=0,1 -- x");
+    assert_eq!(plan.var("RANK"), "0 1");
+}
+
+#[test]
+fn flags_outrank_a_roles_values_in_the_file() {
+    let job = "roles: {worker: {command: [w], nproc-per-node: 4, env: {A: file, B: file}}}";
+    let plan = Machine::new("a").job(job).plan("--nproc-per-node 1 --env A=flag -- bash");
+    assert_eq!(
+        (plan.argv(0), plan.var("A"), plan.var("B")),
+        (vec!["bash".into()], "flag".into(), "file".into())
+    );
+}
+
+#[test]
+fn the_pods_of_volcanos_mpi_plugin_wait_for_no_gang() {
+    let lists =
+        "VC_MPIMASTER_HOSTS=j-mpimaster-0.j VC_MPIWORKER_HOSTS=j-mpiworker-0.j,j-mpiworker-1.j";
+    assert_eq!(
+        Machine::new("j-mpiworker-0").vars(lists).plan("-- /usr/sbin/sshd -D")["gang_port"],
+        Value::Null
+    );
+    let master =
+        Machine::new("j-mpimaster-0").vars(lists).vars("MPI_HOST=j-mpiworker-0.j,j-mpiworker-1.j");
+    master.refuses("--launcher mpi -- x", &["do not run trainit"]);
+}

@@ -53,9 +53,15 @@ impl Deciding<'_> {
         launcher: Launcher,
         cluster: &Cluster,
         gpus: &dyn Fn() -> u32,
+        lists_gpus: bool,
     ) -> Sourced<u32> {
         let facts = self.facts;
-        let figure = self.said.nproc.clone().sourced();
+        let figure = self
+            .said
+            .nproc
+            .clone()
+            .sourced()
+            .filter(|_| !(lists_gpus && self.said.nproc_counts_gpus));
         let count = |nproc: Sourced<Nproc>| match nproc.value {
             Nproc::Count(count) => Sourced::new(count, nproc.origin),
             Nproc::Cpu => {
