@@ -75,9 +75,16 @@ pub fn redact_url(text: &str) -> String {
     let mut rest = text;
     while let Some((before, after)) = rest.split_once("://") {
         let (url, after) = after.split_at(after.find(ends_url).unwrap_or(after.len()));
-        let (location, query) = url.split_once('?').map_or((url, None), |(l, q)| (l, Some(q)));
+        // A colon that starts no port starts a password, which then holds a bare `/` or `?`.
+        let head = url.split(['/', '?']).next().unwrap_or_default();
+        let port = head.rsplit(['@', ']']).next().and_then(|host| host.split_once(':'));
+        let in_password = port.is_some_and(|(_, port)| port.parse::<u16>().is_err());
+        let password_end = url[head.len()..].find('@').filter(|_| in_password);
+        let from = password_end.map_or(0, |at| head.len() + at);
+        let query = url[from..].find('?').map(|at| from + at);
+        let location = &url[..query.unwrap_or(url.len())];
         shown.extend([before, "://"]);
-        let authority = location.split('/').next().unwrap_or_default();
+        let authority = if password_end.is_some() { location } else { head };
         match authority.rfind('@') {
             // Web URLs carry tokens as the user name; elsewhere a bare name is only a name.
             Some(at) if before.ends_with("http") || before.ends_with("https") => {

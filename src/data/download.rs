@@ -87,9 +87,7 @@ fn read(session: &Session, work: &Work, item: &Item, share: Share) -> Attempt<Ar
         Unpack::Never => Format::Other,
         _ => format::treatment(item, input.sniff()?)?,
     };
-    if let Some(file) =
-        seekable.as_ref().filter(|_| treatment == Format::Other && item.source.single)
-    {
+    if let Some(file) = seekable.as_ref().filter(|_| treatment == Format::Other) {
         work.refuse_to_replace(item, file)?;
     }
     match (treatment, seekable) {

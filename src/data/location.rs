@@ -8,6 +8,8 @@ use url::Url;
 use crate::error::{Error, Result};
 use crate::secret::redact_url;
 
+const ENCODE: &str = "percent-encode a password, such as / as %2F";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Location {
     Local(PathBuf),
@@ -46,7 +48,8 @@ impl Location {
         }
         if let Some(url) = text.strip_prefix("git+") {
             return git(url).ok_or_else(|| {
-                invalid("names no repository").hint("write git+https://host/repo.git@ref")
+                invalid("names no repository")
+                    .hint(format!("write git+https://host/repo.git@ref; {ENCODE}"))
             });
         }
         let Some((scheme, rest)) = split_scheme(text) else {
@@ -64,7 +67,10 @@ impl Location {
                 ));
             }
             "http" | "https" => {
-                let url = Url::parse(text).map_err(|why| invalid(&format!("is no URL: {why}")))?;
+                let url = Url::parse(text).map_err(|why| {
+                    let error = invalid(&format!("is no URL: {why}"));
+                    if text.contains('@') { error.hint(ENCODE) } else { error }
+                })?;
                 return Ok(Self::Http(url));
             }
             "s3" | "s3a" | "s3n" => Cloud::S3,
@@ -126,6 +132,10 @@ fn git(text: &str) -> Option<Location> {
         Some(at) => (&text[..path_start + at], Some(&text[path_start + at + 1..])),
         None => (text, None),
     };
+    // git would quote it, with whatever part of a password it holds.
+    if matches!(split_scheme(url), Some(("http" | "https", _))) && Url::parse(url).is_err() {
+        return None;
+    }
     let usable = |word: &str| !word.is_empty() && !word.starts_with('-');
     (usable(url) && reference.is_none_or(|name| usable(name) && !name.contains([':', ' '])))
         .then(|| Location::Git { url: url.into(), reference: reference.map(Into::into) })
@@ -154,6 +164,14 @@ mod tests {
             assert_eq!(Location::parse(text), Ok(expected));
         }
         assert!(Location::parse("git+https://host/r@--upload-pack=x").is_err());
+    }
+
+    #[test]
+    fn a_port_is_told_from_a_password() {
+        for url in ["http://h:80/a@b", "http://[::1]/a@b", "hdfs://me@nn:8020/a@b"] {
+            assert_eq!(redact_url(url), url);
+        }
+        assert_eq!(redact_url("s3://key:a/b@bucket/x"), "s3://key:***@bucket/x");
     }
 
     #[test]

@@ -101,6 +101,15 @@ pub struct Staged {
     pub fingerprint: String,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Removal {
+    Done,
+    /// The destination is a checkout that may hold the user's work, and stays whole.
+    Kept {
+        reason: String,
+    },
+}
+
 /// Stages every request, on threads of its own. Dropping the future cancels the work.
 pub async fn stage(requests: &[Request], facts: &Facts) -> Result<Vec<Staged>> {
     if requests.is_empty() {
@@ -142,14 +151,19 @@ pub async fn upload_file(
 }
 
 /// Removes exactly what was staged into `dest`, git checkouts included, and the bookkeeping;
-/// then `dest` itself, if that left it empty. Returns the number of files removed. Blocks.
-pub fn remove(dest: &Path) -> Result<u64> {
+/// then `dest` itself, if that left it empty. Blocks.
+pub fn remove(dest: &Path) -> Result<Removal> {
     dest::remove(dest).map_err(fault::Fault::into_error)
 }
 
-/// Refuses a source or an output URL that could never work, without any I/O.
+/// Refuses a URL that could never work, without any I/O.
 pub fn check_url(url: &str) -> Result<()> {
     location::Location::parse(url).map(drop)
+}
+
+/// Refuses an output that could never be uploaded, without any I/O.
+pub fn check_output(output: &Output) -> Result<()> {
+    upload::check(output).map_err(|why| why.context(crate::secret::redact_url(&output.url)))
 }
 
 fn with_env(facts: &Facts, env: &[(String, String)]) -> Facts {

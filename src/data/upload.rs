@@ -13,11 +13,24 @@ use super::location::Location;
 use super::session::Session;
 use super::store::{self, Kind, Purpose, local};
 use super::transfer::retry;
-use crate::error::ErrorKind;
+use crate::error::{Error, ErrorKind};
 use crate::host::Facts;
 use crate::secret::redact_url;
 
 const FILES_AT_ONCE: usize = 16;
+
+pub fn check(output: &Output) -> Result<(), Error> {
+    match Location::parse(&output.url)? {
+        Location::Http(_) | Location::Git { .. } => Err(store::read_only()),
+        to @ Location::Local(_)
+            if to.identity() == Location::Local(output.dir.clone()).identity() =>
+        {
+            Err(Error::settings("a folder cannot be uploaded to itself")
+                .hint("give another URL, or drop the output"))
+        }
+        _ => Ok(()),
+    }
+}
 
 /// Tries every output, even after one has failed: this may be the last chance to save them.
 pub fn outputs(session: &Session, outputs: &[Output], facts: &Facts) -> Attempt<()> {

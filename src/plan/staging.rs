@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Job;
 use super::placeholders::names_in;
 use crate::cluster::{Member, Role};
-use crate::data::{Output, Request, Shard, check_url, limits};
+use crate::data::{Output, Request, Shard, check_output, check_url, limits};
 use crate::error::Error;
 use crate::settings::{Problems, Settings, Source, Upload};
 use crate::sourced::Sourced;
@@ -73,7 +73,7 @@ impl Job {
         let outputs: Vec<_> = uploads.value.iter().filter(is_mine).map(output).collect();
         // Found now, and not after hours of training.
         for output in outputs.iter().filter(|output| !output.url.is_empty()) {
-            problems.check(check_url(&output.url).map_err(|why| why.context(&uploads.origin)));
+            problems.check(check_output(output).map_err(|why| why.context(&uploads.origin)));
         }
         outputs
     }

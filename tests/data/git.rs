@@ -59,6 +59,21 @@ fn a_refresh_follows_the_branch_and_loses_no_work() {
 }
 
 #[test]
+fn commits_on_a_branch_that_is_not_checked_out_are_kept() {
+    let Some(s) = Scratch::new() else { return };
+    let url = repository(&s);
+    s.fetch(&url, "code").assert_success();
+    // What the remote has dropped meanwhile is not the user's.
+    s.fetch(&format!("{url}@v1"), "code").assert_success();
+    s.sh(&format!("{GIT}; git -C origin commit -q --amend -m rewritten"));
+    s.fetch(&url, "code").assert_success();
+
+    s.sh(&format!("{GIT}; cd code; touch mine; commit mine; git checkout -q v1"));
+    s.fetch(&url, "code").assert_code(2).assert_stderr_has("commits of its own on main");
+    assert_eq!(s.sh("git -C code log -1 --format=%s main"), "mine");
+}
+
+#[test]
 fn a_kill_in_mid_checkout_is_repaired() {
     let Some(s) = Scratch::new() else { return };
     let url = repository(&s);

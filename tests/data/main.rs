@@ -10,6 +10,7 @@ mod hdfs;
 mod http;
 mod jobs;
 mod kit;
+mod losses;
 mod refusals;
 mod reuse;
 mod s3;

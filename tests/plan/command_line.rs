@@ -85,7 +85,7 @@ fn a_plan_hides_secrets_and_writes_nothing() {
     let machine = Machine::new("a").job(job).var("TRAINIT_TOKEN", "t0kenSECRET");
     let files = || std::fs::read_dir(machine.root()).unwrap().count();
     let before = files();
-    let args = "--hosts a,b --log-dir logs --run-dir run --data 'https://h/a?sig=SECRET' --output 'o=https://SECRET@h/' \
+    let args = "--hosts a,b --log-dir logs --run-dir run --data 'https://h/a?sig=SECRET' --output 'o=az://c/p?sig=SECRET' \
                 --mpi-options '-x API_KEY=SECRET' -- x --password SECRET --tokenizer shown";
     for form in ["plan", "plan --json"] {
         let finished = run(&mut machine.command(&format!("{form} {args}")));

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use zip::read::ZipFile;
 use zip::result::ZipError;
-use zip::{ExtraField, ZipArchive};
+use zip::{ExtraField, System, ZipArchive};
 
 use super::tree::Tree;
 use super::writers::{Op, Writer};
@@ -27,10 +27,16 @@ pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> 
         session.check()?;
         let mut entry = archive.by_index(index).map_err(fault)?;
         // Without the UTF-8 flag a name is nominally CP437, but Unix programs store raw bytes.
-        let name = match str::from_utf8(entry.name_raw()) {
+        let mut name = match str::from_utf8(entry.name_raw()) {
             Ok(name) => name.as_bytes().to_vec(),
             Err(_) => entry.name().map_err(fault)?.as_bytes().to_vec(),
         };
+        // Windows PowerShell 5 separates folders with backslashes.
+        if matches!(entry.system(), System::Dos | System::WindowsNTFS | System::VFAT)
+            && !name.contains(&b'/')
+        {
+            name.iter_mut().filter(|byte| **byte == b'\\').for_each(|byte| *byte = b'/');
+        }
         let mode = entry.unix_mode().filter(|mode| mode & 0o777 != 0);
         let time = time(&entry);
         tree.count(1, entry.size())?;

@@ -5,6 +5,7 @@
 //! - The `record` is written last, and says that the manifest is true.
 //! - The `work` folder holds what is being downloaded.
 
+mod clashes;
 mod lock;
 pub mod manifest;
 mod publish;

@@ -39,6 +39,9 @@ impl Dest {
         self.withdraw_record()?;
         self.remove_listed(MANIFEST, survey, || session.check())?;
         self.adopt_draft(draft, MANIFEST)?;
+        if !archives.is_empty() && sources.iter().any(|source| source.objects.len() > 1) {
+            self.warn_of_clashes(wanted)?;
+        }
         let mut folders = Folders::new(&self.dir);
         for (index, item) in wanted.values().enumerate().filter(|&(index, _)| !survey.has(index)) {
             session.check()?;

@@ -11,19 +11,24 @@ use super::survey::{Fate, Survey};
 use super::{DRAFT, Dest, GIT_MANIFEST, GIT_RECORD, LOCK, MANIFEST, SHARD, remove_if_present};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Folders, set_mode};
+use crate::data::{Removal, git};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub fn remove(path: &Path) -> Attempt<u64> {
+pub fn remove(path: &Path) -> Attempt<Removal> {
     if !path.join(LOCK).exists() && !path.join(MANIFEST).exists() {
-        return Ok(0);
+        return Ok(Removal::Done);
     }
     let dest = Dest::try_lock(path, PATIENCE)?;
+    let is_checkout = dest.dir.exists(GIT_RECORD) && dest.dir.exists(".git");
+    if is_checkout && let Some(reason) = git::reason_to_keep(&dest) {
+        return Ok(Removal::Kept { reason });
+    }
     dest.withdraw_record()?;
     let everything = Survey::default();
-    let removed = dest.remove_listed(MANIFEST, &everything, || Ok(()))?
-        + dest.remove_listed(GIT_MANIFEST, &everything, || Ok(()))?;
-    if dest.dir.exists(GIT_RECORD) && dest.dir.exists(".git") {
+    dest.remove_listed(MANIFEST, &everything, || Ok(()))?;
+    dest.remove_listed(GIT_MANIFEST, &everything, || Ok(()))?;
+    if is_checkout {
         dest.dir.remove_dir_all(".git").writing(path.join(".git"))?;
     }
     dest.remove_work_folders(None);
@@ -33,18 +38,18 @@ pub fn remove(path: &Path) -> Attempt<u64> {
     drop(dest);
     // It stays if the user has files in it, or if it is a mount point.
     let _ = std::fs::remove_dir(path);
-    Ok(removed)
+    Ok(Removal::Done)
 }
 
 impl Dest {
     /// Removes the files of the objects that are dropped, and the folders which that leaves empty.
-    /// Makes all listed folders writable on the way. Returns the number of files removed.
+    /// Makes all listed folders writable on the way.
     pub(super) fn remove_listed(
         &self,
         manifest: &str,
         survey: &Survey,
         check: impl Fn() -> Attempt<()>,
-    ) -> Attempt<u64> {
+    ) -> Attempt<()> {
         let mut folders = Folders::new(&self.dir);
         let mut entries = Reader::open(&self.dir, manifest)?;
         while let Some((_, entry, path)) = entries.next_entry()? {
@@ -56,7 +61,7 @@ impl Dest {
             }
         }
 
-        let (mut removed, mut emptied) = (0, BTreeSet::new());
+        let mut emptied = BTreeSet::new();
         let mut entries = Reader::open(&self.dir, manifest)?;
         while let Some((object, entry, path)) = entries.next_entry()? {
             check()?;
@@ -76,7 +81,7 @@ impl Dest {
                 continue;
             }
             match folders.find_parent(&path).and_then(|(folder, name)| folder.remove_file(name)) {
-                Ok(()) => removed += 1,
+                Ok(()) => {}
                 // It is gone, or the user has put something of another kind in its place.
                 Err(error)
                     if matches!(
@@ -90,6 +95,6 @@ impl Dest {
             // One that still holds anything stays.
             let _ = folders.find_parent(path).and_then(|(folder, name)| folder.remove_dir(name));
         }
-        Ok(removed)
+        Ok(())
     }
 }

@@ -92,7 +92,8 @@ impl Dest {
             .flat_map(|record| foreign.iter().filter_map(|id| record.sources.get(&id.to_string())));
         for name in names {
             warn!(
-                "{} also holds files from an earlier source, {name}; they stay",
+                "{} also holds files from an earlier source, {name}; they stay. \
+                 If they are not wanted, choose a new destination, or empty this one first",
                 self.path.display()
             );
         }

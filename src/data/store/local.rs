@@ -43,15 +43,32 @@ impl Local {
     fn path(&self, object: &Object) -> PathBuf {
         if object.base.is_empty() { self.root.clone() } else { self.root.join(&object.name) }
     }
+
+    /// A source may lie inside its destination, as long as none of its files lands in it.
+    fn refuse_to_write_into_source(&self, objects: &[Object]) -> Attempt<()> {
+        let Some(dest) = self.dest.as_ref().and_then(|dest| dest.canonicalize().ok()) else {
+            return Ok(());
+        };
+        let root = self.root.canonicalize().reading(&self.root)?;
+        let Ok(inside) = root.strip_prefix(dest) else { return Ok(()) };
+        let mut files = objects.iter().filter(|object| object.kind != Kind::Folder);
+        let Some(file) = files.find(|file| file.name.starts_with(inside)) else { return Ok(()) };
+        let message = format!("{} would be copied into the source itself", shown(&file.name));
+        Err(Error::settings(message)
+            .hint("choose a destination that does not hold the source")
+            .into())
+    }
 }
 
 #[async_trait]
 impl Store for Local {
     async fn list(&self) -> Attempt<Listing> {
-        match self.root.is_dir() {
-            true => walk(&self.root, self.dest.as_deref(), self.links).map(Listing::Folder),
-            false => single(&self.root).map(Listing::One),
+        if !self.root.is_dir() {
+            return single(&self.root).map(Listing::One);
         }
+        let objects = walk(&self.root, self.dest.as_deref(), self.links)?;
+        self.refuse_to_write_into_source(&objects)?;
+        Ok(Listing::Folder(objects))
     }
 
     async fn read(&self, _object: &Object, _range: Range<u64>) -> Attempt<Body> {

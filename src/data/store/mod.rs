@@ -148,7 +148,7 @@ pub fn open(
     })
 }
 
-fn read_only() -> Error {
+pub fn read_only() -> Error {
     Error::settings("nothing can be uploaded to such a URL")
         .hint("use hdfs://, s3://, gs://, az:// or a path")
 }

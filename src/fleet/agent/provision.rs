@@ -280,8 +280,10 @@ impl Work<'_> {
                 self.changes.push(format!("left {}, where others stage data too", dest.display()));
                 continue;
             }
-            data::remove(dest)?;
-            self.changes.push(format!("removed {}", dest.display()));
+            self.changes.push(match data::remove(dest)? {
+                data::Removal::Done => format!("removed {}", dest.display()),
+                data::Removal::Kept { reason } => format!("left {}: {reason}", dest.display()),
+            });
         }
         made.remove_empty_folders();
         exports::write_file(&self.folder.dir, &Exports::default())

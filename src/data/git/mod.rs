@@ -1,6 +1,9 @@
 //! `git+URL@ref`: a real checkout, made and refreshed by the system's git, so that the user's
 //! configuration, credential helpers and ssh agent apply.
 
+mod own_work;
+
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tracing::info;
 use url::Url;
 
+pub use self::own_work::reason_to_keep;
 use super::Request;
 use super::child::{self, Child};
 use super::dest::manifest::{Entry, Writer};
@@ -31,6 +35,8 @@ struct Record {
     version: u32,
     /// The last commit that was checked out completely.
     commit: Option<String>,
+    /// Each branch with the commit that trainit put it at, which the remote may since have dropped.
+    tips: BTreeSet<(String, String)>,
     /// A git command may have been killed, leaving its locks.
     busy: bool,
     /// The files may be a mixture of two commits.
@@ -138,16 +144,17 @@ impl Git<'_> {
         if let Some(head) =
             head.as_ref().filter(|&head| !unfinished && Some(head) != record.commit.as_ref())
         {
-            let own =
-                self.run(&["rev-list", "-n1", head, "--not", &commit, "--remotes", "--tags"])?;
-            if !own.is_empty() {
-                return Err(Error::settings(format!(
-                    "{} has commits of its own",
-                    self.dest.path.display()
-                ))
-                .hint("push them, or reset the checkout")
-                .into());
+            self.refuse_to_abandon(head, &commit, "")?;
+        }
+        if let Some(branch) = &branch {
+            // The branch is reset below, even if it is not the one that is checked out.
+            if let Some(tip) = self.resolve(&format!("refs/heads/{branch}"))?
+                && Some(&tip) != record.commit.as_ref()
+                && !record.tips.contains(&(branch.clone(), tip.clone()))
+            {
+                self.refuse_to_abandon(&tip, &commit, &format!(" on {branch}"))?;
             }
+            record.tips.insert((branch.clone(), commit.clone()));
         }
         let changes = unfinished || head.as_ref() != Some(&commit);
         if changes {
@@ -170,6 +177,7 @@ impl Git<'_> {
             return Err(fault);
         }
         if let Some(branch) = &branch {
+            record.tips.retain(|(name, tip)| name != branch || *tip == commit);
             self.run(&["config", &format!("branch.{branch}.remote"), "origin"])?;
             self.run(&[
                 "config",
@@ -189,6 +197,14 @@ impl Git<'_> {
             self.dest.flush_all()?;
         }
         submodules.map(|()| commit)
+    }
+
+    fn refuse_to_abandon(&self, tip: &str, next: &str, place: &str) -> Attempt<()> {
+        if self.run(&["rev-list", "-n1", tip, "--not", next, "--remotes", "--tags"])?.is_empty() {
+            return Ok(());
+        }
+        let message = format!("{} has commits of its own{place}", self.dest.path.display());
+        Err(Error::settings(message).hint("push them, or reset the checkout").into())
     }
 
     /// The commit that the ref names, and the branch, if it is one.
@@ -247,8 +263,21 @@ impl Git<'_> {
     fn list_files(&self) -> Attempt<()> {
         let mut list = Writer::new(self.dest.draft()?)?;
         let tracked = self.run(&["ls-files", "-z", "--recurse-submodules"])?;
+        let added = self.run(&[
+            "diff-index",
+            "--cached",
+            "-z",
+            "--name-only",
+            "--diff-filter=A",
+            "HEAD",
+            "--",
+        ])?;
+        let added: HashSet<_> = added.split(|&byte| byte == 0).collect();
         let mut last_folder = None;
-        for name in tracked.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+        for name in tracked
+            .split(|&byte| byte == 0)
+            .filter(|name| !name.is_empty() && !added.contains(name))
+        {
             let path = Path::new(OsStr::from_bytes(name));
             list.entry(Entry::File { size: 0 }, path)?;
             if last_folder.replace(path.parent()) != Some(path.parent()) {

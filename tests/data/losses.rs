@@ -1,0 +1,71 @@
+//! Ways in which files, results or secrets could be lost without a word.
+
+use crate::kit::Scratch;
+use crate::support::run;
+
+#[test]
+fn a_source_that_overlaps_its_destination_is_not_harmed() {
+    let Some(s) = Scratch::new() else { return };
+    s.sh("mkdir -p d/train s; echo precious >d/train/x; echo o >s/o; ln -s $PWD/d/train s/train");
+    s.fetch("s", "d").assert_code(2).assert_stderr_has("already");
+    s.sh("rm s/train");
+    s.fetch("s", "d").assert_success();
+    assert_eq!(s.text("d/train/x"), "precious\n");
+
+    s.sh("mkdir -p e/raw/raw; echo outer >e/raw/f; echo inner >e/raw/raw/f");
+    s.fetch("e/raw", "e").assert_code(2).assert_stderr_has("into the source");
+    s.sh("rm -r e/raw/raw");
+    s.fetch("e/raw", "e").assert_success();
+    assert_eq!(s.sh("cat e/f e/raw/f"), "outer\nouter");
+}
+
+#[test]
+fn an_impossible_output_is_refused_before_training() {
+    let Some(s) = Scratch::new() else { return };
+    for output in ["o=http://127.0.0.1:1/x", "o=git+file:///absent", "o=o", "o=./o/"] {
+        run(s.trainit().args(["--output", output, "--", "touch", "ran"]))
+            .assert_code(2)
+            .assert_stderr_has("be uploaded to");
+        assert!(!s.path("ran").exists(), "{output}");
+    }
+}
+
+#[test]
+fn a_password_that_is_not_encoded_is_still_hidden() {
+    let Some(s) = Scratch::new() else { return };
+    for url in [
+        "http://u:SEK/RIT@127.0.0.1:1/a",
+        "http://u:SEK?RIT@127.0.0.1:1/a?to=a@b&sig=SEK",
+        "git+http://u:SEK/RIT@127.0.0.1:1/a",
+        "git+http://u:SEK/RIT@127.0.0.1:1/a@main",
+    ] {
+        s.fetch(url, "d")
+            .assert_code(2)
+            .assert_stderr_has("%2F")
+            .assert_lacks("SEK")
+            .assert_lacks("RIT");
+    }
+}
+
+#[test]
+fn archives_that_overwrite_each_other_and_mixed_versions_give_warnings() {
+    let Some(s) = Scratch::new() else { return };
+    s.sh("mkdir s; for n in a b; do echo $n >data.csv; tar -czf s/$n.tgz data.csv; done");
+    s.fetch("s", "d")
+        .assert_success()
+        .assert_stderr_has("`data.csv` of `b.tgz` replaces that of `a.tgz`");
+    s.sh("mkdir s/b; mv s/b.tgz s/b/");
+    s.fetch("s", "d").assert_success().assert_lacks("replaces");
+    s.fetch("s/a.tgz", "d").assert_success().assert_stderr_has("choose a new destination");
+}
+
+#[test]
+fn backslashes_separate_folders_only_in_zips_from_windows() {
+    let Some(s) = Scratch::new() else { return };
+    s.sh(r#"python3 -c 'import zipfile
+with zipfile.ZipFile("a.zip", "w") as z:
+    for name, system in ("d\\", 0), ("d\\f.txt", 0), ("u\\x", 3):
+        entry = zipfile.ZipInfo(name); entry.create_system = system; z.writestr(entry, "")'"#);
+    s.fetch("a.zip", "out").assert_success();
+    assert_eq!(s.files("out"), r"d/f.txt u\x");
+}
