@@ -216,7 +216,8 @@ fn pass(mut server: TcpStream, mut client: TcpStream, harm: Harm, counts: &Count
 pub fn troubled(number: usize) -> Harm {
     match number {
         1 => Harm::StallAfter(200_000),
-        2 => Harm::Throttle(Duration::from_millis(3)),
+        // Late, as a connection that is only slow may be kept and carry all the rest.
+        5 => Harm::Throttle(Duration::from_millis(3)),
         _ => Harm::CutAfter(150_000 + 70_001 * (number as u64 % 7)),
     }
 }
