@@ -10,8 +10,9 @@ BINARY := $(if $(filter dist/trainit,$(TRAINIT_BIN)),build)
 
 .PHONY: build dist dist-aarch64 schema demo demo-cluster images test test-all lint bench reliability clean help
 
+# At a fixed address it has nothing to relocate, which saves time and memory in each of its processes.
 build: ## The static binary, as dist/trainit
-	cargo build --release --locked
+	cargo rustc --release --locked -- -C relocation-model=static
 	install -D "$${CARGO_TARGET_DIR:-target}/$$(rustc --print host-tuple)/release/trainit" dist/trainit
 
 dist: $(BINARY) ## The tarball, wheel and image, with checksums, in dist/

@@ -3,6 +3,7 @@
 //! The supervisor takes signals only from the relay, so one sent to the whole process group counts
 //! once, and the end of the relay tells it that init was killed.
 
+mod memory;
 mod relay;
 pub mod tree;
 
@@ -16,6 +17,7 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::{Cause, Origin};
 
+pub use self::memory::release_code;
 pub use self::relay::{Received, Relay};
 use self::tree::Family;
 
@@ -70,6 +72,7 @@ pub fn run(supervisor: impl FnOnce(PipeReader, Family) -> u8) -> io::Result<u8> 
         }
         ForkResult::Parent { child } => {
             drop(reader);
+            release_code();
             let code = loop {
                 signals.wait().for_each(|origin| pass_on(&origin, &mut writer));
                 if let Reaped::Watched(code) = reap(child) {

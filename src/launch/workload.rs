@@ -28,6 +28,9 @@ const LONE_STATUS_DEADLINE: Duration = Duration::from_secs(1);
 /// A rank that only lost its peer holds its report back, as the culprit may be slower to exit.
 pub(super) const CULPRIT_WAIT: Duration = Duration::from_secs(2);
 
+/// By then the work of starting is over, and the supervisor mostly waits.
+const SETTLING_TIME: Duration = Duration::from_millis(100);
+
 pub struct Launch {
     pub job: Rc<Job>,
     pub spawner: Rc<Spawner>,
@@ -120,6 +123,10 @@ impl Workload {
             };
             shared.start_command(process, env)?;
         }
+        shared.spawn_task(async {
+            tokio::time::sleep(SETTLING_TIME).await;
+            crate::init::release_code();
+        });
         if shared.awaited.get() == 0 {
             shared.tell(Event::Finished);
         }

@@ -19,6 +19,7 @@ pub fn run() -> Result<u8> {
     let env = Environment::from(std::env::vars_os().collect::<Vec<_>>());
     let fd = env.get(PMI_FD).and_then(|fd| fd.to_str()?.parse().ok());
     let dir = std::env::current_dir().or_infrastructure("reading the working directory")?.into();
+    crate::init::release_code();
     let reply = desk::ask(&desk::run_dir_from_environment()?, &Request::Rank { env, dir }, fd);
     // Any other ending is the supervisor's to report.
     Ok(if matches!(reply, Ok((Reply::RankSucceeded, _))) { 0 } else { 1 })
