@@ -113,13 +113,19 @@ def disk() -> Table:
     return table
 
 
+def hdfs_ports() -> int:
+    """The first of five free ports, below the range that outgoing connections take theirs from."""
+    blocks = range(19000, 20000, 5)
+    return next(first for first in blocks if not any(map(listens, range(first, first + 5))))
+
+
 def hdfs() -> Table:
     peer = """"$HADOOP" fs -get "$1" "$2/got"
         for tarball in "$2"/got/*.tgz; do tar -xzf "$tarball" -C "$2"; done; rm -r "$2/got\""""
     table = Table("A folder of 8 tarballs on HDFS", "trainit", "hadoop fs -get, then tar -xzf")
     hadoop, folder = need("hadoop") / "bin/hadoop", corpus.tarballs(SIZE, 8)
     with tempfile.TemporaryDirectory() as home:
-        command: Command = [REPO / "scripts/hdfs", "-p", str(free_port()), Path(home)]
+        command: Command = [REPO / "scripts/hdfs", "-p", str(hdfs_ports()), Path(home)]
         with running(command, stdout=subprocess.PIPE, text=True) as servers:
             assert servers.stdout is not None
             url = f"{servers.stdout.readline().split()[1]}/tarballs"
