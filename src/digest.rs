@@ -16,11 +16,15 @@ impl Default for Digest {
 
 impl Digest {
     pub fn of(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+        Self::over(parts).finish()
+    }
+
+    pub fn over(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         let mut digest = Self::default();
         for part in parts {
             digest.add(part);
         }
-        digest.finish()
+        digest
     }
 
     /// The length goes in too, so that `ab`, `c` differs from `a`, `bc`.
@@ -39,6 +43,13 @@ impl Digest {
                 length => content.update(&buffer[..length]),
             }
         }
+    }
+
+    /// The first 128 bits.
+    pub fn number(self) -> u128 {
+        self.0.finish().as_ref()[..16]
+            .iter()
+            .fold(0, |number, &byte| number << 8 | u128::from(byte))
     }
 
     pub fn finish(self) -> String {

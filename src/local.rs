@@ -11,12 +11,12 @@ use nix::unistd::Pid;
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep_until};
 
+use crate::crypto::random_hex;
 use crate::error::{Context, Error, Result};
 use crate::init::Relay;
 use crate::launch::{own_path, pid_of};
 use crate::logs::{self, Activity, Patience, Pump, Stream, Style};
 use crate::outcome::Exit;
-use crate::secret::random_hex;
 use crate::supervise::under_init;
 
 /// Copies normally end together. One that is still there by then is waiting for the dead one.

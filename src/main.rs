@@ -2,10 +2,13 @@
 
 mod cli;
 mod cluster;
+mod crypto;
 mod data;
 mod digest;
+mod duration;
 mod error;
 mod fleet;
+mod frame;
 mod framework;
 mod gang;
 mod host;
@@ -28,6 +31,7 @@ mod stored;
 mod supervise;
 mod table;
 mod train;
+mod words;
 
 fn main() -> std::process::ExitCode {
     init::hold_signals();

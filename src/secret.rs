@@ -16,13 +16,6 @@ impl Secret {
     }
 }
 
-/// 256 bits that nobody can guess.
-pub fn random_hex() -> crate::error::Result<String> {
-    let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
-    let failed = |_| crate::error::Error::infrastructure("the kernel gave no random numbers");
-    Ok(hex::encode(random.map_err(failed)?.expose()))
-}
-
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("***")

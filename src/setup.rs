@@ -1,7 +1,7 @@
 //! The job file's `setup` steps, each rerun only when something it depends on has changed.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -13,6 +13,7 @@ use tracing::{info, warn};
 use crate::data::Staged;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
+use crate::host::root_identity;
 use crate::launch::{Step, Steps};
 use crate::outcome::Failure;
 use crate::plan::Job;
@@ -64,7 +65,7 @@ impl Setup<'_> {
             return Ok(0);
         }
         let state_dir = self.base.join(STATE_DIR);
-        let machine = machine_identity();
+        let machine = root_identity();
         let record = record_file(self.base, self.scope);
         // A read-only folder remembers nothing, so every step runs, which is always safe.
         let _ = fs::create_dir_all(&state_dir);
@@ -157,8 +158,10 @@ pub fn forget(base: &Path, scope: &str) {
     let _ = fs::remove_file(record_file(base, scope));
 }
 
+/// A step's effects, such as an installed package, live in the root file system, and the record
+/// may outlive that on a volume. So each root has a record of its own.
 fn record_file(base: &Path, scope: &str) -> PathBuf {
-    base.join(STATE_DIR).join(Digest::of([&machine_identity(), scope]) + ".json")
+    base.join(STATE_DIR).join(Digest::of([&root_identity(), scope]) + ".json")
 }
 
 /// Only the program is named: the rest of the text may hold a secret.
@@ -198,39 +201,16 @@ pub fn is_incidental(name: &[u8]) -> bool {
     name.starts_with(b".trainit") || name == b".git" || name == b"__pycache__"
 }
 
-/// A step's effects, such as an installed package, live in the root file system, and the record
-/// may outlive that on a volume. So this differs in a new container, and not after a restart.
-fn machine_identity() -> String {
-    let mut digest = Digest::default();
-    digest.add(nix::unistd::gethostname().unwrap_or_default().as_bytes());
-    digest.add(format!("{:?}", fs::metadata("/").and_then(|root| root.created()).ok()));
-    // An overlay's options name its own upper folder, and runtimes mount the other file from a
-    // folder of the container's. Not every file system tells when its root was born.
-    for mount in fs::read_to_string("/proc/self/mountinfo").unwrap_or_default().lines() {
-        if let [_, _, _, source, "/" | "/etc/hostname", .., options] =
-            mount.split(' ').collect::<Vec<_>>()[..]
-        {
-            digest.add(source).add(options);
-        }
-    }
-    digest.finish()
-}
-
-/// Waits as long as the holder's step takes. `None` where the file system offers no lock.
+/// Waits as long as the holder's step takes. `None` where no file can be made.
 async fn lock(path: &Path) -> Option<File> {
     let file = File::options().create(true).append(true).open(path).ok()?;
-    let mut announced = false;
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Some(file),
-            Err(TryLockError::Error(_)) => return None,
-            Err(TryLockError::WouldBlock) if announced => tokio::time::sleep(LOCK_RETRY).await,
-            Err(TryLockError::WouldBlock) => {
-                info!("waiting for another node's setup steps in this folder");
-                announced = true;
-            }
+    if !stored::try_lock(&file) {
+        info!("waiting for another node's setup steps in this folder");
+        while !stored::try_lock(&file) {
+            tokio::time::sleep(LOCK_RETRY).await;
         }
     }
+    Some(file)
 }
 
 fn remember(record: &Path, done: &Done) {

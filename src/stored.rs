@@ -59,3 +59,8 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.as_file_mut().write_all(bytes)?;
     file.persist(path).map(drop).map_err(|failed| failed.error)
 }
+
+/// Takes the file's lock, unless another process holds it. A file system with no locks gives it to all.
+pub fn try_lock(file: &fs::File) -> bool {
+    !matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock))
+}

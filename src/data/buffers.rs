@@ -1,8 +1,9 @@
 //! Buffers that are used again, since fresh ones cost a page fault for every 4 KiB.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 /// Small enough to stay in a core's cache, large enough to make hand-overs rare.
 pub const CHUNK: usize = 512 << 10;
@@ -18,7 +19,7 @@ struct Lent {
 impl Buffers {
     /// Lets `fill` write to a buffer, and returns as many bytes as it says it wrote.
     pub fn fill<E>(&self, fill: impl FnOnce(&mut [u8]) -> Result<usize, E>) -> Result<Bytes, E> {
-        let spare = self.0.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let spare = self.0.lock().pop();
         let mut lent = Lent { buffer: spare.unwrap_or_else(|| vec![0; CHUNK]), home: self.clone() };
         let length = fill(&mut lent.buffer)?;
         Ok(Bytes::from_owner(lent).slice(..length))
@@ -34,7 +35,7 @@ impl AsRef<[u8]> for Lent {
 impl Drop for Lent {
     fn drop(&mut self) {
         let buffer = std::mem::take(&mut self.buffer);
-        self.home.0.lock().unwrap_or_else(PoisonError::into_inner).push(buffer);
+        self.home.0.lock().push(buffer);
     }
 }
 

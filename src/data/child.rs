@@ -1,15 +1,14 @@
 //! Runs another program so that it ends with the transfer and never waits for a keyboard.
 
 use std::ffi::OsStr;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::process::{ChildStdout, Command};
 use tokio_util::task::AbortOnDropHandle;
@@ -20,16 +19,6 @@ use crate::error::{Context, Error};
 use crate::host::Facts;
 
 const KEPT_STDERR: usize = 32 << 10;
-
-pub fn find(program: &str, facts: &Facts) -> Option<PathBuf> {
-    let folders =
-        std::env::split_paths(facts.var("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin"));
-    folders.map(|folder| folder.join(program)).find(|path| is_executable(path))
-}
-
-pub fn is_executable(path: &Path) -> bool {
-    path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
-}
 
 pub fn command(program: impl AsRef<OsStr>, facts: &Facts) -> Command {
     let mut command = Command::new(program);
@@ -60,10 +49,6 @@ struct Stderr {
     last_heard: Instant,
 }
 
-fn lock(stderr: &Mutex<Stderr>) -> MutexGuard<'_, Stderr> {
-    stderr.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Child {
     /// The program may go without writing to either stream for `silence`.
     pub fn spawn(command: &mut Command, silence: Duration) -> Attempt<Self> {
@@ -76,7 +61,7 @@ impl Child {
         let listener = tokio::spawn(async move {
             let mut buffer = [0; 4096];
             while let Ok(length @ 1..) = errors.read(&mut buffer).await {
-                let mut heard = lock(&heard);
+                let mut heard = heard.lock();
                 heard.last_heard = Instant::now();
                 heard.tail.extend_from_slice(&buffer[..length]);
                 let excess = heard.tail.len().saturating_sub(KEPT_STDERR);
@@ -91,7 +76,7 @@ impl Child {
         let mut buffer = BytesMut::with_capacity(64 << 10);
         let length = loop {
             match within(self.silence, self.stdout.read_buf(&mut buffer)).await {
-                Err(_) if lock(&self.stderr).last_heard.elapsed() < self.silence => {}
+                Err(_) if self.stderr.lock().last_heard.elapsed() < self.silence => {}
                 read => break read?.or_infrastructure("cannot read a program's output")?,
             }
         };
@@ -105,7 +90,7 @@ impl Child {
         }
         // A process that it left behind may hold the pipe open.
         let _ = within(Duration::from_secs(1), &mut self.listener).await;
-        let stderr = String::from_utf8_lossy(&lock(&self.stderr).tail).into_owned();
+        let stderr = String::from_utf8_lossy(&self.stderr.lock().tail).into_owned();
         Err(judge(&if stderr.trim().is_empty() { status.to_string() } else { stderr }))
     }
 

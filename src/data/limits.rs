@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 use super::fault::Attempt;
+use crate::duration;
 use crate::error::{Error, Result};
 use crate::host::Facts;
 
@@ -32,15 +33,10 @@ pub struct Limits {
 impl Limits {
     pub fn from(facts: &Facts) -> Result<Self> {
         let duration = |name, default| {
-            let seconds = setting(facts, name, default)
-                .ok()
-                .and_then(|s| Duration::try_from_secs_f64(s).ok());
-            let value = match seconds {
-                Some(value) => value,
-                None => setting::<humantime::Duration>(facts, name, default)?.into(),
+            let parse = |text: &str| {
+                duration::parse(text).ok_or(format!("expected {}", duration::EXPECTED))
             };
-            // Beyond a year it makes no difference, and deadlines would overflow.
-            Ok::<_, Error>(value.min(Duration::from_secs(365 * 24 * 3600)))
+            parsed(facts, name, default, parse)
         };
         let limits = Self {
             max_entries: setting(facts, MAX_ENTRIES, "50000000")?,
@@ -58,8 +54,17 @@ impl Limits {
 }
 
 fn setting<T: FromStr<Err: Display>>(facts: &Facts, name: &str, default: &str) -> Result<T> {
+    parsed(facts, name, default, str::parse)
+}
+
+fn parsed<T, E: Display>(
+    facts: &Facts,
+    name: &str,
+    default: &str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<T> {
     let text = facts.var(name).unwrap_or(default).trim();
-    text.parse().map_err(|cause| {
+    parse(text).map_err(|cause| {
         Error::settings(format!("{name} is `{text}`: {cause}"))
             .hint(format!("the default is `{default}`"))
     })

@@ -31,6 +31,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::dest::is_destination;
 pub use self::net::http_client;
 pub use self::probe::Extent;
 pub use self::progress::progress;
@@ -84,6 +85,14 @@ pub struct Request {
     pub flush: bool,
     /// The shard is for a reader that outlives this process, so no other may replace it.
     pub claims_for_good: bool,
+    /// Who stages it. What the same owner staged in `dest` before, and no longer asks for, is removed.
+    pub owner: Option<String>,
+}
+
+impl Request {
+    pub fn is_checkout(&self) -> bool {
+        matches!(location::Location::parse(&self.source), Ok(location::Location::Git { .. }))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,13 +1,12 @@
 //! HTTP clients that trust what the image trusts and obey the proxy variables.
 
-use std::sync::Arc;
-
 use reqwest::{Client, ClientBuilder, StatusCode};
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::fault::{Fault, explain};
+use crate::crypto::tls_provider;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::host::Facts;
 
@@ -26,12 +25,7 @@ pub fn direct_client() -> Result<Client> {
 }
 
 fn build(builder: ClientBuilder, roots: RootCertStore) -> Result<Client> {
-    #[expect(
-        deprecated,
-        reason = "the provider with post-quantum key exchange is a large C library"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = rustls::ClientConfig::builder_with_provider(provider)
+    let tls = rustls::ClientConfig::builder_with_provider(tls_provider())
         .with_safe_default_protocol_versions()
         .or_infrastructure("cannot set up TLS")?
         .with_root_certificates(roots)
@@ -89,4 +83,9 @@ pub fn status_fault(status: StatusCode, cause: String) -> Fault {
             .into(),
         _ => Error::settings(cause).into(),
     }
+}
+
+/// The text of the first such element. An answer may be cut short or wrapped in other text, which a parser would refuse.
+pub fn xml_element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
+    Some(xml.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.trim())
 }

@@ -2,11 +2,12 @@
 
 use std::io::IsTerminal;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
@@ -17,7 +18,7 @@ static SHOWN: Mutex<Weak<Progress>> = Mutex::new(Weak::new());
 
 /// The bytes done and the bytes in all (zero if unknown) of the transfer under way, if any.
 pub fn progress() -> Option<(u64, u64)> {
-    let progress = SHOWN.lock().unwrap_or_else(PoisonError::into_inner).upgrade()?;
+    let progress = SHOWN.lock().upgrade()?;
     Some((progress.done(), progress.total.load(Relaxed)))
 }
 
@@ -52,7 +53,7 @@ impl Progress {
 
     /// Many connections tend to fail together; one line at a time is enough.
     pub fn warn_of_retry(&self, name: &str, cause: &str) {
-        let mut last = self.last_warning.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.last_warning.lock();
         if last.is_none_or(|last| last.elapsed() >= LINE_INTERVAL) {
             *last = Some(Instant::now());
             warn!("{name}: {cause}; retrying");
@@ -62,7 +63,7 @@ impl Progress {
     pub fn report(self: &Arc<Self>, doing: String, total: u64) -> Report {
         self.done.store(0, Relaxed);
         self.total.store(total, Relaxed);
-        *SHOWN.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(self);
+        *SHOWN.lock() = Arc::downgrade(self);
         let style = ProgressStyle::with_template("{prefix} [{wide_bar}] {msg}").ok();
         let bar = style.filter(|_| std::io::stderr().is_terminal()).map(|style| {
             ProgressBar::new(total)
@@ -98,7 +99,7 @@ impl Report {
 
 impl Drop for Report {
     fn drop(&mut self) {
-        *SHOWN.lock().unwrap_or_else(PoisonError::into_inner) = Weak::new();
+        *SHOWN.lock() = Weak::new();
         if let Some(bar) = &self.bar {
             bar.finish_and_clear();
         }

@@ -1,9 +1,10 @@
 //! The threads and the runtime of one transfer. They exist only while it lasts.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
 use tokio_util::sync::CancellationToken;
 
@@ -96,7 +97,7 @@ impl Session {
         };
         let worker = || {
             if let Err(fault) = take_turns() {
-                first_fault.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(fault);
+                first_fault.lock().get_or_insert(fault);
                 session.cancel.cancel();
             }
         };
@@ -107,7 +108,7 @@ impl Session {
             }
             worker();
         });
-        first_fault.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
+        first_fault.into_inner().map_or(Ok(()), Err)
     }
 }
 

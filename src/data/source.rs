@@ -7,7 +7,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use ring::digest;
 use tracing::warn;
 
 use super::archive::names;
@@ -19,6 +18,7 @@ use super::session::Session;
 use super::store::{self, Kind, Listing, Object, Purpose, Store};
 use super::transfer::retry;
 use super::{Request, Shard};
+use crate::digest::Digest;
 use crate::error::Error;
 use crate::host::Facts;
 use crate::secret::redact_url;
@@ -29,12 +29,7 @@ pub struct Id(pub u128);
 
 impl Id {
     pub fn of<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> Self {
-        let mut hash = digest::Context::new(&digest::SHA256);
-        for part in parts {
-            hash.update(&part.as_ref().len().to_le_bytes());
-            hash.update(part.as_ref());
-        }
-        Self(hash.finish().as_ref().iter().take(16).fold(0, |id, &byte| id << 8 | u128::from(byte)))
+        Self(Digest::over(parts).number())
     }
 
     pub fn random() -> Self {

@@ -3,11 +3,11 @@
 use super::args::Action;
 use super::job::{FleetJob, Host};
 use super::run::Scripts;
-use super::{quoted, shell_line};
 use crate::error::Result;
 use crate::plan::{Attempt, Job};
 use crate::secret::{redact_args, redact_url, redact_value};
 use crate::settings::SetupStep;
+use crate::words::{quoted, shell_line};
 
 type Lines = Vec<(&'static str, String)>;
 
@@ -39,7 +39,7 @@ pub fn describe(job: &FleetJob, action: &Action) -> Result<String> {
             }
             Action::Exec { command, .. } => {
                 let words = command.iter().map(|word| host.expand(word));
-                lines.push(("exec", shell_line(&redact_args(&words.collect::<Result<Vec<_>>>()?))));
+                lines.push(("exec", shell_line(redact_args(&words.collect::<Result<Vec<_>>>()?))));
             }
             Action::Delete(_) => lines.push(("delete", "what init recorded in that folder".into())),
             Action::Stop { .. } => lines.push(("stop", job.name.clone())),
@@ -96,7 +96,7 @@ fn processes(task: &Job) -> Result<Vec<String>> {
         // The host works these out from its own CPUs.
         variables.retain(|name, set| !name.ends_with("_THREADS") || set.origin.starts_with("env"));
         let variables = variables.iter().map(|(name, set)| assignment(name, &set.value) + " ");
-        let (me, command) = (task.me(), shell_line(&redact_args(&process.argv)));
+        let (me, command) = (task.me(), shell_line(redact_args(&process.argv)));
         format!("{} {}: {}{command}", me.role, me.index, variables.collect::<String>())
     };
     Ok(plan.processes.iter().map(line).collect())

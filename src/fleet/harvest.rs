@@ -139,7 +139,7 @@ pub fn collect(party: &mut Party, job: &FleetJob, id: &str, verdict: &Verdict) -
     let is_first = !run_file.exists() && statuses.iter().all(|status| !status.collected);
 
     party.each(|seat| match status_of(seat, id) {
-        Some(status) if !status.collected => fetch(seat, &job.name, id, &dir),
+        Some(status) if !status.collected => fetch(seat, &status.run.clone(), &dir),
         _ => Ok(()),
     });
     let nodes = record::nodes(&dir)?;
@@ -164,7 +164,7 @@ pub fn collect(party: &mut Party, job: &FleetJob, id: &str, verdict: &Verdict) -
         }
         stored::write(&run_file, record::VERSION, &run)?;
     }
-    let keep = is_first && spec.fresh_folder && may_hold_the_only_copy(spec, &dir, &nodes, verdict);
+    let keep = spec.fresh_folder && may_hold_the_only_copy(spec, &dir, &nodes, verdict);
     // Only now is nothing lost with the working folders.
     party.each(|seat| match status_of(seat, id) {
         Some(_) => seat.ask(&Request::Clean { job: job.name.clone(), id: id.into(), keep }),
@@ -217,22 +217,38 @@ pub fn announce(collected: Collected) -> u8 {
     0
 }
 
-fn fetch(seat: &mut Seat, job: &str, id: &str, dir: &Path) -> Outcome {
+fn fetch(seat: &mut Seat, run: &RunSpec, dir: &Path) -> Outcome {
     let doing = format!("cannot write to {}", dir.display());
     let arrivals = tempfile::Builder::new().prefix(".trainit").tempdir_in(dir);
     let arrivals = arrivals.or_infrastructure(&doing)?;
     let link = seat.link()?;
-    match link.ask(&Request::Collect { job: job.into(), id: id.into() })? {
+    match link.ask(&Request::Collect { job: run.job.clone(), id: run.id.clone() })? {
         Reply::Archive => link.receive_archive(arrivals.path())?,
         other => return Err(unexpected(&other)),
     }
     let reply = link.reply()?;
+    add_preparation(&arrivals.path().join(RECORD_DIR), run)?;
     merge(&arrivals.path().join(RECORD_DIR), dir)
         .and_then(|()| {
             merge(&arrivals.path().join(FILES_DIR), &dir.join(FILES_DIR).join(seat.name()))
         })
         .or_infrastructure(doing)?;
     seat.accept(reply)
+}
+
+/// The host had its data and set-up before its nodes started, so their records lack those phases.
+fn add_preparation(dir: &Path, run: &RunSpec) -> Result<()> {
+    if run.preparation.is_empty() || dir.is_symlink() || !dir.is_dir() {
+        return Ok(());
+    }
+    for mut node in record::nodes(dir)? {
+        let folder = record::node_dir(dir, node.role, node.index);
+        node.phases.splice(..0, run.preparation.clone());
+        if !folder.is_symlink() {
+            stored::write(&folder.join(record::NODE_FILE), record::VERSION, &node)?;
+        }
+    }
+    Ok(())
 }
 
 /// Moves plain files only, so that a host cannot plant a link here.

@@ -2,8 +2,9 @@
 //! process would leave behind, unless a running job has asked to be told instead.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -28,7 +29,7 @@ pub fn watch() -> Result<()> {
     std::thread::spawn(move || {
         for signal in signals.forever().map(|signal| signal as u8) {
             // Held to the end, so that nothing new is started and no pid is reaped and reused.
-            let actions = actions();
+            let actions = ACTIONS.lock();
             if actions.values().any(|action| matches!(action, Action::Divert(f) if f(signal))) {
                 continue;
             }
@@ -52,18 +53,14 @@ pub fn divert(action: impl Fn(u8) -> bool + Send + Sync + 'static) -> Registered
 }
 
 fn register(action: Action) -> Registered {
-    let mut actions = actions();
+    let mut actions = ACTIONS.lock();
     let key = actions.last_key_value().map_or(0, |(last, _)| last + 1);
     actions.insert(key, action);
     Registered(key)
 }
 
-fn actions() -> MutexGuard<'static, BTreeMap<u64, Action>> {
-    ACTIONS.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Drop for Registered {
     fn drop(&mut self) {
-        actions().remove(&self.0);
+        ACTIONS.lock().remove(&self.0);
     }
 }

@@ -9,7 +9,6 @@ use indexmap::IndexMap;
 
 use super::args::{Action, Args, RunOptions};
 use super::protocol::Env;
-use super::quoted;
 use super::ssh::{self, Target};
 use crate::data;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -19,6 +18,7 @@ use crate::secret::Secret;
 use crate::settings::fleet::{Fleet, JobName, Login};
 use crate::settings::{self, Flags, Problems, Settings, SetupStep, TOKEN_VARIABLE, variable_for};
 use crate::sourced::Sourced;
+use crate::words::quoted;
 
 const DEFAULT_DIR: &str = "trainit-fleet";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -75,6 +75,10 @@ impl FleetJob {
         let in_file = |path: &PathBuf| from(&base, path);
         let forwarded = forwarded(&settings, facts);
 
+        let stem = file.and_then(Path::file_stem).unwrap_or_default().to_string_lossy();
+        let name = common.name.clone().or(fleet.name.clone());
+        let name = name.unwrap_or_else(|| JobName::nearest_to(&stem)).0;
+
         let given = Login {
             identity: common.identity.as_deref().map(absolute).transpose()?,
             password_file: common.password_file.as_deref().map(absolute).transpose()?,
@@ -106,13 +110,11 @@ impl FleetJob {
             };
             password_files.extend(password_file);
             let tasks = needs_plan.then(|| problems.check(plan(&settings, index, &forwarded)));
-            hosts.push(Host::new(target, tasks.flatten().unwrap_or_default(), &settings));
+            hosts.push(Host::new(&name, target, tasks.flatten().unwrap_or_default(), &settings));
         }
         check(args, &hosts, &mut problems);
         problems.finish()?;
 
-        let stem = file.and_then(Path::file_stem).unwrap_or_default().to_string_lossy();
-        let name = common.name.clone().or(fleet.name.clone());
         let extra = fleet.ssh_options.iter().map(|option| option.0.clone());
         let results = match &settings.results {
             None => Some(base.join("results.csv")),
@@ -122,7 +124,7 @@ impl FleetJob {
         };
         let text = file.map(read_text).transpose();
         Ok(Self {
-            name: name.unwrap_or_else(|| JobName::nearest_to(&stem)).0,
+            name,
             text: text
                 .or_error(ErrorKind::Settings, "cannot read the job file")?
                 .unwrap_or_default(),
@@ -172,7 +174,8 @@ impl FleetJob {
     /// For `trainit run` on the host, after the paths that only the host knows.
     pub fn node_args(&self, host: &Host, id: &str) -> Vec<String> {
         let mut flags = Flags { file: None, ..self.flags.clone() };
-        flags.given.retain(|(name, _)| !OURS.contains(name));
+        // The data is staged by then, and its URL may hold a password that `ps` would show.
+        flags.given.retain(|(name, _)| !OURS.contains(name) && *name != "data");
         flags.set("host-index", host.target.index);
         // Machines made from one image often share a host name, and logs should tell them apart.
         flags.set("node-name", &host.target.name);
@@ -192,11 +195,15 @@ impl FleetJob {
 
 impl Host {
     /// A host prepares once for all its roles.
-    fn new(target: Target, tasks: Vec<Job>, settings: &Settings) -> Self {
+    fn new(job: &str, target: Target, tasks: Vec<Job>, settings: &Settings) -> Self {
         let mut data = Vec::new();
         for request in tasks.iter().flat_map(|task| &task.data) {
-            if !data.contains(request) {
-                data.push(request.clone());
+            let request = data::Request {
+                owner: Some(format!("{job} on {}", target.name)),
+                ..request.clone()
+            };
+            if !data.contains(&request) {
+                data.push(request);
             }
         }
         // By position in the job file, so that steps for different roles keep their order.

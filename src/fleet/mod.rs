@@ -96,9 +96,11 @@ fn act(args: &Args, facts: &Facts) -> Result<u8, Failure> {
 
 fn delete(party: &mut Party, job: &FleetJob) -> u8 {
     party.ask_for_status(&job.name);
-    let record_code = harvest::collect_finished(party, job);
+    if let code @ 1.. = harvest::collect_finished(party, job) {
+        return code;
+    }
     party.each(|seat| seat.ask(&Request::Delete));
-    party.report("nothing to remove").max(record_code)
+    party.report("nothing to remove")
 }
 
 fn exec(party: &mut Party, command: &[String]) -> u8 {
@@ -125,17 +127,4 @@ fn print(text: &str) {
 
 fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-/// One word for a POSIX shell.
-fn quoted(word: &str) -> String {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-./:,=@%+".contains(c);
-    match !word.is_empty() && word.chars().all(is_plain) {
-        true => word.into(),
-        false => format!("'{}'", word.replace('\'', r"'\''")),
-    }
-}
-
-fn shell_line(words: &[String]) -> String {
-    words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ")
 }

@@ -12,6 +12,7 @@ use super::protocol::{Reply, Request, RunStatus};
 use super::ssh::{Link, Ssh, Visit};
 use crate::error::Error;
 use crate::outcome::{Failure, Outcome};
+use crate::record::Phase;
 use crate::table::table;
 
 pub struct Party<'a> {
@@ -27,6 +28,8 @@ pub struct Seat<'a> {
     pub notes: Vec<String>,
     /// The job's latest run there, as last reported.
     pub status: Option<RunStatus>,
+    /// When it staged data and ran set-up steps, by its own clock.
+    pub preparation: Vec<Phase>,
     busy: Duration,
 }
 
@@ -38,6 +41,7 @@ impl<'a> Party<'a> {
             failure: None,
             notes: Vec::new(),
             status: None,
+            preparation: Vec::new(),
             busy: Duration::ZERO,
         };
         let mut party = Self { seats: hosts.iter().map(seat).collect() };
@@ -149,6 +153,10 @@ impl Seat<'_> {
         match reply {
             Reply::Done => {}
             Reply::Changes(changes) => self.notes.extend(changes),
+            Reply::Provisioned { changes, phases } => {
+                self.notes.extend(changes);
+                self.preparation = phases;
+            }
             Reply::Status(status) => self.status = status.map(|status| *status),
             other => return Err(unexpected(&other)),
         }

@@ -18,6 +18,8 @@ use crate::setup::{self, Setup};
 /// The files that one `build` entry has made.
 pub struct Built<'a> {
     entry: &'a Build,
+    /// What the hosts know it by, so no two entries have the same.
+    name: String,
     /// Each file, and its name on the hosts.
     files: Vec<(PathBuf, PathBuf)>,
     digest: String,
@@ -25,7 +27,7 @@ pub struct Built<'a> {
 
 /// Runs the `build` entries. One that lists its `inputs` is skipped while they stay the same.
 pub fn build(job: &FleetJob) -> Result<Vec<Built<'_>>, Failure> {
-    let mut built = Vec::new();
+    let mut built: Vec<Built> = Vec::new();
     for (number, entry) in (1..).zip(&job.fleet.build) {
         let dir = entry.dir.as_ref().map_or(job.base.clone(), |dir| job.base.join(dir));
         let find = || products(&dir, &entry.products);
@@ -49,7 +51,20 @@ pub fn build(job: &FleetJob) -> Result<Vec<Built<'_>>, Failure> {
             read.or_infrastructure(format_args!("cannot read {}", path.display()))?;
             digest.add(name.as_os_str().as_encoded_bytes());
         }
-        built.extend((!files.is_empty()).then(|| Built { entry, files, digest: digest.finish() }));
+        let patterns = entry.products.join(" ");
+        let mut name = entry
+            .dir
+            .as_ref()
+            .map_or(patterns.clone(), |dir| format!("{patterns} of {}", dir.display()));
+        if built.iter().any(|earlier| earlier.name == name) {
+            name += &format!(" (entry {number})");
+        }
+        built.extend((!files.is_empty()).then(|| Built {
+            entry,
+            name,
+            files,
+            digest: digest.finish(),
+        }));
     }
     Ok(built)
 }
@@ -115,9 +130,9 @@ fn wanted_product<'a>(reply: &Reply, built: &'a [Built<'a>]) -> Option<&'a Built
 fn wanted(job: &FleetJob, host: &Host, built: &[Built], occasion: Occasion) -> Result<Provision> {
     let expand =
         |script: &Option<String>| script.as_ref().map(|text| host.expand(text)).transpose();
-    let product = |Built { entry, digest, .. }: &Built| {
+    let product = |Built { entry, name, digest, .. }: &Built| {
         Ok(Product {
-            name: entry.products.join(" "),
+            name: name.clone(),
             digest: digest.clone(),
             dest: entry.dest.clone(),
             install: expand(&entry.install)?,

@@ -3,16 +3,18 @@
 
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexMap;
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::data;
+use crate::frame::{self, Header, garbled};
 use crate::outcome::{Exit, Failure};
-use crate::record::{Node, Time};
+use crate::record::{Node, Phase, Time};
 use crate::settings::SetupStep;
 pub use crate::settings::fleet::Exports;
 
@@ -51,12 +53,14 @@ pub enum Request {
     },
     Logs {
         job: String,
+        id: String,
         until: Until,
         last_lines: Option<usize>,
     },
     /// Passed on at once, even in the middle of `Logs`. It has no reply.
     Signal {
         job: String,
+        id: String,
         kill: bool,
     },
     /// Ends all that is left of the run, and waits for that.
@@ -83,6 +87,11 @@ pub enum Reply {
     Failed(Failure),
     /// What changed, for the table.
     Changes(Vec<String>),
+    /// The same, and the phases in which there was work to do.
+    Provisioned {
+        changes: Vec<String>,
+        phases: Vec<Phase>,
+    },
     /// The host lacks the product at this position and waits for a tar of it.
     Wants(usize),
     Exited(Exit),
@@ -149,6 +158,9 @@ pub struct RunSpec {
     pub labels: IndexMap<String, String>,
     pub time_limit: Option<Duration>,
     pub grace: Duration,
+    /// What the host did for this run before it began.
+    #[serde(default)]
+    pub preparation: Vec<Phase>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -199,15 +211,9 @@ pub enum Frame<M> {
 }
 
 pub fn receive<M: DeserializeOwned>(from: &mut impl Read) -> io::Result<Frame<M>> {
-    let garbled = || io::Error::new(io::ErrorKind::InvalidData, "the session's data is garbled");
-    let mut header = [0; 5];
+    let mut header = Header::default();
     from.read_exact(&mut header)?;
-    let [kind, length @ ..] = header;
-    let length = u32::from_be_bytes(length) as usize;
-    if length > MAX_FRAME {
-        return Err(garbled());
-    }
-    let mut payload = vec![0; length];
+    let (kind, mut payload) = frame::begin(header, MAX_FRAME)?;
     from.read_exact(&mut payload)?;
     match kind {
         b'M' => serde_json::from_slice(&payload).map(Frame::Message).map_err(|_| garbled()),
@@ -249,8 +255,7 @@ impl Sender {
     }
 
     fn frame(&self, kind: u8, payload: &[u8]) -> io::Result<()> {
-        let frame = [&[kind][..], &(payload.len() as u32).to_be_bytes(), payload].concat();
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&frame)
+        self.0.lock().write_all(&frame::encode(kind, payload))
     }
 }
 

@@ -14,9 +14,10 @@ use super::protocol::{Occasion, Request, RunSpec, RunState, Until};
 use super::ssh::{Ssh, Visit};
 use super::watch::Watch;
 use super::{count, prepare, status};
+use crate::crypto::random_hex;
 use crate::error::{Context, ErrorKind, Result};
 use crate::outcome::{Failure, Outcome};
-use crate::secret::{Secret, random_hex};
+use crate::secret::Secret;
 use crate::settings::TOKEN_VARIABLE;
 use crate::{record, setup};
 
@@ -29,7 +30,9 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
     party.ask_for_status(&job.name);
     if party.first_failure().is_none() {
         stop_earlier_run(&mut party, job);
-        harvest::collect_finished(&mut party, job);
+        if let code @ 1.. = harvest::collect_finished(&mut party, job) {
+            return Ok(code);
+        }
     }
     if party.first_failure().is_none() {
         prepare::provision(&mut party, job, &built, Occasion::Run);
@@ -52,6 +55,7 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
             labels: job.labels.clone(),
             time_limit: options.time_limit.or(job.fleet.time_limit).and_then(|timer| timer.0),
             grace: job.grace,
+            preparation: seat.preparation.clone(),
         };
         stage(seat, run, job, scripts.as_ref())
     });
@@ -59,7 +63,7 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
         return Ok(not_started(&party));
     }
 
-    let watch = Watch::controlling(&party, job);
+    let watch = Watch::controlling(&party, job, &id);
     party.each(|seat| {
         seat.notes.clear();
         let mut env = job.forwarded.clone();

@@ -8,11 +8,12 @@ use super::job::FleetJob;
 use super::party::{Party, Seat};
 use super::protocol::{EndedBy, Request, RunState, RunStatus, Until};
 use super::watch::Watch;
-use super::{print, run, shell_line};
+use super::{print, run};
 use crate::error::Error;
 use crate::outcome::Failure;
 use crate::record::Node;
 use crate::table::table;
+use crate::words::shell_line;
 
 pub fn status(party: &mut Party, job: &FleetJob, as_json: bool) -> u8 {
     party.ask_for_status(&job.name);
@@ -55,7 +56,8 @@ pub fn logs(
             code => Ok(code),
         };
     };
-    let (watch, until) = (Watch::looking(party, job), if follow { Until::End } else { Until::Now });
+    let (watch, until) =
+        (Watch::looking(party, job, &id), if follow { Until::End } else { Until::Now });
     party.each(|seat| match &seat.status {
         Some(status) if status.run.id == id => watch.follow(seat, until, last_lines),
         _ => Ok(()),

@@ -1,9 +1,10 @@
 //! Follows a run on all hosts: its output, its table of processes, and Ctrl-C.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use tracing::info;
 
 use super::console::Style;
@@ -25,6 +26,8 @@ pub struct Watch {
 
 struct Stopper {
     job: String,
+    /// Of the run. A later one of the same job is not ours to stop.
+    id: String,
     hosts: Vec<Sender>,
     stopping: AtomicBool,
     /// The operator's first signal, or zero.
@@ -34,10 +37,11 @@ struct Stopper {
 
 impl Watch {
     /// Ctrl-C ends the command and leaves the job alone.
-    pub fn looking(party: &Party, job: &FleetJob) -> Self {
+    pub fn looking(party: &Party, job: &FleetJob, id: &str) -> Self {
         let links = party.seats.iter().filter_map(|seat| seat.link.as_ref());
         let stopper = Arc::new(Stopper {
             job: job.name.clone(),
+            id: id.into(),
             hosts: links.map(|link| link.sender.clone()).collect(),
             stopping: AtomicBool::new(false),
             signal: AtomicU8::new(0),
@@ -48,8 +52,8 @@ impl Watch {
     }
 
     /// Ctrl-C stops the job, a second kills it, and a third ends the command.
-    pub fn controlling(party: &Party, job: &FleetJob) -> Self {
-        let watch = Self::looking(party, job);
+    pub fn controlling(party: &Party, job: &FleetJob, id: &str) -> Self {
+        let watch = Self::looking(party, job, id);
         let stopper = watch.stopper.clone();
         let diverted = interrupt::divert(move |signal| {
             let kill = stopper.signal.compare_exchange(0, signal, SeqCst, SeqCst).is_err();
@@ -71,17 +75,15 @@ impl Watch {
     }
 
     pub fn follow(&self, seat: &mut Seat, until: Until, last_lines: Option<usize>) -> Outcome {
-        let (index, job) = (seat.host.target.index, self.stopper.job.clone());
+        let index = seat.host.target.index;
         let link = seat.link()?;
         link.console.style = self.style;
         // The stop may have come before this host had a run to stop.
         if self.is_stopping() {
-            link.send(&Request::Signal {
-                job: job.clone(),
-                kill: self.stopper.killing.load(SeqCst),
-            })?;
+            link.send(&self.stopper.request(self.stopper.killing.load(SeqCst)))?;
         }
-        let mut reply = link.ask(&Request::Logs { job, until, last_lines })?;
+        let (job, id) = (self.stopper.job.clone(), self.stopper.id.clone());
+        let mut reply = link.ask(&Request::Logs { job, id, until, last_lines })?;
         if let Reply::Launched(nodes) = reply {
             self.note_launch(index, nodes);
             reply = link.reply()?;
@@ -91,7 +93,7 @@ impl Watch {
 
     fn note_launch(&self, host: usize, nodes: Vec<Node>) {
         let Some(launched) = &self.launched else { return };
-        let mut launched = launched.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut launched = launched.lock();
         launched.insert(host, nodes);
         if launched.len() == self.stopper.hosts.len() {
             let nodes = launched.values().flatten();
@@ -124,11 +126,15 @@ impl Watch {
 }
 
 impl Stopper {
+    fn request(&self, kill: bool) -> Request {
+        Request::Signal { job: self.job.clone(), id: self.id.clone(), kill }
+    }
+
     fn stop(&self, kill: bool) {
         if !self.stopping.swap(true, SeqCst) || kill {
             for host in &self.hosts {
                 // A lost host is reported by whoever reads from it, and stops by itself.
-                let _ = host.message(&Request::Signal { job: self.job.clone(), kill });
+                let _ = host.message(&self.request(kill));
             }
         }
     }

@@ -15,8 +15,8 @@ use super::net::admission::{Arrival, Door};
 use super::net::{self, Link, Stream};
 use super::rules::Rules;
 use super::{Identity, Input, NodeStatus, SeatStatus};
+use crate::crypto::random_hex;
 use crate::error::{Error, Result};
-use crate::secret::random_hex;
 
 /// How often the names of missing nodes are looked up, to say why they are missing.
 const DIAGNOSIS_INTERVAL: Duration = Duration::from_secs(2);

@@ -1,5 +1,7 @@
 //! The centre of the star: holds the barriers and decides the outcome. No sockets, no clock.
 
+mod attendance;
+
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -9,13 +11,10 @@ use humantime::format_duration;
 use super::message::{Attendee, Down, Entrant, Login, Up};
 use super::rules::{Loss, Reminder, Rules, explains};
 use crate::cluster::Member;
-use crate::error::Error;
 use crate::outcome::{Cause, Failure, Outcome};
 
 /// A scheduler that signals every node means one warning, not one for each.
 const SAME_WARNING_WINDOW: Duration = Duration::from_secs(1);
-/// How many nodes a message names.
-const NAMED_NODES: usize = 5;
 
 #[derive(Debug)]
 pub enum Event {
@@ -402,44 +401,6 @@ impl Hub {
         };
     }
 
-    fn join_timeout(&self) -> Failure {
-        let (joined, expected) = self.head_count();
-        let limit = format_duration(self.rules.limits.join_timeout);
-        let missing = self.name_missing();
-        Error::infrastructure(format!(
-            "{joined} of {expected} nodes joined within {limit}; missing {missing}"
-        ))
-        .hint("read that node's log first; if it was still pulling the image, raise --join-timeout")
-        .into()
-    }
-
-    fn progress(&self) -> String {
-        let (joined, expected) = self.head_count();
-        if joined < expected {
-            return format!(
-                "{joined} of {expected} nodes have joined; waiting for {}",
-                self.name_missing()
-            );
-        }
-        let preparing = self.occupants().filter(|occupant| occupant.ready.is_none());
-        let names =
-            preparing.map(|occupant| format!("`{}`", self.rules.label(occupant.entrant.seat)));
-        format!("all nodes have joined; still preparing: {}", first_few(names.collect()))
-    }
-
-    fn head_count(&self) -> (usize, usize) {
-        let joined = self.occupants().count();
-        (joined, joined + self.absent.len())
-    }
-
-    fn name_missing(&self) -> String {
-        let mut missing: Vec<_> = self.absent.iter().collect();
-        missing.sort();
-        let named =
-            missing.iter().map(|(seat, why)| format!("`{}` ({why})", self.rules.label(**seat)));
-        first_few(named.collect())
-    }
-
     fn occupants(&self) -> impl Iterator<Item = &Occupant> {
         self.seats.iter().flatten()
     }
@@ -448,12 +409,4 @@ impl Hub {
         let seats = self.occupants().filter(|o| to(o)).map(|o| o.entrant.seat).collect();
         self.actions.push(Action::Send { seats, message });
     }
-}
-
-fn first_few(mut names: Vec<String>) -> String {
-    if names.len() > NAMED_NODES {
-        let more = names.drain(NAMED_NODES..).count();
-        names.push(format!("and {more} more"));
-    }
-    names.join(", ")
 }

@@ -6,9 +6,12 @@
 mod cgroup;
 mod cpu;
 mod devices;
+mod identity;
 mod names;
 mod nss;
+mod programs;
 pub mod shortages;
+pub mod usage;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -18,8 +21,10 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
+pub use self::identity::{boot_id, root_identity};
 pub use self::names::first_label;
 pub use self::nss::use_builtin_lookups;
+pub use self::programs::{DEFAULT_PATH, is_executable, programs_on};
 
 /// Names a folder that stands in for `/` when `/dev`, `/sys`, `/proc` and `/etc` are read.
 const SYSROOT: &str = "TRAINIT_SYSROOT";

@@ -4,14 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
-use crate::host::Facts;
+use crate::host::{DEFAULT_PATH, Facts, programs_on};
 use crate::sourced::Vars;
-
-/// What a shell searches when `PATH` is unset.
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(from = "Vec<(OsString, OsString)>", into = "Vec<(OsString, OsString)>")]
@@ -22,6 +18,11 @@ impl Environment {
         let mut inherited = Self(facts.env.clone());
         inherited.0.remove(OsStr::new("TRAINIT_TOKEN"));
         inherited
+    }
+
+    /// What a helper was started with.
+    pub fn of_this_process() -> Self {
+        Self(std::env::vars_os().collect())
     }
 
     pub fn get(&self, name: impl AsRef<OsStr>) -> Option<&OsStr> {
@@ -59,8 +60,7 @@ impl Environment {
 
     /// Every program of that name on `PATH`, in order.
     pub fn programs(&self, name: &str) -> impl Iterator<Item = PathBuf> {
-        let candidates = std::env::split_paths(self.path()).map(move |dir| dir.join(name));
-        candidates.filter(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok())
+        programs_on(self.path(), name)
     }
 
     fn path(&self) -> &OsStr {

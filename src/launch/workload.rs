@@ -88,6 +88,10 @@ impl Workload {
         if !job.is_plain_init() || job.limits.max_restarts > 0 {
             env.set("TRAINIT_ATTEMPT", attempt.number.to_string());
         }
+        if !job.is_plain_init() {
+            // A platform reads the output through a pipe, where Python would lose it in a crash.
+            env.default_to("PYTHONUNBUFFERED", "1");
+        }
         tools.heartbeat_file().into_iter().for_each(|file| env.set("TRAINIT_HEARTBEAT_FILE", file));
         if job.rename_host {
             hostname::rename(&mut env, &job.node_name, &*tools.run_dir()?)?;

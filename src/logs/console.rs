@@ -4,14 +4,15 @@
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Condvar, LazyLock, Mutex, Once, PoisonError};
+use std::sync::{LazyLock, Once};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::fstat;
+use parking_lot::{Condvar, Mutex};
 
-use super::{Stream, lock};
+use super::Stream;
 
 /// Ranks wait for the reader once this much is queued.
 const QUEUE_BYTES: usize = 512 << 10;
@@ -95,15 +96,14 @@ impl Queue {
 
     /// Waits for room, unless that would hold up a job that is stopping.
     pub(super) fn push(&'static self, lines: &[u8]) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         while state.waiting.len() >= QUEUE_BYTES {
-            let patience = *lock(&PATIENCE);
+            let patience = *PATIENCE.lock();
             if patience != Patience::Running && state.is_blocked_for(patience.limit()) {
                 state.dropped_bytes += lines.len();
                 return;
             }
-            let woken = self.changed.wait_timeout(state, RECHECK);
-            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+            self.changed.wait_for(&mut state, RECHECK);
         }
         state.waiting.extend_from_slice(lines);
         drop(state);
@@ -111,7 +111,7 @@ impl Queue {
     }
 
     pub(super) fn push_without_waiting(&'static self, lines: &[u8]) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.waiting.len() < MESSAGE_QUEUE_BYTES {
             state.waiting.extend_from_slice(lines);
         }
@@ -135,10 +135,9 @@ impl Queue {
         let target = if self.stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() };
         let (mut batch, mut step) = (Vec::new(), SLOW_WRITE_BYTES);
         loop {
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             state.writing_since = None;
-            let woken = self.changed.wait_while(state, |state| state.waiting.is_empty());
-            state = woken.unwrap_or_else(PoisonError::into_inner);
+            self.changed.wait_while(&mut state, |state| state.waiting.is_empty());
             batch.clear();
             std::mem::swap(&mut batch, &mut state.waiting);
             (state.writing_since, state.unwritten_bytes) = (Some(Instant::now()), batch.len());
@@ -149,7 +148,7 @@ impl Queue {
                 rest.split_off(..step.min(rest.len())).filter(|part| !part.is_empty())
             {
                 write_all(target, part);
-                let mut state = lock(&self.state);
+                let mut state = self.state.lock();
                 let was_slow = state.is_blocked_for(SLOW_WRITE);
                 step = if was_slow { SLOW_WRITE_BYTES } else { (step + 256).min(WRITE_BYTES) };
                 (state.writing_since, state.unwritten_bytes) = (Some(Instant::now()), rest.len());
@@ -191,7 +190,7 @@ impl Drop for OpenPump {
 
 /// A stop is never taken back.
 pub fn set_patience(patience: Patience) {
-    let mut current = lock(&PATIENCE);
+    let mut current = PATIENCE.lock();
     if *current != Patience::Stopped {
         *current = patience;
     }
@@ -203,19 +202,19 @@ pub async fn flush() {
     const OPEN_PIPE_DEADLINE: Duration = Duration::from_millis(500);
     let started = Instant::now();
     loop {
-        let patience = lock(&PATIENCE).limit();
+        let patience = PATIENCE.lock().limit();
         let pumping = OPEN_PUMPS.load(Relaxed) > 0 && started.elapsed() < OPEN_PIPE_DEADLINE;
         let busy = [&STDOUT, &STDERR].iter().any(|queue| {
-            let state = lock(&queue.state);
+            let state = queue.state.lock();
             let has_work = state.writing_since.is_some() || !state.waiting.is_empty();
             has_work && !state.is_blocked_for(patience)
         });
         if !pumping && !busy {
-            let mut stdout = lock(&STDOUT.state);
+            let mut stdout = STDOUT.state.lock();
             let dropped = std::mem::take(&mut stdout.dropped_bytes)
                 + std::mem::take(&mut stdout.unwritten_bytes)
                 + std::mem::take(&mut stdout.waiting).len()
-                + std::mem::take(&mut lock(&STDERR.state).dropped_bytes);
+                + std::mem::take(&mut STDERR.state.lock().dropped_bytes);
             drop(stdout);
             if dropped == 0 {
                 return;

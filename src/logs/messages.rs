@@ -2,15 +2,15 @@
 
 use std::fmt::{Debug, Write as _};
 use std::io::Write as _;
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata};
 
 use super::console::queue;
-use super::{Stream, lock, timestamp};
+use super::{Stream, timestamp};
 
 struct Manner {
     level: Level,
@@ -30,20 +30,20 @@ pub fn install() {
 }
 
 pub fn set_level(level: Level) {
-    lock(&MANNER).level = level;
+    MANNER.lock().level = level;
 }
 
 pub fn write_json(host: &str) {
-    lock(&MANNER).json_host = Some(host.to_owned());
+    MANNER.lock().json_host = Some(host.to_owned());
 }
 
 pub fn speak_as(speaker: String) {
-    lock(&MANNER).speaker = Some(speaker);
+    MANNER.lock().speaker = Some(speaker);
 }
 
 /// From now on a message never blocks. The process must await `logs::flush` before it exits.
 pub fn queue_from_now_on() {
-    lock(&MANNER).queued = true;
+    MANNER.lock().queued = true;
 }
 
 impl Manner {
@@ -79,7 +79,7 @@ impl tracing::Subscriber for Messages {
     }
 
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() <= lock(&MANNER).level
+        *metadata.level() <= MANNER.lock().level
     }
 
     fn event(&self, event: &Event<'_>) {
@@ -90,7 +90,7 @@ impl tracing::Subscriber for Messages {
                 name => write!(message, " {name}={value:?}"),
             };
         });
-        let manner = lock(&MANNER);
+        let manner = MANNER.lock();
         let line = manner.render(*event.metadata().level(), &message);
         if manner.queued {
             queue(Stream::Stderr).push_without_waiting(line.as_bytes());

@@ -3,14 +3,15 @@
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
 
+use super::Stream;
 use super::console::{OpenPump, queue};
 use super::lines::{Splitter, Style, for_each_line};
-use super::{Stream, lock};
 
 const READ_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 8 << 10;
@@ -35,11 +36,11 @@ impl Activity {
     }
 
     pub fn since_output(&self) -> Option<Duration> {
-        lock(&self.last).map(|last| last.elapsed())
+        self.last.lock().map(|last| last.elapsed())
     }
 
     fn touch(&self) {
-        *lock(&self.last) = Some(Instant::now());
+        *self.last.lock() = Some(Instant::now());
         self.whole.iter().for_each(|whole| whole.touch());
     }
 }
@@ -144,7 +145,7 @@ impl Source {
 
     /// Reads under the lock, so that whatever has left the pipe is in the tail.
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut tail = lock(&self.tail);
+        let mut tail = self.tail.lock();
         let length = (&self.pipe).read(buffer)?;
         tail.extend_from_slice(&buffer[length.saturating_sub(TAIL_BYTES)..length]);
         let excess = tail.len().saturating_sub(TAIL_BYTES);
@@ -160,7 +161,7 @@ impl Tail {
         while self.0.wait(Some(Duration::ZERO)).has_bytes && Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        let text = String::from_utf8_lossy(&lock(&self.0.tail)).into_owned();
+        let text = String::from_utf8_lossy(&self.0.tail.lock()).into_owned();
         // Of a line that was redrawn, only its last state says anything.
         let shown = text.lines().filter_map(|line| line.rsplit('\r').find(|part| !part.is_empty()));
         let mut lines: Vec<String> = shown.rev().take(TAIL_LINES).map(String::from).collect();

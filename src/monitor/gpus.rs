@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use super::resources::Values;
+use crate::host::usage::Values;
 use crate::settings::TOKEN_VARIABLE;
 
 const MIB: f64 = 1024.0 * 1024.0;

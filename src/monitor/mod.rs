@@ -2,15 +2,15 @@
 //! in a job that does not ask for it.
 
 mod gpus;
-mod resources;
 mod writer;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tracing::{info, warn};
 
 use self::writer::Writer;
@@ -49,13 +49,6 @@ struct State {
     writer: Option<std::thread::JoinHandle<()>>,
 }
 
-impl Shared {
-    /// The state is valid at every step, so a panic elsewhere does not spoil it.
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 impl Monitor {
     /// Also points the job's log files at the record, unless they have a folder already.
     pub fn start(job: &mut Job) -> Result<Option<Self>> {
@@ -85,7 +78,8 @@ impl Monitor {
             let (root, interval) = (job.facts.system_path("/"), shared.wanted.sample_interval);
             let thread =
                 std::thread::Builder::new().spawn(move || writer.run(&changes, &root, interval));
-            shared.lock().writer = Some(thread.or_infrastructure("cannot start the monitor")?);
+            shared.state.lock().writer =
+                Some(thread.or_infrastructure("cannot start the monitor")?);
             if shared.wanted.keeps_logs {
                 job.logs.dir.get_or_insert_with(|| dir.join(LOGS_DIR));
             }
@@ -94,7 +88,7 @@ impl Monitor {
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        let result = change(&mut self.0.lock());
+        let result = change(&mut self.0.state.lock());
         // One waiting wake-up is enough, and with no record nobody listens.
         let _ = self.0.changed.try_send(());
         result
@@ -108,7 +102,7 @@ impl Monitor {
     }
 
     pub fn launching(&self, attempt: u32) {
-        self.0.lock().attempt = Some(attempt);
+        self.0.state.lock().attempt = Some(attempt);
     }
 
     pub fn launched(&self) {
@@ -132,7 +126,7 @@ impl Monitor {
     }
 
     pub fn logs_to(&self, file: &Path) {
-        self.0.lock().logs.extend(self.0.wanted.keeps_logs.then(|| file.to_owned()));
+        self.0.state.lock().logs.extend(self.0.wanted.keeps_logs.then(|| file.to_owned()));
     }
 
     /// `None` when there is nothing to look for in the output.
@@ -142,7 +136,7 @@ impl Monitor {
             for pattern in &shared.wanted.patterns {
                 for value in pattern.figures(line) {
                     let (metric, process) = (pattern.name.clone(), process.clone());
-                    let mut state = shared.lock();
+                    let mut state = shared.state.lock();
                     let figures = state.node.metrics.entry(metric.clone()).or_default();
                     let figure = figures.entry(process.clone());
                     figure.and_modify(|figure| figure.add(value)).or_insert(Figure::new(value));
@@ -209,7 +203,7 @@ impl Shared {
     /// For logs that went to `--log-dir`.
     fn gather_logs(&self) -> Result<()> {
         let Some(dir) = self.dir.as_ref().map(|dir| dir.join(LOGS_DIR)) else { return Ok(()) };
-        let logs = std::mem::take(&mut self.lock().logs);
+        let logs = std::mem::take(&mut self.state.lock().logs);
         for log in logs {
             let copy = dir.join(log.file_name().unwrap_or_default());
             if !copy.exists() {

@@ -13,8 +13,8 @@ use tracing::warn;
 
 use super::Shared;
 use super::gpus::Gpus;
-use super::resources::Resources;
 use crate::error::{Context, ErrorKind, Result};
+use crate::host::usage::Usage;
 use crate::record::{self, METRICS_FILE, NODE_FILE, SAMPLES_FILE, Sample, VERSION};
 use crate::stored;
 
@@ -51,22 +51,22 @@ impl Writer {
     /// Writes at each change, and a last time when the node has ended.
     pub fn run(mut self, changes: &Receiver<()>, root: &Path, interval: Option<Duration>) {
         let mut samplers =
-            interval.map(|every| (Resources::new(root, Instant::now()), Gpus::watch(every)));
+            interval.map(|every| (Usage::new(root, Instant::now()), Gpus::watch(every)));
         let interval = interval.unwrap_or(Duration::MAX);
         let mut sampled = Instant::now();
         let mut has_changed = true;
         loop {
             let (node, readings) = {
-                let mut state = self.shared.lock();
+                let mut state = self.shared.state.lock();
                 let readings = std::mem::take(&mut state.readings);
                 ((has_changed || !readings.is_empty()).then(|| state.node.clone()), readings)
             };
             let is_last = node.as_ref().is_some_and(|node| node.ended.is_some());
-            if let Some((resources, gpus)) = &mut samplers
+            if let Some((usage, gpus)) = &mut samplers
                 && (is_last || sampled.elapsed() >= interval)
             {
                 sampled = Instant::now();
-                let mut values = resources.sample(sampled);
+                let mut values = usage.sample(sampled);
                 values.extend(gpus.sample());
                 let written = append(&self.samples, &[Sample { time: record::now(), values }]);
                 self.check(written);

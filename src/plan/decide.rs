@@ -2,6 +2,7 @@
 
 mod network;
 mod ranks;
+mod variables;
 
 use std::time::Duration;
 
@@ -99,8 +100,7 @@ impl Deciding<'_> {
         let mut program = preset.program.clone().with_settings(settings, &role, facts);
         let has_copies = said.copies.is_some() && me.role.trains();
         let launcher = self.launcher(&program, has_copies);
-        // Nothing but its command marks a worker of Volcano's `mpi` plugin, which the master drives.
-        let only_serves_ssh = said.platform == Some("volcano") && program.runs_sshd();
+        let only_serves_ssh = said.sshd_means_managed && program.runs_sshd();
         let managed =
             said.managed || only_serves_ssh || (said.elastic && launcher.value == Launcher::Node);
         if me.role == Role::Controller
@@ -144,32 +144,12 @@ impl Deciding<'_> {
         let gang_port = self.gang_port();
         let gang = self.gang(cluster, launcher.value, &gang_port, &base_port, managed);
         let interface = self.interface();
-        if said.elastic && !managed && settings.nnodes.is_none() {
-            let advice =
-                "the job is elastic, but trainit waits for its largest size; pass --nnodes";
-            self.warnings.push(format!("{advice}, or run torchrun as the command"));
-        }
-
-        if let Some(asked) = settings.role.as_ref().filter(|_| !me.joins && me.host.is_none()) {
-            let role = asked.value;
-            let advice = format!("list it in --hosts as {role}=HOST on every node");
-            self.warnings
-                .push(format!("the job lists no {role}, so this one runs alone; {advice}"));
-        }
-
         let runs_alone = settings
             .platform
             .as_ref()
             .is_some_and(|name| name.value.trim().eq_ignore_ascii_case("none"));
-        let inherited_size = facts.var("WORLD_SIZE").and_then(|size| size.parse::<u32>().ok());
-        if let Some(size) = inherited_size.filter(|&size| size > procs.value)
-            && distributed
-            && cluster.members.len() == 1
-            && !runs_alone
-        {
-            let advice = "to join a larger job, set MASTER_ADDR and RANK too, or pass --leader, --nnodes and --node-rank";
-            self.warnings.push(format!("WORLD_SIZE is {size}, but this node runs alone; {advice}"));
-        }
+        let wants_peers = distributed && !runs_alone;
+        self.warn_of_other_sizes(cluster, managed, wants_peers.then_some(procs.value));
         let is_tensorflow = facts.var("TF_CONFIG").is_some()
             || frameworks.iter().any(|f| f.value == Framework::Tensorflow);
 
@@ -250,6 +230,9 @@ impl Deciding<'_> {
         }
         let requests = job.requests(settings, problems);
         job.data.extend(requests);
+        // Nodes that share a volume may each stage other files there.
+        let owner = format!("{} {}", job.me().role, job.me().node_rank);
+        job.data.iter_mut().for_each(|request| request.owner = Some(owner.clone()));
         job.outputs = job.uploads(settings, problems);
         job.setup = setup(&job, settings, problems);
         if value(&settings.prepared) == Some(true) {
@@ -265,64 +248,30 @@ impl Deciding<'_> {
         problems.finish().map(|()| job)
     }
 
-    fn frameworks(&self, distributed: bool) -> Vec<Sourced<Framework>> {
-        let from = |list: &[Framework], origin: &str| {
-            list.iter().map(|&f| Sourced::new(f, origin)).collect()
-        };
-        let mut frameworks: Vec<_> = match (&self.settings.framework, &self.preset.frameworks) {
-            (Some(chosen), _) => return from(&chosen.value.0, &chosen.origin),
-            (None, Some(preset)) => return from(preset, &self.preset.origin),
-            (None, None) if distributed => from(&[Framework::Torch, Framework::Jax], DEFAULT),
-            (None, None) => return Vec::new(),
-        };
-        frameworks.extend(from(&self.said.frameworks, "the platform"));
-        frameworks
-    }
-
-    fn platform_vars(&self, site: &Site, launcher: Launcher) -> Vars {
-        let mut vars = self.said.vars.clone();
-        if launcher != Launcher::Node {
-            vars.extend(self.said.rank_vars.clone());
+    /// Where the job may be larger or smaller than the user expects. `ranks` are this node's, if it wants peers.
+    fn warn_of_other_sizes(&mut self, cluster: &Cluster, managed: bool, ranks: Option<u32>) {
+        let Self { settings, facts, said, .. } = *self;
+        let me = &cluster.members[cluster.me];
+        if said.elastic && !managed && settings.nnodes.is_none() {
+            let advice =
+                "the job is elastic, but trainit waits for its largest size; pass --nnodes";
+            self.warnings.push(format!("{advice}, or run torchrun as the command"));
         }
-        let role = site.cluster.members[site.cluster.me].role;
-        let devices = site.entry.as_ref().and_then(|host| host.devices.as_ref());
-        // A launcher that runs mpirun may pass its variables on to the ranks.
-        let visible = match role {
-            Role::Ps | Role::Controller if !self.said.managed => {
-                Some(Sourced::new(String::new(), format!("a {role} needs no GPU")))
-            }
-            _ => devices.map(|devices| Sourced::new(devices.join(","), "`devices` of this host")),
-        };
-        vars.extend(visible.map(|visible| (VISIBLE_GPUS.into(), visible)));
-        vars
-    }
 
-    fn user_vars(&self, settings: &RoleSettings, role: Role) -> Vars {
-        let of_job = self
-            .settings
-            .env
-            .iter()
-            .flat_map(|env| &env.value)
-            .map(|pair| (pair, "env".to_owned()));
-        // The job's list of GPUs is for the nodes that train.
-        let sees_gpus = !matches!(role, Role::Ps | Role::Controller);
-        let of_job = of_job.filter(|((name, _), _)| sees_gpus || *name != VISIBLE_GPUS);
-        let of_role = settings.env.iter().map(|pair| (pair, format!("env of role {role}")));
-        let var = |((name, value), origin): ((&String, &String), _)| {
-            (name.clone(), Sourced::new(value.clone(), origin))
-        };
-        of_job.chain(of_role).map(var).collect()
-    }
+        if let Some(asked) = settings.role.as_ref().filter(|_| !me.joins && me.host.is_none()) {
+            let role = asked.value;
+            let advice = format!("list it in --hosts as {role}=HOST on every node");
+            self.warnings
+                .push(format!("the job lists no {role}, so this one runs alone; {advice}"));
+        }
 
-    fn host_vars(&self, site: &Site) -> HostVars {
-        let names = self
-            .settings
-            .hosts
-            .iter()
-            .flat_map(|hosts| &hosts.value)
-            .flat_map(|host| host.vars.keys());
-        let own = |name: &String| site.entry.as_ref()?.vars.get(name).cloned();
-        names.map(|name| (name.clone(), own(name))).collect()
+        let inherited_size = facts.var("WORLD_SIZE").and_then(|size| size.parse::<u32>().ok());
+        if let Some(size) = inherited_size.filter(|&size| ranks.is_some_and(|ranks| size > ranks))
+            && cluster.members.len() == 1
+        {
+            let advice = "to join a larger job, set MASTER_ADDR and RANK too, or pass --leader, --nnodes and --node-rank";
+            self.warnings.push(format!("WORLD_SIZE is {size}, but this node runs alone; {advice}"));
+        }
     }
 
     fn limits(&self) -> Limits {

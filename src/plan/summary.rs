@@ -13,6 +13,7 @@ use crate::secret::{HIDDEN, redact_args, redact_script, redact_url, redact_value
 use crate::settings::value::choice_name;
 use crate::settings::{Ending, Launcher};
 use crate::sourced::Vars;
+use crate::words::{quoted, shell_line};
 
 /// Raised when a field of the JSON form changes its meaning.
 const VERSION: u32 = 1;
@@ -183,7 +184,7 @@ impl Display for Summary {
             row("ending", &"stopped once training has finished")?;
         }
         if !self.mpi_options.is_empty() {
-            row("mpi_options", &quoted(&self.mpi_options))?;
+            row("mpi_options", &shell_line(&self.mpi_options))?;
         }
         for Staging { source, dest, shard, .. } in &self.data {
             let share =
@@ -198,15 +199,18 @@ impl Display for Summary {
 
         let mut previous: Option<&Launch> = None;
         for launch in &self.processes {
-            let command =
-                if launch.argv.is_empty() { "(no command)".into() } else { quoted(&launch.argv) };
+            let command = if launch.argv.is_empty() {
+                "(no command)".into()
+            } else {
+                shell_line(&launch.argv)
+            };
             writeln!(f, "\nprocess {}: {command}", launch.name)?;
             if let Some(previous) = previous.filter(|previous| !previous.env.is_empty()) {
                 writeln!(f, "  as process {}, but for:", previous.name)?;
             }
             for (name, value) in &launch.env {
                 if previous.is_none_or(|previous| previous.env.get(name) != Some(value)) {
-                    let assignment = format!("{name}={}", quoted(std::slice::from_ref(value)));
+                    let assignment = format!("{name}={}", quoted(value));
                     writeln!(f, "  {assignment:<38}  # {}", launch.origins[name])?;
                 }
             }
@@ -214,14 +218,4 @@ impl Display for Summary {
         }
         self.other_roles.iter().try_for_each(|other| write!(f, "\n{other}"))
     }
-}
-
-/// The words as a shell would need them.
-fn quoted(words: &[String]) -> String {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "_-+=.,:/@%".contains(c);
-    let quote = |word: &String| match shlex::try_quote(word) {
-        Ok(quoted) if word.is_empty() || !word.chars().all(plain) => quoted.into_owned(),
-        _ => word.clone(),
-    };
-    words.iter().map(quote).collect::<Vec<_>>().join(" ")
 }

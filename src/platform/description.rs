@@ -133,6 +133,8 @@ pub struct Description {
     pub rename_host: bool,
     /// Something else starts and connects the ranks, so by default trainit is only an init.
     pub managed: bool,
+    /// As `managed`, on a node whose command is sshd: nothing else marks the platform's MPI workers.
+    pub sshd_means_managed: bool,
     /// Nodes may come and go, which only a launcher such as torchrun can follow.
     pub elastic: bool,
     pub warnings: Vec<String>,

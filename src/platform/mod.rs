@@ -73,6 +73,8 @@ pub struct Probe<'a> {
     /// The user's name for this node, else its host name.
     pub name: &'a str,
     pub problems: Problems,
+    /// Mistakes in what the platform asks to download, which a host list does not cure.
+    pub data_problems: Problems,
 }
 
 /// The name of the platform whose marker is present, unless the user chose one.
@@ -99,7 +101,8 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
     };
     let own_name = settings.node_name.as_ref().map_or(&facts.hostname, |name| &name.value);
     let nnodes = settings.nnodes.as_ref().map(|nnodes| nnodes.value);
-    let mut probe = Probe { facts, nnodes, name: own_name, problems: Problems::default() };
+    let (problems, data_problems) = Default::default();
+    let mut probe = Probe { facts, nnodes, name: own_name, problems, data_problems };
     let mut description = (platform.describe)(&mut probe);
     if !description.describes_a_cluster()
         && !description.managed
@@ -107,7 +110,7 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
         && probe.problems.is_empty()
     {
         // The platform started one container, and someone else has joined several into a job.
-        description = environment::describe(&mut probe);
+        description = Description { data: description.data, ..environment::describe(&mut probe) };
     }
     if let Some(Ok(nproc)) = facts.var("PET_NPROC_PER_NODE").map(Nproc::parse) {
         (description.nproc, description.nproc_counts_gpus) =
@@ -115,16 +118,20 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
     }
     description.platform = name;
     if settings.hosts.is_none() {
+        probe.problems.append(probe.data_problems);
         return Ok((description, probe.problems));
     }
     // A host list says who takes part, and is the way out of a platform that trainit misreads.
+    let data = std::mem::take(&mut description.data);
     let usable = if probe.problems.is_empty() { description } else { Description::default() };
     let fixed = Description {
+        data,
         managed: false,
+        sshd_means_managed: false,
         elastic: false,
         open_total: None,
         warnings: Vec::new(),
         ..usable
     };
-    Ok((fixed, Problems::default()))
+    Ok((fixed, probe.data_problems))
 }

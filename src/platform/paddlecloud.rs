@@ -6,6 +6,7 @@ use super::variables::{Var, told};
 use super::{Description, MAX_NODES, Probe, Task, Told};
 use crate::cluster::Role;
 use crate::data;
+use crate::error::Error;
 use crate::host::Facts;
 use crate::settings::value::Value;
 use crate::settings::{Address, Framework, excerpt};
@@ -157,7 +158,10 @@ fn start_script_vars(facts: &Facts, is_local: bool, description: &mut Descriptio
 fn download(probe: &mut Probe) -> Option<data::Request> {
     let facts = probe.facts;
     facts.var("NEED_CUSTOM_DOWNLOAD")?;
-    let mut required = |name: &str| probe.require(Told::<&str>::new(facts.var(name), name));
+    let mut required = |name: &str| {
+        let missing = || Error::settings(format!("{name} is not set"));
+        probe.data_problems.check(facts.var(name).ok_or_else(missing))
+    };
     let folder = required("TRAIN_DATA_HDFS");
     let source = match folder {
         Some(url) if url.contains("://") => url.to_owned(),

@@ -25,6 +25,10 @@ pub fn is_present(facts: &Facts) -> bool {
 }
 
 pub fn describe(probe: &mut Probe) -> Description {
+    Description { sshd_means_managed: true, ..by_plugin(probe) }
+}
+
+fn by_plugin(probe: &mut Probe) -> Description {
     let facts = probe.facts;
     if facts.var("TF_CONFIG").is_some() {
         return tf_config::describe(probe, "TF_CONFIG");

@@ -103,10 +103,8 @@ fn lock(path: &Path) -> io::Result<File> {
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        // On a file system with no locks, go ahead without one.
-        let held = matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock));
         // The previous holder replaced the file, perhaps after we opened it.
-        if !held && file.metadata()?.ino() == path.metadata()?.ino() {
+        if stored::try_lock(&file) && file.metadata()?.ino() == path.metadata()?.ino() {
             return Ok(file);
         }
         if Instant::now() > deadline {

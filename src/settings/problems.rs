@@ -19,6 +19,10 @@ impl Problems {
         self.push(Error::settings(message));
     }
 
+    pub fn append(&mut self, others: Self) {
+        others.0.into_iter().for_each(|problem| self.push(problem));
+    }
+
     /// The value, or `None` with the error kept for later.
     pub fn check<T>(&mut self, result: Result<T>) -> Option<T> {
         result.map_err(|problem| self.push(problem)).ok()

@@ -10,9 +10,8 @@ use indexmap::IndexMap;
 use super::problems::{Problems, excerpt};
 use super::schema::{self, Schema};
 use super::yaml::{Node, Shape};
+use crate::duration;
 
-/// Longer than any job, and short enough that no deadline overflows.
-const MAX_DURATION: Duration = Duration::from_secs(3650 * 24 * 3600);
 pub const MAX_NPROC: u32 = 4096;
 pub const MAX_RANKS: u32 = 1 << 20;
 
@@ -127,11 +126,7 @@ impl Value for u16 {
 
 impl Value for Duration {
     fn parse(text: &str) -> Result<Self, String> {
-        let seconds = || Duration::try_from_secs_f64(text.trim().parse().ok()?).ok();
-        let duration = humantime::parse_duration(text.trim()).ok().or_else(seconds);
-        duration
-            .filter(|&duration| duration <= MAX_DURATION)
-            .ok_or_else(|| expected("a duration such as 90s or 10m, of at most ten years", text))
+        duration::parse(text).ok_or_else(|| expected(duration::EXPECTED, text))
     }
 
     fn schema() -> Schema {

@@ -27,7 +27,6 @@ pub struct Preparation {
 impl Preparation {
     pub async fn run(mut self) -> Result<(Job, Login), Failure> {
         // Mistakes are found before any download, and reach the peers like any other failure.
-        self.job.plan(&self.job.provisional_roster(), &Default::default())?;
         self.tools.check()?;
         let steps = Steps::new(&self.job, self.spawner.clone());
         self.timeline.enter(Phase::Setup);

@@ -14,10 +14,10 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
 use super::Timeline;
+use crate::crypto::random_hex;
 use crate::gang::{NodeStatus, RollCall, SeatStatus, Transfer};
 use crate::launch::Spawner;
 use crate::plan::Job;
-use crate::secret::random_hex;
 
 pub const SOCKET_PREFIX: &str = "trainit-status-";
 /// After this the node answers for itself alone, as the leader may be what is wrong.

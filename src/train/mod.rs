@@ -3,9 +3,6 @@
 mod paddlecloud;
 mod sagemaker;
 
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
-
 use crate::error::{Error, Result};
 use crate::host::Facts;
 use crate::plan::Job;
@@ -46,7 +43,7 @@ pub fn job(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<(Job,
 
 /// Whether a command of just `train`, as in `trainit --log-level warn train`, means PaddleCloud's.
 pub fn names_start_script(command: &[std::ffi::OsString], facts: &Facts) -> bool {
-    command == ["train"] && paddlecloud::has_traces(facts) && find_program(facts, "train").is_none()
+    command == ["train"] && paddlecloud::has_traces(facts) && facts.program("train").is_none()
 }
 
 /// What a job with a command of its own still owes its platform.
@@ -73,15 +70,7 @@ pub fn report(facts: &Facts, error: &Error) {
     }
 }
 
-fn find_program(facts: &Facts, name: &str) -> Option<PathBuf> {
-    let is_executable = |path: &PathBuf| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    let path = facts.var("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin");
-    std::env::split_paths(path).map(|folder| folder.join(name)).find(is_executable)
-}
-
 /// The first of two names that is on `PATH`. If neither is, starting the first will say so.
 fn choose_program(facts: &Facts, names: [&'static str; 2]) -> &'static str {
-    names.into_iter().find(|name| find_program(facts, name).is_some()).unwrap_or(names[0])
+    names.into_iter().find(|name| facts.program(name).is_some()).unwrap_or(names[0])
 }

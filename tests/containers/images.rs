@@ -30,6 +30,31 @@ fn scratch_containers_find_each_other_and_fetch_by_name() {
 }
 
 #[test]
+fn names_may_resolve_late_and_follow_ndots() {
+    let Some(rig) = Rig::new("image-busybox") else { return };
+    let job = ["--hosts=a,b", "--", "cat", "/data/which"];
+    let worker = rig.node("b").options(["--dns-search=test", "--dns-option=ndots:2"]);
+    let worker = worker.args(["--data=/data=http://files.team/which"]).args(job).start();
+    worker.wait_for("its name does not resolve");
+    worker.wait_for("retrying");
+
+    // The decoy would win if the name were first tried as it stands. The real store comes first, as the worker keeps asking.
+    let serve = |name: &str, alias: &str| {
+        rig.write(&format!("{name}/which"), name);
+        let store = rig.node(name).option(format!("--network-alias={alias}")).entrypoint("httpd");
+        let store = store.args(["-f", "-h", &format!("/shared/{name}")]).start();
+        store.wait_until_started();
+        store
+    };
+    let _stores = [serve("real", "files.team.test"), serve("decoy", "files.team")];
+    let leader = rig.node("a").options(["--dns-search=test", "--dns-option=ndots:2"]);
+    let leader = leader.args(["--data=/data=http://files.team/which"]).args(job).start();
+    for node in [leader, worker] {
+        node.wait().assert_success().assert_stdout_has("] real");
+    }
+}
+
+#[test]
 fn a_busybox_userland_runs_a_job_under_a_user_with_no_name() {
     let Some(rig) = Rig::new("image-busybox") else { return };
     let script = r#"echo "rank $RANK of $WORLD_SIZE as $(id -u)"; [ $RANK = 0 ] || exit 7"#;

@@ -42,6 +42,42 @@ fn insisting_on_a_missing_sshd_fails_at_once_and_names_it() {
 }
 
 #[test]
+fn insisting_on_an_sshd_that_cannot_work_names_the_cause() {
+    for (option, cause) in [("--cap-drop=ALL", "test login"), ("--user=12345", "passwd")] {
+        let Some(job) = Job::new("mpi", "image-mpi") else { return };
+        let job = job.set("--remote-shell=sshd");
+        for node in &[LEADER, WORKER].map(|name| job.node(name).option(option).start()) {
+            assert_fails(node, 2, &[cause]);
+        }
+    }
+}
+
+#[test]
+fn sshd_works_whatever_pam_and_the_mounted_keys_say() {
+    let Some(job) = Job::new("mpi", "image-mpi") else { return };
+    let job = job.set("--remote-shell=sshd");
+    let pam = job.rig.write("pam", "account required pam_deny.so\n");
+    for name in ["config", "id_ed25519", "known_hosts", "authorized_keys"] {
+        job.rig.write(&format!("ssh/{name}"), "not what ssh expects\n");
+    }
+    let keys = job.rig.shared().join("ssh");
+    job.assert_succeeds(&job.train(|job, name| {
+        job.node(name).mount(&pam, "/etc/pam.d/sshd").mount(&keys, "/root/.ssh")
+    }));
+}
+
+/// A message this large would be copied straight between the processes, if that were allowed.
+#[test]
+fn one_node_needs_no_ssh_and_shares_memory_without_the_right_to_trace() {
+    let Some(rig) = Rig::new("image-mpi-no-ssh") else { return };
+    let program = "import os; from mpi4py import MPI; MPI.COMM_WORLD.Bcast(bytearray(2**24))\n\
+                   print('single copy:', os.environ['OMPI_MCA_btl_vader_single_copy_mechanism'])";
+    let job = ["--launcher=mpi", "--nproc-per-node=2", "--", "python3", "-c", program];
+    let end = locked_down(rig.node("a")).args(job).start().wait();
+    end.assert_success().assert_stdout_has("single copy: none").assert_lacks("errno");
+}
+
+#[test]
 fn the_job_notices_when_its_sshd_dies() {
     let Some(job) = Job::new("mpi", "image-mpi") else { return };
     let job = job.set("--remote-shell=sshd");
@@ -108,10 +144,12 @@ fn a_remote_rank_gets_its_own_containers_environment_byte_for_byte() {
     let awkward = "two words 'single' \"double\" $HOME `id` [1, {\"a\": 2}]\nsecond line";
     for image in ["image-mpi", "image-mpi-no-ssh"] {
         let Some(rig) = Rig::new(image) else { return };
-        let record =
-            r#"printf '%s|' "$MINE" "$AWKWARD" "$PWD" "$1" "$2" >/shared/$OMPI_COMM_WORLD_RANK"#;
+        let record = r#"printf '%s|' "$MINE" "$LD_LIBRARY_PATH" "$CUDA_VISIBLE_DEVICES" "$AWKWARD" "$PWD" "$1" "$2" >/shared/$OMPI_COMM_WORLD_RANK"#;
         let nodes = ["a", "b"].map(|name| {
             let node = rig.node(name).env("MINE", name).env("AWKWARD", awkward);
+            let node = node
+                .env("LD_LIBRARY_PATH", format!("/lib/{name}"))
+                .env("CUDA_VISIBLE_DEVICES", format!("GPU-{name}"));
             let node = node.option(format!("--workdir=/home/{name}"));
             node.args([
                 "--hosts=a,b",
@@ -129,7 +167,11 @@ fn a_remote_rank_gets_its_own_containers_environment_byte_for_byte() {
         for (rank, node) in nodes.iter().enumerate() {
             node.wait().assert_success();
             let seen = std::fs::read_to_string(rig.shared().join(rank.to_string())).unwrap();
-            assert_eq!(seen, format!("{0}|{awkward}|/home/{0}|{awkward}||", node.name), "{image}");
+            assert_eq!(
+                seen,
+                format!("{0}|/lib/{0}|GPU-{0}|{awkward}|/home/{0}|{awkward}||", node.name),
+                "{image}"
+            );
         }
     }
 }

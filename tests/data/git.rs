@@ -33,6 +33,8 @@ fn any_ref_is_checked_out() {
         );
     }
     s.fetch(&format!("{url}@absent"), "code").assert_code(65).assert_stderr_has("absent");
+    s.sh("git clone -q --no-tags origin fork");
+    s.fetch(&format!("git+file://{}@v1", s.path("fork").display()), "code").assert_code(65);
     s.fetch(&format!("{url}-absent"), "other").assert_code(65);
     s.fetch(&url, "origin").assert_code(2).assert_stderr_has("did not make");
 }

@@ -161,6 +161,11 @@ fn namenodes_and_datanodes_fail_over_in_mid_transfer() {
     fetch("plain").wait().assert_success();
     let conversation = relay.passed();
 
+    s.sh("cp -r cluster/conf swapped; grep -q nn1,nn2 swapped/hdfs-site.xml; sed -i s/nn1,nn2/nn2,nn1/ swapped/hdfs-site.xml");
+    run(s.fetching("hdfs://lab/in", "standby-first").env("HADOOP_CONF_DIR", "swapped"))
+        .assert_success();
+    s.assert_same_files("expected", "standby-first");
+
     for silent in ["dn1", "dn2"] {
         signal(silent, Signal::SIGSTOP);
         fetch(silent).wait().assert_success();

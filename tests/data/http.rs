@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use crate::kit::{Random, Scratch, sha256};
 use crate::servers::{Answer, Harm, Relay, Web, troubled};
-use crate::support::{Process, free_port, run};
+use crate::support::{Process, free_port, run, wait_until};
 
 fn archive(s: &Scratch, seed: u64) -> Vec<u8> {
     s.write("t/big", Random(seed).bytes(2_500_000));
@@ -162,4 +162,32 @@ fn the_proxy_variables_and_their_exceptions_are_obeyed() {
     .assert_success();
     assert_eq!((s.text("a/file"), s.text("b/file")), ("proxied".into(), "direct".into()));
     assert_eq!(proxy.asked()[0].target, url);
+}
+
+#[test]
+fn progress_renews_the_allowance_for_retries() {
+    let Some(s) = Scratch::new() else { return };
+    let relay = Relay::to(Web::serving(vec![7; 600_000]).port, |_| Harm::CutAfter(20_000));
+    run(s.fetching(&format!("{}/f", relay.url), "out").arg("--retry-timeout=1s")).assert_success();
+    assert_eq!(s.read("out/f"), vec![7; 600_000]);
+    assert!(relay.harmed() >= 25, "{}", relay.harmed());
+}
+
+#[test]
+fn a_large_file_arrives_in_parallel_and_is_not_held_in_memory() {
+    let Some(s) = Scratch::new() else { return };
+    let (content, later_parts) = (vec![7; 400 << 20], AtomicUsize::new(0));
+    let web = Web::start(move |asked| {
+        if !asked.header("range").starts_with("bytes=0-") {
+            later_parts.fetch_add(1, SeqCst);
+            wait_until("two parts are asked for at once", || later_parts.load(SeqCst) >= 2);
+        }
+        Answer::file(asked, &content, "1")
+    });
+    let script = "wc -c <data/f; grep VmHWM /proc/$PPID/status";
+    let ended = run(s.trainit().args(["--data", &format!("{}/f", web.url), "sh", "-c", script]));
+    let words: Vec<_> =
+        ended.assert_success().assert_lacks("retrying").stdout.split_whitespace().collect();
+    assert_eq!(words[0], (400 << 20).to_string());
+    assert!(words[2].parse::<u32>().unwrap() < 200 << 10, "{ended}");
 }

@@ -17,6 +17,12 @@ fn a_source_that_overlaps_its_destination_is_not_harmed() {
     s.sh("rm -r e/raw/raw");
     s.fetch("e/raw", "e").assert_success();
     assert_eq!(s.sh("cat e/f e/raw/f"), "outer\nouter");
+
+    s.sh("mkdir -p f/raw t/raw; echo mine >f/raw/x; echo other >t/raw/x; tar -C t -czf f/raw/a.tgz raw");
+    s.fetch("f/raw", "f").assert_code(2).assert_stderr_has("into the source");
+    s.sh("echo inner >t/b.tgz; tar -C t -czf f/b.tgz b.tgz");
+    s.fetch("f/b.tgz", "f").assert_code(2).assert_stderr_has("into the source");
+    assert_eq!(s.sh("cat f/raw/x; tar -tzf f/b.tgz"), "mine\nb.tgz");
 }
 
 #[test]

@@ -34,6 +34,13 @@ fn the_exit_code_is_the_scripts() {
 }
 
 #[test]
+fn the_last_lines_before_a_crash_are_delivered() {
+    let Some(base) = Base::empty() else { return };
+    base.write("code/train.py", "import os\nprint('last words')\nos.kill(os.getpid(), 9)");
+    base.run().assert_code(137).assert_stdout_has("last words");
+}
+
+#[test]
 fn what_the_script_wrote_is_kept() {
     let Some(base) = Base::empty() else { return };
     base.write(

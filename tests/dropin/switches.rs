@@ -90,6 +90,25 @@ fn mpi_runs_under_mpi4py_with_the_toolkits_variables_and_tags() {
 }
 
 #[test]
+fn only_visible_gpus_get_a_rank() {
+    let Some(base) = Base::new() else { return };
+    base.tool("nvidia-smi", TWO_GPUS).hyperparameters(with("torch_distributed", json!({})));
+    let finished = run(base.train().env("CUDA_VISIBLE_DEVICES", "1"));
+    ranks(&finished, "RANK", 1)[0].assert_env(&["CUDA_VISIBLE_DEVICES=1", "SM_NUM_GPUS=2"]);
+}
+
+#[test]
+fn efa_is_detected_on_an_instance_type_that_no_list_has() {
+    let Some(base) = mpi_base() else { return };
+    base.resources(json!({"current_instance_type": "ml.p9.new"}))
+        .hyperparameters(with("mpi", json!({})));
+    let on_this_machine = || run(base.train().env("TRAINIT_SYSROOT", base.path("root")));
+    Seen::one(&on_this_machine()).assert_env(&["FI_PROVIDER"]);
+    base.write("root/sys/class/infiniband/efa_0/node_type", "");
+    Seen::one(&on_this_machine()).assert_env(&["FI_PROVIDER=efa"]);
+}
+
+#[test]
 fn custom_options_and_the_users_variables_replace_the_defaults() {
     let Some(base) = mpi_base() else { return };
     base.resources(json!({"current_instance_type": "ml.g5.48xlarge"})).hyperparameters(with(

@@ -220,3 +220,60 @@ fn a_binary_for_another_architecture_is_refused_with_the_remedy() {
         "supplied\n"
     );
 }
+
+#[test]
+fn a_run_that_another_replaces_fails_and_leaves_the_other_alone() {
+    let Some(site) = Site::new(1) else { return };
+    site.job(1, PROBE);
+    let first = site.start(&["run", "-f", "job.yaml"]);
+    first.wait_for("probe is up");
+    // Its agent sleeps through the end of its run and the start of the next.
+    let agent = site.on(0, "pgrep -f '__fleet [a]gent'");
+    site.on(0, &format!("kill -STOP {agent}"));
+    let second = site.start(&["run", "-f", "job.yaml"]);
+    second.wait_for("probe is up");
+    site.on(0, &format!("kill -CONT {agent}"));
+    first.wait().assert_code(75).assert_stderr_has("another run of `job` was started");
+    site.let_probes_end();
+    second.wait().assert_success();
+}
+
+#[test]
+fn the_record_shows_the_preparation_and_no_command_line_shows_the_data_url() {
+    let Some(site) = Site::new(1) else { return };
+    site.write("secret-link", "");
+    site.job(1, "setup: ['true']\ncommand: [ps, -eww, -o, args]");
+    let shown = site.fleet("run -f job.yaml --data=/shared/work/secret-link");
+    assert!(
+        !shown.assert_success().assert_stdout_has(" run --file ").stdout.contains("secret-link"),
+        "{shown}"
+    );
+    let node: serde_json::Value =
+        serde_json::from_str(&site.read(site.last_record().join("worker-0/node.json"))).unwrap();
+    assert_eq!([&node["phases"][0]["name"], &node["phases"][1]["name"]], ["data", "set-up"]);
+}
+
+#[test]
+fn one_typed_password_can_serve_every_host() {
+    let Some(site) = Site::new(3) else { return };
+    let host = "{address: node3, user: cleo, ssh-port: 2200}";
+    site.write("job.yaml", format!("hosts: [{host}, {host}]"));
+    for (flag, prompts) in [("", 2), (" --same-password", 1)] {
+        let shown = site.fleet_on_a_terminal(&format!("exec -f job.yaml{flag} whoami"));
+        assert_eq!(shown.assert_success().stdout.matches("assword").count(), prompts, "{shown}");
+    }
+}
+
+#[test]
+fn delete_runs_the_uninstall_command() {
+    let Some(site) = Site::new(1) else { return };
+    site.write("tool", "");
+    site.job(
+        1,
+        r#"fleet: {build: [{products: tool, install: 'cp "$@" ~/', uninstall: 'rm ~/tool'}]}"#,
+    );
+    site.fleet("init -f job.yaml").assert_success().assert_stdout_has("installed tool");
+    assert_eq!(site.on(0, "ls /home/ada"), "tool\ntrainit-fleet\n");
+    site.fleet("delete -f job.yaml").assert_success().assert_stdout_has("uninstalled tool");
+    assert_eq!(site.on(0, "ls /home/ada"), "");
+}

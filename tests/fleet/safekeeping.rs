@@ -38,3 +38,97 @@ fn a_working_folder_with_the_only_copy_of_the_results_is_kept() {
         assert_eq!(site.on(0, &format!("cat {kept}/out/model")), "weights\n");
     }
 }
+
+#[test]
+fn delete_spares_a_repository_that_a_step_made_and_the_user_committed_to() {
+    let Some(site) = Site::new(1) else { return };
+    site.job(1, "setup: ['git init -q used; git init -q unused']\nfleet: {dir: w}");
+    site.fleet("init -f job.yaml").assert_success();
+    let git = "git -C ~/w/used -c user.name=ada -c user.email=ada@localhost";
+    site.on(0, &format!("su ada -c '{git} commit -q --allow-empty -m mine'"));
+    site.fleet("delete -f job.yaml").assert_success();
+    assert_eq!(
+        site.on(0, &format!("ls /home/ada/w; su ada -c '{git} log --format=%s'")),
+        "used\nmine\n"
+    );
+}
+
+#[test]
+fn products_with_the_same_pattern_do_not_replace_each_other() {
+    let Some(site) = Site::new(1) else { return };
+    site.write("a/dist/a.whl", "");
+    site.write("b/dist/b.whl", "");
+    let entry = |dir| format!("{{dir: {dir}, products: dist/*.whl, dest: wheels}}");
+    site.job(1, &format!("fleet: {{dir: w, build: [{}, {}]}}", entry("a"), entry("b")));
+    site.fleet("init -f job.yaml").assert_success();
+    assert_rows(site.fleet("init -f job.yaml").assert_success(), &["unchanged"]);
+    assert_eq!(site.on(0, "ls /home/ada/w/wheels"), "a.whl\nb.whl\n");
+}
+
+#[test]
+fn a_changed_source_replaces_its_files_and_the_later_source_still_wins() {
+    let Some(site) = Site::new(1) else { return };
+    for source in ["v1", "v2", "overlay"] {
+        site.write(&format!("{source}/{source}"), "");
+        site.write(&format!("{source}/both"), source);
+    }
+    for base in ["v1", "v2"] {
+        site.job(
+            1,
+            &format!("data: [/shared/work/{base}, /shared/work/overlay]\nfleet: {{dir: w}}"),
+        );
+        site.fleet("init -f job.yaml").assert_success().assert_lacks("earlier source");
+        assert_eq!(
+            site.on(0, "cd /home/ada/w/data; ls; cat both"),
+            format!("both\noverlay\n{base}\noverlay")
+        );
+    }
+}
+
+#[test]
+fn the_shards_are_dealt_again_when_the_job_gains_a_host() {
+    let Some(site) = Site::new(2) else { return };
+    site.write("parts/a", "");
+    site.write("parts/b", "");
+    for (hosts, share) in [(1, "a\nb\n"), (2, "a\n")] {
+        site.job(hosts, "data: [{source: /shared/work/parts, shard: true}]\nfleet: {dir: w}");
+        site.fleet("init -f job.yaml").assert_success();
+        assert_eq!(site.on(0, "ls /home/ada/w/data"), share);
+    }
+}
+
+#[test]
+fn a_record_that_could_not_be_collected_outlives_the_next_run_and_delete() {
+    let Some(site) = Site::new(2) else { return };
+    site.job(2, "command: [echo, precious]\nfleet: {dir: w}");
+    site.write("trainit-runs", "a file is in the way");
+    for command in ["run", "run", "delete"] {
+        site.fleet(&format!("{command} -f job.yaml"))
+            .assert_code(75)
+            .assert_stderr_has("the hosts keep the run");
+    }
+    site.fleet("delete -f job.yaml --only=node1")
+        .assert_success()
+        .assert_stdout_has("kept /home/ada/w/job-");
+    assert_eq!(site.on(0, "cat /home/ada/w/job-*/trainit-record/*/logs/*stdout*"), "precious\n");
+    site.shell("rm trainit-runs");
+    site.fleet("stop -f job.yaml").assert_success();
+    assert_eq!(site.results().len(), 1);
+}
+
+#[test]
+fn a_host_that_was_lost_keeps_the_results_that_it_could_not_upload() {
+    let Some(site) = Site::new(2) else { return };
+    site.write(
+        "scripts/train",
+        "#!/bin/sh\nmkdir out; echo weights >out/model; echo saved; exec sleep 600",
+    );
+    site.job(2, "output: ['out=/dev/null/%{node_rank}']\nfleet: {dir: w}");
+    let running = site.start(&["run", "-f", "job.yaml", "--scripts=scripts", "./train"]);
+    running.wait_for_count("saved", 2);
+    site.on(1, "kill -KILL $(ps -o ppid= -p $(pgrep -f '__fleet [a]gent'))");
+    running.wait().assert_code(75);
+    site.assert_hosts_are_idle();
+    site.fleet("stop -f job.yaml").assert_success();
+    assert_eq!(site.on(1, "cat /home/bob/w/job-*/out/model"), "weights\n");
+}

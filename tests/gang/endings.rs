@@ -134,12 +134,13 @@ fn a_second_interrupt_ends_the_grace_period() {
 
 #[test]
 fn a_warning_reaches_every_handler_once_and_spares_wrapper_scripts() {
-    let script = format!("sh -c 'trap \"echo warned\" USR1; {IDLE}'; echo wrapper ended");
+    let script = format!("sh -c 'trap \"echo warned\" USR1 USR2; {IDLE}'; echo wrapper ended");
     let job = Job::new(2, "", &script);
     let nodes = job.start_all();
     nodes.iter().for_each(|node| drop(node.wait_for("] up")));
-    for (round, signalled) in [&nodes[1..], &nodes[..]].into_iter().enumerate() {
-        signalled.iter().for_each(|node| node.signal(Signal::SIGUSR1));
+    let rounds = [(&nodes[1..], Signal::SIGUSR2), (&nodes[..], Signal::SIGUSR1)];
+    for (round, (signalled, signal)) in rounds.into_iter().enumerate() {
+        signalled.iter().for_each(|node| node.signal(signal));
         nodes.iter().for_each(|node| drop(node.wait_for_count("warned", round + 1)));
         std::thread::sleep(Duration::from_millis(1200));
     }
@@ -184,6 +185,41 @@ fn servers_are_stopped_successfully_when_the_trainers_finish() {
     run(trainit().current_dir(&dir).args(["-f", "job.yaml"]))
         .assert_success()
         .assert_lacks("error");
+}
+
+#[test]
+fn an_evaluator_may_finish_after_the_trainers() {
+    let dir = tempfile::tempdir().unwrap();
+    let file = format!(
+        "hosts: [{{address: 127.0.0.1, roles: [ps, worker, evaluator]}}]\ngang-port: {}\n\
+         roles:\n  ps: {{command: [sleep, '600']}}\n  worker: {{command: [touch, trained]}}\n  \
+         evaluator: {{command: [sh, -c, 'until [ -e trained ]; do sleep 0.05; done; sleep 1; echo evaluated']}}\n",
+        crate::support::free_port()
+    );
+    std::fs::write(dir.path().join("job.yaml"), file).unwrap();
+    run(trainit().current_dir(&dir).args(["-f", "job.yaml"]))
+        .assert_success()
+        .assert_stdout_has("] evaluated");
+}
+
+#[test]
+fn a_ready_node_waits_for_one_that_is_still_fetching() {
+    let job = Job::new(2, "", "echo started");
+    let pipe = job.dir.path().join("pipe");
+    nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let nodes = [job.start(0), job.start_with(1, |node| node.arg("--data=pipe"))];
+    nodes[0].wait_for("still preparing: `127.0.0.2`");
+    assert_eq!(nodes[0].stdout(), "");
+    std::fs::write(pipe, "samples").unwrap();
+    all_end(&nodes, 0, "")[0].assert_stdout_has("started");
+}
+
+#[test]
+fn nodes_reach_each_other_past_a_proxy() {
+    let job = Job::new(2, "", "true");
+    let proxy = format!("http://127.0.0.1:{}", crate::support::free_port());
+    let variables = ["http_proxy", "HTTPS_PROXY", "ALL_PROXY"].map(|name| (name, &proxy));
+    all_end(&[0, 1].map(|rank| job.start_with(rank, |node| node.envs(variables))), 0, "");
 }
 
 #[test]

@@ -151,3 +151,15 @@ fn a_line_that_a_programs_own_buffer_splits_is_not_torn() {
     );
     assert_eq!(job.start(0).wait().stdout.matches("0end\n").count(), 2);
 }
+
+#[test]
+fn stderr_flows_while_stdout_is_flooded() {
+    let script =
+        r#"exec "$0" --log-prefix=on -- sh -c 'yes & sleep 0.2; echo alive >&2; wait' >/dev/null"#;
+    let mut shell = std::process::Command::new("sh");
+    let node =
+        crate::support::Process::spawn(shell.args(["-c", script, env!("CARGO_BIN_EXE_trainit")]));
+    node.wait_for("] alive");
+    node.signal(Signal::SIGTERM);
+    node.wait().assert_code(143);
+}

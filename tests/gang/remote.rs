@@ -177,3 +177,36 @@ fn nodes_meet_and_log_in_over_ipv6() {
     }
     all_end(&job.start_all(), 0, "")[0].assert_stdout_has("] on 1\n");
 }
+
+#[test]
+fn mpi_gets_the_interface_that_reached_the_peers_unless_the_user_chose() {
+    let Some(mpi) = need("openmpi") else { return };
+    let job = Job::new(2, "--launcher mpi", "echo if=$OMPI_MCA_btl_tcp_if_include.");
+    let expect = |variables: &[(&str, &str)], shown: &str| {
+        let start = |rank| {
+            job.start_with(rank, |node| {
+                node.env("PATH", path_with(&mpi))
+                    .env("HOME", job.dir.path())
+                    .envs(variables.to_vec())
+            })
+        };
+        all_end(&[0, 1].map(start), 0, "")[1].assert_stdout_has(shown);
+    };
+    let file = job.dir.path().join(".openmpi/mca-params.conf");
+    std::fs::create_dir(file.parent().unwrap()).unwrap();
+    std::fs::write(&file, "# btl_tcp_if_exclude = docker0\n").unwrap();
+    expect(&[], "if=lo.");
+    expect(&[("OMPI_MCA_btl_tcp_if_exclude", "docker0")], "if=.");
+    std::fs::write(&file, "btl_tcp_if_exclude = docker0\n").unwrap();
+    expect(&[], "if=.");
+}
+
+#[test]
+fn odd_arguments_stay_whole_under_the_node_and_leader_launchers() {
+    for launcher in ["node", "leader"] {
+        let job = Job::new(2, &format!("--launcher {launcher} --log-prefix off"), "");
+        let command = ["--", "printf", "%s|", VALUE, "", "*"];
+        let nodes = [0, 1].map(|rank| Process::spawn(job.node(rank).args(command)));
+        assert_eq!(all_end(&nodes, 0, "")[0].stdout.trim_end(), format!("{VALUE}||*|"));
+    }
+}

@@ -359,3 +359,12 @@ fn no_value_of_a_platforms_variable_crashes_it() {
         }
     }
 }
+
+#[test]
+fn a_host_list_overrules_paddleclouds_cluster_and_keeps_its_download() {
+    let broken = "TRAINING_ROLE=TRAINER PADDLE_IS_LOCAL=0 PADDLE_PORT=x NEED_CUSTOM_DOWNLOAD=1";
+    let machine = Machine::new("a").vars(broken).var("DATA_FS_NAME", "hdfs://nn:8020");
+    machine.refuses("--hosts a,b", &["TRAIN_DATA_HDFS is not set"]);
+    let plan = machine.var("TRAIN_DATA_HDFS", "/ctr").plan("--hosts a,b");
+    assert_eq!(plan["data"][0]["source"], "hdfs://nn:8020/ctr");
+}

@@ -10,6 +10,7 @@ use super::{AwsCredential, Credentials, Grant};
 use crate::data::child::{self, Child};
 use crate::data::fault::{Attempt, Fault, OnDisk, scrub};
 use crate::data::net;
+use crate::data::net::xml_element;
 use crate::error::{Context, Error, ErrorKind};
 use crate::host::Facts;
 
@@ -246,25 +247,21 @@ async fn text(request: RequestBuilder, limit: Duration) -> Attempt<String> {
     }
     let cause = format!(
         "the credential service answered {status} {}",
-        element(&text, "Message").unwrap_or_default()
+        xml_element(&text, "Message").unwrap_or_default()
     );
     match status.is_server_error()
         || status.as_u16() == 429
-        || element(&text, "Code") == Some("Throttling")
+        || xml_element(&text, "Code") == Some("Throttling")
     {
         true => Err(Fault::Passing(cause)),
         false => Err(Error::settings(cause).hint("check the role and its trust policy").into()),
     }
 }
 
-fn element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
-    Some(xml.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.trim())
-}
-
 fn from_xml(xml: &str) -> Attempt<Grant> {
     let [id, secret, token, expiry] =
         ["AccessKeyId", "SecretAccessKey", "SessionToken", "Expiration"]
-            .map(|name| element(xml, name));
+            .map(|name| xml_element(xml, name));
     expiring(keys(id, secret, token)?, expiry)
 }
 

@@ -16,6 +16,7 @@ use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::set_mode;
 use crate::data::source::Source;
 use crate::error::Error;
+use crate::stored;
 
 const POLL: Duration = Duration::from_millis(25);
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -85,7 +86,7 @@ impl Drop for Lock {
 }
 
 /// Opens a file that containers of several users must all be able to lock.
-fn open_shared(dir: &Dir, name: &str) -> io::Result<File> {
+pub(super) fn open_shared(dir: &Dir, name: &str) -> io::Result<File> {
     match dir.open_with(name, OpenOptions::new().read(true).write(true).create(true)) {
         Ok(file) => {
             let file = file.into_std();
@@ -113,7 +114,7 @@ impl Dest {
         let mut theirs = String::new();
         file.read_to_string(&mut theirs).reading(self.path.join(SHARD))?;
         if theirs != ours {
-            let in_use = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+            let in_use = !stored::try_lock(&file);
             if in_use || (request.claims_for_good && !theirs.is_empty()) {
                 let path = self.path.display();
                 return Err(Error::settings(format!(

@@ -8,6 +8,7 @@
 mod clashes;
 mod lock;
 pub mod manifest;
+mod owners;
 mod publish;
 mod record;
 mod removal;
@@ -28,12 +29,14 @@ pub use self::work::{Manner, Work};
 use super::fault::{Attempt, OnDisk};
 use super::session::Session;
 use super::source::{Id, Item};
+use crate::host::boot_id;
 
 pub const MANIFEST: &str = ".trainit-manifest";
 pub const GIT_MANIFEST: &str = ".trainit-git-manifest";
 pub const GIT_RECORD: &str = ".trainit-git-record";
 const RECORD: &str = ".trainit-record";
 const LOCK: &str = ".trainit-lock";
+const READERS: &str = ".trainit-readers";
 const SHARD: &str = ".trainit-shard";
 const WORK_PREFIX: &str = ".trainit-work-";
 /// The next version of a bookkeeping file, until it is whole.
@@ -56,7 +59,7 @@ impl Dest {
         let dir = open(path).writing(path)?;
         let lock = lock::Lock::wait(&dir, path, patience, || session.check())?;
         // Another host cannot tell whether this one has rebooted since.
-        let flush = flush || record::boot().is_none() || !is_local(&dir);
+        let flush = flush || boot_id().is_none() || !is_local(&dir);
         Ok(Self { path: path.to_owned(), dir, flush, _lock: lock })
     }
 
@@ -87,6 +90,11 @@ impl Dest {
         draft.write_all(&text).writing(&path)?;
         self.adopt_draft(draft, name)
     }
+}
+
+/// Whether anybody has begun to stage data there.
+pub fn is_destination(path: &Path) -> bool {
+    path.join(LOCK).exists() || path.join(MANIFEST).exists()
 }
 
 /// A handle that can be flushed, which one opened only as a path cannot.

@@ -32,7 +32,7 @@ impl Dest {
     ) -> Attempt<()> {
         let mut draft = Writer::new(self.draft()?)?;
         self.list_foreign(survey, &mut draft)?;
-        let archives = self.list_wanted(work, survey, wanted, &mut draft)?;
+        let archives = self.list_wanted(work, survey, sources, wanted, &mut draft)?;
         let draft = draft.finish()?;
         session.check()?;
 
@@ -60,7 +60,7 @@ impl Dest {
 
         let mut names = survey.record.clone().unwrap_or_default().sources;
         names.extend(sources.iter().map(|source| (source.id.to_string(), source.name.clone())));
-        self.write_record(names)
+        self.write_record(names, survey.owners.clone())
     }
 
     fn list_foreign(&self, survey: &Survey, draft: &mut Writer) -> Attempt<()> {
@@ -93,11 +93,18 @@ impl Dest {
         &self,
         work: &Work,
         survey: &Survey,
+        sources: &[Arc<Source>],
         wanted: &Wanted,
         draft: &mut Writer,
     ) -> Attempt<Vec<usize>> {
         let mut old = Reader::open(&self.dir, MANIFEST)?;
         let (mut next_old, mut archives) = (old.next_entry()?, Vec::new());
+        let add_new = |draft: &mut Writer, entry, path: &Path| {
+            if !matches!(entry, Entry::Folder(_)) {
+                sources.iter().try_for_each(|source| source.store.refuse_to_overwrite(path))?;
+            }
+            draft.entry(entry, path)
+        };
         for (index, item) in wanted.values().enumerate() {
             draft.object(item.source.id, item.id)?;
             let object = item.object();
@@ -125,14 +132,14 @@ impl Dest {
                         archives.push(index);
                         let mut list = work.list(item)?;
                         while let Some((_, entry, path)) = list.next_entry()? {
-                            draft.entry(entry, &path)?;
+                            add_new(draft, entry, &path)?;
                         }
                         continue;
                     }
                     Entry::File { size: found.len() }
                 }
             };
-            draft.entry(entry, &object.name)?;
+            add_new(draft, entry, &object.name)?;
         }
         Ok(archives)
     }

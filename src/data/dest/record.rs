@@ -8,9 +8,11 @@ use nix::unistd::{fsync, syncfs};
 use serde::{Deserialize, Serialize};
 
 use super::manifest::{Entry, Reader};
+use super::owners::Owners;
 use super::{Dest, MANIFEST, RECORD, remove_if_present};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::error::Error;
+use crate::host::boot_id;
 
 const VERSION: u32 = 1;
 /// Up to here files are flushed one by one, so as not to wait for other programs' writes.
@@ -26,11 +28,7 @@ pub struct Record {
     pub unflushed_in_boot: Option<String>,
     /// The name of each source, by the id that the manifest uses.
     pub sources: BTreeMap<String, String>,
-}
-
-pub fn boot() -> Option<String> {
-    let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(id.trim().to_owned()).filter(|id| !id.is_empty())
+    pub owners: Owners,
 }
 
 impl Dest {
@@ -44,7 +42,7 @@ impl Dest {
                 .hint("upgrade trainit, or choose another destination")
                 .into());
         }
-        let on_disk = record.unflushed_in_boot.is_none() || record.unflushed_in_boot == boot();
+        let on_disk = record.unflushed_in_boot.is_none() || record.unflushed_in_boot == boot_id();
         Ok(Some(record).filter(|record| record.version == VERSION && on_disk))
     }
 
@@ -58,12 +56,16 @@ impl Dest {
         Ok(())
     }
 
-    pub(super) fn write_record(&self, sources: BTreeMap<String, String>) -> Attempt<()> {
+    pub(super) fn write_record(
+        &self,
+        sources: BTreeMap<String, String>,
+        owners: Owners,
+    ) -> Attempt<()> {
         if self.flush {
             self.flush_data()?;
         }
-        let unflushed_in_boot = boot().filter(|_| !self.flush);
-        self.write_json(RECORD, &Record { version: VERSION, unflushed_in_boot, sources })?;
+        let unflushed_in_boot = boot_id().filter(|_| !self.flush);
+        self.write_json(RECORD, &Record { version: VERSION, unflushed_in_boot, sources, owners })?;
         if self.flush {
             let _ = fsync(&self.dir);
         }
@@ -105,7 +107,7 @@ pub fn flush_later(dests: Vec<PathBuf>) {
     let flush = |path: &PathBuf| -> Attempt<()> {
         let dest = Dest::try_lock(path, Duration::ZERO)?;
         let unflushed = dest.record()?.filter(|record| record.unflushed_in_boot.is_some());
-        unflushed.map_or(Ok(()), |record| dest.write_record(record.sources))
+        unflushed.map_or(Ok(()), |record| dest.write_record(record.sources, record.owners))
     };
     tokio::spawn(async move {
         tokio::time::sleep(FLUSH_DELAY).await;

@@ -8,7 +8,10 @@ use cap_std::fs::MetadataExt;
 
 use super::manifest::{Entry, Reader};
 use super::survey::{Fate, Survey};
-use super::{DRAFT, Dest, GIT_MANIFEST, GIT_RECORD, LOCK, MANIFEST, SHARD, remove_if_present};
+use super::{
+    DRAFT, Dest, GIT_MANIFEST, GIT_RECORD, LOCK, MANIFEST, READERS, SHARD, is_destination,
+    remove_if_present,
+};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Folders, set_mode};
 use crate::data::{Removal, git};
@@ -16,7 +19,7 @@ use crate::data::{Removal, git};
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn remove(path: &Path) -> Attempt<Removal> {
-    if !path.join(LOCK).exists() && !path.join(MANIFEST).exists() {
+    if !is_destination(path) {
         return Ok(Removal::Done);
     }
     let dest = Dest::try_lock(path, PATIENCE)?;
@@ -32,7 +35,7 @@ pub fn remove(path: &Path) -> Attempt<Removal> {
         dest.dir.remove_dir_all(".git").writing(path.join(".git"))?;
     }
     dest.remove_work_folders(None);
-    for name in [MANIFEST, GIT_MANIFEST, GIT_RECORD, SHARD, DRAFT, LOCK] {
+    for name in [MANIFEST, GIT_MANIFEST, GIT_RECORD, SHARD, READERS, DRAFT, LOCK] {
         remove_if_present(&dest.dir, name).writing(path.join(name))?;
     }
     drop(dest);

@@ -11,11 +11,12 @@ use cap_std::fs::{Dir, MetadataExt as _, OpenOptions};
 use nix::fcntl::renameat;
 
 use super::manifest::{Reader, Writer};
-use super::{Dest, WORK_PREFIX, Wanted, record};
+use super::{Dest, WORK_PREFIX, Wanted};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Modes, make_folder};
 use crate::data::source::{Id, Item};
 use crate::error::Error;
+use crate::host::boot_id;
 
 const WRITEBACK_STEP: u64 = 8 << 20;
 
@@ -52,7 +53,7 @@ pub struct Work {
 }
 
 fn work_name() -> String {
-    format!("{WORK_PREFIX}{}", record::boot().unwrap_or_else(|| std::process::id().to_string()))
+    format!("{WORK_PREFIX}{}", boot_id().unwrap_or_else(|| std::process::id().to_string()))
 }
 
 impl Dest {

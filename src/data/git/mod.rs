@@ -93,7 +93,7 @@ pub fn probe(session: &Session, url: &str, facts: &Facts) -> Attempt<()> {
 }
 
 fn find(facts: &Facts) -> Result<PathBuf, Error> {
-    child::find("git", facts).ok_or_else(|| {
+    facts.program("git").ok_or_else(|| {
         Error::settings("there is no `git` command").hint("install git, or give a tarball's URL")
     })
 }
@@ -239,12 +239,9 @@ impl Git<'_> {
             return Ok((commit, Some(name)));
         }
         let is_hash = name.len() >= 7 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let mut commit = self.resolve(&format!("refs/tags/{name}"))?;
-        if commit.is_none() && is_hash {
-            commit = self.resolve(&name)?;
-        }
+        let mut commit = if is_hash { self.resolve(&name)? } else { None };
         if commit.is_none() {
-            // Such as refs/pull/7/head, or a commit that is on no branch.
+            // A tag that is here may be an earlier source's. Other refs and commits may not be here.
             self.run(&["fetch", "--progress", "--no-recurse-submodules", "origin", &name])?;
             commit = self.resolve("FETCH_HEAD")?;
         }

@@ -1,6 +1,6 @@
 //! Sets up each cloud's client from its usual variables, and sorts its errors.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -11,6 +11,7 @@ use object_store::client::{
 };
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::{ClientOptions, ObjectStore, RetryConfig};
+use parking_lot::Mutex;
 use reqwest::StatusCode;
 
 use crate::data::aws;
@@ -18,6 +19,7 @@ use crate::data::fault::{Attempt, Fault, explain};
 use crate::data::limits::Limits;
 use crate::data::location::Cloud;
 use crate::data::net;
+use crate::data::net::xml_element;
 use crate::error::{Error, Result};
 use crate::host::Facts;
 
@@ -77,7 +79,7 @@ impl Client {
     }
 
     pub fn store(&self) -> Arc<dyn ObjectStore> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner).0.clone()
+        self.current.lock().0.clone()
     }
 
     pub fn fault(&self, error: object_store::Error) -> Fault {
@@ -119,7 +121,7 @@ impl Client {
     /// S3 names a bucket's region when it is asked in another.
     fn follow_region(&self, cause: &str) -> Option<&str> {
         let (region, (builder, _)) = self.transport.0.region.get().zip(self.s3.as_ref())?;
-        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.current.lock();
         if current.1 != *region {
             *current =
                 (Arc::new(builder.clone().with_region(region).build().ok()?), region.clone());
@@ -138,7 +140,7 @@ fn bad_settings(error: object_store::Error) -> Error {
 /// The status, with the code and the message from an XML body but not the rest, which may echo
 /// parts of the credentials.
 fn summary(answer: &str) -> String {
-    let element = |name: &str| Some(answer.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+    let element = |name| xml_element(answer, name);
     match element("Code") {
         Some(code) => {
             format!("{} {code}: {}", &answer[..3], element("Message").unwrap_or_default())

@@ -6,12 +6,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use tempfile::NamedTempFile;
 use tokio::sync::OnceCell;
@@ -26,7 +27,7 @@ use crate::data::limits::Limits;
 use crate::data::location::Address;
 use crate::data::progress::Progress;
 use crate::error::Error;
-use crate::host::Facts;
+use crate::host::{Facts, is_executable};
 
 /// `user,secret` for the vendors' forks that log in with `hadoop.job.ugi`.
 const UGI: &str = "HADOOP_JOB_UGI";
@@ -56,9 +57,8 @@ struct Batch {
 impl HadoopCommand {
     pub fn find(at: &Address, facts: &Facts, limits: Limits, why: &str) -> Attempt<Self> {
         let in_home = facts.var("HADOOP_HOME").map(|home| Path::new(home).join("bin/hadoop"));
-        let program = in_home
-            .filter(|path| child::is_executable(path))
-            .or_else(|| child::find("hadoop", facts));
+        let program =
+            in_home.filter(|path| is_executable(path)).or_else(|| facts.program("hadoop"));
         let program = program.ok_or_else(|| {
             Error::settings(format!("{why}, and there is no `hadoop` command to do it instead"))
                 .hint("check the URL, or add a Hadoop client to the image, on PATH or under HADOOP_HOME")
@@ -216,7 +216,7 @@ impl Store for HadoopCommand {
     fn expect(&self, mut objects: Vec<&Object>) {
         objects.retain(|object| object.size.is_some_and(|size| size > 0 && size < BATCH_BYTES / 2));
         objects.sort_by_key(|object| Reverse(object.size));
-        let mut batches = self.batches.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut batches = self.batches.lock();
         let mut rest = &objects[..];
         while let Some(largest) = rest.first().and_then(|object| object.size) {
             let count = ((BATCH_BYTES / largest) as usize).min(ARGUMENTS_AT_ONCE).min(rest.len());
@@ -229,7 +229,7 @@ impl Store for HadoopCommand {
 
     async fn read(&self, object: &Object, _range: Range<u64>) -> Attempt<Body> {
         let key = object.key();
-        let batch = self.batches.lock().unwrap_or_else(PoisonError::into_inner).remove(&key);
+        let batch = self.batches.lock().remove(&key);
         if let Some(batch) = batch {
             let content = batch.content.get_or_try_init(|| self.load(&batch)).await?;
             return Ok(stream::iter(content.get(&key).cloned().map(Ok)).boxed());

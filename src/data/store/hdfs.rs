@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -12,6 +12,7 @@ use futures::{StreamExt, TryStreamExt};
 use hdfs_native::client::FileStatus;
 use hdfs_native::file::FileReader;
 use hdfs_native::{Client, WriteOptions};
+use parking_lot::Mutex;
 
 use super::hadoop_command::HadoopCommand;
 use super::hadoop_config::Site;
@@ -94,10 +95,6 @@ impl Hdfs {
             }
         }
         if self.command()?.is_some() { Ok(None) } else { result.map(Some) }
-    }
-
-    fn readers(&self) -> MutexGuard<'_, HashMap<String, Arc<FileReader>>> {
-        self.readers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn status(&self, path: &str) -> Attempt<FileStatus> {
@@ -211,14 +208,14 @@ impl Store for Hdfs {
             return command.read(object, range).await;
         }
         let key = &object.key();
-        let known = self.readers().get(key).cloned();
+        let known = self.readers.lock().get(key).cloned();
         let reader = match known {
             Some(reader) => reader,
             None => {
                 let opened =
                     self.namenodes.call(|client| async move { client.read(key).await }).await;
                 let reader = Arc::new(opened.map_err(Fault::changed_if_absent)?);
-                self.readers().insert(key.clone(), reader.clone());
+                self.readers.lock().insert(key.clone(), reader.clone());
                 reader
             }
         };
@@ -232,7 +229,7 @@ impl Store for Hdfs {
         Ok(body
             .map_err(move |error| {
                 // A reader shuns the DataNodes that failed it; the retry should try them all afresh.
-                readers.lock().unwrap_or_else(PoisonError::into_inner).remove(&key);
+                readers.lock().remove(&key);
                 fault(error)
             })
             .boxed())
@@ -242,7 +239,7 @@ impl Store for Hdfs {
         if self.command()?.is_some() {
             return Ok(());
         }
-        self.readers().remove(&listed.key());
+        self.readers.lock().remove(&listed.key());
         let now = object(
             &listed.base,
             &self.status(&listed.key()).await.map_err(Fault::changed_if_absent)?,

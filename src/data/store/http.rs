@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use reqwest::header::{self, HeaderName};
 use reqwest::{Client, Response, StatusCode};
@@ -84,13 +84,13 @@ impl Store for Http {
             ..Object::default()
         };
         if !ranged {
-            *self.first_answer.lock().unwrap_or_else(PoisonError::into_inner) = Some(response);
+            *self.first_answer.lock() = Some(response);
         }
         Ok(Listing::One(object))
     }
 
     async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body> {
-        let first_answer = self.first_answer.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let first_answer = self.first_answer.lock().take();
         let response = match first_answer {
             Some(response) => response,
             None => successful(self.get(object.ranged.then_some(range.clone())).await?)?,

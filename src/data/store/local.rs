@@ -29,6 +29,8 @@ pub struct Local {
     root: PathBuf,
     dest: Option<PathBuf>,
     links: Links,
+    /// Where the source lies within its destination, if it does.
+    inside: Option<PathBuf>,
 }
 
 impl Local {
@@ -37,26 +39,15 @@ impl Local {
         // A link's target might be in another node's share.
         let sharded = request.is_some_and(|request| request.shard.is_some());
         let links = if sharded { Links::Follow } else { Links::KeepInner };
-        Self { root: root.to_owned(), dest: request.map(|request| request.dest.clone()), links }
+        let dest = request.map(|request| request.dest.clone());
+        let inside = dest.as_ref().and_then(|dest| {
+            Some(root.canonicalize().ok()?.strip_prefix(dest.canonicalize().ok()?).ok()?.to_owned())
+        });
+        Self { root: root.to_owned(), dest, links, inside }
     }
 
     fn path(&self, object: &Object) -> PathBuf {
         if object.base.is_empty() { self.root.clone() } else { self.root.join(&object.name) }
-    }
-
-    /// A source may lie inside its destination, as long as none of its files lands in it.
-    fn refuse_to_write_into_source(&self, objects: &[Object]) -> Attempt<()> {
-        let Some(dest) = self.dest.as_ref().and_then(|dest| dest.canonicalize().ok()) else {
-            return Ok(());
-        };
-        let root = self.root.canonicalize().reading(&self.root)?;
-        let Ok(inside) = root.strip_prefix(dest) else { return Ok(()) };
-        let mut files = objects.iter().filter(|object| object.kind != Kind::Folder);
-        let Some(file) = files.find(|file| file.name.starts_with(inside)) else { return Ok(()) };
-        let message = format!("{} would be copied into the source itself", shown(&file.name));
-        Err(Error::settings(message)
-            .hint("choose a destination that does not hold the source")
-            .into())
     }
 }
 
@@ -67,8 +58,19 @@ impl Store for Local {
             return single(&self.root).map(Listing::One);
         }
         let objects = walk(&self.root, self.dest.as_deref(), self.links)?;
-        self.refuse_to_write_into_source(&objects)?;
+        let mut files = objects.iter().filter(|object| object.kind != Kind::Folder);
+        files.try_for_each(|file| self.refuse_to_overwrite(&file.name))?;
         Ok(Listing::Folder(objects))
+    }
+
+    fn refuse_to_overwrite(&self, path: &Path) -> Attempt<()> {
+        if !self.inside.as_ref().is_some_and(|inside| path.starts_with(inside)) {
+            return Ok(());
+        }
+        let message = format!("{} would be copied into the source itself", shown(path));
+        Err(Error::settings(message)
+            .hint("choose a destination that does not hold the source")
+            .into())
     }
 
     async fn read(&self, _object: &Object, _range: Range<u64>) -> Attempt<Body> {

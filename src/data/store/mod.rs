@@ -113,6 +113,11 @@ pub trait Store: Send + Sync {
         Ok(())
     }
 
+    /// A source may lie inside its destination, as long as no file lands in it.
+    fn refuse_to_overwrite(&self, _path_in_dest: &Path) -> Attempt<()> {
+        Ok(())
+    }
+
     /// Announces which objects will be read.
     fn expect(&self, _objects: Vec<&Object>) {}
 

@@ -2,10 +2,10 @@
 //! would wait for ever on one that has gone silent; here the next is then put first.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hdfs_native::{Client, ClientBuilder, HdfsError};
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -95,12 +95,8 @@ impl NameNodes {
         })
     }
 
-    fn current(&self) -> MutexGuard<'_, (usize, Option<Client>)> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn client(&self) -> Attempt<Client> {
-        let mut current = self.current();
+        let mut current = self.current.lock();
         if let Some(client) = &current.1 {
             return Ok(client.clone());
         }
@@ -139,9 +135,9 @@ impl NameNodes {
     where
         F: Future<Output = hdfs_native::Result<T>>,
     {
-        let rotations = self.current().0;
+        let rotations = self.current.lock().0;
         let answer = within(limit, call(self.client()?)).await;
-        let mut current = self.current();
+        let mut current = self.current.lock();
         if answer.is_err() && current.0 == rotations {
             *current = (rotations + 1, None);
         }

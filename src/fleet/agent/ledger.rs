@@ -132,6 +132,23 @@ impl Made {
         Ok(result)
     }
 
+    /// Forgets each `.git` that holds anything else than a step left there: half of one is of no use.
+    pub fn spare_repositories_in_use(&mut self) {
+        let git_dir =
+            |path: &Path| path.ancestors().find(|up| up.ends_with(".git")).map(Path::to_owned);
+        let is_ours = |path: PathBuf| {
+            self.paths.get(&path).copied().is_some_and(|mark| Mark::of(&path) == Some(mark))
+        };
+        let is_untouched = |dir: &PathBuf| {
+            !dir.is_dir()
+                || files::walk(dir, |_| false)
+                    .is_ok_and(|names| names.iter().all(|name| is_ours(dir.join(name))))
+        };
+        let mut in_use: BTreeSet<_> = self.paths.keys().filter_map(|path| git_dir(path)).collect();
+        in_use.retain(|dir| !is_untouched(dir));
+        self.paths.retain(|path, _| git_dir(path).is_none_or(|dir| !in_use.contains(&dir)));
+    }
+
     /// Says whether the file was ours and unchanged, and so is gone now.
     pub fn remove_file(&self, path: &Path) -> Result<bool> {
         let mark = self.paths.get(path).filter(|mark| **mark != Mark::Folder);

@@ -8,7 +8,7 @@ mod runs;
 mod session;
 mod tail;
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -23,6 +23,7 @@ use super::protocol::{Env, Reply, Request};
 use super::ssh::diagnosis::{DISK_FULL_HINT, is_disk_full};
 use crate::error::{Context, Error, Result};
 use crate::outcome::Failure;
+use crate::stored;
 
 const STATE_ROOT: &str = ".trainit-fleet";
 /// Of every file that the fleet keeps on a host.
@@ -61,7 +62,7 @@ impl Folder {
         Ok(match request {
             Request::Provision(wanted) => {
                 let _lock = self.lock(session)?;
-                Reply::Changes(provision::apply(self, &wanted, session)?)
+                provision::apply(self, &wanted, session)?
             }
             Request::Delete => {
                 let _lock = self.lock(session)?;
@@ -89,9 +90,9 @@ impl Folder {
                 }
                 Reply::Done
             }
-            Request::Logs { job, until, last_lines } => {
-                tail::send(&run(&job), until, last_lines, session)?;
-                Reply::Status(run(&job).status()?.map(Box::new))
+            Request::Logs { job, id, until, last_lines } => {
+                tail::send(&run(&job), &id, until, last_lines, session)?;
+                Reply::Status(Some(Box::new(run(&job).status_of(&id)?)))
             }
             Request::Stop { job, kill } => {
                 run(&job).stop(kill, session)?;
@@ -117,11 +118,9 @@ impl Folder {
         let path = self.state.join("lock");
         let file = File::options().create(true).append(true).open(&path);
         let file = file.or_infrastructure(format_args!("cannot open {}", path.display()))?;
-        // A file system with no locks gives another error, and we go ahead without one.
-        let is_held = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-        if is_held() {
+        if !stored::try_lock(&file) {
             info!("waiting for another fleet command that is working in this folder");
-            session.wait_until(|| !is_held())?;
+            session.wait_until(|| stored::try_lock(&file))?;
         }
         Ok(file)
     }

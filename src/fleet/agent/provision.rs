@@ -21,7 +21,9 @@ use crate::fleet::{count, files};
 use crate::host::Facts;
 use crate::launch::Step;
 use crate::outcome::{Cause, Failure};
+use crate::record;
 use crate::setup::{self, Setup};
+use crate::supervise::Phase;
 
 /// One request's work. The agent's working directory is the host's folder.
 struct Work<'a> {
@@ -36,7 +38,7 @@ pub(super) fn apply(
     folder: &Folder,
     wanted: &Provision,
     session: &Session,
-) -> Result<Vec<String>, Failure> {
+) -> Result<Reply, Failure> {
     folder.remove_other_binaries();
     let ledger = Ledger::load(folder)?;
     let mut work = Work { folder, session, ledger, env: &wanted.env, changes: Vec::new() };
@@ -44,7 +46,7 @@ pub(super) fn apply(
     let runtime = runtime.or_infrastructure("cannot start")?;
     let applied = runtime.block_on(session.hangup.run_until_cancelled(work.apply(wanted)));
     runtime.shutdown_background();
-    applied.ok_or_else(gone)?.map(|()| work.changes)
+    applied.ok_or_else(gone)?.map(|phases| Reply::Provisioned { changes: work.changes, phases })
 }
 
 pub(super) fn delete(folder: &Folder, session: &Session) -> Result<Vec<String>, Failure> {
@@ -57,10 +59,12 @@ pub(super) fn delete(folder: &Folder, session: &Session) -> Result<Vec<String>, 
 }
 
 impl Work<'_> {
-    async fn apply(&mut self, wanted: &Provision) -> Result<(), Failure> {
+    async fn apply(&mut self, wanted: &Provision) -> Result<Vec<record::Phase>, Failure> {
         // First, so that the steps see them.
         self.adopt_exports(wanted)?;
+        let began = record::now();
         let mut staged = self.stage(&wanted.data, wanted.occasion).await?;
+        let (has_data, data_changes) = (record::now(), self.changes.len());
         for (position, product) in wanted.products.iter().enumerate() {
             self.deliver(position, product)?;
             staged.push(Staged { fingerprint: product.digest.clone() });
@@ -75,10 +79,21 @@ impl Work<'_> {
         };
         let ran = setup.run(async |step| self.run_watched(step)).await?;
         self.note(ran, |ran| format!("ran {}", count(ran, "setup step")));
+        let phases = [
+            (data_changes > 0, Phase::Data, began, has_data),
+            (self.changes.len() > data_changes, Phase::Setup, has_data, record::now()),
+        ];
+        let phases = phases.into_iter().filter(|(had_work, ..)| *had_work).map(
+            |(_, phase, started, ended)| record::Phase {
+                name: phase.name().into(),
+                started,
+                ended: Some(ended),
+            },
+        );
         let written = exports::write_file(&self.folder.dir, &self.ledger.exports)
             .or_infrastructure(format_args!("cannot write {}", exports::FILE))?;
         self.note(written.into(), |_| format!("wrote {}", exports::FILE));
-        Ok(())
+        Ok(phases.collect())
     }
 
     fn scope(&self) -> String {
@@ -116,11 +131,19 @@ impl Work<'_> {
         let before = fingerprints(&self.ledger);
         let is_there =
             |dest: &Path| names_in(dest).any(|name| !setup::is_incidental(name.as_bytes()));
-        let due: Vec<_> = (0..requests.len())
-            .filter(|&i| {
-                occasion == Occasion::Update || before[i].is_none() || !is_there(&requests[i].dest)
-            })
-            .collect();
+        let is_needed = |i: usize| {
+            occasion == Occasion::Update || before[i].is_none() || !is_there(&requests[i].dest)
+        };
+        let needed: Vec<_> = (0..requests.len()).filter(|&i| is_needed(i)).collect();
+        // Sources that share a destination are staged together, so that the later still wins.
+        let shares_dest = |i: usize| {
+            !requests[i].is_checkout()
+                && needed.iter().any(|&other| requests[other].dest == requests[i].dest)
+        };
+        let due: Vec<_> =
+            (0..requests.len()).filter(|&i| needed.contains(&i) || shares_dest(i)).collect();
+        let finished = self.ledger.data.values().filter(|source| source.fingerprint.is_some());
+        let held: Vec<_> = finished.map(|source| source.dest.clone()).collect();
 
         if !due.is_empty() {
             let mut made = Made::load(self.folder)?;
@@ -128,7 +151,7 @@ impl Work<'_> {
                 let dest = requests[i].dest.clone();
                 made.expect_folder(&Path::new(".").join(&dest));
                 let is_ours = self.ledger.data.values().any(|source| source.dest == dest);
-                if !is_ours && names_in(&dest).any(|name| name == ".trainit-lock") {
+                if !is_ours && data::is_destination(&dest) {
                     self.ledger.shared.insert(dest.clone());
                 }
                 // What another source once left there may now be replaced.
@@ -143,13 +166,17 @@ impl Work<'_> {
             let mut facts = Facts::probe();
             facts.env.extend(self.variables()?.into_iter().map(|(k, v)| (k.into(), v.into())));
             // The ledger will vouch for it after a reboot too, and to jobs that start much later.
-            let lasting = |request| data::Request { flush: true, claims_for_good: true, ..request };
+            let lasting = |request: data::Request| {
+                // A host may change its own shard, as when the job gains a host.
+                let claims_for_good = !held.contains(&request.dest);
+                data::Request { flush: true, claims_for_good, ..request }
+            };
             let batch: Vec<_> = due.iter().map(|&i| lasting(requests[i].clone())).collect();
             for (&i, Staged { fingerprint }) in due.iter().zip(data::stage(&batch, &facts).await?) {
                 if before[i].as_ref() != Some(&fingerprint) {
                     let verb = if before[i].is_some() { "updated" } else { "fetched" };
                     self.changes.push(format!("{verb} {}", requests[i].dest.display()));
-                } else if occasion != Occasion::Update {
+                } else if occasion != Occasion::Update && needed.contains(&i) {
                     // What the steps had built there went with it.
                     setup::forget(Path::new("."), &self.scope());
                     self.changes.push(format!("restored {}", requests[i].dest.display()));
@@ -270,7 +297,8 @@ impl Work<'_> {
         // On a full disk this fails, and deleting is the cure.
         let _ = self.ledger.save(self.folder);
 
-        let made = Made::load(self.folder)?;
+        let mut made = Made::load(self.folder)?;
+        made.spare_repositories_in_use();
         self.note(made.remove_files()?, |files| format!("removed {}", count(files, "built file")));
         // Builds make folders inside the data, and the data's folders were made for it.
         made.remove_empty_folders();
@@ -289,7 +317,7 @@ impl Work<'_> {
         exports::write_file(&self.folder.dir, &Exports::default())
             .or_infrastructure(format_args!("cannot remove {}", exports::FILE))?;
         for run in RunDir::all(self.folder) {
-            self.changes.extend(run.set_aside()?);
+            self.changes.extend(run.rescue()?);
         }
         let dir = self.folder.dir.display();
         self.changes.push(match self.folder.remove_state()? {

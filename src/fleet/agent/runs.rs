@@ -23,6 +23,7 @@ const JOB_FILE: &str = "job.yaml";
 /// The two folders in the tar of a finished run.
 pub const RECORD_DIR: &str = "record";
 pub const FILES_DIR: &str = "files";
+const KEPT_RECORD: &str = "trainit-record";
 const JOBS_DIR: &str = "jobs";
 
 pub struct RunDir {
@@ -138,6 +139,10 @@ impl RunDir {
         Ok(Some(RunStatus { run, state, collected, nodes: self.nodes() }))
     }
 
+    pub fn status_of(&self, id: &str) -> Result<RunStatus> {
+        self.status()?.filter(|status| status.run.id == id).ok_or_else(|| self.taken_over())
+    }
+
     /// None, until the first has written its record.
     pub fn nodes(&self) -> Vec<record::Node> {
         record::nodes(&self.record()).unwrap_or_default()
@@ -147,7 +152,7 @@ impl RunDir {
         if self.is_running() {
             return Err(self.taken_over());
         }
-        if let Some(kept) = self.set_aside()? {
+        if let Some(kept) = self.rescue()? {
             warn!("the earlier run was never collected: {kept}");
         }
         let doing = format!("cannot prepare {}", self.path.display());
@@ -261,19 +266,37 @@ impl RunDir {
         Ok(kept.into_iter().collect())
     }
 
+    /// Saves what nobody has collected, before the run's files are removed.
+    pub fn rescue(&self) -> Result<Option<String>> {
+        let kept = self.set_aside()?;
+        if !self.status_file().exists() || self.collected_file().exists() || self.nodes().is_empty()
+        {
+            return Ok(kept);
+        }
+        let folder = self.kept_folder()?;
+        fs::create_dir_all(&folder)
+            .and_then(|()| fs::rename(self.record(), folder.join(KEPT_RECORD)))
+            .or_infrastructure(format_args!("cannot move the record to {}", folder.display()))?;
+        Ok(Some(format!("kept {}", folder.display())))
+    }
+
     /// Moves the working folder, if there is one, to where nothing removes it, and says so.
-    pub fn set_aside(&self) -> Result<Option<String>> {
+    fn set_aside(&self) -> Result<Option<String>> {
         if !self.status_file().exists() || !self.fresh_folder().exists() {
             return Ok(None);
         }
-        let (spec, folder) = (self.spec()?, self.host_folder());
-        let host = folder.state.file_name().unwrap_or_default().display();
-        let kept = folder.dir.join(format!("{}-{}-{host}", spec.job, spec.id));
+        let kept = self.kept_folder()?;
         fs::rename(self.fresh_folder(), &kept).or_infrastructure(format_args!(
             "cannot move the working folder to {}",
             kept.display()
         ))?;
         Ok(Some(format!("kept {}", kept.display())))
+    }
+
+    fn kept_folder(&self) -> Result<PathBuf> {
+        let (spec, folder) = (self.spec()?, self.host_folder());
+        let host = folder.state.file_name().unwrap_or_default().display();
+        Ok(folder.dir.join(format!("{}-{}-{host}", spec.job, spec.id)))
     }
 }
 

@@ -6,13 +6,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::Folder;
@@ -105,7 +106,7 @@ impl Session {
     }
 
     pub fn stop_on_hangup(&self, run: RunDir, id: String) {
-        *self.tether.lock().unwrap_or_else(PoisonError::into_inner) = Some((run, id));
+        *self.tether.lock() = Some((run, id));
     }
 
     pub fn wait_until(&self, mut condition: impl FnMut() -> bool) -> Result<()> {
@@ -201,7 +202,7 @@ pub fn gone() -> Error {
 }
 
 fn stop_tethered(tether: &Tether) {
-    if let Some((run, id)) = tether.lock().unwrap_or_else(PoisonError::into_inner).take()
+    if let Some((run, id)) = tether.lock().take()
         && run.spec_with_id(&id).is_ok()
     {
         run.ask_to_stop(EndedBy::LostConnection, false);
@@ -212,8 +213,11 @@ fn listen(mut input: Patient, folder: &Folder, queue: &SyncSender<Frame<Request>
     while let Ok(frame) = protocol::receive(&mut input) {
         match frame {
             Frame::Message(Request::Ping(patience)) => input.patience = patience,
-            Frame::Message(Request::Signal { job, kill }) => {
-                RunDir::of(folder, &job).ask_to_stop(EndedBy::Operator, kill);
+            Frame::Message(Request::Signal { job, id, kill }) => {
+                let run = RunDir::of(folder, &job);
+                if run.spec_with_id(&id).is_ok() {
+                    run.ask_to_stop(EndedBy::Operator, kill);
+                }
             }
             // The receiver goes only when the agent exits.
             frame => drop(queue.send(frame)),

@@ -15,11 +15,12 @@ const DOING: &str = "cannot read the job's output";
 
 pub fn send(
     run: &RunDir,
+    id: &str,
     until: Until,
     last_lines: Option<usize>,
     session: &Session,
 ) -> Result<()> {
-    let (spec, follow) = (run.spec()?, until != Until::Now);
+    let (spec, follow) = (run.spec_with_id(id)?, until != Until::Now);
     let mut sources = Vec::new();
     for (stream, path) in [Stream::Stdout, Stream::Stderr].into_iter().zip(run.output_files()) {
         let open = || {
@@ -57,7 +58,7 @@ pub fn send(
         match (sent, is_over) {
             (true, _) => active = Instant::now(),
             (false, true) => return Ok(()),
-            (false, false) => session.nap(active)?,
+            (false, false) => run.spec_with_id(id).and_then(|_| session.nap(active))?,
         }
     }
     Err(gone())

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
+use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use crate::error::{Context, Result};
@@ -23,6 +24,8 @@ use crate::secret::Secret;
 pub const PROGRAM_NAME: &str = "trainit-askpass";
 const SOCKET_NAME: &str = "socket";
 const HOST_VARIABLE: &str = "__TRAINIT_ASKPASS_HOST";
+const FOR_ALL_HOSTS: &str = "Password for all hosts: ";
+const DIRECT: &str = "direct";
 /// Leaves room for our names within the 108 bytes of a socket's path.
 const LONGEST_TEMP_DIR: usize = 70;
 
@@ -62,12 +65,13 @@ impl Askpass {
     }
 
     /// `name` is what ssh calls the host in its prompts.
-    pub fn attach(&self, ssh: &mut Command, host: usize, name: &str) {
+    pub fn attach(&self, ssh: &mut Command, host: usize, name: &str, by_proxy: bool) {
+        let route = if by_proxy { "proxy" } else { DIRECT };
         ssh.env("SSH_ASKPASS", self.dir.path().join(PROGRAM_NAME))
             .env("SSH_ASKPASS_REQUIRE", "force")
             // Before 8.4, OpenSSH uses the helper only when this is set.
             .env("DISPLAY", std::env::var_os("DISPLAY").unwrap_or_else(|| "none".into()))
-            .env(HOST_VARIABLE, format!("{host} {name}"));
+            .env(HOST_VARIABLE, format!("{host} {route} {name}"));
     }
 
     /// Whether logins are waiting for the operator to type.
@@ -84,32 +88,60 @@ struct Answers {
     asking: Arc<AtomicBool>,
 }
 
+/// Who wants an answer. The ssh of a jump host asks through the same helper, and must not get a host's password.
+#[derive(Debug, PartialEq)]
+enum Asker {
+    /// The host at this position, for its password.
+    Host(usize),
+    /// A key or another machine, which the prompt names.
+    Named,
+    /// Such as a bare `Password:` behind a jump host, or a one-time code. The answer serves once.
+    Unknown,
+}
+
+impl Asker {
+    fn of(host: &str, prompt: &str) -> Self {
+        let [index, route, name] = host.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+            return Self::Unknown;
+        };
+        let is_password = prompt.trim_end().to_lowercase().ends_with("password:");
+        let is_named = |end| prompt.contains(&format!("@{name}{end}"));
+        // Older clients name no machine when the server words the question.
+        let is_bare = !prompt.contains('@');
+        let is_own = is_named("'s ") || is_named(") ") || (is_bare && route == DIRECT);
+        match index.parse() {
+            Ok(index) if is_password && is_own => Self::Host(index),
+            _ if !is_bare || prompt.contains(" key ") || prompt.contains("(yes/no") => Self::Named,
+            _ => Self::Unknown,
+        }
+    }
+}
+
 impl Answers {
     fn reply(&mut self, mut helper: UnixStream) -> io::Result<()> {
         let question = io::read_to_string(&helper)?;
         let (host, prompt) = question.split_once('\n').unwrap_or_default();
-        let (index, name) = host.split_once(' ').unwrap_or_default();
-        // The ssh of a jump host asks through the same helper, and must not get a host's password.
-        let is_named = |end| prompt.contains(&format!("@{name}{end}"));
-        let is_own = !prompt.contains('@') || is_named("'s ") || is_named(") ");
-        writeln!(helper, "{}", self.answer(index.parse().ok().filter(|_| is_own), prompt)?.expose())
+        let asker = Asker::of(host, prompt);
+        writeln!(helper, "{}", self.answer(asker, prompt)?.expose())
     }
 
-    fn answer(&mut self, host: Option<usize>, prompt: &str) -> io::Result<Secret> {
-        let is_password = host.is_some() && prompt.trim_end().to_lowercase().ends_with("password:");
-        let from_file = host.and_then(|host| self.passwords.get(host)?.clone());
-        if let Some(password) = from_file.filter(|_| is_password) {
-            return Ok(password);
-        }
-        let prompt =
-            if is_password && self.same_password { "Password for all hosts: " } else { prompt };
-        if let Some(known) = self.typed.get(prompt) {
+    fn answer(&mut self, asker: Asker, prompt: &str) -> io::Result<Secret> {
+        let (prompt, key) = match asker {
+            Asker::Host(index) => match self.passwords.get(index).cloned().flatten() {
+                Some(from_file) => return Ok(from_file),
+                None if self.same_password => (FOR_ALL_HOSTS, Some(FOR_ALL_HOSTS.to_owned())),
+                None => (prompt, Some(format!("{index} {prompt}"))),
+            },
+            Asker::Named => (prompt, Some(prompt.to_owned())),
+            Asker::Unknown => (prompt, None),
+        };
+        if let Some(known) = key.as_ref().and_then(|key| self.typed.get(key)) {
             return Ok(known.clone());
         }
         self.asking.store(true, Ordering::Relaxed);
         let typed = ask(prompt);
         self.asking.store(false, Ordering::Relaxed);
-        typed.inspect(|typed| drop(self.typed.insert(prompt.to_owned(), typed.clone())))
+        typed.inspect(|typed| self.typed.extend(key.map(|key| (key, typed.clone()))))
     }
 }
 
@@ -125,9 +157,9 @@ fn ask(prompt: &str) -> io::Result<Secret> {
         hidden.local_flags.remove(LocalFlags::ECHO);
         hidden.local_flags.insert(LocalFlags::ECHONL);
     }
-    let saved = std::sync::Mutex::new((terminal.try_clone()?, usual.clone()));
+    let (same_terminal, saved) = (terminal.try_clone()?, Mutex::new(usual.clone()));
     let _echo = interrupt::undo(move || {
-        let _ = saved.lock().map(|saved| tcsetattr(&saved.0, SetArg::TCSAFLUSH, &saved.1));
+        let _ = tcsetattr(&same_terminal, SetArg::TCSAFLUSH, &saved.lock());
     });
     tcsetattr(&terminal, SetArg::TCSANOW, &hidden)?;
     let mut line = String::new();
@@ -155,4 +187,24 @@ pub fn helper(link: &Path, prompt: Option<OsString>) -> u8 {
         io::stdout().write_all(&answer).map(|()| !answer.is_empty())
     };
     u8::from(!relay(link.with_file_name(SOCKET_NAME)).unwrap_or(false))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Asker;
+
+    #[test]
+    fn a_prompt_that_names_no_machine_is_the_hosts_only_without_a_jump_host() {
+        for (host, prompt, asker) in [
+            ("3 direct node", "Password: ", Asker::Host(3)),
+            ("3 proxy node", "Password: ", Asker::Unknown),
+            ("3 proxy node", "(ada@node) Password: ", Asker::Host(3)),
+            ("3 proxy node", "ada@node's password: ", Asker::Host(3)),
+            ("3 proxy node", "ada@gate's password: ", Asker::Named),
+            ("3 direct node", "Enter passphrase for key '/k': ", Asker::Named),
+            ("3 direct node", "Verification code: ", Asker::Unknown),
+        ] {
+            assert_eq!(Asker::of(host, prompt), asker, "{host}: {prompt}");
+        }
+    }
 }

@@ -8,8 +8,9 @@ mod link;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
 
 use self::askpass::Askpass;
 pub use self::link::Link;
@@ -98,11 +99,12 @@ impl Ssh {
         ssh.arg(bootstrap());
         let value = |key: &str| configured.lines().find_map(|line| line.strip_prefix(key));
         let name = value("hostkeyalias ").or(value("hostname ")).unwrap_or(&target.ssh_host);
-        self.askpass.attach(&mut ssh, target.index, name);
+        let by_proxy = is_set("proxyjump ") || is_set("proxycommand ");
+        self.askpass.attach(&mut ssh, target.index, name, by_proxy);
         // SAFETY: setsid is async-signal-safe and touches no memory.
         unsafe { ssh.pre_exec(|| nix::unistd::setsid().map(drop).map_err(Into::into)) };
 
-        let _turn = (is_set("proxyjump ") || is_set("proxycommand ")).then(|| self.turn_to_jump());
+        let _turn = by_proxy.then(|| self.turn_to_jump());
         Link::open(ssh, target, visit, self)
     }
 
@@ -147,10 +149,10 @@ impl Ssh {
 
     fn turn_to_jump(&self) -> Turn<'_> {
         let (count, freed) = &self.jumping;
-        let count = count.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut count = count.lock();
         // Each holder's login has a deadline.
-        let count = freed.wait_while(count, |count| *count >= LOGINS_THROUGH_A_JUMP_HOST);
-        *count.unwrap_or_else(PoisonError::into_inner) += 1;
+        freed.wait_while(&mut count, |count| *count >= LOGINS_THROUGH_A_JUMP_HOST);
+        *count += 1;
         Turn(&self.jumping)
     }
 }
@@ -159,7 +161,7 @@ struct Turn<'a>(&'a (Mutex<usize>, Condvar));
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        *self.0.0.lock().unwrap_or_else(PoisonError::into_inner) -= 1;
+        *self.0.0.lock() -= 1;
         self.0.1.notify_one();
     }
 }

@@ -17,15 +17,11 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::Stream;
+use crate::crypto::tls_provider;
 use crate::secret::Secret;
 
-#[expect(deprecated, reason = "the provider with post-quantum key exchange is a large C library")]
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
-}
-
 pub fn acceptor() -> Result<TlsAcceptor, rustls::Error> {
-    let provider = provider();
+    let provider = tls_provider();
     let document = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new())
         .map_err(|_| rustls::Error::FailedToGetRandomBytes)?;
     let private = PrivateKeyDer::Pkcs8(document.as_ref().to_vec().into());
@@ -42,7 +38,7 @@ pub fn acceptor() -> Result<TlsAcceptor, rustls::Error> {
 
 /// With `known_key`, only the hub that showed that key before is accepted.
 pub async fn connect(tcp: TcpStream, known_key: Option<&[u8]>) -> io::Result<Stream> {
-    let provider = provider();
+    let provider = tls_provider();
     let verifier = RawKey { provider: provider.clone(), known: known_key.map(Vec::from) };
     let config = ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])

@@ -64,7 +64,12 @@ impl Story {
         let nodes = record::nodes(dir)
             .map_err(|error| Error { hint: error.hint.clone().or(Some(hint.into())), ..error })?;
         let run: Option<Run> = stored::read(&dir.join(RUN_FILE), VERSION)?;
-        let starts = nodes.iter().map(|node| node.started).chain(run.iter().map(|run| run.started));
+        let phases = nodes.iter().flat_map(|node| &node.phases).map(|phase| phase.started);
+        let starts = nodes
+            .iter()
+            .map(|node| node.started)
+            .chain(phases)
+            .chain(run.iter().map(|run| run.started));
         let Some(start) = starts.reduce(f64::min) else {
             return Err(
                 Error::data(format!("{} holds no record of a run", dir.display())).hint(hint)

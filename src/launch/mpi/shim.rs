@@ -16,7 +16,7 @@ pub const PMI_FD: &str = "PMI_FD";
 pub const LOST_PEER: u8 = 14;
 
 pub fn run() -> Result<u8> {
-    let env = Environment::from(std::env::vars_os().collect::<Vec<_>>());
+    let env = Environment::of_this_process();
     let fd = env.get(PMI_FD).and_then(|fd| fd.to_str()?.parse().ok());
     let dir = std::env::current_dir().or_infrastructure("reading the working directory")?.into();
     crate::init::release_code();

@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use crate::host::read_text;
 use crate::launch::Environment;
 
 /// The shell that starts the shim sets these, and they describe it alone.
@@ -56,10 +57,28 @@ impl Node<'_> {
     /// Open MPI refuses to have interfaces both included and excluded.
     fn interface_unless_chosen(&self, env: &Environment, parameters: &[&str]) -> Option<&str> {
         let names = env.iter().filter_map(|(name, _)| name.to_str());
-        let mut given = names.chain(self.user_options.iter().map(String::as_str));
+        let in_files = parameters_in_files(env);
+        let mut given = names.chain(self.user_options.iter().chain(&in_files).map(String::as_str));
         self.interface
             .filter(|_| !given.any(|word| parameters.iter().any(|name| word.contains(name))))
     }
+}
+
+/// The names that Open MPI's parameter files set. Images for Horovod often choose interfaces there.
+fn parameters_in_files(env: &Environment) -> Vec<String> {
+    let own = env.get("HOME").map(|home| Path::new(home).join(".openmpi/mca-params.conf"));
+    let installed = env.programs("mpirun").next().and_then(|mpirun| {
+        Some(mpirun.canonicalize().ok()?.parent()?.with_file_name("etc/openmpi-mca-params.conf"))
+    });
+    let packaged = installed.as_ref().filter(|file| file.starts_with("/usr/etc"));
+    let packaged = packaged.map(|_| "/etc/openmpi/openmpi-mca-params.conf".into());
+    let mut names = Vec::new();
+    for text in [own, installed, packaged].iter().flatten().filter_map(|file| read_text(file).ok())
+    {
+        let settings = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        names.extend(settings.filter_map(|line| Some(line.split_once('=')?.0.to_owned())));
+    }
+    names
 }
 
 /// The node's own environment, plus what mpirun added to the one that its daemon was given.

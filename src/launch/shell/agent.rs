@@ -63,7 +63,7 @@ fn connect(arguments: &[OsString]) -> Result<u8> {
 /// Hosts outside the job, such as a git server, are the image's own client's business.
 fn become_real_ssh(arguments: &[OsString], why: &str) -> Error {
     let own = std::env::current_exe().ok();
-    let env = Environment::from(std::env::vars_os().collect::<Vec<_>>());
+    let env = Environment::of_this_process();
     let real = env.programs("ssh").find(|path| path.canonicalize().ok() != own);
     match real.map(|ssh| Command::new(ssh).args(arguments).exec()) {
         Some(error) => Error::infrastructure(format!("running ssh: {error}")),

@@ -11,14 +11,14 @@ use nix::unistd::Pid;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Mutex;
 
+use crate::frame::{self, Header};
 use crate::launch::Environment;
 use crate::launch::spawn::pid_of;
 use crate::outcome::Exit;
 
 /// The kernel's limit on one argument is far below this.
-const MAX_FRAME_BYTES: u32 = 4 << 20;
+const MAX_FRAME_BYTES: usize = 4 << 20;
 
-/// A frame is one of these, a big-endian length of four bytes, and a payload.
 /// An empty payload ends its stream.
 pub mod tag {
     pub const STDIN: u8 = 0;
@@ -29,11 +29,9 @@ pub mod tag {
 }
 
 pub async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<(u8, Vec<u8>)> {
-    let (tag, length) = (stream.read_u8().await?, stream.read_u32().await?);
-    if length > MAX_FRAME_BYTES {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    let mut payload = vec![0; length as usize];
+    let mut header = Header::default();
+    stream.read_exact(&mut header).await?;
+    let (tag, mut payload) = frame::begin(header, MAX_FRAME_BYTES)?;
     stream.read_exact(&mut payload).await?;
     Ok((tag, payload))
 }
@@ -43,9 +41,8 @@ pub async fn write_frame(
     tag: u8,
     payload: &[u8],
 ) -> io::Result<()> {
-    let frame = [&[tag][..], &(payload.len() as u32).to_be_bytes(), payload].concat();
     let mut stream = stream.lock().await;
-    stream.write_all(&frame).await?;
+    stream.write_all(&frame::encode(tag, payload)).await?;
     stream.flush().await
 }
 
@@ -87,7 +84,7 @@ pub async fn serve(
     let (mut reader, writer) = tokio::io::split(stream);
     let writer = Mutex::new(writer);
     let (tag::COMMAND, command) = read_frame(&mut reader).await? else {
-        return Err(io::ErrorKind::InvalidData.into());
+        return Err(frame::garbled());
     };
     let mut shell = shell(OsStr::from_bytes(&command), env, dir);
     shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);

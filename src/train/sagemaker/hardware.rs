@@ -9,7 +9,6 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Deserialize;
 
 use crate::host::Facts;
-use crate::train::find_program;
 
 /// `nvidia-smi` takes seconds to wake eight idle GPUs, and hangs on a broken one.
 const TOOL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -51,8 +50,8 @@ impl Hardware {
             gpus: gpus.lines().filter(|line| line.starts_with("GPU ")).count() as u32,
             neuron_cores: neuron_cores(facts, instance_type).unwrap_or(0),
             has_efa_device: facts.has_efa(),
-            has_smddprun: find_program(facts, "smddprun").is_some(),
-            has_smddpmprun: find_program(facts, "smddpmprun").is_some(),
+            has_smddprun: facts.program("smddprun").is_some(),
+            has_smddpmprun: facts.program("smddpmprun").is_some(),
         }
     }
 
@@ -84,7 +83,7 @@ fn neuron_cores(facts: &Facts, instance_type: &str) -> Option<u32> {
 
 /// What a vendor's tool prints, or `None` if it is missing, fails or hangs.
 fn output_of(facts: &Facts, tool: &str, argument: &str) -> Option<String> {
-    let mut command = Command::new(find_program(facts, tool)?);
+    let mut command = Command::new(facts.program(tool)?);
     command.arg(argument).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = command.spawn().ok()?;
     let Some(output) = read_before(child.stdout.take()?, Instant::now() + TOOL_TIMEOUT) else {

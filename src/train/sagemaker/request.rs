@@ -101,7 +101,10 @@ impl Request {
 
     pub fn processes_per_host(&self) -> Result<u32> {
         let given = self.config.hyperparameters.count("sagemaker_mpi_num_of_processes_per_host")?;
-        let devices = [self.hardware.gpus, self.hardware.neuron_cores];
+        // `nvidia-smi` also lists the GPUs that the script is not to see.
+        let visible = self.facts.var_or_empty("CUDA_VISIBLE_DEVICES").map(|_| self.facts.gpus());
+        let devices =
+            [self.hardware.gpus.min(visible.unwrap_or(u32::MAX)), self.hardware.neuron_cores];
         Ok(given.or(devices.into_iter().find(|&count| count > 0)).unwrap_or(1))
     }
 

@@ -7,12 +7,13 @@ use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use indexmap::IndexMap;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
 use tempfile::{TempDir, TempPath};
 use tokio::sync::oneshot;
 use tracing::{debug, warn};
@@ -151,15 +152,11 @@ impl Queue {
             Ok(copy.into_temp_path())
         };
         match copy() {
-            Ok(copy) => drop(self.waiting().insert(file, copy)),
+            Ok(copy) => drop(self.waiting.lock().insert(file, copy)),
             // A temporary file that the program has renamed or removed.
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
             Err(cause) => warn!("cannot sync {}: {cause}", root.join(file).display()),
         }
-    }
-
-    fn waiting(&self) -> std::sync::MutexGuard<'_, IndexMap<PathBuf, TempPath>> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -176,7 +173,7 @@ struct Unreachable;
 impl Uploader {
     /// A batch holds each path once and ends before the next starts, so the newest version wins.
     async fn batch(&self) -> Result<(), Unreachable> {
-        let batch = std::mem::take(&mut *self.queue.waiting());
+        let batch = std::mem::take(&mut *self.queue.waiting.lock());
         let uploads = futures::stream::iter(batch).map(|(file, copy)| self.upload(file, copy));
         uploads.buffer_unordered(PARALLEL_UPLOADS).try_collect().await
     }

@@ -17,7 +17,7 @@ use crate::plan::{Arg, Job};
 use crate::settings::Launcher;
 use crate::sourced::Sourced;
 use crate::supervise::Hooks;
-use crate::train::find_program;
+use crate::words::shell_line;
 
 pub struct Toolkit {
     request: Request,
@@ -101,7 +101,7 @@ impl Toolkit {
                 self.request.refusal(switch, format!("needs {package}, which {python} lacks"));
             return Err(refusal.hint("install it in the image, or list it in requirements.txt"));
         }
-        if job.launcher == Launcher::Mpi && find_program(facts, "mpirun").is_none() {
+        if job.launcher == Launcher::Mpi && facts.program("mpirun").is_none() {
             let refusal = self.request.refusal(switch, "needs mpirun, which is not on PATH");
             return Err(refusal.hint("install Open MPI in the image"));
         }
@@ -114,9 +114,7 @@ impl Toolkit {
         let program = command::program(request, kind, installed.has("mpi4py"))?;
         job.program.command.splice(..self.guessed_words, program.iter().map(Arg::literal));
         let arguments = request.style.masked_arguments(&request.config.hyperparameters.user);
-        let words = program.iter().chain(&arguments);
-        let quoted = words.map(|word| shlex::try_quote(word).unwrap_or_default());
-        Ok(quoted.collect::<Vec<_>>().join(" "))
+        Ok(shell_line(program.iter().chain(&arguments)))
     }
 
     async fn wait_for_names(&self, job: &Job) -> Result<()> {

@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+PROMPTS = b"password: ", b"Enter passphrase", b"Password for all hosts: "
+
 pid, terminal = pty.fork()
 if pid == 0:
     os.execvp(sys.argv[1], sys.argv[1:])
@@ -13,7 +15,7 @@ screen, answered = b"", 0
 with suppress(OSError):  # The command has closed the terminal.
     while chunk := os.read(terminal, 4096):
         screen += chunk
-        while answered < screen.count(b"password: ") + screen.count(b"Enter passphrase"):
+        while answered < sum(screen.count(prompt) for prompt in PROMPTS):
             os.write(terminal, Path("/shared/password").read_bytes() + b"\n")
             answered += 1
 sys.stdout.buffer.write(screen)

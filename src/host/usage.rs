@@ -12,17 +12,17 @@ const TICKS_PER_SECOND: f64 = 100.0;
 /// InfiniBand's data counters count words of four bytes.
 const BYTES_PER_WORD: f64 = 4.0;
 
-pub struct Resources {
+pub struct Usage {
     root: PathBuf,
     counters: Values,
     read_at: Instant,
 }
 
-impl Resources {
+impl Usage {
     pub fn new(root: impl Into<PathBuf>, now: Instant) -> Self {
-        let mut resources = Self { root: root.into(), counters: Values::new(), read_at: now };
-        resources.counters = resources.read_counters();
-        resources
+        let mut usage = Self { root: root.into(), counters: Values::new(), read_at: now };
+        usage.counters = usage.read_counters();
+        usage
     }
 
     /// Levels as they are now, and rates since the last call.
@@ -157,9 +157,9 @@ mod tests {
         };
         files.iter().for_each(|(path, before, _)| write(path, before));
         let start = Instant::now();
-        let mut resources = Resources::new(root.path(), start);
+        let mut usage = Usage::new(root.path(), start);
         files.iter().for_each(|(path, _, after)| write(path, after));
-        resources.sample(start + Duration::from_secs(2)).into_iter().collect()
+        usage.sample(start + Duration::from_secs(2)).into_iter().collect()
     }
 
     fn values(pairs: &[(&str, f64)]) -> Vec<(String, f64)> {

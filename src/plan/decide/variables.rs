@@ -1,0 +1,70 @@
+//! Whose variables a job gets: the frameworks', the platform's, the user's and the host's.
+
+use super::{DEFAULT, Deciding, VISIBLE_GPUS};
+use crate::cluster::Role;
+use crate::plan::placeholders::HostVars;
+use crate::platform::Site;
+use crate::settings::{Framework, Launcher, RoleSettings};
+use crate::sourced::{Sourced, Vars};
+
+impl Deciding<'_> {
+    pub(super) fn frameworks(&self, distributed: bool) -> Vec<Sourced<Framework>> {
+        let from = |list: &[Framework], origin: &str| {
+            list.iter().map(|&f| Sourced::new(f, origin)).collect()
+        };
+        let mut frameworks: Vec<_> = match (&self.settings.framework, &self.preset.frameworks) {
+            (Some(chosen), _) => return from(&chosen.value.0, &chosen.origin),
+            (None, Some(preset)) => return from(preset, &self.preset.origin),
+            (None, None) if distributed => from(&[Framework::Torch, Framework::Jax], DEFAULT),
+            (None, None) => return Vec::new(),
+        };
+        frameworks.extend(from(&self.said.frameworks, "the platform"));
+        frameworks
+    }
+
+    pub(super) fn platform_vars(&self, site: &Site, launcher: Launcher) -> Vars {
+        let mut vars = self.said.vars.clone();
+        if launcher != Launcher::Node {
+            vars.extend(self.said.rank_vars.clone());
+        }
+        let role = site.cluster.members[site.cluster.me].role;
+        let devices = site.entry.as_ref().and_then(|host| host.devices.as_ref());
+        // A launcher that runs mpirun may pass its variables on to the ranks.
+        let visible = match role {
+            Role::Ps | Role::Controller if !self.said.managed => {
+                Some(Sourced::new(String::new(), format!("a {role} needs no GPU")))
+            }
+            _ => devices.map(|devices| Sourced::new(devices.join(","), "`devices` of this host")),
+        };
+        vars.extend(visible.map(|visible| (VISIBLE_GPUS.into(), visible)));
+        vars
+    }
+
+    pub(super) fn user_vars(&self, settings: &RoleSettings, role: Role) -> Vars {
+        let of_job = self
+            .settings
+            .env
+            .iter()
+            .flat_map(|env| &env.value)
+            .map(|pair| (pair, "env".to_owned()));
+        // The job's list of GPUs is for the nodes that train.
+        let sees_gpus = !matches!(role, Role::Ps | Role::Controller);
+        let of_job = of_job.filter(|((name, _), _)| sees_gpus || *name != VISIBLE_GPUS);
+        let of_role = settings.env.iter().map(|pair| (pair, format!("env of role {role}")));
+        let var = |((name, value), origin): ((&String, &String), _)| {
+            (name.clone(), Sourced::new(value.clone(), origin))
+        };
+        of_job.chain(of_role).map(var).collect()
+    }
+
+    pub(super) fn host_vars(&self, site: &Site) -> HostVars {
+        let names = self
+            .settings
+            .hosts
+            .iter()
+            .flat_map(|hosts| &hosts.value)
+            .flat_map(|host| host.vars.keys());
+        let own = |name: &String| site.entry.as_ref()?.vars.get(name).cloned();
+        names.map(|name| (name.clone(), own(name))).collect()
+    }
+}
