@@ -144,6 +144,8 @@ fn parse(mut args: Vec<OsString>) -> Result<Action, clap::Error> {
     let first = args.get(1).map(|word| word.to_string_lossy());
     let command_at = match first.as_deref() {
         Some("--") => 2,
+        // As SageMaker starts it, with no flags to build the parser for.
+        Some("train") if args.len() == 2 => return Ok(Action::Train(Flags::default())),
         // Parsed apart, as completions would offer even a hidden subcommand.
         Some(generate::NAME) => {
             return generate::Args::try_parse_from(&args[1..]).map(Action::Generate);

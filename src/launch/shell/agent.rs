@@ -107,6 +107,7 @@ fn tunnel(stream: UnixStream, call: &Invocation) -> io::Result<u8> {
         let (mut reader, writer) = tokio::net::UnixStream::from_std(stream)?.into_split();
         let writer = Mutex::new(writer);
         write_frame(&writer, tag::COMMAND, call.command.as_bytes()).await?;
+        crate::init::release_code();
         let input = async {
             // If the other end is gone, the reader below says so.
             let _ = match call.reads_stdin {

@@ -20,7 +20,7 @@ SCRIPT = f"""import os, sys
 open({str(SEEN)!r}, "w").write(ascii([sys.argv, os.getcwd(), dict(os.environ)]))
 """
 # The toolkit adds its own module path; trainit, its host name library and its own variables.
-DOCUMENTED = ("PYTHONPATH", "LD_PRELOAD", "TRAINIT_")
+DOCUMENTED = ("PYTHONPATH", "PYTHONUNBUFFERED", "LD_PRELOAD", "TRAINIT_")
 
 NEAR_JSON = [
     *"007 .5 5. +3 -0 -0.0 0e0 1E5 1e 0x1F 1_000 1e999 -1e999 1e-999 NaN -NaN nan".split(),
