@@ -13,10 +13,12 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::crypto::random_hex;
 use crate::error::{Context, Error, Result};
-use crate::init::Relay;
+use crate::init::{Relay, is_stop};
 use crate::launch::{own_path, pid_of};
 use crate::logs::{self, Activity, Patience, Pump, Stream, Style};
 use crate::outcome::Exit;
+use crate::secret::TOKEN_VARIABLE;
+use crate::settings::Rehearsal;
 use crate::supervise::under_init;
 
 /// Copies normally end together. One that is still there by then is waiting for the dead one.
@@ -32,25 +34,24 @@ pub struct Copy {
     pub env: Vec<(String, String)>,
 }
 
-/// Rehearses a job on `nodes` nodes. Each gets `run_args`, the arguments of `trainit run`.
-pub fn rehearse(nodes: u32, run_args: Vec<OsString>) -> Result<u8> {
+/// Rehearses a job on `nodes` nodes, if `check` passes the first. Each gets `run_args`, the arguments of `trainit run`.
+pub fn rehearse(
+    nodes: u32,
+    run_args: Vec<OsString>,
+    check: impl FnOnce(&Copy) -> Result<()>,
+) -> Result<u8> {
     let port = free_ports()?;
     let job = [
-        ("TRAINIT_PLATFORM", "hosts".to_owned()),
-        ("TRAINIT_HOSTS", vec![Ipv4Addr::LOCALHOST.to_string(); nodes as usize].join(",")),
-        ("TRAINIT_GANG_PORT", port.to_string()),
-        ("TRAINIT_BASE_PORT", (port + 1).to_string()),
-        ("TRAINIT_JOB_ID", format!("local-{}", std::process::id())),
+        ("TRAINIT_JOB_ID".into(), format!("local-{}", std::process::id())),
         // Other users of this machine can reach loopback too.
-        ("TRAINIT_TOKEN", random_hex()?),
+        (TOKEN_VARIABLE.into(), random_hex()?),
     ];
-    let copies = (0..nodes).map(|rank| Copy {
+    let copy = |index| Copy {
         args: [&["run".into()], &run_args[..]].concat(),
-        env: (job.iter().cloned().chain([("TRAINIT_NODE_RANK", rank.to_string())]))
-            .map(|(name, value)| (name.to_owned(), value))
-            .collect(),
-    });
-    Ok(run_copies(copies.collect()))
+        env: job.iter().cloned().chain([Rehearsal { index, nodes, port }.variable()]).collect(),
+    };
+    check(&copy(0))?;
+    Ok(run_copies((0..nodes).map(copy).collect()))
 }
 
 /// Runs the copies, passes signals on to them and returns the job's exit code.
@@ -108,10 +109,10 @@ async fn watch(children: Vec<Child>, relay: &Relay) -> u8 {
         };
         // A copy may have just ended.
         alive.iter().for_each(|&pid| _ = kill(pid, signal));
-        match signal {
-            Signal::SIGKILL => return Exit::Signal(signal as u8).code(),
-            Signal::SIGTERM | Signal::SIGINT => logs::set_patience(Patience::Stopped),
-            _ => {}
+        if signal == Signal::SIGKILL {
+            return Exit::Signal(signal as u8).code();
+        } else if is_stop(signal) {
+            logs::set_patience(Patience::Stopped);
         }
     }
 }

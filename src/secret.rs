@@ -1,6 +1,10 @@
 //! Values that must never reach a log.
 
 use std::fmt;
+use std::ops::Range;
+
+/// Holds the job's token, which no process that trainit starts may inherit.
+pub const TOKEN_VARIABLE: &str = "TRAINIT_TOKEN";
 
 /// A secret that prints as `***`; only `expose` gives its text.
 #[derive(Clone, PartialEq, Eq)]
@@ -152,39 +156,91 @@ fn redact_json(json: &mut serde_json::Value) -> bool {
 
 /// A command line as it may be shown: `--password X`, `--api-key=X` and `token=X` lose their values.
 pub fn redact_args(args: &[impl AsRef<std::ffi::OsStr>]) -> Vec<String> {
+    redact_words(args.iter().map(|arg| arg.as_ref().to_string_lossy()), redact_argument)
+}
+
+fn redact_words(
+    words: impl Iterator<Item = impl AsRef<str>>,
+    show: fn(&str) -> String,
+) -> Vec<String> {
     let mut after_secret_flag = false;
-    let show = |arg: &_| {
-        let arg = AsRef::<std::ffi::OsStr>::as_ref(arg).to_string_lossy();
-        let is_value = after_secret_flag && !arg.starts_with("--");
-        after_secret_flag = arg.starts_with('-') && !arg.contains('=') && is_secret_name(&arg);
-        match arg.split_once('=') {
-            _ if is_value => HIDDEN.into(),
-            // A script for `sh -c` is a command line itself.
-            _ if arg.contains([' ', '\n']) && !arg.starts_with(['{', '[', '-']) => {
-                redact_script(&arg)
-            }
-            Some((name, value)) if !name.contains([' ', '/', '"']) => {
-                format!("{name}={}", redact_value(name, value))
-            }
-            _ => redact_value("", &arg),
-        }
+    let mut redact = |word: &str| {
+        let is_value = after_secret_flag && !word.starts_with("--");
+        after_secret_flag = word.starts_with('-') && !word.contains('=') && is_secret_name(word);
+        if is_value { HIDDEN.into() } else { show(word) }
     };
-    args.iter().map(show).collect()
+    words.map(|word| redact(word.as_ref())).collect()
+}
+
+fn redact_argument(arg: &str) -> String {
+    match arg.split_once(": ") {
+        Some((header, _))
+            if !header.contains(' ') && !arg.starts_with('{') && is_secret_name(header) =>
+        {
+            format!("{header}: {HIDDEN}")
+        }
+        // A script for `sh -c` is a command line itself.
+        _ if arg.contains([' ', '\t', '\n']) && !arg.starts_with(['{', '[', '-']) => {
+            redact_script(arg)
+        }
+        _ => redact_assignment(arg),
+    }
+}
+
+fn redact_assignment(word: &str) -> String {
+    match word.split_once('=') {
+        Some((name, value)) if !name.contains([' ', '/', '"']) => {
+            format!("{name}={}", redact_value(name, value))
+        }
+        _ => redact_value("", word),
+    }
 }
 
 pub fn redact_script(script: &str) -> String {
-    // A value in quotes may go on past a space, so the rest of it is hidden with it.
-    let lines = script.split('\n').map(|line| {
-        let mut words: Vec<String> = Vec::new();
-        for word in line.split(' ') {
-            match words.last_mut().filter(|last| last.matches(['\'', '"']).count() % 2 == 1) {
-                Some(open) => *open += &format!("\0{word}"),
-                None => words.push(word.to_owned()),
+    let show = |word: &str| {
+        let in_quotes = |quote| {
+            let inner = word.strip_prefix(quote)?.strip_suffix(quote)?;
+            (!inner.contains(quote)).then(|| format!("{quote}{}{quote}", redact_argument(inner)))
+        };
+        in_quotes('\'').or_else(|| in_quotes('"')).unwrap_or_else(|| redact_assignment(word))
+    };
+    let places = words_of_script(script);
+    let words = redact_words(places.iter().map(|place| &script[place.clone()]), show);
+    let (mut shown, mut end) = (String::new(), 0);
+    for (place, word) in places.into_iter().zip(words) {
+        shown.extend([&script[end..place.start], &word]);
+        end = place.end;
+    }
+    shown + &script[end..]
+}
+
+/// Where each word is, with its quotes.
+fn words_of_script(script: &str) -> Vec<Range<usize>> {
+    let (mut words, mut start, mut quote) = (Vec::new(), 0, None);
+    let mut is_url = false;
+    for (at, c) in script.char_indices() {
+        is_url |= script[at..].starts_with("://");
+        let continues_line = c == '\\' && script[at + 1..].starts_with(['\r', '\n']);
+        // A link's query has to be hidden whole.
+        let separates = c.is_whitespace() || continues_line || (!is_url && ";&|(".contains(c));
+        match quote {
+            Some(open) if c == open => quote = None,
+            Some(_) => {}
+            // An apostrophe in a comment has no partner on its line, and opens nothing.
+            None if matches!(c, '\'' | '"') && opens_quote(c, &script[at + 1..]) => quote = Some(c),
+            None if separates => {
+                words.extend((start < at).then_some(start..at));
+                (start, is_url) = (at + c.len_utf8(), false);
             }
+            None => {}
         }
-        redact_args(&words).join(" ").replace('\0', " ")
-    });
-    lines.collect::<Vec<_>>().join("\n")
+    }
+    words.extend((start < script.len()).then_some(start..script.len()));
+    words
+}
+
+fn opens_quote(quote: char, rest: &str) -> bool {
+    rest.find([quote, '\n']).is_some_and(|at| rest[at..].starts_with(quote))
 }
 
 #[cfg(test)]
@@ -212,6 +268,24 @@ mod tests {
             ("/plain/path?", "/plain/path?"),
         ] {
             assert_eq!(redact_url(url), shown);
+        }
+    }
+
+    #[test]
+    fn scripts_lose_secrets_however_they_are_laid_out() {
+        for (script, shown) in [
+            (
+                "t.py --hf_token  S\t--api-key \\\n  S --lr 1",
+                "t.py --hf_token  ***\t--api-key \\\n  *** --lr 1",
+            ),
+            ("cd /;HF_TOKEN=S cmd&&(A_KEY=S b)", "cd /;HF_TOKEN=*** cmd&&(A_KEY=*** b)"),
+            ("curl -H 'Authorization: Bearer S' x", "curl -H 'Authorization: ***' x"),
+            ("Authorization: Bearer S", "Authorization: ***"),
+            ("bash -c \"t.py --token S\"", "bash -c \"t.py --token ***\""),
+            ("get https://h/a?b=1&sig=S now", "get https://h/a?*** now"),
+            ("# don't\nt.py --token S # isn't", "# don't\nt.py --token *** # isn't"),
+        ] {
+            assert_eq!(redact_args(&[script]), [shown]);
         }
     }
 

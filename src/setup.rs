@@ -33,6 +33,7 @@ pub async fn run(job: &Job, staged: &[Staged], steps: &Steps) -> Result<(), Fail
         scope: &format!("{} {}", me.role, me.index),
         steps: &job.setup,
         staged,
+        env: &job.user_env().into_iter().map(|(name, set)| (name, set.value)).collect::<Vec<_>>(),
         name: &step_name,
     };
     setup.run(async |step| steps.run(step).await).await.map(drop)
@@ -45,6 +46,8 @@ pub struct Setup<'a> {
     pub scope: &'a str,
     pub steps: &'a [SetupStep],
     pub staged: &'a [Staged],
+    /// The job's own variables, which every step gets.
+    pub env: &'a [(String, String)],
     /// What messages call a step, given its number.
     pub name: &'a dyn Fn(usize, &SetupStep) -> String,
 }
@@ -135,6 +138,9 @@ impl Setup<'_> {
         for staged in self.staged {
             digest.add(&staged.fingerprint);
         }
+        for (name, value) in BTreeMap::from_iter(self.env.iter().cloned()) {
+            digest.add(name).add(value);
+        }
         if step.inputs.is_empty() {
             return Ok(digest.finish());
         }
@@ -166,7 +172,10 @@ fn record_file(base: &Path, scope: &str) -> PathBuf {
 
 /// Only the program is named: the rest of the text may hold a secret.
 pub fn step_name(number: usize, step: &SetupStep) -> String {
-    match step.run.split_whitespace().find(|word| !word.contains('=')) {
+    let words = shlex::split(&step.run).unwrap_or_default();
+    // A substitution's words are a part of the value before them.
+    let mut plain = words.iter().take_while(|word| !word.contains(['(', '`']));
+    match plain.find(|word| !word.contains('=')) {
         Some(program) if program.len() <= NAME_LENGTH => format!("setup step {number} ({program})"),
         _ => format!("setup step {number}"),
     }

@@ -6,8 +6,7 @@ use crate::host::Facts;
 use crate::inspect::doctor;
 
 pub fn run(plan::Args { json, flags }: plan::Args, facts: &Facts) -> Result<u8> {
-    let job = plan::jobs(flags, facts).map(|mut jobs| jobs.swap_remove(0));
-    let findings = doctor::examine(job, facts)?;
+    let findings = doctor::examine(plan::jobs(flags, facts), facts)?;
     print_as(json, &findings)?;
     Ok(findings.has_problem().into())
 }

@@ -27,10 +27,11 @@ pub fn run(Args { nodes, flags }: Args, facts: &Facts) -> Result<u8> {
         return Err(Error::settings(message));
     }
     // Checked once here, so that a mistake is reported once and not by every node.
-    let mut first = flags.clone();
-    first.set("platform", "hosts");
-    first.set("hosts", vec!["127.0.0.1"; nodes as usize].join(","));
-    first.set("node-rank", 0);
-    require_command(&Job::new(&Settings::load(&first, facts)?, facts, &Preset::default())?)?;
-    crate::local::rehearse(nodes, flags.to_args())
+    crate::local::rehearse(nodes, flags.to_args(), |first| {
+        let mut facts = facts.clone();
+        facts.env.extend(first.env.iter().map(|(name, value)| (name.into(), value.into())));
+        let jobs =
+            Job::for_each_role(&Settings::load(&flags, &facts)?, &facts, &Preset::default())?;
+        jobs.iter().try_for_each(require_command)
+    })
 }

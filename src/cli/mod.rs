@@ -10,7 +10,7 @@ mod run;
 use std::ffi::OsString;
 use std::io::Write;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
 use crate::data;
 use crate::error::{Context, Error, Result};
@@ -151,11 +151,6 @@ fn parse(mut args: Vec<OsString>) -> Result<Action, clap::Error> {
             return generate::Args::try_parse_from(&args[1..]).map(Action::Generate);
         }
         Some(word) if !word.starts_with('-') && !SUBCOMMANDS.contains(&word) => 1,
-        Some(word) if !word.starts_with('-') && Cli::command().find_subcommand(word).is_none() => {
-            let message =
-                format!("`{word}` is reserved; to run a program of that name, put `--` first");
-            return Err(Cli::command().error(clap::error::ErrorKind::InvalidSubcommand, message));
-        }
         _ => {
             return Cli::try_parse_from(args)
                 .map(|cli| cli.action.unwrap_or(Action::Run(cli.flags)));

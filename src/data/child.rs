@@ -17,12 +17,13 @@ use super::fault::{Attempt, Fault};
 use super::transfer::within;
 use crate::error::{Context, Error};
 use crate::host::Facts;
+use crate::secret::TOKEN_VARIABLE;
 
 const KEPT_STDERR: usize = 32 << 10;
 
 pub fn command(program: impl AsRef<OsStr>, facts: &Facts) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().envs(&facts.env).env_remove("TRAINIT_TOKEN");
+    command.env_clear().envs(&facts.env).env_remove(TOKEN_VARIABLE);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     // SAFETY: between fork and exec this makes only system calls, and allocates nothing.
     unsafe {

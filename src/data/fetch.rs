@@ -116,7 +116,6 @@ impl From<Args> for Request {
             unsafe_entries: args.unsafe_entries,
             flush: !args.no_flush,
             claims_for_good: true,
-            owner: None,
         }
     }
 }

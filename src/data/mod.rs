@@ -85,8 +85,6 @@ pub struct Request {
     pub flush: bool,
     /// The shard is for a reader that outlives this process, so no other may replace it.
     pub claims_for_good: bool,
-    /// Who stages it. What the same owner staged in `dest` before, and no longer asks for, is removed.
-    pub owner: Option<String>,
 }
 
 impl Request {

@@ -14,9 +14,9 @@ use crate::data;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::host::{Facts, read_text};
 use crate::plan::{Job, Preset};
-use crate::secret::Secret;
+use crate::secret::{Secret, TOKEN_VARIABLE};
 use crate::settings::fleet::{Fleet, JobName, Login};
-use crate::settings::{self, Flags, Problems, Settings, SetupStep, TOKEN_VARIABLE, variable_for};
+use crate::settings::{self, Flags, Problems, Settings, SetupStep, variable_for};
 use crate::sourced::Sourced;
 use crate::words::quoted;
 
@@ -110,7 +110,7 @@ impl FleetJob {
             };
             password_files.extend(password_file);
             let tasks = needs_plan.then(|| problems.check(plan(&settings, index, &forwarded)));
-            hosts.push(Host::new(&name, target, tasks.flatten().unwrap_or_default(), &settings));
+            hosts.push(Host::new(target, tasks.flatten().unwrap_or_default(), &settings));
         }
         check(args, &hosts, &mut problems);
         problems.finish()?;
@@ -195,15 +195,11 @@ impl FleetJob {
 
 impl Host {
     /// A host prepares once for all its roles.
-    fn new(job: &str, target: Target, tasks: Vec<Job>, settings: &Settings) -> Self {
+    fn new(target: Target, tasks: Vec<Job>, settings: &Settings) -> Self {
         let mut data = Vec::new();
         for request in tasks.iter().flat_map(|task| &task.data) {
-            let request = data::Request {
-                owner: Some(format!("{job} on {}", target.name)),
-                ..request.clone()
-            };
-            if !data.contains(&request) {
-                data.push(request);
+            if !data.contains(request) {
+                data.push(request.clone());
             }
         }
         // By position in the job file, so that steps for different roles keep their order.

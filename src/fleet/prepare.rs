@@ -35,7 +35,8 @@ pub fn build(job: &FleetJob) -> Result<Vec<Built<'_>>, Failure> {
             let scope = format!("build {number} in {}", dir.display());
             let steps = std::slice::from_ref(step);
             let name = &|_, _: &_| format!("build step {number}");
-            let setup = Setup { base: &job.base, scope: &scope, steps, staged: &[], name };
+            let setup =
+                Setup { base: &job.base, scope: &scope, steps, staged: &[], env: &[], name };
             if step.inputs.is_empty() || find().is_err() {
                 setup::forget(&job.base, &scope);
             }

@@ -17,8 +17,7 @@ use super::{count, prepare, status};
 use crate::crypto::random_hex;
 use crate::error::{Context, ErrorKind, Result};
 use crate::outcome::{Failure, Outcome};
-use crate::secret::Secret;
-use crate::settings::TOKEN_VARIABLE;
+use crate::secret::{Secret, TOKEN_VARIABLE};
 use crate::{record, setup};
 
 pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failure> {

@@ -18,7 +18,7 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::{Cause, Origin};
 
 pub use self::memory::release_code;
-pub use self::relay::{Received, Relay};
+pub use self::relay::{Received, Relay, is_stop};
 use self::tree::Family;
 
 const RELAYED: [Signal; 8] = [

@@ -15,6 +15,11 @@ pub struct Received {
     pub typed: bool,
 }
 
+/// Whether the signal asks a job to end.
+pub fn is_stop(signal: Signal) -> bool {
+    matches!(signal, Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP | Signal::SIGQUIT)
+}
+
 pub struct Relay {
     pipe: pipe::Receiver,
     pub family: Family,
@@ -27,7 +32,6 @@ impl Relay {
 
     /// Returns at the next request to end, or when init is dead.
     pub async fn next_stop(&self) {
-        let is_stop = |signal| matches!(signal, Signal::SIGTERM | Signal::SIGINT);
         while self.next().await.is_some_and(|received| !is_stop(received.signal)) {}
     }
 

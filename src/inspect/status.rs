@@ -79,7 +79,9 @@ fn describe(job: &JobStatus) -> String {
         job.platform.as_ref().map(|name| format!(", platform {name}")).unwrap_or_default();
     let mut text =
         one_line(&format!("job{id}{platform}, attempt {}: {}", job.attempt, job.phase)) + "\n";
-    if !job.complete {
+    if let Some(failure) = &job.failure {
+        text += &(one_line(failure) + "\n");
+    } else if !job.complete {
         text += "the leader has not answered, so this is one node's view\n";
     }
     text += "\n";

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::host::{DEFAULT_PATH, Facts, programs_on};
+use crate::secret::TOKEN_VARIABLE;
+use crate::settings::Rehearsal;
 use crate::sourced::Vars;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -16,7 +18,7 @@ pub struct Environment(BTreeMap<OsString, OsString>);
 impl Environment {
     pub fn inherited(facts: &Facts) -> Self {
         let mut inherited = Self(facts.env.clone());
-        inherited.0.remove(OsStr::new("TRAINIT_TOKEN"));
+        inherited.0.retain(|name, _| name != TOKEN_VARIABLE && name != Rehearsal::VARIABLE);
         inherited
     }
 

@@ -23,6 +23,7 @@ use std::path::Path;
 pub use self::environment::Environment;
 pub use self::mpi::Mpirun;
 pub use self::program::Program;
+pub use self::remote::BETTER_CAUSE_WAIT;
 pub use self::run_dir::{RunDir, own_path};
 pub use self::spawn::{Command, Spawner, has_terminal, pid_of};
 pub use self::steps::{Step, Steps};

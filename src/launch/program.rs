@@ -23,16 +23,20 @@ impl Program<'_> {
         let not_found = || self.explain(&io::Error::from_raw_os_error(libc::ENOENT));
         let path = self.locate().ok_or_else(not_found)?;
         access(&path, AccessFlags::X_OK).map_err(|errno| self.explain(&errno.into()))?;
-        let line = first_line(&path);
-        match line
-            .strip_prefix("#!")
-            .and_then(|line| line.split([' ', '\t']).find(|word| !word.is_empty()))
-        {
-            Some(interpreter) if line.ends_with('\r') || !Path::new(interpreter).exists() => {
-                Err(not_found())
-            }
-            _ => Ok(path),
+        if !path.is_file() {
+            return Err(self.explain(&io::Error::from_raw_os_error(libc::EISDIR)));
         }
+        let line = first_line(&path);
+        let Some(words) = line.strip_prefix("#!") else { return Ok(path) };
+        let has_interpreter = match words.split_whitespace().collect::<Vec<_>>()[..] {
+            _ if line.ends_with('\r') => false,
+            [env, name] if env.ends_with("/env") => {
+                Path::new(env).exists() && self.env.programs(name).next().is_some()
+            }
+            [interpreter, ..] => Path::new(interpreter).exists(),
+            [] => true,
+        };
+        if has_interpreter { Ok(path) } else { Err(not_found()) }
     }
 
     /// Its path, if it is text.

@@ -21,8 +21,8 @@ use crate::error::{Error, Result};
 use crate::outcome::{Cause, Exit};
 use crate::settings::Launcher;
 
-/// When a rank aborts or a node dies, mpirun may end a moment before the real cause is reported.
-const BETTER_CAUSE_WAIT: Duration = Duration::from_millis(300);
+/// mpirun or sshd may end a moment before the real cause is reported: an abort, a lost node or a stop.
+pub const BETTER_CAUSE_WAIT: Duration = Duration::from_millis(300);
 
 pub struct Remote {
     shared: Rc<Shared>,

@@ -203,6 +203,7 @@ impl Tree {
     fn survey(&self) -> (Vec<Entry>, Vec<Entry>) {
         let all = self.all_but_sshd();
         let mut machinery = self.machinery.borrow().clone();
+        machinery.extend(crate::monitor::sampler());
         let mut relays = HashSet::new();
         for entry in &all {
             if machinery.contains(&entry.parent) {

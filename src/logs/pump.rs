@@ -82,6 +82,7 @@ impl Pump {
         let mut splitter = Splitter::default();
         let mut show = |lines: &[u8], after_return| self.show(lines, after_return, &mut out);
         let mut show_unfinished_at: Option<Instant> = None;
+        let mut is_in_a_line = false;
         loop {
             let patience =
                 show_unfinished_at.map(|at| at.saturating_duration_since(Instant::now()));
@@ -97,6 +98,7 @@ impl Pump {
                 Err(_) => break,
             };
             self.activity.touch();
+            is_in_a_line = !bytes.ends_with(b"\n");
             if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(bytes)) {
                 tracing::warn!("a log file is incomplete from here on: {error}");
                 file = None;
@@ -112,6 +114,10 @@ impl Pump {
             show_unfinished_at = splitter
                 .patience()
                 .map(|patience| show_unfinished_at.unwrap_or(Instant::now() + patience));
+        }
+        if is_in_a_line && matches!(self.style, Style::Plain) {
+            // Another process's line would otherwise go on where this one ends.
+            splitter.feed(b"\n", &mut show);
         }
         splitter.give_up_waiting(show);
     }

@@ -2,11 +2,14 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
+use nix::unistd::Pid;
+
 use crate::host::usage::Values;
-use crate::settings::TOKEN_VARIABLE;
+use crate::secret::TOKEN_VARIABLE;
 
 const MIB: f64 = 1024.0 * 1024.0;
 /// The field, our name for it, and the factor to our unit.
@@ -17,6 +20,13 @@ const FIELDS: [(&str, &str, f64); 5] = [
     ("power.draw", "watts", 1.0),
     ("temperature.gpu", "celsius", 1.0),
 ];
+
+static SAMPLER: AtomicI32 = AtomicI32::new(0);
+
+/// The `nvidia-smi` that is running now, which is no part of the job.
+pub fn sampler() -> Option<Pid> {
+    Some(SAMPLER.load(Relaxed)).filter(|&pid| pid != 0).map(Pid::from_raw)
+}
 
 /// On a thread of its own: the program takes seconds on a busy node and hangs on a broken GPU,
 /// and neither may hold up the other figures or the job's end.
@@ -50,13 +60,19 @@ impl Gpus {
 /// `None` where there is no such program.
 fn query() -> Option<Values> {
     let fields = FIELDS.map(|(field, ..)| field).join(",");
-    let output = Command::new("nvidia-smi")
+    let child = Command::new("nvidia-smi")
         .args([&format!("--query-gpu=index,{fields}"), "--format=csv,noheader,nounits"])
         .env_remove(TOKEN_VARIABLE)
         .process_group(0)
         .stdin(Stdio::null())
-        .output()
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
         .ok()?;
+    SAMPLER.store(child.id() as i32, Relaxed);
+    let output = child.wait_with_output();
+    SAMPLER.store(0, Relaxed);
+    let output = output.ok()?;
     Some(String::from_utf8_lossy(&output.stdout).lines().flat_map(parse).collect())
 }
 

@@ -13,9 +13,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
+pub use self::gpus::sampler;
 use self::writer::Writer;
 use crate::error::{Context, Result};
-use crate::logs::{self, Observer};
+use crate::logs::Observer;
 use crate::outcome::{Exit, Outcome};
 use crate::plan::Job;
 use crate::plan::monitoring::Wanted;
@@ -55,11 +56,14 @@ impl Monitor {
         let Some(wanted) = job.monitor.clone() else { return Ok(None) };
         let me = job.me();
         let dir = wanted.record.as_ref().map(|record| record::node_dir(record, me.role, me.index));
+        let mut roles = std::collections::BTreeMap::new();
+        job.cluster.members.iter().for_each(|member| *roles.entry(member.role).or_default() += 1);
         let node = Node {
             trainit: env!("CARGO_PKG_VERSION").into(),
             host: me.host.clone().unwrap_or_else(|| job.node_name.clone()),
             role: me.role,
             index: me.index,
+            roles,
             started: record::now(),
             ended: None,
             exit_code: None,
@@ -156,8 +160,6 @@ impl Monitor {
 
     /// Completes the record. A failure to do so is reported, and leaves the job's outcome alone.
     pub async fn finish(&self, job: &Job, outcome: &Outcome) {
-        // The figure that matters most is often in the very last line.
-        logs::flush().await;
         let failure = outcome.clone().err();
         let exit_code = failure.as_ref().map_or(0, |failure| failure.exit_code());
         let (node, writer) = self.update(|State { node, writer, .. }| {
@@ -226,7 +228,7 @@ impl Shared {
         let mut nodes = loop {
             let mut nodes =
                 record.iter().flat_map(|dir| record::nodes(dir)).flatten().collect::<Vec<_>>();
-            // An earlier, larger run may have left nodes there.
+            // Nodes on other volumes may have shared this one in an earlier run.
             nodes.retain(|node| node.ended.is_none_or(|ended| ended >= own.started));
             if nodes.iter().all(|node| node.ended.is_some()) || Instant::now() > deadline {
                 break nodes;

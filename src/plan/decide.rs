@@ -1,5 +1,6 @@
 //! Decides every setting of a job: the user's, else the preset's, the platform's or the default.
 
+mod doubts;
 mod network;
 mod ranks;
 mod variables;
@@ -120,7 +121,9 @@ impl Deciding<'_> {
         program.vars =
             self.platform_vars(&site, launcher.value).into_iter().chain(program.vars).collect();
         let gpus = std::cell::LazyCell::new(|| {
-            let set = |name: &str| user_vars.get(name).or(program.vars.get(name));
+            // A list with a placeholder gives each rank a part of what the node has.
+            let of_node = |name: &str| user_vars.get(name).filter(|set| !set.value.contains("%{"));
+            let set = |name: &str| of_node(name).or(program.vars.get(name));
             facts.gpus_under(|name| set(name).map(|set| &*set.value).or(facts.var_or_empty(name)))
         });
         let lists_gpus = user_vars.contains_key(VISIBLE_GPUS)
@@ -149,7 +152,10 @@ impl Deciding<'_> {
             .as_ref()
             .is_some_and(|name| name.value.trim().eq_ignore_ascii_case("none"));
         let wants_peers = distributed && !runs_alone;
-        self.warn_of_other_sizes(cluster, managed, wants_peers.then_some(procs.value));
+        self.warn_of_other_clusters(&site, managed);
+        if wants_peers {
+            self.warn_of_inherited_clusters(cluster, procs.value);
+        }
         let is_tensorflow = facts.var("TF_CONFIG").is_some()
             || frameworks.iter().any(|f| f.value == Framework::Tensorflow);
 
@@ -230,9 +236,6 @@ impl Deciding<'_> {
         }
         let requests = job.requests(settings, problems);
         job.data.extend(requests);
-        // Nodes that share a volume may each stage other files there.
-        let owner = format!("{} {}", job.me().role, job.me().node_rank);
-        job.data.iter_mut().for_each(|request| request.owner = Some(owner.clone()));
         job.outputs = job.uploads(settings, problems);
         job.setup = setup(&job, settings, problems);
         if value(&settings.prepared) == Some(true) {
@@ -246,32 +249,6 @@ impl Deciding<'_> {
         }
         problems.check(job.plan(&job.provisional_roster(), &Attempt::default()));
         problems.finish().map(|()| job)
-    }
-
-    /// Where the job may be larger or smaller than the user expects. `ranks` are this node's, if it wants peers.
-    fn warn_of_other_sizes(&mut self, cluster: &Cluster, managed: bool, ranks: Option<u32>) {
-        let Self { settings, facts, said, .. } = *self;
-        let me = &cluster.members[cluster.me];
-        if said.elastic && !managed && settings.nnodes.is_none() {
-            let advice =
-                "the job is elastic, but trainit waits for its largest size; pass --nnodes";
-            self.warnings.push(format!("{advice}, or run torchrun as the command"));
-        }
-
-        if let Some(asked) = settings.role.as_ref().filter(|_| !me.joins && me.host.is_none()) {
-            let role = asked.value;
-            let advice = format!("list it in --hosts as {role}=HOST on every node");
-            self.warnings
-                .push(format!("the job lists no {role}, so this one runs alone; {advice}"));
-        }
-
-        let inherited_size = facts.var("WORLD_SIZE").and_then(|size| size.parse::<u32>().ok());
-        if let Some(size) = inherited_size.filter(|&size| ranks.is_some_and(|ranks| size > ranks))
-            && cluster.members.len() == 1
-        {
-            let advice = "to join a larger job, set MASTER_ADDR and RANK too, or pass --leader, --nnodes and --node-rank";
-            self.warnings.push(format!("WORLD_SIZE is {size}, but this node runs alone; {advice}"));
-        }
     }
 
     fn limits(&self) -> Limits {

@@ -70,8 +70,12 @@ impl Job {
     /// For preparing steps, which run before the nodes have met: the user's `env` and the platform's.
     pub fn step_env(&self) -> Vars {
         let mut vars = self.program.vars.clone();
-        self.with_node_values(|values| vars.extend(self.node_user_vars(values)));
+        vars.extend(self.user_env());
         vars
+    }
+
+    pub fn user_env(&self) -> Vars {
+        self.with_node_values(|values| self.node_user_vars(values)).unwrap_or_default()
     }
 
     pub fn plan(&self, roster: &Roster, attempt: &Attempt) -> Result<Plan> {

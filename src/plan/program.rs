@@ -116,13 +116,14 @@ impl Program {
 
     /// The name of the launcher that the command is, if it is one that starts a node's ranks.
     pub(super) fn known_launcher(&self) -> Option<&str> {
-        let words: Vec<_> =
-            self.command.iter().take(5).map_while(|arg| arg.text().to_str()).collect();
+        let words: Vec<_> = self.command.iter().map_while(|arg| arg.text().to_str()).collect();
+        let words = without_wrapper(&words);
         let program = Path::new(*words.first()?).file_name()?.to_str()?;
         let is_python = program.starts_with("python") || program == "%{python}";
-        let mut options = words[1..].iter().take_while(|word| word.starts_with('-'));
+        let is_option = |pair: &&[&str]| pair[1].starts_with('-') || matches!(pair[0], "-W" | "-X");
+        let mut options = words.windows(2).take_while(is_option);
         let module =
-            options.position(|&word| word == "-m").and_then(|at| words.get(at + 2).copied());
+            options.position(|pair| pair[1] == "-m").and_then(|at| words.get(at + 2).copied());
         match (program, module.filter(|_| is_python)) {
             ("torchrun" | "fleetrun" | "accelerate-launch", _) => Some(program),
             ("accelerate", _) if words.get(1) == Some(&"launch") => Some(program),
@@ -138,4 +139,13 @@ impl Program {
             _ => None,
         }
     }
+}
+
+/// What follows `env A=1` or `uv run`.
+fn without_wrapper<'a, 'w>(words: &'a [&'w str]) -> &'a [&'w str] {
+    let rest = match words {
+        ["env", rest @ ..] | ["uv" | "poetry" | "pixi" | "pipenv", "run", rest @ ..] => rest,
+        _ => return words,
+    };
+    &rest[rest.iter().take_while(|word| word.starts_with('-') || word.contains('=')).count()..]
 }

@@ -77,7 +77,7 @@ impl Job {
         let plan = self.plan(&self.provisional_roster(), &Attempt::default())?;
         let Self { cluster, decided, limits, .. } = self;
         let trainers = || cluster.members.iter().filter(|member| member.role.trains());
-        let token = self.facts.var(crate::settings::TOKEN_VARIABLE);
+        let token = self.facts.var(crate::secret::TOKEN_VARIABLE);
         let token =
             self.gang.as_ref().and_then(|gang| gang.token.as_ref()).map(|t| t.expose()).or(token);
         // A very short one would match by chance.

@@ -63,6 +63,9 @@ pub struct Node {
     pub host: String,
     pub role: Role,
     pub index: u32,
+    /// How many of each role the job has.
+    #[serde(default)]
+    pub roles: BTreeMap<Role, u32>,
     pub started: Time,
     /// `None` while it runs, and if it was killed.
     pub ended: Option<Time>,
@@ -145,12 +148,25 @@ pub fn nodes(record: &Path) -> Result<Vec<Node>> {
     let mut nodes = Vec::new();
     for entry in fs::read_dir(record).or_error(ErrorKind::Data, &doing)? {
         let dir = entry.or_infrastructure(&doing)?.path();
-        if dir.is_dir() {
+        if dir.join(NODE_FILE).metadata().is_ok_and(|file| file.len() == 0) {
+            tracing::warn!("{} is empty, as after a power cut", dir.join(NODE_FILE).display());
+        } else if dir.is_dir() {
             let node: Option<Node> = stored::read(&dir.join(NODE_FILE), VERSION)?;
             // An earlier run's folder was set aside under another name.
             nodes.extend(node.filter(|node| node_dir(record, node.role, node.index) == dir));
         }
     }
+    drop_earlier_runs(&mut nodes);
     nodes.sort_by_key(|node| (node.role, node.index));
     Ok(nodes)
+}
+
+/// Each node sets aside only its own folder, so an earlier, larger run leaves nodes behind.
+fn drop_earlier_runs(nodes: &mut Vec<Node>) {
+    let Some(latest) = nodes.iter().max_by(|a, b| a.started.total_cmp(&b.started)) else { return };
+    let roles = latest.roles.clone();
+    let belongs = |node: &Node| roles.get(&node.role).is_some_and(|&count| node.index < count);
+    let start = nodes.iter().filter(|node| belongs(node)).map(|node| node.started).reduce(f64::min);
+    // One that runs beside the job, such as an evaluator, is in nobody else's count.
+    nodes.retain(|node| belongs(node) || Some(node.ended.unwrap_or(node.started)) >= start);
 }

@@ -3,9 +3,11 @@
 //! `table.rs` defines the settings. The platform's values and the defaults come later, in `plan`.
 
 mod choices;
+mod command;
 mod flags;
 pub mod fleet;
 mod problems;
+mod rehearsal;
 pub mod schema;
 mod sections;
 mod table;
@@ -15,18 +17,19 @@ pub mod yaml;
 use std::path::{Path, PathBuf};
 
 pub use self::choices::*;
+use self::command::Words;
 pub use self::flags::Flags;
 pub use self::problems::{Problems, excerpt, nearest};
+pub use self::rehearsal::Rehearsal;
 pub use self::sections::*;
 pub use self::table::{SPECS, Settings};
-use self::value::{Value, Words};
+use self::value::Value;
 use self::yaml::{Fields, Node};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::host::{Facts, read_text};
-use crate::secret::Secret;
+use crate::secret::{Secret, TOKEN_VARIABLE};
 use crate::sourced::Sourced;
 
-pub const TOKEN_VARIABLE: &str = "TRAINIT_TOKEN";
 /// The only version of the job file so far, and what a file with no `version` is taken to be.
 const FILE_VERSION: u32 = 1;
 
@@ -83,6 +86,9 @@ impl Settings {
         });
         let mut settings = settings.unwrap_or_default();
         settings.token = problems.check(settings.read_token(facts)).flatten();
+        if let Some(rehearsal) = Rehearsal::inherited(facts) {
+            problems.check(rehearsal.apply(&mut settings));
+        }
         for timeout in [&settings.join_timeout, &settings.peer_timeout].into_iter().flatten() {
             if timeout.value.is_zero() {
                 problems.add(format!("{}: a timeout must be longer than zero", timeout.origin));

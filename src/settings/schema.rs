@@ -6,8 +6,9 @@
 use clap::ValueEnum;
 use serde_json::{Map, json};
 
+use super::command::Words;
 use super::table::{FILE_ONLY_KEYS, SPECS};
-use super::value::{Value, Words};
+use super::value::Value;
 use super::yaml::{Node, Shape};
 use super::{FILE_VERSION, Problems};
 

@@ -7,10 +7,12 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 
 use super::Ending;
+use super::command::Words;
 use super::fleet::Login;
 use super::problems::Problems;
+use super::problems::excerpt;
 use super::schema::{self, Schema};
-use super::value::{Item, Nproc, Value, Words, expected, lines, read_scalar, words};
+use super::value::{Item, Nproc, Value, expected, lines, read_scalar, words};
 use super::yaml::{Node, Shape};
 use crate::cluster::Role;
 use crate::data::Unpack;
@@ -48,6 +50,23 @@ impl Value for Address {
 
 impl Item for Address {}
 
+/// A GPU as `CUDA_VISIBLE_DEVICES` names it.
+struct Device(String);
+
+impl Value for Device {
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_device =
+            text.parse::<i32>().is_ok() || text.starts_with("GPU-") || text.starts_with("MIG-");
+        if is_device {
+            Ok(Self(text.into()))
+        } else {
+            Err(expected("GPU numbers or UUIDs, as in [0, 1]", text))
+        }
+    }
+}
+
+impl Item for Device {}
+
 /// One machine of a cluster that is described by hand.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Host {
@@ -65,11 +84,27 @@ pub struct Host {
     pub login: Login,
 }
 
+/// Up to here the number in `host:8` is meant as mpirun and horovodrun read it, or as ssh's port.
+const MOST_SLOTS: u16 = 64;
+
 impl Value for Host {
     /// `[ROLE=]HOST[:PORT]`
     fn parse(text: &str) -> Result<Self, String> {
         let (role, address) = text.split_once('=').unwrap_or(("worker", text));
-        let Address { host, port } = Address::parse(address.trim_end_matches([',', ' ']))?;
+        let address = address.trim_end_matches([',', ' ']);
+        let with_advice = |why: String| match () {
+            () if address.contains('@') => format!("{why}; a user goes in the host's `user` key"),
+            () if address.contains(['[', ',', ' ']) => format!("{why}; list each host on its own"),
+            () => why,
+        };
+        let Address { host, port } = Address::parse(address).map_err(with_advice)?;
+        if role.ends_with("slots") || port.is_some_and(|port| port <= MOST_SLOTS) {
+            let advice = "give ranks with --nproc-per-node, and ssh's port with `ssh-port`";
+            return Err(format!(
+                "{} is no [ROLE=]HOST[:PORT] for the framework; {advice}",
+                excerpt(text)
+            ));
+        }
         Ok(Self { address: host, port, roles: vec![Role::parse(role)?], ..Self::default() })
     }
 
@@ -82,7 +117,9 @@ impl Value for Host {
             let roles: Vec<Role> = fields.or_default("roles");
             let host = Self {
                 roles: if roles.is_empty() { vec![Role::Worker] } else { roles },
-                devices: fields.get("devices"),
+                devices: fields.get("devices").map(|devices: Vec<Device>| {
+                    devices.into_iter().map(|device| device.0).collect()
+                }),
                 vars: fields.or_default("vars"),
                 ssh_host: fields.get("ssh-host").map(|Address { host, .. }| host),
                 login: Login::read(fields),

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
+use super::command::Words;
 use super::fleet::Fleet;
 use super::schema::Key;
 use super::sections::{Address, Env, EnvFlag, Host, Roles, Setup, Source, Upload};
-use super::value::{Nproc, Ranks, Switch, Timer, Value, Words};
+use super::value::{Nproc, Ranks, Switch, Timer, Value};
 use super::{Frameworks, HyperparameterStyle, Launcher, LogFormat, LogLevel, RemoteShell};
 use super::{Layers, Spec};
 use crate::cluster::Role;

@@ -256,31 +256,6 @@ impl Value for Ranks {
     }
 }
 
-/// A command line: a list in the job file, or one string split as a shell would split it.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Words(pub Vec<String>);
-
-impl Value for Words {
-    fn parse(text: &str) -> Result<Self, String> {
-        shlex::split(&String::parse(text)?).map(Self).ok_or_else(|| "a quote is not closed".into())
-    }
-
-    fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
-        match node.shape {
-            Shape::List(_) => Vec::read(node, key, problems).map(Self),
-            _ => read_scalar(node, key, problems),
-        }
-    }
-
-    fn repeat(&mut self, later: Self) {
-        self.0.extend(later.0);
-    }
-
-    fn schema() -> Schema {
-        schema::one_or_many(schema::text())
-    }
-}
-
 /// Something that a setting lists.
 pub trait Item: Value {
     /// Cuts a flag's or variable's text into items.
@@ -331,7 +306,11 @@ impl<T: Item> Value for Vec<T> {
 
 fn check_name(name: &str) -> Result<String, String> {
     let valid = !name.is_empty() && !name.contains(['=', '\0', ' ']);
-    if valid { Ok(name.into()) } else { Err(expected("a name", name)) }
+    if valid {
+        Ok(name.into())
+    } else {
+        Err(expected("a name", name.split_inclusive('=').next().unwrap_or(name)))
+    }
 }
 
 /// `NAME=VALUE` pairs. Layers add to each other, name by name.
@@ -350,6 +329,16 @@ impl<T: Value> Value for IndexMap<String, T> {
             return Some(pairs);
         }
         for (name, value) in problems.check(node.entries())? {
+            // What `{A: 0,1}` and `{A:1}` come to.
+            let is_fragment = name.contains(':') || name.bytes().all(|byte| byte.is_ascii_digit());
+            if is_fragment && matches!(value.shape, Shape::Null) {
+                let shown = excerpt(name.split_inclusive(':').next().unwrap_or(name));
+                let problem = value.error(format!("`{key}`: {shown} has no value"));
+                problems
+                    .push(problem.hint(
+                        "put a space after each colon, and quote a value that holds a comma",
+                    ));
+            }
             let checked = check_name(name).map_err(|why| value.error(format!("`{key}`: {why}")));
             pairs.extend(problems.check(checked).zip(T::read(value, name, problems)));
         }

@@ -24,6 +24,8 @@ pub struct Node {
     file: Rc<str>,
     line: usize,
     pub shape: Shape,
+    /// An unquoted `null` or `~`: no value for a key, but text in a list or a variable.
+    spells_null: bool,
     /// Set only by `keys_asked`.
     asked: Option<Rc<RefCell<Vec<Key>>>>,
 }
@@ -39,7 +41,7 @@ pub enum Shape {
 
 impl Node {
     pub fn empty() -> Self {
-        Self { file: "".into(), line: 1, shape: Shape::Null, asked: None }
+        Self { file: "".into(), line: 1, shape: Shape::Null, spells_null: false, asked: None }
     }
 
     /// The keys that `read` asks of a node of this shape.
@@ -130,7 +132,7 @@ impl<'a> Fields<'a> {
     pub fn node(&mut self, key: &'static str) -> Option<&'a Node> {
         self.known.push(key);
         let (_, value) = self.pairs.iter().find(|(name, _)| name.text() == Ok(key))?;
-        Some(value).filter(|value| !matches!(value.shape, Shape::Null))
+        Some(value).filter(|value| !matches!(value.shape, Shape::Null) && !value.spells_null)
     }
 
     pub fn get<T: Value>(&mut self, key: &'static str) -> Option<T> {
@@ -158,7 +160,8 @@ impl<'a> Fields<'a> {
 
 pub fn parse(file: &str, text: &str) -> Result<Node> {
     let file: Rc<str> = file.into();
-    let node = |line, shape| Node { file: file.clone(), line, shape, asked: None };
+    let node =
+        |line, shape| Node { file: file.clone(), line, shape, spells_null: false, asked: None };
     let mut open: Vec<(Node, usize, Vec<Node>)> = Vec::new();
     let mut anchors: HashMap<usize, Node> = HashMap::new();
     let mut root = None;
@@ -193,10 +196,11 @@ pub fn parse(file: &str, text: &str) -> Result<Node> {
             }
             Event::Scalar { value, style, anchor_id, .. } => {
                 charge((1, value.len(), 0), open.len())?;
-                // In a list, `~` and `null` are arguments like any other.
-                let blank = span.start == span.end || value.is_empty();
-                let null = matches!(style, ScalarStyle::Plain { .. }) && blank;
-                (here(if null { Shape::Null } else { Shape::Text(value.into_owned()) }), anchor_id)
+                let is_plain = matches!(style, ScalarStyle::Plain { .. });
+                let is_blank = is_plain && (span.start == span.end || value.is_empty());
+                let spells_null = is_plain && matches!(&*value, "null" | "~");
+                let shape = if is_blank { Shape::Null } else { Shape::Text(value.into_owned()) };
+                (Node { spells_null, ..here(shape) }, anchor_id)
             }
             Event::Alias { anchor_id, .. } => {
                 let target = anchors.get(&anchor_id).ok_or_else(too_deep)?;

@@ -48,15 +48,20 @@ pub fn under_init(passes_on_terminal: bool, supervisor: impl AsyncFnOnce(&Relay)
         runtime.block_on(async {
             // The tasks hold the run directory, which goes when they do.
             drop(tasks);
-            tokio::select! {
-                () = logs::flush() => return,
-                () = relay.next_stop() => logs::set_patience(Patience::Stopped),
-            }
-            logs::flush().await;
+            flush_logs(&relay).await;
         });
         // A name look-up may still be blocked on its thread.
         runtime.shutdown_background();
         Ok(code)
     };
     report(init::run(|pipe, family| report(child(pipe, family))))
+}
+
+/// A stop cuts short the wait for a reader that does not read.
+async fn flush_logs(relay: &Relay) {
+    tokio::select! {
+        () = logs::flush() => return,
+        () = relay.next_stop() => logs::set_patience(Patience::Stopped),
+    }
+    logs::flush().await;
 }

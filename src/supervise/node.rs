@@ -70,6 +70,8 @@ pub async fn run(mut job: Job, hooks: Rc<dyn Hooks>, relay: &Relay) -> u8 {
     timeline.close();
     hooks.record(&outcome);
     if let Some(monitor) = &monitor {
+        // The figure that matters most is often in the very last line.
+        super::flush_logs(relay).await;
         monitor.finish(&job, &outcome).await;
     }
     ending::announce(&job, &outcome, &timeline);
@@ -102,8 +104,12 @@ impl Node {
             monitor,
         ));
         let tools = Rc::new(Tools::new(&job));
-        let board =
-            Board { timeline: timeline.clone(), spawner: spawner.clone(), attempt: None.into() };
+        let board = Board {
+            timeline: timeline.clone(),
+            spawner: spawner.clone(),
+            attempt: None.into(),
+            failure: None.into(),
+        };
         let board = Rc::new(board);
         let gang = joining::join(&job, rules, &tools, &board)?;
         tokio::task::spawn_local(status::serve(job.clone(), board.clone(), gang.roll_call()));
@@ -367,6 +373,7 @@ impl Node {
 
     /// Stays for peers that still have to hear the outcome, and for whoever wants to debug.
     async fn linger(&mut self, outcome: &Outcome, relay: &Relay) {
+        self.board.failure.replace(outcome.as_ref().err().map(|failure| failure.summary.clone()));
         let failed = outcome.as_ref().is_err_and(|failure| !failure.is_stop());
         let keep_alive = self.job.limits.keep_alive.filter(|_| failed && self.stop.is_none());
         let stay = async {

@@ -1,19 +1,15 @@
 //! Everything that a node does before it can say that it is ready.
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Hooks, Phase, Timeline};
 use crate::gang::{Login, Report};
-use crate::launch::{Spawner, Steps, Tools};
+use crate::launch::{BETTER_CAUSE_WAIT, Spawner, Steps, Tools};
 use crate::outcome::Failure;
 use crate::plan::Job;
 use crate::{data, setup};
-
-/// A scheduler that signals every process kills sshd too, and the stop is then the real cause.
-const BETTER_CAUSE_WAIT: Duration = Duration::from_millis(300);
 
 pub struct Preparation {
     pub job: Job,

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use nix::sys::signal::Signal::{self, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
+
+use crate::init::is_stop;
 
 /// Tools such as `timeout` signal a process and then its group, and mean one signal.
 const ECHO_WINDOW: Duration = Duration::from_secs(1);
@@ -35,10 +37,8 @@ pub fn meaning(signal: Signal, situation: &Situation) -> Meaning {
     match signal {
         SIGTERM if !already_stopped => Meaning::Stop,
         // A lone command may take these for an interrupt or a reload, and carry on.
-        SIGTERM | SIGINT | SIGHUP | SIGQUIT if lone && (already_stopped || !may_restart) => {
-            Meaning::Forward
-        }
-        SIGINT | SIGHUP | SIGQUIT if !already_stopped => Meaning::Stop,
+        _ if is_stop(signal) && lone && (already_stopped || !may_restart) => Meaning::Forward,
+        _ if is_stop(signal) && !already_stopped => Meaning::Stop,
         SIGINT if since_stop > Some(ECHO_WINDOW) => Meaning::Insist,
         _ if lone => Meaning::Notify,
         SIGUSR1 | SIGUSR2 => Meaning::Warn,

@@ -1,6 +1,6 @@
 //! Answers `trainit status`, on an abstract socket: that needs no writable folder and no clean-up.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
@@ -33,6 +33,8 @@ pub struct JobStatus {
     pub node: String,
     pub phase: String,
     pub attempt: u32,
+    /// Why the job ended, while a failed node is kept alive.
+    pub failure: Option<String>,
     /// False when `nodes` holds this node alone, for want of an answer from the leader.
     pub complete: bool,
     pub nodes: Vec<SeatStatus>,
@@ -44,6 +46,7 @@ pub struct Board {
     pub spawner: Rc<Spawner>,
     /// The latest attempt, and when it was launched.
     pub attempt: Cell<Option<(u32, Instant)>>,
+    pub failure: RefCell<Option<String>>,
 }
 
 impl Board {
@@ -101,6 +104,7 @@ async fn gather(job: &Job, board: &Board, roll_call: &RollCall) -> JobStatus {
         control_port: job.gang.as_ref().map(|gang| gang.port),
         phase: own.phase.clone(),
         attempt: board.attempt.get().map_or(0, |(number, _)| number),
+        failure: board.failure.borrow().clone(),
         complete: all.is_some() || job.gang.is_none(),
         nodes: all.filter(|_| job.gang.is_some()).unwrap_or_else(|| {
             let (host, role, index) = (job.node_name.clone(), job.me().role, job.me().index);

@@ -4,12 +4,9 @@ use std::cell::RefCell;
 use std::fmt::{self, Display};
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
-
 use crate::monitor::Monitor;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
     Data,
     Setup,
@@ -20,7 +17,7 @@ pub enum Phase {
     Upload,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Span {
     pub phase: Phase,
     pub start: SystemTime,

@@ -58,42 +58,6 @@ fn sources_share_a_destination() {
 }
 
 #[test]
-fn a_job_whose_url_has_changed_replaces_its_own_files_and_no_others() {
-    let Some(s) = Scratch::new() else { return };
-    s.sh("for v in v1 v2 v3 fetched; do mkdir $v; echo $v >$v/$v; done");
-    let job = |source: &str, command: &str| {
-        Process::spawn(s.trainit().args(["--data", source, "--", "sh", "-c", command]))
-    };
-    s.fetch("fetched", "data").assert_success();
-    s.write("data/mine", "");
-    job("v1", "true").wait().assert_success();
-    let running = job("v2", "echo up; exec sleep 600");
-    running.wait_for("up");
-    assert_eq!(s.files("data"), "fetched mine v2");
-
-    job("v3", "true").wait().assert_success().assert_stderr_has("earlier source, v2");
-    assert_eq!(s.files("data"), "fetched mine v2 v3");
-    running.signal(Signal::SIGTERM);
-    running.wait();
-    job("v3", "true").wait().assert_success().assert_stderr_has("fetched v3: 0 files");
-    assert_eq!(s.files("data"), "fetched mine v3");
-}
-
-#[test]
-fn nodes_that_share_a_volume_keep_each_others_parts_and_all_drop_an_old_version() {
-    let Some(s) = Scratch::new() else { return };
-    s.sh("for v in part0 part1 v1 v2; do mkdir $v; echo $v >$v/$v; done");
-    let job = |version: &str| {
-        let sources = ["--data=part%{node_rank}", "--data", version];
-        run(s.trainit().args(["local", "-n", "2"]).args(sources).arg("true"))
-    };
-    job("v1").assert_success();
-    job("v1").assert_success().assert_lacks("fetched");
-    job("v2").assert_success();
-    assert_eq!(s.files("data"), "part0 part1 v2");
-}
-
-#[test]
 fn an_unflushed_record_is_trusted_only_in_its_boot() {
     let Some(s) = Scratch::new() else { return };
     s.write("in/x", "1");

@@ -147,7 +147,7 @@ fn outputs_are_uploaded_after_success_failure_and_a_stop() {
         ("bad", "echo bad >model/state; rm -r model/sub; exit 3", 3),
         (
             "stopped",
-            "trap 'echo saved >model/state; exit 7' TERM; echo running; sleep 99 & wait",
+            "trap 'echo saved >model/state; exit 7' TERM; echo running; while :; do sleep 0.05; done",
             7,
         ),
     ] {

@@ -108,7 +108,7 @@ fn gpus_and_rdma_ports_are_sampled_where_present() {
     // It answers once, and then hangs as on a broken GPU.
     let program = dir.path().join("bin/nvidia-smi");
     let answer = "0, 97, 1024, 81559, 310.25, 61\\n1, 0, 3, 81559, [N/A], 30\\n";
-    fs::write(&program, format!("#!/bin/sh\nmkdir asked || exec sleep 600\nprintf '{answer}'"))
+    fs::write(&program, format!("#!/bin/sh\ntrap '' TERM; mkdir asked || {{ touch hung; exec sleep 600; }}\nprintf '{answer}'"))
         .unwrap();
     fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
 
@@ -127,6 +127,7 @@ fn gpus_and_rdma_ports_are_sampled_where_present() {
     wait_until("both show", || {
         peak(&samples, "rdma.mlx5_0:1.tx_bytes_per_s") > 0.0
             && peak(&samples, "gpu.0.percent") == 97.0
+            && dir.path().join("hung").exists()
     });
     job.signal(Signal::SIGTERM);
     job.wait().assert_code(143);

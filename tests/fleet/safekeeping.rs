@@ -66,22 +66,14 @@ fn products_with_the_same_pattern_do_not_replace_each_other() {
 }
 
 #[test]
-fn a_changed_source_replaces_its_files_and_the_later_source_still_wins() {
+fn the_later_source_still_wins_when_an_earlier_one_is_added() {
     let Some(site) = Site::new(1) else { return };
-    for source in ["v1", "v2", "overlay"] {
-        site.write(&format!("{source}/{source}"), "");
-        site.write(&format!("{source}/both"), source);
-    }
-    for base in ["v1", "v2"] {
-        site.job(
-            1,
-            &format!("data: [/shared/work/{base}, /shared/work/overlay]\nfleet: {{dir: w}}"),
-        );
+    site.write("base/both", "base");
+    site.write("overlay/both", "overlay");
+    for first in ["", "./data=/shared/work/base, "] {
+        site.job(1, &format!("data: [{first}/shared/work/overlay]\nfleet: {{dir: w}}"));
         site.fleet("init -f job.yaml").assert_success().assert_lacks("earlier source");
-        assert_eq!(
-            site.on(0, "cd /home/ada/w/data; ls; cat both"),
-            format!("both\noverlay\n{base}\noverlay")
-        );
+        assert_eq!(site.on(0, "cat /home/ada/w/data/both"), "overlay");
     }
 }
 
@@ -95,6 +87,12 @@ fn the_shards_are_dealt_again_when_the_job_gains_a_host() {
         site.fleet("init -f job.yaml").assert_success();
         assert_eq!(site.on(0, "ls /home/ada/w/data"), share);
     }
+    site.fleet("run -f job.yaml --detach sleep 600").assert_success();
+    site.job(
+        1,
+        "data: [{source: /shared/work/parts, shard: true, unpack: never}]\nfleet: {dir: w}",
+    );
+    site.fleet("init -f job.yaml").assert_code(2).assert_stderr_has("holds shard 0/2");
 }
 
 #[test]
@@ -131,4 +129,15 @@ fn a_host_that_was_lost_keeps_the_results_that_it_could_not_upload() {
     site.assert_hosts_are_idle();
     site.fleet("stop -f job.yaml").assert_success();
     assert_eq!(site.on(1, "cat /home/bob/w/job-*/out/model"), "weights\n");
+}
+
+#[test]
+fn a_record_that_a_power_cut_left_empty_does_not_block_the_next_run() {
+    let Some(site) = Site::new(1) else { return };
+    site.job(1, "command: [echo, precious]\nfleet: {dir: w}");
+    site.fleet("run -f job.yaml --detach").assert_success();
+    site.assert_hosts_are_idle();
+    site.on(0, "truncate -s 0 /home/ada/w/.trainit-fleet/node1/jobs/job/record/*/node.json");
+    site.fleet("run -f job.yaml").assert_success().assert_stderr_has("node.json");
+    assert_eq!(site.shell("cat trainit-runs/*/*/logs/*stdout*"), "precious\nprecious\n");
 }

@@ -115,3 +115,12 @@ fn a_new_container_on_an_old_volume_installs_again_and_a_restarted_one_does_not(
     drop(first);
     assert_eq!(start().wait().assert_success().stdout, "installing\ntool\n");
 }
+
+#[test]
+fn a_step_reruns_when_the_jobs_env_changes_and_its_name_holds_no_secret() {
+    let folder = Folder::new();
+    let job =
+        |arch: u8| format!("env: {{ARCH: {arch}}}\nsetup: [\"AUTH='Bearer hush' echo $ARCH\"]");
+    folder.run(&job(1)).assert_stderr_has("setup step 1 (echo)").assert_lacks("hush");
+    assert_eq!([1, 2].map(|arch| folder.steps(&job(arch))), ["", "2 "]);
+}

@@ -163,3 +163,10 @@ fn stderr_flows_while_stdout_is_flooded() {
     node.signal(Signal::SIGTERM);
     node.wait().assert_code(143);
 }
+
+#[test]
+fn unfinished_last_lines_stay_apart_without_prefixes() {
+    let ended =
+        run(trainit().args(["--nproc-per-node=2", "--log-prefix=off", "printf", "acc=0.5"]));
+    assert_eq!(ended.assert_success().stdout, "acc=0.5\nacc=0.5\n");
+}

@@ -86,3 +86,23 @@ fn a_driver_with_no_gpu_and_a_missing_shm_are_warnings() {
     run(trainit().arg("doctor").env("TRAINIT_SYSROOT", root.path()))
         .assert_stdout_has("remedy: use `docker run --gpus all`");
 }
+
+#[test]
+fn every_role_needs_a_command_that_can_start_and_the_record_a_folder() {
+    let dir = tempfile::tempdir().unwrap();
+    let script = "printf '#!/usr/bin/env python9\\n' >train; chmod +x train; mkdir folder";
+    run(Command::new("sh").current_dir(&dir).args(["-c", script])).assert_success();
+    let job = "hosts: [{address: 127.0.0.1, roles: [ps, worker]}]\nrecord: /proc/record\n\
+               roles: {worker: {command: ./train}, ps: {command: ./folder}}";
+    std::fs::write(dir.path().join("job.yaml"), job).unwrap();
+    let found = examine(|doctor| doctor.current_dir(&dir).args(["-f", "job.yaml"]));
+    expect(
+        found,
+        1,
+        &[
+            "`./train`: its interpreter is missing",
+            "problem command: cannot run `./folder`",
+            "problem record folder",
+        ],
+    );
+}

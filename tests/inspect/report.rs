@@ -89,3 +89,22 @@ fn a_folder_with_no_record_is_refused_with_the_remedy() {
         run(trainit().arg("report").arg(folder)).assert_code(65).assert_stderr_has("--record");
     }
 }
+
+#[test]
+fn an_earlier_larger_run_in_the_same_folder_does_not_decide_the_verdict() {
+    let dir = tempfile::tempdir().unwrap();
+    let rehearse = |nodes: &str, script: &str| {
+        run(trainit()
+            .args(["local", "-n", nodes, "--record"])
+            .arg(dir.path())
+            .args(["--", "sh", "-c", script]))
+    };
+    rehearse("3", "exit 7").assert_code(7);
+    // A progress bar, longer than the part of a log that the page shows.
+    rehearse("2", r"seq 9000 | tr '\n' '\r'; echo").assert_success();
+    let page = page(dir.path());
+    assert!(
+        page.contains(">succeeded<") && page.contains("8999") && !page.contains("worker 2"),
+        "{page}"
+    );
+}

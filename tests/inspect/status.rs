@@ -81,3 +81,17 @@ fn a_node_without_a_leader_speaks_for_itself_and_an_ended_job_is_an_error() {
         .assert_code(75)
         .assert_stderr_has("no trainit job answers");
 }
+
+#[test]
+fn a_node_that_is_kept_alive_says_why_the_job_failed() {
+    let (job, port) = (unique("job"), free_port());
+    let nodes = [0, 1, 2]
+        .map(|rank| node(&job, port, rank, &["--keep-alive=1h"], "exit $(($RANK / 2 * 7))"));
+    nodes.iter().for_each(|node| drop(node.wait_for("staying up")));
+    let shown = run(trainit().args(["status", "--job-id", &job]));
+    shown
+        .assert_stdout_has("rank 2 on 127.0.0.3 exited with code 7")
+        .assert_lacks("has not answered");
+    nodes[0].signal(Signal::SIGHUP);
+    nodes[0].wait().assert_code(7);
+}

@@ -122,3 +122,49 @@ fn install_leaves_a_working_copy_even_over_a_running_one() {
         .assert_code(2)
         .assert_stderr_has("cannot install");
 }
+
+#[test]
+fn a_launcher_is_recognised_behind_options_and_wrappers() {
+    for (command, launcher) in [
+        ("python -X utf8 -W ignore -m torch.distributed.run t.py", "node"),
+        ("env A=1 torchrun t.py", "node"),
+        ("uv run --frozen accelerate launch t.py", "node"),
+        ("python t.py -m torch.distributed.run", "process"),
+        ("env", "process"),
+    ] {
+        assert_eq!(
+            Machine::new("a").plan(&format!("--hosts a,b -- {command}"))["launcher"],
+            launcher,
+            "{command}"
+        );
+    }
+}
+
+#[test]
+fn gpus_are_counted_before_a_placeholder_deals_them_out() {
+    let args = "--nproc-per-node gpu --env CUDA_VISIBLE_DEVICES=%{local_rank} -- x";
+    let envs = Machine::new("a").gpus(2).plan(args).envs();
+    assert_eq!(envs.iter().map(|env| &env["CUDA_VISIBLE_DEVICES"]).collect::<Vec<_>>(), ["0", "1"]);
+}
+
+#[test]
+fn a_rehearsal_keeps_the_files_roles_and_placeholders_and_stays_on_this_machine() {
+    let dir = tempfile::tempdir().unwrap();
+    let job = "leader: 127.0.0.9\nbase-port: 1234\n\
+        hosts: [{address: 127.0.0.9, roles: [ps, worker], vars: {who: first}}, {address: 127.0.0.8, vars: {who: second}}]\n\
+        command: [sh, -c, 'echo %{who} %{role} %{endpoints.ps} $MASTER_ADDR']";
+    std::fs::write(dir.path().join("job.yaml"), job).unwrap();
+    let rehearse = |nodes| {
+        run(trainit()
+            .current_dir(&dir)
+            .env("MASTER_ADDR", "127.0.0.7")
+            .args(["local", "-n", nodes, "-f", "job.yaml"]))
+    };
+    let ended = rehearse("2");
+    for who in ["first", "second"] {
+        ended
+            .assert_success()
+            .assert_stdout_has(&format!("] {who} worker 127.0.0.1:1234 127.0.0.1\n"));
+    }
+    rehearse("3").assert_code(2).assert_stderr_has("pass -n 2");
+}

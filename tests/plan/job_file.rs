@@ -155,3 +155,42 @@ fn a_misspelt_variable_earns_a_warning_and_a_bad_url_an_error() {
     assert!(plan.warns("did you mean TRAINIT_JOIN_TIMEOUT"));
     node().refuses("--data s3:///key --output model=s3://", &["--data", "--output"]);
 }
+
+#[test]
+fn a_command_that_needs_a_shell_is_refused() {
+    for command in ["a && b", "a; b", "a | tee log", "a > log", "|\n  cd x\n  python t.py"] {
+        node().job(format!("command: {command}")).refuses("", &["job.yaml:", "[sh, -c, "]);
+    }
+    for (command, argv) in [
+        (r#"sh -c 'a && b; c' '|' \;"#, &["sh", "-c", "a && b; c", "|", ";"][..]),
+        (">\n  t.py \\\n  --lr 1", &["t.py", "--lr", "1"]),
+        ("|\n  t.py \\\n  a\n  --lr 1\n  b=2", &["t.py", "a", "--lr", "1", "b=2"]),
+        ("|\n  sh -c 'a\n  b'", &["sh", "-c", "a\nb"]),
+    ] {
+        assert_eq!(node().job(format!("command: {command}")).plan("").argv(0), argv, "{command}");
+    }
+}
+
+#[test]
+fn null_unsets_a_key_and_is_text_anywhere_else() {
+    let plan =
+        node().job("hosts: null\nlog-dir: ~\nenv: {A: null}\ncommand: [x, null, ~]").plan("");
+    assert_eq!((&plan["leader"], plan.var("A")), (&json!(null), "null".into()));
+    assert_eq!(plan.argv(0), ["x", "null", "~"]);
+}
+
+#[test]
+fn lists_in_other_tools_notations_are_refused_with_the_remedy() {
+    for (text, remedy) in [
+        ("env: {CUDA_VISIBLE_DEVICES: 0,1}", "quote a value"),
+        ("env: {HF_TOKEN:hush}", "a space after each colon"),
+        ("env: {HF_TOKEN=hush}", "expected a name"),
+        ("hosts: [{address: a, devices: 0-3}]", "[0, 1]"),
+        ("hosts: |\n  a slots=8\n  b slots=8", "--nproc-per-node"),
+        ("hosts: a:8,b:8", "--nproc-per-node"),
+        ("hosts: [ubuntu@a]", "`user`"),
+        ("hosts: node[1-4]", "each host"),
+    ] {
+        node().job(text).refuses("-- x", &["job.yaml:", remedy]).assert_lacks("hush");
+    }
+}

@@ -368,3 +368,33 @@ fn a_host_list_overrules_paddleclouds_cluster_and_keeps_its_download() {
     let plan = machine.var("TRAIN_DATA_HDFS", "/ctr").plan("--hosts a,b");
     assert_eq!(plan["data"][0]["source"], "hdfs://nn:8020/ctr");
 }
+
+#[test]
+fn signs_of_another_cluster_than_the_planned_one_earn_a_warning() {
+    for (vars, args, warning) in [
+        ("", "--hosts hosts.txt", "$(cat FILE)"),
+        ("MASTER_ADDR=b WORLD_SIZE=2 NODE_RANK=1", "--nproc-per-node 8", "NODE_RANK is 1"),
+        ("MASTER_ADDR=localhost", "--hosts a,b", "MASTER_ADDR stays `localhost`"),
+    ] {
+        assert!(Machine::new("a").vars(vars).plan(args).warns(warning), "{args}");
+    }
+    for args in ["--hosts a", "--hosts localhost", "--hosts 127.0.0.1"] {
+        assert_eq!(Machine::new("a").plan(args)["warnings"], serde_json::json!([]), "{args}");
+    }
+}
+
+#[test]
+fn slurms_task_counts_follow_their_nodes_when_the_user_redraws_the_cluster() {
+    let step =
+        "SLURM_JOB_ID=5 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=a,b SLURM_NODEID=1 SLURMD_NODENAME=b";
+    for (tasks, local, args, expected) in
+        [("1,3", "2", "--leader b", ["2", "4"]), ("2(x2)", "1", "--hosts a,b,c", ["3", "6"])]
+    {
+        let node = Machine::new("b")
+            .vars(step)
+            .var("SLURM_STEP_TASKS_PER_NODE", tasks)
+            .var("SLURM_LOCALID", local);
+        let plan = node.plan(&format!("{args} -- x"));
+        assert_eq!([plan.var("RANK"), plan.var("WORLD_SIZE")], expected);
+    }
+}

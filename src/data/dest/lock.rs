@@ -86,7 +86,7 @@ impl Drop for Lock {
 }
 
 /// Opens a file that containers of several users must all be able to lock.
-pub(super) fn open_shared(dir: &Dir, name: &str) -> io::Result<File> {
+fn open_shared(dir: &Dir, name: &str) -> io::Result<File> {
     match dir.open_with(name, OpenOptions::new().read(true).write(true).create(true)) {
         Ok(file) => {
             let file = file.into_std();

@@ -8,7 +8,6 @@
 mod clashes;
 mod lock;
 pub mod manifest;
-mod owners;
 mod publish;
 mod record;
 mod removal;
@@ -36,7 +35,6 @@ pub const GIT_MANIFEST: &str = ".trainit-git-manifest";
 pub const GIT_RECORD: &str = ".trainit-git-record";
 const RECORD: &str = ".trainit-record";
 const LOCK: &str = ".trainit-lock";
-const READERS: &str = ".trainit-readers";
 const SHARD: &str = ".trainit-shard";
 const WORK_PREFIX: &str = ".trainit-work-";
 /// The next version of a bookkeeping file, until it is whole.

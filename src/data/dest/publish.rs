@@ -60,7 +60,7 @@ impl Dest {
 
         let mut names = survey.record.clone().unwrap_or_default().sources;
         names.extend(sources.iter().map(|source| (source.id.to_string(), source.name.clone())));
-        self.write_record(names, survey.owners.clone())
+        self.write_record(names)
     }
 
     fn list_foreign(&self, survey: &Survey, draft: &mut Writer) -> Attempt<()> {

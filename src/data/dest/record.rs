@@ -8,7 +8,6 @@ use nix::unistd::{fsync, syncfs};
 use serde::{Deserialize, Serialize};
 
 use super::manifest::{Entry, Reader};
-use super::owners::Owners;
 use super::{Dest, MANIFEST, RECORD, remove_if_present};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::error::Error;
@@ -28,7 +27,6 @@ pub struct Record {
     pub unflushed_in_boot: Option<String>,
     /// The name of each source, by the id that the manifest uses.
     pub sources: BTreeMap<String, String>,
-    pub owners: Owners,
 }
 
 impl Dest {
@@ -56,16 +54,12 @@ impl Dest {
         Ok(())
     }
 
-    pub(super) fn write_record(
-        &self,
-        sources: BTreeMap<String, String>,
-        owners: Owners,
-    ) -> Attempt<()> {
+    pub(super) fn write_record(&self, sources: BTreeMap<String, String>) -> Attempt<()> {
         if self.flush {
             self.flush_data()?;
         }
         let unflushed_in_boot = boot_id().filter(|_| !self.flush);
-        self.write_json(RECORD, &Record { version: VERSION, unflushed_in_boot, sources, owners })?;
+        self.write_json(RECORD, &Record { version: VERSION, unflushed_in_boot, sources })?;
         if self.flush {
             let _ = fsync(&self.dir);
         }
@@ -107,7 +101,7 @@ pub fn flush_later(dests: Vec<PathBuf>) {
     let flush = |path: &PathBuf| -> Attempt<()> {
         let dest = Dest::try_lock(path, Duration::ZERO)?;
         let unflushed = dest.record()?.filter(|record| record.unflushed_in_boot.is_some());
-        unflushed.map_or(Ok(()), |record| dest.write_record(record.sources, record.owners))
+        unflushed.map_or(Ok(()), |record| dest.write_record(record.sources))
     };
     tokio::spawn(async move {
         tokio::time::sleep(FLUSH_DELAY).await;

@@ -9,8 +9,7 @@ use cap_std::fs::MetadataExt;
 use super::manifest::{Entry, Reader};
 use super::survey::{Fate, Survey};
 use super::{
-    DRAFT, Dest, GIT_MANIFEST, GIT_RECORD, LOCK, MANIFEST, READERS, SHARD, is_destination,
-    remove_if_present,
+    DRAFT, Dest, GIT_MANIFEST, GIT_RECORD, LOCK, MANIFEST, SHARD, is_destination, remove_if_present,
 };
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Folders, set_mode};
@@ -35,7 +34,7 @@ pub fn remove(path: &Path) -> Attempt<Removal> {
         dest.dir.remove_dir_all(".git").writing(path.join(".git"))?;
     }
     dest.remove_work_folders(None);
-    for name in [MANIFEST, GIT_MANIFEST, GIT_RECORD, SHARD, READERS, DRAFT, LOCK] {
+    for name in [MANIFEST, GIT_MANIFEST, GIT_RECORD, SHARD, DRAFT, LOCK] {
         remove_if_present(&dest.dir, name).writing(path.join(name))?;
     }
     drop(dest);

@@ -10,7 +10,6 @@ use nix::sys::stat::fstatat;
 use tracing::warn;
 
 use super::manifest::{Entry, Line, Reader};
-use super::owners::Owners;
 use super::record::Record;
 use super::{Dest, MANIFEST, Wanted};
 use crate::data::fault::Attempt;
@@ -23,7 +22,7 @@ use crate::data::source::{Id, Source};
 pub enum Fate {
     /// It is whole, and is the wanted object with this index.
     Keep(usize),
-    /// It came from somebody else's source, and stays.
+    /// It came from a source that was not asked for this time, and stays.
     Foreign,
     Drop,
 }
@@ -31,13 +30,11 @@ pub enum Fate {
 #[derive(Default)]
 pub struct Survey {
     pub record: Option<Record>,
-    /// As they will be recorded.
-    pub owners: Owners,
     pub fates: Vec<Fate>,
     /// For each wanted object, whether it is in place.
     present: Vec<bool>,
     /// By a hash of the path, to save memory: the last object that wrote each file or link.
-    writers: HashMap<u64, usize>,
+    owners: HashMap<u64, usize>,
     folders_that_stay: HashSet<u64>,
     hasher: RandomState,
 }
@@ -57,7 +54,7 @@ impl Survey {
 
     /// The fate of the object whose file is at `path` now.
     pub fn owner(&self, path: &Path) -> Option<Fate> {
-        self.writers.get(&self.hasher.hash_one(path)).map(|&object| self.fate(object))
+        self.owners.get(&self.hasher.hash_one(path)).map(|&object| self.fate(object))
     }
 
     pub fn folder_stays(&self, path: &Path) -> bool {
@@ -72,20 +69,12 @@ impl Dest {
         sources: &[Arc<Source>],
         wanted: &Wanted,
     ) -> Attempt<Survey> {
-        let record = self.record()?;
-        let before = record.as_ref().map(|record| record.owners.clone()).unwrap_or_default();
         let mut survey = Survey {
-            record,
-            owners: self.owners_with(before.clone(), sources),
+            record: self.record()?,
             present: vec![false; wanted.len()],
             ..Survey::default()
         };
-        let after = survey.owners.clone();
-        let is_ours = |source: Id| {
-            sources.iter().any(|ours| ours.id == source)
-                || (before.wants(source) && !after.wants(source))
-        };
-        let foreign = self.inspect(session, is_ours, wanted, &mut survey)?;
+        let foreign = self.inspect(session, sources, wanted, &mut survey)?;
         let all = |test: fn(&Fate) -> bool| survey.fates.iter().all(test);
         let unchanged =
             all(|fate| matches!(fate, Fate::Keep(_))) && survey.fates.len() == wanted.len();
@@ -115,7 +104,7 @@ impl Dest {
     fn inspect(
         &self,
         session: &Session,
-        is_ours: impl Fn(Id) -> bool,
+        sources: &[Arc<Source>],
         wanted: &Wanted,
         survey: &mut Survey,
     ) -> Attempt<HashSet<Id>> {
@@ -134,7 +123,7 @@ impl Dest {
                     last_kept = index.or(last_kept);
                     survey.fates.push(match index {
                         Some(index) => Fate::Keep(index),
-                        None if is_ours(source) => Fate::Drop,
+                        None if sources.iter().any(|ours| ours.id == source) => Fate::Drop,
                         None => {
                             foreign.insert(source);
                             Fate::Foreign
@@ -164,7 +153,7 @@ impl Dest {
         while let Some((object, entry, path)) = manifest.next_entry()? {
             let key = survey.hasher.hash_one(&path);
             if !matches!(entry, Entry::Folder(_)) {
-                shared.extend(survey.writers.insert(key, object).map(|earlier| (earlier, key)));
+                shared.extend(survey.owners.insert(key, object).map(|earlier| (earlier, key)));
             } else if survey.fate(object) != Fate::Drop {
                 survey.folders_that_stay.insert(key);
             }
@@ -173,22 +162,19 @@ impl Dest {
         shared.sort_unstable();
         for (earlier, key) in shared.into_iter().rev() {
             let kept = |object| matches!(survey.fate(object), Fate::Keep(_));
-            if kept(earlier) && !kept(survey.writers[&key]) {
+            if kept(earlier) && !kept(survey.owners[&key]) {
                 survey.fates[earlier] = Fate::Drop;
             }
         }
         Ok(())
     }
 
-    /// Leaves the data as it is, and records a flush that was still owed, or a new owner.
+    /// Leaves the data as it is, flushing it if that is still owed.
     pub fn keep(&self, survey: &Survey) -> Attempt<()> {
         self.remove_work_folders(None);
         match &survey.record {
-            Some(record)
-                if (self.flush && record.unflushed_in_boot.is_some())
-                    || record.owners != survey.owners =>
-            {
-                self.write_record(record.sources.clone(), survey.owners.clone())
+            Some(record) if self.flush && record.unflushed_in_boot.is_some() => {
+                self.write_record(record.sources.clone())
             }
             _ => Ok(()),
         }

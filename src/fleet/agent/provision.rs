@@ -1,15 +1,16 @@
 //! Brings a host's folder to the state that the job file describes, and takes that back.
 
+mod sources;
+
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tracing::{info, warn};
 
-use super::ledger::{Ledger, Made, Source};
+use super::ledger::{Ledger, Made};
 use super::runs::RunDir;
 use super::session::{Session, gone};
 use super::{Folder, exports};
@@ -18,7 +19,6 @@ use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::fleet::protocol::{Env, Exports, Occasion, Product, Provision, Reply};
 use crate::fleet::{count, files};
-use crate::host::Facts;
 use crate::launch::Step;
 use crate::outcome::{Cause, Failure};
 use crate::record;
@@ -75,6 +75,7 @@ impl Work<'_> {
             scope: &scope,
             steps: &wanted.setup,
             staged: &staged,
+            env: &wanted.env,
             name: &setup::step_name,
         };
         let ran = setup.run(async |step| self.run_watched(step)).await?;
@@ -116,79 +117,6 @@ impl Work<'_> {
         }
         self.ledger.exports = exports;
         self.ledger.save(self.folder)
-    }
-
-    /// Only `update` asks a source again once it has arrived.
-    async fn stage(
-        &mut self,
-        requests: &[data::Request],
-        occasion: Occasion,
-    ) -> Result<Vec<Staged>> {
-        let keys: Vec<_> = requests.iter().map(key_of).collect();
-        let fingerprints = |ledger: &Ledger| -> Vec<_> {
-            keys.iter().map(|key| ledger.data.get(key)?.fingerprint.clone()).collect()
-        };
-        let before = fingerprints(&self.ledger);
-        let is_there =
-            |dest: &Path| names_in(dest).any(|name| !setup::is_incidental(name.as_bytes()));
-        let is_needed = |i: usize| {
-            occasion == Occasion::Update || before[i].is_none() || !is_there(&requests[i].dest)
-        };
-        let needed: Vec<_> = (0..requests.len()).filter(|&i| is_needed(i)).collect();
-        // Sources that share a destination are staged together, so that the later still wins.
-        let shares_dest = |i: usize| {
-            !requests[i].is_checkout()
-                && needed.iter().any(|&other| requests[other].dest == requests[i].dest)
-        };
-        let due: Vec<_> =
-            (0..requests.len()).filter(|&i| needed.contains(&i) || shares_dest(i)).collect();
-        let finished = self.ledger.data.values().filter(|source| source.fingerprint.is_some());
-        let held: Vec<_> = finished.map(|source| source.dest.clone()).collect();
-
-        if !due.is_empty() {
-            let mut made = Made::load(self.folder)?;
-            for &i in &due {
-                let dest = requests[i].dest.clone();
-                made.expect_folder(&Path::new(".").join(&dest));
-                let is_ours = self.ledger.data.values().any(|source| source.dest == dest);
-                if !is_ours && data::is_destination(&dest) {
-                    self.ledger.shared.insert(dest.clone());
-                }
-                // What another source once left there may now be replaced.
-                let others = self.ledger.data.iter_mut().filter(|(key, _)| !keys.contains(key));
-                others.filter(|(_, s)| s.dest == dest).for_each(|(_, s)| s.fingerprint = None);
-                self.ledger.data.insert(keys[i].clone(), Source { dest, fingerprint: None });
-            }
-            // Before the work, so that `delete` also finds what an interrupted one left.
-            made.save(self.folder)?;
-            self.ledger.save(self.folder)?;
-
-            let mut facts = Facts::probe();
-            facts.env.extend(self.variables()?.into_iter().map(|(k, v)| (k.into(), v.into())));
-            // The ledger will vouch for it after a reboot too, and to jobs that start much later.
-            let lasting = |request: data::Request| {
-                // A host may change its own shard, as when the job gains a host.
-                let claims_for_good = !held.contains(&request.dest);
-                data::Request { flush: true, claims_for_good, ..request }
-            };
-            let batch: Vec<_> = due.iter().map(|&i| lasting(requests[i].clone())).collect();
-            for (&i, Staged { fingerprint }) in due.iter().zip(data::stage(&batch, &facts).await?) {
-                if before[i].as_ref() != Some(&fingerprint) {
-                    let verb = if before[i].is_some() { "updated" } else { "fetched" };
-                    self.changes.push(format!("{verb} {}", requests[i].dest.display()));
-                } else if occasion != Occasion::Update && needed.contains(&i) {
-                    // What the steps had built there went with it.
-                    setup::forget(Path::new("."), &self.scope());
-                    self.changes.push(format!("restored {}", requests[i].dest.display()));
-                }
-                let source =
-                    Source { dest: requests[i].dest.clone(), fingerprint: Some(fingerprint) };
-                self.ledger.data.insert(keys[i].clone(), source);
-            }
-            self.ledger.save(self.folder)?;
-        }
-        let fingerprints = fingerprints(&self.ledger).into_iter().flatten();
-        Ok(fingerprints.map(|fingerprint| Staged { fingerprint }).collect())
     }
 
     fn deliver(&mut self, position: usize, product: &Product) -> Result<(), Failure> {
@@ -326,16 +254,6 @@ impl Work<'_> {
         });
         outcome.map(|()| self.changes)
     }
-}
-
-fn names_in(dir: &Path) -> impl Iterator<Item = OsString> + use<> {
-    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.file_name())
-}
-
-fn key_of(request: &data::Request) -> String {
-    let data::Request { source, dest, unpack, sha256, shard, .. } = request;
-    let options = format!("{unpack:?} {sha256:?} {shard:?}");
-    Digest::of([source.as_bytes(), dest.as_os_str().as_bytes(), options.as_bytes()])
 }
 
 /// The script sees `files` as `"$@"`.

@@ -269,7 +269,9 @@ impl RunDir {
     /// Saves what nobody has collected, before the run's files are removed.
     pub fn rescue(&self) -> Result<Option<String>> {
         let kept = self.set_aside()?;
-        if !self.status_file().exists() || self.collected_file().exists() || self.nodes().is_empty()
+        if !self.status_file().exists()
+            || self.collected_file().exists()
+            || is_empty(&self.record())
         {
             return Ok(kept);
         }
@@ -298,6 +300,10 @@ impl RunDir {
         let host = folder.state.file_name().unwrap_or_default().display();
         Ok(folder.dir.join(format!("{}-{}-{host}", spec.job, spec.id)))
     }
+}
+
+fn is_empty(dir: &Path) -> bool {
+    fs::read_dir(dir).into_iter().flatten().next().is_none()
 }
 
 /// Links `to/path` to `from/path`. Where the scripts have that name, they win.

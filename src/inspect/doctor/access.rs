@@ -36,6 +36,9 @@ pub async fn check(job: &Job, found: &mut Findings) {
     if let Some(dir) = &job.logs.dir {
         writable(found, Verdict::Problem, "log folder", dir);
     }
+    if let Some(dir) = job.monitor.as_ref().and_then(|wanted| wanted.record.as_ref()) {
+        writable(found, Verdict::Problem, "record folder", dir);
+    }
     for output in &job.outputs {
         writable(found, Verdict::Problem, "output folder", &output.dir);
     }

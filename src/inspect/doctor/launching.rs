@@ -5,8 +5,12 @@ use crate::launch::{self, Environment, Mpirun, Program};
 use crate::plan::Job;
 use crate::settings::{Launcher, RemoteShell};
 
-pub async fn check(job: &Job, found: &mut Findings) {
-    let env = Environment::inherited(&job.facts).with(&job.step_env());
+fn environment(job: &Job) -> Environment {
+    Environment::inherited(&job.facts).with(&job.step_env())
+}
+
+pub fn check_command(job: &Job, found: &mut Findings) {
+    let env = environment(job);
     // Data and set-up steps may still bring a program that is not here yet.
     let is_final = job.data.is_empty() && job.setup.is_empty();
     let plan = job.plan(&job.provisional_roster(), &Default::default());
@@ -28,7 +32,10 @@ pub async fn check(job: &Job, found: &mut Findings) {
             found.error(Verdict::Problem, "command", error, "correct the job's arguments")
         }
     }
+}
 
+pub async fn check_tools(job: &Job, found: &mut Findings) {
+    let env = environment(job);
     match Mpirun::find(&env).await {
         Ok(mpirun) => found.ok("mpi", format!("{} is {}", mpirun.program, mpirun.flavour)),
         Err(error) if job.launcher == Launcher::Mpi => {

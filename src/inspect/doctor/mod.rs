@@ -37,11 +37,14 @@ pub struct Findings {
     findings: Vec<Finding>,
 }
 
-/// `job` is what the settings and the platform gave, or why they gave nothing.
-pub fn examine(job: Result<Job>, facts: &Facts) -> Result<Findings> {
+/// `jobs` are what the settings and the platform gave for each of this host's roles, or why they gave nothing.
+pub fn examine(jobs: Result<Vec<Job>>, facts: &Facts) -> Result<Findings> {
     let mut found = Findings::default();
-    let job = match job {
-        Ok(job) => {
+    let mut other_roles = Vec::new();
+    let job = match jobs {
+        Ok(mut jobs) => {
+            let job = jobs.remove(0);
+            other_roles = jobs;
             let (platform, nodes) =
                 (job.cluster.platform.unwrap_or("none"), job.cluster.members.len());
             let me = job.me();
@@ -72,7 +75,11 @@ pub fn examine(job: Result<Job>, facts: &Facts) -> Result<Findings> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.or_infrastructure("starting the checks")?;
     runtime.block_on(async {
-        launching::check(&job, &mut found).await;
+        [&job]
+            .into_iter()
+            .chain(&other_roles)
+            .for_each(|job| launching::check_command(job, &mut found));
+        launching::check_tools(&job, &mut found).await;
         machine::check(&job, &mut found);
         network::check(&job, &mut found).await;
         access::check(&job, &mut found).await;

@@ -158,8 +158,8 @@ fn tail(path: &Path) -> std::io::Result<String> {
     file.take(LOG_TAIL_BYTES).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);
     Ok(text
-        .split_once('\n')
-        .filter(|_| skipped > 0)
+        .split_once(['\n', '\r'])
+        .filter(|(_, rest)| skipped > 0 && !rest.trim().is_empty())
         .map_or(&*text, |(_, whole_lines)| whole_lines)
         .to_owned())
 }

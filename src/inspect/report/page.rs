@@ -66,18 +66,24 @@ impl Story {
     }
 
     fn verdict(&self) -> (&'static str, String) {
+        const UNFINISHED: &str = "still running, or killed";
         let code = self.run.as_ref().map(|run| run.exit_code).or(self
             .nodes
             .iter()
             .filter_map(|node| node.exit_code)
             .max());
         match (code, self.failure()) {
+            (Some(0), None)
+                if self.run.is_none() && self.nodes.iter().any(|node| node.exit_code.is_none()) =>
+            {
+                ("unclear", UNFINISHED.into())
+            }
             (Some(0), None) => ("good", "succeeded".into()),
             (Some(code), Some(failure)) if failure.is_stop() => {
                 ("unclear", format!("stopped, exit code {code}"))
             }
             (Some(code), _) => ("bad", format!("failed, exit code {code}")),
-            (None, _) => ("unclear", "still running, or killed".into()),
+            (None, _) => ("unclear", UNFINISHED.into()),
         }
     }
 }

@@ -8,6 +8,8 @@ use crate::error::Error;
 use crate::platform::{Task, identity};
 use crate::sourced::Sourced;
 
+pub(super) const ASSUMED: &str = "the only host listed";
+
 /// Places in the list of nodes; never none.
 type Places = Option<Sourced<Vec<usize>>>;
 
@@ -72,7 +74,10 @@ impl Assembly<'_> {
             return Some(rank.map(|_| vec![place]));
         }
         if nodes.len() == 1 {
-            let only = Sourced::new(0, "the only node");
+            let only = Sourced::new(
+                0,
+                if by_hand && found.is_empty() { ASSUMED } else { "the only node" },
+            );
             return self.at_rank(nodes, role, &only, size).map(|place| only.map(|_| vec![place]));
         }
         let found = if found.is_empty() { identity::resolve(&hosts, self.facts) } else { found };

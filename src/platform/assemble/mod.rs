@@ -20,6 +20,8 @@ pub struct Site {
     pub entry: Option<Host>,
     /// False where the platform does not say how many nodes there are, and nothing here needs it.
     pub size_known: bool,
+    /// The user listed one host, and nothing shows that it is this machine.
+    pub is_assumed: bool,
     pub size_origin: String,
     pub leader_origin: String,
     pub rank_origin: String,
@@ -99,11 +101,11 @@ impl Assembly<'_> {
         let job_id =
             settings.job_id.clone().map(|id| id.value).or(said.job_id.clone().filter(|_| !redrawn));
         let site = |&me: &usize| {
-            let (members, seats) = self.members(&nodes, me)?;
+            let (members, seats) = self.members(&nodes, me, moved)?;
             let cluster = Cluster {
                 platform: said.platform.or(by_hand.then_some(BY_HAND)),
                 job_id: job_id.clone(),
-                me: seats[me] + self.local_rank(&nodes, me) as usize,
+                me: seats[me] + self.local_rank(&nodes[me]) as usize,
                 hub: seats[hub],
                 members,
                 shared_hosts: said.shared_hosts,
@@ -113,6 +115,7 @@ impl Assembly<'_> {
                 cluster: if said.open_total.is_some() { self.open_seats(cluster) } else { cluster },
                 entry: entry.map(|(place, hosts)| hosts.value[place].clone()),
                 size_known,
+                is_assumed: mine.origin == locate::ASSUMED,
                 size_origin: size.origin.clone(),
                 leader_origin: leader_origin.clone(),
                 rank_origin: mine.origin.clone(),
@@ -233,19 +236,29 @@ impl Assembly<'_> {
         hub.unwrap_or(0)
     }
 
-    /// Where the platform starts a copy for each rank, and the user has not redrawn the cluster.
-    fn copies(&self, nodes: &[Node]) -> Option<&Copies> {
-        self.said.copies.as_ref().filter(|copies| copies.per_node.len() >= trainers(nodes))
+    /// Where the platform starts a copy for each rank: its counts, in the order of `nodes`.
+    fn copies(&self, nodes: &[Node], leader_was: usize) -> Option<Copies> {
+        let mut copies = self.said.copies.clone()?;
+        // Nodes that the user adds are taken to be like the platform's last.
+        let last = *copies.per_node.last()?;
+        copies.per_node.resize(trainers(nodes).max(copies.per_node.len()), last);
+        copies.per_node[..=leader_was].rotate_right(1);
+        Some(copies)
     }
 
-    fn local_rank(&self, nodes: &[Node], me: usize) -> u32 {
-        let copies = self.copies(nodes).filter(|_| nodes[me].task.role.trains());
+    fn local_rank(&self, me: &Node) -> u32 {
+        let copies = self.said.copies.as_ref().filter(|_| me.task.role.trains());
         copies.and_then(|copies| copies.local_rank.value).unwrap_or(0)
     }
 
     /// The members, and each node's first seat among them.
-    fn members(&mut self, nodes: &[Node], me: usize) -> Option<(Vec<Member>, Vec<usize>)> {
-        let copies = self.copies(nodes).cloned();
+    fn members(
+        &mut self,
+        nodes: &[Node],
+        me: usize,
+        leader_was: usize,
+    ) -> Option<(Vec<Member>, Vec<usize>)> {
+        let copies = self.copies(nodes, leader_was);
         let count = |place: usize| match &copies {
             Some(copies) if nodes[place].task.role.trains() => copies.per_node[place],
             _ => 1,
@@ -258,7 +271,7 @@ impl Assembly<'_> {
             self.problems.add(format!("this node runs {} tasks, but {origin} {found}", count(me)));
             return None;
         }
-        if count(me) == 1 && self.local_rank(nodes, me) > 0 {
+        if count(me) == 1 && self.local_rank(&nodes[me]) > 0 {
             let origin = copies.as_ref().map_or("", |copies| &copies.local_rank.origin);
             self.problems.add(format!("this node runs one task, but {origin} is not 0"));
             return None;

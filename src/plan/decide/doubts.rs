@@ -1,0 +1,60 @@
+//! Signs that the job is not the one that the user has in mind.
+
+use super::Deciding;
+use crate::cluster::Cluster;
+use crate::platform::Site;
+
+impl Deciding<'_> {
+    pub(super) fn warn_of_other_clusters(&mut self, site: &Site, managed: bool) {
+        let Self { settings, said, .. } = *self;
+        let me = &site.cluster.members[site.cluster.me];
+        if said.elastic && !managed && settings.nnodes.is_none() {
+            let advice =
+                "the job is elastic, but trainit waits for its largest size; pass --nnodes";
+            self.warnings.push(format!("{advice}, or run torchrun as the command"));
+        }
+
+        if let Some(asked) = settings.role.as_ref().filter(|_| !me.joins && me.host.is_none()) {
+            let role = asked.value;
+            let advice = format!("list it in --hosts as {role}=HOST on every node");
+            self.warnings
+                .push(format!("the job lists no {role}, so this one runs alone; {advice}"));
+        }
+
+        if let Some(host) = me.host.as_ref().filter(|&host| site.is_assumed && host != "localhost")
+        {
+            let advice =
+                "separate hosts by commas alone, and read a file as --hosts \"$(cat FILE)\"";
+            self.warnings.push(format!("the only host is `{host}`, which is not known as this node, so it runs alone; {advice}"));
+        }
+    }
+
+    /// For a job of several ranks, of which this node has `procs`.
+    pub(super) fn warn_of_inherited_clusters(&mut self, cluster: &Cluster, procs: u32) {
+        let Self { settings, facts, said, .. } = *self;
+        if cluster.members.len() == 1 {
+            let above = |(name, most): (&'static str, u32)| {
+                facts
+                    .var(name)?
+                    .parse()
+                    .ok()
+                    .filter(|&value: &u32| value > most)
+                    .map(|value| (name, value))
+            };
+            let signs = [("WORLD_SIZE", procs), ("NODE_RANK", 0), ("PET_NODE_RANK", 0)];
+            if let Some((name, value)) = signs.into_iter().find_map(above) {
+                let advice = "to join a larger job, set MASTER_ADDR and RANK too, or pass --leader, --nnodes and --node-rank";
+                self.warnings
+                    .push(format!("{name} is {value}, but this node runs alone; {advice}"));
+            }
+        } else if settings.hosts.is_some()
+            && settings.leader.is_none()
+            && said.leader.value.is_none()
+            && let Some((inherited, first)) =
+                facts.var("MASTER_ADDR").zip(cluster.members[0].host.as_deref())
+            && inherited != first
+        {
+            self.warnings.push(format!("MASTER_ADDR stays `{inherited}`, though `{first}` leads; unset it, or pass --leader"));
+        }
+    }
+}
