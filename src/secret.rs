@@ -174,9 +174,7 @@ fn redact_words(
 
 fn redact_argument(arg: &str) -> String {
     match arg.split_once(": ") {
-        Some((header, _))
-            if !header.contains(' ') && !arg.starts_with('{') && is_secret_name(header) =>
-        {
+        Some((header, _)) if is_name(header) && is_secret_name(header) => {
             format!("{header}: {HIDDEN}")
         }
         // A script for `sh -c` is a command line itself.
@@ -185,6 +183,10 @@ fn redact_argument(arg: &str) -> String {
         }
         _ => redact_assignment(arg),
     }
+}
+
+fn is_name(text: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '-'))
 }
 
 fn redact_assignment(word: &str) -> String {
@@ -200,7 +202,11 @@ pub fn redact_script(script: &str) -> String {
     let show = |word: &str| {
         let in_quotes = |quote| {
             let inner = word.strip_prefix(quote)?.strip_suffix(quote)?;
-            (!inner.contains(quote)).then(|| format!("{quote}{}{quote}", redact_argument(inner)))
+            let assigns_secret = inner
+                .split_once('=')
+                .is_some_and(|(name, _)| is_name(name) && is_secret_name(name));
+            let show = if assigns_secret { redact_assignment } else { redact_argument };
+            (!inner.contains(quote)).then(|| format!("{quote}{}{quote}", show(inner)))
         };
         in_quotes('\'').or_else(|| in_quotes('"')).unwrap_or_else(|| redact_assignment(word))
     };
@@ -217,17 +223,22 @@ pub fn redact_script(script: &str) -> String {
 /// Where each word is, with its quotes.
 fn words_of_script(script: &str) -> Vec<Range<usize>> {
     let (mut words, mut start, mut quote) = (Vec::new(), 0, None);
-    let mut is_url = false;
+    let (mut is_url, mut is_escaped) = (false, false);
     for (at, c) in script.char_indices() {
         is_url |= script[at..].starts_with("://");
         let continues_line = c == '\\' && script[at + 1..].starts_with(['\r', '\n']);
         // A link's query has to be hidden whole.
         let separates = c.is_whitespace() || continues_line || (!is_url && ";&|(".contains(c));
+        let was_escaped = is_escaped;
+        is_escaped = c == '\\' && !was_escaped && !continues_line && quote != Some('\'');
         match quote {
+            _ if was_escaped => {}
             Some(open) if c == open => quote = None,
             Some(_) => {}
             // An apostrophe in a comment has no partner on its line, and opens nothing.
-            None if matches!(c, '\'' | '"') && opens_quote(c, &script[at + 1..]) => quote = Some(c),
+            None if matches!(c, '\'' | '"') && opens_quote(c, &script[..at], &script[at + 1..]) => {
+                quote = Some(c)
+            }
             None if separates => {
                 words.extend((start < at).then_some(start..at));
                 (start, is_url) = (at + c.len_utf8(), false);
@@ -239,8 +250,9 @@ fn words_of_script(script: &str) -> Vec<Range<usize>> {
     words
 }
 
-fn opens_quote(quote: char, rest: &str) -> bool {
-    rest.find([quote, '\n']).is_some_and(|at| rest[at..].starts_with(quote))
+fn opens_quote(quote: char, before: &str, rest: &str) -> bool {
+    before.ends_with('=')
+        || rest.find([quote, '\n']).is_some_and(|at| rest[at..].starts_with(quote))
 }
 
 #[cfg(test)]
@@ -280,6 +292,9 @@ mod tests {
             ),
             ("cd /;HF_TOKEN=S cmd&&(A_KEY=S b)", "cd /;HF_TOKEN=*** cmd&&(A_KEY=*** b)"),
             ("curl -H 'Authorization: Bearer S' x", "curl -H 'Authorization: ***' x"),
+            ("run -e 'API_KEY=S S' --password=S\\&S x", "run -e 'API_KEY=***' --password=*** x"),
+            ("PASSWORD=\"S S\nS\" x", "PASSWORD=*** x"),
+            ("password=S: x", "password=*** x"),
             ("Authorization: Bearer S", "Authorization: ***"),
             ("bash -c \"t.py --token S\"", "bash -c \"t.py --token ***\""),
             ("get https://h/a?b=1&sig=S now", "get https://h/a?*** now"),

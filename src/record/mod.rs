@@ -168,5 +168,8 @@ fn drop_earlier_runs(nodes: &mut Vec<Node>) {
     let belongs = |node: &Node| roles.get(&node.role).is_some_and(|&count| node.index < count);
     let start = nodes.iter().filter(|node| belongs(node)).map(|node| node.started).reduce(f64::min);
     // One that runs beside the job, such as an evaluator, is in nobody else's count.
-    nodes.retain(|node| belongs(node) || Some(node.ended.unwrap_or(node.started)) >= start);
+    let is_beside = |node: &Node| !roles.contains_key(&node.role) && node.ended.is_none();
+    nodes.retain(|node| {
+        belongs(node) || is_beside(node) || Some(node.ended.unwrap_or(node.started)) >= start
+    });
 }

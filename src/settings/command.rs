@@ -15,19 +15,14 @@ pub struct Words(pub Vec<String>);
 impl Value for Words {
     fn parse(text: &str) -> Result<Self, String> {
         let mut words = shlex::split(&String::parse(text)?).ok_or("a quote is not closed")?;
-        let is_bare = |word: &str| text.split_whitespace().any(|typed| typed == word);
-        let operator = |word: &String| match OPERATORS.iter().find(|known| **known == word) {
-            None if word.ends_with(';') && is_bare(word) => Some(";"),
-            known => known.copied().filter(|known| is_bare(known)),
-        };
-        if let Some(operator) = words.iter().find_map(operator) {
+        if let Some(operator) = first_operator(text) {
             return Err(format!("`{operator}` needs a shell: {USE_A_SHELL}"));
         }
         // YAML's `>` has turned the line break after a backslash into a space.
-        for word in words
-            .iter_mut()
-            .filter(|word| word.starts_with(' ') && text.contains(&format!(" \\{word}")))
-        {
+        let is_block = text.ends_with('\n');
+        for word in words.iter_mut().filter(|word| {
+            word.starts_with(' ') && is_block && text.contains(&format!(" \\{word}"))
+        }) {
             word.remove(0);
         }
         Ok(Self(words))
@@ -56,6 +51,26 @@ impl Value for Words {
     }
 }
 
+/// One that stands alone or ends a word, outside quotes and comments.
+fn first_operator(text: &str) -> Option<&'static str> {
+    let (mut bare, mut quote, mut chars) = (String::new(), None, text.chars());
+    while let Some(c) = chars.next() {
+        match (c, quote) {
+            ('\\', None | Some('"')) => bare.extend(chars.next().map(|_| '_')),
+            ('\'' | '"', None) => quote = Some(c),
+            (_, Some(open)) if c == open => (quote, bare) = (None, bare + "_"),
+            (_, Some(_)) => {}
+            ('#', None) if !bare.ends_with(|c: char| !c.is_whitespace()) => {
+                _ = chars.find(|&c| c == '\n')
+            }
+            (_, None) => bare.push(c),
+        }
+    }
+    bare.split_whitespace().find_map(|word| {
+        OPERATORS.into_iter().find(|&known| known == word).or(word.ends_with(';').then_some(";"))
+    })
+}
+
 /// Whether a line after the first looks like a command, and not like more arguments.
 fn has_several_commands(text: &str) -> bool {
     let joined = text.replace("\\\n", " ");
@@ -63,5 +78,7 @@ fn has_several_commands(text: &str) -> bool {
     let lines = joined.lines().map_while(|line| Some((line, shlex::split(line)?)));
     let mut lines = lines.filter_map(|(line, words)| Some((line, words.into_iter().next()?)));
     lines.next();
-    lines.any(|(line, first)| !line.starts_with([' ', '\t', '-']) && !first.contains('='))
+    // After a line of flags, the writer evidently means one command.
+    let mut before_flags = lines.take_while(|(line, _)| !line.starts_with([' ', '\t', '-']));
+    before_flags.any(|(_, first)| !first.contains('='))
 }

@@ -132,7 +132,9 @@ impl<'a> Fields<'a> {
     pub fn node(&mut self, key: &'static str) -> Option<&'a Node> {
         self.known.push(key);
         let (_, value) = self.pairs.iter().find(|(name, _)| name.text() == Ok(key))?;
-        Some(value).filter(|value| !matches!(value.shape, Shape::Null) && !value.spells_null)
+        let is_home = matches!(key, "dir" | "dest") && value.text() == Ok("~");
+        Some(value)
+            .filter(|value| !matches!(value.shape, Shape::Null) && (is_home || !value.spells_null))
     }
 
     pub fn get<T: Value>(&mut self, key: &'static str) -> Option<T> {

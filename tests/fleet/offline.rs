@@ -76,3 +76,11 @@ fn mistakes_are_named_before_any_login() {
     }
     fleet(host, &["status"]).assert_code(127).assert_stderr_has("install the OpenSSH client");
 }
+
+#[test]
+fn a_bare_tilde_is_the_home_folder() {
+    let shown = fleet("hosts: [127.0.0.1]\nfleet: {dir: ~}", &["init", "--dry-run"]);
+    assert!(
+        !shown.assert_success().assert_stdout_has("  folder  .").stdout.contains("trainit-fleet")
+    );
+}

@@ -163,11 +163,13 @@ fn a_command_that_needs_a_shell_is_refused() {
     }
     for (command, argv) in [
         (r#"sh -c 'a && b; c' '|' \;"#, &["sh", "-c", "a && b; c", "|", ";"][..]),
+        (r#"t.py ";" "a ; b" \ x"#, &["t.py", ";", "a ; b", " x"]),
+        ("|\n  run\n  --n 2 # a && b\n  t.py", &["run", "--n", "2", "t.py"]),
         (">\n  t.py \\\n  --lr 1", &["t.py", "--lr", "1"]),
         ("|\n  t.py \\\n  a\n  --lr 1\n  b=2", &["t.py", "a", "--lr", "1", "b=2"]),
         ("|\n  sh -c 'a\n  b'", &["sh", "-c", "a\nb"]),
     ] {
-        assert_eq!(node().job(format!("command: {command}")).plan("").argv(0), argv, "{command}");
+        assert_eq!(node().job(format!("command: {command}\n")).plan("").argv(0), argv, "{command}");
     }
 }
 
