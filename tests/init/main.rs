@@ -7,11 +7,10 @@ use std::ffi::OsStr;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use nix::sys::signal::{SigHandler, killpg, signal};
+use nix::sys::signal::killpg;
 use support::{Process, Signal, run, trainit, wait_until};
 
 fn shell(options: &[&str], script: &str) -> Command {
@@ -134,11 +133,7 @@ fn other_signals_are_forwarded_and_end_nothing() {
     let traps = ["HUP", "USR1", "USR2", "WINCH", "ALRM"]
         .map(|name| format!("trap 'echo got SIG{name}' {name};"));
     let script = format!("{} echo up; while :; do sleep 0.05; done", traps.concat());
-    let mut command = shell(&["--grace", "1ms"], &script);
-    // If the tests run under nohup, trainit would rightly go on ignoring SIGHUP.
-    // SAFETY: the closure only makes a system call, and installs no handler.
-    unsafe { command.pre_exec(|| Ok(signal(Signal::SIGHUP, SigHandler::SigDfl).map(drop)?)) };
-    let job = Process::spawn(&mut command);
+    let job = Process::spawn(&mut shell(&["--grace", "1ms"], &script));
     job.wait_for("up");
     for signal in
         [Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGWINCH, Signal::SIGALRM]

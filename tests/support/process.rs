@@ -7,7 +7,7 @@ use std::process::{ChildStdin, Command, Stdio};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{SigHandler, Signal, kill, killpg, signal};
 use nix::unistd::Pid;
 
 /// How long output may still arrive after the exit, when a descendant holds the pipes.
@@ -19,6 +19,18 @@ const SHOWN: usize = 12_000;
 #[track_caller]
 pub fn run(command: &mut Command) -> Finished {
     Process::spawn(command).wait()
+}
+
+/// Children would inherit an ignored SIGHUP, and trainit rightly goes on ignoring it. A handler is not inherited.
+fn undo_nohup() {
+    extern "C" fn carry_on(_: i32) {}
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    // SAFETY: the handler does nothing.
+    ONCE.call_once(|| unsafe {
+        if let Ok(SigHandler::SigDfl) = signal(Signal::SIGHUP, SigHandler::Handler(carry_on)) {
+            signal(Signal::SIGHUP, SigHandler::SigDfl).unwrap();
+        }
+    });
 }
 
 /// Dropping it kills the process and its descendants.
@@ -98,6 +110,7 @@ impl Process {
 
     #[track_caller]
     pub fn spawn_with_stdin(command: &mut Command, stdin: impl Into<Stdio>) -> Self {
+        undo_nohup();
         let words = std::iter::once(command.get_program()).chain(command.get_args());
         let label = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
         command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
