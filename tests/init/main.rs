@@ -28,7 +28,10 @@ fn proc_entry(job: &Process, label: &str) -> String {
 fn every_exit_code_is_kept_and_nothing_is_said() {
     for code in 0..=255 {
         let ended = run(&mut shell(&[], &format!("exit {code}")));
-        assert_eq!((ended.code, ended.stdout.as_str(), ended.stderr.as_str()), (code, "", ""));
+        assert_eq!((ended.code, ended.stdout.as_str()), (code, ""));
+        // A shell's code for SIGBUS earns a hint where /dev/shm is small, as in a container.
+        let is_hint = code == 128 + libc::SIGBUS && ended.stderr.contains("/dev/shm holds only");
+        assert!(ended.stderr.is_empty() || is_hint, "{ended}");
     }
 }
 
