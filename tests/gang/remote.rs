@@ -176,6 +176,10 @@ fn nodes_meet_and_log_in_over_ipv6() {
         return eprintln!("SKIPPED: this machine has no IPv6 loopback");
     }
     all_end(&job.start_all(), 0, "")[0].assert_stdout_has("] on 1\n");
+
+    let Some(mpi) = need("openmpi") else { return };
+    let job = Job { hosts: job.hosts, ..Job::new(2, "", "") };
+    all_end(&start_mpi(&job, &mpi, "succeed"), 0, "")[1].assert_stdout_has("sum 6");
 }
 
 #[test]
