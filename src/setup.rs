@@ -69,7 +69,7 @@ impl Setup<'_> {
         }
         let state_dir = self.base.join(STATE_DIR);
         let machine = root_identity();
-        let record = record_file(self.base, self.scope);
+        let record = record_file(self.base, &machine, self.scope);
         // A read-only folder remembers nothing, so every step runs, which is always safe.
         let _ = fs::create_dir_all(&state_dir);
         let _machine_lock = lock(&state_dir.join(format!("{machine}.lock"))).await;
@@ -161,13 +161,13 @@ impl Setup<'_> {
 /// Makes every step of the scope out of date.
 pub fn forget(base: &Path, scope: &str) {
     // With no record there is nothing to forget.
-    let _ = fs::remove_file(record_file(base, scope));
+    let _ = fs::remove_file(record_file(base, &root_identity(), scope));
 }
 
 /// A step's effects, such as an installed package, live in the root file system, and the record
 /// may outlive that on a volume. So each root has a record of its own.
-fn record_file(base: &Path, scope: &str) -> PathBuf {
-    base.join(STATE_DIR).join(Digest::of([&root_identity(), scope]) + ".json")
+fn record_file(base: &Path, machine: &str, scope: &str) -> PathBuf {
+    base.join(STATE_DIR).join(Digest::of([machine, scope]) + ".json")
 }
 
 /// Only the program is named: the rest of the text may hold a secret.

@@ -14,6 +14,10 @@ impl<T> Sourced<T> {
         Self { value, origin: origin.into() }
     }
 
+    pub fn is_from_flag(&self) -> bool {
+        self.origin.starts_with("--")
+    }
+
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Sourced<U> {
         Sourced { value: convert(self.value), origin: self.origin }
     }

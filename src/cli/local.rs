@@ -28,8 +28,7 @@ pub fn run(Args { nodes, flags }: Args, facts: &Facts) -> Result<u8> {
     }
     // Checked once here, so that a mistake is reported once and not by every node.
     crate::local::rehearse(nodes, flags.to_args(), |first| {
-        let mut facts = facts.clone();
-        facts.env.extend(first.env.iter().map(|(name, value)| (name.into(), value.into())));
+        let facts = facts.with_env(&first.env);
         let jobs =
             Job::for_each_role(&Settings::load(&flags, &facts)?, &facts, &Preset::default())?;
         jobs.iter().try_for_each(require_command)

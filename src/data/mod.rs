@@ -131,7 +131,7 @@ pub async fn stage(requests: &[Request], facts: &Facts) -> Result<Vec<Staged>> {
 
 /// Checks that a source can be read, and writes nothing. A git repository has no extent.
 pub async fn probe(request: &Request, facts: &Facts) -> Result<Option<Extent>> {
-    let (request, facts) = (request.clone(), with_env(facts, &request.env));
+    let (request, facts) = (request.clone(), facts.with_env(&request.env));
     let name = crate::secret::redact_url(&request.source);
     let probed = session::detach(move |session| probe::run(session, &request, &facts)).await;
     probed.map_err(|error| error.context(name))
@@ -153,7 +153,7 @@ pub async fn upload_file(
     env: &[(String, String)],
     facts: &Facts,
 ) -> Result<()> {
-    let (file, url, facts) = (file.to_owned(), url.to_owned(), with_env(facts, env));
+    let (file, url, facts) = (file.to_owned(), url.to_owned(), facts.with_env(env));
     session::detach(move |session| upload::file(session, &file, &url, &facts)).await
 }
 
@@ -171,10 +171,4 @@ pub fn check_url(url: &str) -> Result<()> {
 /// Refuses an output that could never be uploaded, without any I/O.
 pub fn check_output(output: &Output) -> Result<()> {
     upload::check(output).map_err(|why| why.context(crate::secret::redact_url(&output.url)))
-}
-
-fn with_env(facts: &Facts, env: &[(String, String)]) -> Facts {
-    let mut facts = facts.clone();
-    facts.env.extend(env.iter().map(|(name, value)| (name.into(), value.into())));
-    facts
 }

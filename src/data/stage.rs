@@ -14,7 +14,7 @@ use super::session::Session;
 use super::source::{Id, Item, Source};
 use super::store::Kind;
 use super::transfer::retry;
-use super::{Request, Staged, download, git, with_env};
+use super::{Request, Staged, download, git};
 use crate::host::Facts;
 use crate::secret::redact_url;
 
@@ -27,7 +27,7 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
         if matches!(location, Location::Git { .. }) {
             return Ok(None);
         }
-        let listed = Source::list(session, request, &location, &with_env(facts, &request.env));
+        let listed = Source::list(session, request, &location, &facts.with_env(&request.env));
         listed.map(Some).map_err(|fault| fault.context(redact_url(&request.source)))
     };
     // A mistake in the last source should not wait for the download of the first.
@@ -42,7 +42,7 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
     for indices in by_dest.into_values() {
         let first = &requests[indices[0]];
         let flush = indices.iter().any(|&index| requests[index].flush);
-        let limits = Limits::from(&with_env(facts, &first.env))?;
+        let limits = Limits::from(&facts.with_env(&first.env))?;
         let dest = Dest::lock(session, &first.dest, flush, limits.retry_timeout)?;
         let (listed, checkouts): (Vec<_>, Vec<_>) =
             indices.into_iter().partition(|&index| sources[index].is_some());
@@ -50,7 +50,7 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
         for index in checkouts {
             let request = &requests[index];
             staged[index].fingerprint =
-                git::stage(session, &dest, request, &with_env(facts, &request.env))
+                git::stage(session, &dest, request, &facts.with_env(&request.env))
                     .map_err(|fault| fault.context(redact_url(&request.source)))?;
         }
         for listing in 1..=LISTINGS {

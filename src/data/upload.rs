@@ -37,8 +37,7 @@ pub fn outputs(session: &Session, outputs: &[Output], facts: &Facts) -> Attempt<
     let results = outputs.iter().map(|output| {
         let doing =
             format!("cannot upload {} to {}", output.dir.display(), redact_url(&output.url));
-        folder(session, output, &super::with_env(facts, &output.env))
-            .map_err(|fault| fault.context(doing))
+        folder(session, output, &facts.with_env(&output.env)).map_err(|fault| fault.context(doing))
     });
     results.fold(Ok(()), Result::and)
 }

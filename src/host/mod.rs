@@ -57,6 +57,13 @@ impl Facts {
         facts
     }
 
+    /// The same facts, with these variables laid over the inherited ones.
+    pub fn with_env(&self, env: &[(String, String)]) -> Self {
+        let mut facts = self.clone();
+        facts.env.extend(env.iter().map(|(name, value)| (name.into(), value.into())));
+        facts
+    }
+
     /// A variable's text. An empty variable counts as unset.
     pub fn var(&self, name: &str) -> Option<&str> {
         self.var_or_empty(name).filter(|value| !value.is_empty())

@@ -100,7 +100,7 @@ impl Settings {
     fn read_token(&self, facts: &Facts) -> Result<Option<Secret>> {
         let variable = facts.var(TOKEN_VARIABLE).map(str::trim).filter(|token| !token.is_empty());
         let file = match &self.token_file {
-            Some(file) if variable.is_none() || file.origin.starts_with("--") => file,
+            Some(file) if variable.is_none() || file.is_from_flag() => file,
             _ => return Ok(variable.map(Secret::new)),
         };
         let doing = format!("{}: cannot use {}", file.origin, file.value.display());

@@ -64,10 +64,10 @@ impl Rehearsal {
         settings.leader = ours(Address { host: loopback, port: None });
         settings.nnodes = None;
         // As flags, these tell a host's roles apart.
-        settings.role.take_if(|role| !role.origin.starts_with("--"));
-        settings.node_rank.take_if(|rank| !rank.origin.starts_with("--"));
+        settings.role.take_if(|role| !role.is_from_flag());
+        settings.node_rank.take_if(|rank| !rank.is_from_flag());
         // The job's own may be in use by another rehearsal, or by the job itself.
-        let by_flag = settings.gang_port.take().filter(|port| port.origin.starts_with("--"));
+        let by_flag = settings.gang_port.take().filter(|port| port.is_from_flag());
         settings.gang_port = by_flag.or(ours(self.port));
         settings.base_port = settings.base_port.take().or(ours(self.port.saturating_add(1)));
         Ok(())

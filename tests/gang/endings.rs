@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::support::{Process, Signal, run, trainit};
+use crate::support::{Finished, Process, Signal, run, trainit};
 use crate::{IDLE, Job, all_end};
 
 #[test]
@@ -172,32 +172,34 @@ fn a_frozen_node_is_given_up_after_the_peer_timeout() {
     }
 }
 
-#[test]
-fn servers_are_stopped_successfully_when_the_trainers_finish() {
+/// Runs a job on one host that has these roles, each with its shell script.
+fn run_roles(scripts: &[(&str, &str)]) -> Finished {
     let dir = tempfile::tempdir().unwrap();
-    let file = format!(
-        "hosts: [{{address: 127.0.0.1, roles: [ps, worker]}}]\ngang-port: {}\n\
-         roles:\n  ps: {{command: [sh, -c, 'touch serving; exec sleep 600']}}\n  \
-         worker: {{command: [sh, -c, 'until [ -e serving ]; do sleep 0.05; done']}}\n",
+    let names: Vec<_> = scripts.iter().map(|(role, _)| *role).collect();
+    let mut file = format!(
+        "hosts: [{{address: 127.0.0.1, roles: [{}]}}]\ngang-port: {}\nroles:\n",
+        names.join(", "),
         crate::support::free_port()
     );
+    for (role, script) in scripts {
+        file += &format!("  {role}: {{command: [sh, -c, '{script}']}}\n");
+    }
     std::fs::write(dir.path().join("job.yaml"), file).unwrap();
     run(trainit().current_dir(&dir).args(["-f", "job.yaml"]))
+}
+
+#[test]
+fn servers_are_stopped_successfully_when_the_trainers_finish() {
+    let worker = "until [ -e serving ]; do sleep 0.05; done";
+    run_roles(&[("ps", "touch serving; exec sleep 600"), ("worker", worker)])
         .assert_success()
         .assert_lacks("error");
 }
 
 #[test]
 fn an_evaluator_may_finish_after_the_trainers() {
-    let dir = tempfile::tempdir().unwrap();
-    let file = format!(
-        "hosts: [{{address: 127.0.0.1, roles: [ps, worker, evaluator]}}]\ngang-port: {}\n\
-         roles:\n  ps: {{command: [sleep, '600']}}\n  worker: {{command: [touch, trained]}}\n  \
-         evaluator: {{command: [sh, -c, 'until [ -e trained ]; do sleep 0.05; done; sleep 1; echo evaluated']}}\n",
-        crate::support::free_port()
-    );
-    std::fs::write(dir.path().join("job.yaml"), file).unwrap();
-    run(trainit().current_dir(&dir).args(["-f", "job.yaml"]))
+    let evaluator = "until [ -e trained ]; do sleep 0.05; done; sleep 1; echo evaluated";
+    run_roles(&[("ps", "exec sleep 600"), ("worker", "touch trained"), ("evaluator", evaluator)])
         .assert_success()
         .assert_stdout_has("] evaluated");
 }

@@ -62,9 +62,10 @@ impl Work<'_> {
     async fn apply(&mut self, wanted: &Provision) -> Result<Vec<record::Phase>, Failure> {
         // First, so that the steps see them.
         self.adopt_exports(wanted)?;
-        let began = record::now();
+        let began = self.mark();
         let mut staged = self.stage(&wanted.data, wanted.occasion).await?;
-        let (has_data, data_changes) = (record::now(), self.changes.len());
+        let mut phases = Vec::from_iter(self.phase_since(Phase::Data, began));
+        let began = self.mark();
         for (position, product) in wanted.products.iter().enumerate() {
             self.deliver(position, product)?;
             staged.push(Staged { fingerprint: product.digest.clone() });
@@ -80,21 +81,30 @@ impl Work<'_> {
         };
         let ran = setup.run(async |step| self.run_watched(step)).await?;
         self.note(ran, |ran| format!("ran {}", count(ran, "setup step")));
-        let phases = [
-            (data_changes > 0, Phase::Data, began, has_data),
-            (self.changes.len() > data_changes, Phase::Setup, has_data, record::now()),
-        ];
-        let phases = phases.into_iter().filter(|(had_work, ..)| *had_work).map(
-            |(_, phase, started, ended)| record::Phase {
-                name: phase.name().into(),
-                started,
-                ended: Some(ended),
-            },
-        );
+        phases.extend(self.phase_since(Phase::Setup, began));
         let written = exports::write_file(&self.folder.dir, &self.ledger.exports)
             .or_infrastructure(format_args!("cannot write {}", exports::FILE))?;
         self.note(written.into(), |_| format!("wrote {}", exports::FILE));
-        Ok(phases.collect())
+        Ok(phases)
+    }
+
+    /// The time, and how many changes have been made by then.
+    fn mark(&self) -> (record::Time, usize) {
+        (record::now(), self.changes.len())
+    }
+
+    /// `None` if there was nothing to do.
+    fn phase_since(
+        &self,
+        phase: Phase,
+        (started, changes): (record::Time, usize),
+    ) -> Option<record::Phase> {
+        let ended = Some(record::now());
+        (self.changes.len() > changes).then(|| record::Phase {
+            name: phase.name().into(),
+            started,
+            ended,
+        })
     }
 
     fn scope(&self) -> String {

@@ -56,11 +56,12 @@ impl Node<'_> {
 
     /// Open MPI refuses to have interfaces both included and excluded.
     fn interface_unless_chosen(&self, env: &Environment, parameters: &[&str]) -> Option<&str> {
+        let interface = self.interface?;
         let names = env.iter().filter_map(|(name, _)| name.to_str());
         let in_files = parameters_in_files(env);
         let mut given = names.chain(self.user_options.iter().chain(&in_files).map(String::as_str));
-        self.interface
-            .filter(|_| !given.any(|word| parameters.iter().any(|name| word.contains(name))))
+        let is_chosen = given.any(|word| parameters.iter().any(|name| word.contains(name)));
+        (!is_chosen).then_some(interface)
     }
 }
 

@@ -32,8 +32,7 @@ impl Work<'_> {
         if !due.is_empty() {
             let batch: Vec<_> = due.iter().map(|due| self.lasting(due.request)).collect();
             self.announce(&due, requests)?;
-            let mut facts = Facts::probe();
-            facts.env.extend(self.variables()?.into_iter().map(|(k, v)| (k.into(), v.into())));
+            let facts = Facts::probe().with_env(&self.variables()?);
             for (due, staged) in due.iter().zip(data::stage(&batch, &facts).await?) {
                 self.note_arrival(due, staged, occasion);
             }
