@@ -1,6 +1,7 @@
 //! The ranks' output.
 
 use std::collections::HashMap;
+use std::io::Read;
 use std::process::Stdio;
 
 use nix::sys::signal::kill;
@@ -126,6 +127,35 @@ fn a_reader_who_stops_reading_delays_neither_a_stop_nor_the_checkpoint() {
     wait_until("it has ended", || node.try_wait().unwrap().is_some());
     assert_eq!(node.wait().unwrap().code(), Some(143));
     assert!(exist(["saved0", "saved1"]));
+}
+
+#[test]
+fn a_stop_ends_the_wait_for_a_slow_reader_and_the_record_is_still_written() {
+    let job = Job::new(1, "--nproc-per-node 2 --record record", "seq 10000; touch done$RANK");
+    let path = |name| job.dir.path().join(name);
+    let mut node = job
+        .node(0)
+        .args(["--", "sh", "-c", &job.script])
+        .stdout(Stdio::piped())
+        .stderr(std::fs::File::create(path("stderr")).unwrap())
+        .spawn()
+        .unwrap();
+    wait_until("the ranks are done", || path("done0").exists() && path("done1").exists());
+    // Often enough for a job that is not stopped to wait until all is read.
+    let mut stdout = node.stdout.take().unwrap();
+    let mut read_a_little = || {
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        stdout.read(&mut [0; 16 << 10]).unwrap()
+    };
+    read_a_little();
+    assert!(node.try_wait().unwrap().is_none(), "it waits for its reader");
+    kill(Pid::from_raw(node.id() as i32), Signal::SIGTERM).unwrap();
+    wait_until("it has ended", || read_a_little() == 0 || node.try_wait().unwrap().is_some());
+    assert_eq!(node.wait().unwrap().code(), Some(0));
+    let stderr = std::fs::read_to_string(path("stderr")).unwrap();
+    assert!(stderr.contains("output that nobody read"), "{stderr}");
+    let record = std::fs::read(path("record/worker-0/node.json")).unwrap();
+    assert_eq!(serde_json::from_slice::<serde_json::Value>(&record).unwrap()["exit_code"], 0);
 }
 
 #[test]
