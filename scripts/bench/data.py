@@ -9,7 +9,8 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from .harness import (
@@ -48,6 +49,37 @@ def contents(folder: str) -> tuple[int, int]:
     return len(sizes), sum(map(int, sizes))
 
 
+@dataclass
+class Contender:
+    """A script that stages `$1` into the empty folder `$2`."""
+
+    script: str
+    source: str | Path
+    place: Path = MEMORY
+    env: Mapping[str, str] | None = None
+    peak: int = 0
+    staged: tuple[int, int] | None = None
+
+    def measure(self) -> float:
+        variables = {"TRAINIT": str(binary()), **(self.env or {})}
+        with tempfile.TemporaryDirectory(dir=self.place) as dest:
+            shell('sync -f "$1"', dest)
+            watched = 'exec "$3" -f %M bash -eo pipefail -c "$4" bash "$1" "$2" 2>&1'
+            timer = need("gnu-time") / "bin/time"
+            start = time.perf_counter()
+            said = shell(watched, self.source, dest, timer, self.script, **variables)
+            elapsed = time.perf_counter() - start
+            self.peak = max(self.peak, int(said.split()[-1]) << 10)
+            self.staged = self.staged or contents(dest)
+        return elapsed
+
+    def report(self, label: str) -> None:
+        assert self.staged is not None
+        files, size = self.staged
+        print(f"{label}: {files} files, {size / 1e6:.0f} MB", flush=True)
+        peaks[label] = self.peak
+
+
 def race(
     label: str,
     scripts: Mapping[str, str],
@@ -56,33 +88,14 @@ def race(
     place: Path = MEMORY,
     env: Mapping[str, str] | None = None,
 ) -> dict[str, Sample]:
-    """Times each script from `$1` into the empty folder `$2`. All must give the same files."""
-    results: dict[str, tuple[int, int]] = {}
-    variables = {"TRAINIT": str(binary()), **(env or {})}
-
-    def contender(name: str, script: str) -> Callable[[], float]:
-        def measure() -> float:
-            with tempfile.TemporaryDirectory(dir=place) as dest:
-                shell('sync -f "$1"', dest)
-                watched = 'exec "$3" -f %M bash -eo pipefail -c "$4" bash "$1" "$2" 2>&1'
-                timer = need("gnu-time") / "bin/time"
-                start = time.perf_counter()
-                said = shell(watched, source, dest, timer, script, **variables)
-                elapsed = time.perf_counter() - start
-                if name == "trainit":
-                    peaks[label] = max(peaks.get(label, 0), int(said.split()[-1]) << 10)
-                if name not in results:
-                    results[name] = contents(dest)
-            return elapsed
-
-        return measure
-
-    contenders = {name: contender(name, script) for name, script in scripts.items()}
-    samples = interleave(contenders, rounds, warmup=1 if place == MEMORY else 0)
+    """Times each script on one source. All must give the same files."""
+    contenders = {name: Contender(script, source, place, env) for name, script in scripts.items()}
+    measures = {name: contender.measure for name, contender in contenders.items()}
+    samples = interleave(measures, rounds, warmup=1 if place == MEMORY else 0)
+    results = {name: contender.staged for name, contender in contenders.items()}
     if len(set(results.values())) != 1:
         raise RuntimeError(f"{label}: the results differ: {results}")
-    files, size = results["trainit"]
-    print(f"{label}: {files} files, {size / 1e6:.0f} MB", flush=True)
+    contenders["trainit"].report(label)
     return samples
 
 
@@ -178,12 +191,15 @@ def growth() -> Table:
     sizes = [f"{size / 1e9:g} GB" for size in (base, 10 * base)]
     table = Table("Ten times the size", "Corpus", *sizes, *(f"Memory at {s}" for s in sizes))
     for kind in ["small", "large"]:
-        times, memory = [], []
-        for size, shown in zip((base, 10 * base), sizes, strict=True):
-            label = f"Local, {shown} of {kind} files"
-            source = corpus.archive(kind, size, "igzip")
-            times.append(race(label, {"trainit": FETCH}, source, 2)["trainit"].median)
-            memory.append(peaks[label])
+        contenders = {
+            shown: Contender(FETCH, corpus.archive(kind, size, "igzip"))
+            for size, shown in zip((base, 10 * base), sizes, strict=True)
+        }
+        samples = interleave({shown: each.measure for shown, each in contenders.items()}, rounds=5)
+        for shown, contender in contenders.items():
+            contender.report(f"Local, {shown} of {kind} files")
+        times = [sample.median for sample in samples.values()]
+        memory = [contender.peak for contender in contenders.values()]
         table.row(f"{kind} files", *map(seconds, times), *map(mib, memory))
         slower, more = times[1] / times[0], memory[1] - memory[0]
         table.target(f"{kind} files: at most 12x the time", f"{slower:.1f}x", slower <= 12)
