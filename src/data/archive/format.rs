@@ -112,11 +112,7 @@ fn sniff(head: &[u8]) -> (Format, bool) {
         None => (Format::Other, false),
         Some(codec) => {
             let (mut block, mut rest) = ([0; BLOCK], head);
-            let decoder = match codec {
-                // Ours decodes in long strides, and gives nothing of a stride that is cut short.
-                Codec::Gzip => Ok(Box::new(flate2::bufread::MultiGzDecoder::new(&mut rest)) as _),
-                _ => codec.decoder(&mut rest),
-            };
+            let decoder = codec.decoder(&mut rest);
             let read = decoder.and_then(|mut decoder| read_fully(&mut decoder, &mut block));
             match read {
                 Ok(BLOCK) => (judge(&block, Some(codec)), false),

@@ -5,8 +5,6 @@
 
 pub mod format;
 mod gzip;
-mod huffman;
-mod inflate;
 pub mod names;
 mod pax;
 mod stream;
