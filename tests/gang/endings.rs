@@ -92,7 +92,7 @@ fn a_command_that_one_node_lacks_fails_all() {
 
 #[test]
 fn a_stop_to_one_node_or_to_all_reaches_each_rank_once() {
-    let script = "trap 'echo got it; n=5' TERM; echo up; n=-1; while [ $n != 0 ]; do sleep 0.1; n=$((n-1)); done; echo saved";
+    let script = "n=-1; trap 'echo got it; n=5' TERM; echo up; while [ $n != 0 ]; do sleep 0.1; n=$((n-1)); done; echo saved";
     for stopped in [&[0][..], &[1], &[1, 0]] {
         let job = Job::new(2, "--nproc-per-node 2", script);
         let nodes = job.start_all();

@@ -97,10 +97,7 @@ fn the_death_of_sshd_fails_the_job() {
     let job = Job::new(2, "--launcher leader --remote-shell sshd", "echo up; sleep 600");
     let nodes = job.start_all();
     nodes[0].wait_for("] up");
-    let is_sshd = |pid: &_| {
-        std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "sshd\n")
-    };
-    let sshd = nodes[1].descendants().into_iter().find(is_sshd).unwrap();
+    let sshd = nodes[1].descendants_named("sshd")[0];
     nix::sys::signal::kill(sshd, Signal::SIGKILL).unwrap();
     all_end(&nodes, 75, "on 127.0.0.2: sshd was killed by SIGKILL");
 }

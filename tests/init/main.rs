@@ -117,14 +117,15 @@ fn a_stop_reaches_the_whole_tree_and_descendants_may_clean_up() {
     let script = format!("{} & setsid {} & wait", saver("child"), saver("daemon"));
     let job = Process::spawn(&mut shell(&[], &script));
     job.wait_for_count("up", 2);
-    wait_until("both sleep", || job.descendants().len() == 6);
+    // Until it has become `sleep`, a shell's child would swallow the signal with its parent's trap.
+    wait_until("both sleep", || job.descendants_named("sleep").len() == 2);
     job.signal(Signal::SIGTERM);
     job.wait().assert_code(143).assert_stdout_has("child saved").assert_stdout_has("daemon saved");
 }
 
 #[test]
 fn a_lone_command_keeps_its_own_code_and_gets_a_group_signal_once() {
-    let script = "trap 'echo got it; n=3' TERM; echo up; n=-1; while [ $n != 0 ]; do sleep 0.1; n=$((n-1)); done";
+    let script = "n=-1; trap 'echo got it; n=3' TERM; echo up; while [ $n != 0 ]; do sleep 0.1; n=$((n-1)); done";
     let job = Process::spawn(&mut shell(&[], script));
     job.wait_for("up");
     killpg(job.pid(), Signal::SIGTERM).unwrap();

@@ -33,7 +33,7 @@ fn undo_nohup() {
     });
 }
 
-/// Dropping it kills the process and its descendants.
+/// Dropping it kills the process and its descendants, and shows its output if the test has failed.
 pub struct Process {
     pub stdin: Option<ChildStdin>,
     label: String,
@@ -206,10 +206,22 @@ impl Process {
         }
         family.split_off(1)
     }
+
+    pub fn descendants_named(&self, name: &str) -> Vec<Pid> {
+        let has_name = |pid: &Pid| {
+            std::fs::read_to_string(format!("/proc/{pid}/comm"))
+                .is_ok_and(|own| own.trim_end() == name)
+        };
+        self.descendants().into_iter().filter(has_name).collect()
+    }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            // The cause of one node's failure is often in another's log.
+            eprintln!("\n=== {self}");
+        }
         if self.is_running() {
             // Each may have ended by itself in the meantime.
             let descendants = self.descendants();

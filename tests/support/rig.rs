@@ -338,10 +338,6 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            // The cause of one node's failure is often in another's log.
-            eprintln!("\n=== {}", self.process);
-        }
         run(&mut docker(["rm", "--force", "--volumes", &self.id]));
     }
 }
