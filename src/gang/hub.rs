@@ -60,7 +60,6 @@ struct Occupant {
 enum Phase {
     Gathering {
         deadline: Instant,
-        reminder: Reminder,
     },
     Running,
     /// `failure` is `None` once the job has finished.
@@ -93,6 +92,8 @@ pub struct Hub {
     warnings: HashMap<u8, (Instant, Vec<usize>)>,
     own_address: Option<IpAddr>,
     next_beat: Instant,
+    /// Starts afresh with each barrier.
+    reminder: Reminder,
     actions: Vec<Action>,
 }
 
@@ -109,6 +110,7 @@ impl Hub {
             warnings: HashMap::new(),
             own_address: None,
             next_beat: now,
+            reminder: Reminder::new(now),
             actions: Vec::new(),
             rules,
         };
@@ -278,19 +280,19 @@ impl Hub {
             self.next_beat = now + self.rules.beat_interval();
             self.send(|_| true, Down::Beat);
         }
-        match &mut self.phase {
-            Phase::Gathering { deadline, .. } if now >= *deadline && !self.absent.is_empty() => {
+        match self.phase {
+            Phase::Gathering { deadline } if now >= deadline && !self.absent.is_empty() => {
                 self.gave_up_waiting = true;
                 self.fail(now, self.join_timeout());
             }
-            Phase::Gathering { reminder, .. } => {
-                let is_due = reminder.is_due(now) && self.seats.len() > 1;
-                if is_due {
-                    self.send(|_| true, Down::Waiting(self.progress()));
-                }
-            }
             Phase::Running => self.check_for_stall(now),
             _ => {}
+        }
+        if self.seats.len() > 1
+            && self.reminder.is_due(now)
+            && let Some(news) = self.hold_up()
+        {
+            self.send(|_| true, Down::Waiting(news));
         }
     }
 
@@ -343,8 +345,11 @@ impl Hub {
         for seat in (0..self.seats.len()).filter(|&seat| self.is_vacant(seat)).collect::<Vec<_>>() {
             self.absent.entry(seat).or_insert_with(|| "has not connected".to_owned());
         }
-        let deadline = now + self.rules.limits.join_timeout;
-        self.phase = Phase::Gathering { deadline, reminder: Reminder::new(now) };
+        self.enter(now, Phase::Gathering { deadline: now + self.rules.limits.join_timeout });
+    }
+
+    fn enter(&mut self, now: Instant, barrier: Phase) {
+        (self.phase, self.reminder) = (barrier, Reminder::new(now));
     }
 
     fn start(&mut self) {
@@ -367,7 +372,7 @@ impl Hub {
 
     fn halt(&mut self, now: Instant, failure: Option<Failure>) {
         self.send(|occupant| occupant.running, Down::Halt(failure.clone()));
-        self.phase = Phase::Halting { failure, since: now };
+        self.enter(now, Phase::Halting { failure, since: now });
     }
 
     fn restart_or_wind_up(&mut self, now: Instant, failure: Option<Failure>) {
@@ -382,7 +387,7 @@ impl Hub {
             _ => {
                 let outcome = failure.map_or(Ok(()), Err);
                 self.send(|_| true, Down::WindUp(outcome.clone()));
-                self.phase = Phase::WindingUp(outcome);
+                self.enter(now, Phase::WindingUp(outcome));
             }
         }
     }

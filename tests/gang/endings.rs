@@ -1,5 +1,7 @@
 //! One outcome, with one cause, on every node.
 
+use std::net::TcpListener;
+use std::process::Command;
 use std::time::Duration;
 
 use crate::support::{Finished, Process, Signal, run, trainit};
@@ -102,6 +104,22 @@ fn a_stop_to_one_node_or_to_all_reaches_each_rank_once() {
             let count = |text| node.stdout.matches(text).count();
             assert_eq!((count("got it"), count("saved")), (2, 2), "{node}");
         }
+    }
+}
+
+#[test]
+fn a_node_that_is_slow_to_stop_is_named_on_every_node() {
+    let script = "[ $RANK = 1 ] && trap '' TERM; echo up; until [ -e saved ]; do sleep 0.05; done";
+    let job = Job::new(3, "", script);
+    let nodes = job.start_all();
+    nodes.iter().for_each(|node| drop(node.wait_for("] up")));
+    nodes[0].signal(Signal::SIGTERM);
+    for node in &nodes {
+        node.wait_for("waiting for processes to end on `127.0.0.2`");
+    }
+    std::fs::write(job.dir.path().join("saved"), "").unwrap();
+    for node in all_end(&nodes, 143, "stopped by SIGTERM") {
+        node.assert_stderr_has("to end on `127.0.0.2`\n");
     }
 }
 
@@ -264,23 +282,30 @@ fn a_node_that_cannot_even_set_itself_up_tells_the_others() {
     all_end(&[job.start(0), worker], 2, "on 127.0.0.2: cannot write");
 }
 
+/// Makes the node upload its folder to a store that never answers.
+fn upload_in_vain<'a>(node: &'a mut Command, silent: &TcpListener) -> &'a mut Command {
+    node.arg("--output=.=s3://bucket/out-%{node_rank}");
+    node.env("AWS_ENDPOINT_URL", format!("http://{}", silent.local_addr().unwrap()));
+    node.envs([("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b"), ("AWS_REGION", "r")])
+}
+
+#[test]
+fn a_node_that_is_slow_to_upload_is_named_on_the_others() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let job = Job::new(2, "", "echo model >model");
+    let nodes = [job.start(0), job.start_with(1, |node| upload_in_vain(node, &silent))];
+    nodes[0].wait_for("waiting for uploads to finish on `127.0.0.2`");
+}
+
 #[test]
 fn signals_still_count_during_the_upload() {
-    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     for (options, signals, why) in [
         ("--grace 1s", &[Signal::SIGTERM][..], "did not finish within the grace period"),
         ("", &[Signal::SIGINT; 2], "the upload was interrupted"),
     ] {
-        let job =
-            Job::new(1, &format!("--output .=s3://bucket/out {options}"), "echo model >model");
-        let node = job.start_with(0, |node| {
-            node.env("AWS_ENDPOINT_URL", format!("http://{}", silent.local_addr().unwrap()));
-            node.envs([
-                ("AWS_ACCESS_KEY_ID", "a"),
-                ("AWS_SECRET_ACCESS_KEY", "b"),
-                ("AWS_REGION", "r"),
-            ])
-        });
+        let job = Job::new(1, options, "echo model >model");
+        let node = job.start_with(0, |node| upload_in_vain(node, &silent));
         let _held = silent.accept().unwrap();
         for &signal in signals {
             std::thread::sleep(Duration::from_millis(1500));
@@ -324,7 +349,7 @@ fn a_low_limit_on_locked_memory_is_named_when_rdma_fails() {
     let job =
         Job::new(1, "--nproc-per-node 2", "echo 'NCCL WARN Call to ibv_reg_mr failed' >&2; exit 1");
     let node = job.node(0);
-    let mut limited = std::process::Command::new("sh");
+    let mut limited = Command::new("sh");
     limited.env_clear().env("PATH", "/usr/bin:/bin").args([
         "-c",
         r#"ulimit -l 64; exec "$@""#,

@@ -1,8 +1,8 @@
-//! Says who has joined, who is missing and why.
+//! Says whom the job is waiting for, and why.
 
 use humantime::format_duration;
 
-use super::Hub;
+use super::{Hub, Occupant, Phase};
 use crate::error::Error;
 use crate::outcome::Failure;
 
@@ -21,18 +21,27 @@ impl Hub {
         .into()
     }
 
-    pub(super) fn progress(&self) -> String {
+    /// Who keeps the others at the current barrier, if there is one.
+    pub(super) fn hold_up(&self) -> Option<String> {
         let (joined, expected) = self.head_count();
-        if joined < expected {
-            return format!(
-                "{joined} of {expected} nodes have joined; waiting for {}",
-                self.name_missing()
-            );
-        }
-        let preparing = self.occupants().filter(|occupant| occupant.ready.is_none());
-        let names =
-            preparing.map(|occupant| format!("`{}`", self.rules.label(occupant.entrant.seat)));
-        format!("all nodes have joined; still preparing: {}", first_few(names.collect()))
+        let (what, is_late): (_, fn(&Occupant) -> bool) = match self.phase {
+            Phase::Gathering { .. } if joined < expected => {
+                let missing = self.name_missing();
+                return Some(format!(
+                    "{joined} of {expected} nodes have joined; waiting for {missing}"
+                ));
+            }
+            Phase::Gathering { .. } => {
+                ("all nodes have joined; still preparing:", |o| o.ready.is_none())
+            }
+            Phase::Halting { .. } => ("waiting for processes to end on", |o| o.running),
+            Phase::WindingUp(_) => ("waiting for uploads to finish on", |o| !o.wound_up),
+            Phase::Running | Phase::Telling { .. } | Phase::Done => return None,
+        };
+        let late = self.occupants().filter(|occupant| is_late(occupant));
+        let names: Vec<_> =
+            late.map(|occupant| format!("`{}`", self.rules.label(occupant.entrant.seat))).collect();
+        (!names.is_empty()).then(|| format!("{what} {}", first_few(names)))
     }
 
     fn head_count(&self) -> (usize, usize) {
