@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nix::fcntl::{SpliceFFlags, tee};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 
@@ -16,7 +17,7 @@ use super::lines::{Splitter, Style, for_each_line};
 const READ_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 8 << 10;
 const TAIL_LINES: usize = 20;
-/// How long a failure report waits for a dead process's last words to be read.
+/// How long a failure report waits for a dead process's last words to be logged before it.
 const TAIL_DEADLINE: Duration = Duration::from_millis(100);
 
 /// Sees every line of a stream, without its ending.
@@ -158,6 +159,23 @@ impl Source {
         tail.drain(..excess);
         Ok(length)
     }
+
+    /// The tail, followed by what a pump that waits for a slow reader has left in the pipe.
+    fn last_bytes(&self) -> Vec<u8> {
+        let tail = self.tail.lock();
+        let mut bytes = [&tail[..], &self.peek().unwrap_or_default()].concat();
+        bytes.split_off(bytes.len().saturating_sub(TAIL_BYTES))
+    }
+
+    /// Copies the pipe's content and leaves it there.
+    fn peek(&self) -> io::Result<Vec<u8>> {
+        let (mut copy, writer) = io::pipe()?;
+        let mut bytes = vec![0; READ_BYTES];
+        let length = tee(&self.pipe, &writer, bytes.len(), SpliceFFlags::SPLICE_F_NONBLOCK)?;
+        bytes.truncate(length);
+        copy.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
 }
 
 impl Tail {
@@ -167,7 +185,7 @@ impl Tail {
         while self.0.wait(Some(Duration::ZERO)).has_bytes && Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        let text = String::from_utf8_lossy(&self.0.tail.lock()).into_owned();
+        let text = String::from_utf8_lossy(&self.0.last_bytes()).into_owned();
         // Of a line that was redrawn, only its last state says anything.
         let shown = text.lines().filter_map(|line| line.rsplit('\r').find(|part| !part.is_empty()));
         let mut lines: Vec<String> = shown.rev().take(TAIL_LINES).map(String::from).collect();

@@ -173,6 +173,25 @@ fn a_slow_reader_still_gets_everything_after_a_failure() {
 }
 
 #[test]
+fn the_report_has_the_last_words_that_a_blocked_log_has_not_taken() {
+    // The flood fills the queue, so the first line is the last that stderr's pump can take.
+    let script = "yes & sleep 1; echo Traceback >&2; sleep 0.3; echo 'KeyError: 7' >&2; exit 6";
+    let job = Job::new(1, "--log-prefix on --termination-log log", script);
+    let log = job.dir.path().join("log");
+    std::fs::write(&log, "").unwrap();
+    let (unread, output) = std::io::pipe().unwrap();
+    let mut node = job.node(0);
+    node.args(["--", "sh", "-c", script]).stdout(output.try_clone().unwrap()).stderr(output);
+    let mut node = node.spawn().unwrap();
+    let report = || std::fs::read_to_string(&log).unwrap();
+    wait_until("the cause is written", || report().contains("code 6"));
+    drop(unread);
+    wait_until("it has ended", || node.try_wait().unwrap().is_some());
+    assert_eq!(node.wait().unwrap().code(), Some(6));
+    assert!(report().ends_with("code 6\nTraceback\nKeyError: 7\n"), "{}", report());
+}
+
+#[test]
 fn a_line_that_a_programs_own_buffer_splits_is_not_torn() {
     let job = Job::new(
         1,
