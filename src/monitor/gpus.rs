@@ -1,5 +1,6 @@
 //! GPU figures from `nvidia-smi`, because a static binary cannot load NVIDIA's library.
 
+use std::io::{self, ErrorKind::NotFound, ErrorKind::PermissionDenied};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
@@ -38,9 +39,13 @@ impl Gpus {
         let watch = move || {
             loop {
                 let start = Instant::now();
-                match query() {
-                    Some(values) if sender.send(values.clone()).is_ok() => {}
-                    _ => return,
+                let values = match query() {
+                    Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => return,
+                    // Other errors, such as a lack of memory or process ids, may pass.
+                    values => values.unwrap_or_default(),
+                };
+                if sender.send(values).is_err() {
+                    return;
                 }
                 // However slow the program is, it runs at most half of the time.
                 std::thread::sleep(interval.saturating_sub(start.elapsed()).max(start.elapsed()));
@@ -57,8 +62,7 @@ impl Gpus {
     }
 }
 
-/// `None` where there is no such program.
-fn query() -> Option<Values> {
+fn query() -> io::Result<Values> {
     let fields = FIELDS.map(|(field, ..)| field).join(",");
     let child = Command::new("nvidia-smi")
         .args([&format!("--query-gpu=index,{fields}"), "--format=csv,noheader,nounits"])
@@ -67,13 +71,11 @@ fn query() -> Option<Values> {
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
-        .spawn()
-        .ok()?;
+        .spawn()?;
     SAMPLER.store(child.id() as i32, Relaxed);
     let output = child.wait_with_output();
     SAMPLER.store(0, Relaxed);
-    let output = output.ok()?;
-    Some(String::from_utf8_lossy(&output.stdout).lines().flat_map(parse).collect())
+    Ok(String::from_utf8_lossy(&output?.stdout).lines().flat_map(parse).collect())
 }
 
 /// A field that the GPU lacks reads `[N/A]` or `[Not Supported]`.

@@ -111,6 +111,8 @@ fn gpus_and_rdma_ports_are_sampled_where_present() {
     fs::write(&program, format!("#!/bin/sh\ntrap '' TERM; mkdir asked || {{ touch hung; exec sleep 600; }}\nprintf '{answer}'"))
         .unwrap();
     fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    // While it is open for writing it cannot be started, which must not end the sampling.
+    let busy = fs::File::options().append(true).open(&program).unwrap();
 
     let counter = counters.join("port_xmit_data").display().to_string();
     let sending = format!("while sleep 0.02; do date +%s%3N >next; mv next {counter}; done");
@@ -124,10 +126,10 @@ fn gpus_and_rdma_ports_are_sampled_where_present() {
         &sending,
     ]));
     let samples = dir.path().join("record/worker-0/samples.jsonl");
-    wait_until("both show", || {
-        peak(&samples, "rdma.mlx5_0:1.tx_bytes_per_s") > 0.0
-            && peak(&samples, "gpu.0.percent") == 97.0
-            && dir.path().join("hung").exists()
+    wait_until("the port shows", || peak(&samples, "rdma.mlx5_0:1.tx_bytes_per_s") > 0.0);
+    drop(busy);
+    wait_until("the GPU shows", || {
+        peak(&samples, "gpu.0.percent") == 97.0 && dir.path().join("hung").exists()
     });
     job.signal(Signal::SIGTERM);
     job.wait().assert_code(143);
