@@ -93,8 +93,7 @@ impl Job {
 
     /// Has a rank run this Python code.
     pub fn order(&self, rank: u32, code: &str) {
-        let draft = self.rig.write("draft", code);
-        fs::rename(draft, self.rig.shared().join(format!("order-{rank}"))).unwrap();
+        self.rig.write_at_once(&format!("order-{rank}"), code);
     }
 
     /// Lets the ranks end successfully.

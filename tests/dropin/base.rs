@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -10,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::{self, Finished, need};
+use crate::support::{self, Finished, need, write_program};
 
 /// A program that prints a `Seen`.
 pub const SHOW: &str = include_str!("programs/show.py");
@@ -106,8 +105,7 @@ impl Base {
 
     /// Puts a shell script on the job's `PATH`.
     pub fn tool(&self, name: &str, script: &str) -> &Self {
-        let path = self.write(&format!("bin/{name}"), format!("#!/bin/sh\n{script}\n"));
-        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+        write_program(&self.path(&format!("bin/{name}")), format!("#!/bin/sh\n{script}\n"), 0o755);
         self
     }
 

@@ -161,7 +161,7 @@ fn graph_learning_runs_detached_and_is_found_again() {
     // A failure on one node ends the others, with nobody watching.
     site.fleet("run -f job.yaml --detach").assert_success();
     site.probes(3);
-    site.rig.write("exit-node2", "7");
+    site.rig.write_at_once("exit-node2", "7");
     site.assert_hosts_are_idle();
     let status: Value =
         serde_json::from_str(&site.fleet("status -f job.yaml --json").stdout).unwrap();

@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::support::{Finished, Process, Signal, run, trainit};
+use crate::support::{Finished, Process, Signal, run, trainit, wait_until};
 use crate::{IDLE, Job, all_end};
 
 #[test]
@@ -94,12 +94,14 @@ fn a_command_that_one_node_lacks_fails_all() {
 
 #[test]
 fn a_stop_to_one_node_or_to_all_reaches_each_rank_once() {
-    let script = "n=-1; trap 'echo got it; n=5' TERM; echo up; while [ $n != 0 ]; do sleep 0.1; n=$((n-1)); done; echo saved";
+    let script = "n=-1; trap 'echo got it; n=5' TERM; echo up
+                  until [ $n = 0 ]; do sleep 0.1; [ -e signalled ] && n=$((n-1)); done; echo saved";
     for stopped in [&[0][..], &[1], &[1, 0]] {
         let job = Job::new(2, "--nproc-per-node 2", script);
         let nodes = job.start_all();
         nodes.iter().for_each(|node| drop(node.wait_for_count("] up", 2)));
         stopped.iter().for_each(|&node| nodes[node].signal(Signal::SIGTERM));
+        std::fs::write(job.dir.path().join("signalled"), "").unwrap();
         for node in all_end(&nodes, 143, "error: the job was stopped by SIGTERM") {
             let count = |text| node.stdout.matches(text).count();
             assert_eq!((count("got it"), count("saved")), (2, 2), "{node}");
@@ -115,12 +117,12 @@ fn a_node_that_is_slow_to_stop_is_named_on_every_node() {
     nodes.iter().for_each(|node| drop(node.wait_for("] up")));
     nodes[0].signal(Signal::SIGTERM);
     for node in &nodes {
-        node.wait_for("waiting for processes to end on `127.0.0.2`");
+        wait_until("it alone is named", || {
+            node.stderr().contains("waiting for processes to end on `127.0.0.2`\n")
+        });
     }
     std::fs::write(job.dir.path().join("saved"), "").unwrap();
-    for node in all_end(&nodes, 143, "stopped by SIGTERM") {
-        node.assert_stderr_has("to end on `127.0.0.2`\n");
-    }
+    all_end(&nodes, 143, "stopped by SIGTERM");
 }
 
 #[test]
@@ -294,7 +296,7 @@ fn a_node_that_is_slow_to_upload_is_named_on_the_others() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let job = Job::new(2, "", "echo model >model");
     let nodes = [job.start(0), job.start_with(1, |node| upload_in_vain(node, &silent))];
-    nodes[0].wait_for("waiting for uploads to finish on `127.0.0.2`");
+    nodes[0].wait_for("waiting for processes or uploads to end on `127.0.0.2`");
 }
 
 #[test]
@@ -308,7 +310,7 @@ fn signals_still_count_during_the_upload() {
         let node = job.start_with(0, |node| upload_in_vain(node, &silent));
         let _held = silent.accept().unwrap();
         for &signal in signals {
-            std::thread::sleep(Duration::from_millis(1500));
+            std::thread::sleep(Duration::from_secs(3));
             node.signal(signal);
         }
         node.wait().assert_code(75).assert_stderr_has(why);

@@ -6,12 +6,11 @@ mod support;
 use std::ffi::OsStr;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use nix::sys::signal::killpg;
-use support::{Process, Signal, run, trainit, wait_until};
+use support::{Process, Signal, run, trainit, wait_until, write_program};
 
 fn shell(options: &[&str], script: &str) -> Command {
     let mut command = trainit();
@@ -54,11 +53,8 @@ fn a_command_that_cannot_run_gets_a_shells_code_and_the_reason() {
         (b"\x7fELF\0\0\0", 0o755, 126, "format error"),
         (b"echo no first line >&2; exit 4\n", 0o755, 4, "no first line"),
     ] {
-        // Written by another process: a descriptor of ours could leak into a parallel test's fork.
         let script = dir.path().join("train.sh");
-        std::fs::write(dir.path().join("content"), content).unwrap();
-        run(Command::new("cp").arg(dir.path().join("content")).arg(&script)).assert_success();
-        std::fs::set_permissions(&script, std::fs::Permissions::from_mode(mode)).unwrap();
+        write_program(&script, content, mode);
         run(trainit().arg(&script)).assert_code(code).assert_stderr_has(reason);
     }
     run(trainit().arg("no-such-program")).assert_code(127).assert_stderr_has("command not found");

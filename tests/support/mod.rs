@@ -51,6 +51,16 @@ pub fn path_with(prefix: &Path) -> OsString {
     path
 }
 
+/// Another process writes it: a descriptor of ours could leak into a parallel test's fork, and a
+/// file that is open for writing cannot be started.
+#[track_caller]
+pub fn write_program(path: &Path, content: impl AsRef<[u8]>, mode: u32) {
+    let draft = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&draft, content).unwrap();
+    run(Command::new("install").arg(format!("-Dm{mode:o}")).arg(draft.path()).arg(path))
+        .assert_success();
+}
+
 /// A name that no other running test has.
 pub fn unique(stem: &str) -> String {
     static NEXT: AtomicU32 = AtomicU32::new(0);

@@ -7,8 +7,8 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::Mutex;
 
 /// Below the kernel's ephemeral range, so no outgoing connection takes one in the meantime,
-/// and below trainit's own defaults.
-const POOL: Range<u16> = 10_000..29_000;
+/// and below trainit's own defaults and the ports that `trainit local` picks.
+const POOL: Range<u16> = 10_000..20_000;
 
 pub fn free_port() -> u16 {
     free_ports(1)

@@ -39,6 +39,8 @@ pub struct Process {
     label: String,
     pid: Pid,
     pub(super) deadline: Duration,
+    /// Started after its test had failed.
+    is_clean_up: bool,
     shared: Arc<Shared>,
 }
 
@@ -125,7 +127,8 @@ impl Process {
             let code = status.code().unwrap_or_else(|| 128 + status.signal().unwrap());
             waiter.update(|state| state.exit = Some((code, Instant::now())));
         });
-        Self { stdin, label, pid, deadline: super::DEADLINE, shared }
+        let is_clean_up = std::thread::panicking();
+        Self { stdin, label, pid, deadline: super::DEADLINE, is_clean_up, shared }
     }
 
     /// Replaces the deadline of each later wait.
@@ -218,17 +221,17 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if std::thread::panicking() {
+        if std::thread::panicking() && !self.is_clean_up {
             // The cause of one node's failure is often in another's log.
             eprintln!("\n=== {self}");
         }
         if self.is_running() {
             // Each may have ended by itself in the meantime.
-            let descendants = self.descendants();
-            let _ = killpg(self.pid, Signal::SIGKILL);
-            for pid in descendants.into_iter().chain([self.pid]) {
+            // trainit's supervisor goes before its init, whose death it would act on.
+            for pid in self.descendants().into_iter().chain([self.pid]) {
                 let _ = kill(pid, Signal::SIGKILL);
             }
+            let _ = killpg(self.pid, Signal::SIGKILL);
             drop(self.shared.wait(DRAIN, |state| state.exit.is_some()));
         }
     }

@@ -79,6 +79,11 @@ impl Rig {
         path
     }
 
+    /// Like `write`, for a file that a running program may read at any moment.
+    pub fn write_at_once(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::rename(self.write(&unique("draft"), content), self.shared().join(name)).unwrap();
+    }
+
     /// A container whose host name and DNS name is `name`, and whose entrypoint is trainit.
     pub fn node(&self, name: &str) -> NodeSpec {
         // With loopback as the upstream server, a look-up never leaves this machine.

@@ -35,7 +35,8 @@ impl Hub {
                 ("all nodes have joined; still preparing:", |o| o.ready.is_none())
             }
             Phase::Halting { .. } => ("waiting for processes to end on", |o| o.running),
-            Phase::WindingUp(_) => ("waiting for uploads to finish on", |o| !o.wound_up),
+            // A set-up step that was interrupted ends in this phase.
+            Phase::WindingUp(_) => ("waiting for processes or uploads to end on", |o| !o.wound_up),
             Phase::Running | Phase::Telling { .. } | Phase::Done => return None,
         };
         let late = self.occupants().filter(|occupant| is_late(occupant));
