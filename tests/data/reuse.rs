@@ -1,10 +1,11 @@
 //! Reruns: what is reused, what is replaced, and what an interruption leaves.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::kit::{Random, Scratch};
 use crate::servers::{Harm, Relay, Web};
-use crate::support::{Process, Signal, run};
+use crate::support::{Process, Signal, need, run};
 
 #[test]
 fn only_what_changed_is_fetched_and_the_users_files_stay() {
@@ -92,7 +93,7 @@ fn after_kill_9_at_any_moment_a_rerun_gives_the_exact_tree() {
     let start = Instant::now();
     s.fetch("in", "out").assert_success();
     let (mut span, mut random, mut killed) = (start.elapsed(), Random(7), 0);
-    for round in 0..16 {
+    for round in 0..200 {
         s.sh(&format!("ln -sfn in{} in", (round + 1) % 2));
         let doomed = Process::spawn(&mut s.fetching("in", "out"));
         std::thread::sleep(span.mul_f64(random.below(1000) as f64 / 1000.0));
@@ -105,9 +106,56 @@ fn after_kill_9_at_any_moment_a_rerun_gives_the_exact_tree() {
         s.sh(&format!("ln -sfn in{version} in"));
         s.fetch("in", "out").assert_success();
         s.assert_same_files(&format!("v{version}"), "out");
-        assert_eq!(s.sh("ls -A out | grep -c trainit"), "3");
+        assert_only_bookkeeping_is_left(&s);
+        if killed == 10 {
+            return;
+        }
     }
-    assert!(killed >= 4, "only {killed} runs were killed");
+    panic!("only {killed} runs were killed");
+}
+
+/// Publishing is too brief for a timed kill to meet each of its steps. Without `-f`, strace counts
+/// the calls of the main thread alone, which is the one that publishes.
+#[test]
+fn after_kill_9_at_each_step_of_publishing_a_rerun_gives_either_version_exactly() {
+    let (Some(s), Some(strace)) = (Scratch::new(), need("strace")) else { return };
+    s.sh("for v in 0 1; do
+            mkdir -p in$v v$v/shared/own$v; echo $v | tee v$v/shared/{both,own$v/x}
+            tar -C v$v -czf in$v/t.tgz .; echo $v | tee {in,v}$v/{both,only$v}
+          done");
+    let fetch = |version: usize| {
+        s.sh(&format!("ln -sfn in{version} in"));
+        s.fetch("in", "out").assert_success();
+        s.assert_same_files(&format!("v{version}"), "out");
+        assert_only_bookkeeping_is_left(&s);
+    };
+    let is_killed_at = |call: &str, count: usize| {
+        s.sh("ln -sfn in1 in");
+        let traced = s.fetching("in", "out");
+        let mut command = Command::new(strace.join("bin/strace"));
+        command.args(["-o/dev/null", &format!("--inject={call}:signal=KILL:when={count}")]);
+        command.arg(traced.get_program()).args(traced.get_args()).current_dir(s.path(""));
+        let finished = run(command.env_clear());
+        assert!([0, 137].contains(&finished.code), "{finished}");
+        finished.code == 137
+    };
+    for call in ["renameat", "unlinkat", "mkdirat", "utimensat"] {
+        for next_version in 0..2 {
+            let killed = (1..).take_while(|&count| {
+                fetch(0);
+                let killed = is_killed_at(call, count);
+                eprintln!("{call} number {count}, then version {next_version}");
+                fetch(next_version);
+                killed
+            });
+            assert!(killed.count() > 0, "the main thread made no {call} call");
+        }
+    }
+}
+
+#[track_caller]
+fn assert_only_bookkeeping_is_left(s: &Scratch) {
+    assert_eq!(s.sh("cd out; echo .trainit*"), ".trainit-lock .trainit-manifest .trainit-record");
 }
 
 fn held_download(s: &Scratch) -> (Relay, String) {

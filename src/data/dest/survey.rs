@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::manifest::{Entry, Line, Reader};
 use super::record::Record;
-use super::{Dest, MANIFEST, Wanted};
+use super::{DRAFT, Dest, MANIFEST, Wanted};
 use crate::data::fault::Attempt;
 use crate::data::folders::Folders;
 use crate::data::session::Session;
@@ -171,7 +171,9 @@ impl Dest {
 
     /// Leaves the data as it is, flushing it if that is still owed.
     pub fn keep(&self, survey: &Survey) -> Attempt<()> {
+        // What an interrupted run left is never read, so it may stay on a read-only volume.
         self.remove_work_folders(None);
+        let _ = self.dir.remove_file(DRAFT);
         match &survey.record {
             Some(record) if self.flush && record.unflushed_in_boot.is_some() => {
                 self.write_record(record.sources.clone())
