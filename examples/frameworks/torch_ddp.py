@@ -1,7 +1,13 @@
 """Linear regression with DistributedDataParallel, as written for torchrun."""
 
+import sys
+
 import torch
 import torch.distributed as dist
+
+# The optimizer imports this too. Done after init_process_group(), that keeps the group alive for
+# good, and Gloo's threads can then abort Python as it exits.
+import torch.distributed.nn
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -21,7 +27,8 @@ def train() -> None:
         optimizer.step()
 
     weights = " ".join(f"{weight:.5f}" for weight in linear.weight.flatten().tolist())
-    print(f"rank {rank} of {size}: weights {weights}")
+    # One write: torchrun's ranks share an unbuffered stream, where print() sends the newline apart.
+    sys.stdout.write(f"rank {rank} of {size}: weights {weights}\n")
 
 
 if __name__ == "__main__":

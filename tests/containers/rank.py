@@ -99,3 +99,6 @@ while total(int((SHARED / "finish").exists())) < size:
         exec(code)
     time.sleep(STEP)
 say(f"rank {rank} finished")
+if args.collective == "gloo":
+    # Gloo's threads can abort Python as it exits.
+    dist.destroy_process_group()

@@ -44,12 +44,8 @@ fn assert_trained_together(stdout: &str, ranks: usize) {
 fn weights(stdout: &str, label: &str) -> Vec<f64> {
     let line = stdout.lines().find(|line| line.contains(label));
     let line = line.unwrap_or_else(|| panic!("no line has {label:?}:\n{stdout}"));
-    line.split_once("weights ")
-        .unwrap()
-        .1
-        .split(' ')
-        .map(|weight| weight.parse().unwrap())
-        .collect()
+    let numbers = line.split_once("weights ").unwrap().1.split(' ').map(str::parse);
+    numbers.collect::<Result<_, _>>().unwrap_or_else(|error| panic!("{error}: {line:?}"))
 }
 
 #[track_caller]
