@@ -105,6 +105,7 @@ impl From<Args> for Request {
         ];
         Self {
             source: args.source,
+            overlay: false,
             dest: args.dest,
             unpack: args.unpack,
             sha256: args.sha256,

@@ -78,6 +78,8 @@ pub struct Request {
     pub unpack: Unpack,
     pub sha256: Option<String>,
     pub shard: Option<Shard>,
+    /// Its files replace those of the sources before it, and of its own earlier archives.
+    pub overlay: bool,
     /// Variables that apply to this source alone, such as `HADOOP_USER_NAME` or `AWS_REGION`.
     pub env: Vec<(String, String)>,
     pub unsafe_entries: UnsafeEntries,

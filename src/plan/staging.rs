@@ -38,6 +38,7 @@ impl Job {
                     .unwrap_or_default(),
                 sha256: source.sha256.clone(),
                 shard: source.shard.then_some(Shard { index, count: takers.len() as u32 }),
+                overlay: source.overlay,
                 env: transfer_limits(settings).into_iter().chain(source.env.clone()).collect(),
                 unsafe_entries: settings
                     .unsafe_entries

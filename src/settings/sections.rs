@@ -144,6 +144,7 @@ pub struct Source {
     pub unpack: Option<Unpack>,
     pub sha256: Option<String>,
     pub shard: bool,
+    pub overlay: bool,
     /// Empty means every role, or every training role if it is sharded.
     pub roles: Vec<Role>,
     pub env: Env,
@@ -174,6 +175,7 @@ impl Value for Source {
             unpack: fields.get("unpack"),
             sha256: fields.get("sha256").map(|Sha256(digest)| digest),
             shard: fields.or_default("shard"),
+            overlay: fields.or_default("overlay"),
             roles: fields.or_default("roles"),
             env: fields.or_default("env"),
         })

@@ -116,7 +116,7 @@ impl Store for Local {
 }
 
 /// The time of the last status change shows a rewrite that kept the size and put the date back.
-fn version(found: &Metadata) -> Option<String> {
+pub fn version(found: &Metadata) -> Option<String> {
     let (modified, changed) =
         ((found.mtime(), found.mtime_nsec()), (found.ctime(), found.ctime_nsec()));
     found.is_file().then(|| {

@@ -9,6 +9,7 @@ mod hdfs;
 mod http;
 pub mod local;
 mod namenodes;
+pub mod sink;
 
 use std::fs::File;
 use std::ops::Range;

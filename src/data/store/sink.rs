@@ -1,0 +1,99 @@
+//! The writing side of a store. A file is first sent where no reader sees it, then published.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::{Object, local};
+use crate::data::fault::{Attempt, Fault, OnDisk};
+use crate::data::folders::Time;
+use crate::error::Error;
+
+/// Each call makes one attempt and sets its own deadlines; the caller retries. Names are relative
+/// to the sink's URL, and an empty name is the URL itself. Many nodes write to one URL at once.
+#[async_trait]
+pub trait Sink: Send + Sync {
+    /// Fails unless files can be written below the URL. Leaves nothing behind, if it may delete.
+    async fn try_writing(&self) -> Attempt<()>;
+
+    /// The file that lies at each name, if any. Fails where the store will not say.
+    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>>;
+
+    /// Whether `stored`, which has the size of `file`, is known to have its bytes too.
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool>;
+
+    /// Tells `sent` of each step, in bytes. A store that takes parts retries each part itself.
+    async fn send<'a>(
+        &'a self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        sent: &(dyn Fn(u64) + Sync),
+    ) -> Attempt<Box<dyn Draft + 'a>>;
+
+    /// Keeps the file at `name` under `to`, as it is about to be replaced. It may stay at `name` too.
+    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()>;
+
+    /// Removes one file, if it is there.
+    async fn remove(&self, name: &Path) -> Attempt<()>;
+
+    fn pace(&self) -> Pace {
+        Pace { at_once: 16, one_by_one: 32 }
+    }
+}
+
+/// A file that was sent, and that no reader sees yet.
+#[async_trait]
+pub trait Draft: Send {
+    /// Puts it at its name, whole, in place of what was there. May be called again after a failure.
+    /// A draft that reads its file only now must `confirm` it before the bytes leave.
+    async fn publish(&mut self) -> Attempt<()>;
+
+    /// Clears it away, as well as it can within a moment.
+    async fn discard(self: Box<Self>);
+}
+
+#[derive(Clone, Copy)]
+pub struct Pace {
+    /// Files under way at a time.
+    pub at_once: usize,
+    /// How many of a save's last files are published strictly in turn.
+    pub one_by_one: usize,
+}
+
+/// A local file, as it was when its upload began.
+pub struct Outgoing {
+    pub path: PathBuf,
+    /// Shared, so read it at offsets.
+    pub file: File,
+    pub size: u64,
+    pub time: Time,
+    pub mode: u32,
+    /// The same only for this very file, unchanged.
+    pub stamp: String,
+}
+
+impl Outgoing {
+    pub fn open(path: &Path) -> Attempt<Arc<Self>> {
+        let file = File::open(path).reading(path)?;
+        let found = file.metadata().reading(path)?;
+        let version = local::version(&found).ok_or_else(|| Error::data("it is not a file"))?;
+        Ok(Arc::new(Self {
+            path: path.to_owned(),
+            file,
+            size: found.len(),
+            time: Time { seconds: found.mtime(), nanos: found.mtime_nsec() as u32 },
+            mode: found.mode() & 0o777,
+            stamp: format!("{:x} {version}", found.ino()),
+        }))
+    }
+
+    /// Fails with `Changed` if the file was written to since it was opened.
+    pub fn confirm(&self) -> Attempt<()> {
+        let found = self.file.metadata().reading(&self.path)?;
+        let stamp = local::version(&found).map(|version| format!("{:x} {version}", found.ino()));
+        if stamp.as_ref() == Some(&self.stamp) { Ok(()) } else { Err(Fault::Changed) }
+    }
+}
