@@ -48,7 +48,8 @@ pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Attempt<()>
 }
 
 fn in_any_order(item: &Item) -> bool {
-    item.object().ranged && item.source.sha256.is_none()
+    let object = item.object();
+    object.ranged && item.source.sha256.is_none() && !item.source.store.is_encoded(object)
 }
 
 fn in_order(session: &Session, work: &Arc<Work>, item: &Item, share: Share) -> Attempt<()> {

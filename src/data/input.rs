@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::archive::format::{Format, Sniffer};
 use super::buffers::read_fully;
+use super::encoding::Decoder;
 use super::fault::{Attempt, Fault, OnDisk};
 use super::session::Session;
 use super::source::Item;
@@ -29,6 +30,9 @@ pub struct Input<'a> {
     pending: VecDeque<Bytes>,
     hash: Option<digest::Context>,
     length: u64,
+    decoder: Option<Decoder>,
+    /// `sha256` may be that of the file as it was sent, or as it lands.
+    decoded_hash: Option<digest::Context>,
 }
 
 enum Origin {
@@ -41,7 +45,8 @@ impl<'a> Input<'a> {
     pub fn open(session: &'a Session, item: &'a Item, local: Option<File>, budget: u64) -> Self {
         let origin = local.map_or_else(|| Origin::Remote(Parts::new(item, budget)), Origin::Local);
         let hash = item.source.sha256.map(|_| digest::Context::new(&digest::SHA256));
-        Self { session, item, origin, pending: VecDeque::new(), hash, length: 0 }
+        let pending = VecDeque::new();
+        Self { session, item, origin, pending, hash, length: 0, decoder: None, decoded_hash: None }
     }
 
     /// Looks at the first bytes without using them up.
@@ -73,8 +78,9 @@ impl<'a> Input<'a> {
     pub fn finish(mut self) -> Attempt<()> {
         while self.pull()?.is_some() {}
         let Some((hash, expected)) = self.hash.zip(self.item.source.sha256) else { return Ok(()) };
-        let actual = hash.finish();
-        if actual.as_ref() == expected {
+        let sent = hash.finish();
+        let actual = self.decoded_hash.map_or(sent, digest::Context::finish);
+        if actual.as_ref() == expected || sent.as_ref() == expected {
             return Ok(());
         }
         let (actual, expected) = (hex::encode(actual), hex::encode(expected));
@@ -84,6 +90,32 @@ impl<'a> Input<'a> {
     }
 
     fn pull(&mut self) -> Attempt<Option<Bytes>> {
+        let decoded = loop {
+            if let Some(decoder) = &mut self.decoder
+                && let Some(bytes) = decoder.next()?
+            {
+                self.session.check()?;
+                break Some(bytes);
+            }
+            let (source, first) = (&self.item.source, self.length == 0);
+            let sent = self.pull_as_sent()?;
+            if first && source.store.is_encoded(self.item.object()) {
+                self.decoder = Some(Decoder::default());
+                self.decoded_hash = source.sha256.map(|_| digest::Context::new(&digest::SHA256));
+            }
+            match (&mut self.decoder, sent) {
+                (None, sent) => return Ok(sent),
+                (Some(decoder), Some(bytes)) => decoder.feed(bytes),
+                (decoder, None) => break decoder.take().map_or(Ok(None), Decoder::finish)?,
+            }
+        };
+        if let Some((hash, bytes)) = self.decoded_hash.as_mut().zip(decoded.as_ref()) {
+            hash.update(bytes);
+        }
+        Ok(decoded)
+    }
+
+    fn pull_as_sent(&mut self) -> Attempt<Option<Bytes>> {
         self.session.check()?;
         let bytes = match &mut self.origin {
             Origin::Local(file) => {

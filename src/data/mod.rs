@@ -9,6 +9,7 @@ mod buffers;
 mod child;
 mod dest;
 mod download;
+mod encoding;
 mod fault;
 pub mod fetch;
 mod folders;

@@ -66,9 +66,13 @@ impl Lane {
         Transfer::new(item.clone(), range, self.session.progress.clone())
     }
 
-    /// Returns false, having written nothing, if the object is to be unpacked instead.
+    /// Returns false, having written nothing, if the object is to be unpacked or decoded instead.
     async fn file(&self, item: &Item, connection: OwnedSemaphorePermit) -> Attempt<bool> {
         let mut first = self.transfer(item, 0..item.size().min(PART));
+        first.open().await?;
+        if item.source.store.is_encoded(item.object()) {
+            return Ok(false);
+        }
         let mut sniffer = Sniffer::default();
         if item.source.request.unpack != Unpack::Never {
             let found = loop {

@@ -78,6 +78,8 @@ pub struct Transfer {
     /// What is still to come. The end is `u64::MAX` for an object of unknown size.
     wanted: Range<u64>,
     body: Option<Body>,
+    /// What `open` has read.
+    first: Option<Bytes>,
     patience: Patience,
     /// A store without ranges starts again from the first byte. These notice if that differs.
     delivered: Crc,
@@ -89,10 +91,20 @@ impl Transfer {
     pub fn new(item: Item, wanted: Range<u64>, progress: Arc<Progress>) -> Self {
         let patience = Patience::new(&item.source.limits);
         let (delivered, replayed) = (Crc::new(), Crc::new());
-        Self { item, progress, wanted, body: None, patience, delivered, replayed, to_replay: 0 }
+        let (body, first) = (None, None);
+        Self { item, progress, wanted, body, first, patience, delivered, replayed, to_replay: 0 }
+    }
+
+    /// Waits for the first bytes, by which time the store knows how they are encoded.
+    pub async fn open(&mut self) -> Attempt<()> {
+        self.first = self.next().await?;
+        Ok(())
     }
 
     pub async fn next(&mut self) -> Attempt<Option<Bytes>> {
+        if self.first.is_some() {
+            return Ok(self.first.take());
+        }
         loop {
             match self.attempt().await {
                 Ok(bytes) => {

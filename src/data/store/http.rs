@@ -2,123 +2,205 @@
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
-use futures::{StreamExt, TryStreamExt};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use percent_encoding::percent_decode_str;
-use reqwest::header::{self, HeaderName};
-use reqwest::{Client, Response, StatusCode};
+use reqwest::header::{self, HeaderMap, HeaderName};
+use reqwest::{Client, StatusCode};
 use url::Url;
 
-use super::{Body, Listing, Object, Store};
-use crate::data::archive::names;
-use crate::data::fault::{Attempt, Fault};
+use super::{Body, Listing, Object, Store, link_name, web_page};
+use crate::data::archive::format::{Format, Sniffer};
+use crate::data::encoding::{self, Decoder};
+use crate::data::fault::{Attempt, Fault, shown};
 use crate::data::folders::Time;
 use crate::data::limits::Limits;
-use crate::data::net;
 use crate::data::progress::Progress;
 use crate::data::transfer::within;
+use crate::data::{Request, Unpack, net};
+use crate::error::Error;
 use crate::host::Facts;
+
+/// Enough of the first bytes to tell a page from data.
+const HEAD: usize = 2048;
+/// Encodings that are neither asked for nor undone, and the ending of a file that is meant so.
+const OTHER_ENCODINGS: [(&str, &str); 4] =
+    [("br", "br"), ("zstd", "zst"), ("deflate", "zz"), ("compress", "Z")];
 
 pub struct Http {
     client: Client,
     url: Url,
     limits: Limits,
+    unpacks: bool,
+    /// A digest vouches for the content, whatever it looks like.
+    has_digest: bool,
+    encoded: AtomicBool,
+    /// What the server called the listed version.
+    tag: Mutex<Option<String>>,
     /// A server without ranges answers the first question with the whole file.
-    first_answer: Mutex<Option<Response>>,
+    first_answer: Mutex<Option<Answer>>,
+}
+
+struct Answer {
+    status: StatusCode,
+    headers: HeaderMap,
+    /// Where the redirects ended.
+    url: Url,
+    length: Option<u64>,
+    body: Body,
 }
 
 impl Http {
-    pub fn new(url: &Url, facts: &Facts, limits: Limits) -> Attempt<Self> {
+    pub fn new(url: &Url, request: &Request, facts: &Facts, limits: Limits) -> Attempt<Self> {
         Ok(Self {
             client: net::http_client(facts)?,
             url: url.clone(),
             limits,
+            unpacks: request.unpack != Unpack::Never,
+            has_digest: request.sha256.is_some(),
+            encoded: AtomicBool::new(false),
+            tag: Mutex::default(),
             first_answer: Mutex::default(),
         })
     }
 
-    async fn get(&self, range: Option<Range<u64>>) -> Attempt<Response> {
+    async fn get(&self, range: Option<Range<u64>>) -> Attempt<Answer> {
         let mut request =
             self.client.get(self.url.clone()).header(header::ACCEPT_ENCODING, "identity");
         if let Some(range) = range {
             request =
                 request.header(header::RANGE, format!("bytes={}-{}", range.start, range.end - 1));
         }
-        within(self.limits.idle_timeout, request.send()).await?.map_err(net::request_fault)
+        let response =
+            within(self.limits.idle_timeout, request.send()).await?.map_err(net::request_fault)?;
+        Ok(Answer {
+            status: response.status(),
+            headers: response.headers().clone(),
+            url: response.url().clone(),
+            length: response.content_length(),
+            body: response.bytes_stream().map_err(net::request_fault).boxed(),
+        })
     }
 
-    fn name(&self) -> PathBuf {
-        let last = self.url.path().rsplit('/').next().unwrap_or_default();
-        let name = percent_decode_str(last).decode_utf8_lossy().replace(['/', '\0'], "_");
-        let name = Some(PathBuf::from(name))
-            .filter(|name| names::is_plain(name) && !names::is_bookkeeping(name));
-        name.unwrap_or_else(|| "download".into())
+    /// The first bytes, decoded. They stay in the answer's body.
+    async fn head(&self, answer: &mut Answer) -> Attempt<Vec<u8>> {
+        let mut body = std::mem::replace(&mut answer.body, stream::empty().boxed()).fuse();
+        let mut head = Vec::new();
+        while head.len() < HEAD
+            && let Some(bytes) = within(self.limits.idle_timeout, body.next()).await?
+        {
+            head.extend_from_slice(&bytes?);
+        }
+        let sent = Bytes::from(head);
+        answer.body = stream::iter([Ok(sent.clone())]).chain(body).boxed();
+        if !encoding::is_gzip(answer.encoding()) {
+            return Ok(sent.into());
+        }
+        let mut decoder = Decoder::default();
+        decoder.feed(sent);
+        // Damage is reported when the file is read.
+        Ok(decoder.next().ok().flatten().unwrap_or_default().into())
+    }
+
+    fn name(&self, answer: &Answer) -> PathBuf {
+        let name = link_name::in_url(&self.url);
+        let offered = answer.headers.get(header::CONTENT_DISPOSITION);
+        let offered = offered.filter(|_| !link_name::has_extension(&name));
+        offered.and_then(|header| link_name::offered(header.as_bytes())).unwrap_or(name)
+    }
+
+    fn refuse_page(&self, answer: &Answer, head: &[u8], name: &Path) -> Attempt<()> {
+        let content_type = answer.text(header::CONTENT_TYPE).unwrap_or_default();
+        let page = web_page::Answer { asked: &self.url, reached: &answer.url, content_type, head };
+        if self.has_digest || !page.is_stray_page(name) {
+            return Ok(());
+        }
+        // The query of a sign-in page holds tokens.
+        let origin = answer.url.origin().ascii_serialization();
+        let path = answer.url.path().split(';').next().unwrap_or_default();
+        Err(Error::data(format!("a web page ({origin}{path}) came in place of {}", shown(name)))
+            .hint(
+                "it may ask to sign in or to confirm: use a direct or signed link to the file; \
+                 if the page itself is wanted, give its `sha256`",
+            )
+            .into())
     }
 }
 
 #[async_trait]
 impl Store for Http {
-    /// Asks for the first byte, because a signed link is good for GET alone.
+    /// Asks for the first bytes, because a signed link is good for GET alone.
     async fn list(&self) -> Attempt<Listing> {
-        let mut response = self.get(Some(0..1)).await?;
-        let ranged = content_range(&response).is_some() && version(&response).is_some();
+        let mut answer = self.get(Some(0..HEAD as u64)).await?;
+        let ranged = answer.is_true_range() && answer.version().is_some();
         if !ranged
             && matches!(
-                response.status(),
+                answer.status,
                 StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE
             )
         {
-            response = self.get(None).await?;
+            answer = self.get(None).await?;
         }
-        let response = successful(response)?;
-        let modified = text(&response, header::LAST_MODIFIED);
+        let mut answer = answer.successful()?;
+        let (mut name, mut version) = (self.name(&answer), answer.version());
+        let head = self.head(&mut answer).await?;
+        self.refuse_page(&answer, &head, &name)?;
+        let mut encoded = encoding::must_be_undone(&name, answer.encoding());
+        if self.unpacks && is_tar(&head, &name) {
+            // Neither its name nor its packing shows in what it unpacks to, so its id ignores both.
+            name = link_name::in_url(&self.url);
+            encoded = encoding::must_be_undone(&name, answer.encoding());
+        } else {
+            refuse_other_encodings(answer.encoding(), &name)?;
+            version = version.map(|tag| if encoded { tag + " decoded" } else { tag });
+        }
+        self.encoded.store(encoded, Relaxed);
+        *self.tag.lock() = answer.version();
+        let modified = answer.text(header::LAST_MODIFIED);
         let modified = modified.and_then(|date| chrono::DateTime::parse_from_rfc2822(date).ok());
-        let object = Object {
-            name: self.name(),
-            size: size(&response),
-            version: version(&response),
-            ranged,
-            time: modified.map(|date| Time::from_millis(date.timestamp_millis())),
-            ..Object::default()
-        };
+        let time = modified.map(|date| Time::from_millis(date.timestamp_millis()));
+        let size = answer.size();
         if !ranged {
-            *self.first_answer.lock() = Some(response);
+            *self.first_answer.lock() = Some(answer);
         }
-        Ok(Listing::One(object))
+        Ok(Listing::One(Object { name, size, version, ranged, time, ..Object::default() }))
     }
 
     async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body> {
         let first_answer = self.first_answer.lock().take();
-        let response = match first_answer {
-            Some(response) => response,
-            None => successful(self.get(object.ranged.then_some(range.clone())).await?)?,
+        let listed = first_answer.is_some();
+        let mut answer = match first_answer {
+            Some(answer) => answer,
+            None => self.get(object.ranged.then_some(range.clone())).await?.successful()?,
         };
-        let other_size =
-            size(&response).zip(object.size).is_some_and(|(now, listed)| now != listed);
-        if version(&response) != object.version || other_size {
+        let other_size = answer.size().zip(object.size).is_some_and(|(now, listed)| now != listed);
+        let encoded = encoding::must_be_undone(&object.name, answer.encoding());
+        if answer.version() != *self.tag.lock() || other_size || encoded != self.is_encoded(object)
+        {
             return Err(Fault::Changed);
         }
+        // With no tag, nothing else would show that a session has run out since the listing.
+        if !listed && object.version.is_none() {
+            let head = self.head(&mut answer).await?;
+            self.refuse_page(&answer, &head, &self.name(&answer))?;
+        }
         // Any server may answer a request for a range with the whole.
-        let start = content_range(&response).map_or(0, |(start, _)| start);
+        let start = answer.content_range().map_or(0, |(range, _)| range.start);
         let wanted = if object.ranged { range } else { 0..u64::MAX };
         if start > wanted.start {
             return Err(Fault::Passing("the server sent another range than was asked for".into()));
         }
-        let body = response.bytes_stream().map_err(net::request_fault);
-        Ok(body
-            .scan(start, move |offset, bytes| {
-                let at = *offset;
-                *offset += bytes.as_ref().map_or(0, |bytes| bytes.len() as u64);
-                let cut = |bytes: bytes::Bytes| {
-                    let index =
-                        |edge: u64| edge.saturating_sub(at).min(bytes.len() as u64) as usize;
-                    bytes.slice(index(wanted.start)..index(wanted.end))
-                };
-                std::future::ready((at < wanted.end).then(|| bytes.map(cut)))
-            })
-            .boxed())
+        if object.size.is_none() && answer.ends_unmarked() && encoding::is_gzip(answer.encoding()) {
+            return Ok(up_to_gzip_trailer(answer.body));
+        }
+        Ok(cut(answer.body, start, wanted))
+    }
+
+    fn is_encoded(&self, _object: &Object) -> bool {
+        self.encoded.load(Relaxed)
     }
 
     async fn put(&self, _file: &Path, _name: &Path, _progress: &Progress) -> Attempt<()> {
@@ -126,35 +208,106 @@ impl Store for Http {
     }
 }
 
-fn successful(response: Response) -> Attempt<Response> {
-    match response.status() {
-        StatusCode::OK
-        | StatusCode::NON_AUTHORITATIVE_INFORMATION
-        | StatusCode::PARTIAL_CONTENT => Ok(response),
-        status => Err(net::status_fault(status, format!("the server answered {status}"))),
+impl Answer {
+    fn successful(self) -> Attempt<Self> {
+        match self.status {
+            StatusCode::OK
+            | StatusCode::NON_AUTHORITATIVE_INFORMATION
+            | StatusCode::PARTIAL_CONTENT => Ok(self),
+            status => Err(net::status_fault(status, format!("the server answered {status}"))),
+        }
+    }
+
+    fn text(&self, name: HeaderName) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    fn encoding(&self) -> &str {
+        self.text(header::CONTENT_ENCODING).unwrap_or_default()
+    }
+
+    fn version(&self) -> Option<String> {
+        let tag = self.text(header::ETAG).map(|tag| tag.trim_start_matches("W/"));
+        tag.or(self.text(header::LAST_MODIFIED)).map(Into::into)
+    }
+
+    /// The range of a partial answer, and the size of the whole.
+    fn content_range(&self) -> Option<(Range<u64>, u64)> {
+        let range =
+            self.text(header::CONTENT_RANGE).filter(|_| self.status == StatusCode::PARTIAL_CONTENT);
+        let (range, size) = range?.strip_prefix("bytes ")?.split_once('/')?;
+        let (first, last) = range.split_once('-')?;
+        let number = |text: &str| text.trim().parse::<u64>().ok();
+        Some((number(first)?..number(last)?.checked_add(1)?, number(size)?))
+    }
+
+    /// Some proxies compress a range after it was cut, and such pieces cannot be joined.
+    fn is_true_range(&self) -> bool {
+        self.content_range().is_some_and(|(range, _)| {
+            !encoding::is_gzip(self.encoding()) || self.length == range.end.checked_sub(range.start)
+        })
+    }
+
+    fn size(&self) -> Option<u64> {
+        match self.status {
+            StatusCode::PARTIAL_CONTENT => self.content_range().map(|(_, size)| size),
+            _ => self.length,
+        }
+    }
+
+    /// Whether a dropped connection would look like the end.
+    fn ends_unmarked(&self) -> bool {
+        self.length.is_none() && !self.headers.contains_key(header::TRANSFER_ENCODING)
     }
 }
 
-fn text(response: &Response, name: HeaderName) -> Option<&str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-fn version(response: &Response) -> Option<String> {
-    let tag = text(response, header::ETAG).map(|tag| tag.trim_start_matches("W/"));
-    tag.or(text(response, header::LAST_MODIFIED)).map(Into::into)
-}
-
-/// The start of a partial answer, and the size of the whole.
-fn content_range(response: &Response) -> Option<(u64, u64)> {
-    let range = text(response, header::CONTENT_RANGE)
-        .filter(|_| response.status() == StatusCode::PARTIAL_CONTENT)?;
-    let (range, size) = range.strip_prefix("bytes ")?.split_once('/')?;
-    Some((range.split_once('-')?.0.trim().parse().ok()?, size.trim().parse().ok()?))
-}
-
-fn size(response: &Response) -> Option<u64> {
-    match response.status() {
-        StatusCode::PARTIAL_CONTENT => content_range(response).map(|(_, size)| size),
-        _ => response.content_length(),
+/// The first bytes of bzip2 or zstd decode to nothing yet, so there the name decides.
+fn is_tar(head: &[u8], name: &Path) -> bool {
+    let mut sniffer = Sniffer::default();
+    let name = name.to_string_lossy();
+    match sniffer.feed(head).unwrap_or_else(|| sniffer.finish()) {
+        Format::Tar(_) => true,
+        Format::Doubtful(Some(_)) => name.contains(".tar.") || name.ends_with(".tgz"),
+        _ => false,
     }
+}
+
+fn refuse_other_encodings(content_encoding: &str, name: &Path) -> Attempt<()> {
+    for (encoding, ending) in OTHER_ENCODINGS {
+        let sent_so =
+            content_encoding.split(',').any(|it| it.trim().eq_ignore_ascii_case(encoding));
+        if sent_so && name.extension().is_none_or(|own| own != ending) {
+            let cause = format!("it is sent with `Content-Encoding: {encoding}`, unasked");
+            return Err(Error::data(cause).hint("serve it plain, or encoded with gzip").into());
+        }
+    }
+    Ok(())
+}
+
+/// The `wanted` part of a body that begins at `start`.
+fn cut(body: Body, start: u64, wanted: Range<u64>) -> Body {
+    let pieces = body.scan(start, move |offset, bytes| {
+        let at = *offset;
+        *offset += bytes.as_ref().map_or(0, |bytes| bytes.len() as u64);
+        let cut = |bytes: Bytes| {
+            let index = |edge: u64| edge.saturating_sub(at).min(bytes.len() as u64) as usize;
+            bytes.slice(index(wanted.start)..index(wanted.end))
+        };
+        std::future::ready((at < wanted.end).then(|| bytes.map(cut)))
+    });
+    pieces.boxed()
+}
+
+/// Passes the bytes on as they are, and takes an end before gzip's own for a dropped connection.
+fn up_to_gzip_trailer(body: Body) -> Body {
+    let pieces = stream::try_unfold((body, Decoder::default()), |(mut body, mut decoder)| async {
+        let Some(bytes) = body.try_next().await? else {
+            let early = |_| Fault::Passing("the connection closed early".into());
+            return decoder.finish().map(|_| None).map_err(early);
+        };
+        decoder.feed(bytes.clone());
+        while decoder.next()?.is_some() {}
+        Ok(Some((bytes, (body, decoder))))
+    });
+    pieces.boxed()
 }

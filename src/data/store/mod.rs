@@ -7,9 +7,11 @@ mod hadoop_command;
 mod hadoop_config;
 mod hdfs;
 mod http;
+mod link_name;
 pub mod local;
 mod namenodes;
 pub mod sink;
+mod web_page;
 
 use std::fs::File;
 use std::ops::Range;
@@ -104,6 +106,11 @@ pub trait Store: Send + Sync {
         Ok(false)
     }
 
+    /// Whether what `read` yields has a gzip encoding to undo. Asked once a read has answered.
+    fn is_encoded(&self, _object: &Object) -> bool {
+        false
+    }
+
     /// Notices a change after the transfer, where the reads themselves cannot.
     async fn confirm(&self, _object: &Object) -> Attempt<()> {
         Ok(())
@@ -149,7 +156,9 @@ pub fn open(
             Box::new(bucket::Bucket::new(*cloud, at, purpose, facts, limits)?)
         }
         (Location::Hadoop(at), _) => hdfs::open(at, facts, limits)?,
-        (Location::Http(url), Purpose::Fetch(_)) => Box::new(http::Http::new(url, facts, limits)?),
+        (Location::Http(url), Purpose::Fetch(request)) => {
+            Box::new(http::Http::new(url, request, facts, limits)?)
+        }
         (Location::Http(_) | Location::Git { .. }, _) => return Err(read_only().into()),
     })
 }

@@ -1,0 +1,78 @@
+//! Tells a web page from data. A server that wants a sign-in answers with a page, and with 200.
+
+use std::path::Path;
+
+use url::Url;
+
+const PAGE_ENDINGS: [&str; 4] = ["html", "htm", "xhtml", "shtml"];
+/// Only a page begins with one of these.
+const PAGE_TAGS: &str = "html head body meta title form frameset";
+/// Markdown and templates begin with these too, so they count only under the label of a page.
+const FRAGMENT_TAGS: &str = "a b br button center div font h1 h2 h3 header iframe img input link \
+    main nav noscript p pre script section span style table";
+const SIGN_IN_WORDS: &str = "login signin sign_in sign-in log-in logon servicelogin authorize sso";
+
+/// What is known of an answer once its first bytes are there.
+pub struct Answer<'a> {
+    pub asked: &'a Url,
+    /// Where the redirects ended.
+    pub reached: &'a Url,
+    pub content_type: &'a str,
+    /// Decoded.
+    pub head: &'a [u8],
+}
+
+impl Answer<'_> {
+    /// Whether this is a page, and not the one that a file of this name was meant to be.
+    pub fn is_stray_page(&self, name: &Path) -> bool {
+        let kind = self.content_type.split(';').next().unwrap_or_default().trim().to_lowercase();
+        let labelled = matches!(&*kind, "text/html" | "application/xhtml+xml");
+        let is_page = begins_as_page(self.head, labelled);
+        if is_sign_in(self.reached) && !is_sign_in(self.asked) {
+            // Such a page may hold no markup at all.
+            return is_page || (labelled && !self.head.contains(&0));
+        }
+        is_page && !names_a_page(name)
+    }
+}
+
+fn names_a_page(name: &Path) -> bool {
+    let name = name.to_string_lossy().to_lowercase();
+    let ending = name.trim_end_matches(".gz").rsplit_once('.');
+    ending.is_some_and(|(_, ending)| PAGE_ENDINGS.contains(&ending))
+}
+
+fn is_sign_in(url: &Url) -> bool {
+    let last = url.path().trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+    let stem = last.split(['.', ';']).next().unwrap_or_default().to_lowercase();
+    SIGN_IN_WORDS.split(' ').any(|word| word == stem)
+}
+
+fn begins_as_page(head: &[u8], labelled: bool) -> bool {
+    let utf16 = matches!(head, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+    let ascii = head.iter().filter(|&&byte| !utf16 || (1..0x80).contains(&byte));
+    let text = String::from_utf8_lossy(&ascii.copied().collect::<Vec<_>>()).to_lowercase();
+    let mut rest = text.trim_start_matches('\u{feff}').trim_start();
+    let preambles = [("<!--", "-->"), ("<?xml", "?>")];
+    while let Some((_, end)) = preambles.iter().find(|(start, _)| rest.starts_with(start)) {
+        let Some((_, after)) = rest.split_once(end) else { return labelled };
+        rest = after.trim_start();
+    }
+    let Some(tag) = rest.strip_prefix('<') else {
+        // PHP may print a warning first.
+        return labelled && !text.contains('\0') && has_page_on_a_line_of_its_own(rest);
+    };
+    let mut words = tag.split(|c: char| c.is_whitespace() || "/>".contains(c));
+    let tag = words.next().unwrap_or_default();
+    let among = |tags: &str| tags.split(' ').any(|known| known == tag);
+    match tag {
+        "!doctype" => words.find(|word| !word.is_empty()) == Some("html"),
+        _ => among(PAGE_TAGS) || (labelled && among(FRAGMENT_TAGS)),
+    }
+}
+
+/// A table may quote a page, but not in this way. A WARC file does, and says what it is.
+fn has_page_on_a_line_of_its_own(text: &str) -> bool {
+    let begins_page = |line: &str| line.starts_with("<!doctype html") || line.starts_with("<html");
+    !text.starts_with("warc/") && text.lines().any(|line| begins_page(line.trim_start()))
+}
