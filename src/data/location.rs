@@ -1,6 +1,6 @@
 //! What a source or an output URL names.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
 use url::Url;
@@ -8,6 +8,8 @@ use url::Url;
 use crate::error::{Error, Result};
 use crate::secret::redact_url;
 
+const SCHEMES: &str =
+    "s3 s3a s3n gs gcs az azure abfs abfss wasb wasbs hdfs viewfs afs http https file";
 const ENCODE: &str = "percent-encode a password, such as / as %2F";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -88,6 +90,37 @@ impl Location {
                 .hint(format!("write {scheme}://BUCKET/PATH, with credentials in variables")));
         }
         Ok(Self::Bucket(cloud, address))
+    }
+
+    /// Refuses a path that was surely meant as a URL or as another machine's folder, unless there
+    /// is such a file here.
+    pub fn refuse_mistyped(text: &str) -> Result<()> {
+        let text = text.trim();
+        let first = text.split('/').next().unwrap_or(text);
+        let (before, after) = match first.split_once(':') {
+            Some((before, _)) => (before, &text[before.len() + 1..]),
+            None if text[first.len()..].starts_with("//") => (first, &text[first.len()..]),
+            None => return Ok(()),
+        };
+        let is_scheme = SCHEMES.split(' ').any(|scheme| before.eq_ignore_ascii_case(scheme));
+        let hint = match () {
+            () if !matches!(Self::parse(text), Ok(Self::Local(_)))
+                || split_scheme(text).is_some()
+                || (first.contains(':') && Path::new(text).exists()) =>
+            {
+                return Ok(());
+            }
+            () if is_scheme => format!("write {before}://{}", after.trim_start_matches(['/', ':'])),
+            () if !first.contains(':') => return Ok(()),
+            () if before.contains('@') || after.starts_with(['/', '~']) => {
+                "trainit does not copy over ssh: mount the folder, or use a store's URL".into()
+            }
+            () => return Ok(()),
+        };
+        let error =
+            Error::settings(format!("`{}` is no URL, and no likely path", redact_url(text)));
+        Err(error
+            .hint(format!("{}; for a local folder of that name, start with ./", redact_url(&hint))))
     }
 
     /// The same text for the same data, however it was signed or spelled.

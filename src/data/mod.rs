@@ -36,6 +36,7 @@ pub use self::dest::is_destination;
 pub use self::net::http_client;
 pub use self::probe::Extent;
 pub use self::progress::progress;
+pub use self::upload::{Mail, Occasion, Output, Party, Reach};
 use crate::error::Result;
 use crate::host::Facts;
 
@@ -96,14 +97,6 @@ impl Request {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Output {
-    pub dir: PathBuf,
-    pub url: String,
-    /// As for a `Request`.
-    pub env: Vec<(String, String)>,
-}
-
 /// What a finished request left in its destination.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Staged {
@@ -140,13 +133,26 @@ pub async fn probe(request: &Request, facts: &Facts) -> Result<Option<Extent>> {
     probed.map_err(|error| error.context(name))
 }
 
-/// Uploads every output, on threads of its own. Dropping the future cancels the work.
-pub async fn upload(outputs: &[Output], facts: &Facts) -> Result<()> {
+/// Checks that every output's URL can be written, by writing there.
+pub async fn try_outputs(outputs: &[Output], facts: &Facts) -> Result<()> {
     if outputs.is_empty() {
         return Ok(());
     }
     let (outputs, facts) = (outputs.to_vec(), facts.clone());
-    session::detach(move |session| upload::outputs(session, &outputs, &facts)).await
+    session::detach(move |session| upload::try_writing(session, &outputs, &facts)).await
+}
+
+/// Uploads every output together with the other nodes, on threads of its own. Dropping the future
+/// cancels the work.
+pub async fn upload(
+    outputs: &[Output],
+    facts: &Facts,
+    occasion: Occasion,
+    party: Party,
+) -> Result<()> {
+    let (outputs, facts) = (outputs.to_vec(), facts.clone());
+    session::detach(move |session| upload::outputs(session, &outputs, &facts, &occasion, party))
+        .await
 }
 
 /// Uploads one file, quietly, to exactly `url`. `env` is laid over the variables in `facts`.
@@ -168,7 +174,7 @@ pub fn remove(dest: &Path) -> Result<Removal> {
 
 /// Refuses a URL that could never work, without any I/O.
 pub fn check_url(url: &str) -> Result<()> {
-    location::Location::parse(url).map(drop)
+    location::Location::parse(url).and_then(|_| location::Location::refuse_mistyped(url))
 }
 
 /// Refuses an output that could never be uploaded, without any I/O.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 
-use super::message::{Attendee, Down, Entrant, Login, Up};
+use super::message::{Attendee, Down, Entrant, Login, Up, Uploaders};
 use super::rules::{Loss, Reminder, Rules, explains};
 use crate::cluster::Member;
 use crate::outcome::{Cause, Failure, Outcome};
@@ -86,6 +86,7 @@ pub struct Hub {
     attempt: u32,
     /// Seats that were stopped from outside.
     stopped: Vec<usize>,
+    lost_uploaders: Vec<usize>,
     /// Something besides the first failure has happened that a restart cannot cure.
     last_attempt: bool,
     gave_up_waiting: bool,
@@ -105,6 +106,7 @@ impl Hub {
             phase: Phase::Done,
             attempt: 0,
             stopped: Vec::new(),
+            lost_uploaders: Vec::new(),
             last_attempt: false,
             gave_up_waiting: false,
             warnings: HashMap::new(),
@@ -176,7 +178,7 @@ impl Hub {
             idle: Duration::ZERO,
         });
         let news = match &self.phase {
-            Phase::WindingUp(outcome) => Down::WindUp(outcome.clone()),
+            Phase::WindingUp(outcome) => Down::WindUp(outcome.clone(), Uploaders::default()),
             Phase::Telling { outcome, .. } => Down::Over(outcome.clone()),
             _ => return,
         };
@@ -207,9 +209,25 @@ impl Hub {
                 {
                     *outcome = Err(failure);
                 }
+                self.announce_leaving(seat);
+            }
+            Up::Note { to, text } if self.seats.get(to).is_some_and(Option::is_some) => {
+                let message = Down::Note { from: seat, text };
+                self.actions.push(Action::Send { seats: vec![to], message });
             }
             Up::Warned { signal } => self.warn(now, seat, signal),
-            Up::Status(_) | Up::RollCall => {}
+            Up::Status(_) | Up::RollCall | Up::Note { .. } => {}
+        }
+    }
+
+    /// The hub's node directs the uploads, so it waits for all, and all for it.
+    fn announce_leaving(&mut self, seat: usize) {
+        if matches!(self.phase, Phase::WindingUp(_)) {
+            let hub = self.rules.hub;
+            let waiting = self.occupants().filter(|occupant| !occupant.wound_up);
+            let seats = waiting.map(|o| o.entrant.seat).filter(|&to| seat == hub || to == hub);
+            self.actions
+                .push(Action::Send { seats: seats.collect(), message: Down::Left { seat } });
         }
     }
 
@@ -248,6 +266,8 @@ impl Hub {
         let Some(occupant) = self.seats[seat].take() else { return };
         let failure = self.rules.lost(seat, loss);
         let owed_upload = occupant.entrant.uploads && !occupant.wound_up;
+        self.lost_uploaders.extend(owed_upload.then_some(seat));
+        self.announce_leaving(seat);
         match &mut self.phase {
             Phase::Gathering { .. } if self.rules.may_restart(self.attempt, &failure) => {
                 let news = format!("{}; waiting for it to come back", failure.summary);
@@ -386,7 +406,10 @@ impl Hub {
             }
             _ => {
                 let outcome = failure.map_or(Ok(()), Err);
-                self.send(|_| true, Down::WindUp(outcome.clone()));
+                let uploading = self.occupants().filter(|occupant| occupant.entrant.uploads);
+                let seats = uploading.map(|occupant| occupant.entrant.seat).collect();
+                let all_here = self.lost_uploaders.iter().all(|&seat| self.seats[seat].is_some());
+                self.send(|_| true, Down::WindUp(outcome.clone(), Uploaders { seats, all_here }));
                 self.enter(now, Phase::WindingUp(outcome));
             }
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 
-use super::message::{Attendee, Down, Login, Up};
+use super::message::{Attendee, Down, Login, Up, Uploaders};
 use super::rules::{Loss, Reminder, Rules, explains};
 use crate::error::Error;
 use crate::outcome::{Cause, Failure, Outcome};
@@ -28,6 +28,11 @@ pub enum Report {
     Drained,
     /// Answers `Order::WindUp`.
     WoundUp(Outcome),
+    /// For the upload on another node.
+    Note {
+        to: usize,
+        text: String,
+    },
 }
 
 /// What the gang tells the supervisor.
@@ -51,7 +56,19 @@ pub enum Order {
     Reset {
         attempt: u32,
     },
-    WindUp,
+    /// `uploaders` is empty if the hub was lost before it named them.
+    WindUp {
+        succeeded: bool,
+        uploaders: Uploaders,
+    },
+    Note {
+        from: usize,
+        text: String,
+    },
+    /// No more notes will come from that seat.
+    Left {
+        seat: usize,
+    },
     Say(String),
     Exit(Outcome),
 }
@@ -117,6 +134,7 @@ pub struct Member {
     halted: Option<(Option<Failure>, Instant)>,
     /// Set once no further attempt can follow.
     verdict: Option<Outcome>,
+    uploaders: Uploaders,
     kill_at: Option<Instant>,
     next_beat: Instant,
     actions: Vec<Action>,
@@ -136,6 +154,7 @@ impl Member {
             stop: None,
             halted: None,
             verdict: None,
+            uploaders: Uploaders::default(),
             kill_at: None,
             next_beat: now,
             actions: Vec::new(),
@@ -195,6 +214,7 @@ impl Member {
                 self.work = Work::WoundUp;
                 self.send(Up::Concluded(result));
             }
+            (Report::Note { to, text }, _) => self.send(Up::Note { to, text }),
             // Processes that we stopped are not blamed, and a second stop changes nothing.
             _ => {}
         }
@@ -233,7 +253,11 @@ impl Member {
                 self.halted = None;
                 self.failure.take_if(|failure| failure.cause.may_pass());
             }
-            Down::WindUp(outcome) => self.verdict = Some(outcome),
+            Down::WindUp(outcome, uploaders) => {
+                (self.verdict, self.uploaders) = (Some(outcome), uploaders);
+            }
+            Down::Note { from, text } => self.order(Order::Note { from, text }),
+            Down::Left { seat } => self.order(Order::Left { seat }),
             Down::Over(outcome) => self.leave(outcome),
             Down::Warn { signal } if self.work == Work::Running => {
                 self.order(Order::Warn { signal })
@@ -320,9 +344,10 @@ impl Member {
             (Some(verdict), Work::Preparing | Work::Prepared | Work::Running) => {
                 self.halt(now, SIGTERM, verdict.err());
             }
-            (Some(_), Work::Ended) => {
+            (Some(verdict), Work::Ended) => {
                 self.work = Work::WindingUp;
-                self.order(Order::WindUp);
+                let uploaders = std::mem::take(&mut self.uploaders);
+                self.order(Order::WindUp { succeeded: verdict.is_ok(), uploaders });
             }
             (Some(verdict), Work::WoundUp) if matches!(self.link, Link::Gone) => {
                 self.work = Work::Exited;
@@ -370,6 +395,7 @@ impl Member {
     fn leave(&mut self, outcome: Outcome) {
         (self.link, self.verdict) = (Link::Gone, Some(outcome));
         self.actions.push(Action::HangUp);
+        self.order(Order::Left { seat: self.rules.hub });
     }
 
     fn send(&mut self, message: Up) {

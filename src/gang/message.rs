@@ -10,7 +10,7 @@ use crate::cluster::Peer;
 use crate::outcome::{Failure, Outcome};
 
 /// Changes with any change to this file that an older node could misread.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 /// The most that a connection may send before it is admitted.
 pub const MAX_OPENING_BYTES: usize = 256 << 10;
@@ -118,6 +118,19 @@ pub enum Up {
     Status(NodeStatus),
     /// Asks for `Down::Roll`.
     RollCall,
+    /// What one node's upload says to another's. The hub passes it on unread.
+    Note {
+        to: usize,
+        text: String,
+    },
+}
+
+/// The nodes that have something to upload.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Uploaders {
+    pub seats: Vec<usize>,
+    /// None has been lost for good.
+    pub all_here: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -134,7 +147,15 @@ pub enum Down {
         attempt: u32,
     },
     /// No attempt follows; upload what you have to.
-    WindUp(Outcome),
+    WindUp(Outcome, Uploaders),
+    Note {
+        from: usize,
+        text: String,
+    },
+    /// No more notes will come from that seat.
+    Left {
+        seat: usize,
+    },
     Over(Outcome),
     Warn {
         signal: u8,

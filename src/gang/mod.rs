@@ -27,7 +27,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::hosting::Hosting;
 use self::member::Member;
 pub use self::member::{Order, Report};
-pub use self::message::{Attendee, Entrant, Login, Sshd};
+pub use self::message::{Attendee, Entrant, Login, Sshd, Uploaders};
 use self::message::{Down, MAX_DOWN_BYTES, Up};
 use self::net::admission::Arrival;
 use self::net::dial::{Dialler, KnownHub, Progress};

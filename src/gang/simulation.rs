@@ -332,13 +332,14 @@ impl World {
                     (!self.rng.random_bool(self.hazard * 5.0)).then_some(Report::Drained);
             }
             Order::Kill => node.pending = Some(Report::Drained),
-            Order::WindUp => {
+            Order::WindUp { .. } => {
                 assert_eq!(node.running, None, "an upload began while ranks ran");
                 let failed = self.unlucky().then(|| Error::infrastructure("upload failed").into());
                 node.pending = Some(Report::WoundUp(failed.map_or(Ok(()), Err)));
             }
             Order::Exit(outcome) => node.outcome = Some(outcome),
             Order::Reset { .. } | Order::Warn { .. } | Order::Say(_) => {}
+            Order::Note { .. } | Order::Left { .. } => {}
         }
     }
 

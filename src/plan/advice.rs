@@ -4,6 +4,7 @@ use bytesize::ByteSize;
 
 use super::placeholders::{NAMES, names_in};
 use super::{Arg, Job};
+use crate::error::{Error, Result};
 use crate::host::shortages::{LOW_MEMLOCK, MEMLOCK_REMEDY, SHM_REMEDY};
 
 /// Docker's and Kubernetes' default, too little for NCCL or for PyTorch's data loaders.
@@ -38,19 +39,36 @@ impl Job {
         let role = &self.decided.role;
         let added = role.args.iter().chain(&role.first_args).map(AsRef::as_ref);
         let mut names: Vec<_> = templates.map(Arg::text).chain(added).flat_map(names_in).collect();
-        names.retain(|name| {
-            let has_parameter = name.starts_with("port+") || name.starts_with("endpoints.");
-            !has_parameter
-                && !NAMES.contains(&&**name)
-                && !self.decided.host_vars.contains_key(name)
-        });
+        names.retain(|name| !self.is_placeholder(name));
         let warn = |name: &String| {
-            let distance = |known: &&&str| strsim::osa_distance(&name.to_lowercase(), known);
-            let meant = NAMES.iter().min_by_key(distance).filter(|known| distance(known) <= 2)?;
+            let meant = nearest_placeholder(name)?;
             Some(format!(
                 "%{{{name}}} is no placeholder and stays as it is; did you mean %{{{meant}}}?"
             ))
         };
         names.iter().filter_map(warn).collect()
     }
+
+    /// In a path that trainit writes to, an unknown name would send every node to one place.
+    pub(super) fn refuse_unknown_names(&self, path: &str) -> Result<()> {
+        let names = names_in(path.as_ref());
+        let Some(name) = names.iter().find(|name| !self.is_placeholder(name)) else {
+            return Ok(());
+        };
+        let remedy = match nearest_placeholder(name) {
+            Some(meant) => format!("did you mean %{{{meant}}}?"),
+            None => format!("use one of {}, or write %%{{ for the text itself", NAMES.join(", ")),
+        };
+        Err(Error::settings(format!("%{{{name}}} is no placeholder")).hint(remedy))
+    }
+
+    fn is_placeholder(&self, name: &str) -> bool {
+        let has_parameter = name.starts_with("port+") || name.starts_with("endpoints.");
+        has_parameter || NAMES.contains(&name) || self.decided.host_vars.contains_key(name)
+    }
+}
+
+fn nearest_placeholder(name: &str) -> Option<&'static str> {
+    let distance = |known: &&str| strsim::osa_distance(&name.to_lowercase(), known);
+    NAMES.iter().copied().min_by_key(distance).filter(|known| distance(known) <= 2)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Job;
 use super::placeholders::names_in;
 use crate::cluster::{Member, Role};
-use crate::data::{Output, Request, Shard, check_output, check_url, limits};
+use crate::data::{Output, Reach, Request, Shard, check_output, check_url, limits};
 use crate::error::Error;
 use crate::settings::{Problems, Settings, Source, Upload};
 use crate::sourced::Sourced;
@@ -25,6 +25,9 @@ impl Job {
                 let message = format!("{}: a shard needs the number of workers", sources.origin);
                 problems.push(Error::settings(message).hint("pass --nnodes N"));
             }
+            // A source is left alone: it fails by itself if it is misspelt.
+            let spelt = self.refuse_unknown_names(&source.dest);
+            problems.check(spelt.map_err(|why| why.context(&sources.origin)));
             let node = |member: &Member| (member.role, member.node_rank);
             let takers = self.cluster.members.iter().filter(|member| takes(source, member.role));
             let takers: BTreeSet<_> = takers.map(node).collect();
@@ -59,22 +62,36 @@ impl Job {
         let me = self.me();
         let same_node = |other: &Member| (other.role, other.node_rank) == (me.role, me.node_rank);
         let first_copy = !self.cluster.members[..self.cluster.me].iter().any(same_node);
-        // Every node that uploads must have a URL of its own.
-        let is_mine = |upload: &&Upload| {
-            let names = names_in(upload.url.as_ref());
+        let joining = self.cluster.members.iter().filter(|member| member.joins).count();
+        let has_peers = joining > 1 || self.decided.open_total.is_some();
+        let mut outputs = Vec::new();
+        for (number, Upload { dir, url }) in uploads.value.iter().enumerate() {
+            let names = names_in(url.as_ref());
             let has = |name: &str| names.iter().any(|found| found == name);
-            let by_index = has("node_rank") || (has("role") && has("role_index"));
-            first_copy && (me.role.trains() || has("role")) && (me.node_rank == 0 || by_index)
-        };
-        let output = |upload: &Upload| Output {
-            dir: self.in_workdir(self.node_text(&upload.dir, &uploads.origin, problems)),
-            url: self.node_text(&upload.url, &uploads.origin, problems),
-            env: transfer_limits(settings),
-        };
-        let outputs: Vec<_> = uploads.value.iter().filter(is_mine).map(output).collect();
-        // Found now, and not after hours of training.
-        for output in outputs.iter().filter(|output| !output.url.is_empty()) {
-            problems.check(check_output(output).map_err(|why| why.context(&uploads.origin)));
+            let has_own_url = has("node_rank") || (has("role") && has("role_index"));
+            let output = Output {
+                dir: self.in_workdir(self.node_text(dir, &uploads.origin, problems)),
+                url: self.node_text(url, &uploads.origin, problems),
+                env: transfer_limits(settings),
+                number,
+                reach: match () {
+                    () if !has_peers => Reach::NoOthers,
+                    () if has_own_url => Reach::OwnUrls,
+                    () => Reach::OneUrl,
+                },
+            };
+            // Found now, and not after hours of training.
+            let checked =
+                [dir, url].into_iter().try_for_each(|text| self.refuse_unknown_names(text));
+            let checked = checked.and_then(|()| match output.url.is_empty() {
+                true => Ok(()),
+                false => check_output(&output),
+            });
+            problems.check(checked.map_err(|why| why.context(&uploads.origin)));
+            // A server's %{node_rank} would give it a training node's URL.
+            if first_copy && (me.role.trains() || has("role") || !has_own_url) {
+                outputs.push(output);
+            }
         }
         outputs
     }

@@ -6,6 +6,7 @@ mod choices;
 mod command;
 mod flags;
 pub mod fleet;
+mod pairs;
 mod problems;
 mod rehearsal;
 pub mod schema;

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 
 use indexmap::IndexMap;
 
-use super::Ending;
 use super::command::Words;
 use super::fleet::Login;
 use super::problems::Problems;
@@ -14,6 +13,7 @@ use super::problems::excerpt;
 use super::schema::{self, Schema};
 use super::value::{Item, Nproc, Value, expected, lines, read_scalar, words};
 use super::yaml::{Node, Shape};
+use super::{Ending, pairs};
 use crate::cluster::Role;
 use crate::data::Unpack;
 
@@ -155,10 +155,7 @@ const DEFAULT_DEST: &str = "data";
 impl Value for Source {
     /// `[DEST=]SOURCE`
     fn parse(text: &str) -> Result<Self, String> {
-        let (dest, source) = match text.split_once('=') {
-            Some((dest, source)) if !dest.contains("://") => (dest, source),
-            _ => (DEFAULT_DEST, text),
-        };
+        let (dest, source) = pairs::dest_and_source(text)?.unwrap_or((DEFAULT_DEST, text));
         if dest.is_empty() || source.is_empty() {
             return Err(expected("[DEST=]SOURCE", text));
         }
@@ -211,8 +208,8 @@ pub struct Upload {
 impl Value for Upload {
     /// `DIR=URL`
     fn parse(text: &str) -> Result<Self, String> {
-        match text.split_once('=') {
-            Some((dir, url)) if !dir.is_empty() && !dir.contains("://") && !url.is_empty() => {
+        match pairs::dir_and_url(text)? {
+            Some((dir, url)) if !dir.is_empty() && !url.is_empty() => {
                 Ok(Self { dir: dir.into(), url: url.into() })
             }
             _ => Err(expected("DIR=URL", text)),

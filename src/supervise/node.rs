@@ -2,7 +2,7 @@
 
 use std::future::pending;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use futures::FutureExt;
 use futures::future::{Fuse, LocalBoxFuture};
@@ -13,10 +13,11 @@ use tokio::sync::mpsc;
 use super::prepare::Preparation;
 use super::signals::{Meaning, Situation, meaning};
 use super::status::{self, Board};
-use super::wind_up::{Pressure, WindUp, WoundUp};
+use super::wind_up::{FirstLaunch, Pressure, WindUp, WoundUp};
 use super::{Hooks, Phase, Timeline, ending, joining};
+use crate::data::{Mail, Party};
 use crate::error::{Error, Result};
-use crate::gang::{self, Attendee, Gang, Login, News, Order, Report};
+use crate::gang::{self, Attendee, Gang, Login, News, Order, Report, Uploaders};
 use crate::init::{Received, Relay};
 use crate::launch::{self, Environment, Halt, Launch, Spawner, Tools, Tree, Workload, evidence};
 use crate::logs::{self, Patience};
@@ -51,6 +52,11 @@ struct Node {
     setback: Option<Failure>,
     /// A lone command's own result, which outranks the stop that it answered.
     lone_outcome: Option<Outcome>,
+    first_launch: Option<FirstLaunch>,
+    /// The upload's end of the two channels below, until it starts.
+    party: Option<Party>,
+    notes_in: mpsc::UnboundedSender<Mail>,
+    notes_out: mpsc::UnboundedReceiver<(usize, String)>,
 }
 
 pub async fn run(mut job: Job, hooks: Rc<dyn Hooks>, relay: &Relay) -> u8 {
@@ -121,6 +127,8 @@ impl Node {
             timeline: timeline.clone(),
             reports,
         };
+        let ((post, notes_out), (notes_in, mail)) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         Ok(Self {
             chore: chore(preparation.run().map(|result| Done::Prepared(Box::new(result)))),
             job,
@@ -135,6 +143,10 @@ impl Node {
             pressure: Rc::default(),
             setback: None,
             lone_outcome: None,
+            first_launch: None,
+            party: Some(Party::new(post, mail)),
+            notes_in,
+            notes_out,
         })
     }
 
@@ -167,6 +179,7 @@ impl Node {
                     launch::Event::Failed(failure) => self.report(Report::Failed(failure)),
                     launch::Event::WantsShell { seat, agent } => self.join_to_shell(seat, agent),
                 },
+                Some((to, text)) = self.notes_out.recv() => self.report(Report::Note { to, text }),
                 done = &mut self.chore => self.finish_chore(done),
                 Some(report) = reports.recv() => self.report(report),
             }
@@ -220,7 +233,10 @@ impl Node {
                 logs::set_patience(Patience::Running);
                 self.timeline.enter(Phase::Waiting);
             }
-            Order::WindUp => self.wind_up(),
+            Order::WindUp { succeeded, uploaders } => self.wind_up(succeeded, uploaders),
+            // Nobody listens once the upload is over.
+            Order::Note { from, text } => drop(self.notes_in.send(Mail::Piece { from, text })),
+            Order::Left { seat } => drop(self.notes_in.send(Mail::Left(seat))),
             Order::Say(news) => tracing::info!("{news}"),
             Order::Exit(_) => {}
         }
@@ -239,6 +255,7 @@ impl Node {
             tracing::info!("all {} nodes are ready; starting {ranks} ranks", attendees.len());
         }
         self.timeline.enter(Phase::Training);
+        self.first_launch.get_or_insert(FirstLaunch { attempt: number, at: SystemTime::now() });
         self.board.attempt.set(Some((number, Instant::now())));
         self.spawner.monitor.iter().for_each(|monitor| monitor.launching(number));
         let (spawner, tools) = (self.spawner.clone(), self.tools.clone());
@@ -279,7 +296,12 @@ impl Node {
         });
     }
 
-    fn wind_up(&mut self) {
+    fn wind_up(&mut self, succeeded: bool, Uploaders { seats, all_here }: Uploaders) {
+        let cluster = &self.job.cluster;
+        let party = self.party.take().map(|party| match self.job.gang {
+            Some(_) => party.meets(cluster.me, cluster.hub, seats, all_here),
+            None => party,
+        });
         let wind_up = WindUp {
             job: self.job.clone(),
             hooks: self.hooks.clone(),
@@ -287,7 +309,9 @@ impl Node {
             timeline: self.timeline.clone(),
             pressure: self.pressure.clone(),
             workload: self.workload.take(),
-            has_launched: self.board.attempt.get().is_some(),
+            first_launch: self.first_launch,
+            succeeded,
+            party,
         };
         self.chore = chore(wind_up.run().map(|wound_up| Done::WoundUp(Box::new(wound_up))));
     }
@@ -305,6 +329,10 @@ impl Node {
             Done::Drained => self.report(Report::Drained),
             Done::WoundUp(wound_up) => {
                 let WoundUp { result, lone } = *wound_up;
+                // The upload's last words go before the news that it has ended.
+                while let Ok((to, text)) = self.notes_out.try_recv() {
+                    self.report(Report::Note { to, text });
+                }
                 if let (Err(failure), Some(_)) = (&result, &self.setback) {
                     // The job's outcome is already the earlier failure.
                     tracing::error!("{failure}");

@@ -29,12 +29,13 @@ impl Preparation {
         self.hooks.prepare(&mut self.job, &steps).await?;
         // A missing mpirun is found out before the download, unless a step may yet install it.
         let login = if self.job.setup.is_empty() {
-            tokio::try_join!(self.start_tools(), self.stage())?.0
+            tokio::try_join!(self.start_tools(), self.stage(), self.try_outputs())?.0
         } else {
             let staged = self.stage().await?;
             self.timeline.enter(Phase::Setup);
             setup::run(&self.job, &staged, &Steps::new(&self.job, self.spawner.clone())).await?;
-            self.start_tools().await?
+            // A step may mount the store, or fetch its credentials.
+            tokio::try_join!(self.start_tools(), self.try_outputs())?.0
         };
         Ok((self.job, login))
     }
@@ -45,6 +46,10 @@ impl Preparation {
         }
         self.timeline.enter(Phase::Data);
         Ok(data::stage(&self.job.data, &self.job.facts).await?)
+    }
+
+    async fn try_outputs(&self) -> Result<(), Failure> {
+        Ok(data::try_outputs(&self.job.outputs, &self.job.facts).await?)
     }
 
     async fn start_tools(&self) -> Result<Login, Failure> {

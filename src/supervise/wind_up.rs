@@ -2,12 +2,12 @@
 
 use std::future::pending;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::{Notify, watch};
 
 use super::{Hooks, Phase, Timeline};
-use crate::data;
+use crate::data::{self, Occasion, Party};
 use crate::error::{Error, Result};
 use crate::launch::{Tree, Workload};
 use crate::outcome::{Failure, Outcome};
@@ -31,7 +31,15 @@ pub struct WindUp {
     pub timeline: Rc<Timeline>,
     pub pressure: Rc<Pressure>,
     pub workload: Option<Workload>,
-    pub has_launched: bool,
+    pub first_launch: Option<FirstLaunch>,
+    pub succeeded: bool,
+    pub party: Option<Party>,
+}
+
+#[derive(Clone, Copy)]
+pub struct FirstLaunch {
+    pub attempt: u32,
+    pub at: SystemTime,
 }
 
 pub struct WoundUp {
@@ -51,19 +59,36 @@ impl WindUp {
         }
         self.tree.clear();
         let objection = self.workload.take().and_then(|workload| workload.objection());
+        self.succeeded &= objection.is_none();
+        let party = self.party.take();
         let uploaded = tokio::select! {
-            (uploaded, ()) = async { tokio::join!(self.upload(), self.hooks.wind_up()) } => uploaded,
+            (uploaded, ()) = async { tokio::join!(self.upload(party), self.hooks.wind_up()) } => uploaded,
             error = self.run_out_of_time() => Err(error),
         };
         WoundUp { result: objection.map_or(uploaded.map_err(Failure::from), Err), lone }
     }
 
-    async fn upload(&self) -> Result<()> {
-        if !self.has_launched || self.job.outputs.is_empty() {
+    async fn upload(&self, party: Option<Party>) -> Result<()> {
+        let outputs = if self.first_launch.is_some() { &self.job.outputs[..] } else { &[] };
+        // The leader directs the others' uploads even if it has none of its own.
+        let Some(party) = party.filter(|party| !outputs.is_empty() || party.is_chair()) else {
             return Ok(());
-        }
+        };
         self.timeline.enter(Phase::Upload);
-        data::upload(&self.job.outputs, &self.job.facts).await
+        let cluster = &self.job.cluster;
+        let me = &cluster.members[cluster.me];
+        let (kind, place) = match me.role.trains() {
+            true => ("node".into(), me.node_rank),
+            false => (me.role.to_string(), (cluster.members.len() + cluster.me) as u32),
+        };
+        let occasion = Occasion {
+            node: format!("{kind}-{}", me.node_rank),
+            precedence: place,
+            succeeded: self.succeeded,
+            launched: self.first_launch.map_or_else(SystemTime::now, |launch| launch.at),
+            came_late: self.first_launch.is_some_and(|launch| launch.attempt > 0),
+        };
+        data::upload(outputs, &self.job.facts, occasion, party).await
     }
 
     async fn run_out_of_time(&self) -> Error {

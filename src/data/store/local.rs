@@ -1,7 +1,7 @@
 //! Files and folders on a mounted file system.
 
 use std::fs::{self, File, Metadata};
-use std::io::Read;
+use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -13,10 +13,10 @@ use super::{Body, Kind, Listing, Object, Purpose, Store};
 use crate::data::archive::names;
 use crate::data::fault::{Attempt, Fault, OnDisk, shown};
 use crate::data::folders::Time;
-use crate::data::progress::Progress;
 use crate::error::Error;
 
-const COPY_STEP: u64 = 8 << 20;
+/// What a file system keeps at its top, for root alone.
+const LOST_AND_FOUND: &str = "lost+found";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Links {
@@ -57,7 +57,8 @@ impl Store for Local {
         if !self.root.is_dir() {
             return single(&self.root).map(Listing::One);
         }
-        let objects = walk(&self.root, self.dest.as_deref(), self.links)?;
+        let objects =
+            walk(&self.root, self.dest.as_deref(), self.links, &mut |_, fault| Err(fault))?;
         let mut files = objects.iter().filter(|object| object.kind != Kind::Folder);
         files.try_for_each(|file| self.refuse_to_overwrite(&file.name))?;
         Ok(Listing::Folder(objects))
@@ -89,30 +90,6 @@ impl Store for Local {
         let now = fs::metadata(self.path(object)).ok().and_then(|found| version(&found));
         if now == object.version { Ok(()) } else { Err(Fault::Changed) }
     }
-
-    async fn put(&self, file: &Path, name: &Path, progress: &Progress) -> Attempt<()> {
-        let target =
-            if name.as_os_str().is_empty() { self.root.clone() } else { self.root.join(name) };
-        let folder = target.parent().unwrap_or(Path::new(""));
-        fs::create_dir_all(folder).writing(folder)?;
-        let from = File::open(file).reading(file)?;
-        let mut draft = tempfile::Builder::new()
-            .prefix(".trainit-upload-")
-            .tempfile_in(folder)
-            .writing(&target)?;
-        while let copied @ 1.. =
-            std::io::copy(&mut (&from).take(COPY_STEP), draft.as_file_mut()).writing(&target)?
-        {
-            progress.add(copied);
-            tokio::task::yield_now().await;
-        }
-        crate::data::folders::set_mode(
-            draft.as_file(),
-            from.metadata().reading(file)?.mode() & 0o777,
-        );
-        draft.as_file().sync_all().writing(&target)?;
-        draft.persist(&target).map(drop).writing(&target)
-    }
 }
 
 /// The time of the last status change shows a rewrite that kept the size and put the date back.
@@ -131,7 +108,7 @@ pub fn version(found: &Metadata) -> Option<String> {
     })
 }
 
-fn describe(name: PathBuf, found: &Metadata) -> Object {
+pub fn describe(name: PathBuf, found: &Metadata) -> Object {
     Object {
         name,
         size: found.is_file().then_some(found.len()),
@@ -147,8 +124,14 @@ pub fn single(path: &Path) -> Attempt<Object> {
     Ok(describe(path.file_name().unwrap_or_default().into(), &fs::metadata(path).reading(path)?))
 }
 
-/// Everything below `root` but `dest`, the folder that it is being copied to.
-pub fn walk(root: &Path, dest: Option<&Path>, links: Links) -> Attempt<Vec<Object>> {
+/// Everything below `root` but `dest`, the folder that it is being copied to. `unreadable` hears
+/// of each entry that cannot be read, and may end the walk.
+pub fn walk(
+    root: &Path,
+    dest: Option<&Path>,
+    links: Links,
+    unreadable: &mut dyn FnMut(&Path, Fault) -> Attempt<()>,
+) -> Attempt<Vec<Object>> {
     let identity = |found: &Metadata| (found.dev(), found.ino());
     let dest = dest.and_then(|dest| fs::metadata(dest).ok()).map(|found| identity(&found));
     let top = identity(&fs::metadata(root).reading(root)?);
@@ -161,15 +144,23 @@ pub fn walk(root: &Path, dest: Option<&Path>, links: Links) -> Attempt<Vec<Objec
     let mut folders = vec![(PathBuf::new(), vec![top], links)];
     while let Some((folder, trail, links)) = folders.pop() {
         let place = root.join(&folder);
-        for entry in fs::read_dir(&place).reading(&place)? {
-            let entry = entry.reading(&place)?;
+        let entries = fs::read_dir(&place).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let entries = match entries.reading(&place) {
+            Ok(entries) => entries,
+            Err(fault) => unreadable(&folder, fault).map(|()| Vec::new())?,
+        };
+        for entry in entries {
             let (name, path) = (folder.join(entry.file_name()), entry.path());
-            if names::is_bookkeeping(&name) {
+            if names::is_bookkeeping(&name) || (name.ends_with(LOST_AND_FOUND) && path.is_dir()) {
                 continue;
             }
             let own = match entry.metadata() {
-                Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
-                own => own.reading(&path)?,
+                Ok(own) => own,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                Err(error) => {
+                    Err(error).reading(&path).or_else(|fault| unreadable(&name, fault))?;
+                    continue;
+                }
             };
             let (found, links) = if own.is_symlink() {
                 let target = fs::read_link(&path).reading(&path)?;
@@ -184,7 +175,13 @@ pub fn walk(root: &Path, dest: Option<&Path>, links: Links) -> Attempt<Vec<Objec
                     });
                     continue;
                 }
-                (fs::metadata(&path).unwrap_or(own), Links::Follow)
+                match fs::metadata(&path) {
+                    Err(error) if !leads_nowhere(&error) => {
+                        Err(error).reading(&path).or_else(|fault| unreadable(&name, fault))?;
+                        continue;
+                    }
+                    target => (target.unwrap_or(own), Links::Follow),
+                }
             } else {
                 (own, links)
             };
@@ -208,4 +205,24 @@ pub fn walk(root: &Path, dest: Option<&Path>, links: Links) -> Attempt<Vec<Objec
         }
     }
     Ok(objects)
+}
+
+fn leads_nowhere(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP))
+}
+
+/// False too if either cannot be read.
+pub fn same_bytes(one: impl Read, other: impl Read) -> bool {
+    const STEP: usize = 256 << 10;
+    let mut one = BufReader::with_capacity(STEP, one);
+    let mut other = BufReader::with_capacity(STEP, other);
+    while let (Ok(a), Ok(b)) = (one.fill_buf(), other.fill_buf()) {
+        let length = a.len().min(b.len());
+        if length == 0 || a[..length] != b[..length] {
+            return a.is_empty() && b.is_empty();
+        }
+        one.consume(length);
+        other.consume(length);
+    }
+    false
 }

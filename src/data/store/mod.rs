@@ -1,6 +1,7 @@
 //! The places that data is read from and written to. A store makes one attempt at each call;
 //! the callers retry.
 
+mod adapter;
 mod bucket;
 mod clouds;
 mod hadoop_command;
@@ -9,6 +10,7 @@ mod hdfs;
 mod http;
 mod link_name;
 pub mod local;
+mod local_sink;
 mod namenodes;
 pub mod sink;
 mod web_page;
@@ -94,7 +96,10 @@ pub trait Store: Send + Sync {
 
     /// Writes `file` to `name` below the store's URL, or to the URL itself if `name` is empty.
     /// No reader sees a part of it. Sets its own deadlines.
-    async fn put(&self, file: &Path, name: &Path, progress: &Progress) -> Attempt<()>;
+    async fn put(&self, file: &Path, name: &Path, progress: &Progress) -> Attempt<()> {
+        let _ = (file, name, progress);
+        Err(read_only().into())
+    }
 
     /// Uploads many files in one go, where that is much faster. Returns whether it did.
     async fn put_all(
@@ -160,6 +165,19 @@ pub fn open(
             Box::new(http::Http::new(url, request, facts, limits)?)
         }
         (Location::Http(_) | Location::Git { .. }, _) => return Err(read_only().into()),
+    })
+}
+
+pub fn sink(location: &Location, facts: &Facts, limits: Limits) -> Attempt<Box<dyn sink::Sink>> {
+    let adapted = || open(location, Purpose::Upload, facts, limits).map(adapter::Adapter);
+    Ok(match location {
+        Location::Local(path) => Box::new(local_sink::LocalSink(path.clone())),
+        // Buckets.
+        Location::Bucket(..) => Box::new(adapted()?),
+        // HDFS.
+        Location::Hadoop(_) => Box::new(adapted()?),
+        // Neither.
+        Location::Http(_) | Location::Git { .. } => return Err(read_only().into()),
     })
 }
 

@@ -1,7 +1,8 @@
 //! The writing side of a store. A file is first sent where no reader sees it, then published.
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -39,6 +40,9 @@ pub trait Sink: Send + Sync {
     /// Removes one file, if it is there.
     async fn remove(&self, name: &Path) -> Attempt<()>;
 
+    /// Gives folders their times, if the store keeps those and has the folders.
+    async fn date_folders(&self, _folders: &[(PathBuf, Time)]) {}
+
     fn pace(&self) -> Pace {
         Pace { at_once: 16, one_by_one: 32 }
     }
@@ -65,6 +69,7 @@ pub struct Pace {
 
 /// A local file, as it was when its upload began.
 pub struct Outgoing {
+    /// For messages: the bytes are in `file`.
     pub path: PathBuf,
     /// Shared, so read it at offsets.
     pub file: File,
@@ -77,7 +82,12 @@ pub struct Outgoing {
 
 impl Outgoing {
     pub fn open(path: &Path) -> Attempt<Arc<Self>> {
-        let file = File::open(path).reading(path)?;
+        // Opening a pipe would wait for its writer.
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+        Self::of(file.reading(path)?, path)
+    }
+
+    pub fn of(file: File, path: &Path) -> Attempt<Arc<Self>> {
         let found = file.metadata().reading(path)?;
         let version = local::version(&found).ok_or_else(|| Error::data("it is not a file"))?;
         Ok(Arc::new(Self {
@@ -90,10 +100,27 @@ impl Outgoing {
         }))
     }
 
+    pub fn reader(&self, offset: u64) -> impl Read {
+        ReaderAt { file: &self.file, offset }
+    }
+
     /// Fails with `Changed` if the file was written to since it was opened.
     pub fn confirm(&self) -> Attempt<()> {
         let found = self.file.metadata().reading(&self.path)?;
         let stamp = local::version(&found).map(|version| format!("{:x} {version}", found.ino()));
         if stamp.as_ref() == Some(&self.stamp) { Ok(()) } else { Err(Fault::Changed) }
+    }
+}
+
+struct ReaderAt<'a> {
+    file: &'a File,
+    offset: u64,
+}
+
+impl Read for ReaderAt<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.file.read_at(buffer, self.offset)?;
+        self.offset += length as u64;
+        Ok(length)
     }
 }

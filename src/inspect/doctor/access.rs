@@ -7,15 +7,16 @@ use bytesize::ByteSize;
 
 use super::{Findings, Verdict};
 use crate::data;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::host::shortages::Space;
 use crate::launch::RunDir;
 use crate::plan::Job;
 use crate::secret::redact_url;
 
 /// A job retries for minutes; someone at a prompt wants to hear sooner.
-const SOURCE_DEADLINE: Duration = Duration::from_secs(20);
+const STORE_DEADLINE: Duration = Duration::from_secs(20);
 const RETRY_FOR: &str = "3s";
+const CHECK_ACCESS: &str = "check the address, the credentials and the network";
 
 pub async fn check(job: &Job, found: &mut Findings) {
     match RunDir::create(job) {
@@ -41,16 +42,20 @@ pub async fn check(job: &Job, found: &mut Findings) {
     }
     for output in &job.outputs {
         writable(found, Verdict::Problem, "output folder", &output.dir);
+        let mut outputs = [output.clone()];
+        outputs[0].env.push((data::limits::RETRY_TIMEOUT.into(), RETRY_FOR.into()));
+        let name = redact_url(&output.url);
+        match in_time(&name, data::try_outputs(&outputs, &job.facts)).await {
+            Ok(()) => found.ok("output", format!("{name} can be written")),
+            Err(error) => found.error(Verdict::Problem, "output", error, CHECK_ACCESS),
+        }
     }
     for request in &job.data {
         let free = writable(found, Verdict::Problem, "data folder", &request.dest);
         let mut request = request.clone();
         request.env.push((data::limits::RETRY_TIMEOUT.into(), RETRY_FOR.into()));
         let name = redact_url(&request.source);
-        let probed = tokio::time::timeout(SOURCE_DEADLINE, data::probe(&request, &job.facts)).await;
-        match probed
-            .unwrap_or_else(|_| Err(Error::infrastructure(format!("{name} does not answer"))))
-        {
+        match in_time(&name, data::probe(&request, &job.facts)).await {
             Ok(Some(extent)) if free.is_some_and(|free| free < extent.bytes) => found.add(
                 Verdict::Warning,
                 "data",
@@ -72,14 +77,14 @@ pub async fn check(job: &Job, found: &mut Findings) {
                 );
             }
             Ok(None) => found.ok("data", format!("{name} answers")),
-            Err(error) => found.error(
-                Verdict::Problem,
-                "data",
-                error,
-                "check the address, the credentials and the network",
-            ),
+            Err(error) => found.error(Verdict::Problem, "data", error, CHECK_ACCESS),
         }
     }
+}
+
+async fn in_time<T>(name: &str, asking: impl Future<Output = Result<T>>) -> Result<T> {
+    let answer = tokio::time::timeout(STORE_DEADLINE, asking).await;
+    answer.unwrap_or_else(|_| Err(Error::infrastructure(format!("{name} does not answer"))))
 }
 
 /// Tries it for real, in the nearest folder that exists. Returns the free space.

@@ -1,0 +1,161 @@
+//! Copies results to a store.
+//!
+//! Each node has a `sender` for each of its `folder`s. One node's `chair` directs all that write to
+//! one URL, through a `party`: `claims` says whose bytes take a path, and `saves` in which order.
+
+mod account;
+mod chair;
+mod claims;
+mod folder;
+mod markers;
+mod party;
+mod saves;
+mod sender;
+mod shipping;
+mod talk;
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use futures::future::join_all;
+use indexmap::IndexMap;
+use tracing::warn;
+
+use self::chair::Chair;
+use self::party::Crew;
+pub use self::party::{Mail, Party};
+use self::sender::Sender;
+use self::shipping::Shipping;
+use self::talk::Company;
+use super::fault::Attempt;
+use super::location::Location;
+use super::session::Session;
+use super::store::{self, sink::Outgoing};
+use crate::error::Error;
+use crate::host::Facts;
+use crate::secret::redact_url;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Output {
+    pub dir: PathBuf,
+    pub url: String,
+    /// As for a `Request`.
+    pub env: Vec<(String, String)>,
+    /// Its place among the job's outputs, which is the same on every node.
+    pub number: usize,
+    pub reach: Reach,
+}
+
+/// Which other nodes upload the same output.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    NoOthers,
+    OwnUrls,
+    OneUrl,
+}
+
+/// Who uploads, and after what.
+#[derive(Debug, Clone)]
+pub struct Occasion {
+    /// Ends the names of this node's files that are kept beside another node's.
+    pub node: String,
+    /// The lowest takes a path. The leader's is 0.
+    pub precedence: u32,
+    pub succeeded: bool,
+    /// When this node first started the command.
+    pub launched: SystemTime,
+    /// The job had run before this node joined it.
+    pub came_late: bool,
+}
+
+pub fn check(output: &Output) -> Result<(), Error> {
+    match Location::parse(&output.url)? {
+        Location::Http(_) | Location::Git { .. } => Err(store::read_only()),
+        to @ Location::Local(_)
+            if to.identity() == Location::Local(output.dir.clone()).identity() =>
+        {
+            Err(Error::settings("a folder cannot be uploaded to itself")
+                .hint("give another URL, or drop the output"))
+        }
+        Location::Local(_) => Location::refuse_mistyped(&output.url),
+        _ => Ok(()),
+    }
+}
+
+pub fn try_writing(session: &Session, outputs: &[Output], facts: &Facts) -> Attempt<()> {
+    let tries = outputs.iter().map(|output| async move {
+        let shipping = Shipping::open(session, &output.url, &facts.with_env(&output.env));
+        let tried = async { shipping?.try_writing().await }.await;
+        tried
+            .map_err(|fault| fault.context(format!("cannot upload to {}", redact_url(&output.url))))
+    });
+    session.block_on(futures::future::try_join_all(tries)).map(drop)
+}
+
+pub fn file(session: &Session, path: &Path, url: &str, facts: &Facts) -> Attempt<()> {
+    let put = async {
+        let (shipping, file) = (Shipping::open(session, url, facts)?, Outgoing::open(path)?);
+        let draft = shipping.send(&file, Path::new("")).await?;
+        shipping.publish(draft).await
+    };
+    let doing = format!("cannot upload to {}", redact_url(url));
+    session.block_on(put).map_err(|fault| fault.context(doing))
+}
+
+/// Tries every output, even after one has failed: this may be the last chance to save them.
+pub fn outputs(
+    session: &Session,
+    outputs: &[Output],
+    facts: &Facts,
+    occasion: &Occasion,
+    party: Party,
+) -> Attempt<()> {
+    let (mut stores, mut result) = (Vec::new(), Ok(()));
+    for output in outputs {
+        match Shipping::open(session, &output.url, &facts.with_env(&output.env)) {
+            Ok(shipping) => stores.push((output, shipping)),
+            Err(fault) => result = result.and(Err(fault.context(account::failing(output)))),
+        }
+    }
+    let senders = stores.iter().map(|(output, shipping)| Sender::new(output, shipping, occasion));
+    let senders = Vec::from_iter(senders);
+    let senders = Vec::from_iter(&senders);
+    let sending_ahead = async {
+        join_all(senders.iter().map(|sender| sender.send_ahead())).await;
+        std::future::pending().await
+    };
+    let directed = session.block_on(async {
+        tokio::select! {
+            directed = direct(&senders, party) => directed,
+            never = sending_ahead => never,
+        }
+    });
+    senders.iter().map(|sender| sender.account.result()).fold(result, Result::and).and(directed)
+}
+
+async fn direct(senders: &[&Sender<'_>], mut party: Party) -> Attempt<()> {
+    let company = party.company;
+    let (has_met, mut result) = match party.is_chair() {
+        true => (true, Chair::new(Crew::new(senders, Some(&mut party)), company).meet().await),
+        false => (party.is_meeting() && party.serve(senders).await, Ok(())),
+    };
+    // What remains has a URL of its own, or has lost its chair, or never had one.
+    let mut remaining = IndexMap::<&str, Vec<&Sender>>::new();
+    for sender in senders.iter().filter(|sender| !sender.is_finished()) {
+        remaining.entry(&sender.shipping.identity).or_default().push(sender);
+    }
+    for senders in remaining.into_values() {
+        let company = match senders.iter().find(|sender| sender.output.reach == Reach::OneUrl) {
+            None => Company::Whole,
+            Some(_) if company == Company::Unreachable => company,
+            Some(sender) => {
+                let dir = sender.output.dir.display();
+                warn!("the leader is gone, so this node uploads {dir} on its own");
+                Company::Scattered
+            }
+        };
+        let chair = Chair::new(Crew::new(&senders, None), company);
+        result = result.and(chair.act_alone(!has_met).await);
+    }
+    result
+}

@@ -1,0 +1,407 @@
+//! Carries out the chair's tasks for one folder of this node.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::channel::{mpsc, oneshot};
+use futures::{StreamExt, stream};
+use tempfile::TempPath;
+
+use super::account::Account;
+use super::shipping::Shipping;
+use super::talk::{Company, Name, Offer, Reply, Standing, Task, Terms, name_of, path_of};
+use super::{Occasion, Output, Reach, folder};
+use crate::data::fault::{Attempt, Fault};
+use crate::data::folders::Time;
+use crate::data::store::Object;
+use crate::data::store::sink::{Draft, Outgoing};
+use crate::error::{Error, ErrorKind};
+
+/// How often a file may be found to have changed under its upload, and the pause after each time.
+const TRIES: u32 = 4;
+const PAUSE: Duration = Duration::from_millis(250);
+const TOKEN_PREFIX: &str = ".trainit-node-";
+
+type Sent<'a> = Attempt<(Arc<Outgoing>, Box<dyn Draft + 'a>)>;
+type Order<'a> = (Name, oneshot::Sender<Sent<'a>>);
+
+/// Where a file is to go, and what lies there now.
+#[derive(Clone)]
+struct Place {
+    to: PathBuf,
+    occupant: Option<Object>,
+}
+
+pub struct Sender<'a> {
+    pub output: &'a Output,
+    pub account: Account<'a>,
+    pub shipping: &'a Shipping,
+    occasion: &'a Occasion,
+    root: &'a Path,
+    terms: RefCell<Terms>,
+    token: RefCell<Option<TempPath>>,
+    folders: RefCell<Vec<(PathBuf, Time)>>,
+    places: RefCell<HashMap<Name, Place>>,
+    orders: mpsc::UnboundedSender<Order<'a>>,
+    order_book: RefCell<Option<mpsc::UnboundedReceiver<Order<'a>>>>,
+    ahead: RefCell<HashMap<Name, oneshot::Receiver<Sent<'a>>>>,
+    /// The store takes nothing any more, so further files need not wait to find that out.
+    is_down: Cell<bool>,
+    is_finished: Cell<bool>,
+}
+
+impl<'a> Sender<'a> {
+    pub fn new(output: &'a Output, shipping: &'a Shipping, occasion: &'a Occasion) -> Self {
+        let (orders, order_book) = mpsc::unbounded();
+        Self {
+            output,
+            account: Account::new(output, shipping),
+            shipping,
+            occasion,
+            root: folder::root(&output.dir),
+            terms: Terms { company: Company::Whole, keeps: true, stamp: String::new() }.into(),
+            token: RefCell::default(),
+            folders: RefCell::default(),
+            places: RefCell::default(),
+            orders,
+            order_book: Some(order_book).into(),
+            ahead: RefCell::default(),
+            is_down: false.into(),
+            is_finished: false.into(),
+        }
+    }
+
+    pub fn offer(&self) -> Offer {
+        let Occasion { node, precedence, succeeded, launched, came_late } = self.occasion.clone();
+        Offer {
+            number: self.output.number,
+            dir: self.output.dir.display().to_string(),
+            exists: self.exists(),
+            url: (self.output.reach != Reach::OwnUrls).then(|| self.shipping.identity.clone()),
+            node,
+            precedence,
+            succeeded,
+            came_at: came_late.then(|| folder::moment(launched)),
+            one_by_one: self.shipping.sink.pace().one_by_one,
+        }
+    }
+
+    /// A folder that cannot even be looked at counts as there, and then as unreadable.
+    fn exists(&self) -> bool {
+        self.output.dir.try_exists().unwrap_or(true)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_finished.get()
+    }
+
+    /// Has to run beside the tasks, for as long as there are any.
+    pub async fn send_ahead(&self) {
+        let Some(orders) = self.order_book.take() else { return };
+        let send = async |(name, sent): Order<'a>| {
+            if let Err(Ok((_, unwanted))) = sent.send(self.send(&name, false).await) {
+                unwanted.discard().await;
+            }
+        };
+        orders.for_each_concurrent(self.shipping.at_once(), send).await;
+    }
+
+    pub async fn perform(&self, task: Task) -> Reply {
+        match task {
+            Task::LeaveToken => return Reply::Token(self.leave_token()),
+            Task::FindToken(tokens) => {
+                let is_here = |token: &String| self.output.dir.join(token).exists();
+                return Reply::Token(tokens.into_iter().find(is_here));
+            }
+            Task::List { terms, is_shared } => return self.list(terms, is_shared).await,
+            Task::Hash(names) => {
+                let hash = |name: &Name| {
+                    let path = self.path(name);
+                    tokio::task::spawn_blocking(move || folder::hash(&path))
+                };
+                let hashes = stream::iter(&names).map(hash).buffered(self.shipping.at_once());
+                return Reply::Hashes(hashes.map(|hash| hash.ok().flatten()).collect().await);
+            }
+            Task::Examine(files) => return Reply::Standings(self.examine(files).await),
+            Task::SendAhead(names) => {
+                for name in names {
+                    let (sent, awaited) = oneshot::channel();
+                    self.ahead.borrow_mut().insert(name.clone(), awaited);
+                    // The other end lives as long as this sender.
+                    let _ = self.orders.unbounded_send((name, sent));
+                }
+            }
+            Task::Settle => {
+                for (name, awaited) in self.ahead.take() {
+                    let (again, settled) = oneshot::channel();
+                    let _ = awaited.await.map(|sent| again.send(sent));
+                    self.ahead.borrow_mut().insert(name, settled);
+                }
+            }
+            Task::Withdraw(names) => {
+                let withdraw = async |name| self.withdraw(name).await;
+                stream::iter(&names).for_each_concurrent(self.shipping.at_once(), withdraw).await;
+            }
+            Task::Publish(files) => {
+                let each = stream::iter(files).map(async |(name, is_unconfirmed)| {
+                    (!self.deliver(&name, is_unconfirmed).await).then_some(name)
+                });
+                let missed: Vec<_> = each.buffer_unordered(self.shipping.at_once()).collect().await;
+                return Reply::Missed(missed.into_iter().flatten().collect());
+            }
+            Task::Finish => {
+                self.is_finished.set(true);
+                if !self.is_down.get() {
+                    self.shipping.sink.date_folders(&self.folders.take()).await;
+                }
+                self.account.close();
+            }
+        }
+        Reply::Done
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.root.join(path_of(name))
+    }
+
+    /// Without a token, equal files are still found out by their bytes.
+    fn leave_token(&self) -> Option<String> {
+        let mut token = tempfile::Builder::new();
+        let token = token.prefix(TOKEN_PREFIX).rand_bytes(20).tempfile_in(&self.output.dir).ok()?;
+        let name = token.path().file_name()?.to_str()?.to_owned();
+        self.token.replace(Some(token.into_temp_path()));
+        Some(name)
+    }
+
+    async fn list(&self, terms: Terms, is_shared: bool) -> Reply {
+        self.token.take();
+        self.terms.replace(terms);
+        // What a chair that is gone had asked for.
+        for awaited in self.ahead.take().into_values() {
+            if let Ok(Ok((_, draft))) = awaited.await {
+                draft.discard().await;
+            }
+        }
+        if !self.exists() {
+            return Reply::Listed { files: Vec::new(), unread: Vec::new() };
+        }
+        let store = self.shipping.local_folder.as_deref();
+        let contents = folder::list(&self.output.dir, store, self.occasion.launched, is_shared);
+        self.account.open(contents.files.iter().map(|file| file.size).sum(), is_shared);
+        self.folders.replace(contents.folders);
+        let mut unread = Vec::new();
+        for (name, fault) in contents.unread {
+            unread.push(name_of(&name));
+            self.account.failed(&name, fault);
+        }
+        Reply::Listed { files: contents.files, unread }
+    }
+
+    async fn examine(&self, files: Vec<(Name, Name)>) -> Vec<Standing> {
+        let targets = Vec::from_iter(files.iter().map(|(_, to)| path_of(to)));
+        let names = Vec::from_iter(targets.iter().map(PathBuf::as_path));
+        let stored = match self.is_down.get() {
+            true => Err(Fault::Cancelled),
+            false => self.shipping.retry(|| self.shipping.sink.stored(&names)).await,
+        };
+        let is_blind = stored.is_err();
+        let mut occupants = stored.unwrap_or_default().into_iter();
+        let each = files.iter().zip(&targets).map(|((name, _), to)| {
+            let place = Place { to: to.clone(), occupant: occupants.next().flatten() };
+            async move {
+                // What cannot be seen cannot be kept, and so must not be replaced.
+                let is_unsafe = is_blind && self.terms.borrow().keeps;
+                self.decide(name, if is_unsafe { self.detour(to) } else { place }).await
+            }
+        });
+        stream::iter(each).buffered(self.shipping.at_once()).collect().await
+    }
+
+    /// Notes where a file goes, given what lies at the place that it was meant for.
+    async fn decide(&self, name: &Name, mut place: Place) -> Standing {
+        let mut is_there = self.is_at(name, &place).await;
+        if !is_there && place.occupant.as_ref().is_some_and(|occupant| self.yields_to(occupant)) {
+            let to = place.to.with_added_extension(&self.occasion.node);
+            place = Place { occupant: self.shipping.stored(&to).await.ok().flatten(), to };
+            is_there = self.is_at(name, &place).await;
+        }
+        let standing = match &place.occupant {
+            Some(occupant) if is_there => {
+                self.account.unchanged(name, occupant.size.unwrap_or(0));
+                Standing::Unchanged
+            }
+            Some(_) => Standing::Replaces,
+            None => Standing::New,
+        };
+        self.places.borrow_mut().insert(name.clone(), place);
+        standing
+    }
+
+    async fn is_at(&self, name: &str, place: &Place) -> bool {
+        let Some(occupant) = &place.occupant else { return false };
+        let Ok(file) = Outgoing::open(&self.path(name)) else { return false };
+        occupant.size == Some(file.size)
+            && self.shipping.sink.holds(occupant, &file).await.unwrap_or(false)
+            && file.confirm().is_ok()
+    }
+
+    /// Whether a node that cannot ask has to take a stored file for another node's.
+    fn yields_to(&self, occupant: &Object) -> bool {
+        let launched = folder::moment(self.occasion.launched - Duration::from_secs(1));
+        let is_recent = occupant.time.is_none_or(|time| folder::moment_of(time) >= launched);
+        self.occasion.precedence > 0
+            && match self.terms.borrow().company {
+                Company::Whole | Company::Reduced => false,
+                // Nobody is left to withdraw the marker of an older save that it may belong to.
+                Company::Scattered => true,
+                Company::Unreachable => is_recent,
+            }
+    }
+
+    /// A place that nothing else can hold.
+    fn detour(&self, to: &Path) -> Place {
+        let folder = PathBuf::from(format!("unfinished-{}", self.terms.borrow().stamp));
+        self.account.detoured(&folder);
+        Place { to: folder.join(to), occupant: None }
+    }
+
+    /// Keeps what lies at `to`, if it has to be kept.
+    async fn spare(&self, to: &Path) -> Attempt<()> {
+        let Terms { keeps: true, stamp, .. } = self.terms.borrow().clone() else { return Ok(()) };
+        let folder = PathBuf::from(format!(".trainit-replaced-{stamp}"));
+        let aside = folder.join(to);
+        self.shipping.retry(|| self.shipping.sink.set_aside(to, &aside)).await?;
+        self.account.set_aside(&folder);
+        Ok(())
+    }
+
+    async fn withdraw(&self, name: &Name) {
+        let to = path_of(name);
+        let withdrawn = async {
+            if !self.is_down.get() && self.shipping.stored(&to).await.is_ok_and(|at| at.is_some()) {
+                self.spare(&to).await?;
+                self.shipping.retry(|| self.shipping.sink.remove(&to)).await?;
+                let mut places = self.places.borrow_mut();
+                places.get_mut(name).filter(|at| at.to == to).map(|at| at.occupant.take());
+            }
+            Ok::<_, Fault>(())
+        };
+        if let Err(fault) = withdrawn.await {
+            self.account.not_withdrawn(&to, &fault);
+        }
+    }
+
+    fn place(&self, name: &str) -> Place {
+        let known = self.places.borrow().get(name).cloned();
+        known.unwrap_or_else(|| Place { to: path_of(name), occupant: None })
+    }
+
+    async fn send(&self, name: &str, as_it_stood: bool) -> Sent<'a> {
+        if self.is_down.get() {
+            return Err(Fault::Cancelled);
+        }
+        let mut file = folder::open(&self.path(name)).await?;
+        if as_it_stood {
+            file = tokio::task::spawn_blocking(move || folder::as_it_stood(&file)).await??;
+        }
+        let draft = self.shipping.send(&file, &self.place(name).to).await?;
+        Ok((file, draft))
+    }
+
+    /// Returns whether the file is now at the name that the chair chose.
+    async fn deliver(&self, name: &Name, is_unconfirmed: bool) -> bool {
+        let meant = self.place(name).to;
+        if is_unconfirmed {
+            self.account.unconfirmed(&meant);
+            let place = Place { to: meant.with_added_extension("unconfirmed"), occupant: None };
+            self.places.borrow_mut().insert(name.clone(), place);
+        }
+        let mut result = self.put(name, false).await;
+        for tried in 1..TRIES {
+            if !matches!(result, Err(Fault::Changed)) {
+                break;
+            }
+            tokio::time::sleep(PAUSE * (tried - 1)).await;
+            result = self.put(name, tried + 1 == TRIES).await;
+        }
+        let place = self.places.borrow_mut().remove(name);
+        match result {
+            Ok(()) => return place.is_none_or(|place| place.to == meant),
+            // Something that outlives the ranks has removed it, so it is no result any more.
+            Err(_) if matches!(self.path(name).try_exists(), Ok(false)) => {}
+            Err(Fault::Changed) => {
+                let error = Error::data("it kept changing while it was read")
+                    .hint("let whatever writes it end before the command does");
+                self.account.failed(&path_of(name), error.into());
+            }
+            Err(fault) => {
+                let may_be_outage = matches!(&fault, Fault::Fatal(error) if error.kind == ErrorKind::Infrastructure);
+                if may_be_outage
+                    && !self.is_down.get()
+                    && self.shipping.sink.try_writing().await.is_err()
+                {
+                    self.is_down.set(true);
+                }
+                self.account.failed(&path_of(name), fault);
+            }
+        }
+        false
+    }
+
+    /// Fails with `Changed` if the file has to be sent again.
+    async fn put(&self, name: &Name, as_it_stood: bool) -> Attempt<()> {
+        let ahead = self.ahead.borrow_mut().remove(name);
+        let (file, draft) = match ahead {
+            Some(awaited) => awaited.await.map_err(|_| Fault::Cancelled)??,
+            None => self.send(name, as_it_stood).await?,
+        };
+        let published = match self.make_way(name, &file).await {
+            Ok(true) => self.shipping.publish(draft).await,
+            needless_or_failed => {
+                draft.discard().await;
+                self.shipping.progress.undo(file.size);
+                return needless_or_failed.map(drop);
+            }
+        };
+        match &published {
+            Ok(()) => self.account.sent(name, &self.place(name).to),
+            Err(_) => self.shipping.progress.undo(file.size),
+        }
+        published
+    }
+
+    /// The last look before a draft is published. Returns whether it is still needed.
+    async fn make_way(&self, name: &Name, file: &Outgoing) -> Attempt<bool> {
+        if self.is_down.get() {
+            return Err(Fault::Cancelled);
+        }
+        file.confirm()?;
+        let Place { to, occupant } = self.place(name);
+        let is_apart = self.terms.borrow().company.is_apart();
+        if is_apart
+            && occupant.is_none()
+            && let Ok(occupant @ Some(_)) = self.shipping.stored(&to).await
+        {
+            // Another node was quicker.
+            return match self.decide(name, Place { to, occupant }).await {
+                Standing::Unchanged => Ok(false),
+                _ => Err(Fault::Changed),
+            };
+        }
+        if occupant.is_some() {
+            let place = match self.spare(&to).await {
+                Ok(()) => Place { to: to.clone(), occupant: None },
+                Err(_) => self.detour(&to),
+            };
+            let is_moved = place.to != to;
+            self.places.borrow_mut().insert(name.clone(), place);
+            if is_moved {
+                return Err(Fault::Changed);
+            }
+        }
+        Ok(true)
+    }
+}

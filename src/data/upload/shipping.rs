@@ -1,0 +1,106 @@
+//! A store's writing side, with retries.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::data::fault::Attempt;
+use crate::data::limits::Limits;
+use crate::data::location::Location;
+use crate::data::progress::Progress;
+use crate::data::session::Session;
+use crate::data::store::sink::{Draft, Outgoing, Sink};
+use crate::data::store::{self, Object};
+use crate::data::transfer::{Patience, retry};
+use crate::digest::Digest;
+use crate::host::Facts;
+use crate::secret::redact_url;
+
+pub struct Shipping {
+    /// Fit for a log.
+    pub name: String,
+    /// The same for the same place, however it was signed.
+    pub identity: String,
+    pub local_folder: Option<PathBuf>,
+    pub progress: Arc<Progress>,
+    pub sink: Box<dyn Sink>,
+    limits: Limits,
+}
+
+impl Shipping {
+    pub fn open(session: &Session, url: &str, facts: &Facts) -> Attempt<Self> {
+        let (limits, location) = (Limits::from(facts)?, Location::parse(url)?);
+        Ok(Self {
+            name: redact_url(url),
+            identity: Digest::of([location.identity()]),
+            progress: session.progress.clone(),
+            sink: store::sink(&location, facts, limits)?,
+            local_folder: if let Location::Local(path) = location { Some(path) } else { None },
+            limits,
+        })
+    }
+
+    pub fn at_once(&self) -> usize {
+        match self.sink.pace().at_once {
+            // Beyond this a sink is not counting connections.
+            many @ 256.. => many,
+            files => files.min(self.limits.connections),
+        }
+    }
+
+    pub async fn retry<T, F: Future<Output = Attempt<T>>>(
+        &self,
+        attempt: impl FnMut() -> F,
+    ) -> Attempt<T> {
+        retry(&self.name, &self.limits, &self.progress, attempt).await
+    }
+
+    pub async fn try_writing(&self) -> Attempt<()> {
+        self.retry(|| self.sink.try_writing()).await
+    }
+
+    pub async fn stored(&self, name: &Path) -> Attempt<Option<Object>> {
+        let names = [name];
+        Ok(self.retry(|| self.sink.stored(&names)).await?.pop().flatten())
+    }
+
+    /// An attempt that gets further than any before it renews the allowance.
+    pub async fn send(&self, file: &Arc<Outgoing>, name: &Path) -> Attempt<Box<dyn Draft + '_>> {
+        let (mut patience, mut furthest) = (Patience::new(&self.limits), 0);
+        loop {
+            let total = AtomicU64::new(0);
+            let sent = |bytes| {
+                total.fetch_add(bytes, Relaxed);
+                self.progress.add(bytes);
+            };
+            let result = self.sink.send(file, name, &sent).await;
+            let reached = total.into_inner();
+            let fault = match result {
+                Ok(draft) => {
+                    // A small file may be sent only when it is published.
+                    self.progress.add(file.size.saturating_sub(reached));
+                    return Ok(draft);
+                }
+                Err(fault) => fault,
+            };
+            self.progress.undo(reached);
+            // A file that was cut short under the reader is no fault of the disk's.
+            file.confirm()?;
+            if reached > furthest {
+                (patience, furthest) = (Patience::new(&self.limits), reached);
+            }
+            patience.pause(fault, &self.name, &self.progress).await?;
+        }
+    }
+
+    pub async fn publish(&self, mut draft: Box<dyn Draft + '_>) -> Attempt<()> {
+        let mut patience = Patience::new(&self.limits);
+        while let Err(fault) = draft.publish().await {
+            if let Err(fault) = patience.pause(fault, &self.name, &self.progress).await {
+                draft.discard().await;
+                return Err(fault);
+            }
+        }
+        Ok(())
+    }
+}

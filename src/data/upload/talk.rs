@@ -1,0 +1,134 @@
+//! What the chair asks of a sender, and what it answers.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+use serde::{Deserialize, Serialize};
+
+/// A path below an output's folder, percent-encoded, as it need not be UTF-8.
+pub type Name = String;
+
+pub fn name_of(path: &Path) -> Name {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    percent_encode(path.as_os_str().as_bytes(), ESCAPED).to_string()
+}
+
+pub fn path_of(name: &str) -> PathBuf {
+    OsString::from_vec(percent_decode_str(name).collect()).into()
+}
+
+/// Nanoseconds since 1970.
+pub type Moment = i64;
+
+/// How much is known of the other nodes that upload.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Company {
+    /// All take part.
+    Whole,
+    /// One was lost with its files; the rest take part.
+    Reduced,
+    /// The chair was lost, and each of the rest acts alone.
+    Scattered,
+    /// The job has no control channel, so each acts alone.
+    Unreachable,
+}
+
+impl Company {
+    pub fn is_apart(self) -> bool {
+        matches!(self, Self::Scattered | Self::Unreachable)
+    }
+}
+
+/// One node's folder for one output.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Offer {
+    pub number: usize,
+    pub dir: String,
+    pub exists: bool,
+    /// Equal for the same URL. `None` if it is this node's own.
+    pub url: Option<String>,
+    pub node: String,
+    pub precedence: u32,
+    pub succeeded: bool,
+    /// When a node that joined a running job started its command.
+    pub came_at: Option<Moment>,
+    /// As in its store's `Pace`.
+    pub one_by_one: usize,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub name: Name,
+    pub size: u64,
+    pub time: Moment,
+    /// This job wrote it; it was not staged or left by an earlier one.
+    pub is_fresh: bool,
+    /// The save that it names, if it is a file such as `latest`.
+    pub points_to: Option<String>,
+}
+
+/// What the chair decides for all senders of one URL.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Terms {
+    pub company: Company,
+    /// Whether what is replaced has to be kept.
+    pub keeps: bool,
+    /// Tells this upload's folders from those of others.
+    pub stamp: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Task {
+    /// Put a token in the folder, by which other nodes can see that it is theirs too.
+    LeaveToken,
+    FindToken(Vec<String>),
+    /// With `is_shared`, another sender lists the folder, and only what lies outside is wanted.
+    List {
+        terms: Terms,
+        is_shared: bool,
+    },
+    Hash(Vec<Name>),
+    /// Compare each file with what the store has at the name that it is to get.
+    Examine(Vec<(Name, Name)>),
+    /// Start to send files that are published later.
+    SendAhead(Vec<Name>),
+    /// Wait until those are sent.
+    Settle,
+    /// Take these markers' old copies away, as what they vouch for is about to be replaced.
+    Withdraw(Vec<Name>),
+    /// Each file, and whether it is a marker whose save lacks something.
+    Publish(Vec<(Name, bool)>),
+    Finish,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standing {
+    Unchanged,
+    New,
+    Replaces,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Reply {
+    Offers(Vec<Offer>),
+    Token(Option<String>),
+    Listed {
+        files: Vec<Entry>,
+        unread: Vec<Name>,
+    },
+    Hashes(Vec<Option<String>>),
+    Standings(Vec<Standing>),
+    /// The files that did not reach their names.
+    Missed(Vec<Name>),
+    Done,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Ask {
+    Offers,
+    /// For the sender at this place among the node's offers.
+    Do(usize, Task),
+    Adjourn,
+}
