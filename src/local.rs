@@ -31,6 +31,8 @@ const PORT_BLOCK: u16 = 20;
 /// One copy's arguments (without the program name) and extra variables.
 pub struct Copy {
     pub args: Vec<OsString>,
+    /// They follow `args`, and show in no process list.
+    pub hidden_args: Vec<OsString>,
     pub env: Vec<(String, String)>,
 }
 
@@ -48,6 +50,7 @@ pub fn rehearse(
     ];
     let copy = |index| Copy {
         args: [&["run".into()], &run_args[..]].concat(),
+        hidden_args: Vec::new(),
         env: job.iter().cloned().chain([Rehearsal { index, nodes, port }.variable()]).collect(),
     };
     check(&copy(0))?;
@@ -79,6 +82,7 @@ fn start(copy: Copy) -> Result<Child> {
     };
     let mut command = Command::new(own_path()?);
     command.args(copy.args).envs(copy.env).stdin(Stdio::null()).process_group(0);
+    command.envs(crate::hidden_args::variables(copy.hidden_args));
     command.stdout(pipe(Stream::Stdout)?).stderr(pipe(Stream::Stderr)?);
     command.spawn().or_infrastructure("starting a node")
 }

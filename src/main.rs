@@ -11,6 +11,7 @@ mod fleet;
 mod frame;
 mod framework;
 mod gang;
+mod hidden_args;
 mod host;
 mod init;
 mod inspect;
@@ -37,6 +38,8 @@ fn main() -> std::process::ExitCode {
     init::hold_signals();
     host::use_builtin_lookups();
     logs::messages::install();
-    let arguments: Vec<_> = std::env::args_os().collect();
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    // SAFETY: nothing above starts a thread.
+    arguments.extend(unsafe { hidden_args::take() });
     launch::run_helper(&arguments).unwrap_or_else(|| cli::main(arguments)).into()
 }

@@ -72,5 +72,5 @@ pub fn require_command(job: &Job) -> Result<()> {
 fn copy_for(job: &Job, mut flags: Flags) -> Copy {
     flags.set("role", job.me().role);
     flags.set("node-rank", job.me().node_rank);
-    Copy { args: ["run".into()].into_iter().chain(flags.to_args()).collect(), env: Vec::new() }
+    Copy { args: vec!["run".into()], hidden_args: flags.to_args(), env: Vec::new() }
 }

@@ -17,7 +17,7 @@ Examples:
   trainit fleet init -f job.yaml              fetch the data and build, on every host
   trainit fleet run -f job.yaml               run the job and show its output
   trainit fleet run -f job.yaml --detach      start it and return
-  trainit fleet -f job.yaml logs -f           follow it from anywhere
+  trainit fleet -f job.yaml logs -f           follow it from any terminal
   trainit fleet exec -f job.yaml nvidia-smi   run a command on every host")]
 pub struct Args {
     /// The job file, in YAML
@@ -38,7 +38,8 @@ pub struct Common {
     /// Only these hosts, by address (not for `run`)
     #[arg(long, global = true, value_name = "A,B", value_delimiter = ',')]
     pub only: Vec<String>,
-    /// The job's name on the hosts [default: the job file's name]
+    /// The job's name on the hosts, the same from any folder [default: the job file's name,
+    /// within its folder]
     #[arg(long, global = true, value_parser = JobName::parse)]
     pub name: Option<JobName>,
     /// A static trainit for the hosts; repeat it for hosts of several architectures
@@ -70,8 +71,17 @@ pub enum Action {
     Init(Flags),
     /// As init, and also fetch what has changed at the sources
     Update(Flags),
-    /// Remove what init recorded
-    Delete(Job),
+    /// Remove what init recorded; the files that runs left stay, unless you ask
+    Delete {
+        #[command(flatten)]
+        job: Job,
+        /// Remove the uncollected files of the job's runs instead
+        #[arg(long)]
+        runs: bool,
+        /// Remove both
+        #[arg(long, conflicts_with = "runs")]
+        all: bool,
+    },
     /// Copy the scripts, run the job on every host, and collect its record
     Run {
         #[command(flatten)]
@@ -119,7 +129,7 @@ pub struct RunOptions {
     /// Copy this folder to a fresh working folder on every host
     #[arg(long, value_name = "DIR")]
     pub scripts: Option<PathBuf>,
-    /// Keep the working folders afterwards
+    /// Keep the working folders even if they hold nothing uncollected
     #[arg(long)]
     pub keep: bool,
 }
@@ -171,7 +181,7 @@ impl Args {
             Action::Init(flags) | Action::Update(flags) | Action::Run { flags, .. } => {
                 flags.clone()
             }
-            Action::Delete(job)
+            Action::Delete { job, .. }
             | Action::Status { job, .. }
             | Action::Stop { job, .. }
             | Action::Exec { job, .. } => of(job.file.clone(), &job.hosts),

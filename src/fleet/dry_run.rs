@@ -19,10 +19,8 @@ pub fn describe(job: &FleetJob, action: &Action) -> Result<String> {
     if provisions && !builds.is_empty() {
         text += &section("this machine", &builds);
     }
-    let scripts = match action {
-        Action::Run { options, .. } => job.scripts(options).map(|dir| Scripts::list(job, dir)),
-        _ => None,
-    };
+    let scripts = job.scripts.clone().filter(|_| matches!(action, Action::Run { .. }));
+    let scripts = scripts.map(|dir| Scripts::list(job, dir));
     let scripts = scripts.transpose()?;
     for host in job.chosen_hosts() {
         let mut lines = vec![("login", login(host)), ("folder", quoted(&host.target.dir))];
@@ -41,7 +39,14 @@ pub fn describe(job: &FleetJob, action: &Action) -> Result<String> {
                 let words = command.iter().map(|word| host.expand(word));
                 lines.push(("exec", shell_line(redact_args(&words.collect::<Result<Vec<_>>>()?))));
             }
-            Action::Delete(_) => lines.push(("delete", "what init recorded in that folder".into())),
+            Action::Delete { runs, all, .. } => {
+                if !runs {
+                    lines.push(("delete", "what init recorded in that folder".into()));
+                }
+                if *runs || *all {
+                    lines.push(("delete", format!("the files that runs of {} left", job.name)));
+                }
+            }
             Action::Stop { .. } => lines.push(("stop", job.name.clone())),
             _ => {}
         }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use globset::{GlobBuilder, GlobSet};
 
+use crate::digest::Digest;
 use crate::error::{Context, ErrorKind, Result};
 
 /// Patterns over relative paths. `*` stays within one name, and `**` crosses folders.
@@ -82,6 +83,20 @@ pub fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
     }
     paths.sort();
     paths
+}
+
+/// Of the names and the content of these files below `root`.
+pub fn digest(root: &Path, names: &[PathBuf]) -> io::Result<String> {
+    let mut digest = Digest::default();
+    for name in names {
+        let path = root.join(name);
+        // Opening a pipe would wait for ever.
+        if !path.is_file() {
+            return Err(naming(&path, io::ErrorKind::NotFound.into()));
+        }
+        digest.add(name.as_os_str().as_encoded_bytes()).add_reader(fs::File::open(path)?)?;
+    }
+    Ok(digest.finish())
 }
 
 pub fn add(tar: &mut tar::Builder<&mut dyn Write>, path: &Path, name: &Path) -> io::Result<()> {

@@ -19,7 +19,6 @@ use crate::error::{Context, Error, Result};
 use crate::outcome::{Cause, Failure, Outcome};
 use crate::record::{self, Node, Run, results};
 use crate::stored;
-use crate::supervise::Phase;
 use crate::table::table;
 
 /// How a run ended as a whole.
@@ -117,6 +116,7 @@ pub fn collect_finished(party: &mut Party, job: &FleetJob) -> u8 {
     for id in ids {
         let verdict = Verdict::of(party, &id, None);
         code = code.max(announce(collect(party, job, &id, &verdict)));
+        say_what_stays(party, job, &id);
     }
     code
 }
@@ -130,7 +130,7 @@ pub fn collect(party: &mut Party, job: &FleetJob, id: &str, verdict: &Verdict) -
     if party.seats.len() < job.hosts.len() {
         return Ok(None);
     }
-    let dir = job.runs.join(format!("{}-{id}", spec.job));
+    let dir = job.record_of(&spec.job, id);
     let open = fs::create_dir_all(&dir).and_then(|()| File::open(&dir));
     let lock = open.or_infrastructure(format_args!("cannot create {}", dir.display()))?;
     // `stop` in one terminal and `run` in another both get here. Without locks, go ahead.
@@ -138,8 +138,9 @@ pub fn collect(party: &mut Party, job: &FleetJob, id: &str, verdict: &Verdict) -
     let run_file = dir.join(record::RUN_FILE);
     let is_first = !run_file.exists() && statuses.iter().all(|status| !status.collected);
 
+    let key = party.job.clone();
     party.each(|seat| match status_of(seat, id) {
-        Some(status) if !status.collected => fetch(seat, &status.run.clone(), &dir),
+        Some(status) if !status.collected => fetch(seat, &key, &status.run.clone(), &dir),
         _ => Ok(()),
     });
     let nodes = record::nodes(&dir)?;
@@ -164,31 +165,50 @@ pub fn collect(party: &mut Party, job: &FleetJob, id: &str, verdict: &Verdict) -
         }
         stored::write(&run_file, record::VERSION, &run)?;
     }
-    let keep = spec.fresh_folder && may_hold_the_only_copy(spec, &dir, &nodes, verdict);
-    // Only now is nothing lost with the working folders.
+    if verdict.0.is_ok() && party.first_failure().is_none() {
+        warn_of_unmatched_patterns(spec, &dir);
+    }
+    // Only now do the collected files have a copy here.
     party.each(|seat| match status_of(seat, id) {
-        Some(_) => seat.ask(&Request::Clean { job: job.name.clone(), id: id.into(), keep }),
+        Some(_) => seat.ask(&Request::Clean { job: key.clone(), id: id.into() }),
         None => Ok(()),
     });
     Ok(Some((dir, nodes)))
 }
 
-/// Whether results were meant to leave the working folders, and may not have.
-fn may_hold_the_only_copy(spec: &RunSpec, dir: &Path, nodes: &[Node], verdict: &Verdict) -> bool {
-    if verdict.0.is_err() {
-        let mut phases = nodes.iter().flat_map(|node| &node.phases);
-        return phases.any(|phase| phase.name == Phase::Upload.name());
-    }
+fn warn_of_unmatched_patterns(spec: &RunSpec, dir: &Path) {
     let hosts = fs::read_dir(dir.join(FILES_DIR)).into_iter().flatten().flatten();
     let hosts: Vec<_> = hosts.map(|host| host.path()).collect();
     let has_matched = |pattern: &String| {
         let Ok(glob) = Globs::new(std::slice::from_ref(pattern)) else { return false };
         hosts.iter().any(|host| glob.files_in(host).is_ok_and(|files| !files.is_empty()))
     };
-    let unmatched = spec.collect.iter().find(|pattern| !has_matched(pattern));
-    unmatched
-        .inspect(|pattern| warn!("no host has `{pattern}`, so the working folders are kept"))
-        .is_some()
+    for pattern in spec.collect.iter().filter(|pattern| !has_matched(pattern)) {
+        warn!("no host has `{pattern}` to collect");
+    }
+}
+
+/// Says where on the hosts the run still has files.
+pub fn say_what_stays(party: &Party, job: &FleetJob, id: &str) {
+    let place = |seat: &Seat| {
+        let folder = match status_of(seat, id) {
+            Some(RunStatus { kept: Some(kept), .. }) => kept,
+            Some(status) if status.collected && status.run.fresh_folder => return None,
+            Some(status) => &status.workdir,
+            None => seat.workdir.as_ref()?,
+        };
+        Some(format!("{}:{folder}", seat.name()))
+    };
+    let places: Vec<_> = party.seats.iter().filter_map(place).collect();
+    if places.is_empty() {
+        return;
+    }
+    let mut message = format!("files that were not collected stay in {}", places.join(", "));
+    if party.statuses().any(|status| status.run.id == id && status.kept.is_some()) {
+        let flags = job.flags_to_repeat();
+        message += &format!("; `trainit fleet{flags} delete --runs` removes them");
+    }
+    info!("{message}");
 }
 
 /// Prints the figures and where the record is, or why there is none. Returns an exit code.
@@ -217,21 +237,21 @@ pub fn announce(collected: Collected) -> u8 {
     0
 }
 
-fn fetch(seat: &mut Seat, run: &RunSpec, dir: &Path) -> Outcome {
+fn fetch(seat: &mut Seat, key: &str, run: &RunSpec, dir: &Path) -> Outcome {
     let doing = format!("cannot write to {}", dir.display());
     let arrivals = tempfile::Builder::new().prefix(".trainit").tempdir_in(dir);
     let arrivals = arrivals.or_infrastructure(&doing)?;
     let link = seat.link()?;
-    match link.ask(&Request::Collect { job: run.job.clone(), id: run.id.clone() })? {
+    match link.ask(&Request::Collect { job: key.into(), id: run.id.clone() })? {
         Reply::Archive => link.receive_archive(arrivals.path())?,
         other => return Err(unexpected(&other)),
     }
     let reply = link.reply()?;
     add_preparation(&arrivals.path().join(RECORD_DIR), run)?;
+    let files = dir.join(FILES_DIR).join(seat.name());
     merge(&arrivals.path().join(RECORD_DIR), dir)
-        .and_then(|()| {
-            merge(&arrivals.path().join(FILES_DIR), &dir.join(FILES_DIR).join(seat.name()))
-        })
+        .and_then(|()| merge(&arrivals.path().join(FILES_DIR), &files))
+        .and_then(|()| if run.fresh_folder { flush(&files) } else { Ok(()) })
         .or_infrastructure(doing)?;
     seat.accept(reply)
 }
@@ -247,6 +267,21 @@ fn add_preparation(dir: &Path, run: &RunSpec) -> Result<()> {
         if !folder.is_symlink() {
             stored::write(&folder.join(record::NODE_FILE), record::VERSION, &node)?;
         }
+    }
+    Ok(())
+}
+
+/// The host is about to remove its copies, so these must outlast a power cut.
+fn flush(dir: &Path) -> io::Result<()> {
+    if !dir.exists() {
+        return Ok(());
+    }
+    let paths = files::walk(dir, |_| false)?.into_iter().map(|name| dir.join(name));
+    for path in paths.chain([dir.to_owned()]) {
+        // Not every file system can flush a folder.
+        File::open(&path)?
+            .sync_all()
+            .or_else(|why| if path.is_dir() { Ok(()) } else { Err(why) })?;
     }
     Ok(())
 }

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
-use super::args::{Action, Args, RunOptions};
+use super::args::{Action, Args};
+use super::identity::Project;
+use super::ports::Ports;
 use super::protocol::Env;
 use super::ssh::{self, Target};
 use crate::data;
@@ -30,6 +32,9 @@ const OURS: [&str; 8] =
 
 pub struct FleetJob {
     pub name: String,
+    /// Whether the user gave the name, which then means one job whatever the project.
+    pub is_named: bool,
+    pub project: Project,
     /// The job file's folder, which its paths on this machine are relative to.
     pub base: PathBuf,
     /// The job file, for the nodes.
@@ -38,7 +43,8 @@ pub struct FleetJob {
     pub fleet: Fleet,
     pub ssh: ssh::Options,
     pub binaries: Vec<PathBuf>,
-    pub runs: PathBuf,
+    pub scripts: Option<PathBuf>,
+    runs: PathBuf,
     pub results: Option<PathBuf>,
     pub labels: IndexMap<String, String>,
     pub grace: Duration,
@@ -77,6 +83,7 @@ impl FleetJob {
 
         let stem = file.and_then(Path::file_stem).unwrap_or_default().to_string_lossy();
         let name = common.name.clone().or(fleet.name.clone());
+        let is_named = name.is_some();
         let name = name.unwrap_or_else(|| JobName::nearest_to(&stem)).0;
 
         let given = Login {
@@ -87,7 +94,7 @@ impl FleetJob {
         let default_login = given.or(&fleet.login);
         let needs_plan = !matches!(
             args.action,
-            Action::Delete(_) | Action::Status { .. } | Action::Logs(_) | Action::Stop { .. }
+            Action::Delete { .. } | Action::Status { .. } | Action::Logs(_) | Action::Stop { .. }
         );
         let (mut hosts, mut password_files) = (Vec::new(), Vec::new());
         let mut problems = Problems::default();
@@ -123,8 +130,15 @@ impl FleetJob {
             Some(set) => Some(absolute(&set.value)?),
         };
         let text = file.map(read_text).transpose();
+        let scripts = match &args.action {
+            Action::Run { options, .. } => options.scripts.clone(),
+            _ => None,
+        };
         Ok(Self {
             name,
+            is_named,
+            project: Project::at(&base, &facts.hostname)?,
+            scripts: scripts.or(fleet.scripts.as_ref().map(in_file)),
             text: text
                 .or_error(ErrorKind::Settings, "cannot read the job file")?
                 .unwrap_or_default(),
@@ -161,8 +175,9 @@ impl FleetJob {
         self.hosts.iter().filter(is_chosen).collect()
     }
 
-    pub fn scripts(&self, options: &RunOptions) -> Option<PathBuf> {
-        options.scripts.clone().or(self.fleet.scripts.as_ref().map(|path| from(&self.base, path)))
+    /// Where a run's record goes on this machine.
+    pub fn record_of(&self, name: &str, id: &str) -> PathBuf {
+        self.runs.join(format!("{name}-{id}"))
     }
 
     /// Files on this machine that must not travel with the scripts.
@@ -172,10 +187,16 @@ impl FleetJob {
     }
 
     /// For `trainit run` on the host, after the paths that only the host knows.
-    pub fn node_args(&self, host: &Host, id: &str) -> Vec<String> {
+    pub fn node_args(&self, host: &Host, id: &str, ports: Ports) -> Vec<String> {
         let mut flags = Flags { file: None, ..self.flags.clone() };
-        // The data is staged by then, and its URL may hold a password that `ps` would show.
         flags.given.retain(|(name, _)| !OURS.contains(name) && *name != "data");
+        let planned = self.ports(&[]);
+        if ports.gang != planned.gang {
+            flags.set("gang-port", ports.gang);
+        }
+        if ports.base != planned.base {
+            flags.set("base-port", ports.base);
+        }
         flags.set("host-index", host.target.index);
         // Machines made from one image often share a host name, and logs should tell them apart.
         flags.set("node-name", &host.target.name);
@@ -186,10 +207,18 @@ impl FleetJob {
         flags.to_args().iter().map(|arg| arg.to_string_lossy().into_owned()).collect()
     }
 
+    /// The job's ports, beside other jobs that have `taken`.
+    pub fn ports(&self, taken: &[Ports]) -> Ports {
+        let task = self.hosts.iter().find_map(Host::main_task);
+        task.map(|task| Ports::of(task).clear_of(task, taken)).unwrap_or_default()
+    }
+
     /// Such as ` -f job.yaml`, for a command that a message suggests.
-    pub fn file_flag(&self) -> String {
+    pub fn flags_to_repeat(&self) -> String {
         let flag = |file: &PathBuf| format!(" -f {}", quoted(&file.to_string_lossy()));
-        self.flags.file.as_ref().map(flag).unwrap_or_default()
+        let is_by_flag = self.is_named && self.fleet.name.as_ref().is_none_or(|n| n.0 != self.name);
+        let name = is_by_flag.then(|| format!(" --name {}", self.name));
+        self.flags.file.iter().map(flag).chain(name).collect()
     }
 }
 

@@ -8,9 +8,11 @@ mod console;
 mod dry_run;
 mod files;
 mod harvest;
+mod identity;
 mod interrupt;
 mod job;
 mod party;
+mod ports;
 mod prepare;
 mod protocol;
 mod run;
@@ -21,14 +23,14 @@ mod watch;
 use std::ffi::OsString;
 use std::path::Path;
 
-use tracing::error;
+use tracing::{error, info};
 
 use self::args::Action;
 pub use self::args::Args;
 use self::binary::Binaries;
 use self::job::FleetJob;
 use self::party::{Party, unexpected};
-use self::protocol::{Occasion, Reply, Request, Stream};
+use self::protocol::{Deletion, Occasion, Reply, Request, Stream};
 use self::ssh::{Ssh, Visit, askpass};
 use crate::host::Facts;
 use crate::outcome::{Cause, Failure};
@@ -49,7 +51,7 @@ pub fn internal(argv: &[OsString]) -> Option<u8> {
     let done = match rest {
         _ if is_askpass => return Some(askpass::helper(link.as_ref(), rest.first().cloned())),
         [_, part, path] if part == "agent" => agent::serve(path.as_ref()),
-        [_, part, path] if part == "keep" => agent::keep(path.as_ref()),
+        [_, part, path, args @ ..] if part == "keep" => agent::keep(path.as_ref(), args),
         _ => Err(crate::error::Error::settings("`__fleet` is for trainit's own use")),
     };
     Some(conclude(done.map(|()| 0).map_err(Failure::from)))
@@ -75,13 +77,16 @@ fn act(args: &Args, facts: &Facts) -> Result<u8, Failure> {
     let provision = |occasion| {
         let built = prepare::build(&job)?;
         let mut party = connect(Visit::Create);
-        prepare::provision(&mut party, &job, &built, occasion);
+        let found = identity::find(&mut party, &job);
+        prepare::provision(&mut party, &job, &found.identity, &built, occasion);
         Ok(party.report("nothing to do"))
     };
     match &args.action {
         Action::Init(_) => provision(Occasion::Init),
         Action::Update(_) => provision(Occasion::Update),
-        Action::Delete(_) => Ok(delete(&mut connect(Visit::IfPresent), &job)),
+        Action::Delete { runs, all, .. } => {
+            Ok(delete(&mut connect(Visit::IfPresent), &job, *runs, *all))
+        }
         Action::Run { options, .. } => run::run(&job, options, &ssh),
         Action::Status { json, .. } => {
             Ok(status::status(&mut connect(Visit::IfPresent), &job, *json))
@@ -89,18 +94,27 @@ fn act(args: &Args, facts: &Facts) -> Result<u8, Failure> {
         Action::Logs(logs) => {
             status::logs(&mut connect(Visit::IfPresent), &job, logs.follows(), logs.tail)
         }
-        Action::Stop { kill, .. } => Ok(status::stop(&mut connect(Visit::IfPresent), &job, *kill)),
+        Action::Stop { kill, .. } => status::stop(&mut connect(Visit::IfPresent), &job, *kill),
         Action::Exec { command, .. } => Ok(exec(&mut connect(Visit::Create), command)),
     }
 }
 
-fn delete(party: &mut Party, job: &FleetJob) -> u8 {
-    party.ask_for_status(&job.name);
+fn delete(party: &mut Party, job: &FleetJob, only_runs: bool, all: bool) -> u8 {
+    let found = identity::find(party, job);
+    party.ask_for_status();
     if let code @ 1.. = harvest::collect_finished(party, job) {
         return code;
     }
-    party.each(|seat| seat.ask(&Request::Delete));
-    party.report("nothing to remove")
+    let (setup, runs) = (!only_runs, only_runs || all);
+    let siblings = found.unclaimed_siblings(job);
+    let request = Request::Delete(Deletion { job: found.identity, siblings, setup, runs });
+    party.each(|seat| seat.ask(&request));
+    let code = party.report("nothing to remove");
+    let mut notes = party.seats.iter().flat_map(|seat| &seat.notes);
+    if !runs && notes.any(|note| note.starts_with("kept ")) {
+        info!("`trainit fleet{} delete --runs` removes what runs left", job.flags_to_repeat());
+    }
+    code
 }
 
 fn exec(party: &mut Party, command: &[String]) -> u8 {

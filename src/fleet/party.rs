@@ -17,6 +17,8 @@ use crate::table::table;
 
 pub struct Party<'a> {
     pub seats: Vec<Seat<'a>>,
+    /// The key of the job that the command is about, once `identity::find` has found it.
+    pub job: String,
 }
 
 pub struct Seat<'a> {
@@ -28,6 +30,8 @@ pub struct Seat<'a> {
     pub notes: Vec<String>,
     /// The job's latest run there, as last reported.
     pub status: Option<RunStatus>,
+    /// Where this command has put a run, for a host that is lost before it reports.
+    pub workdir: Option<String>,
     /// When it staged data and ran set-up steps, by its own clock.
     pub preparation: Vec<Phase>,
     busy: Duration,
@@ -41,10 +45,11 @@ impl<'a> Party<'a> {
             failure: None,
             notes: Vec::new(),
             status: None,
+            workdir: None,
             preparation: Vec::new(),
             busy: Duration::ZERO,
         };
-        let mut party = Self { seats: hosts.iter().map(seat).collect() };
+        let mut party = Self { seats: hosts.iter().map(seat).collect(), job: String::new() };
         party.on(
             |_| true,
             |seat| {
@@ -76,8 +81,14 @@ impl<'a> Party<'a> {
         });
     }
 
-    pub fn ask_for_status(&mut self, job: &str) {
-        self.each(|seat| seat.ask(&Request::Status { job: job.into() }));
+    pub fn ask_for_status(&mut self) {
+        let request = Request::Status { job: self.job.clone() };
+        self.each(|seat| seat.ask(&request));
+    }
+
+    pub fn stop(&mut self, kill: bool) {
+        let request = Request::Stop { job: self.job.clone(), kill };
+        self.each(|seat| seat.ask(&request));
     }
 
     pub fn statuses(&self) -> impl Iterator<Item = &RunStatus> {

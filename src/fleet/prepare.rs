@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use super::files::{self, Globs};
+use super::identity::Identity;
 use super::job::{FleetJob, Host};
 use super::party::Party;
 use super::protocol::{Occasion, Product, Provision, Reply, Request};
@@ -106,11 +107,18 @@ fn products(dir: &Path, patterns: &[String]) -> Result<Vec<(PathBuf, PathBuf)>> 
     Ok(found)
 }
 
-pub fn provision(party: &mut Party, job: &FleetJob, built: &[Built], occasion: Occasion) {
+pub fn provision(
+    party: &mut Party,
+    job: &FleetJob,
+    identity: &Identity,
+    built: &[Built],
+    occasion: Occasion,
+) {
     party.each(|seat| {
         let host = seat.host;
         let link = seat.link()?;
-        let mut reply = link.ask(&Request::Provision(wanted(job, host, built, occasion)?))?;
+        let mut reply =
+            link.ask(&Request::Provision(wanted(job, identity, host, built, occasion)?))?;
         while let Some(Built { files, .. }) = wanted_product(&reply, built) {
             link.send_archive(|tar| {
                 files.iter().try_for_each(|(path, name)| files::add(tar, path, name))
@@ -128,7 +136,13 @@ fn wanted_product<'a>(reply: &Reply, built: &'a [Built<'a>]) -> Option<&'a Built
     if let Reply::Wants(position) = reply { built.get(*position) } else { None }
 }
 
-fn wanted(job: &FleetJob, host: &Host, built: &[Built], occasion: Occasion) -> Result<Provision> {
+fn wanted(
+    job: &FleetJob,
+    identity: &Identity,
+    host: &Host,
+    built: &[Built],
+    occasion: Occasion,
+) -> Result<Provision> {
     let expand =
         |script: &Option<String>| script.as_ref().map(|text| host.expand(text)).transpose();
     let product = |Built { entry, name, digest, .. }: &Built| {
@@ -141,6 +155,7 @@ fn wanted(job: &FleetJob, host: &Host, built: &[Built], occasion: Occasion) -> R
         })
     };
     Ok(Provision {
+        job: identity.clone(),
         occasion,
         data: host.data.clone(),
         products: built.iter().map(product).collect::<Result<_>>()?,

@@ -11,6 +11,8 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::identity::{Identity, Likeness, Listed};
+use super::ports::Ports;
 use crate::data;
 use crate::frame::{self, Header, garbled};
 use crate::outcome::{Exit, Failure};
@@ -19,7 +21,7 @@ use crate::settings::SetupStep;
 pub use crate::settings::fleet::Exports;
 
 /// `--binary` may be another release, so the agent states this before anything else.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Starts each line of the handshake, to tell it from whatever a login script prints.
 pub const MARK: &str = "@trainit";
 pub const CHUNK: usize = 64 * 1024;
@@ -27,12 +29,19 @@ const MAX_FRAME: usize = 64 * 1024 * 1024;
 
 pub type Env = Vec<(String, String)>;
 
+/// A `job` that is only text is a key, as in `Identity`.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// The operator is alive, and counts as gone if it says nothing for this long.
     Ping(Duration),
     Provision(Provision),
-    Delete,
+    Delete(Deletion),
+    Jobs,
+    /// Asks whether the job's latest run was started from these files.
+    Compare {
+        job: String,
+        likeness: Likeness,
+    },
     Exec {
         argv: Vec<String>,
         env: Env,
@@ -42,12 +51,15 @@ pub enum Request {
     },
     /// Replaces the job's earlier run. With `run.fresh_folder`, a tar of the scripts follows.
     Stage {
+        job: Identity,
         run: RunSpec,
         job_file: String,
     },
     Start {
         job: String,
         id: String,
+        /// For `trainit run`. They may hold secrets, so the host stores them nowhere.
+        args: Vec<String>,
         env: Env,
         attached: bool,
     },
@@ -73,11 +85,10 @@ pub enum Request {
         job: String,
         id: String,
     },
-    /// The operator has all it needs, so the working folder can go.
+    /// The operator has all it needs, so the working folder can go unless it holds more.
     Clean {
         job: String,
         id: String,
-        keep: bool,
     },
 }
 
@@ -95,6 +106,8 @@ pub enum Reply {
     /// The host lacks the product at this position and waits for a tar of it.
     Wants(usize),
     Exited(Exit),
+    Jobs(Vec<Listed>),
+    Alike(bool),
     Status(Option<Box<RunStatus>>),
     /// Every task on the host has started its processes.
     Launched(Vec<Node>),
@@ -123,6 +136,7 @@ pub enum Until {
 /// The state that a host's folder should be in.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Provision {
+    pub job: Identity,
     pub occasion: Occasion,
     pub data: Vec<data::Request>,
     pub products: Vec<Product>,
@@ -130,6 +144,17 @@ pub struct Provision {
     /// For data sources and steps.
     pub env: Env,
     pub exports: Exports,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Deletion {
+    pub job: Identity,
+    /// The keys of the project's other jobs, where the host cannot tell whose they are.
+    pub siblings: Vec<String>,
+    /// Whether to remove what `init` recorded.
+    pub setup: bool,
+    /// Whether to remove the files that the job's runs left.
+    pub runs: bool,
 }
 
 /// The files that a step on the operator's machine made.
@@ -143,14 +168,12 @@ pub struct Product {
     pub uninstall: Option<String>,
 }
 
-/// A run as one host sees it. It is stored there, so it holds no token.
+/// A run as one host sees it. It is stored there, so it holds no token and no flag.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RunSpec {
     pub job: String,
     pub id: String,
     pub started: Time,
-    /// For `trainit run`.
-    pub args: Vec<String>,
     pub tasks: usize,
     pub fresh_folder: bool,
     pub keep: bool,
@@ -161,6 +184,8 @@ pub struct RunSpec {
     /// What the host did for this run before it began.
     #[serde(default)]
     pub preparation: Vec<Phase>,
+    #[serde(default)]
+    pub ports: Ports,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -168,6 +193,10 @@ pub struct RunStatus {
     pub run: RunSpec,
     pub state: RunState,
     pub collected: bool,
+    /// Where it runs or ran.
+    pub workdir: String,
+    /// Where the files that were not collected have moved.
+    pub kept: Option<String>,
     pub nodes: Vec<Node>,
 }
 

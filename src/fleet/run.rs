@@ -8,12 +8,13 @@ use tracing::{info, warn};
 use super::args::RunOptions;
 use super::files::{self, Globs};
 use super::harvest::{self, Verdict};
+use super::identity::{self, Identity};
 use super::job::FleetJob;
 use super::party::{Party, Seat};
 use super::protocol::{Occasion, Request, RunSpec, RunState, Until};
 use super::ssh::{Ssh, Visit};
 use super::watch::Watch;
-use super::{count, prepare, status};
+use super::{agent, count, prepare, status};
 use crate::crypto::random_hex;
 use crate::error::{Context, ErrorKind, Result};
 use crate::outcome::{Failure, Outcome};
@@ -21,12 +22,14 @@ use crate::secret::{Secret, TOKEN_VARIABLE};
 use crate::{record, setup};
 
 pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failure> {
-    let scripts = job.scripts(options).map(|folder| Scripts::list(job, folder)).transpose()?;
+    let scripts = job.scripts.clone().map(|folder| Scripts::list(job, folder)).transpose()?;
     let built = prepare::build(job)?;
     let mut party = Party::connect(ssh, &job.chosen_hosts(), Visit::Create);
     let not_started = |party: &Party| party.report_with(|_| ("ready".into(), "not started".into()));
 
-    party.ask_for_status(&job.name);
+    let found = identity::find(&mut party, job);
+    found.mention_running_namesakes();
+    party.ask_for_status();
     if party.first_failure().is_none() {
         stop_earlier_run(&mut party, job);
         if let code @ 1.. = harvest::collect_finished(&mut party, job) {
@@ -34,19 +37,25 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
         }
     }
     if party.first_failure().is_none() {
-        prepare::provision(&mut party, job, &built, Occasion::Run);
+        prepare::provision(&mut party, job, &found.identity, &built, Occasion::Run);
     }
     if party.first_failure().is_some() {
         return Ok(not_started(&party));
     }
 
+    let ports = job.ports(&found.taken_ports());
+    if ports != job.ports(&[]) {
+        let (gang, base) = (ports.gang, ports.base);
+        info!(
+            "another job is running there, so this one has gang port {gang} and base port {base}"
+        );
+    }
     let (id, started, token) = (new_id()?, record::now(), Secret::new(random_hex()?));
     party.each(|seat| {
         let run = RunSpec {
             job: job.name.clone(),
             id: id.clone(),
             started,
-            args: job.node_args(seat.host, &id),
             tasks: seat.host.tasks.len(),
             fresh_folder: scripts.is_some(),
             keep: options.keep || job.fleet.keep,
@@ -55,8 +64,10 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
             time_limit: options.time_limit.or(job.fleet.time_limit).and_then(|timer| timer.0),
             grace: job.grace,
             preparation: seat.preparation.clone(),
+            ports,
         };
-        stage(seat, run, job, scripts.as_ref())
+        seat.workdir = Some(agent::workdir(&seat.host.target, &found.identity.key, &run));
+        stage(seat, run, job, &found.identity, scripts.as_ref())
     });
     if party.first_failure().is_some() {
         return Ok(not_started(&party));
@@ -68,19 +79,20 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
         let mut env = job.forwarded.clone();
         env.push((TOKEN_VARIABLE.into(), token.expose().into()));
         let attached = !options.detach;
-        let start = Request::Start { job: job.name.clone(), id: id.clone(), env, attached };
+        let (key, args) = (found.identity.key.clone(), job.node_args(seat.host, &id, ports));
+        let start = Request::Start { job: key, id: id.clone(), args, env, attached };
         let until = if attached { Until::End } else { Until::Launch };
         let followed = seat.ask(&start).and_then(|()| watch.follow(seat, until, None));
         watch.stop_others_unless_they_know(seat, &followed);
         followed
     });
     if options.detach && !watch.is_stopping() && party.statuses().all(status::is_healthy) {
-        let file = job.file_flag();
+        let file = job.flags_to_repeat();
         info!("run {id} is started; follow it with `trainit fleet{file} logs -f`");
         return Ok(0);
     }
     if options.detach {
-        party.each(|seat| seat.ask(&Request::Stop { job: job.name.clone(), kill: false }));
+        party.stop(false);
     }
     Ok(conclude(&mut party, job, &id, watch.into_signal()))
 }
@@ -91,6 +103,7 @@ pub fn conclude(party: &mut Party, job: &FleetJob, id: &str, signal: Option<u8>)
     let collected = harvest::collect(party, job, id, &verdict);
     let hosts_code = party.report_with(status::describe);
     let record_code = harvest::announce(collected);
+    harvest::say_what_stays(party, job, id);
     verdict.announce(party);
     [verdict.exit_code(), hosts_code, record_code].into_iter().find(|code| *code != 0).unwrap_or(0)
 }
@@ -99,16 +112,23 @@ fn stop_earlier_run(party: &mut Party, job: &FleetJob) {
     if let Some(earlier) = party.statuses().find(|status| status.state == RunState::Running) {
         warn!("stopping the earlier run {} of `{}`", earlier.run.id, job.name);
     }
+    let stop = Request::Stop { job: party.job.clone(), kill: false };
     party.each(|seat| match seat.status.as_ref().map(|status| status.state) {
         None | Some(RunState::Ended(_)) => Ok(()),
-        Some(_) => seat.ask(&Request::Stop { job: job.name.clone(), kill: false }),
+        Some(_) => seat.ask(&stop),
     });
 }
 
-fn stage(seat: &mut Seat, run: RunSpec, job: &FleetJob, scripts: Option<&Scripts>) -> Outcome {
+fn stage(
+    seat: &mut Seat,
+    run: RunSpec,
+    job: &FleetJob,
+    identity: &Identity,
+    scripts: Option<&Scripts>,
+) -> Outcome {
     seat.status = None;
     let link = seat.link()?;
-    link.send(&Request::Stage { run, job_file: job.text.clone() })?;
+    link.send(&Request::Stage { job: identity.clone(), run, job_file: job.text.clone() })?;
     if let Some(Scripts { folder, paths }) = scripts {
         link.send_archive(|tar| {
             paths.iter().try_for_each(|name| {
@@ -124,8 +144,8 @@ fn stage(seat: &mut Seat, run: RunSpec, job: &FleetJob, scripts: Option<&Scripts
 }
 
 pub struct Scripts {
-    folder: PathBuf,
-    paths: Vec<PathBuf>,
+    pub folder: PathBuf,
+    pub paths: Vec<PathBuf>,
 }
 
 impl Scripts {

@@ -3,20 +3,33 @@
 use serde_json::json;
 use tracing::info;
 
-use super::harvest::{self, own_failure};
+use super::harvest::{self, Verdict, own_failure};
 use super::job::FleetJob;
 use super::party::{Party, Seat};
-use super::protocol::{EndedBy, Request, RunState, RunStatus, Until};
+use super::protocol::{EndedBy, RunState, RunStatus, Until};
 use super::watch::Watch;
-use super::{print, run};
+use super::{identity, print, run};
 use crate::error::Error;
 use crate::outcome::Failure;
 use crate::record::Node;
 use crate::table::table;
 use crate::words::shell_line;
 
+/// Gets the status of the job's latest run. A job with none is shown a run of its name that may
+/// be anybody's. Returns whether the run is known to be the job's, and so may be collected.
+fn look(party: &mut Party, job: &FleetJob) -> bool {
+    let found = identity::find(party, job);
+    found.mention_namesakes();
+    let doubtful = found.doubtful.as_ref().filter(|_| !found.has_run());
+    if let Some(doubtful) = doubtful {
+        party.job = doubtful.key.clone();
+    }
+    party.ask_for_status();
+    doubtful.is_none()
+}
+
 pub fn status(party: &mut Party, job: &FleetJob, as_json: bool) -> u8 {
-    party.ask_for_status(&job.name);
+    let is_ours = look(party, job);
     party.explain_failures();
     if as_json {
         let hosts: Vec<_> = party.seats.iter().map(host_json).collect();
@@ -35,8 +48,11 @@ pub fn status(party: &mut Party, job: &FleetJob, as_json: bool) -> u8 {
     let running = || party.statuses().filter(|status| status.state == RunState::Running);
     if running().next().is_some() {
         print(&format!("\n{}", process_table(running().flat_map(|status| &status.nodes))));
-    } else if party.statuses().any(|status| !status.collected) {
-        info!("`trainit fleet{} logs` shows the output and collects the record", job.file_flag());
+    } else if is_ours && party.statuses().any(|status| !status.collected) {
+        info!(
+            "`trainit fleet{} logs` shows the output and collects the record",
+            job.flags_to_repeat()
+        );
     }
     party.exit_code()
 }
@@ -47,7 +63,7 @@ pub fn logs(
     follow: bool,
     last_lines: Option<usize>,
 ) -> Result<u8, Failure> {
-    party.ask_for_status(&job.name);
+    let is_ours = look(party, job);
     let latest = party.statuses().max_by(|a, b| a.run.started.total_cmp(&b.run.started));
     let Some(id) = latest.map(|status| status.run.id.clone()) else {
         party.explain_failures();
@@ -64,17 +80,31 @@ pub fn logs(
     });
     // A host that we cannot see may still be running, so there is no verdict yet.
     if follow && party.first_failure().is_none() {
-        return Ok(run::conclude(party, job, &id, None));
+        return Ok(match is_ours {
+            true => run::conclude(party, job, &id, None),
+            false => Verdict::of(party, &id, None).exit_code(),
+        });
     }
-    let record_code = harvest::collect_finished(party, job);
+    let record_code = if is_ours { harvest::collect_finished(party, job) } else { 0 };
     party.explain_failures();
     Ok(party.exit_code().max(record_code))
 }
 
-pub fn stop(party: &mut Party, job: &FleetJob, kill: bool) -> u8 {
-    party.each(|seat| seat.ask(&Request::Stop { job: job.name.clone(), kill }));
+pub fn stop(party: &mut Party, job: &FleetJob, kill: bool) -> Result<u8, Failure> {
+    let found = identity::find(party, job);
+    if found.doubtful.as_ref().is_some_and(|run| run.ports.is_some()) && !found.has_run() {
+        let message = format!(
+            "the `{}` that is running may be another project's: an earlier trainit started it, \
+             with another job file or other scripts",
+            job.name
+        );
+        let hint = format!("to stop it all the same, add `--name {}`", job.name);
+        return Err(Error::settings(message).hint(hint).into());
+    }
+    found.mention_namesakes();
+    party.stop(kill);
     let record_code = harvest::collect_finished(party, job);
-    party.report_with(describe).max(record_code)
+    Ok(party.report_with(describe).max(record_code))
 }
 
 pub fn is_healthy(status: &RunStatus) -> bool {
@@ -105,7 +135,8 @@ pub fn describe(seat: &Seat) -> (String, String) {
             (EndedBy::LostConnection, _) => ("stopped", "its connection was lost".into()),
         },
     };
-    (state.into(), [&[detail], &seat.notes[..]].concat().join("; "))
+    let kept = status.kept.iter().map(|folder| format!("kept {folder}"));
+    (state.into(), Vec::from_iter([detail].into_iter().chain(kept)).join("; "))
 }
 
 fn host_json(seat: &Seat) -> serde_json::Value {
@@ -120,6 +151,7 @@ fn host_json(seat: &Seat) -> serde_json::Value {
     json!({
         "host": seat.name(), "state": state, "detail": detail, "exit_code": exit_code,
         "run": status.map(|status| &status.run.id),
+        "kept": status.and_then(|status| status.kept.as_ref()),
         "nodes": status.map_or(&[][..], |status| &status.nodes),
     })
 }

@@ -40,7 +40,7 @@ impl Watch {
     pub fn looking(party: &Party, job: &FleetJob, id: &str) -> Self {
         let links = party.seats.iter().filter_map(|seat| seat.link.as_ref());
         let stopper = Arc::new(Stopper {
-            job: job.name.clone(),
+            job: party.job.clone(),
             id: id.into(),
             hosts: links.map(|link| link.sender.clone()).collect(),
             stopping: AtomicBool::new(false),

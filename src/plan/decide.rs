@@ -52,6 +52,15 @@ pub struct Decided {
 }
 
 impl Job {
+    pub fn base_port(&self) -> u16 {
+        self.decided.base_port
+    }
+
+    /// Whether nobody chose the setting, given by its name in `trainit plan`.
+    pub fn is_default(&self, setting: &str) -> bool {
+        self.decided.origins.iter().any(|(name, origin)| *name == setting && origin == DEFAULT)
+    }
+
     /// This machine's jobs: one, unless the host list gives it several roles.
     pub fn for_each_role(settings: &Settings, facts: &Facts, preset: &Preset) -> Result<Vec<Self>> {
         let (said, problems) = match &preset.description {

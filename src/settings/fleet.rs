@@ -193,7 +193,7 @@ impl Item for Line {
 pub struct JobName(pub String);
 
 impl JobName {
-    const LENGTH: usize = 64;
+    pub const LENGTH: usize = 64;
 
     pub fn nearest_to(text: &str) -> Self {
         let plain = |c: char| if c.is_alphanumeric() || "._-".contains(c) { c } else { '_' };

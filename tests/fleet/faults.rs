@@ -103,6 +103,8 @@ fn a_full_disk_is_named_at_every_stage() {
     let filling =
         site.start(&["run", "-f", "job.yaml", "sh", "-c", "cat /dev/zero >filler; exit 9"]);
     filling.wait().assert_code(9);
+    site.fleet("run -f job.yaml").assert_code(75).assert_stderr_has("delete --runs");
+    site.fleet("delete -f job.yaml --runs").assert_success();
     site.fleet("run -f job.yaml").assert_success();
 }
 

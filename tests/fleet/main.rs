@@ -5,9 +5,12 @@ mod support;
 
 mod examples;
 mod faults;
+mod leftovers;
 mod monitoring;
 mod offline;
+mod projects;
 mod runs;
 mod safekeeping;
+mod secrets;
 mod setup;
 mod site;

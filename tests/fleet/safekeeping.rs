@@ -2,6 +2,9 @@
 
 use crate::site::{Site, assert_rows, row};
 
+const SAVE_AND_BLOCK_THE_STORE: &str =
+    "mkdir out; echo weights >out/model; rm -rf /var/tmp/store; touch /var/tmp/store";
+
 #[test]
 fn delete_spares_what_a_step_only_moved_and_data_that_others_staged() {
     let Some(site) = Site::new(1) else { return };
@@ -29,9 +32,10 @@ fn delete_spares_what_a_step_only_moved_and_data_that_others_staged() {
 #[test]
 fn a_working_folder_with_the_only_copy_of_the_results_is_kept() {
     let Some(site) = Site::new(1) else { return };
-    site.write("scripts/train", "#!/bin/sh\nmkdir out; echo weights >out/model");
-    for (rest, code) in [("fleet: {collect: modle}", 0), ("output: [out=/dev/null/out]", 65)] {
+    site.write("scripts/train", format!("#!/bin/sh\n{SAVE_AND_BLOCK_THE_STORE}"));
+    for (rest, code) in [("fleet: {collect: modle}", 0), ("output: [out=/var/tmp/store/out]", 65)] {
         site.job(1, rest);
+        site.on(0, "rm -f /var/tmp/store");
         let described =
             row(site.fleet("run -f job.yaml --scripts=scripts ./train").assert_code(code), "node1");
         let (_, kept) = described.split_once("kept ").unwrap();
@@ -92,7 +96,7 @@ fn the_shards_are_dealt_again_when_the_job_gains_a_host() {
         1,
         "data: [{source: /shared/work/parts, shard: true, unpack: never}]\nfleet: {dir: w}",
     );
-    site.fleet("init -f job.yaml").assert_code(2).assert_stderr_has("holds shard 0/2");
+    site.fleet("init -f job.yaml").assert_code(2).assert_stderr_has("reads other data in");
 }
 
 #[test]
@@ -119,9 +123,9 @@ fn a_host_that_was_lost_keeps_the_results_that_it_could_not_upload() {
     let Some(site) = Site::new(2) else { return };
     site.write(
         "scripts/train",
-        "#!/bin/sh\nmkdir out; echo weights >out/model; echo saved; exec sleep 600",
+        format!("#!/bin/sh\n{SAVE_AND_BLOCK_THE_STORE}; echo saved; exec sleep 600"),
     );
-    site.job(2, "output: ['out=/dev/null/%{node_rank}']\nfleet: {dir: w}");
+    site.job(2, "output: ['out=/var/tmp/store/%{node_rank}']\nfleet: {dir: w}");
     let running = site.start(&["run", "-f", "job.yaml", "--scripts=scripts", "./train"]);
     running.wait_for_count("saved", 2);
     site.on(1, "kill -KILL $(ps -o ppid= -p $(pgrep -f '__fleet [a]gent'))");
@@ -137,7 +141,7 @@ fn a_record_that_a_power_cut_left_empty_does_not_block_the_next_run() {
     site.job(1, "command: [echo, precious]\nfleet: {dir: w}");
     site.fleet("run -f job.yaml --detach").assert_success();
     site.assert_hosts_are_idle();
-    site.on(0, "truncate -s 0 /home/ada/w/.trainit-fleet/node1/jobs/job/record/*/node.json");
+    site.on(0, "truncate -s 0 /home/ada/w/.trainit-fleet/node1/jobs/job-*/record/*/node.json");
     site.fleet("run -f job.yaml").assert_success().assert_stderr_has("node.json");
     assert_eq!(site.shell("cat trainit-runs/*/*/logs/*stdout*"), "precious\nprecious\n");
 }

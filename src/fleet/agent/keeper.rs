@@ -1,6 +1,7 @@
 //! Stands in for a container runtime on a plain host: it starts `trainit run`, outlives the
 //! connection, enforces the time limit and writes down how the run ended.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::FileExt;
@@ -20,7 +21,7 @@ use super::runs::RunDir;
 use crate::error::{Context, Result};
 use crate::fleet::protocol::{End, EndedBy};
 use crate::outcome::Exit;
-use crate::stored;
+use crate::{hidden_args, stored};
 
 /// Every process of a run inherits this, so leftovers are found whatever they are called.
 pub const MARKER: &str = "__TRAINIT_FLEET_RUN";
@@ -46,7 +47,8 @@ pub fn signal_for(reason: EndedBy, kill: bool) -> Signal {
     }
 }
 
-pub fn keep(path: &Path) -> Result<()> {
+/// `args` are for `trainit run`, and may hold secrets.
+pub fn keep(path: &Path, args: &[OsString]) -> Result<()> {
     let run = RunDir::at(path);
     let spec = run.spec()?;
     let mut signals = Signals::new([SIGCHLD, SIGHUP, SIGQUIT, SIGTERM])
@@ -62,7 +64,8 @@ pub fn keep(path: &Path) -> Result<()> {
         let [stdout, stderr] = run.output_files().map(File::create);
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("run").arg("--file").arg(run.job_file()).arg("--record").arg(run.record());
-        command.args(&spec.args).stdin(Stdio::null()).stdout(stdout?).stderr(stderr?);
+        command.envs(hidden_args::variables(args));
+        command.stdin(Stdio::null()).stdout(stdout?).stderr(stderr?);
         command.spawn().map(|node| (lock, status_file, node))
     };
     let (_lock, status_file, mut node) = start().or_infrastructure("cannot start the job")?;

@@ -10,11 +10,15 @@ use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 
+use super::runs::is_kept_folder;
 use super::{Folder, STATE_VERSION};
 use crate::error::{Context, Result};
 use crate::fleet::files;
 use crate::fleet::protocol::Exports;
 use crate::stored;
+
+const LEDGER_FILE: &str = "ledger.json";
+const MADE_FILE: &str = "made.json";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
@@ -43,12 +47,24 @@ pub struct Delivered {
 
 impl Ledger {
     pub(super) fn load(folder: &Folder) -> Result<Self> {
-        stored::read(&folder.state.join("ledger.json"), STATE_VERSION)
-            .map(Option::unwrap_or_default)
+        stored::read(&folder.state.join(LEDGER_FILE), STATE_VERSION).map(Option::unwrap_or_default)
     }
 
     pub(super) fn save(&self, folder: &Folder) -> Result<()> {
-        stored::write(&folder.state.join("ledger.json"), STATE_VERSION, self)
+        stored::write(&folder.state.join(LEDGER_FILE), STATE_VERSION, self)
+    }
+
+    pub(super) fn exists(folder: &Folder) -> bool {
+        [LEDGER_FILE, MADE_FILE].iter().any(|name| folder.state.join(name).exists())
+    }
+
+    /// With the list of what steps have made.
+    pub(super) fn remove(folder: &Folder) -> Result<()> {
+        let paths = [MADE_FILE, LEDGER_FILE].map(|name| folder.state.join(name));
+        paths.iter().filter(|path| path.exists()).try_for_each(|path| {
+            fs::remove_file(path)
+                .or_infrastructure(format_args!("cannot remove {}", path.display()))
+        })
     }
 
     /// Of data and of copied products, each once, and parents first.
@@ -85,11 +101,11 @@ impl Mark {
 
 impl Made {
     pub(super) fn load(folder: &Folder) -> Result<Self> {
-        stored::read(&folder.state.join("made.json"), STATE_VERSION).map(Option::unwrap_or_default)
+        stored::read(&folder.state.join(MADE_FILE), STATE_VERSION).map(Option::unwrap_or_default)
     }
 
     pub(super) fn save(&self, folder: &Folder) -> Result<()> {
-        stored::write(&folder.state.join("made.json"), STATE_VERSION, self)
+        stored::write(&folder.state.join(MADE_FILE), STATE_VERSION, self)
     }
 
     /// Notes the folders that creating `path` is about to create.
@@ -109,7 +125,9 @@ impl Made {
     pub fn watch<T>(&mut self, root: &Path, work: impl FnOnce() -> T) -> Result<T> {
         let is_closed =
             |path: &Path| access(&root.join(path), AccessFlags::R_OK) == Err(Errno::EACCES);
-        let list = || files::walk(root, is_closed).or_infrastructure("cannot list the folder");
+        // Another job's files may be moved here while the step runs.
+        let skip = |path: &Path| path.file_name().is_some_and(is_kept_folder) || is_closed(path);
+        let list = || files::walk(root, skip).or_infrastructure("cannot list the folder");
         let before: HashSet<_> = list()?.into_iter().collect();
         // A file that the user has changed is theirs from then on.
         self.paths.retain(|path, mark| Mark::of(path) == Some(*mark));
@@ -149,10 +167,15 @@ impl Made {
         self.paths.retain(|path, _| git_dir(path).is_none_or(|dir| !in_use.contains(&dir)));
     }
 
+    pub fn is_unchanged_file(&self, path: &Path) -> bool {
+        self.paths
+            .get(path)
+            .is_some_and(|mark| *mark != Mark::Folder && Mark::of(path) == Some(*mark))
+    }
+
     /// Says whether the file was ours and unchanged, and so is gone now.
     pub fn remove_file(&self, path: &Path) -> Result<bool> {
-        let mark = self.paths.get(path).filter(|mark| **mark != Mark::Folder);
-        if mark.is_none() || Mark::of(path).as_ref() != mark {
+        if !self.is_unchanged_file(path) {
             return Ok(false);
         }
         match fs::remove_file(path) {

@@ -3,6 +3,7 @@
 mod exports;
 mod keeper;
 mod ledger;
+mod owners;
 mod provision;
 mod runs;
 mod session;
@@ -16,10 +17,12 @@ use tracing::info;
 
 pub use self::keeper::keep;
 use self::ledger::Ledger;
-use self::runs::RunDir;
+use self::owners::Owners;
+use self::runs::{Copied, RunDir};
 pub use self::runs::{FILES_DIR, RECORD_DIR};
 use self::session::Session;
-use super::protocol::{Env, Reply, Request};
+use super::protocol::{Env, Reply, Request, RunSpec};
+use super::ssh::Target;
 use super::ssh::diagnosis::{DISK_FULL_HINT, is_disk_full};
 use crate::error::{Context, Error, Result};
 use crate::outcome::Failure;
@@ -28,10 +31,19 @@ use crate::stored;
 const STATE_ROOT: &str = ".trainit-fleet";
 /// Of every file that the fleet keeps on a host.
 const STATE_VERSION: u32 = 1;
+const LOCK: &str = "lock";
+const RUNS_LOCK: &str = "runs.lock";
 
 /// One per host, because hosts may share their folder over the network.
 pub fn state_dir(host: &str) -> String {
     format!("{STATE_ROOT}/{host}")
+}
+
+/// Where a run will work, as the host's user would name it from their home.
+pub fn workdir(host: &Target, job: &str, run: &RunSpec) -> String {
+    let dir = PathBuf::from(&host.dir);
+    let folder = Folder { state: dir.join(state_dir(&host.name)), dir };
+    RunDir::of(&folder, job).workdir(run).display().to_string()
 }
 
 /// The host's folder, and the fleet's own inside it. Both are absolute.
@@ -44,8 +56,10 @@ pub fn serve(state: &Path) -> Result<()> {
     let dir = std::env::current_dir().or_infrastructure("cannot find the host's folder")?;
     let folder = Folder { state: dir.join(state), dir };
     let session = Session::open(&folder)?;
+    let mut collected = Copied::default();
     while let Some(request) = session.next_request() {
-        let reply = folder.answer(request, &session).unwrap_or_else(|mut failure| {
+        let answer = folder.answer(request, &session, &mut collected);
+        let reply = answer.unwrap_or_else(|mut failure| {
             if failure.stderr_tail.iter().chain([&failure.summary]).any(|line| is_disk_full(line)) {
                 failure.hint = Some(DISK_FULL_HINT.into());
             }
@@ -57,17 +71,24 @@ pub fn serve(state: &Path) -> Result<()> {
 }
 
 impl Folder {
-    fn answer(&self, request: Request, session: &Session) -> Result<Reply, Failure> {
+    fn answer(
+        &self,
+        request: Request,
+        session: &Session,
+        collected: &mut Copied,
+    ) -> Result<Reply, Failure> {
         let run = |job: &str| RunDir::of(self, job);
         Ok(match request {
             Request::Provision(wanted) => {
                 let _lock = self.lock(session)?;
                 provision::apply(self, &wanted, session)?
             }
-            Request::Delete => {
+            Request::Delete(wanted) => {
                 let _lock = self.lock(session)?;
-                Reply::Changes(provision::delete(self, session)?)
+                Reply::Changes(provision::delete(self, &wanted, session)?)
             }
+            Request::Jobs => Reply::Jobs(Owners::list(self)?),
+            Request::Compare { job, likeness } => Reply::Alike(run(&job).is_like(&likeness)),
             Request::Exec { argv, env } => {
                 let (program, args) =
                     argv.split_first().ok_or_else(|| Error::settings("there is no command"))?;
@@ -76,15 +97,15 @@ impl Folder {
                 Reply::Exited(session.run(&mut command)?.exit)
             }
             Request::Status { job } => Reply::Status(run(&job).status()?.map(Box::new)),
-            Request::Stage { run: spec, job_file } => {
-                let staged = self
-                    .lock(session)
-                    .and_then(|_lock| run(&spec.job).stage(&spec, &job_file, session));
-                staged.map(|()| Reply::Done)?
+            Request::Stage { job, run: spec, job_file } => {
+                let _locks = (self.lock(session)?, self.lock_runs(session)?);
+                run(&job.key).stage(&spec, &job_file, session)?;
+                Owners::update(self, &job, |_| ())?;
+                Reply::Done
             }
-            Request::Start { job, id, env, attached } => {
+            Request::Start { job, id, args, env, attached } => {
                 let _lock = self.lock(session)?;
-                run(&job).start(&id, self.variables(env)?)?;
+                run(&job).start(&id, &args, self.variables(env)?)?;
                 if attached {
                     session.stop_on_hangup(run(&job), id);
                 }
@@ -99,9 +120,14 @@ impl Folder {
                 Reply::Status(run(&job).status()?.map(Box::new))
             }
             Request::Collect { job, id } => {
-                run(&job).collect(&id, session).map(|()| Reply::Done)?
+                *collected = run(&job).collect(&id, session)?;
+                Reply::Done
             }
-            Request::Clean { job, id, keep } => Reply::Changes(run(&job).clean(&id, keep)?),
+            Request::Clean { job, id } => {
+                let _lock = self.lock_runs(session)?;
+                run(&job).clean(&id, collected)?;
+                Reply::Status(Some(Box::new(run(&job).status_of(&id)?)))
+            }
             Request::Ping(_) | Request::Signal { .. } => unreachable!("the session takes these"),
         })
     }
@@ -115,7 +141,17 @@ impl Folder {
 
     /// Held for one request only, so that two operators cannot each wait for the other's hosts.
     fn lock(&self, session: &Session) -> Result<File> {
-        let path = self.state.join("lock");
+        self.take_lock(LOCK, session)
+    }
+
+    /// Keeps the clean-up of one run from the next run's folder. It is apart from the folder's
+    /// lock, which another job's download may hold for hours.
+    fn lock_runs(&self, session: &Session) -> Result<File> {
+        self.take_lock(RUNS_LOCK, session)
+    }
+
+    fn take_lock(&self, name: &str, session: &Session) -> Result<File> {
+        let path = self.state.join(name);
         let file = File::options().create(true).append(true).open(&path);
         let file = file.or_infrastructure(format_args!("cannot open {}", path.display()))?;
         if !stored::try_lock(&file) {
@@ -135,27 +171,39 @@ impl Folder {
         let Ok(own) = std::env::current_exe() else { return };
         let is_other = |name: &String| name.starts_with("trainit-") && !own.ends_with(name);
         let others: Vec<_> = self.state_names().filter(is_other).collect();
-        if !others.is_empty() && RunDir::running(self).is_none() {
+        if !others.is_empty() && RunDir::running(self).next().is_none() {
             // One that stays only takes up space.
             others.iter().for_each(|name| drop(fs::remove_file(self.state.join(name))));
         }
     }
 
-    /// Removes the fleet's own files, and then the folders that it created, if they are empty.
-    /// Returns whether the host's folder is gone.
-    fn remove_state(&self) -> Result<bool> {
+    /// Goes by name, because a job that writes to `../../..` has files here too.
+    fn remove_binaries_and_scraps(&self) {
+        let is_scrap = |name: &String| {
+            ["trainit-", "products-", ".trainit"].iter().any(|start| name.starts_with(start))
+        };
+        for path in self.state_names().filter(is_scrap).map(|name| self.state.join(name)) {
+            // One that stays only takes up space.
+            let _ = fs::remove_file(&path).or_else(|_| runs::remove_tree(&path));
+        }
+    }
+
+    /// Removes the fleet's last files, and then the folders that it created. Each folder stays if
+    /// anything else is in it, as this open program is over NFS. Returns whether the host's
+    /// folder is gone.
+    fn remove_state(&self) -> bool {
         let made = self.state_names().find_map(|name| name.strip_prefix("made-")?.parse().ok());
-        let doing = format!("cannot remove {}", self.state.display());
-        // Over NFS, files that are open, such as this program, keep their folder alive.
-        let open_files_only = || self.state_names().all(|name| name.starts_with(".nfs"));
-        runs::remove_tree(&self.state)
-            .or_else(|error| if open_files_only() { Ok(()) } else { Err(error) })
-            .or_infrastructure(doing)?;
+        let names = [LOCK, RUNS_LOCK, owners::FILE].map(String::from);
+        for name in names.into_iter().chain(made.map(|made| format!("made-{made}"))) {
+            let _ = fs::remove_file(self.state.join(name));
+        }
+        let _ = fs::remove_dir(self.state.join(runs::JOBS_DIR));
+        let _ = fs::remove_dir(&self.state);
         if fs::remove_dir(self.dir.join(STATE_ROOT)).is_ok() {
             // No other host shares the folder, so only its locks can be left.
             let _ = fs::remove_dir_all(self.dir.join(crate::setup::STATE_DIR));
         }
         let created = self.dir.ancestors().take(made.unwrap_or(0));
-        Ok(created.take_while(|dir| fs::remove_dir(dir).is_ok()).count() > 0)
+        created.take_while(|dir| fs::remove_dir(dir).is_ok()).count() > 0
     }
 }

@@ -1,8 +1,8 @@
-//! Brings a host's folder to the state that the job file describes, and takes that back.
+//! Brings a host's folder to the state that the job file describes.
 
+mod delete;
 mod sources;
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,13 +10,16 @@ use std::process::Command;
 
 use tracing::{info, warn};
 
+pub(super) use self::delete::delete;
 use super::ledger::{Ledger, Made};
+use super::owners::{Owner, Owners};
 use super::runs::RunDir;
 use super::session::{Session, gone};
 use super::{Folder, exports};
-use crate::data::{self, Staged};
+use crate::data::Staged;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
+use crate::fleet::identity::Identity;
 use crate::fleet::protocol::{Env, Exports, Occasion, Product, Provision, Reply};
 use crate::fleet::{count, files};
 use crate::launch::Step;
@@ -29,6 +32,7 @@ use crate::supervise::Phase;
 struct Work<'a> {
     folder: &'a Folder,
     session: &'a Session,
+    job: &'a Identity,
     ledger: Ledger,
     env: &'a Env,
     changes: Vec<String>,
@@ -41,7 +45,8 @@ pub(super) fn apply(
 ) -> Result<Reply, Failure> {
     folder.remove_other_binaries();
     let ledger = Ledger::load(folder)?;
-    let mut work = Work { folder, session, ledger, env: &wanted.env, changes: Vec::new() };
+    let job = &wanted.job;
+    let mut work = Work { folder, session, job, ledger, env: &wanted.env, changes: Vec::new() };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.or_infrastructure("cannot start")?;
     let applied = runtime.block_on(session.hangup.run_until_cancelled(work.apply(wanted)));
@@ -49,17 +54,12 @@ pub(super) fn apply(
     applied.ok_or_else(gone)?.map(|phases| Reply::Provisioned { changes: work.changes, phases })
 }
 
-pub(super) fn delete(folder: &Folder, session: &Session) -> Result<Vec<String>, Failure> {
-    if let Some(job) = RunDir::running(folder) {
-        let message = format!("the job `{job}` is running in this folder");
-        return Err(Error::settings(message).hint("end it with `trainit fleet stop` first").into());
-    }
-    let ledger = Ledger::load(folder)?;
-    Work { folder, session, ledger, env: &Env::new(), changes: Vec::new() }.delete()
-}
-
 impl Work<'_> {
     async fn apply(&mut self, wanted: &Provision) -> Result<Vec<record::Phase>, Failure> {
+        Owners::update(self.folder, self.job, |uses| {
+            uses.dests.extend(wanted.data.iter().map(|request| request.dest.clone()));
+            uses.products.extend(wanted.products.iter().map(|product| product.name.clone()));
+        })?;
         // First, so that the steps see them.
         self.adopt_exports(wanted)?;
         let began = self.mark();
@@ -137,6 +137,10 @@ impl Work<'_> {
         if entry.digest == digest && entry.files.iter().all(|file| file.exists()) {
             return Ok(());
         }
+        if entry.digest.is_some() && entry.digest != digest {
+            self.refuse_to_replace_anothers(name)?;
+        }
+        let entry = self.ledger.products.entry(name.clone()).or_default();
         entry.digest = None;
         let earlier = std::mem::take(&mut entry.files);
 
@@ -155,8 +159,11 @@ impl Work<'_> {
         earlier.iter().try_for_each(|file| made.remove_file(file).map(drop))?;
         if dest.is_some() {
             let mut moves = names.iter().zip(&files);
-            let moved =
-                moves.try_for_each(|(name, to)| place(&arrivals.path().join(name), to, &mut made));
+            let moved: Result<()> = moves.try_for_each(|(name, to)| {
+                let aside = put(&arrivals.path().join(name), to, &mut made)?;
+                self.changes.extend(aside.map(|aside| format!("set aside {}", aside.display())));
+                Ok(())
+            });
             made.save(self.folder)?;
             moved?;
             self.ledger.products.entry(name.clone()).or_default().files = files.clone();
@@ -175,6 +182,20 @@ impl Work<'_> {
         Ok(self.ledger.save(self.folder)?)
     }
 
+    fn refuse_to_replace_anothers(&self, product: &str) -> Result<()> {
+        let needs_it = |owner: &Owner| {
+            !owner.project.is(&self.job.project)
+                && owner.uses.as_ref().is_some_and(|uses| uses.products.contains(product))
+        };
+        match Owners::running(self.folder, |owner| owner.is_some_and(needs_it))? {
+            Some(job) if job != self.job.key => {
+                let message = format!("the running job `{job}` uses another {product}");
+                Err(Error::settings(message).hint("wait for it, or give this job its own `dir`"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn variables(&self) -> Result<Env> {
         self.folder.variables(self.env.clone())
     }
@@ -182,7 +203,7 @@ impl Work<'_> {
     /// Records what the step creates. In a home folder much else goes on, so there only the
     /// step's own subfolder is watched.
     fn run_watched(&self, step: Step) -> Result<(), Failure> {
-        if let Some(job) = RunDir::running(self.folder) {
+        if let Some(job) = RunDir::running(self.folder).next().map(|run| run.job()) {
             // Its checkpoints would be taken for the step's products.
             warn!("`{job}` is running here, so `delete` will leave what this step creates");
             return self.run(step);
@@ -213,57 +234,6 @@ impl Work<'_> {
         let cause = Cause::Step { name: step.name, exit: ran.exit };
         Err(Failure { stderr_tail: ran.stderr_tail, ..Failure::new(cause, summary) })
     }
-
-    fn delete(mut self) -> Result<Vec<String>, Failure> {
-        // A command that can never succeed must not make the rest impossible to delete.
-        let mut outcome = Ok(());
-        for (name, product) in &self.ledger.products {
-            if let Some(uninstall) = &product.uninstall {
-                let ran =
-                    self.run(shell_step(format!("the removal of {name}"), uninstall, Vec::new()));
-                self.changes.extend(ran.is_ok().then(|| format!("uninstalled {name}")));
-                outcome = outcome.and(ran);
-            }
-        }
-        if self.session.hangup.is_cancelled() {
-            return Err(gone().into());
-        }
-        setup::forget(Path::new("."), &self.scope());
-        // Should the rest be cut short, `init` must not take these for present.
-        self.ledger.data.values_mut().for_each(|source| source.fingerprint = None);
-        self.ledger.products.clear();
-        // On a full disk this fails, and deleting is the cure.
-        let _ = self.ledger.save(self.folder);
-
-        let mut made = Made::load(self.folder)?;
-        made.spare_repositories_in_use();
-        self.note(made.remove_files()?, |files| format!("removed {}", count(files, "built file")));
-        // Builds make folders inside the data, and the data's folders were made for it.
-        made.remove_empty_folders();
-        let dests: BTreeSet<_> = self.ledger.data.values().map(|source| &source.dest).collect();
-        for dest in dests.into_iter().rev() {
-            if self.ledger.shared.contains(dest) {
-                self.changes.push(format!("left {}, where others stage data too", dest.display()));
-                continue;
-            }
-            self.changes.push(match data::remove(dest)? {
-                data::Removal::Done => format!("removed {}", dest.display()),
-                data::Removal::Kept { reason } => format!("left {}: {reason}", dest.display()),
-            });
-        }
-        made.remove_empty_folders();
-        exports::write_file(&self.folder.dir, &Exports::default())
-            .or_infrastructure(format_args!("cannot remove {}", exports::FILE))?;
-        for run in RunDir::all(self.folder) {
-            self.changes.extend(run.rescue()?);
-        }
-        let dir = self.folder.dir.display();
-        self.changes.push(match self.folder.remove_state()? {
-            true => format!("removed {dir}"),
-            false => format!("left {dir} and whatever else it holds"),
-        });
-        outcome.map(|()| self.changes)
-    }
 }
 
 /// The script sees `files` as `"$@"`.
@@ -273,13 +243,34 @@ fn shell_step(name: String, script: &str, files: Vec<PathBuf>) -> Step {
     Step { name, argv, env: Vec::new(), dir: None }
 }
 
-fn place(from: &Path, to: &Path, made: &mut Made) -> Result<()> {
+/// Returns the new name of a file of the user's that was in the way.
+fn put(from: &Path, to: &Path, made: &mut Made) -> Result<Option<PathBuf>> {
+    let doing = format!("cannot write {}", to.display());
     let folder = to.parent().unwrap_or(Path::new("."));
+    let is_taken = to.is_symlink() || to.is_file();
+    let is_users = is_taken && !made.is_unchanged_file(to) && !has_same_bytes(from, to);
+    let aside = is_users.then(|| unused_name(to));
     made.expect_folder(folder);
-    fs::create_dir_all(folder)
+    (aside.as_ref().map_or(Ok(()), |aside| fs::rename(to, aside)))
+        .and_then(|()| fs::create_dir_all(folder))
         // The destination may be on another file system.
         .and_then(|()| fs::rename(from, to).or_else(|_| fs::copy(from, to).map(drop)))
-        .or_infrastructure(format_args!("cannot write {}", to.display()))?;
+        .or_infrastructure(doing)?;
     made.add(to);
-    Ok(())
+    Ok(aside)
+}
+
+fn has_same_bytes(a: &Path, b: &Path) -> bool {
+    let digest = |path: &Path| {
+        let (file, mut digest) = (fs::File::open(path).ok()?, Digest::default());
+        digest.add_reader(file).ok()?;
+        Some(digest.finish())
+    };
+    b.is_file() && digest(a).is_some_and(|ours| Some(ours) == digest(b))
+}
+
+/// `NAME.~1~`, as `cp --backup` would call it.
+fn unused_name(path: &Path) -> PathBuf {
+    let mut names = (1..).map(|number| path.with_added_extension(format!("~{number}~")));
+    names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default()
 }

@@ -1,5 +1,7 @@
 //! The latest run of one job on this host: its files, from the copy of the scripts to the clean-up.
 
+mod keeping;
+
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -10,21 +12,43 @@ use std::process::{Command, Stdio};
 use nix::unistd::Pid;
 use tracing::{info, warn};
 
+pub use self::keeping::{Copied, is_kept_folder};
 use super::keeper::{self, MARKER, READY, Status};
 use super::ledger::Ledger;
 use super::session::Session;
-use super::{Folder, STATE_VERSION};
+use super::{Folder, STATE_ROOT, STATE_VERSION};
 use crate::error::{Context, Error, Result};
 use crate::fleet::files::{self, Globs};
+use crate::fleet::identity::Likeness;
 use crate::fleet::protocol::{EndedBy, Env, Reply, RunSpec, RunState, RunStatus};
-use crate::{record, stored};
+use crate::{hidden_args, record, stored};
 
 const JOB_FILE: &str = "job.yaml";
 /// The two folders in the tar of a finished run.
 pub const RECORD_DIR: &str = "record";
 pub const FILES_DIR: &str = "files";
-const KEPT_RECORD: &str = "trainit-record";
-const JOBS_DIR: &str = "jobs";
+pub const JOBS_DIR: &str = "jobs";
+const LOCK_FILE: &str = "lock";
+const STATUS_FILE: &str = "status.json";
+const STDOUT_FILE: &str = "stdout";
+const STDERR_FILE: &str = "stderr";
+const SPEC_FILE: &str = "run.json";
+const COPIED_FILE: &str = "copied.json";
+const COLLECTED_FILE: &str = "collected";
+const WORK_DIR: &str = "work";
+/// Whatever else is in a run's folder, the job wrote.
+const OWN_NAMES: [&str; 10] = [
+    JOB_FILE,
+    RECORD_DIR,
+    LOCK_FILE,
+    STATUS_FILE,
+    STDOUT_FILE,
+    STDERR_FILE,
+    SPEC_FILE,
+    COPIED_FILE,
+    COLLECTED_FILE,
+    WORK_DIR,
+];
 
 pub struct RunDir {
     path: PathBuf,
@@ -39,16 +63,23 @@ impl RunDir {
         Self { path: folder.state.join(JOBS_DIR).join(job) }
     }
 
-    pub(super) fn all(folder: &Folder) -> impl Iterator<Item = Self> {
-        let entries = fs::read_dir(folder.state.join(JOBS_DIR)).into_iter().flatten().flatten();
-        entries.map(|entry| Self { path: entry.path() })
+    pub(super) fn all(folder: &Folder) -> impl Iterator<Item = Self> + use<> {
+        Self::all_in(folder.state.clone())
     }
 
-    /// The name of a job that is running in the folder.
-    pub(super) fn running(folder: &Folder) -> Option<String> {
-        Self::all(folder).find(Self::is_running).map(|run| run.job())
+    fn all_in(state: PathBuf) -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir(state.join(JOBS_DIR)).into_iter().flatten().flatten();
+        let runs = entries.map(|entry| Self { path: entry.path() });
+        runs.filter(|run| run.job_file().exists() || run.record().exists())
     }
 
+    /// The jobs that are running in the folder, also on other hosts that share it.
+    pub(super) fn running(folder: &Folder) -> impl Iterator<Item = Self> + use<> {
+        let states = fs::read_dir(folder.dir.join(STATE_ROOT)).into_iter().flatten().flatten();
+        states.flat_map(|state| Self::all_in(state.path())).filter(Self::is_running)
+    }
+
+    /// The job's key.
     pub fn job(&self) -> String {
         self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
@@ -62,36 +93,40 @@ impl RunDir {
     }
 
     pub fn lock_file(&self) -> PathBuf {
-        self.path.join("lock")
+        self.path.join(LOCK_FILE)
     }
 
     pub fn status_file(&self) -> PathBuf {
-        self.path.join("status.json")
+        self.path.join(STATUS_FILE)
     }
 
     pub fn output_files(&self) -> [PathBuf; 2] {
-        ["stdout", "stderr"].map(|name| self.path.join(name))
+        [STDOUT_FILE, STDERR_FILE].map(|name| self.path.join(name))
     }
 
     fn spec_file(&self) -> PathBuf {
-        self.path.join("run.json")
+        self.path.join(SPEC_FILE)
+    }
+
+    fn copied_file(&self) -> PathBuf {
+        self.path.join(COPIED_FILE)
     }
 
     fn collected_file(&self) -> PathBuf {
-        self.path.join("collected")
+        self.path.join(COLLECTED_FILE)
     }
 
     fn fresh_folder(&self) -> PathBuf {
-        self.path.join("work")
+        self.path.join(WORK_DIR)
     }
 
     /// The host's folder, which is `DIR` in `DIR/.trainit-fleet/HOST/jobs/JOB`.
-    fn host_folder(&self) -> Folder {
+    pub(super) fn host_folder(&self) -> Folder {
         let up = |steps| self.path.ancestors().nth(steps).unwrap_or(&self.path).to_owned();
         Folder { dir: up(4), state: up(2) }
     }
 
-    fn workdir(&self, spec: &RunSpec) -> PathBuf {
+    pub fn workdir(&self, spec: &RunSpec) -> PathBuf {
         if spec.fresh_folder { self.fresh_folder() } else { self.host_folder().dir }
     }
 
@@ -110,8 +145,9 @@ impl RunDir {
     }
 
     fn taken_over(&self) -> Error {
-        Error::infrastructure(format!("another run of `{}` was started meanwhile", self.job()))
-            .hint("to run two at once, give each its own `--name` and ports")
+        let name = self.spec().map_or_else(|_| self.job(), |spec| spec.job);
+        Error::infrastructure(format!("another run of `{name}` was started meanwhile"))
+            .hint("to run two at once, give each its own `--name`")
     }
 
     pub fn is_running(&self) -> bool {
@@ -124,19 +160,35 @@ impl RunDir {
         stored::read(&self.status_file(), STATE_VERSION).ok().flatten()
     }
 
+    fn state(&self) -> RunState {
+        if self.is_running() {
+            return RunState::Running;
+        }
+        self.keeper_status().and_then(|s| s.end).map_or(RunState::Vanished, RunState::Ended)
+    }
+
     /// `None` if no run was ever started.
     pub fn status(&self) -> Result<Option<RunStatus>> {
         if !self.status_file().exists() {
             return Ok(None);
         }
-        let state = match self.is_running() {
-            true => RunState::Running,
-            false => {
-                self.keeper_status().and_then(|s| s.end).map_or(RunState::Vanished, RunState::Ended)
-            }
+        let (state, run) = (self.state(), self.spec()?);
+        Ok(Some(RunStatus {
+            state,
+            collected: self.collected_file().exists(),
+            workdir: self.workdir(&run).display().to_string(),
+            kept: self.kept().map(|folder| folder.display().to_string()),
+            nodes: self.nodes(),
+            run,
+        }))
+    }
+
+    pub fn is_like(&self, likeness: &Likeness) -> bool {
+        let has_scripts = |(names, digest): &(Vec<PathBuf>, String)| {
+            files::digest(&self.fresh_folder(), names).is_ok_and(|found| found == *digest)
         };
-        let (run, collected) = (self.spec()?, self.collected_file().exists());
-        Ok(Some(RunStatus { run, state, collected, nodes: self.nodes() }))
+        fs::read_to_string(self.job_file()).is_ok_and(|text| text == likeness.job_file)
+            && likeness.scripts.as_ref().is_none_or(has_scripts)
     }
 
     pub fn status_of(&self, id: &str) -> Result<RunStatus> {
@@ -152,18 +204,19 @@ impl RunDir {
         if self.is_running() {
             return Err(self.taken_over());
         }
-        if let Some(kept) = self.rescue()? {
-            warn!("the earlier run was never collected: {kept}");
+        if let Some(kept) = self.remove()? {
+            warn!("the earlier run was never collected: kept {}", kept.display());
         }
         let doing = format!("cannot prepare {}", self.path.display());
-        remove_tree(&self.path)
-            .and_then(|()| fs::create_dir_all(self.record()))
+        fs::create_dir_all(self.record())
             .and_then(|()| fs::write(self.job_file(), job_file))
             .or_infrastructure(&doing)?;
         stored::write(&self.spec_file(), STATE_VERSION, spec)?;
         if spec.fresh_folder {
-            let filled =
-                session.receive_archive(&self.fresh_folder()).and_then(|()| self.link_data());
+            let filled = session
+                .receive_archive(&self.fresh_folder())
+                .and_then(|()| self.link_data())
+                .and_then(|()| self.note_copy());
             // Half a copy is of no use, and may be what fills the disk.
             filled.inspect_err(|_| drop(remove_tree(&self.path)))?;
         }
@@ -184,13 +237,13 @@ impl RunDir {
         Ok(())
     }
 
-    pub fn start(&self, id: &str, env: Env) -> Result<()> {
+    pub fn start(&self, id: &str, args: &[String], env: Env) -> Result<()> {
         let spec = self.spec_with_id(id)?;
         let launch = || {
             let mut keeper = Command::new(std::env::current_exe()?);
             keeper.args(["__fleet".as_ref(), "keep".as_ref(), self.path.as_os_str()]);
             keeper.current_dir(self.workdir(&spec)).env("PWD", self.workdir(&spec));
-            keeper.envs(env).env(MARKER, self.marker(id));
+            keeper.envs(env).env(MARKER, self.marker(id)).envs(hidden_args::variables(args));
             // It shares no stream with the session, which sshd would otherwise keep open for it.
             let (said, pipe) = io::pipe()?;
             keeper.stdin(Stdio::null()).stdout(pipe.try_clone()?).stderr(pipe);
@@ -231,17 +284,19 @@ impl RunDir {
         Ok(())
     }
 
-    pub fn collect(&self, id: &str, session: &Session) -> Result<()> {
+    /// Returns the files that it sent from the working folder.
+    pub fn collect(&self, id: &str, session: &Session) -> Result<Copied> {
         let spec = self.spec_with_id(id)?;
         let (workdir, chosen) = (self.workdir(&spec), Globs::new(&spec.collect)?);
         let doing = "cannot collect the run's files";
-        let mut paths = Vec::new();
+        let (mut paths, mut copied) = (Vec::new(), Copied::default());
         for path in files::walk(&self.record(), |_| false).or_infrastructure(doing)? {
             paths.push((self.record().join(&path), Path::new(RECORD_DIR).join(path)));
         }
         // Another operator may have collected the run and cleaned up already.
         if workdir.exists() {
             for path in chosen.files_in(&workdir).or_infrastructure(doing)? {
+                copied.add(&workdir.join(&path));
                 paths.push((workdir.join(&path), Path::new(FILES_DIR).join(path)));
             }
         }
@@ -251,59 +306,8 @@ impl RunDir {
             paths.retain(|(path, _)| path.is_file());
             paths.iter().try_for_each(|(path, name)| files::add(tar, path, name))
         });
-        sent.or_infrastructure(doing)
+        sent.or_infrastructure(doing).map(|()| copied)
     }
-
-    /// The output and the record stay, for `logs` and `status`, until the next run.
-    pub fn clean(&self, id: &str, keep: bool) -> Result<Vec<String>> {
-        let spec = self.spec_with_id(id)?;
-        let kept = if keep || spec.keep { self.set_aside()? } else { None };
-        let fresh = self.fresh_folder();
-        remove_tree(&fresh).or_infrastructure(format_args!("cannot remove {}", fresh.display()))?;
-        if let Err(error) = File::create(self.collected_file()) {
-            warn!("this run will be collected again: {error}");
-        }
-        Ok(kept.into_iter().collect())
-    }
-
-    /// Saves what nobody has collected, before the run's files are removed.
-    pub fn rescue(&self) -> Result<Option<String>> {
-        let kept = self.set_aside()?;
-        if !self.status_file().exists()
-            || self.collected_file().exists()
-            || is_empty(&self.record())
-        {
-            return Ok(kept);
-        }
-        let folder = self.kept_folder()?;
-        fs::create_dir_all(&folder)
-            .and_then(|()| fs::rename(self.record(), folder.join(KEPT_RECORD)))
-            .or_infrastructure(format_args!("cannot move the record to {}", folder.display()))?;
-        Ok(Some(format!("kept {}", folder.display())))
-    }
-
-    /// Moves the working folder, if there is one, to where nothing removes it, and says so.
-    fn set_aside(&self) -> Result<Option<String>> {
-        if !self.status_file().exists() || !self.fresh_folder().exists() {
-            return Ok(None);
-        }
-        let kept = self.kept_folder()?;
-        fs::rename(self.fresh_folder(), &kept).or_infrastructure(format_args!(
-            "cannot move the working folder to {}",
-            kept.display()
-        ))?;
-        Ok(Some(format!("kept {}", kept.display())))
-    }
-
-    fn kept_folder(&self) -> Result<PathBuf> {
-        let (spec, folder) = (self.spec()?, self.host_folder());
-        let host = folder.state.file_name().unwrap_or_default().display();
-        Ok(folder.dir.join(format!("{}-{}-{host}", spec.job, spec.id)))
-    }
-}
-
-fn is_empty(dir: &Path) -> bool {
-    fs::read_dir(dir).into_iter().flatten().next().is_none()
 }
 
 /// Links `to/path` to `from/path`. Where the scripts have that name, they win.

@@ -11,7 +11,7 @@ pub enum Stage {
     Session,
 }
 
-pub const DISK_FULL_HINT: &str = "the disk is full: free some space or choose another `dir`";
+pub const DISK_FULL_HINT: &str = "the disk is full: free some space, as with `trainit fleet delete --runs`, or choose another `dir`";
 
 pub fn is_disk_full(text: &str) -> bool {
     text.contains("No space left on device") || text.contains("Disk quota exceeded")

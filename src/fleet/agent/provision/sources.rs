@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use super::Work;
 use crate::data::{self, Request, Staged};
 use crate::digest::Digest;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fleet::agent::ledger::{Made, Source};
+use crate::fleet::agent::owners::{Owner, Owners};
 use crate::fleet::agent::runs::RunDir;
 use crate::fleet::protocol::Occasion;
 use crate::host::Facts;
@@ -28,7 +29,9 @@ impl Work<'_> {
         requests: &[Request],
         occasion: Occasion,
     ) -> Result<Vec<Staged>> {
-        let due = self.due(requests, occasion);
+        let dropped = self.dropped(requests);
+        dropped.iter().try_for_each(|(_, dest)| self.refuse_if_in_use(dest))?;
+        let due = self.due(requests, &dropped, occasion);
         if !due.is_empty() {
             let batch: Vec<_> = due.iter().map(|due| self.lasting(due.request)).collect();
             self.announce(&due, requests)?;
@@ -36,6 +39,7 @@ impl Work<'_> {
             for (due, staged) in due.iter().zip(data::stage(&batch, &facts).await?) {
                 self.note_arrival(due, staged, occasion);
             }
+            dropped.iter().for_each(|(key, _)| _ = self.ledger.data.remove(key));
             self.ledger.save(self.folder)?;
         }
         let fingerprints = requests.iter().filter_map(|request| self.fingerprint(request));
@@ -46,14 +50,43 @@ impl Work<'_> {
         self.ledger.data.get(&key_of(request))?.fingerprint.clone()
     }
 
-    fn due<'a>(&self, requests: &'a [Request], occasion: Occasion) -> Vec<Due<'a>> {
+    /// The key and the place of each source that is in one of these destinations and is not
+    /// named any more. Staging the others removes its files.
+    fn dropped(&self, requests: &[Request]) -> Vec<(String, PathBuf)> {
+        let keys: Vec<_> = requests.iter().map(key_of).collect();
+        let places: Vec<_> = requests.iter().map(|request| place(&request.dest)).collect();
+        let others = self.ledger.data.iter().filter(|(key, _)| !keys.contains(key));
+        let present = others.filter(|(_, source)| source.fingerprint.is_some());
+        let present = present.map(|(key, source)| (key.clone(), place(&source.dest)));
+        present.filter(|(_, at)| places.contains(at)).collect()
+    }
+
+    /// A run's nodes stage nothing themselves, so only the fleet knows that they read this.
+    fn refuse_if_in_use(&self, at: &Path) -> Result<()> {
+        let reads_it = |owner: &Owner| {
+            owner.uses.iter().flat_map(|uses| &uses.dests).any(|dest| place(dest) == at)
+        };
+        let Some(job) = Owners::running(self.folder, |owner| owner.is_none_or(reads_it))? else {
+            return Ok(());
+        };
+        let message = format!("the running job `{job}` reads other data in {}", at.display());
+        Err(Error::settings(message)
+            .hint("wait for it or stop it, or give this job its own destination or `dir`"))
+    }
+
+    fn due<'a>(
+        &self,
+        requests: &'a [Request],
+        dropped: &[(String, PathBuf)],
+        occasion: Occasion,
+    ) -> Vec<Due<'a>> {
         let is_needed = |request: &Request| {
             occasion == Occasion::Update
                 || self.fingerprint(request).is_none()
                 || !has_files(&request.dest)
         };
-        let busy: Vec<_> =
-            requests.iter().filter(|r| is_needed(r)).map(|r| place(&r.dest)).collect();
+        let needed = requests.iter().filter(|r| is_needed(r)).map(|r| place(&r.dest));
+        let busy: Vec<_> = needed.chain(dropped.iter().map(|(_, at)| at.clone())).collect();
         let due = |request: &'a Request| {
             let is_company = !is_needed(request);
             let is_due =
@@ -68,7 +101,7 @@ impl Work<'_> {
         let mut finished = self.ledger.data.values().filter(|source| source.fingerprint.is_some());
         // A host may change its own shard, as when the job gains a host, but not under a running job.
         let is_ours_to_change = finished.any(|source| place(&source.dest) == place(&request.dest))
-            && RunDir::running(self.folder).is_none();
+            && RunDir::running(self.folder).next().is_none();
         Request { flush: true, claims_for_good: !is_ours_to_change, ..request.clone() }
     }
 
@@ -109,7 +142,7 @@ impl Work<'_> {
 }
 
 /// The same for every spelling of a folder.
-fn place(dest: &Path) -> PathBuf {
+pub fn place(dest: &Path) -> PathBuf {
     dest.canonicalize().or_else(|_| std::path::absolute(dest)).unwrap_or_else(|_| dest.to_owned())
 }
 
