@@ -1,7 +1,9 @@
 //! One outcome, with one cause, on every node.
 
-use std::net::TcpListener;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
+use std::sync::mpsc;
 use std::time::Duration;
 
 use crate::support::{Finished, Process, Signal, run, trainit, wait_until};
@@ -284,31 +286,51 @@ fn a_node_that_cannot_even_set_itself_up_tells_the_others() {
     all_end(&[job.start(0), worker], 2, "on 127.0.0.2: cannot write");
 }
 
-/// Makes the node upload its folder to a store that never answers.
-fn upload_in_vain<'a>(node: &'a mut Command, silent: &TcpListener) -> &'a mut Command {
-    node.arg("--output=.=s3://bucket/out-%{node_rank}");
-    node.env("AWS_ENDPOINT_URL", format!("http://{}", silent.local_addr().unwrap()));
+/// A store that passes the check before training, and then never answers. It tells of each request
+/// that it leaves waiting.
+fn failing_store() -> (String, mpsc::Receiver<TcpStream>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (url, (waiting, held)) =
+        (format!("http://{}", listener.local_addr().unwrap()), mpsc::channel());
+    std::thread::spawn(move || {
+        for mut connection in listener.incoming().flatten() {
+            let mut request = [0; 8192];
+            let length = connection.read(&mut request).unwrap_or(0);
+            if String::from_utf8_lossy(&request[..length]).contains(".trainit-") {
+                let answer = "HTTP/1.1 200 OK\r\nETag: \"1\"\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
+                let _ = connection.write_all(answer.as_bytes());
+                let _ = std::io::copy(&mut connection, &mut std::io::sink());
+            } else if waiting.send(connection).is_err() {
+                return;
+            }
+        }
+    });
+    (url, held)
+}
+
+fn upload_in_vain<'a>(node: &'a mut Command, store: &str) -> &'a mut Command {
+    node.arg("--output=.=s3://bucket/out-%{node_rank}").env("AWS_ENDPOINT_URL", store);
     node.envs([("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b"), ("AWS_REGION", "r")])
 }
 
 #[test]
 fn a_node_that_is_slow_to_upload_is_named_on_the_others() {
-    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (store, _held) = failing_store();
     let job = Job::new(2, "", "echo model >model");
-    let nodes = [job.start(0), job.start_with(1, |node| upload_in_vain(node, &silent))];
+    let nodes = [job.start(0), job.start_with(1, |node| upload_in_vain(node, &store))];
     nodes[0].wait_for("waiting for processes or uploads to end on `127.0.0.2`");
 }
 
 #[test]
 fn signals_still_count_during_the_upload() {
-    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     for (options, signals, why) in [
         ("--grace 1s", &[Signal::SIGTERM][..], "did not finish within the grace period"),
         ("", &[Signal::SIGINT; 2], "the upload was interrupted"),
     ] {
+        let (store, held) = failing_store();
         let job = Job::new(1, options, "echo model >model");
-        let node = job.start_with(0, |node| upload_in_vain(node, &silent));
-        let _held = silent.accept().unwrap();
+        let node = job.start_with(0, |node| upload_in_vain(node, &store));
+        let _held = held.recv_timeout(Duration::from_secs(60)).unwrap();
         for &signal in signals {
             std::thread::sleep(Duration::from_secs(3));
             node.signal(signal);

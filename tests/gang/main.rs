@@ -10,6 +10,7 @@ mod logs;
 mod remote;
 mod restarts;
 mod trust;
+mod uploads;
 
 use std::process::Command;
 

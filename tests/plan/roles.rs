@@ -107,8 +107,11 @@ fn data_and_uploads_go_by_role_and_rank() {
         field(&leader, "outputs", "url"),
         json!(["s3://b/model", "s3://b/0", "s3://b/worker/0"])
     );
-    assert_eq!(field(&last, "outputs", "url"), json!(["s3://b/2", "s3://b/worker/2"]));
-    assert_eq!(field(&server, "outputs", "url"), json!(["s3://b/ps/0"]));
+    assert_eq!(
+        field(&last, "outputs", "url"),
+        json!(["s3://b/model", "s3://b/2", "s3://b/worker/2"])
+    );
+    assert_eq!(field(&server, "outputs", "url"), json!(["s3://b/model", "s3://b/ps/0"]));
 }
 
 #[test]
