@@ -1,6 +1,6 @@
 //! What a source or an output URL names.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use percent_encoding::percent_decode_str;
 use url::Url;
@@ -92,35 +92,29 @@ impl Location {
         Ok(Self::Bucket(cloud, address))
     }
 
-    /// Refuses a path that was surely meant as a URL or as another machine's folder, unless there
-    /// is such a file here.
+    /// Refuses text that would be taken for a local path, but was surely meant as something else.
     pub fn refuse_mistyped(text: &str) -> Result<()> {
         let text = text.trim();
-        let first = text.split('/').next().unwrap_or(text);
-        let (before, after) = match first.split_once(':') {
-            Some((before, _)) => (before, &text[before.len() + 1..]),
-            None if text[first.len()..].starts_with("//") => (first, &text[first.len()..]),
-            None => return Ok(()),
-        };
-        let is_scheme = SCHEMES.split(' ').any(|scheme| before.eq_ignore_ascii_case(scheme));
-        let hint = match () {
-            () if !matches!(Self::parse(text), Ok(Self::Local(_)))
-                || split_scheme(text).is_some()
-                || (first.contains(':') && Path::new(text).exists()) =>
-            {
-                return Ok(());
+        let (start, rest) = text.split_at(text.find([':', '/']).unwrap_or(text.len()));
+        let is_scheme = SCHEMES.split(' ').any(|scheme| start.eq_ignore_ascii_case(scheme));
+        let remedy = match () {
+            () if split_scheme(text).is_some() || text.starts_with("git+") => return Ok(()),
+            () if is_scheme && (rest.starts_with(':') || rest.starts_with("//")) => {
+                redact_url(&format!("write {start}://{}", rest.trim_start_matches(['/', ':'])))
             }
-            () if is_scheme => format!("write {before}://{}", after.trim_start_matches(['/', ':'])),
-            () if !first.contains(':') => return Ok(()),
-            () if before.contains('@') || after.starts_with(['/', '~']) => {
+            () if text.starts_with(['~', '$']) => "no shell has expanded it: write it out".into(),
+            () if rest.starts_with("://") => "take away what stands before the scheme".into(),
+            () if rest.starts_with(":/")
+                || rest.starts_with(":~")
+                || (rest.starts_with(':') && start.contains('@')) =>
+            {
                 "trainit does not copy over ssh: mount the folder, or use a store's URL".into()
             }
             () => return Ok(()),
         };
-        let error =
-            Error::settings(format!("`{}` is no URL, and no likely path", redact_url(text)));
-        Err(error
-            .hint(format!("{}; for a local folder of that name, start with ./", redact_url(&hint))))
+        let message = format!("`{}` is no URL, and no likely path", redact_url(text));
+        Err(Error::settings(message)
+            .hint(format!("{remedy}; for a local path of that name, start with ./")))
     }
 
     /// The same text for the same data, however it was signed or spelled.

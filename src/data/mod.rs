@@ -172,9 +172,14 @@ pub fn remove(dest: &Path) -> Result<Removal> {
     dest::remove(dest).map_err(fault::Fault::into_error)
 }
 
-/// Refuses a URL that could never work, without any I/O.
+/// Refuses a source that could never work, without asking any server.
 pub fn check_url(url: &str) -> Result<()> {
-    location::Location::parse(url).and_then(|_| location::Location::refuse_mistyped(url))
+    match location::Location::parse(url)? {
+        location::Location::Local(path) if !path.exists() => {
+            location::Location::refuse_mistyped(url)
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Refuses an output that could never be uploaded, without any I/O.

@@ -79,7 +79,7 @@ impl Site {
 fn collect(folder: &Path, prefix: &str, found: &mut BTreeMap<String, String>) {
     for entry in fs::read_dir(folder).into_iter().flatten().map(Result::unwrap) {
         let name = entry.file_name().to_string_lossy().into_owned();
-        let name = if name.starts_with(".trainit-replaced-") { "replaced".into() } else { name };
+        let name = name.trim_start_matches(".trainit-").split("-20").next().unwrap();
         match fs::read_to_string(entry.path()) {
             Ok(text) => drop(found.insert(format!("{prefix}{name}"), text.trim().into())),
             Err(_) => collect(&entry.path(), &format!("{prefix}{name}/"), found),
@@ -178,6 +178,26 @@ fn a_failure_on_any_node_keeps_the_copies_that_are_replaced() {
         site.store(),
         "config=same replaced/shard0=good replaced/shard1=good shard0=torn shard1=torn"
     );
+}
+
+#[test]
+fn a_save_that_a_crash_tore_is_not_mixed_into_the_whole_one_in_the_store() {
+    for (marker, is_staged) in
+        [("c/.metadata", false), ("c/.metadata", true), ("latest", false), ("latest", true)]
+    {
+        let site =
+            Site::new(1, "", "mkdir -p out/c; echo torn >out/c/a; echo new >out/log; exit 3");
+        site.sh(&format!(
+            "mkdir -p store/c; cd store; echo good | tee c/a c/b >log; echo c >{marker}"
+        ));
+        if is_staged {
+            site.sh("cp -r store 0/out; sleep .1");
+        }
+        site.run(3)[0].assert_stderr_has("`unfinished-20");
+        let store = site.store().replace(&format!("{marker}=c "), "");
+        assert_eq!(store, "c/a=good c/b=good log=new replaced/log=good unfinished/c/a=torn");
+        assert!(site.path("store").join(marker).exists());
+    }
 }
 
 fn saving_then_idle() -> String {
@@ -350,6 +370,8 @@ fn mistakes_show_before_the_command_starts() {
         ("out=hdfs//nn/run", "write hdfs://nn/run"),
         ("out=me@host:runs", "over ssh"),
         ("out=host:/runs", "over ssh"),
+        ("out=$(BUCKET)/run", "no shell has expanded it"),
+        ("out=\"s3://bucket\"", "what stands before the scheme"),
         ("out=store/%{node-rank}", "did you mean %{node_rank}?"),
         ("out-%{job}=store", "%{job} is no placeholder"),
         ("out=file", "is not a folder"),

@@ -117,7 +117,7 @@ impl<'a> Account<'a> {
         if !books.detours.is_empty() {
             let folders = list(&books.detours);
             warn!(
-                "{url} lets no copy be made of what would be replaced, so files went to {folders}"
+                "what lies in {url} could not safely be replaced, so some files went to {folders} there"
             );
         }
         if !books.unconfirmed.is_empty() {

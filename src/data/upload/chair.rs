@@ -139,6 +139,11 @@ impl<'a, 's> Chair<'a, 's> {
         for (&marker, cover) in &saves.markers {
             standing.entry(cover.clone()).or_default().push(marker);
         }
+        if terms.keeps && !terms.company.is_apart() {
+            let all_but = own_markers(&entries, &saves);
+            let task = || Task::Respect { all_but: all_but.clone() };
+            self.crew.ask(hands.iter().map(|hand| (hand, task()))).await;
+        }
         Agenda { hands, claims, entries, saves, standing, gaps, sharers }
     }
 
@@ -313,6 +318,19 @@ impl Agenda<'_> {
         };
         self.gaps.iter().any(is_hit) || self.hands.iter().enumerate().any(came_too_late)
     }
+}
+
+/// All markers but those that were left in a folder which the job then began to overwrite.
+/// `entries` are sorted by name.
+fn own_markers(entries: &[Entry], saves: &Saves) -> Vec<Name> {
+    let is_left_over = |marker: &Entry, cover: &String| {
+        let from_cover = &entries[entries.partition_point(|entry| entry.name < *cover)..];
+        let mut covered = from_cover.iter().take_while(|entry| entry.name.starts_with(cover));
+        !marker.is_fresh && covered.any(|entry| entry.is_fresh)
+    };
+    let markers = saves.markers.iter().map(|(&marker, cover)| (&entries[marker], cover));
+    let own = markers.filter(|(marker, cover)| !is_left_over(marker, cover));
+    own.map(|(marker, _)| marker.name.clone()).collect()
 }
 
 /// An output that no node has is a misspelt name, more often than not.

@@ -217,7 +217,7 @@ mod tests {
         #[test]
         fn every_file_goes_once_and_no_marker_before_what_it_vouches_for(
             names in proptest::collection::hash_set(
-                "((step[12]|a|b|rank[01])/){0,3}(w|x|model[12]|DONE|\\.metadata|latest>step[12])",
+                "((step[12]|a|b|rank[01])/){0,3}(w|x|model[34]|DONE|\\.metadata|latest>step[12])",
                 1..25,
             ).prop_map(|names| {
                 let mut names = Vec::from_iter(names);

@@ -13,7 +13,7 @@ use tempfile::TempPath;
 use super::account::Account;
 use super::shipping::Shipping;
 use super::talk::{Company, Name, Offer, Reply, Standing, Task, Terms, name_of, path_of};
-use super::{Occasion, Output, Reach, folder};
+use super::{Occasion, Output, Reach, folder, markers};
 use crate::data::fault::{Attempt, Fault};
 use crate::data::folders::Time;
 use crate::data::store::Object;
@@ -45,6 +45,8 @@ pub struct Sender<'a> {
     token: RefCell<Option<TempPath>>,
     folders: RefCell<Vec<(PathBuf, Time)>>,
     places: RefCell<HashMap<Name, Place>>,
+    /// After a failure: whether each marker that was asked about vouches for an older save.
+    respected: RefCell<Option<HashMap<Name, bool>>>,
     orders: mpsc::UnboundedSender<Order<'a>>,
     order_book: RefCell<Option<mpsc::UnboundedReceiver<Order<'a>>>>,
     ahead: RefCell<HashMap<Name, oneshot::Receiver<Sent<'a>>>>,
@@ -66,6 +68,7 @@ impl<'a> Sender<'a> {
             token: RefCell::default(),
             folders: RefCell::default(),
             places: RefCell::default(),
+            respected: RefCell::default(),
             orders,
             order_book: Some(order_book).into(),
             ahead: RefCell::default(),
@@ -117,6 +120,9 @@ impl<'a> Sender<'a> {
                 return Reply::Token(tokens.into_iter().find(is_here));
             }
             Task::List { terms, is_shared } => return self.list(terms, is_shared).await,
+            Task::Respect { all_but } => {
+                self.respected.replace(Some(all_but.into_iter().map(|own| (own, false)).collect()));
+            }
             Task::Hash(names) => {
                 let hash = |name: &Name| {
                     let path = self.path(name);
@@ -178,6 +184,7 @@ impl<'a> Sender<'a> {
 
     async fn list(&self, terms: Terms, is_shared: bool) -> Reply {
         self.token.take();
+        self.respected.take();
         self.terms.replace(terms);
         // What a chair that is gone had asked for.
         for awaited in self.ahead.take().into_values() {
@@ -228,6 +235,9 @@ impl<'a> Sender<'a> {
             place = Place { occupant: self.shipping.stored(&to).await.ok().flatten(), to };
             is_there = self.is_at(name, &place).await;
         }
+        if !is_there && place.occupant.is_some() && self.is_in_older_save(&place.to).await {
+            place = self.detour(&place.to);
+        }
         let standing = match &place.occupant {
             Some(occupant) if is_there => {
                 self.account.unchanged(name, occupant.size.unwrap_or(0));
@@ -246,6 +256,24 @@ impl<'a> Sender<'a> {
         occupant.size == Some(file.size)
             && self.shipping.sink.holds(occupant, &file).await.unwrap_or(false)
             && file.confirm().is_ok()
+    }
+
+    async fn is_in_older_save(&self, to: &Path) -> bool {
+        for marker in markers::over(&name_of(to)) {
+            let known = self.respected.borrow().as_ref().map(|known| known.get(&marker).copied());
+            let is_respected = match known {
+                None => return false,
+                Some(Some(is_respected)) => is_respected,
+                Some(None) => {
+                    self.shipping.stored(&path_of(&marker)).await.is_ok_and(|at| at.is_some())
+                }
+            };
+            self.respected.borrow_mut().get_or_insert_default().insert(marker, is_respected);
+            if is_respected {
+                return true;
+            }
+        }
+        false
     }
 
     /// Whether a node that cannot ask has to take a stored file for another node's.

@@ -89,6 +89,11 @@ pub enum Task {
         terms: Terms,
         is_shared: bool,
     },
+    /// After a failure: the markers that this job's own saves bring. Any other marker in the store
+    /// vouches for an older save, and a torn one must not be mixed into that.
+    Respect {
+        all_but: Vec<Name>,
+    },
     Hash(Vec<Name>),
     /// Compare each file with what the store has at the name that it is to get.
     Examine(Vec<(Name, Name)>),
