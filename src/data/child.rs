@@ -19,7 +19,8 @@ use crate::error::{Context, Error};
 use crate::host::Facts;
 use crate::secret::TOKEN_VARIABLE;
 
-const KEPT_STDERR: usize = 32 << 10;
+/// `hadoop` has a line to say about each of a thousand paths.
+const KEPT_STDERR: usize = 1 << 20;
 
 pub fn command(program: impl AsRef<OsStr>, facts: &Facts) -> Command {
     let mut command = Command::new(program);

@@ -9,7 +9,7 @@ use crate::secret::redact_url;
 
 pub type Attempt<T> = Result<T, Fault>;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Fault {
     /// The network or a server failed; the same request may succeed later.
     Passing(String),

@@ -95,6 +95,13 @@ impl Source {
         Ok(Arc::new(Self { id, name, request, limits, store, single, sha256, objects, tally }))
     }
 
+    /// Tells the store which items are about to be read.
+    pub async fn expect(&self, items: &[Item], progress: &Progress) -> Attempt<()> {
+        let objects: Vec<_> = items.iter().map(Item::object).collect();
+        let expected = retry(&self.name, &self.limits, progress, || self.store.expect(&objects));
+        expected.await.map_err(|fault| fault.context(&self.name))
+    }
+
     pub fn items(self: &Arc<Self>) -> impl Iterator<Item = Item> {
         let Request { unpack, unsafe_entries, .. } = self.request;
         let manner = format!("{} {unpack:?} {unsafe_entries:?} {}", self.id, self.single);

@@ -117,7 +117,7 @@ fn bring(session: &Session, dest: &Dest, sources: &[Arc<Source>]) -> Attempt<Vec
         let (fetched, reused) = (missing.len(), count - missing.len());
         let total = missing.iter().fold(0, |sum: u64, item| sum.saturating_add(item.size()));
         let report = session.progress.report(format!("fetching {}", source.name), total);
-        source.store.expect(missing.iter().map(Item::object).collect());
+        session.block_on(source.expect(&missing, &session.progress))?;
         download::run(session, &work, missing)?;
         let confirm = || source.store.confirm_all(&source.objects);
         session.block_on(retry(&source.name, &source.limits, &session.progress, confirm))?;

@@ -1,15 +1,17 @@
 //! Real HDFS clusters: plain, with two NameNodes, and behind a KDC.
 
+use std::io::Write;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use hdfs_native::WriteOptions;
 use nix::unistd::Pid;
 
 use crate::kit::{Random, Scratch};
 use crate::servers::{Harm, Relay, troubled};
 use crate::support::{Hdfs, Process, Signal, free_ports, need, repo, run, unique};
 
-fn site(pairs: &[(&str, &str)]) -> String {
+pub fn site(pairs: &[(&str, &str)]) -> String {
     let properties = pairs.iter().map(|(name, value)| {
         format!("<property><name>{name}</name><value>{value}</value></property>")
     });
@@ -47,6 +49,103 @@ fn files_folders_and_globs() {
     through_java.env("HADOOP_CONF_DIR", "bare");
     run(&mut through_java).assert_success().assert_stderr_has("bin/hadoop");
     s.assert_same_files("expected", "java");
+}
+
+#[test]
+fn paths_and_name_services_are_read_as_hadoop_reads_them() {
+    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let folder = unique("trainit-paths");
+    hdfs.write(&format!("/{folder}/dir/file"), b"x");
+    let address = hdfs.url.trim_start_matches("hdfs://");
+    s.write(
+        "conf/hdfs-site.xml",
+        site(&[("dfs.ha.namenodes.ns", "a"), ("dfs.namenode.rpc-address.ns.a", address)]),
+    );
+    let urls = [
+        format!("{}//{folder}/dir//file", hdfs.url),
+        format!("{}/{folder}/./other/../dir//", hdfs.url),
+        format!("{}/{folder}//dir//f*", hdfs.url),
+        format!("hdfs://ns:8020/{folder}/dir"),
+    ];
+    for (index, url) in urls.iter().enumerate() {
+        run(s.fetching(url, &index.to_string()).env("HADOOP_CONF_DIR", "conf")).assert_success();
+        assert_eq!(s.files(&index.to_string()), "file", "{url}");
+    }
+    let mut through_java = s.fetching(&urls[0], "java");
+    run(through_java.env("TRAINIT_HDFS_CLIENT", "hadoop").envs(hdfs.variables())).assert_success();
+    assert_eq!(s.files("java"), "file");
+}
+
+#[test]
+fn a_file_that_is_still_being_written_never_arrives_short() {
+    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let (folder, client) = (format!("/{}", unique("trainit-open")), hdfs.client());
+    let (url, content) = (format!("{}{folder}", hdfs.url), Random(7).bytes(1_000_000));
+    for index in 0..150 {
+        let path = format!("{folder}/done{index}");
+        client.create(&path, WriteOptions::default()).unwrap().close().unwrap();
+    }
+    let mut writer = client.create(&format!("{folder}/open"), WriteOptions::default()).unwrap();
+    writer.write_all(&content[..900_000]).unwrap();
+    let impatient = |url: &str, client: &str| {
+        let mut fetch = s.fetching(url, "none");
+        fetch.env("TRAINIT_HDFS_CLIENT", client).env("HADOOP_HOME", &hdfs.hadoop);
+        fetch.env("HADOOP_CONF_DIR", "conf").arg("--retry-timeout=100ms");
+        run(&mut fetch)
+    };
+    s.write("conf/core-site.xml", site(&[]));
+    for client in ["auto", "hadoop"] {
+        impatient(&url, client).assert_code(75).assert_stderr_has("open` is still being written");
+    }
+    // Under Kerberos only the command can be asked. This one reads the plain configuration.
+    s.write("secure/core-site.xml", site(&[("hadoop.security.authentication", "kerberos")]));
+    let real = hdfs.hadoop.join("bin/hadoop");
+    s.write("bin/hadoop", format!("#!/bin/sh\nHADOOP_CONF_DIR=conf exec {real:?} \"$@\"\n"));
+    s.sh("chmod +x bin/hadoop");
+    let mut secured = s.fetching(&format!("{url}/open"), "none");
+    run(secured.env("HADOOP_CONF_DIR", "secure").env("HADOOP_HOME", s.path("")))
+        .assert_code(75)
+        .assert_stderr_has("whatever writes it");
+    s.assert_nothing_staged("none");
+
+    let waiting = Process::spawn(&mut s.fetching(&url, "out"));
+    waiting.wait_for("still being written");
+    writer.write_all(&content[900_000..]).unwrap();
+    writer.close().unwrap();
+    waiting.wait().assert_success();
+    assert!(s.read("out/open") == content);
+}
+
+#[test]
+fn a_refused_read_is_not_missing_data() {
+    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let folder = format!("/{}", unique("trainit-private"));
+    for (file, private) in [("a/file", "a/file"), ("b/sub/file", "b/sub")] {
+        hdfs.write(&format!("{folder}/{file}"), b"x");
+        hdfs.client().set_permission(&format!("{folder}/{private}"), 0o700).unwrap();
+    }
+    // A logger that cannot open its file says so with the exception for missing data.
+    let noise = "echo 'java.io.FileNotFoundException: /var/log/hadoop.log (No such file)' >&2";
+    s.write(
+        "bin/hadoop",
+        format!("#!/bin/sh\n{noise}\nexec {:?} \"$@\"\n", hdfs.hadoop.join("bin/hadoop")),
+    );
+    s.sh("chmod +x bin/hadoop");
+    for (client, paths) in
+        [("auto", "a a/file b b/sub/file b/*/file b/sub/*"), ("hadoop", "a b/*/file")]
+    {
+        for path in paths.split(' ') {
+            let mut fetch = s.fetching(&format!("{}{folder}/{path}", hdfs.url), "none");
+            fetch
+                .env("TRAINIT_HDFS_CLIENT", client)
+                .envs(hdfs.variables())
+                .env("HADOOP_HOME", s.path(""));
+            run(fetch.env("HADOOP_USER_NAME", "guest"))
+                .assert_code(2)
+                .assert_stderr_has("access was refused")
+                .assert_lacks("retrying");
+        }
+    }
 }
 
 #[test]

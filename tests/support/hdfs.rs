@@ -1,9 +1,13 @@
 //! A real HDFS on loopback.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 use std::time::Duration;
+
+use hdfs_native::WriteOptions;
+use hdfs_native::sync::{Client, ClientBuilder};
 
 use super::{Process, free_ports, need, repo, run, unique};
 
@@ -56,8 +60,36 @@ impl Hdfs {
     pub fn fs(&self) -> Command {
         let mut command = Command::new(self.hadoop.join("bin/hadoop"));
         command.args(["fs", "-fs", &self.url]);
-        command.envs(self.dir.iter().map(|dir| ("HADOOP_CONF_DIR", dir.join("conf"))));
+        command.envs(self.variables());
         command
+    }
+
+    /// What the `hadoop` command needs. It does not start without a `core-site.xml`.
+    pub fn variables(&self) -> [(&'static str, PathBuf); 2] {
+        static BARE: OnceLock<PathBuf> = OnceLock::new();
+        let bare = || {
+            let conf = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bare-hadoop");
+            std::fs::create_dir_all(&conf).unwrap();
+            std::fs::write(conf.join("core-site.xml"), "<configuration/>").unwrap();
+            conf
+        };
+        let conf = match &self.dir {
+            Some(dir) => dir.join("conf"),
+            None => BARE.get_or_init(bare).clone(),
+        };
+        [("HADOOP_HOME", self.hadoop.clone()), ("HADOOP_CONF_DIR", conf)]
+    }
+
+    /// For what would take a JVM each time, or what the command cannot do.
+    pub fn client(&self) -> Client {
+        ClientBuilder::new().with_url(&self.url).with_config_dir("/dev/null").build().unwrap()
+    }
+
+    pub fn write(&self, path: &str, content: &[u8]) {
+        let client = self.client();
+        let mut file = client.create(path, WriteOptions::default()).unwrap();
+        file.write_all(content).unwrap();
+        file.close().unwrap();
     }
 
     /// Uploads a file or folder under a new name in `/`, and returns its URL.

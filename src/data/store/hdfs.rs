@@ -1,316 +1,205 @@
-//! HDFS over its own protocol, with no Java.
+//! Chooses how a Hadoop URL is reached: natively, through the `hadoop` command, or by its mounts.
 
-use std::collections::HashMap;
-use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::{StreamExt, TryStreamExt};
-use hdfs_native::client::FileStatus;
-use hdfs_native::file::FileReader;
-use hdfs_native::{Client, WriteOptions};
-use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use super::hadoop_command::HadoopCommand;
 use super::hadoop_config::Site;
-use super::namenodes::{NameNodes, fault};
-use super::{Body, Kind, Listing, Object, Store, below, split_key};
-use crate::data::buffers::read_fully;
-use crate::data::fault::{Attempt, Fault, OnDisk};
-use crate::data::folders::Time;
+use super::hadoop_sink::CommandSink;
+use super::hadoop_source::CommandSource;
+use super::hdfs_path::normalised;
+use super::hdfs_sink::NativeSink;
+use super::hdfs_source::NativeSource;
+use super::mount_table::MountTable;
+use super::namenodes::NameNodes;
+use super::sink::{Draft, Outgoing, Pace, Sink};
+use super::{Body, Listing, Object, Purpose, Store, viewfs};
+use crate::data::fault::{Attempt, Fault};
 use crate::data::limits::Limits;
-use crate::data::location::Address;
-use crate::data::progress::Progress;
-use crate::data::source::Id;
-use crate::data::transfer::within;
+use crate::data::location::{Address, Location};
 use crate::error::Error;
 use crate::host::Facts;
 
-/// Each read may queue 6 MiB inside the library.
-const MOST_CONNECTIONS: usize = 16;
-const LISTINGS_AT_ONCE: usize = 8;
 const CLIENT_CHOICE: &str = "TRAINIT_HDFS_CLIENT";
+const KERBEROS: &str = "the cluster requires Kerberos, which a static binary cannot load";
 
-pub fn open(at: &Address, facts: &Facts, limits: Limits) -> Attempt<Box<dyn Store>> {
-    let command =
-        |why: &str| Ok(Box::new(HadoopCommand::find(at, facts, limits, why)?) as Box<dyn Store>);
+enum Route {
+    Native(Arc<NameNodes>),
+    /// With the NameNodes, if they may still be asked which files are open.
+    Command(HadoopCommand, Option<NameNodes>),
+    Mounts(MountTable),
+}
+
+pub fn open(
+    at: &Address,
+    purpose: Purpose,
+    facts: &Facts,
+    limits: Limits,
+) -> Attempt<Box<dyn Store>> {
+    let path = normalised(&at.path);
+    Ok(match route(at, facts, limits)? {
+        Route::Native(namenodes) => {
+            let native = NativeSource::new(namenodes.clone(), path.clone(), limits);
+            let command = HadoopCommand::find(at, facts, limits, KERBEROS)
+                .map(|command| Box::new(CommandSource::new(command, path, None)) as _);
+            Box::new(Either::<dyn Store>::new(namenodes, Box::new(native), command))
+        }
+        Route::Command(command, namenodes) => {
+            Box::new(CommandSource::new(command, path, namenodes))
+        }
+        Route::Mounts(table) => {
+            viewfs::open(table, &path, |target| super::open(target, purpose, facts, limits))?
+        }
+    })
+}
+
+pub fn sink(at: &Address, facts: &Facts, limits: Limits) -> Attempt<Box<dyn Sink>> {
+    let path = normalised(&at.path);
+    Ok(match route(at, facts, limits)? {
+        Route::Native(namenodes) => {
+            let native = NativeSink::new(namenodes.clone(), path.clone(), limits);
+            let command = HadoopCommand::find(at, facts, limits, KERBEROS)
+                .map(|command| Box::new(CommandSink::new(command, path)) as _);
+            Box::new(Either::<dyn Sink>::new(namenodes, Box::new(native), command))
+        }
+        Route::Command(command, _) => Box::new(CommandSink::new(command, path)),
+        Route::Mounts(table) => super::sink(&table.only_target(&path)?, facts, limits)?,
+    })
+}
+
+fn route(at: &Address, facts: &Facts, limits: Limits) -> Attempt<Route> {
+    let command = |why: &str, namenodes| {
+        HadoopCommand::find(at, facts, limits, why).map(|found| Route::Command(found, namenodes))
+    };
     if !matches!(at.scheme.as_str(), "hdfs" | "viewfs") {
-        return command(&format!("trainit does not itself speak {}://", at.scheme));
+        return command(&format!("trainit does not itself speak {}://", at.scheme), None);
     }
-    match facts.var(CLIENT_CHOICE).map(str::trim) {
-        None | Some("auto") => {}
-        Some("hadoop") => return command(&format!("{CLIENT_CHOICE} is `hadoop`")),
+    let chosen = match facts.var(CLIENT_CHOICE).map(str::trim) {
+        None | Some("auto") => None,
+        Some("hadoop") => Some(format!("{CLIENT_CHOICE} is `hadoop`")),
         Some(other) => {
             let error = Error::settings(format!("{CLIENT_CHOICE} is `{other}`"));
             return Err(error.hint("choose `auto` or `hadoop`").into());
         }
-    }
-    let site = Site::load(facts)?;
-    if site.uses_kerberos() {
-        return command(KERBEROS);
-    }
-    Ok(Box::new(Hdfs {
-        namenodes: NameNodes::new(at, site, facts, limits)?,
-        path: format!("/{}", at.path.trim_matches('/')),
-        limits,
-        readers: Arc::default(),
-        command: HadoopCommand::find(at, facts, limits, KERBEROS).map_err(Fault::into_error),
-        needs_kerberos: OnceLock::new(),
-    }))
-}
-
-const KERBEROS: &str = "the cluster requires Kerberos, which a static binary cannot load";
-
-struct Hdfs {
-    namenodes: NameNodes,
-    path: String,
-    limits: Limits,
-    /// The block locations of the files under way, so that each range need not ask for them.
-    readers: Arc<Mutex<HashMap<String, Arc<FileReader>>>>,
-    /// For a cluster that turns out to need Kerberos although no site configuration said so.
-    command: Result<HadoopCommand, Error>,
-    needs_kerberos: OnceLock<bool>,
-}
-
-impl Hdfs {
-    fn command(&self) -> Attempt<Option<&HadoopCommand>> {
-        match self.needs_kerberos.get() {
-            Some(true) => self.command.as_ref().map(Some).map_err(|error| error.clone().into()),
-            _ => Ok(None),
-        }
-    }
-
-    /// Such a cluster just hangs up on the library, so after a first failure it is asked why.
-    async fn first_contact<T>(&self, result: Attempt<T>) -> Attempt<Option<T>> {
-        if self.needs_kerberos.get().is_none() {
-            match &result {
-                Ok(_) => drop(self.needs_kerberos.set(false)),
-                Err(Fault::Passing(_)) if self.namenodes.refuses_simple_authentication().await => {
-                    self.needs_kerberos.get_or_init(|| true);
-                }
-                Err(_) => {}
-            }
-        }
-        if self.command()?.is_some() { Ok(None) } else { result.map(Some) }
-    }
-
-    async fn status(&self, path: &str) -> Attempt<FileStatus> {
-        self.namenodes.call(|client| async move { client.get_file_info(path).await }).await
-    }
-
-    async fn list_natively(&self) -> Attempt<Listing> {
-        let (base, found) = match (self.status(&self.path).await, glob_base(&self.path)) {
-            (Ok(status), _) if !status.isdir => {
-                return Ok(Listing::One(object(&split_key(&self.path).0.into(), &status)));
-            }
-            (Ok(_), _) => (
-                format!("{}/", self.path.trim_end_matches('/')),
-                self.children(self.path.clone()).await?,
-            ),
-            (Err(fault), Some(base)) if fault.is_about_data() => {
-                let glob = |client: Client| async move { client.glob_status(&self.path).await };
-                (
-                    base.to_owned(),
-                    self.namenodes.call_within(10 * self.limits.idle_timeout, glob).await?,
-                )
-            }
-            (Err(fault), _) => return Err(fault),
+    };
+    // The command reads the configuration itself, and perhaps better.
+    let site =
+        Site::load(facts).or_else(|error| chosen.as_ref().map(|_| Site::default()).ok_or(error))?;
+    let kerberos = site.uses_kerberos();
+    let why = chosen.or(kerberos.then(|| KERBEROS.into()));
+    if let Some(name) = MountTable::name_in(at, &site) {
+        // Whoever uses the command keeps the keys of other stores where only Hadoop finds them.
+        let locate = if why.is_some() { Location::Hadoop } else { viewfs::native_location };
+        return match MountTable::load(&name, &normalised(&at.path), &site, locate) {
+            Ok(table) => Ok(Route::Mounts(table)),
+            Err(beyond_us) => command(&why.unwrap_or(beyond_us), None),
         };
-        let (base, mut objects, mut folders) = (Arc::from(base), Vec::new(), Vec::new());
-        let mut listings = futures::stream::FuturesUnordered::new();
-        let mut found = Some(found);
-        while let Some(statuses) = found {
-            for status in statuses {
-                objects.push(object(&base, &status));
-                folders.extend(status.isdir.then_some(status.path));
-            }
-            while listings.len() < LISTINGS_AT_ONCE
-                && let Some(folder) = folders.pop()
-            {
-                listings.push(self.children(folder));
-            }
-            found = listings.try_next().await?;
-        }
-        Ok(Listing::Folder(objects))
+    }
+    let namenodes = NameNodes::new(at, site, facts, limits);
+    match why {
+        Some(why) => command(&why, namenodes.ok().filter(|_| !kerberos)),
+        None => Ok(Route::Native(Arc::new(namenodes?))),
+    }
+}
+
+/// The native client, or the command for a cluster that turns out to need Kerberos although no
+/// site configuration said so.
+struct Either<T: ?Sized> {
+    namenodes: Arc<NameNodes>,
+    native: Box<T>,
+    command: Result<Box<T>, Error>,
+    needs_kerberos: OnceCell<bool>,
+}
+
+impl<T: ?Sized> Either<T> {
+    fn new(namenodes: Arc<NameNodes>, native: Box<T>, command: Attempt<Box<T>>) -> Self {
+        let command = command.map_err(Fault::into_error);
+        Self { namenodes, native, command, needs_kerberos: OnceCell::new() }
     }
 
-    async fn children(&self, folder: String) -> Attempt<Vec<FileStatus>> {
-        let listing = self.namenodes.client()?.list_status_iter(&folder, false);
-        let mut children = Vec::new();
-        while let Some(child) =
-            self.namenodes.call(|_| async { listing.next().await.transpose() }).await?
-        {
-            children.push(child);
+    async fn chosen(&self) -> Attempt<&T> {
+        match self.needs_kerberos.get_or_try_init(|| self.namenodes.need_kerberos()).await? {
+            true => self.command.as_deref().map_err(|error| error.clone().into()),
+            false => Ok(&self.native),
         }
-        Ok(children)
     }
 
-    async fn put_natively(&self, file: &Path, name: &Path, progress: &Progress) -> Attempt<()> {
-        let target = &below(&self.path, name)?;
-        // A name of its own each time: the lease on an abandoned attempt lasts for a minute.
-        let (folder, last) = split_key(target);
-        let draft = &format!("{folder}.{last:.100}.{:x}._COPYING_", Id::random().0);
-        let mut from = File::open(file).reading(file)?;
-        let create =
-            |client: Client| async move { client.create(draft, WriteOptions::default()).await };
-        let mut writer = self.namenodes.call(create).await?;
-        let (patience, mut sent) = (self.silence(self.limits.idle_timeout), 0);
-        let result = async {
-            loop {
-                let mut bytes = vec![0; 1 << 20];
-                let length = read_fully(&mut from, &mut bytes).reading(file)?;
-                if length == 0 {
-                    break;
-                }
-                bytes.truncate(length);
-                within(patience, writer.write_bytes(bytes.into())).await?.map_err(fault)?;
-                progress.add(length as u64);
-                sent += length as u64;
-            }
-            within(patience, writer.close()).await?.map_err(fault)?;
-            self.namenodes
-                .call(|client| async move { client.rename(draft, target, true).await })
-                .await
+    fn so_far(&self) -> &T {
+        match (self.needs_kerberos.get(), &self.command) {
+            (Some(true), Ok(command)) => command,
+            _ => &self.native,
         }
-        .await;
-        if result.is_err() {
-            progress.undo(sent);
-            // The first error is the one to report.
-            let _ = self
-                .namenodes
-                .call_within(Duration::from_secs(2), |client| async move {
-                    client.delete(draft, false).await
-                })
-                .await;
-        }
-        result
     }
 }
 
 #[async_trait]
-impl Store for Hdfs {
+impl Store for Either<dyn Store> {
     async fn list(&self) -> Attempt<Listing> {
-        loop {
-            if let Some(command) = self.command()? {
-                return command.list().await;
-            }
-            if let Some(listing) = self.first_contact(self.list_natively().await).await? {
-                return Ok(listing);
-            }
-        }
+        self.chosen().await?.list().await
+    }
+
+    async fn expect(&self, objects: &[&Object]) -> Attempt<()> {
+        self.so_far().expect(objects).await
     }
 
     async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body> {
-        if let Some(command) = self.command()? {
-            return command.read(object, range).await;
-        }
-        let key = &object.key();
-        let known = self.readers.lock().get(key).cloned();
-        let reader = match known {
-            Some(reader) => reader,
-            None => {
-                let opened =
-                    self.namenodes.call(|client| async move { client.read(key).await }).await;
-                let reader = Arc::new(opened.map_err(Fault::changed_if_absent)?);
-                self.readers.lock().insert(key.clone(), reader.clone());
-                reader
-            }
-        };
-        // The library panics on a range past the end.
-        if Some(reader.file_length() as u64) != object.size {
-            return Err(Fault::Changed);
-        }
-        let body =
-            reader.read_range_stream(range.start as usize, (range.end - range.start) as usize);
-        let (readers, key) = (self.readers.clone(), key.clone());
-        Ok(body
-            .map_err(move |error| {
-                // A reader shuns the DataNodes that failed it; the retry should try them all afresh.
-                readers.lock().remove(&key);
-                fault(error)
-            })
-            .boxed())
+        self.so_far().read(object, range).await
     }
 
-    async fn confirm(&self, listed: &Object) -> Attempt<()> {
-        if self.command()?.is_some() {
-            return Ok(());
-        }
-        self.readers.lock().remove(&listed.key());
-        let now = object(
-            &listed.base,
-            &self.status(&listed.key()).await.map_err(Fault::changed_if_absent)?,
-        );
-        if (now.size, &now.version) == (listed.size, &listed.version) {
-            Ok(())
-        } else {
-            Err(Fault::Changed)
-        }
-    }
-
-    async fn put(&self, file: &Path, name: &Path, progress: &Progress) -> Attempt<()> {
-        loop {
-            if let Some(command) = self.command()? {
-                return command.put(file, name, progress).await;
-            }
-            if self.first_contact(self.put_natively(file, name, progress).await).await?.is_some() {
-                return Ok(());
-            }
-        }
-    }
-
-    async fn put_all(&self, root: &Path, files: &[Object], progress: &Progress) -> Attempt<bool> {
-        self.first_contact(self.status("/").await).await?;
-        match self.command()? {
-            Some(command) => command.put_all(root, files, progress).await,
-            None => Ok(false),
-        }
+    async fn confirm(&self, object: &Object) -> Attempt<()> {
+        self.so_far().confirm(object).await
     }
 
     async fn confirm_all(&self, objects: &[Object]) -> Attempt<()> {
-        match self.command()? {
-            Some(command) => command.confirm_all(objects).await,
-            None => Ok(()),
-        }
-    }
-
-    fn expect(&self, objects: Vec<&Object>) {
-        if let Ok(Some(command)) = self.command() {
-            command.expect(objects);
-        }
+        self.so_far().confirm_all(objects).await
     }
 
     fn connections(&self, allowed: usize) -> usize {
-        allowed.min(MOST_CONNECTIONS)
+        self.native.connections(allowed)
     }
 
-    /// The library waits twice for each of three replicas before it gives up.
     fn silence(&self, idle_timeout: Duration) -> Duration {
-        7 * idle_timeout
+        self.so_far().silence(idle_timeout)
     }
 }
 
-/// For a pattern, the folder that precedes its first wildcard.
-pub fn glob_base(path: &str) -> Option<&str> {
-    Some(split_key(&path[..path.find(['*', '?', '[', '{'])?]).0)
-}
-
-fn object(base: &Arc<str>, status: &FileStatus) -> Object {
-    let name = status.path.strip_prefix(&**base).unwrap_or(&status.path);
-    if status.isdir {
-        return Object::folder(name);
+#[async_trait]
+impl Sink for Either<dyn Sink> {
+    async fn try_writing(&self) -> Attempt<()> {
+        self.chosen().await?.try_writing().await
     }
-    Object {
-        name: name.into(),
-        base: base.clone(),
-        kind: Kind::File,
-        size: Some(status.length as u64),
-        version: Some(status.modification_time.to_string()),
-        ranged: true,
-        mode: None,
-        time: Some(Time::from_millis(status.modification_time as i64)),
+
+    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>> {
+        self.chosen().await?.stored(names).await
+    }
+
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool> {
+        self.chosen().await?.holds(stored, file).await
+    }
+
+    async fn send<'a>(
+        &'a self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        sent: &(dyn Fn(u64) + Sync),
+    ) -> Attempt<Box<dyn Draft + 'a>> {
+        self.chosen().await?.send(file, name, sent).await
+    }
+
+    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()> {
+        self.chosen().await?.set_aside(name, to).await
+    }
+
+    async fn remove(&self, name: &Path) -> Attempt<()> {
+        self.chosen().await?.remove(name).await
+    }
+
+    fn pace(&self) -> Pace {
+        self.so_far().pace()
     }
 }

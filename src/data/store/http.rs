@@ -18,7 +18,6 @@ use crate::data::encoding::{self, Decoder};
 use crate::data::fault::{Attempt, Fault, shown};
 use crate::data::folders::Time;
 use crate::data::limits::Limits;
-use crate::data::progress::Progress;
 use crate::data::transfer::within;
 use crate::data::{Request, Unpack, net};
 use crate::error::Error;
@@ -201,10 +200,6 @@ impl Store for Http {
 
     fn is_encoded(&self, _object: &Object) -> bool {
         self.encoded.load(Relaxed)
-    }
-
-    async fn put(&self, _file: &Path, _name: &Path, _progress: &Progress) -> Attempt<()> {
-        Err(super::read_only().into())
     }
 }
 

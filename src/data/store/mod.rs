@@ -6,13 +6,24 @@ mod bucket;
 mod clouds;
 mod hadoop_command;
 mod hadoop_config;
+mod hadoop_pool;
+mod hadoop_sink;
+mod hadoop_source;
+mod hadoop_writing;
 mod hdfs;
+mod hdfs_faults;
+mod hdfs_open_files;
+mod hdfs_path;
+mod hdfs_sink;
+mod hdfs_source;
 mod http;
 mod link_name;
 pub mod local;
 mod local_sink;
+mod mount_table;
 mod namenodes;
 pub mod sink;
+mod viewfs;
 mod web_page;
 
 use std::fs::File;
@@ -101,16 +112,6 @@ pub trait Store: Send + Sync {
         Err(read_only().into())
     }
 
-    /// Uploads many files in one go, where that is much faster. Returns whether it did.
-    async fn put_all(
-        &self,
-        _root: &Path,
-        _files: &[Object],
-        _progress: &Progress,
-    ) -> Attempt<bool> {
-        Ok(false)
-    }
-
     /// Whether what `read` yields has a gzip encoding to undo. Asked once a read has answered.
     fn is_encoded(&self, _object: &Object) -> bool {
         false
@@ -131,8 +132,10 @@ pub trait Store: Send + Sync {
         Ok(())
     }
 
-    /// Announces which objects will be read.
-    fn expect(&self, _objects: Vec<&Object>) {}
+    /// Announces which objects will be read. Fails for one that cannot be had whole.
+    async fn expect(&self, _objects: &[&Object]) -> Attempt<()> {
+        Ok(())
+    }
 
     /// The object as a file, in which case `read` is not used.
     fn open_local(&self, _object: &Object) -> Attempt<Option<File>> {
@@ -160,7 +163,7 @@ pub fn open(
         (Location::Bucket(cloud, at), _) => {
             Box::new(bucket::Bucket::new(*cloud, at, purpose, facts, limits)?)
         }
-        (Location::Hadoop(at), _) => hdfs::open(at, facts, limits)?,
+        (Location::Hadoop(at), _) => hdfs::open(at, purpose, facts, limits)?,
         (Location::Http(url), Purpose::Fetch(request)) => {
             Box::new(http::Http::new(url, request, facts, limits)?)
         }
@@ -175,7 +178,7 @@ pub fn sink(location: &Location, facts: &Facts, limits: Limits) -> Attempt<Box<d
         // Buckets.
         Location::Bucket(..) => Box::new(adapted()?),
         // HDFS.
-        Location::Hadoop(_) => Box::new(adapted()?),
+        Location::Hadoop(at) => hdfs::sink(at, facts, limits)?,
         // Neither.
         Location::Http(_) | Location::Git { .. } => return Err(read_only().into()),
     })

@@ -4,26 +4,30 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use hdfs_native::{Client, ClientBuilder, HdfsError};
+use hdfs_native::client::FileStatus;
+use hdfs_native::{Client, ClientBuilder};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::hadoop_config::Site;
-use crate::data::fault::{Attempt, Fault, scrub};
+use super::hdfs_faults::fault;
+use crate::data::fault::{Attempt, Fault};
 use crate::data::limits::Limits;
 use crate::data::location::Address;
 use crate::data::transfer::within;
 use crate::error::Error;
 use crate::host::Facts;
 
-const DEFAULT_PORT: u16 = 8020;
+const DEFAULT_PORT: &str = "8020";
 const HA_LIST: &str = "dfs.ha.namenodes.";
+const ADDRESS: &str = "dfs.namenode.rpc-address.";
+/// Version 9 of Hadoop's RPC, without SASL.
+pub const GREETING: &[u8] = b"hrpc\x09\x00\x00";
 
 pub struct NameNodes {
-    url: String,
     authority: String,
-    user: String,
+    pub user: String,
     settings: HashMap<String, String>,
     idle_timeout: Duration,
     /// How many times the order was rotated, and the client for that order.
@@ -32,11 +36,9 @@ pub struct NameNodes {
 
 impl NameNodes {
     pub fn new(at: &Address, site: Site, facts: &Facts, limits: Limits) -> Attempt<Self> {
-        let (scheme, authority) =
+        let authority =
             match (at.authority.as_str(), site.default_fs().and_then(|fs| fs.split_once("://"))) {
-                ("", Some((scheme @ ("hdfs" | "viewfs"), authority))) => {
-                    (scheme, authority.trim_end_matches('/'))
-                }
+                ("", Some(("hdfs", authority))) => authority.trim_end_matches('/'),
                 ("", _) => {
                     return Err(Error::settings(
                         "the URL names no NameNode, and no site configuration gives fs.defaultFS",
@@ -44,22 +46,12 @@ impl NameNodes {
                     .hint("write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR")
                     .into());
                 }
-                (authority, _) => (at.scheme.as_str(), authority),
+                (authority, _) => authority,
             };
         let (url_user, authority) = authority
             .rsplit_once('@')
             .map_or((None, authority), |(user, host)| (user.split(':').next(), host));
-        let has_port = authority.rsplit_once(':').is_some_and(|(_, port)| !port.ends_with(']'));
-        let authority = match site.get(&format!("dfs.namenode.rpc-address.{authority}")) {
-            _ if has_port
-                || scheme == "viewfs"
-                || site.get(&format!("{HA_LIST}{authority}")).is_some() =>
-            {
-                authority.to_owned()
-            }
-            Some(address) => address.to_owned(),
-            None => format!("{authority}:{DEFAULT_PORT}"),
-        };
+        let authority = name_service_or_address(authority, &site);
         let login = || {
             nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.name)
         };
@@ -71,7 +63,6 @@ impl NameNodes {
             .or(facts.var("USER").map(Into::into))
             .unwrap_or_else(|| nix::unistd::geteuid().to_string());
 
-        let url = format!("{scheme}://{authority}");
         let mut settings = site.values;
         let most = settings
             .iter()
@@ -86,7 +77,6 @@ impl NameNodes {
             limits.idle_timeout.as_millis().max(1).to_string(),
         );
         Ok(Self {
-            url,
             authority,
             user,
             settings,
@@ -102,15 +92,11 @@ impl NameNodes {
         }
         let mut settings = self.settings.clone();
         for (_, list) in settings.iter_mut().filter(|(name, _)| name.starts_with(HA_LIST)) {
-            let mut names: Vec<_> =
-                list.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
-            let turns = current.0 % names.len().max(1);
-            names.rotate_left(turns);
-            *list = names.join(",");
+            *list = rotated(list, current.0).join(",");
         }
         // The files have been read already, more completely than the library would.
         let builder = ClientBuilder::new()
-            .with_url(&self.url)
+            .with_url(format!("hdfs://{}", self.authority))
             .with_config_dir("/dev/null")
             .with_config(settings);
         let client = builder
@@ -144,22 +130,34 @@ impl NameNodes {
         answer?.map_err(fault)
     }
 
-    /// Opens a connection as a client without Kerberos would, and reads the objection, if any.
-    pub async fn refuses_simple_authentication(&self) -> bool {
-        let prefix = format!("dfs.namenode.rpc-address.{}.", self.authority);
-        let members = self
-            .settings
-            .iter()
-            .filter(|(name, _)| name.starts_with(&prefix))
-            .map(|(_, address)| address);
-        let mut addresses: Vec<_> = members.collect();
-        if addresses.is_empty() {
-            addresses.push(&self.authority);
+    pub async fn status(&self, path: &str) -> Attempt<FileStatus> {
+        self.call(|client| async move { client.get_file_info(path).await }).await
+    }
+
+    /// Each NameNode's `host:port`, in the order in which the client tries them.
+    pub fn addresses(&self) -> Vec<&str> {
+        let members = self.settings.get(&format!("{HA_LIST}{}", self.authority));
+        let Some(members) = members else { return vec![&self.authority] };
+        let address = |name| self.settings.get(&format!("{ADDRESS}{}.{name}", self.authority));
+        let members = rotated(members, self.current.lock().0).into_iter();
+        members.filter_map(address).map(String::as_str).collect()
+    }
+
+    /// Such a cluster just hangs up on the library, so after a failure it is asked why.
+    pub async fn need_kerberos(&self) -> Attempt<bool> {
+        match self.status("/").await {
+            Err(Fault::Passing(_)) if self.refuse_simple_authentication().await => Ok(true),
+            Err(fault @ Fault::Passing(_)) => Err(fault),
+            _ => Ok(false),
         }
-        let objections = addresses.into_iter().map(|address| {
+    }
+
+    /// Opens a connection as a client without Kerberos would, and reads the objection, if any.
+    async fn refuse_simple_authentication(&self) -> bool {
+        let objections = self.addresses().into_iter().map(|address| {
             within(Duration::from_secs(1), async move {
                 let mut connection = TcpStream::connect(address).await?;
-                connection.write_all(b"hrpc\x09\x00\x00").await?;
+                connection.write_all(GREETING).await?;
                 let mut answer = Vec::new();
                 connection.take(4096).read_to_end(&mut answer).await.map(|_| answer)
             })
@@ -171,38 +169,24 @@ impl NameNodes {
     }
 }
 
-pub fn fault(error: HdfsError) -> Fault {
-    match error {
-        HdfsError::FileNotFound(_) => absent(),
-        HdfsError::RPCError(class, trace) | HdfsError::FatalRPCError(class, trace) => {
-            let class = class.rsplit('.').next().unwrap_or_default();
-            let cause = format!("{class}: {}", scrub(trace.lines().next().unwrap_or_default()));
-            match class {
-                "FileNotFoundException" => absent(),
-                "AccessControlException" | "AuthorizationException" => {
-                    Error::settings(cause).hint("HADOOP_USER_NAME chooses the user").into()
-                }
-                _ if class.contains("QuotaExceeded") => Error::infrastructure(cause).hint("free space in HDFS").into(),
-                "InvalidPathException" | "ParentNotDirectoryException" | "RpcNoSuchProtocolException" => Error::settings(cause).into(),
-                _ => Fault::Passing(cause),
-            }
-        }
-        HdfsError::DataTransferError(cause) if cause.starts_with("All DataNodes failed") => Fault::Passing(
-            "no DataNode that holds the block could be read (if their addresses cannot be reached \
-             from here, set dfs.client.use.datanode.hostname)"
-                .into(),
-        ),
-        HdfsError::SASLError(_) | HdfsError::NoSASLMechanism | HdfsError::UnsupportedFeature(_) | HdfsError::UnsupportedErasureCodingPolicy(_) => {
-            Error::settings(error.to_string()).hint("set TRAINIT_HDFS_CLIENT=hadoop to use the image's `hadoop` command").into()
-        }
-        HdfsError::InvalidPath(_) | HdfsError::InvalidArgument(_) | HdfsError::UrlParseError(_) | HdfsError::AlreadyExists(_) | HdfsError::IsADirectoryError(_) => {
-            Error::settings(error.to_string().lines().next().unwrap_or_default()).into()
-        }
-        HdfsError::IOError(cause) => Fault::Passing(format!("cannot talk to HDFS: {cause}")),
-        _ => Fault::Passing(scrub(error.to_string().lines().next().unwrap_or_default())),
+/// Hive and Spark add the default port to the name of a service, which has none.
+fn name_service_or_address(authority: &str, site: &Site) -> String {
+    let (host, port) = match authority.rsplit_once(':') {
+        Some((host, port)) if !port.ends_with(']') => (host, port),
+        _ => (authority, ""),
+    };
+    let port = if port.is_empty() { DEFAULT_PORT } else { port };
+    match site.get(&format!("{ADDRESS}{host}")) {
+        _ if site.get(&format!("{HA_LIST}{host}")).is_some() => host.into(),
+        Some(address) if port == DEFAULT_PORT => address.into(),
+        _ => format!("{host}:{port}"),
     }
 }
 
-pub fn absent() -> Fault {
-    Error::data("there is no such file or folder").hint("check the path").into()
+fn rotated(list: &str, turns: usize) -> Vec<&str> {
+    let mut names: Vec<_> =
+        list.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+    let turns = turns % names.len().max(1);
+    names.rotate_left(turns);
+    names
 }

@@ -1,0 +1,85 @@
+//! Lets calls that wait at the same time share one run of the `hadoop` command.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::data::fault::{Attempt, Fault};
+
+/// Calls are gathered until none has come for this long. A JVM takes far longer to start.
+const LULL: Duration = Duration::from_millis(40);
+const MOST_CALLS: usize = 500;
+/// Beyond this the JVM's start no longer counts, and small files should not wait for large ones.
+const MOST_BYTES: u64 = 256 << 20;
+
+pub struct Pool<Q, A> {
+    waiting: Arc<Mutex<VecDeque<Call<Q, A>>>>,
+    runs: Arc<Semaphore>,
+}
+
+struct Call<Q, A> {
+    question: Q,
+    bytes: u64,
+    caller: oneshot::Sender<Attempt<A>>,
+}
+
+impl<Q: Send + 'static, A: Send + 'static> Pool<Q, A> {
+    pub fn new(runs_at_once: usize) -> Self {
+        Self { waiting: Arc::default(), runs: Arc::new(Semaphore::new(runs_at_once)) }
+    }
+
+    /// `run` gets the questions of any callers, and answers each, or fails for all.
+    pub async fn call<F>(
+        &self,
+        question: Q,
+        bytes: u64,
+        run: impl FnOnce(Vec<Q>) -> F + Send + 'static,
+    ) -> Attempt<A>
+    where
+        F: Future<Output = Attempt<Vec<Attempt<A>>>> + Send,
+    {
+        let (caller, answer) = oneshot::channel();
+        self.waiting.lock().push_back(Call { question, bytes, caller });
+        let (waiting, runs) = (self.waiting.clone(), self.runs.clone());
+        // A task of its own, so that a caller who gives up does not take the others along.
+        tokio::spawn(async move {
+            let _run = runs.acquire().await;
+            let (questions, callers) = gather(&waiting).await;
+            if questions.is_empty() {
+                return;
+            }
+            let answers =
+                run(questions).await.unwrap_or_else(|fault| for_all(&fault, callers.len()));
+            for (caller, answer) in callers.into_iter().zip(answers) {
+                let _ = caller.send(answer);
+            }
+        });
+        answer.await.map_err(|_| Fault::Cancelled)?
+    }
+}
+
+async fn gather<Q, A>(
+    waiting: &Mutex<VecDeque<Call<Q, A>>>,
+) -> (Vec<Q>, Vec<oneshot::Sender<Attempt<A>>>) {
+    let mut seen = 0;
+    while seen < MOST_CALLS && waiting.lock().len() > seen {
+        seen = waiting.lock().len();
+        tokio::time::sleep(LULL).await;
+    }
+    let mut waiting = waiting.lock();
+    waiting.retain(|call| !call.caller.is_closed());
+    let mut total = 0;
+    let fitting = waiting.iter().take(MOST_CALLS).take_while(|call| {
+        total += call.bytes;
+        total <= MOST_BYTES
+    });
+    let count = fitting.count().max(1).min(waiting.len());
+    waiting.drain(..count).map(|call| (call.question, call.caller)).unzip()
+}
+
+pub fn for_all<A>(fault: &Fault, count: usize) -> Vec<Attempt<A>> {
+    (0..count).map(|_| Err(fault.clone())).collect()
+}

@@ -1,0 +1,192 @@
+//! Writes through the `hadoop` command. Calls that wait at the same time share a JVM.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::hadoop_command::HadoopCommand;
+use super::hadoop_pool::Pool;
+use super::hadoop_writing::{Move, Moved, Writing};
+use super::hdfs_faults::{draft_gone, not_a_folder};
+use super::hdfs_path::{folder_for_draft, hidden_in, upwards};
+use super::sink::{Draft, Outgoing, Pace, Sink};
+use super::{Object, below, split_key};
+use crate::data::fault::Attempt;
+use crate::data::transfer::within;
+use crate::error::Error;
+
+const TRANSFERS_AT_ONCE: usize = 4;
+const CLEARING_UP: Duration = Duration::from_secs(15);
+
+pub struct CommandSink {
+    writing: Arc<Writing>,
+    root: String,
+    looks: Pool<String, Option<u64>>,
+    comparisons: Pool<(String, Arc<Outgoing>), bool>,
+    sends: Pool<(String, Arc<Outgoing>), (Arc<Shipment>, String)>,
+    moves: Pool<Move, Moved>,
+    removals: Pool<String, ()>,
+    clearances: Pool<String, ()>,
+}
+
+/// The hidden folder of the drafts that went up together. The last of them clears it away.
+struct Shipment {
+    folder: String,
+    drafts: AtomicUsize,
+}
+
+struct CommandDraft<'a> {
+    sink: &'a CommandSink,
+    shipment: Arc<Shipment>,
+    step: Move,
+    size: u64,
+}
+
+impl CommandSink {
+    pub fn new(command: HadoopCommand, root: String) -> Self {
+        Self {
+            writing: Arc::new(Writing::new(command)),
+            root,
+            looks: Pool::new(1),
+            comparisons: Pool::new(TRANSFERS_AT_ONCE),
+            sends: Pool::new(TRANSFERS_AT_ONCE),
+            moves: Pool::new(1),
+            removals: Pool::new(1),
+            clearances: Pool::new(1),
+        }
+    }
+
+    async fn size_at(&self, path: String) -> Attempt<Option<u64>> {
+        let writing = self.writing.clone();
+        let look = |paths: Vec<String>| async move {
+            let rows = writing.command.look_at(&paths).await?;
+            Ok(paths.iter().map(|path| Ok(rows.get(path).and_then(|row| row.size))).collect())
+        };
+        self.looks.call(path, 0, look).await
+    }
+
+    async fn carry_out(&self, step: Move) -> Attempt<Moved> {
+        let writing = self.writing.clone();
+        self.moves.call(step, 0, |steps| async move { Ok(writing.move_all(steps).await) }).await
+    }
+
+    /// What cannot be removed is hidden, and only wastes room.
+    async fn clear_away(&self, hidden: String) {
+        let writing = self.writing.clone();
+        let remove = |folders| async move { writing.remove(&["-r"], folders).await };
+        let _ = within(CLEARING_UP, self.clearances.call(hidden, 0, remove)).await;
+    }
+}
+
+#[async_trait]
+impl Sink for CommandSink {
+    /// Tries the folders that are missing too, but inside a hidden one.
+    async fn try_writing(&self) -> Attempt<()> {
+        refuse_colon(&self.root)?;
+        let paths: Vec<_> = upwards(&self.root).map(String::from).collect();
+        let rows = self.writing.command.look_at(&paths).await?;
+        let nearest = upwards(&self.root).find(|&path| rows.contains_key(path)).unwrap_or("/");
+        if rows.get(nearest).is_some_and(|row| row.size.is_some()) {
+            return Err(not_a_folder(nearest));
+        }
+        let hidden = hidden_in(nearest);
+        let result = self.writing.send_probe(&hidden, &self.root[nearest.len()..]).await;
+        self.clear_away(hidden).await;
+        result
+    }
+
+    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>> {
+        let stored = |index: usize| async move {
+            // Such a name fails when its own file is sent.
+            let path =
+                below(&self.root, names[index]).and_then(|it| refuse_colon(&it).map(|()| it));
+            let Ok(path) = path else { return Ok(None) };
+            let base = path[..path.len() - names[index].as_os_str().len()].into();
+            let object = Object { name: names[index].into(), base, ..Object::default() };
+            Ok(self.size_at(path).await?.map(|size| Object { size: Some(size), ..object }))
+        };
+        futures::future::try_join_all((0..names.len()).map(stored)).await
+    }
+
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool> {
+        let writing = self.writing.clone();
+        let compare = |pairs| async move { writing.compare(pairs).await };
+        self.comparisons.call((stored.key(), file.clone()), file.size, compare).await
+    }
+
+    async fn send<'a>(
+        &'a self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        sent: &(dyn Fn(u64) + Sync),
+    ) -> Attempt<Box<dyn Draft + 'a>> {
+        let to = below(&self.root, name)?;
+        refuse_colon(&to)?;
+        let (writing, folder) =
+            (self.writing.clone(), hidden_in(folder_for_draft(&self.root, &to)));
+        let send = |files| async move {
+            let drafts = writing.send(&folder, files).await?;
+            let shipment = Shipment { folder, drafts: drafts.iter().flatten().count().into() };
+            let shipment = Arc::new(shipment);
+            Ok(drafts.into_iter().map(|path| Ok((shipment.clone(), path?))).collect())
+        };
+        let question = (split_key(&to).1.to_owned(), file.clone());
+        let (shipment, from) = self.sends.call(question, file.size, send).await?;
+        sent(file.size);
+        let step = Move { from, to };
+        Ok(Box::new(CommandDraft { sink: self, shipment, step, size: file.size }))
+    }
+
+    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()> {
+        let (from, to) = (below(&self.root, name)?, below(&self.root, to)?);
+        self.carry_out(Move { from, to }).await.map(drop)
+    }
+
+    async fn remove(&self, name: &Path) -> Attempt<()> {
+        let writing = self.writing.clone();
+        let remove = |paths| async move { writing.remove(&[], paths).await };
+        self.removals.call(below(&self.root, name)?, 0, remove).await
+    }
+
+    /// Each file that goes in turn costs a JVM.
+    fn pace(&self) -> Pace {
+        Pace { at_once: 256, one_by_one: 3 }
+    }
+}
+
+impl CommandDraft<'_> {
+    async fn leave(&self) {
+        if self.shipment.drafts.fetch_sub(1, SeqCst) == 1 {
+            self.sink.clear_away(self.shipment.folder.clone()).await;
+        }
+    }
+}
+
+#[async_trait]
+impl Draft for CommandDraft<'_> {
+    async fn publish(&mut self) -> Attempt<()> {
+        match self.sink.carry_out(self.step.clone()).await? {
+            Moved::Now => {}
+            // An earlier call may have succeeded, and only its answer been lost.
+            Moved::Gone { size_at_target } if size_at_target == Some(self.size) => {}
+            Moved::Gone { .. } => return Err(draft_gone(&self.step.from)),
+        }
+        self.leave().await;
+        Ok(())
+    }
+
+    async fn discard(self: Box<Self>) {
+        self.leave().await;
+    }
+}
+
+/// The command would give up on all the files that share its JVM.
+fn refuse_colon(path: &str) -> Attempt<()> {
+    match path.contains(':') {
+        true => Err(Error::settings("Hadoop takes no `:` in a name").hint("rename it").into()),
+        false => Ok(()),
+    }
+}

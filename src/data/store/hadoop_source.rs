@@ -1,0 +1,190 @@
+//! Reads through the `hadoop` command. Each call starts a JVM, so files are asked for many at a time.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use super::hadoop_command::{ARGUMENTS_AT_ONCE, HadoopCommand, Row, parse_row};
+use super::hdfs_faults::judge;
+use super::hdfs_open_files::OpenFiles;
+use super::hdfs_path::{glob_base, with_slash};
+use super::namenodes::NameNodes;
+use super::{Body, Kind, Listing, Object, Store, split_key};
+use crate::data::fault::{Attempt, Fault};
+use crate::data::folders::Time;
+use crate::data::limits::Limits;
+
+const BATCH_BYTES: u64 = 24 << 20;
+/// A vendor's NameNode may speak another protocol, and never answer ours.
+const NAMENODE_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct CommandSource {
+    command: HadoopCommand,
+    path: String,
+    namenodes: Option<NameNodes>,
+    batches: Mutex<HashMap<String, Arc<Batch>>>,
+}
+
+/// Small files that one command reads together.
+struct Batch {
+    files: Vec<(String, u64)>,
+    content: OnceCell<HashMap<String, Bytes>>,
+}
+
+impl CommandSource {
+    pub fn new(command: HadoopCommand, path: String, namenodes: Option<NameNodes>) -> Self {
+        Self { command, path, namenodes, batches: Mutex::default() }
+    }
+
+    /// `-ls` gives times only to the minute.
+    async fn times(&self, keys: Vec<String>) -> Attempt<Vec<i64>> {
+        let mut times = Vec::new();
+        for keys in keys.chunks(ARGUMENTS_AT_ONCE) {
+            let output = self
+                .command
+                .run(&["-stat", "%Y"], self.command.literals(keys))
+                .await
+                .map_err(Fault::changed_if_absent)?;
+            times.extend(
+                String::from_utf8_lossy(&output)
+                    .lines()
+                    .filter_map(|line| line.trim().parse::<i64>().ok()),
+            );
+        }
+        if times.len() == keys.len() {
+            Ok(times)
+        } else {
+            Err(Fault::Passing("`hadoop fs -stat` left out files".into()))
+        }
+    }
+
+    async fn load(&self, batch: &Batch) -> Attempt<HashMap<String, Bytes>> {
+        let paths = self.command.literals(batch.files.iter().map(|(key, _)| key));
+        let mut all = Bytes::from(
+            self.command.run(&["-cat"], paths).await.map_err(Fault::changed_if_absent)?,
+        );
+        if all.len() as u64 != batch.files.iter().map(|(_, size)| size).sum::<u64>() {
+            return Err(Fault::Changed);
+        }
+        Ok(batch
+            .files
+            .iter()
+            .map(|(key, size)| (key.clone(), all.split_to(*size as usize)))
+            .collect())
+    }
+
+    /// The command cannot say which files are open, but `-cat` gives more of such a file than `-ls`
+    /// shows. Every read checks that, so only the files that seem empty are left to try.
+    async fn refuse_open_files(&self, objects: &[&Object]) -> Attempt<()> {
+        if let Some(namenodes) = &self.namenodes {
+            let limits = Limits { idle_timeout: NAMENODE_PATIENCE, ..self.command.limits };
+            let open_files = OpenFiles::new(namenodes, limits);
+            match open_files.among(objects).await {
+                Ok(open) if open.is_empty() => return Ok(()),
+                Ok(open) => return Err(open_files.wait_for(open).await),
+                Err(_) => {}
+            }
+        }
+        let empty: Vec<_> =
+            objects.iter().filter(|object| object.size == Some(0)).map(|it| it.key()).collect();
+        for keys in empty.chunks(ARGUMENTS_AT_ONCE) {
+            let mut cat =
+                self.command.start(&["-cat"], self.command.literals(keys), Duration::ZERO)?;
+            if cat.next(judge).await.map_err(Fault::changed_if_absent)?.is_some() {
+                return Err(Fault::Changed);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Store for CommandSource {
+    async fn list(&self) -> Attempt<Listing> {
+        let pattern = format!("{}{}", self.command.root, self.path);
+        let output = self.command.run(&["-ls", "-R"], vec![pattern]).await?;
+        let output = String::from_utf8_lossy(&output);
+        let rows: Vec<_> = output.lines().filter_map(parse_row).collect();
+        let single = matches!(rows[..], [(path, Row { size: Some(_), .. })] if path == self.path);
+        let base: Arc<str> = match glob_base(&self.path) {
+            _ if single => split_key(&self.path).0.into(),
+            Some(base) => base.into(),
+            None => with_slash(&self.path).into(),
+        };
+        let mut objects = Vec::new();
+        for (path, Row { size, .. }) in rows {
+            let name = path.strip_prefix(&*base).unwrap_or(path);
+            objects.push(match size {
+                Some(_) => {
+                    Object { name: name.into(), base: base.clone(), size, ..Object::default() }
+                }
+                None => Object::folder(name),
+            });
+        }
+        let times = self.times(files(&objects).map(Object::key).collect()).await?;
+        for (file, time) in objects.iter_mut().filter(|object| object.kind == Kind::File).zip(times)
+        {
+            (file.version, file.time) = (Some(time.to_string()), Some(Time::from_millis(time)));
+        }
+        Ok(match objects.pop_if(|_| single) {
+            Some(object) => Listing::One(object),
+            None => Listing::Folder(objects),
+        })
+    }
+
+    /// Groups the small files in the order in which they will be read: largest first.
+    async fn expect(&self, objects: &[&Object]) -> Attempt<()> {
+        self.refuse_open_files(objects).await?;
+        let mut objects = objects.to_vec();
+        objects.retain(|object| object.size.is_some_and(|size| size > 0 && size < BATCH_BYTES / 2));
+        objects.sort_by_key(|object| Reverse(object.size));
+        let mut batches = self.batches.lock();
+        let mut rest = &objects[..];
+        while let Some(largest) = rest.first().and_then(|object| object.size) {
+            let count = ((BATCH_BYTES / largest) as usize).min(ARGUMENTS_AT_ONCE).min(rest.len());
+            let files = rest[..count].iter().map(|object| (object.key(), object.size.unwrap_or(0)));
+            let batch = Arc::new(Batch { files: files.collect(), content: OnceCell::new() });
+            batches.extend(batch.files.iter().map(|(key, _)| (key.clone(), batch.clone())));
+            rest = &rest[count..];
+        }
+        Ok(())
+    }
+
+    async fn read(&self, object: &Object, _range: Range<u64>) -> Attempt<Body> {
+        let key = object.key();
+        let batch = self.batches.lock().remove(&key);
+        if let Some(batch) = batch {
+            let content = batch.content.get_or_try_init(|| self.load(&batch)).await?;
+            return Ok(stream::iter(content.get(&key).cloned().map(Ok)).boxed());
+        }
+        let child = self.command.start(&["-cat"], self.command.literals([key]), Duration::ZERO)?;
+        let body = stream::try_unfold(child, |mut child| async move {
+            Ok(child.next(judge).await?.map(|bytes| (bytes, child)))
+        });
+        Ok(body.map_err(Fault::changed_if_absent).boxed())
+    }
+
+    async fn confirm_all(&self, objects: &[Object]) -> Attempt<()> {
+        let times = self.times(files(objects).map(Object::key).collect()).await?;
+        let same = files(objects)
+            .zip(times)
+            .all(|(file, time)| file.time == Some(Time::from_millis(time)));
+        if same { Ok(()) } else { Err(Fault::Changed) }
+    }
+
+    fn silence(&self, _idle_timeout: Duration) -> Duration {
+        self.command.silence()
+    }
+}
+
+fn files(objects: &[Object]) -> impl Iterator<Item = &Object> {
+    objects.iter().filter(|object| object.kind == Kind::File)
+}

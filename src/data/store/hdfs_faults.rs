@@ -1,0 +1,196 @@
+//! What Hadoop's errors mean, whether a NameNode sent them or the `hadoop` command printed them.
+
+use hdfs_native::HdfsError;
+
+use crate::data::fault::{Fault, scrub};
+use crate::error::Error;
+
+const REFUSED: [&str; 7] = [
+    "Permission denied",
+    "AccessControlException",
+    "AuthorizationException",
+    "InvalidToken",
+    "AccessDenied",
+    "Access denied",
+    "Forbidden",
+];
+const FULL: [&str; 4] =
+    ["QuotaExceeded", "QuotaByStorageType", " quota ", "directory item limit of"];
+const IN_THE_WAY: [&str; 8] = [
+    "ParentNotDirectory",
+    "FileAlreadyExists",
+    "PathIsNotEmptyDirectory",
+    "must both be directories",
+    "is not a directory",
+    "Is not a directory",
+    "Is a directory",
+    "destination directory is not empty",
+];
+const INVALID: [&str; 17] = [
+    "InvalidPath",
+    "Invalid path",
+    "Invalid file name",
+    "Invalid name",
+    "not a valid DFS filename",
+    "Pathname too long",
+    "path component name limit",
+    "is a reserved name",
+    "IllegalArgument",
+    "UnsupportedOperation",
+    "SnapshotAccessControl",
+    "UnresolvedPath",
+    "UnresolvedLink",
+    "NoLocationException",
+    "RpcNoSuch",
+    "VersionMismatch",
+    "can't be moved",
+];
+const ABSENT: [&str; 3] =
+    ["': No such file or directory", "FileNotFoundException", "File does not exist"];
+const PASSING: [&str; 15] = [
+    "Call From",
+    "Connection re",
+    "timed out",
+    "Timeout",
+    "UnknownHost",
+    "standby",
+    "safe mode",
+    "Could not obtain block",
+    "Cannot obtain block length",
+    "could only be ",
+    "All datanodes",
+    "Unable to close file",
+    "Premature EOF",
+    "local exception",
+    "signal: ",
+];
+
+pub fn absent() -> Fault {
+    Error::data("there is no such file or folder").hint("check the path").into()
+}
+
+pub fn not_a_folder(path: &str) -> Fault {
+    Error::settings(format!("{path} is a file, and a folder is needed there"))
+        .hint("choose another URL, or move that file away")
+        .into()
+}
+
+pub fn is_a_folder(path: &str) -> Fault {
+    Error::settings(format!("{path} is a folder, and a file is to go there"))
+        .hint("choose another URL, or move that folder away")
+        .into()
+}
+
+pub fn draft_gone(path: &str) -> Fault {
+    Error::infrastructure(format!("the upload was removed from {path} before it was published"))
+        .hint("check that nothing else clears that folder while the job runs")
+        .into()
+}
+
+pub fn fault(error: HdfsError) -> Fault {
+    let first_line = |text: &str| scrub(text.lines().next().unwrap_or_default());
+    match error {
+        HdfsError::FileNotFound(_) => absent(),
+        HdfsError::RPCError(class, trace) | HdfsError::FatalRPCError(class, trace) => {
+            let class = class.rsplit('.').next().unwrap_or_default();
+            let cause = format!("{class}: {}", first_line(&trace));
+            match class {
+                "FileNotFoundException" => absent(),
+                "SafeModeException" | "RetriableException" | "StandbyException" => {
+                    Fault::Passing(cause)
+                }
+                _ => lasting(&cause).unwrap_or(Fault::Passing(cause)),
+            }
+        }
+        HdfsError::DataTransferError(cause) if cause.starts_with("All DataNodes failed") => {
+            let advice = "if their addresses cannot be reached from here, set dfs.client.use.datanode.hostname";
+            Fault::Passing(format!("no DataNode that holds the block answered ({advice})"))
+        }
+        HdfsError::SASLError(_)
+        | HdfsError::NoSASLMechanism
+        | HdfsError::UnsupportedFeature(_)
+        | HdfsError::UnsupportedErasureCodingPolicy(_) => Error::settings(error.to_string())
+            .hint("set TRAINIT_HDFS_CLIENT=hadoop to use the image's `hadoop` command")
+            .into(),
+        HdfsError::InvalidPath(_)
+        | HdfsError::InvalidArgument(_)
+        | HdfsError::UrlParseError(_)
+        | HdfsError::AlreadyExists(_)
+        | HdfsError::IsADirectoryError(_) => Error::settings(first_line(&error.to_string())).into(),
+        HdfsError::IOError(cause) => Fault::Passing(format!("cannot talk to HDFS: {cause}")),
+        _ => Fault::Passing(first_line(&error.to_string())),
+    }
+}
+
+/// The error, if it is one that no retry would mend.
+fn lasting(cause: &str) -> Option<Fault> {
+    let error = if says(cause, &INVALID) {
+        Error::settings(cause)
+            .hint("check the path; HDFS takes no `:` in a name, and no very long one")
+    } else if says(cause, &IN_THE_WAY) {
+        Error::settings(cause).hint("one name is wanted both as a file and as a folder")
+    } else if says(cause, &REFUSED) {
+        Error::settings(format!("access was refused: {cause}"))
+            .hint("check the permissions; HADOOP_USER_NAME or the Kerberos ticket chooses the user")
+    } else if says(cause, &FULL) {
+        Error::infrastructure(cause).hint("free space or names in HDFS, or have the quota raised")
+    } else {
+        return None;
+    };
+    Some(error.into())
+}
+
+fn says(words: &str, phrases: &[&str]) -> bool {
+    phrases.iter().any(|phrase| words.contains(phrase))
+}
+
+/// What `hadoop fs -VERB` itself said, one line for each path. Its loggers' noise may name any
+/// exception, such as that for a log file that cannot be opened.
+pub fn complaints(stderr: &str) -> Vec<&str> {
+    let is_own = |line: &&str| {
+        let verb = line.split_once(": ").map_or("", |(verb, _)| verb.trim_start_matches('-'));
+        ["ls", "stat", "cat", "cp", "put", "mv", "mkdir", "rm"].contains(&verb)
+    };
+    stderr.lines().filter(is_own).collect()
+}
+
+pub fn says_absent(complaint: &str) -> bool {
+    says(complaint, &ABSENT) && !says(complaint, &REFUSED)
+}
+
+/// Sorts a failure of the command. Data is missing only if nothing else went wrong.
+pub fn judge(stderr: &str) -> Fault {
+    let no_ticket =
+        ["GSS initiate failed", "Failed to find any Kerberos tgt", "Client cannot authenticate"];
+    if says(stderr, &no_ticket) {
+        return Error::settings("the cluster requires Kerberos, and there is no valid ticket")
+            .hint("run kinit first, or name a ticket cache in KRB5CCNAME")
+            .into();
+    }
+    if stderr.contains("SIMPLE authentication is not enabled") {
+        let cause = "the cluster requires Kerberos, and Hadoop's configuration does not say so";
+        let hint = "point HADOOP_CONF_DIR at the cluster's site configuration";
+        return Error::settings(cause).hint(hint).into();
+    }
+    let complaints = complaints(stderr);
+    let (line, words) = match complaints.iter().find(|line| !says_absent(line)) {
+        Some(&line) => (line, line),
+        None if !complaints.is_empty() => return absent(),
+        None => {
+            let mut lines = stderr.lines().filter(|line| !line.starts_with(['\t', ' ']));
+            let last = lines.rfind(|line| !line.is_empty()).unwrap_or_default();
+            if says_absent(last) {
+                return absent();
+            }
+            (last, stderr)
+        }
+    };
+    let cause = format!("hadoop: {}", scrub(line));
+    match lasting(&cause) {
+        Some(fault) if !line.contains("UnknownHost") => fault,
+        _ if says(words, &PASSING) => Fault::Passing(cause),
+        _ => {
+            Error::settings(cause).hint("check that `hadoop fs -ls URL` works in the image").into()
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! Writes to HDFS over its own protocol.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use hdfs_native::client::FileStatus;
+use hdfs_native::file::FileWriter;
+use hdfs_native::{Client, HdfsError, WriteOptions};
+
+use super::hdfs_faults::{draft_gone, fault, not_a_folder};
+use super::hdfs_path::{folder_for_draft, hidden_in, parent, upwards, with_slash};
+use super::hdfs_source::{IDLE_TIMEOUTS_OF_A_BLOCK, object};
+use super::namenodes::NameNodes;
+use super::sink::{Draft, Outgoing, Sink};
+use super::{Object, below};
+use crate::data::buffers::read_fully;
+use crate::data::fault::{Attempt, Fault, OnDisk};
+use crate::data::folders::Time;
+use crate::data::limits::Limits;
+use crate::data::progress::Progress;
+use crate::data::transfer::{Patience, within};
+
+const PIECE: u64 = 1 << 20;
+/// Less is sent again sooner than a NameNode takes a broken file back.
+const WORTH_RESUMING: u64 = 8 << 20;
+const QUESTIONS_AT_ONCE: usize = 32;
+/// A close waits until the DataNodes have reported, which takes minutes on a busy cluster.
+const IDLE_TIMEOUTS_OF_A_CLOSE: u32 = 20;
+const CLEARING_UP: Duration = Duration::from_secs(2);
+const UNCHANGED_TIME: u64 = u64::MAX;
+
+pub struct NativeSink {
+    namenodes: Arc<NameNodes>,
+    root: String,
+    limits: Limits,
+}
+
+struct NativeDraft<'a> {
+    sink: &'a NativeSink,
+    path: String,
+    target: String,
+    size: u64,
+    time: u64,
+}
+
+impl NativeSink {
+    pub fn new(namenodes: Arc<NameNodes>, root: String, limits: Limits) -> Self {
+        Self { namenodes, root, limits }
+    }
+
+    async fn find(&self, path: &str) -> Attempt<Option<FileStatus>> {
+        match self.namenodes.status(path).await {
+            Err(fault) if fault.is_about_data() => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    async fn create(&self, path: &str) -> Attempt<FileWriter> {
+        let create =
+            |client: Client| async move { client.create(path, WriteOptions::default()).await };
+        self.namenodes.call(create).await
+    }
+
+    async fn write(&self, writer: &mut FileWriter, bytes: Bytes) -> Attempt<()> {
+        let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.limits.idle_timeout;
+        within(limit, writer.write_bytes(bytes)).await?.map(drop).map_err(fault)
+    }
+
+    async fn close(&self, mut writer: FileWriter) -> Attempt<()> {
+        let closing = async {
+            loop {
+                match writer.close().await {
+                    // The library stops asking after some seconds.
+                    Err(HdfsError::OperationFailed(cause)) if cause.contains("in time") => {}
+                    result => return result.map_err(fault),
+                }
+            }
+        };
+        let limit = IDLE_TIMEOUTS_OF_A_CLOSE * self.limits.idle_timeout;
+        within(limit.max(self.limits.retry_timeout), closing).await?
+    }
+
+    /// Takes back a file whose writing broke off, and tells how much of it is there.
+    async fn reopen(&self, path: &str) -> Attempt<(FileWriter, u64)> {
+        let began = Instant::now();
+        // Each request starts the recovery anew, so they must leave it time to finish.
+        while !self.namenodes.call(|client| async move { client.recover_lease(path).await }).await?
+        {
+            if began.elapsed() > self.limits.idle_timeout {
+                return Err(Fault::Passing("the NameNode has not yet recovered the file".into()));
+            }
+            tokio::time::sleep(Duration::from_secs(4)).await;
+        }
+        let length = self.namenodes.status(path).await?.length as u64;
+        Ok((self.namenodes.call(|client| async move { client.append(path).await }).await?, length))
+    }
+
+    /// Writes the rest of `file`, and tells `reached` how far it has got.
+    async fn fill(
+        &self,
+        (mut writer, start): (FileWriter, u64),
+        file: &Outgoing,
+        mut reached: impl FnMut(u64),
+    ) -> Attempt<()> {
+        for offset in (start..file.size).step_by(PIECE as usize) {
+            let end = file.size.min(offset + PIECE);
+            self.write(&mut writer, read(file, offset, (end - offset) as usize)?.into()).await?;
+            reached(end);
+        }
+        self.close(writer).await
+    }
+
+    async fn upload(
+        &self,
+        file: &Outgoing,
+        path: &str,
+        sent: &(dyn Fn(u64) + Sync),
+    ) -> Attempt<()> {
+        let (mut patience, progress) = (Patience::new(&self.limits), Progress::default());
+        let (mut opened, mut furthest) = (Ok((self.create(path).await?, 0)), 0);
+        loop {
+            let before = furthest;
+            let reached = |offset: u64| {
+                sent(offset.saturating_sub(furthest));
+                furthest = furthest.max(offset);
+            };
+            let fault = match opened {
+                Ok(opened) => match self.fill(opened, file, reached).await {
+                    Ok(()) => return Ok(()),
+                    Err(fault) => fault,
+                },
+                Err(fault @ Fault::Passing(_)) => fault,
+                // Where nothing can be appended, the caller starts again.
+                Err(fault) => return Err(Fault::Passing(fault.to_string())),
+            };
+            if furthest < WORTH_RESUMING {
+                return Err(fault);
+            }
+            if furthest > before {
+                patience = Patience::new(&self.limits);
+            }
+            patience.pause(fault, &file.path.display().to_string(), &progress).await?;
+            opened = self.reopen(path).await;
+        }
+    }
+
+    async fn set_time(&self, path: &str, time: u64) -> Attempt<()> {
+        let set =
+            |client: Client| async move { client.set_times(path, time, UNCHANGED_TIME).await };
+        self.namenodes.call(set).await
+    }
+
+    /// Staging knows a version by its time and size, so other bytes must not come with the same.
+    async fn date(&self, path: &str, target: &str, file: &Outgoing) -> Attempt<u64> {
+        let own = millis(file.time);
+        let replaced = self.find(target).await?.map(|found| found.modification_time);
+        let time =
+            replaced.filter(|time| (own..own + 1000).contains(time)).map_or(own, |it| it + 1);
+        match self.set_time(path, time).await {
+            Err(fault @ Fault::Passing(_)) => Err(fault),
+            // The content is what matters.
+            _ => Ok(time),
+        }
+    }
+
+    /// Returns false if there is nothing at `from`.
+    async fn rename(&self, from: &str, to: &str) -> Attempt<bool> {
+        let rename = |client: Client| async move { client.rename(from, to, true).await };
+        match self.namenodes.call(rename).await {
+            Err(fault) if fault.is_about_data() => {}
+            result => return result.map(|()| true),
+        }
+        if self.find(from).await?.is_none() {
+            return Ok(false);
+        }
+        let folders = |client: Client| async move { client.mkdirs(parent(to), 0o755, true).await };
+        self.namenodes.call(folders).await?;
+        self.namenodes.call(rename).await.map(|()| true)
+    }
+
+    /// What cannot be removed is hidden, and only wastes room.
+    async fn clear_away(&self, hidden: &str) {
+        let delete = |client: Client| async move { client.delete(hidden, true).await };
+        let _ = self.namenodes.call_within(CLEARING_UP, delete).await;
+    }
+}
+
+#[async_trait]
+impl Sink for NativeSink {
+    /// Tries the folders that are missing too, but inside a hidden one.
+    async fn try_writing(&self) -> Attempt<()> {
+        let mut nearest = "/";
+        for path in upwards(&self.root) {
+            let Some(found) = self.find(path).await? else { continue };
+            if !found.isdir {
+                return Err(not_a_folder(path));
+            }
+            nearest = path;
+            break;
+        }
+        let hidden = hidden_in(nearest);
+        let missing = self.root[nearest.len()..].trim_start_matches('/');
+        let path = with_slash(&format!("{hidden}/{missing}")) + "probe";
+        let writing = async {
+            let mut writer = self.create(&path).await?;
+            // Only a byte shows that a DataNode can be reached, and that the quota leaves room.
+            self.write(&mut writer, Bytes::from_static(b"\n")).await?;
+            self.close(writer).await
+        };
+        let result = writing.await;
+        self.clear_away(&hidden).await;
+        result
+    }
+
+    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>> {
+        let base: Arc<str> = with_slash(&self.root).into();
+        let base = &base;
+        let stored = |index: usize| async move {
+            let path = below(&self.root, names[index])?;
+            let found = self.find(&path).await?.filter(|found| !found.isdir);
+            let base = if path == self.root { &Arc::default() } else { base };
+            Ok(found.map(|found| object(base, &found)))
+        };
+        stream::iter(0..names.len()).map(stored).buffered(QUESTIONS_AT_ONCE).try_collect().await
+    }
+
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool> {
+        let key = &stored.key();
+        let reader = match self.namenodes.call(|client| async move { client.read(key).await }).await
+        {
+            Ok(reader) if reader.file_length() as u64 == file.size => reader,
+            Err(fault @ Fault::Passing(_)) => return Err(fault),
+            _ => return Ok(false),
+        };
+        let (mut body, mut offset) = (reader.read_range_stream(0, file.size as usize).boxed(), 0);
+        let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.limits.idle_timeout;
+        // A copy that cannot be read is worth replacing.
+        while let Ok(Some(Ok(bytes))) = within(limit, body.next()).await {
+            if read(file, offset, bytes.len())? != bytes {
+                return Ok(false);
+            }
+            offset += bytes.len() as u64;
+        }
+        Ok(offset == file.size)
+    }
+
+    async fn send<'a>(
+        &'a self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        sent: &(dyn Fn(u64) + Sync),
+    ) -> Attempt<Box<dyn Draft + 'a>> {
+        let target = below(&self.root, name)?;
+        let path = hidden_in(folder_for_draft(&self.root, &target));
+        let sending = async {
+            self.upload(file, &path, sent).await?;
+            self.date(&path, &target, file).await
+        };
+        match sending.await {
+            Ok(time) => {
+                Ok(Box::new(NativeDraft { sink: self, path, target, size: file.size, time }))
+            }
+            Err(fault) => {
+                self.clear_away(&path).await;
+                Err(fault)
+            }
+        }
+    }
+
+    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()> {
+        self.rename(&below(&self.root, name)?, &below(&self.root, to)?).await.map(drop)
+    }
+
+    async fn remove(&self, name: &Path) -> Attempt<()> {
+        let path = &below(&self.root, name)?;
+        self.namenodes
+            .call(|client| async move { client.delete(path, false).await })
+            .await
+            .map(drop)
+    }
+
+    async fn date_folders(&self, folders: &[(PathBuf, Time)]) {
+        let date = |index: usize| async move {
+            let (name, time) = &folders[index];
+            match async { self.set_time(&below(&self.root, name)?, millis(*time)).await }.await {
+                Err(Fault::Passing(_)) => Err(()),
+                // A folder with no files is not there.
+                _ => Ok(()),
+            }
+        };
+        let dating = stream::iter(0..folders.len()).map(Ok);
+        let _ = dating.try_for_each_concurrent(QUESTIONS_AT_ONCE, date).await;
+    }
+}
+
+#[async_trait]
+impl Draft for NativeDraft<'_> {
+    async fn publish(&mut self) -> Attempt<()> {
+        if self.sink.rename(&self.path, &self.target).await? {
+            return Ok(());
+        }
+        // An earlier call may have succeeded, and only its answer been lost.
+        match self.sink.find(&self.target).await? {
+            Some(found)
+                if (found.length as u64, found.modification_time) == (self.size, self.time) =>
+            {
+                Ok(())
+            }
+            _ => Err(draft_gone(&self.path)),
+        }
+    }
+
+    async fn discard(self: Box<Self>) {
+        self.sink.clear_away(&self.path).await;
+    }
+}
+
+/// A file that has become shorter has changed.
+fn read(file: &Outgoing, offset: u64, length: usize) -> Attempt<Vec<u8>> {
+    let mut bytes = vec![0; length];
+    let found = read_fully(&mut file.reader(offset), &mut bytes).reading(&file.path)?;
+    if found == length { Ok(bytes) } else { Err(Fault::Changed) }
+}
+
+fn millis(time: Time) -> u64 {
+    time.seconds.saturating_mul(1000).max(0) as u64 + u64::from(time.nanos / 1_000_000)
+}

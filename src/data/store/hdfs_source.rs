@@ -1,0 +1,160 @@
+//! Reads HDFS over its own protocol, with no Java.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::{StreamExt, TryStreamExt};
+use hdfs_native::Client;
+use hdfs_native::client::FileStatus;
+use hdfs_native::file::FileReader;
+use parking_lot::Mutex;
+
+use super::hdfs_faults::fault;
+use super::hdfs_open_files::OpenFiles;
+use super::hdfs_path::{glob_base, with_slash};
+use super::namenodes::NameNodes;
+use super::{Body, Kind, Listing, Object, Store, split_key};
+use crate::data::fault::{Attempt, Fault};
+use crate::data::folders::Time;
+use crate::data::limits::Limits;
+
+/// Each read may queue 6 MiB inside the library.
+const MOST_CONNECTIONS: usize = 16;
+const LISTINGS_AT_ONCE: usize = 8;
+/// The library waits twice for each of three replicas before it gives up.
+pub const IDLE_TIMEOUTS_OF_A_BLOCK: u32 = 7;
+
+pub struct NativeSource {
+    namenodes: Arc<NameNodes>,
+    path: String,
+    limits: Limits,
+    /// The block locations of the files under way, so that each range need not ask for them.
+    readers: Arc<Mutex<HashMap<String, Arc<FileReader>>>>,
+}
+
+impl NativeSource {
+    pub fn new(namenodes: Arc<NameNodes>, path: String, limits: Limits) -> Self {
+        Self { namenodes, path, limits, readers: Arc::default() }
+    }
+
+    async fn children(&self, folder: String) -> Attempt<Vec<FileStatus>> {
+        let listing = self.namenodes.client()?.list_status_iter(&folder, false);
+        let mut children = Vec::new();
+        while let Some(child) =
+            self.namenodes.call(|_| async { listing.next().await.transpose() }).await?
+        {
+            children.push(child);
+        }
+        Ok(children)
+    }
+}
+
+#[async_trait]
+impl Store for NativeSource {
+    async fn list(&self) -> Attempt<Listing> {
+        let (base, found) = match (self.namenodes.status(&self.path).await, glob_base(&self.path)) {
+            (Ok(status), _) if !status.isdir => {
+                return Ok(Listing::One(object(&split_key(&self.path).0.into(), &status)));
+            }
+            (Ok(_), _) => (with_slash(&self.path), self.children(self.path.clone()).await?),
+            (Err(fault), Some(base)) if fault.is_about_data() => {
+                let glob = |client: Client| async move { client.glob_status(&self.path).await };
+                (
+                    base.to_owned(),
+                    self.namenodes.call_within(10 * self.limits.idle_timeout, glob).await?,
+                )
+            }
+            (Err(fault), _) => return Err(fault),
+        };
+        let (base, mut objects, mut folders) = (Arc::from(base), Vec::new(), Vec::new());
+        let mut listings = futures::stream::FuturesUnordered::new();
+        let mut found = Some(found);
+        while let Some(statuses) = found {
+            for status in statuses {
+                objects.push(object(&base, &status));
+                folders.extend(status.isdir.then_some(status.path));
+            }
+            while listings.len() < LISTINGS_AT_ONCE
+                && let Some(folder) = folders.pop()
+            {
+                listings.push(self.children(folder));
+            }
+            found = listings.try_next().await?;
+        }
+        Ok(Listing::Folder(objects))
+    }
+
+    async fn expect(&self, objects: &[&Object]) -> Attempt<()> {
+        OpenFiles::new(&self.namenodes, self.limits).refuse(objects).await
+    }
+
+    async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body> {
+        let key = &object.key();
+        let known = self.readers.lock().get(key).cloned();
+        let reader = match known {
+            Some(reader) => reader,
+            None => {
+                let opened =
+                    self.namenodes.call(|client| async move { client.read(key).await }).await;
+                let reader = Arc::new(opened.map_err(Fault::changed_if_absent)?);
+                self.readers.lock().insert(key.clone(), reader.clone());
+                reader
+            }
+        };
+        // The library panics on a range past the end.
+        if Some(reader.file_length() as u64) != object.size {
+            return Err(Fault::Changed);
+        }
+        let body =
+            reader.read_range_stream(range.start as usize, (range.end - range.start) as usize);
+        let (readers, key) = (self.readers.clone(), key.clone());
+        Ok(body
+            .map_err(move |error| {
+                // A reader shuns the DataNodes that failed it; the retry should try them all afresh.
+                readers.lock().remove(&key);
+                fault(error)
+            })
+            .boxed())
+    }
+
+    async fn confirm(&self, listed: &Object) -> Attempt<()> {
+        self.readers.lock().remove(&listed.key());
+        let now = object(
+            &listed.base,
+            &self.namenodes.status(&listed.key()).await.map_err(Fault::changed_if_absent)?,
+        );
+        if (now.size, &now.version) == (listed.size, &listed.version) {
+            Ok(())
+        } else {
+            Err(Fault::Changed)
+        }
+    }
+
+    fn connections(&self, allowed: usize) -> usize {
+        allowed.min(MOST_CONNECTIONS)
+    }
+
+    fn silence(&self, idle_timeout: Duration) -> Duration {
+        IDLE_TIMEOUTS_OF_A_BLOCK * idle_timeout
+    }
+}
+
+pub fn object(base: &Arc<str>, status: &FileStatus) -> Object {
+    let name = status.path.strip_prefix(&**base).unwrap_or(&status.path);
+    if status.isdir {
+        return Object::folder(name);
+    }
+    Object {
+        name: name.into(),
+        base: base.clone(),
+        kind: Kind::File,
+        size: Some(status.length as u64),
+        version: Some(status.modification_time.to_string()),
+        ranged: true,
+        mode: None,
+        time: Some(Time::from_millis(status.modification_time as i64)),
+    }
+}
