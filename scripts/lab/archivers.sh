@@ -1,3 +1,3 @@
 # The programs that make the test archives, and the peers that unpack them.
 programs tar=tar bsdtar=libarchive-tools gzip=gzip pigz=pigz igzip=isal zstd=zstd bzip2=bzip2 \
-  xz=xz-utils zip=zip git=git
+  xz=xz-utils lz4=lz4 lzip=lzip lzop=lzop compress=ncompress zip=zip unzip=unzip 7z=p7zip-full git=git

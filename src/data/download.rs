@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::sync::Arc;
 
-use super::archive::format::{self, Format};
-use super::archive::{self, Share};
+use super::archive::treatment::{Treatment, has_archive_name};
+use super::archive::{self, Share, parts};
 use super::dest::Work;
 use super::fault::{Attempt, Fault, OnDisk};
 use super::input::Input;
@@ -25,7 +25,7 @@ const LARGE: u64 = 16 << 20;
 pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Attempt<()> {
     let (plain, mut ordered): (Vec<_>, Vec<_>) = items.into_iter().partition(|item| {
         let likely_archive = item.source.request.unpack != Unpack::Never
-            && (item.source.single || format::has_archive_name(item));
+            && (item.source.single || item.is_joined() || has_archive_name(item));
         in_any_order(item) && !likely_archive
     });
     ordered.extend(ranges::download(session, work, plain)?);
@@ -66,7 +66,7 @@ fn in_order(session: &Session, work: &Arc<Work>, item: &Item, share: Share) -> A
         // What looks corrupt may only have been replaced in mid-transfer.
         Err(fault) if fault.is_about_data() => match confirm() {
             Err(Fault::Changed) => Err(Fault::Changed),
-            _ => Err(named(fault)),
+            _ => Err(named(parts::explain(item, fault))),
         },
         Err(fault) => Err(named(fault)),
     }
@@ -83,22 +83,22 @@ fn read(session: &Session, work: &Work, item: &Item, share: Share) -> Attempt<Ar
     let local = item.source.store.open_local(object)?;
     let reader = local.as_ref().map(File::try_clone).transpose().reading(name)?;
     let mut input = Input::open(session, item, reader, READ_AHEAD / share.peers as u64);
-    let seekable = local.filter(|_| object.size.is_some());
+    let seekable = local.filter(|_| object.size.is_some() && !item.is_joined());
     let treatment = match item.source.request.unpack {
-        Unpack::Never => Format::Other,
-        _ => format::treatment(item, input.sniff()?)?,
+        Unpack::Never => Treatment::Copy,
+        _ => Treatment::of(item, input.sniff()?)?,
     };
-    if let Some(file) = seekable.as_ref().filter(|_| treatment == Format::Other) {
+    if let Some(file) = seekable.as_ref().filter(|_| treatment == Treatment::Copy) {
         work.refuse_to_replace(item, file)?;
     }
     match (treatment, seekable) {
-        (Format::Tar(codec), _) => {
+        (Treatment::Tar(codec), _) => {
             archive::unpack_tar(session, work, item, share, codec, &mut input)?;
             input.finish()?;
             Ok(Arrived::Tree)
         }
         // A zip's index is at its end, so it must be at hand as a whole.
-        (Format::Zip, seekable) => {
+        (Treatment::Zip, seekable) => {
             let file = match seekable {
                 Some(file) => input.finish().map(|()| file)?,
                 None => copy(work, item, input, work.scratch_file()?)?,

@@ -1,4 +1,4 @@
-//! An object's bytes in order, for a thread that may block. Remote ones are read ahead in ranges.
+//! An item's bytes in order, for a thread that may block. Remote ones are read ahead in ranges.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -19,8 +19,8 @@ use super::transfer::Transfer;
 use crate::error::Error;
 
 /// The first range is small, so that work starts early and little is lost if the plan changes.
-const FIRST_PART: u64 = 1 << 20;
-const LARGEST_PART: u64 = 8 << 20;
+const FIRST_RANGE: u64 = 1 << 20;
+const LARGEST_RANGE: u64 = 8 << 20;
 
 pub struct Input<'a> {
     session: &'a Session,
@@ -36,14 +36,18 @@ pub struct Input<'a> {
 }
 
 enum Origin {
-    Local(File),
-    Remote(Parts),
+    /// The open file, and the parts that follow it.
+    Local(File, VecDeque<Item>),
+    Remote(Ranges),
 }
 
 impl<'a> Input<'a> {
     /// Holds at most `budget` bytes that have been read ahead.
     pub fn open(session: &'a Session, item: &'a Item, local: Option<File>, budget: u64) -> Self {
-        let origin = local.map_or_else(|| Origin::Remote(Parts::new(item, budget)), Origin::Local);
+        let origin = match local {
+            Some(file) => Origin::Local(file, item.parts().skip(1).collect()),
+            None => Origin::Remote(Ranges::new(item, budget)),
+        };
         let hash = item.source.sha256.map(|_| digest::Context::new(&digest::SHA256));
         let pending = VecDeque::new();
         Self { session, item, origin, pending, hash, length: 0, decoder: None, decoded_hash: None }
@@ -118,11 +122,16 @@ impl<'a> Input<'a> {
     fn pull_as_sent(&mut self) -> Attempt<Option<Bytes>> {
         self.session.check()?;
         let bytes = match &mut self.origin {
-            Origin::Local(file) => {
+            Origin::Local(file, later) => loop {
                 let bytes = self.session.buffers.fill(|buffer| read_fully(file, buffer));
-                Some(bytes.reading(&self.item.object().name)?).filter(|bytes| !bytes.is_empty())
-            }
-            Origin::Remote(parts) => parts.next(self.session, self.item)?,
+                let bytes = bytes.reading(&self.item.object().name)?;
+                if !bytes.is_empty() {
+                    break Some(bytes);
+                }
+                let Some(part) = later.pop_front() else { break None };
+                *file = part.source.store.open_local(part.object())?.ok_or(Fault::Changed)?;
+            },
+            Origin::Remote(ranges) => ranges.next(self.session)?,
         };
         if let Some(bytes) = &bytes {
             self.hash.iter_mut().for_each(|hash| hash.update(bytes));
@@ -163,31 +172,42 @@ impl Read for Input<'_> {
 type Piece = Attempt<Option<Bytes>>;
 
 /// Consecutive ranges that arrive at the same time and are handed on in order.
-struct Parts {
+struct Ranges {
+    /// Those of which a range is still to be asked for.
+    objects: VecDeque<Item>,
     under_way: VecDeque<(mpsc::Receiver<Piece>, AbortOnDropHandle<()>)>,
     next_start: u64,
-    part_size: u64,
+    range_size: u64,
     window: usize,
     pieces_taken: u64,
 }
 
-impl Parts {
+impl Ranges {
     fn new(item: &Item, budget: u64) -> Self {
-        let part_size = (budget / 3).clamp(FIRST_PART, LARGEST_PART);
+        let range_size = (budget / 3).clamp(FIRST_RANGE, LARGEST_RANGE);
         let connections = item.source.store.connections(item.source.limits.connections);
-        let window = ((budget / part_size) as usize).clamp(1, connections);
-        Self { under_way: VecDeque::new(), next_start: 0, part_size, window, pieces_taken: 0 }
+        let window = ((budget / range_size) as usize).clamp(1, connections);
+        let (objects, under_way) =
+            (item.parts().filter(|part| part.object().size != Some(0)), VecDeque::new());
+        Self {
+            objects: objects.collect(),
+            under_way,
+            next_start: 0,
+            range_size,
+            window,
+            pieces_taken: 0,
+        }
     }
 
-    fn next(&mut self, session: &Session, item: &Item) -> Piece {
+    fn next(&mut self, session: &Session) -> Piece {
         loop {
             // The first piece usually settles whether the object is read this way at all.
             let window = if self.pieces_taken == 0 { 1 } else { self.window };
-            while self.under_way.len() < window && self.start_part(session, item) {}
-            let Some((part, _)) = self.under_way.front_mut() else { return Ok(None) };
-            let piece = match part.try_recv() {
+            while self.under_way.len() < window && self.start_range(session) {}
+            let Some((range, _)) = self.under_way.front_mut() else { return Ok(None) };
+            let piece = match range.try_recv() {
                 Ok(piece) => piece,
-                Err(_) => session.block_on(async { part.recv().await.ok_or(Fault::Cancelled) })?,
+                Err(_) => session.block_on(async { range.recv().await.ok_or(Fault::Cancelled) })?,
             };
             self.pieces_taken += 1;
             match piece? {
@@ -197,20 +217,24 @@ impl Parts {
         }
     }
 
-    fn start_part(&mut self, session: &Session, item: &Item) -> bool {
+    fn start_range(&mut self, session: &Session) -> bool {
+        // A whole object that waited for its turn would hold a connection, or a JVM, meanwhile.
+        let may_start = |item: &&Item| item.object().ranged || self.under_way.is_empty();
+        let Some(item) = self.objects.front().filter(may_start) else { return false };
         let (start, size) = (self.next_start, item.object().size.unwrap_or(u64::MAX));
-        if start >= size {
-            return false;
-        }
         // A range is bounded by its length; a whole object must be held back by the channel.
-        let (length, pieces) = match (item.object().ranged, start) {
-            (true, 0) => (FIRST_PART, usize::MAX >> 8),
-            (true, _) => (self.part_size, usize::MAX >> 8),
+        let (length, pieces) = match (item.object().ranged, self.pieces_taken) {
+            (true, 0) => (FIRST_RANGE, usize::MAX >> 8),
+            (true, _) => (self.range_size, usize::MAX >> 8),
             (false, _) => (size, 16),
         };
         self.next_start = size.min(start.saturating_add(length));
         let mut transfer =
             Transfer::new(item.clone(), start..self.next_start, session.progress.clone());
+        if self.next_start == size {
+            self.objects.pop_front();
+            self.next_start = 0;
+        }
         let (sender, receiver) = mpsc::channel(pieces);
         let task = session.runtime.spawn(async move {
             loop {

@@ -10,7 +10,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
 use super::Unpack;
-use super::archive::format::{self, Sniffer};
+use super::archive::format::Sniffer;
+use super::archive::treatment::Treatment;
 use super::dest::Work;
 use super::fault::{Attempt, Fault, OnDisk};
 use super::session::Session;
@@ -81,7 +82,7 @@ impl Lane {
                     break found;
                 }
             };
-            if format::treatment(item, found)? != format::Format::Other {
+            if Treatment::of(item, found)? != Treatment::Copy {
                 return Ok(false);
             }
         }

@@ -1,23 +1,20 @@
 //! A request with its store opened and its objects listed.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
-use tracing::warn;
-
-use super::archive::names;
+use super::archive::parts::{self, Sets};
+use super::archive::{names, treatment};
 use super::fault::{Attempt, Fault, shown};
 use super::limits::{Limits, Tally};
 use super::location::Location;
 use super::progress::Progress;
 use super::session::Session;
-use super::store::{self, Kind, Listing, Object, Purpose, Store};
+use super::store::{self, Listing, Object, Purpose, Store};
 use super::transfer::retry;
-use super::{Request, Shard};
+use super::{Request, markers, shards};
 use crate::digest::Digest;
 use crate::error::Error;
 use crate::host::Facts;
@@ -54,15 +51,22 @@ pub struct Source {
     pub single: bool,
     pub sha256: Option<[u8; 32]>,
     pub objects: Vec<Object>,
+    /// The objects that are parts of one archive.
+    sets: Sets,
     pub tally: Tally,
+    /// One warning about archives that stay packed is enough.
+    pub packed_warning: Once,
 }
 
-/// One object of a source: the unit in which data is fetched, reused and replaced.
+/// One object of a source, or all parts of a split archive: the unit in which data is fetched,
+/// reused and replaced.
 #[derive(Clone)]
 pub struct Item {
     pub source: Arc<Source>,
     pub id: Id,
     index: usize,
+    /// How many objects, from `index` on, are joined into an archive.
+    parts: Option<u32>,
 }
 
 impl Source {
@@ -78,7 +82,7 @@ impl Source {
         let store = store::open(location, Purpose::Fetch(request), facts, limits)?;
         let listing =
             session.block_on(retry(&name, &limits, &session.progress, || store.list()))?;
-        let (single, objects) = match listing {
+        let (single, mut objects) = match listing {
             Listing::One(_) if request.shard.is_some_and(|shard| shard.count > 1) => {
                 let error = Error::settings("only a folder can be sharded, and this is one file");
                 return Err(error.hint("split it into files, or drop `shard`").into());
@@ -88,11 +92,30 @@ impl Source {
                 let error = Error::settings("`sha256` checks one file, and this is a folder");
                 return Err(error.hint("name a file in it, or drop `sha256`").into());
             }
-            Listing::Folder(objects) => (false, folder(objects, request.shard, &name)?),
+            Listing::Folder(objects) => (false, tidy(objects, &name)?),
         };
-        let (id, request, tally) =
-            (Id::of([location.identity()]), request.clone(), Tally::default());
-        Ok(Arc::new(Self { id, name, request, limits, store, single, sha256, objects, tally }))
+        let mut sets = Sets::default();
+        if !single {
+            let reader = parts::Reader { session, store: &*store, limits: &limits, source: &name };
+            sets = parts::gather(&mut objects, request.unpack, &reader)?;
+            if let Some(shard) = request.shard {
+                shards::keep_share(&mut objects, &sets, shard)?;
+            }
+            objects.shrink_to_fit();
+        }
+        Ok(Arc::new(Self {
+            id: Id::of([location.identity()]),
+            name,
+            request: request.clone(),
+            limits,
+            store,
+            single,
+            sha256,
+            objects,
+            sets,
+            tally: Tally::default(),
+            packed_warning: Once::new(),
+        }))
     }
 
     /// Tells the store which items are about to be read.
@@ -105,36 +128,65 @@ impl Source {
     pub fn items(self: &Arc<Self>) -> impl Iterator<Item = Item> {
         let Request { unpack, unsafe_entries, .. } = self.request;
         let manner = format!("{} {unpack:?} {unsafe_entries:?} {}", self.id, self.single);
-        self.objects.iter().enumerate().map(move |(index, object)| {
-            let version = match (&self.sha256, &object.version) {
-                (Some(sha256), _) => hex::encode(sha256),
-                (None, Some(version)) => format!("{version} {:?}", object.size),
-                // Nothing could tell whether such an object has changed.
-                (None, None) => Id::random().to_string(),
-            };
-            let name = object.name.as_os_str().as_bytes();
-            Item {
-                source: self.clone(),
-                id: Id::of([manner.as_bytes(), name, version.as_bytes()]),
-                index,
+        self.sets.units(&self.objects).map(move |unit| {
+            let (index, first) = (unit.start, &self.objects[unit.start]);
+            let parts = self.sets.parts_from(first);
+            let mut item = Item { source: self.clone(), id: Id::default(), index, parts };
+            let mut version = self.version(first);
+            for part in &self.objects[unit][1..] {
+                version += &format!(" {}", self.version(part));
             }
+            if treatment::was_once_copied(&item) {
+                version += " unpacked";
+            }
+            let name = first.name.as_os_str().as_bytes();
+            item.id = Id::of([manner.as_bytes(), name, version.as_bytes()]);
+            item
         })
+    }
+
+    fn version(&self, object: &Object) -> String {
+        match (&self.sha256, &object.version) {
+            (Some(sha256), _) => hex::encode(sha256),
+            (None, Some(version)) => format!("{version} {:?}", object.size),
+            // Nothing could tell whether such an object has changed.
+            (None, None) => Id::random().to_string(),
+        }
     }
 }
 
 impl Item {
+    /// Of a split archive, the first part.
     pub fn object(&self) -> &Object {
         &self.source.objects[self.index]
     }
 
+    fn objects(&self) -> &[Object] {
+        &self.source.objects[self.index..][..self.parts.unwrap_or(1) as usize]
+    }
+
+    pub fn is_joined(&self) -> bool {
+        self.parts.is_some()
+    }
+
+    /// Each object by itself, in the order in which they are read.
+    pub fn parts(&self) -> impl Iterator<Item = Self> {
+        let indices = self.index..self.index + self.objects().len();
+        indices.map(|index| Self { index, parts: None, ..self.clone() })
+    }
+
     pub fn size(&self) -> u64 {
-        self.object().size.unwrap_or(0)
+        shards::size(self.objects())
     }
 
     pub fn name(&self) -> String {
-        match self.source.single {
-            true => self.source.name.clone(),
-            false => format!("{} in {}", shown(&self.object().name), self.source.name),
+        let source = &self.source.name;
+        match self.objects() {
+            _ if self.source.single => source.clone(),
+            [first, .., last] => {
+                format!("{} to {} in {source}", shown(&first.name), shown(&last.name))
+            }
+            _ => format!("{} in {source}", shown(&self.object().name)),
         }
     }
 
@@ -146,7 +198,10 @@ impl Item {
     /// Fails with `Changed` unless the object is still the one that was listed.
     pub async fn confirm(&self, progress: &Progress) -> Attempt<()> {
         let Source { name, limits, store, .. } = &*self.source;
-        retry(name, limits, progress, || store.confirm(self.object())).await
+        for object in self.objects() {
+            retry(name, limits, progress, || store.confirm(object)).await?;
+        }
+        Ok(())
     }
 }
 
@@ -159,41 +214,15 @@ fn parse_sha256(text: &str) -> Attempt<[u8; 32]> {
     Ok(digest)
 }
 
-fn folder(mut objects: Vec<Object>, shard: Option<Shard>, name: &str) -> Attempt<Vec<Object>> {
+/// The objects of a folder that are to be staged, in order.
+fn tidy(mut objects: Vec<Object>, name: &str) -> Attempt<Vec<Object>> {
     objects.retain(|object| !names::is_bookkeeping(&object.name));
     if let Some(object) = objects.iter().find(|object| !names::is_plain(&object.name)) {
         return Err(Fault::data(format!("{} leads outside the destination", shown(&object.name))));
     }
-    if objects.iter().all(|object| object.kind == Kind::Folder) {
-        return Err(Error::data("there are no files there").hint("check the path").into());
-    }
     objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     objects.dedup_by(|a, b| a.name == b.name && a.kind == b.kind);
-    if let Some(shard) = shard {
-        let mut owners = deal(&objects, shard.count).into_iter();
-        objects.retain(|_| owners.next().flatten().is_none_or(|owner| owner == shard.index));
-        if objects.iter().all(|object| object.kind == Kind::Folder) {
-            warn!("{name} has fewer files than the job has shards: this node gets none");
-        }
-    }
-    objects.shrink_to_fit();
+    markers::require_data(&objects)?;
+    markers::leave_out_half_written(&mut objects, name);
     Ok(objects)
-}
-
-/// Gives each file, largest first, to the share that has least so far. Folders go to all.
-fn deal(objects: &[Object], count: u32) -> Vec<Option<u32>> {
-    let size = |index: usize| objects[index].size.unwrap_or(0);
-    let mut files: Vec<_> =
-        (0..objects.len()).filter(|&i| objects[i].kind != Kind::Folder).collect();
-    files.sort_by_key(|&index| Reverse(size(index)));
-    let shares = 0..count.min(files.len().try_into().unwrap_or(u32::MAX));
-    let mut shares: BinaryHeap<_> = shares.map(|share| Reverse((0u64, 0u64, share))).collect();
-    let mut owners = vec![None; objects.len()];
-    for index in files {
-        if let Some(Reverse((bytes, files, share))) = shares.pop() {
-            owners[index] = Some(share);
-            shares.push(Reverse((bytes.saturating_add(size(index)), files + 1, share)));
-        }
-    }
-    owners
 }

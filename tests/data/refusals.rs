@@ -79,8 +79,8 @@ fn a_damaged_archive_fails_by_name_and_stages_nothing() {
     let Some(s) = Scratch::new() else { return };
     let mut random = Random(3);
     s.write("t/a", random.bytes(40_000));
-    s.sh("seq 20000 >t/b; for e in gz zst bz2 xz; do tar -C t -caf a.tar.$e a b; done; cd t; zip -q ../a.zip a b");
-    for name in ["a.tar.gz", "a.tar.zst", "a.tar.bz2", "a.tar.xz", "a.zip"] {
+    s.sh("seq 20000 >t/b; for e in gz zst bz2 xz; do tar -C t -caf a.tar.$e a b; done; tar -C t -c a b | lz4 >a.tar.lz4; cd t; zip -q ../a.zip a b");
+    for name in ["a.tar.gz", "a.tar.zst", "a.tar.bz2", "a.tar.xz", "a.tar.lz4", "a.zip"] {
         let whole = s.read(name);
         let cuts =
             [0, 1, 20, whole.len() / 2, whole.len() - 4].map(|length| whole[..length].to_vec());

@@ -9,7 +9,7 @@ use crate::support::{Process, Signal, free_port, need, run};
 
 const KEY: &str = "minio-test-key";
 
-struct Minio {
+pub struct Minio {
     port: u16,
     url: String,
     prefix: PathBuf,
@@ -18,7 +18,7 @@ struct Minio {
 
 impl Minio {
     /// With the bucket `bucket`. It serves HTTPS if the folder holds `certs/`.
-    fn start(s: &Scratch) -> Option<Self> {
+    pub fn start(s: &Scratch) -> Option<Self> {
         let (prefix, port) = (need("minio")?, free_port());
         std::fs::create_dir_all(s.path("minio/bucket")).unwrap();
         let mut server = Command::new(prefix.join("bin/minio"));
@@ -39,7 +39,7 @@ impl Minio {
         Some(Self { port, url: format!("{scheme}://127.0.0.1:{port}"), prefix, _server: server })
     }
 
-    fn aim<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+    pub fn aim<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command.envs([
             ("AWS_ACCESS_KEY_ID", KEY),
             ("AWS_SECRET_ACCESS_KEY", KEY),
@@ -48,7 +48,7 @@ impl Minio {
     }
 
     /// An independent client.
-    fn s5cmd(&self, s: &Scratch, args: &[&str]) {
+    pub fn s5cmd(&self, s: &Scratch, args: &[&str]) {
         let mut command = Command::new(self.prefix.join("bin/s5cmd"));
         command
             .env_clear()

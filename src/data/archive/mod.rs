@@ -3,19 +3,24 @@
 //! One thread decompresses and walks the entries without copying their content; `tree` decides
 //! what each may become, and `writers` make the system calls.
 
+mod codec;
+mod endings;
+mod foreign;
 pub mod format;
-mod gzip;
+mod lz4;
 pub mod names;
+pub mod parts;
 mod pax;
 mod stream;
 mod tar;
+pub mod treatment;
 mod tree;
 pub mod writers;
 mod zip;
 
 use std::fs::File;
 
-use self::format::Codec;
+use self::codec::Codec;
 use self::stream::Stream;
 use self::tree::Tree;
 use self::writers::Writers;
@@ -46,7 +51,7 @@ pub fn unpack_tar(
     std::thread::scope(|scope| {
         let writers = Writers::start(scope, &root, work.manner, share);
         let mut tree = Tree::new(&root, item, work.manner, list, writers);
-        tar::unpack(&mut stream, &mut tree)?;
+        tar::unpack(&mut stream, &mut tree, item.is_joined())?;
         tree.finish()
     })
 }

@@ -39,6 +39,7 @@ impl Pax {
             b"linkpath" => self.link = Some(value.into()),
             b"size" => self.size = Some(number(value)?),
             b"mtime" => self.mtime = time(value),
+            b"GNU.volume.filename" => return Err(super::tar::multi_volume()),
             b"GNU.sparse.name" => self.sparse_name = Some(value.into()),
             b"GNU.sparse.size" | b"GNU.sparse.realsize" => self.sparse_size = Some(number(value)?),
             b"GNU.sparse.major" => self.map_precedes_content = value == b"1",

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use bytes::Bytes;
 
-use crate::data::archive::format::Codec;
+use crate::data::archive::codec::Codec;
 use crate::data::buffers::read_fully;
 use crate::data::fault::{Attempt, Fault};
 use crate::data::input::Input;

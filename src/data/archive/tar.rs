@@ -13,6 +13,7 @@ use super::tree::Tree;
 use super::writers::Op;
 use crate::data::fault::{Attempt, Fault};
 use crate::data::folders::Time;
+use crate::error::Error;
 
 pub const BLOCK: usize = 512;
 const LONGEST_HEADER: u64 = 8 << 20;
@@ -29,7 +30,9 @@ pub fn is_header(block: &[u8; BLOCK]) -> bool {
     sum(i32::from) == expected as i32 || sum(|byte| (byte as i8).into()) == expected as i32
 }
 
-pub fn unpack(stream: &mut Stream, tree: &mut Tree) -> Attempt<()> {
+/// What follows the end is ignored, as tar ignores it, unless the stream was `joined` from
+/// several files: then it may be a file that was no part.
+pub fn unpack(stream: &mut Stream, tree: &mut Tree, joined: bool) -> Attempt<()> {
     let mut walk = Walk { stream, tree };
     let (mut global, mut extended) = (Pax::default(), None);
     // After the end marker the stream is read on, to reach the checksum and any further tar.
@@ -39,6 +42,9 @@ pub fn unpack(stream: &mut Stream, tree: &mut Tree) -> Attempt<()> {
         if zeros || !is_header(&block) {
             if (!zeros && !ended) || extended.is_some() {
                 return Err(Fault::corrupt("an entry's header is damaged"));
+            }
+            if !zeros && joined {
+                return Err(Fault::corrupt("something else follows its end"));
             }
             ended = true;
             walk.tree.count(0, BLOCK as u64)?;
@@ -132,25 +138,31 @@ impl Walk<'_, '_, '_> {
         let name = name.map_or_else(|| header.path_bytes(), Into::into);
         let link =
             || pax.link.clone().or(header.link_name_bytes().map(Into::into)).unwrap_or_default();
-        let size = pax.size.map_or_else(|| header.entry_size(), Ok).map_err(Fault::corrupt)?;
+        let size = || pax.size.map_or_else(|| stated_size(header), Ok);
         let mode = header.mode().unwrap_or(0o644);
         // A time before 1970 is stored in two's complement.
         let seconds = header.mtime().unwrap_or(0) as i64;
         let time = pax.mtime.unwrap_or(Time { seconds, nanos: 0 });
-        self.tree.count(1, size)?;
-        match header.entry_type() {
-            // These carry no content, whatever their size field says.
+        self.tree.count(1, 0)?;
+        let kind = header.entry_type();
+        // These carry no content, whatever their size field says.
+        match kind {
             EntryType::Directory => return self.tree.folder(&name, mode, time),
+            // Before there was a type for folders, the slash alone marked one.
+            EntryType::Regular | EntryType::Continuous if name.ends_with(b"/") => {
+                return self.tree.folder(&name, mode, time);
+            }
             EntryType::Link => return self.tree.hard_link(&name, &link()),
-            EntryType::Symlink => self.tree.symlink(&name, &link(), time)?,
-            EntryType::Char | EntryType::Block | EntryType::Fifo => self.tree.device(&name)?,
-            kind if kind.as_byte() == b'V' => {}
-            kind if kind.as_byte() == b'M' => {
-                return Err(Fault::data("it is one volume of a multi-volume archive"));
-            }
-            kind if kind.as_byte() == b'D' || name.ends_with(b"/") => {
-                self.tree.folder(&name, mode, time)?
-            }
+            EntryType::Symlink => return self.tree.symlink(&name, &link(), time),
+            EntryType::Char | EntryType::Block | EntryType::Fifo => return self.tree.device(&name),
+            _ => {}
+        }
+        let size = size()?;
+        self.tree.count(0, size)?;
+        match kind.as_byte() {
+            b'V' => {}
+            b'M' => return Err(multi_volume()),
+            kind if kind == b'D' || name.ends_with(b"/") => self.tree.folder(&name, mode, time)?,
             _ => return self.file(header, pax, &name, size, mode, time),
         }
         self.skip(size)?;
@@ -235,6 +247,18 @@ impl Walk<'_, '_, '_> {
         }
         Ok(Some((size, numbers.split_off(1))))
     }
+}
+
+/// A volume label leaves the field blank.
+fn stated_size(header: &Header) -> Attempt<u64> {
+    let is_blank = header.as_old().size.iter().all(|byte| matches!(byte, 0 | b' '));
+    if is_blank { Ok(0) } else { header.entry_size().map_err(Fault::corrupt) }
+}
+
+pub fn multi_volume() -> Fault {
+    Error::data("it is one volume of a multi-volume tar, which trainit cannot unpack")
+        .hint("pack it again without `tar -M`, or copy it as it is with `unpack: never`")
+        .into()
 }
 
 fn add_runs(map: &mut Vec<u64>, runs: &[GnuSparseHeader]) -> Attempt<()> {

@@ -2,13 +2,14 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
 use zip::read::ZipFile;
 use zip::result::ZipError;
 use zip::{ExtraField, System, ZipArchive};
 
+use super::treatment::no_archive;
 use super::tree::Tree;
 use super::writers::{Op, Writer};
 use crate::data::buffers::read_fully;
@@ -18,10 +19,45 @@ use crate::data::session::Session;
 use crate::error::Error;
 
 const MOST_THREADS: usize = 16;
+/// The end record, the longest comment, and as much again for padding.
+pub const LONGEST_TAIL: u64 = 128 << 10;
+const END_RECORD: usize = 22;
+
+/// The record that ends a zip, among a file's last bytes.
+pub fn end_record(tail: &[u8]) -> Option<&[u8; END_RECORD]> {
+    memchr::memmem::rfind_iter(tail, b"PK\x05\x06").find_map(|start| tail[start..].first_chunk())
+}
+
+/// Anything may precede the first entry, as a program does in a self-extracting zip.
+fn open(file: &File) -> Attempt<ZipArchive<Cursor<'_>>> {
+    let size = file.metadata().map_err(Fault::corrupt)?.len();
+    let read = |start, length: u64| {
+        let mut bytes = vec![0; length as usize];
+        file.read_exact_at(&mut bytes, start).map(|()| bytes).map_err(Fault::from_decoder)
+    };
+    let starts_with_entry = read(0, size.min(4))? == b"PK\x03\x04";
+    let tail = read(size.saturating_sub(LONGEST_TAIL), size.min(LONGEST_TAIL))?;
+    let volume = end_record(&tail).map(|end| u16::from_le_bytes([end[4], end[5]]));
+    if volume.is_none() && !starts_with_entry {
+        return Err(no_archive());
+    }
+    let opened = ZipArchive::new(Cursor::new(file, size));
+    match (opened, volume) {
+        // The library has found the end of another zip, which is stored in this one.
+        (Ok(archive), _) if starts_with_entry && archive.offset() > 0 => Err(Fault::cut_short()),
+        (Ok(archive), _) => Ok(archive),
+        (Err(_), None) => Err(Fault::cut_short()),
+        (Err(_), Some(1..)) => {
+            Err(Error::data("it is the last volume of a split zip, which trainit cannot unpack")
+                .hint("join the volumes with `zip -s 0`, or copy them with `unpack: never`")
+                .into())
+        }
+        (Err(error), _) => Err(fault(error)),
+    }
+}
 
 pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> Attempt<()> {
-    let size = file.metadata().map_err(Fault::corrupt)?.len();
-    let mut archive = ZipArchive::new(Cursor::new(file, size)).map_err(fault)?;
+    let mut archive = open(file)?;
     let mut files = Vec::new();
     for index in 0..archive.len() {
         session.check()?;
@@ -44,7 +80,11 @@ pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> 
             tree.folder(&name, mode.map_or(0o755, |mode| mode | 0o700), time)?;
         } else if entry.is_symlink() {
             let mut target = Vec::new();
-            entry.by_ref().take(8192).read_to_end(&mut target).map_err(Fault::from_decoder)?;
+            entry
+                .by_ref()
+                .take(8192)
+                .read_to_end(&mut target)
+                .map_err(|error| fault(error.into()))?;
             tree.symlink(&name, &target, time)?;
         } else if let Some(path) = tree.file(&name, entry.size())? {
             files.push((index, path, mode, time));
@@ -65,7 +105,7 @@ pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> 
         loop {
             session.check()?;
             let bytes = session.buffers.fill(|buffer| read_fully(&mut entry, buffer));
-            let bytes = bytes.map_err(Fault::from_decoder)?;
+            let bytes = bytes.map_err(|error| fault(error.into()))?;
             let end = offset + bytes.len() as u64;
             if end > entry.size() || (bytes.is_empty() && end < entry.size()) {
                 return Err(Fault::corrupt(format!("{} is not of its stated size", shown(path))));
@@ -81,10 +121,12 @@ pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> 
 
 fn fault(error: ZipError) -> Fault {
     match error {
-        ZipError::Io(error) => Fault::from_decoder(error),
+        ZipError::Io(error) if error.kind() != ErrorKind::Unsupported => Fault::from_decoder(error),
         ZipError::InvalidArchive(_) => Fault::corrupt(format!("{error}; it may be cut short")),
-        _ => Error::data(error.to_string())
-            .hint("only zips that are stored or deflated, without a password, can be unpacked")
+        _ => Error::data(format!("it is a zip of a kind that trainit cannot unpack: {error}"))
+            .hint(
+                "zip it again in the usual way, with no password, or copy it with `unpack: never`",
+            )
             .into(),
     }
 }
@@ -158,7 +200,7 @@ impl Seek for Position<'_> {
             SeekFrom::End(distance) => self.size.checked_add_signed(distance),
             SeekFrom::Current(distance) => self.offset.checked_add_signed(distance),
         };
-        self.offset = offset.ok_or(io::ErrorKind::InvalidInput)?;
+        self.offset = offset.ok_or(ErrorKind::InvalidInput)?;
         Ok(self.offset)
     }
 }

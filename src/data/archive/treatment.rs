@@ -1,0 +1,104 @@
+//! Decides, from a file's content, its name and the setting, whether to unpack it.
+
+use std::path::Path;
+
+use tracing::warn;
+
+use super::codec::Codec;
+use super::endings::{self, LZ_TAR, TAR, ZIP};
+use super::foreign::Foreign;
+use super::format::Format;
+use super::parts;
+use crate::data::Unpack;
+use crate::data::fault::{Attempt, Fault};
+use crate::data::source::Item;
+use crate::error::Error;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Treatment {
+    Tar(Option<Codec>),
+    Zip,
+    Copy,
+}
+
+impl Treatment {
+    pub fn of(item: &Item, found: Format) -> Attempt<Self> {
+        let insisted = item.source.single && item.source.request.unpack == Unpack::Always;
+        let promised = insisted || item.is_joined() || has_archive_name(item);
+        let part = parts::Name::of_archive(name(item));
+        let is_lone_part = item.source.single && part.is_some();
+        let archive = part.as_ref().map_or(name(item), |part| part.archive());
+        let foreign = match found {
+            Format::Foreign(kind) => Some(kind),
+            Format::Tar(_) | Format::Zip => None,
+            Format::Doubtful(_) | Format::Other => Foreign::named(archive),
+        };
+        if let Some(kind) = foreign {
+            return refuse_or_copy(item, archive, kind, promised);
+        }
+        // A zip is known by its end, and anything may precede it.
+        let may_be_zip = endings::has(archive, ZIP) || (insisted && found == Format::Other);
+        match found {
+            Format::Tar(codec) if codec.is_some() || promised || unpacks_all(item) => {
+                Ok(Self::Tar(codec))
+            }
+            Format::Zip if promised || is_lone_part => Ok(Self::Zip),
+            _ if is_lone_part && part.is_some_and(|part| part.is_later()) => {
+                Err(parts::lone_part())
+            }
+            _ if promised && may_be_zip => Ok(Self::Zip),
+            Format::Doubtful(codec) if promised => Ok(Self::Tar(codec)),
+            Format::Doubtful(codec @ Some(_)) if is_lone_part => Ok(Self::Tar(codec)),
+            _ if promised => Err(no_archive()),
+            _ => Ok(Self::Copy),
+        }
+    }
+}
+
+fn name(item: &Item) -> &Path {
+    &item.object().name
+}
+
+fn unpacks_all(item: &Item) -> bool {
+    item.source.single || item.source.request.unpack == Unpack::Always
+}
+
+/// Whether the name promises an archive of a kind that this source unpacks.
+pub fn has_archive_name(item: &Item) -> bool {
+    let name = name(item);
+    endings::is_compressed_tar(name)
+        || (unpacks_all(item) && (endings::has(name, TAR) || endings::has(name, ZIP)))
+}
+
+/// An error where a tar or zip in its place would have been unpacked.
+fn refuse_or_copy(item: &Item, name: &Path, kind: &Foreign, promised: bool) -> Attempt<Treatment> {
+    let what = format!("it is {}, which trainit cannot unpack", kind.what);
+    let holds_many = kind.is_archiver || (item.source.single && name.extension().is_none());
+    if promised || endings::has(name, kind.tar_endings) || (holds_many && unpacks_all(item)) {
+        let hint = "repack it as a tar or zip, or copy it as it is with `unpack: never`";
+        return Err(Error::data(what).hint(hint).into());
+    }
+    // Such as `table.csv.lzo`, which stays as `table.csv.gz` does.
+    let is_one_file = !kind.is_archiver && endings::has(name, kind.endings);
+    if !is_one_file || item.source.single {
+        let warning = || warn!("{}: {what}; such files are copied as they are", item.name());
+        item.source.packed_warning.call_once(warning);
+    }
+    Ok(Treatment::Copy)
+}
+
+/// Whether version 0.1.0 copied what is now unpacked or refused, so that its copy must not count.
+pub fn was_once_copied(item: &Item) -> bool {
+    let name = name(item);
+    let is_refused = |kind: &Foreign| unpacks_all(item) || endings::has(name, kind.tar_endings);
+    item.source.request.unpack != Unpack::Never
+        && (item.is_joined()
+            || endings::has(name, LZ_TAR)
+            || Foreign::named(name).is_some_and(is_refused))
+}
+
+pub fn no_archive() -> Fault {
+    Error::data("it is neither a tar nor a zip archive, or is cut short or corrupt")
+        .hint("check that it is not an error page; `unpack: never` copies it as it is")
+        .into()
+}
