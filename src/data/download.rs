@@ -48,8 +48,7 @@ pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Attempt<()>
 }
 
 fn in_any_order(item: &Item) -> bool {
-    let object = item.object();
-    object.ranged && item.source.sha256.is_none() && !item.source.store.is_encoded(object)
+    item.object().ranged && item.source.sha256.is_none() && !item.comes_in_order()
 }
 
 fn in_order(session: &Session, work: &Arc<Work>, item: &Item, share: Share) -> Attempt<()> {

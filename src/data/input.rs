@@ -175,11 +175,17 @@ type Piece = Attempt<Option<Bytes>>;
 struct Ranges {
     /// Those of which a range is still to be asked for.
     objects: VecDeque<Item>,
-    under_way: VecDeque<(mpsc::Receiver<Piece>, AbortOnDropHandle<()>)>,
+    /// Each with its object, unless it is that object's first range.
+    under_way: VecDeque<(mpsc::Receiver<Piece>, Option<Item>, AbortOnDropHandle<()>)>,
     next_start: u64,
     range_size: u64,
     window: usize,
     pieces_taken: u64,
+}
+
+/// Whether the object of a later range came in answer to its first.
+fn came_whole(later: &Option<Item>) -> bool {
+    later.as_ref().is_some_and(|item| item.source.store.is_streamed(item.object()))
 }
 
 impl Ranges {
@@ -204,7 +210,11 @@ impl Ranges {
             // The first piece usually settles whether the object is read this way at all.
             let window = if self.pieces_taken == 0 { 1 } else { self.window };
             while self.under_way.len() < window && self.start_range(session) {}
-            let Some((range, _)) = self.under_way.front_mut() else { return Ok(None) };
+            let Some((range, later, _)) = self.under_way.front_mut() else { return Ok(None) };
+            if came_whole(later) {
+                self.under_way.pop_front();
+                continue;
+            }
             let piece = match range.try_recv() {
                 Ok(piece) => piece,
                 Err(_) => session.block_on(async { range.recv().await.ok_or(Fault::Cancelled) })?,
@@ -223,17 +233,22 @@ impl Ranges {
         let Some(item) = self.objects.front().filter(may_start) else { return false };
         let (start, size) = (self.next_start, item.object().size.unwrap_or(u64::MAX));
         // A range is bounded by its length; a whole object must be held back by the channel.
+        // An object's first range may turn out to be the whole.
         let (length, pieces) = match (item.object().ranged, self.pieces_taken) {
-            (true, 0) => (FIRST_RANGE, usize::MAX >> 8),
-            (true, _) => (self.range_size, usize::MAX >> 8),
+            (true, 0) => (FIRST_RANGE, 64),
+            (true, _) => (self.range_size, if start == 0 { 64 } else { usize::MAX >> 8 }),
             (false, _) => (size, 16),
         };
         self.next_start = size.min(start.saturating_add(length));
+        let later = (start > 0).then(|| item.clone());
         let mut transfer =
             Transfer::new(item.clone(), start..self.next_start, session.progress.clone());
         if self.next_start == size {
             self.objects.pop_front();
             self.next_start = 0;
+        }
+        if came_whole(&later) {
+            return true;
         }
         let (sender, receiver) = mpsc::channel(pieces);
         let task = session.runtime.spawn(async move {
@@ -245,7 +260,7 @@ impl Ranges {
                 }
             }
         });
-        self.under_way.push_back((receiver, AbortOnDropHandle::new(task)));
+        self.under_way.push_back((receiver, later, AbortOnDropHandle::new(task)));
         true
     }
 }

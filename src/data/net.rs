@@ -1,5 +1,7 @@
 //! HTTP clients that trust what the image trusts and obey the proxy variables.
 
+use std::time::Duration;
+
 use reqwest::{Client, ClientBuilder, StatusCode};
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
@@ -20,8 +22,8 @@ pub fn http_client(facts: &Facts) -> Result<Client> {
 }
 
 /// For metadata services, which are plain HTTP and must not be reached through a proxy.
-pub fn direct_client() -> Result<Client> {
-    build(Client::builder().no_proxy(), RootCertStore::empty())
+pub fn direct_client(connect_timeout: Duration) -> Result<Client> {
+    build(Client::builder().no_proxy().connect_timeout(connect_timeout), RootCertStore::empty())
 }
 
 fn build(builder: ClientBuilder, roots: RootCertStore) -> Result<Client> {

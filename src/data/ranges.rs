@@ -71,7 +71,7 @@ impl Lane {
     async fn file(&self, item: &Item, connection: OwnedSemaphorePermit) -> Attempt<bool> {
         let mut first = self.transfer(item, 0..item.size().min(PART));
         first.open().await?;
-        if item.source.store.is_encoded(item.object()) {
+        if item.comes_in_order() {
             return Ok(false);
         }
         let mut sniffer = Sniffer::default();

@@ -195,6 +195,12 @@ impl Item {
         self.object().name.parent().unwrap_or(Path::new(""))
     }
 
+    /// Whether a read has shown that its ranges cannot just be written side by side.
+    pub fn comes_in_order(&self) -> bool {
+        let (store, object) = (&self.source.store, self.object());
+        store.is_encoded(object) || store.is_streamed(object)
+    }
+
     /// Fails with `Changed` unless the object is still the one that was listed.
     pub async fn confirm(&self, progress: &Progress) -> Attempt<()> {
         let Source { name, limits, store, .. } = &*self.source;

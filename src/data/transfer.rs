@@ -31,6 +31,10 @@ impl Patience {
         Self { allowance: limits.retry_timeout, failing: None }
     }
 
+    pub fn renew(&mut self) {
+        self.failing = None;
+    }
+
     /// Waits before the next try, or gives up.
     pub async fn pause(&mut self, fault: Fault, name: &str, progress: &Progress) -> Attempt<()> {
         let Fault::Passing(cause) = fault else { return Err(fault) };
@@ -81,6 +85,8 @@ pub struct Transfer {
     /// What `open` has read.
     first: Option<Bytes>,
     patience: Patience,
+    /// Whether the store sends all of the object, whatever is asked for.
+    streamed: bool,
     /// A store without ranges starts again from the first byte. These notice if that differs.
     delivered: Crc,
     replayed: Crc,
@@ -91,8 +97,19 @@ impl Transfer {
     pub fn new(item: Item, wanted: Range<u64>, progress: Arc<Progress>) -> Self {
         let patience = Patience::new(&item.source.limits);
         let (delivered, replayed) = (Crc::new(), Crc::new());
-        let (body, first) = (None, None);
-        Self { item, progress, wanted, body, first, patience, delivered, replayed, to_replay: 0 }
+        let (body, first, streamed, to_replay) = (None, None, false, 0);
+        Self {
+            item,
+            progress,
+            wanted,
+            body,
+            first,
+            patience,
+            streamed,
+            delivered,
+            replayed,
+            to_replay,
+        }
     }
 
     /// Waits for the first bytes, by which time the store knows how they are encoded.
@@ -108,7 +125,7 @@ impl Transfer {
         loop {
             match self.attempt().await {
                 Ok(bytes) => {
-                    self.patience.failing = None;
+                    self.patience.renew();
                     return Ok(bytes);
                 }
                 Err(fault) => {
@@ -128,14 +145,18 @@ impl Transfer {
                 None if self.wanted.is_empty() => return Ok(None),
                 None => {
                     self.replayed.reset();
-                    self.to_replay = if object.ranged { 0 } else { self.wanted.start };
-                    let opening = store.read(object, self.wanted.clone());
-                    self.body.insert(within(silence, opening).await??)
+                    let body = within(silence, store.read(object, self.wanted.clone())).await??;
+                    if store.is_streamed(object) {
+                        (self.streamed, self.wanted.end) = (true, u64::MAX);
+                    }
+                    let resumes = object.ranged && !self.streamed;
+                    self.to_replay = if resumes { 0 } else { self.wanted.start };
+                    self.body.insert(body)
                 }
             };
             // Reading on to the body's end lets its connection be used again.
             let Some(mut bytes) = within(silence, body.next()).await?.transpose()? else {
-                let whole = self.wanted.is_empty() || object.size.is_none();
+                let whole = self.wanted.is_empty() || object.size.is_none() || self.streamed;
                 return match whole && self.to_replay == 0 {
                     true => Ok(None),
                     false => Err(Fault::Passing("the connection closed early".into())),
@@ -153,7 +174,7 @@ impl Transfer {
                 return Err(Fault::Changed);
             }
             if !bytes.is_empty() {
-                if !object.ranged {
+                if !object.ranged || self.streamed {
                     self.delivered.update(&bytes);
                 }
                 self.wanted.start += bytes.len() as u64;

@@ -4,6 +4,10 @@
 mod support;
 
 mod archives;
+mod bucket_credentials;
+mod bucket_mock;
+mod bucket_reads;
+mod bucket_writes;
 mod clouds;
 mod formats;
 mod git;

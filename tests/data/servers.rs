@@ -100,7 +100,7 @@ impl Web {
     }
 }
 
-fn read_request(connection: &TcpStream) -> Option<Asked> {
+pub fn read_request(connection: impl Read) -> Option<Asked> {
     let mut reader = BufReader::new(connection);
     let mut lines =
         reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());

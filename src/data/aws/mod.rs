@@ -1,40 +1,40 @@
 //! AWS credentials, found as the AWS tools find them and renewed before they expire.
 
+mod instance;
 mod profiles;
 mod providers;
 
-use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use async_trait::async_trait;
 use object_store::aws::AwsAuthorizer;
 pub use object_store::aws::AwsCredential;
 use object_store::client::{HttpRequest, HttpRequestBody};
-use reqwest::header::HeaderMap;
 use tokio::sync::Mutex;
 
+use self::instance::{Found, Look};
 use self::profiles::Profiles;
 use super::fault::{Attempt, Fault};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::host::Facts;
 
 const RENEWAL_MARGIN: Duration = Duration::from_secs(5 * 60);
-/// `object_store` always signs. With this key, the transport takes the signature off again.
-const ANONYMOUS: &str = "trainit-anonymous";
+/// How soon a renewal that failed is tried again, while the old keys last.
+const RENEWAL_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Credentials {
     facts: Facts,
     profiles: Profiles,
     cached: Mutex<Option<Cached>>,
-    absent: AtomicBool,
+    why_absent: OnceLock<&'static str>,
 }
 
 struct Cached {
     credential: Option<Arc<AwsCredential>>,
     expires: Option<SystemTime>,
     renew_at: Option<SystemTime>,
+    /// There were none, but the look was hasty.
+    in_doubt: bool,
 }
 
 /// Keys, and when they expire.
@@ -48,7 +48,7 @@ impl Credentials {
             facts: facts.clone(),
             profiles,
             cached: Mutex::new(None),
-            absent: AtomicBool::new(false),
+            why_absent: OnceLock::new(),
         })
     }
 
@@ -79,65 +79,58 @@ impl Credentials {
         self.profiles.get(self.profiles.chosen(), key)
     }
 
-    pub(super) fn are_absent(&self) -> bool {
-        self.absent.load(Relaxed)
+    pub(super) fn why_absent(&self) -> Option<&str> {
+        self.why_absent.get().copied()
     }
 
-    async fn current(&self) -> Attempt<Option<Arc<AwsCredential>>> {
+    /// `None` only if there are surely none.
+    pub(super) async fn current(&self) -> Attempt<Option<Arc<AwsCredential>>> {
+        self.get(Look::Patient).await
+    }
+
+    /// Does not wait long for a metadata service that may not exist.
+    pub(super) async fn for_public_data(&self) -> Attempt<Option<Arc<AwsCredential>>> {
+        self.get(Look::Hasty).await
+    }
+
+    async fn get(&self, look: Look) -> Attempt<Option<Arc<AwsCredential>>> {
         let mut cached = self.cached.lock().await;
         let now = SystemTime::now();
-        if let Some(cached) =
-            cached.as_ref().filter(|cached| cached.renew_at.is_none_or(|time| now < time))
-        {
-            return Ok(cached.credential.clone());
+        let (mut look, mut still_good) = (look, None);
+        if let Some(old) = &mut *cached {
+            let due = old.renew_at.is_some_and(|time| time <= now);
+            if !(due || (old.in_doubt && look == Look::Patient)) {
+                return Ok(old.credential.clone());
+            }
+            look = Look::Patient;
+            // Set before the renewal, which its caller may give up on.
+            if let Some(left) = old.expires.and_then(|time| time.duration_since(now).ok()) {
+                old.renew_at = Some(now + (left / 2).min(RENEWAL_PAUSE));
+                still_good = old.credential.clone().zip(old.expires);
+            }
         }
-        let renewal = match (providers::find(self).await, &*cached) {
-            (Ok(None), Some(_)) => {
-                Err(Fault::Passing("the AWS credentials could not be renewed".into()))
+        let had_keys = cached.as_ref().is_some_and(|old| old.credential.is_some());
+        let found = providers::find(self, look).await;
+        let now = SystemTime::now();
+        let (credential, expires, in_doubt) = match found {
+            Ok(Found::Keys((keys, expires))) => (Some(Arc::new(keys)), expires, false),
+            _ if still_good.as_ref().is_some_and(|(_, expires)| now < *expires) => {
+                return Ok(still_good.map(|(keys, _)| keys));
             }
-            (renewal, _) => renewal,
-        };
-        let (credential, expires) = match (renewal, &*cached) {
-            (Ok(Some((credential, expires))), _) => (Some(Arc::new(credential)), expires),
-            (Ok(None), _) => (None, None),
-            (Err(_), Some(old)) if old.expires.is_some_and(|time| now < time) => {
-                (old.credential.clone(), old.expires)
+            Err(fault) => return Err(fault.context("cannot get AWS credentials")),
+            Ok(_) if had_keys => {
+                return Err(Fault::Passing("the AWS credentials could not be renewed".into()));
             }
-            (Err(fault), _) => return Err(fault.context("cannot get AWS credentials")),
+            Ok(Found::Nothing(why)) => {
+                why.map(|why| self.why_absent.get_or_init(|| why));
+                (None, None, false)
+            }
+            Ok(Found::Doubt) => (None, None, true),
         };
         let life = expires.map(|time| time.duration_since(now).unwrap_or_default());
         let renew_at = life.map(|life| now + (life - (life / 2).min(RENEWAL_MARGIN)));
-        self.absent.store(credential.is_none(), Relaxed);
-        Ok(cached.insert(Cached { credential, expires, renew_at }).credential.clone())
+        Ok(cached.insert(Cached { credential, expires, renew_at, in_doubt }).credential.clone())
     }
-}
-
-#[async_trait]
-impl object_store::CredentialProvider for Credentials {
-    type Credential = AwsCredential;
-
-    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        let anonymous = || {
-            Arc::new(AwsCredential {
-                key_id: ANONYMOUS.into(),
-                secret_key: String::new(),
-                token: None,
-            })
-        };
-        let found = self.current().await.map(|found| found.unwrap_or_else(anonymous));
-        found.map_err(|fault| object_store::Error::Generic { store: "S3", source: fault.into() })
-    }
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("***")
-    }
-}
-
-pub(super) fn is_anonymous(headers: &HeaderMap) -> bool {
-    let signature = headers.get("authorization").and_then(|value| value.to_str().ok());
-    signature.is_some_and(|signature| signature.contains(ANONYMOUS))
 }
 
 pub(super) fn no_credentials() -> Error {

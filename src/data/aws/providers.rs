@@ -6,6 +6,7 @@ use reqwest::{Method, Request, RequestBuilder};
 use serde::Deserialize;
 use url::Url;
 
+use super::instance::{self, Found, Look};
 use super::{AwsCredential, Credentials, Grant};
 use crate::data::child::{self, Child};
 use crate::data::fault::{Attempt, Fault, OnDisk, scrub};
@@ -15,14 +16,29 @@ use crate::error::{Context, Error, ErrorKind};
 use crate::host::Facts;
 
 const CONTAINER_HOST: &str = "http://169.254.170.2";
-const INSTANCE_HOST: &str = "http://169.254.169.254";
-/// Off EC2 nothing answers, and every download without keys waits for this.
-const INSTANCE_TIMEOUT: Duration = Duration::from_secs(1);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const PROCESS_TIMEOUT: Duration = Duration::from_secs(60);
 const LONGEST_ROLE_CHAIN: u32 = 8;
+/// STS and the container's agent report these with a status of 400.
+const HICCUPS: [&str; 7] = [
+    "IDPCommunicationError",
+    "Throttl",
+    "RequestLimitExceeded",
+    "TooManyRequests",
+    "RequestTimeout",
+    "Rate exceeded",
+    // The issuer's keys could not be fetched, which STS calls an invalid token.
+    "retrieve verification key",
+];
 
-pub async fn find(chain: &Credentials) -> Attempt<Option<Grant>> {
+pub async fn find(chain: &Credentials, look: Look) -> Attempt<Found> {
+    match configured(chain).await? {
+        Some(grant) => Ok(Found::Keys(grant)),
+        None => instance::find(&chain.facts, look).await,
+    }
+}
+
+async fn configured(chain: &Credentials) -> Attempt<Option<Grant>> {
     let facts = &chain.facts;
     if let Some(grant) = from_variables(facts)? {
         return Ok(Some(grant));
@@ -35,10 +51,7 @@ pub async fn find(chain: &Credentials) -> Attempt<Option<Grant>> {
     if let Some(grant) = from_profile(chain, chain.profiles.chosen(), 0).await? {
         return Ok(Some(grant));
     }
-    match from_container(facts).await? {
-        Some(grant) => Ok(Some(grant)),
-        None => from_instance(facts).await,
-    }
+    from_container(facts).await
 }
 
 fn keys(id: Option<&str>, secret: Option<&str>, token: Option<&str>) -> Attempt<Option<Grant>> {
@@ -93,7 +106,10 @@ async fn from_profile(chain: &Credentials, name: &str, depth: u32) -> Attempt<Op
             (Some(source), _) => Box::pin(from_profile(chain, source, depth + 1)).await?,
             (_, Some("Environment")) => from_variables(facts)?,
             (_, Some("EcsContainer")) => from_container(facts).await?,
-            (_, Some("Ec2InstanceMetadata")) => from_instance(facts).await?,
+            (_, Some("Ec2InstanceMetadata")) => match instance::find(facts, Look::Patient).await? {
+                Found::Keys(grant) => Some(grant),
+                Found::Nothing(_) | Found::Doubt => None,
+            },
             _ => None,
         };
         let (source, _) =
@@ -194,48 +210,19 @@ async fn from_container(facts: &Facts) -> Attempt<Option<Grant>> {
     let Some(url) = relative.as_deref().or(facts.var("AWS_CONTAINER_CREDENTIALS_FULL_URI")) else {
         return Ok(None);
     };
-    let client =
-        if url.starts_with("https:") { net::http_client(facts)? } else { net::direct_client()? };
+    let limit = instance::chosen_timeout(facts)?.unwrap_or_default().max(REQUEST_TIMEOUT);
+    let client = if url.starts_with("https:") {
+        net::http_client(facts)?
+    } else {
+        net::direct_client(limit)?
+    };
     let from_file =
         facts.var("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE").map(read_token).transpose()?;
     let token = from_file.as_deref().or(facts.var("AWS_CONTAINER_AUTHORIZATION_TOKEN"));
     let request = token
         .into_iter()
         .fold(client.get(url), |request, token| request.header("authorization", token));
-    from_json(&text(request, REQUEST_TIMEOUT).await?).map(Some)
-}
-
-async fn from_instance(facts: &Facts) -> Attempt<Option<Grant>> {
-    if facts
-        .var("AWS_EC2_METADATA_DISABLED")
-        .is_some_and(|value| value.eq_ignore_ascii_case("true"))
-    {
-        return Ok(None);
-    }
-    let host = facts
-        .var("AWS_EC2_METADATA_SERVICE_ENDPOINT")
-        .unwrap_or(INSTANCE_HOST)
-        .trim_end_matches('/');
-    let client = net::direct_client()?;
-    let ask = client
-        .put(format!("{host}/latest/api/token"))
-        .header("x-aws-ec2-metadata-token-ttl-seconds", "60");
-    // The token cannot reach a container that is one hop too far; the older protocol may still.
-    let token = text(ask, INSTANCE_TIMEOUT).await.ok();
-    let get = |role: &str| {
-        let request =
-            client.get(format!("{host}/latest/meta-data/iam/security-credentials/{role}"));
-        token
-            .iter()
-            .fold(request, |request, token| request.header("x-aws-ec2-metadata-token", token))
-    };
-    let role = match text(get(""), INSTANCE_TIMEOUT).await {
-        Ok(role) => role,
-        // The service is there, but busy.
-        Err(fault @ Fault::Passing(_)) if token.is_some() => return Err(fault),
-        Err(_) => return Ok(None),
-    };
-    from_json(&text(get(role.trim()), REQUEST_TIMEOUT).await?).map(Some)
+    from_json(&text(request, limit).await?).map(Some)
 }
 
 async fn text(request: RequestBuilder, limit: Duration) -> Attempt<String> {
@@ -250,8 +237,8 @@ async fn text(request: RequestBuilder, limit: Duration) -> Attempt<String> {
         xml_element(&text, "Message").unwrap_or_default()
     );
     match status.is_server_error()
-        || status.as_u16() == 429
-        || xml_element(&text, "Code") == Some("Throttling")
+        || matches!(status.as_u16(), 408 | 429)
+        || HICCUPS.iter().any(|words| text.contains(words))
     {
         true => Err(Fault::Passing(cause)),
         false => Err(Error::settings(cause).hint("check the role and its trust policy").into()),
@@ -265,7 +252,7 @@ fn from_xml(xml: &str) -> Attempt<Grant> {
     expiring(keys(id, secret, token)?, expiry)
 }
 
-fn from_json(json: &str) -> Attempt<Grant> {
+pub fn from_json(json: &str) -> Attempt<Grant> {
     #[derive(Deserialize, Default)]
     #[serde(rename_all = "PascalCase")]
     struct Answer {

@@ -280,7 +280,7 @@ fn refuse_other_encodings(content_encoding: &str, name: &Path) -> Attempt<()> {
 }
 
 /// The `wanted` part of a body that begins at `start`.
-fn cut(body: Body, start: u64, wanted: Range<u64>) -> Body {
+pub fn cut(body: Body, start: u64, wanted: Range<u64>) -> Body {
     let pieces = body.scan(start, move |offset, bytes| {
         let at = *offset;
         *offset += bytes.as_ref().map_or(0, |bytes| bytes.len() as u64);

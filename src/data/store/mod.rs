@@ -1,7 +1,6 @@
 //! The places that data is read from and written to. A store makes one attempt at each call;
 //! the callers retry.
 
-mod adapter;
 mod bucket;
 mod clouds;
 mod hadoop_command;
@@ -117,6 +116,12 @@ pub trait Store: Send + Sync {
         false
     }
 
+    /// Whether the store turned out to send all of a `ranged` object for any range, and perhaps
+    /// another number of bytes than it listed. Asked once a read of its first bytes has answered.
+    fn is_streamed(&self, _object: &Object) -> bool {
+        false
+    }
+
     /// Notices a change after the transfer, where the reads themselves cannot.
     async fn confirm(&self, _object: &Object) -> Attempt<()> {
         Ok(())
@@ -161,7 +166,7 @@ pub fn open(
     Ok(match (location, purpose) {
         (Location::Local(path), _) => Box::new(local::Local::new(path, purpose)),
         (Location::Bucket(cloud, at), _) => {
-            Box::new(bucket::Bucket::new(*cloud, at, purpose, facts, limits)?)
+            Box::new(bucket::Bucket::new(*cloud, at, facts, limits)?)
         }
         (Location::Hadoop(at), _) => hdfs::open(at, purpose, facts, limits)?,
         (Location::Http(url), Purpose::Fetch(request)) => {
@@ -172,11 +177,11 @@ pub fn open(
 }
 
 pub fn sink(location: &Location, facts: &Facts, limits: Limits) -> Attempt<Box<dyn sink::Sink>> {
-    let adapted = || open(location, Purpose::Upload, facts, limits).map(adapter::Adapter);
     Ok(match location {
         Location::Local(path) => Box::new(local_sink::LocalSink(path.clone())),
-        // Buckets.
-        Location::Bucket(..) => Box::new(adapted()?),
+        Location::Bucket(cloud, at) => {
+            Box::new(bucket::sink::BucketSink::new(*cloud, at, facts, limits)?)
+        }
         // HDFS.
         Location::Hadoop(at) => hdfs::sink(at, facts, limits)?,
         // Neither.

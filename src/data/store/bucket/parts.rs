@@ -1,0 +1,252 @@
+//! An object that is put together from parts: S3's and Google's multipart upload, Azure's blocks.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use md5::{Digest, Md5};
+use reqwest::header::HeaderMap;
+use reqwest::{Method, StatusCode};
+
+use super::wire::{self, Entry, bare_tag};
+use crate::data::fault::{Attempt, Fault};
+use crate::data::location::Cloud;
+use crate::data::net::xml_element;
+use crate::data::source::Id;
+use crate::data::store::clouds::{Call, Client, Refusal, header_text, read_text};
+use crate::data::transfer::within;
+use crate::error::Error;
+
+/// S3 allows 10,000.
+const MOST_PARTS: u64 = 9_000;
+/// How many idle timeouts a store may be silent for while it joins or copies: ten minutes.
+const JOINING_PATIENCE: u32 = 20;
+/// The end of the wait, even if the store keeps saying that it is at work.
+pub const LONGEST_JOIN: Duration = Duration::from_secs(2 * 60 * 60);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A stop must be prompt, even with the store down.
+const ABORT_ON_DROP_TIMEOUT: Duration = Duration::from_millis(500);
+/// The metadata that holds `Outgoing::stamp`. Azure allows no dash in the name, and proxies drop
+/// headers with an underscore.
+pub const STAMP: &str = "trainitstamp";
+/// For Azure, the metadata that holds what S3 would give as the tag.
+pub const PARTS_TAG: &str = "trainitparts";
+
+/// Set once an abort has timed out, so that many drafts do not each wait.
+pub type Unreachable = Arc<AtomicBool>;
+
+pub struct Upload {
+    client: Arc<Client>,
+    key: String,
+    id: String,
+    size: u64,
+    metadata: Vec<(String, String)>,
+    /// Each part's MD5 in hex, or whatever else the store calls it, in order.
+    pub tags: Vec<String>,
+    /// Whether a request to complete it may have been carried out.
+    in_doubt: bool,
+    /// Whether the store has parts that are of no use any more if this is dropped.
+    open: bool,
+    unreachable: Unreachable,
+}
+
+/// The parts of an object, each at least `smallest` long but for the last.
+pub fn layout(size: u64, smallest: u64) -> impl Iterator<Item = Range<u64>> {
+    let part = smallest.max(size.div_ceil(MOST_PARTS));
+    (0..size).step_by(part as usize).map(move |start| start..size.min(start + part))
+}
+
+/// The tag that S3 gives an object whose parts have these digests.
+pub fn joined_tag(digests: &[String]) -> Option<String> {
+    let mut md5 = Md5::new();
+    for digest in digests {
+        md5.update(hex::decode(bare_tag(digest)).ok().filter(|bytes| bytes.len() == 16)?);
+    }
+    Some(format!("{}-{}", hex::encode(md5.finalize()), digests.len()))
+}
+
+pub fn metadata<'a>(client: &Client, headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    header_text(headers, &format!("{}-meta-{name}", client.prefix()))
+}
+
+/// Sends a request that the store may work on for minutes. It answers 200 early and then sends
+/// spaces, so only the body tells how it went.
+pub async fn wait_for(
+    client: &Client,
+    mut call: Call,
+    result: &str,
+) -> Attempt<Result<String, Refusal>> {
+    call.patience = JOINING_PATIENCE;
+    let answer = async {
+        let answer = match client.ask(&call).await? {
+            Ok(answer) => answer,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        let silence = client.limits.idle_timeout.saturating_mul(JOINING_PATIENCE);
+        let body = read_text(answer, silence).await?;
+        if body.contains("<Error>") || body.contains("<Error ") {
+            return Ok(Err(Refusal::new(StatusCode::OK, &HeaderMap::new(), &body)));
+        }
+        let told = body.contains(&format!("</{result}>")) || body.contains(&format!("<{result}/>"));
+        match told || client.cloud == Cloud::Azure {
+            true => Ok(Ok(body)),
+            false => Err(Fault::Passing("the answer ended before its result".into())),
+        }
+    };
+    within(LONGEST_JOIN, answer).await?
+}
+
+impl Upload {
+    /// `metadata` are the headers of the object to be.
+    pub async fn begin(
+        client: &Arc<Client>,
+        key: &str,
+        size: u64,
+        metadata: Vec<(String, String)>,
+        unreachable: &Unreachable,
+    ) -> Attempt<Self> {
+        let id = if client.cloud == Cloud::Azure {
+            format!("{:016x}", Id::random().0 as u64)
+        } else {
+            let mut call = Call::new(Method::POST, key).query("uploads", "").headers(&metadata);
+            call.creates = true;
+            let answer = client.text(client.send(&call).await?).await?;
+            let id = xml_element(&answer, "UploadId").and_then(unescape);
+            id.ok_or_else(|| Fault::Passing("the store named no upload".into()))?
+        };
+        Ok(Self {
+            client: client.clone(),
+            key: key.into(),
+            id,
+            size,
+            metadata,
+            tags: Vec::new(),
+            in_doubt: false,
+            // Azure has no abort, and drops unused blocks by itself.
+            open: client.cloud != Cloud::Azure,
+            unreachable: unreachable.clone(),
+        })
+    }
+
+    /// The request for the part with this index, from 0.
+    pub fn part(&self, index: usize) -> Call {
+        let call = Call::new(Method::PUT, &self.key);
+        match self.client.cloud {
+            Cloud::Azure => call.query("comp", "block").query("blockid", self.block(index)),
+            _ => call.query("partNumber", index + 1).query("uploadId", &self.id),
+        }
+    }
+
+    /// May be called again after a failure.
+    pub async fn complete(&mut self) -> Attempt<()> {
+        // After a stop in mid-request the store may still finish, which an abort would prevent.
+        let open = std::mem::take(&mut self.open);
+        let result = self.join().await;
+        (self.open, self.in_doubt) = (open && result.is_err(), true);
+        result
+    }
+
+    async fn join(&self) -> Attempt<()> {
+        // The answer may be lost on the way although the object is there.
+        let watch = async {
+            loop {
+                tokio::time::sleep(self.client.limits.idle_timeout).await;
+                if self.has_landed().await.unwrap_or(false) {
+                    return Ok(Ok(String::new()));
+                }
+            }
+        };
+        let answer = tokio::select! {
+            answer = wait_for(&self.client, self.completion(), "CompleteMultipartUploadResult") => answer,
+            landed = watch => landed,
+        };
+        if let Err(refusal) = answer? {
+            let gone = matches!(&*refusal.code, "NoSuchUpload" | "InvalidBlockList");
+            if !gone {
+                return Err(refusal.into());
+            }
+            if !self.has_landed().await? {
+                // An earlier request may still be at work on it.
+                let cause = "the store no longer has the parts that were sent";
+                return Err(if self.in_doubt { Fault::Passing(cause.into()) } else { lost() });
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn abort(mut self) {
+        if let Some(call) = self.abortion() {
+            // Abandoned parts cost money, but the first error is the one to report.
+            let timed_out = within(ABORT_TIMEOUT, self.client.ask(&call)).await.is_err();
+            self.unreachable.fetch_or(timed_out, Relaxed);
+        }
+    }
+
+    fn abortion(&mut self) -> Option<Call> {
+        let wanted = std::mem::take(&mut self.open) && !self.unreachable.load(Relaxed);
+        wanted.then(|| Call::new(Method::DELETE, &self.key).query("uploadId", &self.id))
+    }
+
+    /// All of a blob's blocks must have names of one length.
+    fn block(&self, index: usize) -> String {
+        BASE64_STANDARD.encode(format!("{}{index:016x}", self.id))
+    }
+
+    fn completion(&self) -> Call {
+        let tags = self.tags.iter().enumerate();
+        let (mut call, body) = if self.client.cloud == Cloud::Azure {
+            let blocks = tags.map(|(index, _)| format!("<Latest>{}</Latest>", self.block(index)));
+            let call = Call::new(Method::PUT, &self.key).query("comp", "blocklist");
+            let tag = joined_tag(&self.tags).unwrap_or_default();
+            let call = call.headers(&self.metadata).header(format!("x-ms-meta-{PARTS_TAG}"), tag);
+            (call, format!("<BlockList>{}</BlockList>", blocks.collect::<String>()))
+        } else {
+            let parts = tags.map(|(index, tag)| {
+                let (number, tag) = (index + 1, quick_xml::escape::partial_escape(tag));
+                format!("<Part><PartNumber>{number}</PartNumber><ETag>{tag}</ETag></Part>")
+            });
+            let parts: String = parts.collect();
+            let call = Call::new(Method::POST, &self.key).query("uploadId", &self.id);
+            (call, format!("<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>"))
+        };
+        call.body = format!(r#"<?xml version="1.0" encoding="utf-8"?>{body}"#).into();
+        call.header("content-type", "application/xml")
+    }
+
+    /// Whether the key holds what this upload sent.
+    async fn has_landed(&self) -> Attempt<bool> {
+        let Some(answer) = wire::head(&self.client, &self.key).await? else { return Ok(false) };
+        let found = Entry::answered(&self.key, &answer);
+        let stamp = self.metadata.iter().find(|(name, _)| name.ends_with(STAMP));
+        let stamped =
+            stamp.is_some_and(|(name, it)| header_text(answer.headers(), name) == Some(it));
+        let tagged = found.version.is_some() && found.version == joined_tag(&self.tags);
+        Ok(found.size == Some(self.size) && (stamped || tagged))
+    }
+}
+
+impl Drop for Upload {
+    /// The runtime ends with the transfer, so the request is waited for, briefly.
+    fn drop(&mut self) {
+        let Some((call, runtime)) = self.abortion().zip(tokio::runtime::Handle::try_current().ok())
+        else {
+            return;
+        };
+        let (client, (done, wait)) = (self.client.clone(), std::sync::mpsc::channel());
+        runtime.spawn(async move { done.send(client.ask(&call).await.is_ok()) });
+        let answered = wait.recv_timeout(ABORT_ON_DROP_TIMEOUT).unwrap_or(false);
+        self.unreachable.fetch_or(!answered, Relaxed);
+    }
+}
+
+pub fn unescape(text: &str) -> Option<String> {
+    quick_xml::escape::unescape(text).ok().map(Into::into)
+}
+
+pub fn lost() -> Fault {
+    Error::infrastructure("the store dropped the parts that were sent")
+        .hint("check whether a lifecycle rule or another writer aborts uploads")
+        .into()
+}

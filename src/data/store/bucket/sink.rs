@@ -1,0 +1,383 @@
+//! Writes to a bucket. A large file waits as parts that are not yet joined, a small one on disk.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use chrono::{DateTime, SecondsFormat};
+use futures::{StreamExt, TryStreamExt};
+use md5::{Digest, Md5};
+use reqwest::{Method, Response, StatusCode};
+use ring::digest;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::parts::{self, STAMP, Unreachable, Upload};
+use super::wire::{self, Entry};
+use super::{stock, tree};
+use crate::data::archive::names::BOOKKEEPING_PREFIX;
+use crate::data::fault::{Attempt, Fault};
+use crate::data::limits::Limits;
+use crate::data::location::{Address, Cloud};
+use crate::data::net::xml_element;
+use crate::data::source::Id;
+use crate::data::store::clouds::{Call, Client, Refusal, header_text};
+use crate::data::store::sink::{Draft, Outgoing, Sink};
+use crate::data::store::{Object, below};
+use crate::data::transfer::{Patience, within};
+use crate::error::Error;
+use crate::host::Facts;
+
+/// The smallest part, and the largest file that is sent in one request.
+pub const PART: u64 = 8 << 20;
+const MEMORY_MIB: u64 = 128;
+/// S3 copies no more in one request.
+const LARGEST_COPY: u64 = 5 << 30;
+const COPIED_PART: u64 = 512 << 20;
+const COPY_POLL: Duration = Duration::from_millis(500);
+/// A proxy hides how fast the bytes leave, so each new try waits twice as long, up to this.
+const MOST_PATIENCE: u32 = 8;
+
+pub struct BucketSink {
+    client: Arc<Client>,
+    root: String,
+    memory: Semaphore,
+    /// Counts the parts that have arrived.
+    arrivals: AtomicU64,
+    unreachable: Unreachable,
+    /// The same at each try, so that a retry leaves no second one.
+    probe: String,
+}
+
+impl BucketSink {
+    pub fn new(cloud: Cloud, at: &Address, facts: &Facts, limits: Limits) -> Attempt<Self> {
+        let (client, path) = Client::open(cloud, at, facts, limits)?;
+        Ok(Self {
+            client,
+            root: path.strip_prefix('/').unwrap_or(&path).into(),
+            memory: Semaphore::new(MEMORY_MIB as usize),
+            arrivals: AtomicU64::new(0),
+            unreachable: Unreachable::default(),
+            probe: format!("{BOOKKEEPING_PREFIX}probe-{:x}", Id::random().0),
+        })
+    }
+
+    fn key(&self, name: &Path) -> Attempt<String> {
+        let key = below(&self.root, name)?;
+        if key.is_empty() || key.ends_with('/') {
+            return Err(Error::settings("the URL names a folder, not a file").into());
+        }
+        Ok(key)
+    }
+
+    /// The headers of a new object. The time is written as rclone writes it.
+    fn metadata(&self, file: &Outgoing) -> Vec<(String, String)> {
+        let (time, prefix) = (file.time, self.client.prefix());
+        let mtime = match self.client.cloud {
+            Cloud::S3 => format!("{}.{:09}", time.seconds, time.nanos),
+            _ => DateTime::from_timestamp(time.seconds, time.nanos)
+                .unwrap_or_default()
+                .to_rfc3339_opts(SecondsFormat::Nanos, true),
+        };
+        let mut headers = vec![
+            (format!("{prefix}-meta-mtime"), mtime),
+            (format!("{prefix}-meta-{STAMP}"), file.stamp.clone()),
+        ];
+        if self.client.cloud == Cloud::Google {
+            headers.push(("content-type".into(), "application/octet-stream".into()));
+        }
+        headers
+    }
+
+    fn put(&self, key: &str) -> Call {
+        let mut call = Call::new(Method::PUT, key);
+        call.creates = true;
+        match self.client.cloud {
+            Cloud::Azure => call.header("x-ms-blob-type", "BlockBlob"),
+            _ => call,
+        }
+    }
+
+    /// Gives `call` these bytes of the file. Returns their MD5 too, where the store needs it.
+    async fn load(
+        &self,
+        mut call: Call,
+        file: &Arc<Outgoing>,
+        range: Range<u64>,
+    ) -> Attempt<(Call, Option<String>, SemaphorePermit<'_>)> {
+        let length = range.end - range.start;
+        let mebibytes = length.div_ceil(1 << 20).min(MEMORY_MIB) as u32;
+        let memory = self.memory.acquire_many(mebibytes).await.map_err(|_| Fault::Cancelled)?;
+        let (file, is_s3) = (file.clone(), self.client.cloud == Cloud::S3);
+        // S3 checks the SHA-256 that is signed.
+        let wants_md5 = !is_s3 || self.client.wants_checksums();
+        let load = move || {
+            call.body = stock::read(&file, range.start, length as usize)?.into();
+            call.sha256 = is_s3.then(|| digest::digest(&digest::SHA256, &call.body));
+            Ok::<_, Fault>(match wants_md5.then(|| Md5::digest(&call.body)) {
+                Some(md5) => (
+                    call.header("content-md5", BASE64_STANDARD.encode(md5)),
+                    Some(hex::encode(md5)),
+                ),
+                None => (call, None),
+            })
+        };
+        let (call, md5) = tokio::task::spawn_blocking(load).await??;
+        Ok((call, md5, memory))
+    }
+
+    /// Retries for as long as this part or any other makes progress.
+    async fn persist<T, F>(&self, mut attempt: impl FnMut(u32) -> F) -> Attempt<T>
+    where
+        F: Future<Output = Attempt<T>>,
+    {
+        let Client { name, limits, warnings, .. } = &*self.client;
+        let (mut allowance, mut seen, mut patience) = (Patience::new(limits), None, 1);
+        loop {
+            let fault = match attempt(patience).await {
+                Ok(value) => {
+                    self.arrivals.fetch_add(1, Relaxed);
+                    return Ok(value);
+                }
+                Err(fault) => fault,
+            };
+            let arrivals = self.arrivals.load(Relaxed);
+            if seen.replace(arrivals).is_some_and(|seen| seen != arrivals) {
+                allowance.renew();
+            }
+            patience = MOST_PATIENCE.min(2 * patience);
+            allowance.pause(fault, name, warnings).await?;
+        }
+    }
+
+    /// Returns the part's tag.
+    async fn send_part(
+        &self,
+        call: Call,
+        file: &Arc<Outgoing>,
+        range: Range<u64>,
+    ) -> Attempt<String> {
+        let (call, md5, _memory) = self.load(call, file, range).await?;
+        let (call, md5) = (&call, &md5);
+        self.persist(|patience| async move {
+            let (client, mut call) = (&self.client, call.clone());
+            call.patience = patience;
+            let answer = match client.ask(&call).await? {
+                Err(refusal) if refusal.code == "NoSuchUpload" => return Err(parts::lost()),
+                answer => answer?,
+            };
+            let tag = match client.cloud {
+                Cloud::Azure => md5.clone(),
+                _ => header_text(answer.headers(), "etag").map(Into::into),
+            };
+            self.settle(answer).await?;
+            tag.ok_or_else(|| Error::settings("the store gave a part no ETag").into())
+        })
+        .await
+    }
+
+    /// Reads an answer to its end, so that its connection is used again.
+    async fn settle(&self, answer: Response) -> Attempt<()> {
+        let body = self.client.text(answer).await?;
+        match body.contains("<Error>") {
+            true => Err(Refusal::new(StatusCode::OK, &Default::default(), &body).into()),
+            false => Ok(()),
+        }
+    }
+
+    async fn copy_in_parts(
+        &self,
+        from: &Response,
+        source: &str,
+        to: &str,
+        size: u64,
+    ) -> Attempt<()> {
+        let kept = from.headers().iter().filter(|(name, _)| {
+            let name = name.as_str();
+            name.starts_with("x-amz-meta-") || matches!(name, "content-type" | "content-encoding")
+        });
+        let kept = kept.filter_map(|(name, it)| Some((name.to_string(), it.to_str().ok()?.into())));
+        let mut upload =
+            Upload::begin(&self.client, to, size, kept.collect(), &self.unreachable).await?;
+        let tag = header_text(from.headers(), "etag").unwrap_or("*");
+        let copies = parts::layout(size, COPIED_PART).enumerate().map(|(index, range)| {
+            let call = upload
+                .part(index)
+                .header("x-amz-copy-source", source)
+                .header("x-amz-copy-source-if-match", tag)
+                .header(
+                    "x-amz-copy-source-range",
+                    format!("bytes={}-{}", range.start, range.end - 1),
+                );
+            self.persist(move |_| {
+                let call = call.clone();
+                async move {
+                    let answer = parts::wait_for(&self.client, call, "CopyPartResult").await??;
+                    let tag = xml_element(&answer, "ETag").and_then(parts::unescape);
+                    tag.ok_or_else(|| Error::settings("the store gave a part no ETag").into())
+                }
+            })
+        });
+        let copies = futures::stream::iter(copies.collect::<Vec<_>>());
+        upload.tags = copies.buffered(self.client.limits.connections).try_collect().await?;
+        let Client { name, limits, warnings, .. } = &*self.client;
+        let mut allowance = Patience::new(limits);
+        while let Err(fault) = upload.complete().await {
+            allowance.pause(fault, name, warnings).await?;
+        }
+        Ok(())
+    }
+
+    /// Azure may go on copying after it has answered.
+    async fn copy_blob(&self, call: Call, to: &str) -> Attempt<()> {
+        let mut answer = self.client.send(&call).await?;
+        loop {
+            match header_text(answer.headers(), "x-ms-copy-status") {
+                None | Some("success") => return Ok(()),
+                Some("pending") => tokio::time::sleep(COPY_POLL).await,
+                Some(other) => return Err(Fault::Passing(format!("the copy has {other}"))),
+            }
+            let found = self.client.retry(|| wire::head(&self.client, to)).await?;
+            answer = found.ok_or_else(|| Fault::Passing("the copy is gone".into()))?;
+        }
+    }
+}
+
+#[async_trait]
+impl Sink for BucketSink {
+    async fn try_writing(&self) -> Attempt<()> {
+        let name = Path::new(&self.probe);
+        let mut call = self.put(&self.key(name)?);
+        if self.client.wants_checksums() {
+            call = call.header("content-md5", BASE64_STANDARD.encode(Md5::digest([])));
+        }
+        self.settle(self.client.send(&call).await?).await?;
+        match self.remove(name).await {
+            // Uploading needs no right to delete.
+            Err(Fault::Fatal(_)) => Ok(()),
+            result => result,
+        }
+    }
+
+    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>> {
+        // A name that can be no key fails when it is sent, and holds back no other.
+        let keys: Vec<_> = names.iter().map(|name| self.key(name).ok()).collect();
+        let found =
+            stock::find(&self.client, keys.iter().flatten().map(|it| &**it).collect()).await?;
+        let objects = names.iter().zip(&keys).map(|(name, key)| {
+            let (entry, name) = (found.get(key.as_ref()?)?, name.to_str()?);
+            let object = tree::object(&entry.key.strip_suffix(name)?.into(), name, entry);
+            Some(Object { version: entry.md5.clone().or(object.version.clone()), ..object })
+        });
+        Ok(objects.collect())
+    }
+
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool> {
+        if stored.size != Some(file.size) {
+            return Ok(false);
+        }
+        let version = stored.version.as_deref().unwrap_or_default();
+        match stock::holds(&self.client, &stored.key(), version, file).await {
+            // Who may list and write need not be allowed to read.
+            Err(fault) if super::is_refusal(&fault) => Ok(false),
+            result => result,
+        }
+    }
+
+    async fn send<'a>(
+        &'a self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        sent: &(dyn Fn(u64) + Sync),
+    ) -> Attempt<Box<dyn Draft + 'a>> {
+        let key = self.key(name)?;
+        if file.size <= PART {
+            sent(file.size);
+            return Ok(Box::new(Small { sink: self, file: file.clone(), key, patience: 1 }));
+        }
+        let mut upload =
+            Upload::begin(&self.client, &key, file.size, self.metadata(file), &self.unreachable)
+                .await?;
+        let parts: Vec<_> = parts::layout(file.size, PART).enumerate().collect();
+        let sending = futures::stream::iter(parts).map(|(index, range)| {
+            let (call, length) = (upload.part(index), range.end - range.start);
+            async move {
+                let tag = self.send_part(call, file, range).await?;
+                sent(length);
+                Ok::<_, Fault>((index, tag))
+            }
+        });
+        let at_once =
+            self.client.limits.connections.min((MEMORY_MIB << 20).div_ceil(PART) as usize);
+        match sending.buffer_unordered(at_once).try_collect::<Vec<_>>().await {
+            Ok(mut tags) => {
+                tags.sort_unstable();
+                upload.tags = tags.into_iter().map(|(_, tag)| tag).collect();
+                Ok(Box::new(upload))
+            }
+            Err(fault) => {
+                upload.abort().await;
+                Err(fault)
+            }
+        }
+    }
+
+    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()> {
+        let (from, to) = (self.key(name)?, self.key(to)?);
+        let Some(found) = wire::head(&self.client, &from).await? else { return Ok(()) };
+        let source = self.client.copy_source(&from).await?;
+        let size = Entry::answered(&from, &found).size.unwrap_or(0);
+        let mut call = Call::new(Method::PUT, &to)
+            .header(format!("{}-copy-source", self.client.prefix()), &source);
+        call.creates = true;
+        match self.client.cloud {
+            Cloud::Azure => within(parts::LONGEST_JOIN, self.copy_blob(call, &to)).await?,
+            Cloud::S3 if size > LARGEST_COPY => {
+                self.copy_in_parts(&found, &source, &to, size).await
+            }
+            _ => Ok(parts::wait_for(&self.client, call, "CopyObjectResult").await?.map(drop)?),
+        }
+    }
+
+    async fn remove(&self, name: &Path) -> Attempt<()> {
+        match self.client.ask(&Call::new(Method::DELETE, &self.key(name)?)).await? {
+            Err(refusal) if refusal.status == StatusCode::NOT_FOUND => Ok(()),
+            answer => self.settle(answer?).await,
+        }
+    }
+}
+
+/// One request makes it whole, so it is not sent before its turn.
+struct Small<'a> {
+    sink: &'a BucketSink,
+    file: Arc<Outgoing>,
+    key: String,
+    patience: u32,
+}
+
+#[async_trait]
+impl Draft for Small<'_> {
+    async fn publish(&mut self) -> Attempt<()> {
+        let Self { sink, file, key, patience } = self;
+        let call = sink.put(key).headers(&sink.metadata(file));
+        let (mut call, _, _memory) = sink.load(call, file, 0..file.size).await?;
+        call.patience = std::mem::replace(patience, MOST_PATIENCE.min(2 * *patience));
+        sink.settle(sink.client.send(&call).await?).await
+    }
+
+    async fn discard(self: Box<Self>) {}
+}
+
+#[async_trait]
+impl Draft for Upload {
+    async fn publish(&mut self) -> Attempt<()> {
+        self.complete().await
+    }
+
+    async fn discard(self: Box<Self>) {
+        self.abort().await;
+    }
+}

@@ -1,0 +1,277 @@
+//! What the stores say of objects, in listings and in headers.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use chrono::DateTime;
+use percent_encoding::percent_decode_str;
+use reqwest::header::HeaderMap;
+use reqwest::{Method, Response, StatusCode};
+use serde::Deserialize;
+
+use crate::data::fault::{Attempt, Fault, scrub};
+use crate::data::folders::Time;
+use crate::data::location::Cloud;
+use crate::data::store::clouds::{Call, Client, Refusal, header_text};
+use crate::error::Error;
+
+/// One object in a bucket.
+#[derive(Debug, Clone, Default)]
+pub struct Entry {
+    pub key: String,
+    pub size: Option<u64>,
+    pub version: Option<String>,
+    pub time: Option<Time>,
+    /// In hex, where the store has it apart from the version.
+    pub md5: Option<String>,
+    /// A real folder, of Azure's hierarchical namespace.
+    pub is_folder: bool,
+}
+
+pub struct Page {
+    pub entries: Vec<Entry>,
+    /// Leads to the next page, if there is one.
+    pub token: Option<String>,
+}
+
+impl Entry {
+    pub fn answered(key: &str, response: &Response) -> Self {
+        let text = |name| header_text(response.headers(), name);
+        let size = match response.status() {
+            StatusCode::PARTIAL_CONTENT => content_range(response.headers()).map(|(_, size)| size),
+            _ => text("content-length").and_then(|size| size.parse().ok()),
+        };
+        let time = text("last-modified").and_then(parse_time);
+        Self {
+            key: key.into(),
+            size,
+            version: version(text("etag"), time),
+            time,
+            md5: text("content-md5").and_then(hex_of_base64),
+            is_folder: text("x-ms-resource-type").is_some_and(|kind| kind != "file")
+                || text("x-ms-meta-hdi_isfolder") == Some("true"),
+        }
+    }
+}
+
+/// The start of a partial answer, and the size of the whole.
+pub fn content_range(headers: &HeaderMap) -> Option<(u64, u64)> {
+    let (range, size) =
+        header_text(headers, "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
+    Some((range.split_once('-')?.0.trim().parse().ok()?, size.trim().parse().ok()?))
+}
+
+/// Listings and answers differ in how they quote the tag.
+pub fn bare_tag(tag: &str) -> &str {
+    tag.trim_start_matches("W/").trim_matches('"')
+}
+
+fn version(tag: Option<&str>, time: Option<Time>) -> Option<String> {
+    tag.map(|tag| bare_tag(tag).into()).or(time.map(|time| time.seconds.to_string()))
+}
+
+fn parse_time(text: &str) -> Option<Time> {
+    let time = DateTime::parse_from_rfc3339(text).or_else(|_| DateTime::parse_from_rfc2822(text));
+    Some(Time::from_millis(time.ok()?.timestamp_millis()))
+}
+
+fn hex_of_base64(text: &str) -> Option<String> {
+    BASE64_STANDARD.decode(text).ok().filter(|bytes| !bytes.is_empty()).map(hex::encode)
+}
+
+/// The answer to a HEAD, or `None` if no such object is there.
+pub async fn head(client: &Client, key: &str) -> Attempt<Option<Response>> {
+    let mut call = Call::new(Method::HEAD, key);
+    call.accepts_gzip = client.cloud == Cloud::Google;
+    match client.ask(&call).await? {
+        Err(Refusal { status: StatusCode::NOT_FOUND, .. }) => Ok(None),
+        answer => Ok(Some(answer?)),
+    }
+}
+
+/// One page of the keys that start with `prefix`. Retries.
+pub async fn page(client: &Client, prefix: &str, token: Option<&str>) -> Attempt<Page> {
+    let call = Call::new(Method::GET, "");
+    let (mut call, token_name) = match client.cloud {
+        // XML cannot hold control characters, which S3 allows in a key.
+        Cloud::S3 => {
+            (call.query("list-type", 2).query("encoding-type", "url"), "continuation-token")
+        }
+        Cloud::Google => (call.query("list-type", 2), "continuation-token"),
+        Cloud::Azure => (call.query("restype", "container").query("comp", "list"), "marker"),
+    };
+    for (name, value) in [("prefix", Some(prefix).filter(|it| !it.is_empty())), (token_name, token)]
+    {
+        call = value.into_iter().fold(call, |call, value| call.query(name, value));
+    }
+    let attempt = || async { parse(client.cloud, &client.text(client.send(&call).await?).await?) };
+    let page = client.retry(attempt).await?;
+    if page.token.is_some() && page.token.as_deref() == token {
+        return Err(unfit("it sends the same page again"));
+    }
+    Ok(page)
+}
+
+fn unfit(why: &str) -> Fault {
+    let cause = format!("the store's listing cannot be used: {why}");
+    Error::settings(cause).hint("check the endpoint").into()
+}
+
+fn parse(cloud: Cloud, xml: &str) -> Attempt<Page> {
+    let root = if cloud == Cloud::Azure { "EnumerationResults" } else { "ListBucketResult" };
+    let page = match cloud {
+        Cloud::Azure => quick_xml::de::from_str::<AzurePage>(xml).map(AzurePage::into_page),
+        _ => quick_xml::de::from_str::<S3Page>(xml).map(S3Page::into_page),
+    };
+    match page {
+        _ if xml.contains("<Error>") && !xml.contains(root) => {
+            Err(Refusal::new(StatusCode::OK, &HeaderMap::new(), xml).into())
+        }
+        _ if !xml.contains(root) && !xml.contains("ListBucket") => Err(unfit("it is none")),
+        Ok(page) => page,
+        Err(_) if !xml.contains(&format!("</{root}>")) => {
+            Err(Fault::Passing("the listing was cut short".into()))
+        }
+        Err(cause) => Err(unfit(&scrub(&cause.to_string()))),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct S3Page {
+    #[serde(default)]
+    contents: Vec<S3Entry>,
+    encoding_type: Option<String>,
+    is_truncated: Option<String>,
+    next_continuation_token: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct S3Entry {
+    key: String,
+    size: u64,
+    e_tag: Option<String>,
+    last_modified: Option<String>,
+}
+
+impl S3Page {
+    fn into_page(self) -> Attempt<Page> {
+        let token = self.next_continuation_token.filter(|token| !token.is_empty());
+        if token.is_none() && self.is_truncated.as_deref() == Some("true") {
+            return Err(unfit("it is incomplete, and does not say how to go on"));
+        }
+        let encoded = self.encoding_type.as_deref() == Some("url");
+        let entries = self.contents.into_iter().map(|found| {
+            let time = found.last_modified.as_deref().and_then(parse_time);
+            Entry {
+                key: if encoded { decode(&found.key.replace('+', " ")) } else { found.key },
+                size: Some(found.size),
+                version: version(found.e_tag.as_deref(), time),
+                time,
+                ..Entry::default()
+            }
+        });
+        Ok(Page { entries: entries.collect(), token })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct AzurePage {
+    blobs: Blobs,
+    next_marker: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Blobs {
+    #[serde(rename = "Blob", default)]
+    all: Vec<Blob>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Blob {
+    name: BlobName,
+    properties: Properties,
+}
+
+#[derive(Deserialize)]
+struct BlobName {
+    #[serde(rename = "@Encoded", default)]
+    encoded: bool,
+    #[serde(rename = "$text")]
+    text: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Properties {
+    #[serde(rename = "Content-Length")]
+    size: u64,
+    #[serde(rename = "Last-Modified")]
+    time: Option<String>,
+    #[serde(rename = "Content-MD5")]
+    md5: Option<String>,
+    etag: Option<String>,
+    resource_type: Option<String>,
+}
+
+impl AzurePage {
+    fn into_page(self) -> Attempt<Page> {
+        let entries = self.blobs.all.into_iter().map(|Blob { name, properties: found }| {
+            let time = found.time.as_deref().and_then(parse_time);
+            Entry {
+                key: if name.encoded { decode(&name.text) } else { name.text },
+                size: Some(found.size),
+                version: version(found.etag.as_deref(), time),
+                time,
+                md5: found.md5.as_deref().and_then(hex_of_base64),
+                is_folder: found.resource_type.as_deref() == Some("directory"),
+            }
+        });
+        Ok(Page { entries: entries.collect(), token: self.next_marker.filter(|it| !it.is_empty()) })
+    }
+}
+
+fn decode(key: &str) -> String {
+    percent_decode_str(key).decode_utf8_lossy().into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn keys(cloud: Cloud, xml: &str) -> Vec<String> {
+        parse(cloud, xml).unwrap().entries.into_iter().map(|entry| entry.key).collect()
+    }
+
+    #[test]
+    fn keys_come_out_of_a_listing_exactly() {
+        let s3 = |key: &str, more: &str| {
+            let entry = format!("<Contents><Key>{key}</Key><Size>1</Size></Contents>");
+            keys(Cloud::S3, &format!("<ListBucketResult>{entry}{more}</ListBucketResult>"))
+        };
+        assert_eq!(s3("a+b%2B%01//c", "<EncodingType>url</EncodingType>"), ["a b+\x01//c"]);
+        assert_eq!(s3(" a+%41&amp;&#x1;&#13;\n ", ""), [" a+%41&\x01\r\n "]);
+        let blob = |name| {
+            format!(
+                "<Blob>{name}<Properties><Content-Length>1</Content-Length></Properties></Blob>"
+            )
+        };
+        let blobs = blob("<Name Encoded=\"true\">a+%01</Name>") + &blob("<Name>b%01 </Name>");
+        let xml =
+            format!("\u{feff}<EnumerationResults><Blobs>{blobs}</Blobs></EnumerationResults>");
+        assert_eq!(keys(Cloud::Azure, &xml), ["a+\x01", "b%01 "]);
+    }
+
+    #[test]
+    fn a_part_of_a_listing_is_never_taken_for_all() {
+        let entry = "<Contents><Key>a</Key><Size>1</Size></Contents>";
+        let cut = parse(Cloud::S3, &format!("<ListBucketResult>{entry}"));
+        assert!(matches!(cut, Err(Fault::Passing(_))));
+        let old =
+            format!("<ListBucketResult><IsTruncated>true</IsTruncated>{entry}</ListBucketResult>");
+        for xml in [old.as_str(), "<html><body>Sign in</body></html>"] {
+            assert!(matches!(parse(Cloud::S3, xml), Err(Fault::Fatal(_))), "{xml}");
+        }
+    }
+}

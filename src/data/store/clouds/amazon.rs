@@ -1,0 +1,202 @@
+//! Where an S3 bucket is, and how a request to it is signed.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use md5::{Digest, Md5};
+use object_store::aws::AwsAuthorizer;
+use object_store::client::HttpRequest;
+use parking_lot::Mutex;
+use ring::digest;
+
+use super::{Call, Refusal, encode_path, is_on, unsigned};
+use crate::data::aws::Credentials;
+use crate::data::fault::Attempt;
+use crate::error::{Context, Error, ErrorKind};
+use crate::host::Facts;
+
+/// Our own code, for the denial of a request that went without credentials.
+pub const NOT_PUBLIC: &str = "NotPublic";
+const ENCRYPTION: &str = "x-amz-server-side-encryption";
+
+pub struct Amazon {
+    pub bucket: String,
+    pub wants_checksums: bool,
+    credentials: Credentials,
+    region: Mutex<String>,
+    host: Host,
+    signs: bool,
+    signs_bodies: bool,
+    requester_pays: bool,
+    /// Headers for a new object.
+    encryption: Vec<(String, String)>,
+    /// Headers for every use of an object.
+    customer_key: Vec<(String, String)>,
+}
+
+enum Host {
+    /// The bucket's own URL.
+    Given(String),
+    Regional,
+    /// A directory bucket in this zone.
+    Express(String),
+}
+
+/// How a request was sent.
+pub struct Signed {
+    region: String,
+    lacked_credentials: bool,
+}
+
+impl Amazon {
+    pub fn new(bucket: &str, facts: &Facts) -> Attempt<Self> {
+        let credentials = Credentials::new(facts)?;
+        let payer = facts.var("AWS_REQUEST_PAYER").unwrap_or_default().trim();
+        let (encryption, customer_key) = encryption(facts)?;
+        Ok(Self {
+            bucket: bucket.into(),
+            wants_checksums: facts.var("AWS_CHECKSUM_ALGORITHM").is_some(),
+            region: Mutex::new(credentials.region().into()),
+            host: host(bucket, &credentials, facts)?,
+            credentials,
+            signs: !is_on(facts, "AWS_SKIP_SIGNATURE")?,
+            signs_bodies: !is_on(facts, "AWS_UNSIGNED_PAYLOAD")?,
+            requester_pays: payer.eq_ignore_ascii_case("requester")
+                || is_on(facts, "AWS_REQUEST_PAYER")?,
+            encryption,
+            customer_key,
+        })
+    }
+
+    pub async fn sign(&self, call: &Call) -> Attempt<(HttpRequest, Signed)> {
+        let credential = match (self.signs, call.method.is_safe()) {
+            (false, _) => None,
+            (true, true) => self.credentials.for_public_data().await?,
+            (true, false) => self.credentials.current().await?,
+        };
+        let region = self.region.lock().clone();
+        let mut request = unsigned(call, self.url(&region, &call.key), &self.headers(call))?;
+        if let Some(credential) = &credential {
+            let service = if matches!(self.host, Host::Express(_)) { "s3express" } else { "s3" };
+            let sha256 = call.sha256.unwrap_or_else(|| digest::digest(&digest::SHA256, &call.body));
+            AwsAuthorizer::new(credential, service, &region)
+                .with_sign_payload(self.signs_bodies)
+                .with_request_payer(self.requester_pays)
+                .try_authorize(&mut request, Some(sha256.as_ref()))
+                .or_error(ErrorKind::Settings, "cannot sign the request")?;
+        }
+        Ok((request, Signed { region, lacked_credentials: self.signs && credential.is_none() }))
+    }
+
+    /// Whether the request would now be sent differently.
+    pub async fn learn_from(&self, refusal: &Refusal, signed: &Signed) -> Attempt<bool> {
+        let is_name = |region: &&String| {
+            !region.is_empty() && region.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+        };
+        if let Some(region) = refusal.region.as_ref().filter(is_name)
+            && *region != signed.region
+            && matches!(refusal.status.as_u16(), 300..=400)
+        {
+            *self.region.lock() = region.clone();
+            return Ok(true);
+        }
+        Ok(signed.lacked_credentials
+            && refusal.is_denial()
+            && self.credentials.current().await?.is_some())
+    }
+
+    pub fn explain(&self, refusal: Refusal, signed: &Signed) -> Refusal {
+        if !(signed.lacked_credentials && refusal.is_denial()) {
+            return refusal;
+        }
+        let why = self.credentials.why_absent().map(|why| format!(", and {why}"));
+        let summary = format!("the bucket is not public{}", why.unwrap_or_default());
+        Refusal { code: NOT_PUBLIC.into(), summary, ..refusal }
+    }
+
+    fn url(&self, region: &str, key: &str) -> String {
+        let bucket = &self.bucket;
+        let root = match &self.host {
+            Host::Given(url) => url.clone(),
+            Host::Express(zone) => {
+                format!("https://{bucket}.s3express-{zone}.{region}.amazonaws.com")
+            }
+            Host::Regional if region.starts_with("cn-") => {
+                format!("https://s3.{region}.amazonaws.com.cn/{bucket}")
+            }
+            // A name with dots does not match the certificate for bucket hosts.
+            Host::Regional if bucket.contains(['.', '_']) => {
+                format!("https://s3.{region}.amazonaws.com/{bucket}")
+            }
+            Host::Regional => format!("https://{bucket}.s3.{region}.amazonaws.com"),
+        };
+        if key.is_empty() { root } else { format!("{root}/{}", encode_path(key)) }
+    }
+
+    fn headers(&self, call: &Call) -> Vec<(String, String)> {
+        let mut headers = if call.creates { self.encryption.clone() } else { Vec::new() };
+        if call.touches_content() {
+            headers.extend(self.customer_key.iter().cloned());
+        }
+        if call.headers.iter().any(|(name, _)| name == "x-amz-copy-source") {
+            headers.extend(self.customer_key.iter().map(|(name, value)| {
+                (name.replacen("x-amz", "x-amz-copy-source", 1), value.clone())
+            }));
+        }
+        headers
+    }
+}
+
+fn host(bucket: &str, credentials: &Credentials, facts: &Facts) -> Attempt<Host> {
+    let endpoint =
+        credentials.endpoint("s3").or(facts.var("S3_ENDPOINT_URL")).or(facts.var("AWS_ENDPOINT"));
+    let Some(endpoint) = endpoint.map(|url| url.trim().trim_end_matches('/')) else {
+        let zoned = bucket.strip_suffix("--x-s3").or(bucket.strip_suffix("--xa-s3"));
+        let zone = zoned.and_then(|name| name.rsplit_once("--"));
+        return Ok(zone.map_or(Host::Regional, |(_, zone)| Host::Express(zone.into())));
+    };
+    let (scheme, host) = endpoint.split_once("://").unwrap_or(("https", endpoint));
+    Ok(Host::Given(if credentials.profile_value("s3.addressing_style") == Some("virtual") {
+        format!("{scheme}://{bucket}.{host}")
+    } else if is_on(facts, "AWS_VIRTUAL_HOSTED_STYLE_REQUEST")? {
+        format!("{scheme}://{host}")
+    } else {
+        format!("{scheme}://{host}/{bucket}")
+    }))
+}
+
+type Headers = Vec<(String, String)>;
+
+fn encryption(facts: &Facts) -> Attempt<(Headers, Headers)> {
+    let var = |name| facts.var(name).map(str::trim);
+    let headers = |values: [(&str, Option<&str>); 3]| -> Headers {
+        let named = |(ending, value): (&str, Option<&str>)| {
+            Some((format!("{ENCRYPTION}{ending}"), value?.into()))
+        };
+        values.into_iter().filter_map(named).collect()
+    };
+    match var("AWS_SERVER_SIDE_ENCRYPTION") {
+        None => Ok(Default::default()),
+        Some("sse-c") => {
+            let key = var("AWS_SSE_CUSTOMER_KEY_BASE64");
+            let bytes = key.and_then(|key| BASE64_STANDARD.decode(key).ok()).ok_or_else(|| {
+                Error::settings("`sse-c` needs a key").hint("set AWS_SSE_CUSTOMER_KEY_BASE64")
+            })?;
+            let md5 = BASE64_STANDARD.encode(Md5::digest(bytes));
+            let customer_key = headers([
+                ("-customer-algorithm", Some("AES256")),
+                ("-customer-key", key),
+                ("-customer-key-md5", Some(&md5)),
+            ]);
+            Ok((Vec::new(), customer_key))
+        }
+        kind => {
+            let bucket_key = is_on(facts, "AWS_SSE_BUCKET_KEY_ENABLED")?.to_string();
+            let bucket_key = var("AWS_SSE_BUCKET_KEY_ENABLED").map(|_| bucket_key.as_str());
+            let encryption = headers([
+                ("", kind),
+                ("-aws-kms-key-id", var("AWS_SSE_KMS_KEY_ID")),
+                ("-bucket-key-enabled", bucket_key),
+            ]);
+            Ok((encryption, Vec::new()))
+        }
+    }
+}
