@@ -20,6 +20,8 @@ const READ_AHEAD: u64 = 80 << 20;
 const MOST_ARCHIVES: usize = 16;
 /// Above this a plain file is worth starting again in parallel ranges.
 const LARGE: u64 = 16 << 20;
+/// Up to this, an encoded file takes longer to ask for than to decode.
+const SMALL: u64 = 1 << 20;
 
 /// Downloads files of one source.
 pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Attempt<()> {
@@ -28,7 +30,15 @@ pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Attempt<()>
             && (item.source.single || item.is_joined() || has_archive_name(item));
         in_any_order(item) && !likely_archive
     });
-    ordered.extend(ranges::download(session, work, plain)?);
+    let is_small_file = |item: &Item| item.comes_in_order() && item.size() <= SMALL;
+    let (small, others): (Vec<_>, Vec<_>) =
+        ranges::download(session, work, plain)?.into_iter().partition(is_small_file);
+    ordered.extend(others);
+    // These wait for the store, not for a core.
+    let share = Share { cores: 1, peers: MOST_ARCHIVES };
+    let each = |session: &Session, (): &mut (), item: &Item| in_order(session, work, item, share);
+    let threads = small.first().map_or(1, |item| item.source.limits.connections);
+    session.for_each(&small, threads.min(MOST_ARCHIVES), || Ok(()), each)?;
     // The largest start first, so that none of them is left to run alone at the end.
     ordered.sort_by_key(|item| Reverse(item.size()));
     let threads = session.cores.clamp(2, MOST_ARCHIVES).min(ordered.len()).max(1);

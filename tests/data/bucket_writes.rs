@@ -190,6 +190,8 @@ fn every_cloud_keeps_times_skips_what_it_has_and_copies_what_a_failed_run_replac
             assert!(stored.body == s.read(&format!("model/{name}")));
             assert!(stored.headers.iter().any(|(name, it)| name.ends_with("-mtime") && it == time));
         }
+        run(mock.aim(&mut s.fetching(&url, "back"))).assert_success();
+        assert_eq!(s.sh("stat -c %.2Y back/* | uniq"), "1700000000.25");
         assert_eq!(sent("true"), "");
         // The mock's tag for an object of parts says nothing, so only Azure's metadata can.
         assert_eq!(sent("touch model/*"), if cloud == "az" { "" } else { "run/big" });

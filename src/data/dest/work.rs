@@ -114,7 +114,7 @@ impl Work {
     }
 
     pub fn finish_file(&self, item: &Item, file: &File) -> Attempt<()> {
-        item.object().time.inspect(|time| time.stamp(file));
+        item.source.store.time(item.object()).inspect(|time| time.stamp(file));
         if self.manner.flush {
             // NFS reports a failed write when any descriptor of the file is closed, and only then.
             let copy =

@@ -122,6 +122,11 @@ pub trait Store: Send + Sync {
         false
     }
 
+    /// When the file was written, which a read may tell better than the listing did.
+    fn time(&self, object: &Object) -> Option<Time> {
+        object.time
+    }
+
     /// Notices a change after the transfer, where the reads themselves cannot.
     async fn confirm(&self, _object: &Object) -> Attempt<()> {
         Ok(())

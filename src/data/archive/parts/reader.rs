@@ -58,7 +58,8 @@ impl Reader<'_> {
     async fn read_remote(&self, object: &Object, range: Range<u64>) -> Attempt<Vec<u8>> {
         let silence = self.store.silence(self.limits.idle_timeout);
         let mut body = within(silence, self.store.read(object, range.clone())).await??;
-        let (mut at, mut wanted) = (if object.ranged { range.start } else { 0 }, Vec::new());
+        let ranged = object.ranged && !self.store.is_streamed(object);
+        let (mut at, mut wanted) = (if ranged { range.start } else { 0 }, Vec::new());
         while at < range.end {
             let bytes = within(silence, body.next()).await?;
             let bytes =

@@ -25,6 +25,7 @@ use super::clouds::{Call, Client, Refusal, header_text, refuse_dots};
 use super::http::cut;
 use super::{Body, Listing, Object, Store, split_key};
 use crate::data::fault::{Attempt, Fault};
+use crate::data::folders::Time;
 use crate::data::limits::Limits;
 use crate::data::location::{Address, Cloud};
 use crate::data::{encoding, net};
@@ -43,6 +44,8 @@ pub struct Bucket {
     odd_keys: Mutex<HashMap<PathBuf, String>>,
     encoded: Mutex<HashSet<PathBuf>>,
     streamed: Mutex<HashSet<PathBuf>>,
+    /// From the metadata of the objects under way.
+    times: Mutex<HashMap<PathBuf, Time>>,
 }
 
 impl Bucket {
@@ -56,6 +59,7 @@ impl Bucket {
             odd_keys: Mutex::default(),
             encoded: Mutex::default(),
             streamed: Mutex::default(),
+            times: Mutex::default(),
         })
     }
 
@@ -188,6 +192,10 @@ impl Store for Bucket {
         if encoded {
             self.encoded.lock().insert(name.clone());
         }
+        let kept = parts::metadata(&self.client, answer.headers(), "mtime");
+        if let Some(time) = kept.and_then(wire::parse_mtime) {
+            self.times.lock().insert(name.clone(), time);
+        }
         let partial = answer.status() == StatusCode::PARTIAL_CONTENT;
         let start = wire::content_range(answer.headers()).filter(|_| partial).map_or(0, |it| it.0);
         let from_the_start = was_streamed || range.start == 0;
@@ -208,6 +216,10 @@ impl Store for Bucket {
 
     fn is_encoded(&self, object: &Object) -> bool {
         self.encoded.lock().contains(&object.name)
+    }
+
+    fn time(&self, object: &Object) -> Option<Time> {
+        self.times.lock().remove(&object.name).or(object.time)
     }
 
     fn is_streamed(&self, object: &Object) -> bool {

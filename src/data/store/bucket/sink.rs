@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use chrono::{DateTime, SecondsFormat};
 use futures::{StreamExt, TryStreamExt};
 use md5::{Digest, Md5};
 use reqwest::{Method, Response, StatusCode};
@@ -73,15 +72,10 @@ impl BucketSink {
         Ok(key)
     }
 
-    /// The headers of a new object. The time is written as rclone writes it.
+    /// The headers of a new object.
     fn metadata(&self, file: &Outgoing) -> Vec<(String, String)> {
-        let (time, prefix) = (file.time, self.client.prefix());
-        let mtime = match self.client.cloud {
-            Cloud::S3 => format!("{}.{:09}", time.seconds, time.nanos),
-            _ => DateTime::from_timestamp(time.seconds, time.nanos)
-                .unwrap_or_default()
-                .to_rfc3339_opts(SecondsFormat::Nanos, true),
-        };
+        let (mtime, prefix) =
+            (wire::format_mtime(self.client.cloud, file.time), self.client.prefix());
         let mut headers = vec![
             (format!("{prefix}-meta-mtime"), mtime),
             (format!("{prefix}-meta-{STAMP}"), file.stamp.clone()),

@@ -1,7 +1,7 @@
 //! What the stores say of objects, in listings and in headers.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use chrono::DateTime;
+use chrono::{DateTime, SecondsFormat};
 use percent_encoding::percent_decode_str;
 use reqwest::header::HeaderMap;
 use reqwest::{Method, Response, StatusCode};
@@ -71,6 +71,25 @@ fn version(tag: Option<&str>, time: Option<Time>) -> Option<String> {
 fn parse_time(text: &str) -> Option<Time> {
     let time = DateTime::parse_from_rfc3339(text).or_else(|_| DateTime::parse_from_rfc2822(text));
     Some(Time::from_millis(time.ok()?.timestamp_millis()))
+}
+
+/// A file's time as rclone keeps it in metadata: a date, or for S3 seconds with a fraction.
+pub fn format_mtime(cloud: Cloud, time: Time) -> String {
+    match DateTime::from_timestamp(time.seconds, time.nanos).filter(|_| cloud != Cloud::S3) {
+        Some(date) => date.to_rfc3339_opts(SecondsFormat::Nanos, true),
+        None => format!("{}.{:09}", time.seconds, time.nanos),
+    }
+}
+
+pub fn parse_mtime(text: &str) -> Option<Time> {
+    if let Ok(date) = DateTime::parse_from_rfc3339(text) {
+        let nanos = date.timestamp_subsec_nanos().min(999_999_999);
+        return Some(Time { seconds: date.timestamp(), nanos });
+    }
+    let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
+    // A larger number counts something finer than seconds.
+    let seconds = seconds.parse().ok().filter(|seconds: &i64| seconds.unsigned_abs() < 1 << 33)?;
+    Some(Time { seconds, nanos: format!("{fraction:0<9.9}").parse().ok()? })
 }
 
 fn hex_of_base64(text: &str) -> Option<String> {
