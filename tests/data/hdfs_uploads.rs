@@ -1,11 +1,14 @@
 //! Uploads to a real HDFS, natively and through the `hadoop` command.
 
 use std::process::Command;
+use std::time::Duration;
 
 use crate::hdfs::site;
 use crate::kit::{Random, Scratch};
 use crate::servers::{Harm, Relay};
-use crate::support::{Hdfs, run, unique};
+use crate::support::{Hdfs, Process, run, unique};
+
+const MANY_JVMS: Duration = Duration::from_secs(400);
 
 fn job(s: &Scratch, hdfs: &Hdfs, client: &str, url: &str, script: &str) -> Command {
     let mut job = s.trainit();
@@ -43,8 +46,10 @@ fn keeps_everything_and_sends_only_changes(client: &str) {
     let count = s.path("starts");
     s.write("home/bin/hadoop", format!("#!/bin/sh\necho >>{count:?}\nexec {real:?} \"$@\"\n"));
     s.sh("chmod +x home/bin/hadoop; : >starts");
-    let upload =
-        |script| run(job(&s, hdfs, client, &url, script).env("HADOOP_HOME", s.path("home")));
+    let upload = |script| {
+        let mut job = job(&s, hdfs, client, &url, script);
+        Process::spawn(job.env("HADOOP_HOME", s.path("home"))).deadline(MANY_JVMS).wait()
+    };
     upload("true").assert_success().assert_lacks("retrying");
     assert!(s.read("starts").len() < 40, "{} JVMs", s.read("starts").len());
     s.fetch(&url, "back").assert_success();

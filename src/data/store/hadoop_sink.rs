@@ -19,6 +19,8 @@ use crate::data::transfer::within;
 use crate::error::Error;
 
 const TRANSFERS_AT_ONCE: usize = 4;
+/// In bytes. A JVM writes its files in turn and waits for each, so many are shared among several.
+const COST_OF_A_FILE: u64 = 4 << 20;
 const CLEARING_UP: Duration = Duration::from_secs(15);
 
 pub struct CommandSink {
@@ -134,7 +136,7 @@ impl Sink for CommandSink {
             Ok(drafts.into_iter().map(|path| Ok((shipment.clone(), path?))).collect())
         };
         let question = (split_key(&to).1.to_owned(), file.clone());
-        let (shipment, from) = self.sends.call(question, file.size, send).await?;
+        let (shipment, from) = self.sends.call(question, file.size + COST_OF_A_FILE, send).await?;
         sent(file.size);
         let step = Move { from, to };
         Ok(Box::new(CommandDraft { sink: self, shipment, step, size: file.size }))
@@ -153,7 +155,7 @@ impl Sink for CommandSink {
 
     /// Each file that goes in turn costs a JVM.
     fn pace(&self) -> Pace {
-        Pace { at_once: 256, one_by_one: 3 }
+        Pace { at_once: 256, one_by_one: 2 }
     }
 }
 
