@@ -153,7 +153,7 @@ impl Relay {
                 let Ok(server) = TcpStream::connect(("127.0.0.1", port)) else { continue };
                 let (mut from, mut to) = (client.try_clone().unwrap(), server.try_clone().unwrap());
                 let _ = (from.set_nodelay(true), to.set_nodelay(true));
-                spawn(move || (std::io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
+                spawn(move || (std::io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write)));
                 let (counts, harm) = (counts.clone(), harm(number));
                 spawn(move || pass(server, client, harm, &counts));
             }
