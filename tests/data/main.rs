@@ -8,6 +8,7 @@ mod bucket_credentials;
 mod bucket_mock;
 mod bucket_reads;
 mod bucket_writes;
+mod checkpoints;
 mod clouds;
 mod formats;
 mod git;
