@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
-use crate::data::Staged;
+use crate::data::{self, Staged};
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::host::root_identity;
@@ -20,7 +20,7 @@ use crate::plan::Job;
 use crate::settings::SetupStep;
 use crate::stored;
 
-/// Inside the folder that the steps run in.
+/// Inside the folder that the steps run in, unless that is a destination of data.
 pub const STATE_DIR: &str = ".trainit-setup";
 const VERSION: u32 = 1;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
@@ -67,9 +67,9 @@ impl Setup<'_> {
         if self.steps.is_empty() {
             return Ok(0);
         }
-        let state_dir = self.base.join(STATE_DIR);
+        let state_dir = state_dir(self.base);
         let machine = root_identity();
-        let record = record_file(self.base, &machine, self.scope);
+        let record = record_file(&state_dir, &machine, self.scope);
         // A read-only folder remembers nothing, so every step runs, which is always safe.
         let _ = fs::create_dir_all(&state_dir);
         let _machine_lock = lock(&state_dir.join(format!("{machine}.lock"))).await;
@@ -161,13 +161,24 @@ impl Setup<'_> {
 /// Makes every step of the scope out of date.
 pub fn forget(base: &Path, scope: &str) {
     // With no record there is nothing to forget.
-    let _ = fs::remove_file(record_file(base, &root_identity(), scope));
+    let _ = fs::remove_file(record_file(&state_dir(base), &root_identity(), scope));
 }
 
 /// A step's effects, such as an installed package, live in the root file system, and the record
 /// may outlive that on a volume. So each root has a record of its own.
-fn record_file(base: &Path, machine: &str, scope: &str) -> PathBuf {
-    base.join(STATE_DIR).join(Digest::of([machine, scope]) + ".json")
+fn record_file(state_dir: &Path, machine: &str, scope: &str) -> PathBuf {
+    state_dir.join(Digest::of([machine, scope]) + ".json")
+}
+
+/// Scripts that read every entry of a destination must find only data.
+fn state_dir(base: &Path) -> PathBuf {
+    let inside = base.join(STATE_DIR);
+    let Some(outside) = data::setup_notes(base) else { return inside };
+    if inside.exists() {
+        // Where the notes cannot be moved, the steps run again, which is always safe.
+        let _ = fs::create_dir_all(&outside).and_then(|()| fs::rename(&inside, &outside));
+    }
+    outside
 }
 
 /// Only the program is named: the rest of the text may hold a secret.

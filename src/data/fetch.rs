@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tokio_util::sync::CancellationToken;
 
-use super::{Request, Shard, Unpack, UnsafeEntries, limits, session, stage};
+use super::{Request, Shard, Stager, Unpack, UnsafeEntries, limits, session, stage};
 use crate::error::{Context, Result};
 use crate::host::Facts;
 
@@ -31,6 +31,9 @@ pub struct Args {
     /// Fetch only this share of a folder, counting from 0
     #[arg(long, value_name = "INDEX/COUNT", value_parser = parse_shard)]
     pub shard: Option<Shard>,
+    /// Let its files replace those of other sources in DEST, and of its own earlier archives
+    #[arg(long)]
+    pub overlay: bool,
     /// What to do with devices, and with names and links that lead out of DEST
     #[arg(long, value_enum, default_value_t, env = "TRAINIT_UNSAFE_ENTRIES")]
     pub unsafe_entries: UnsafeEntries,
@@ -105,7 +108,7 @@ impl From<Args> for Request {
         ];
         Self {
             source: args.source,
-            overlay: false,
+            overlay: args.overlay,
             dest: args.dest,
             unpack: args.unpack,
             sha256: args.sha256,
@@ -117,6 +120,7 @@ impl From<Args> for Request {
             unsafe_entries: args.unsafe_entries,
             flush: !args.no_flush,
             claims_for_good: true,
+            stager: Stager::Fetch,
         }
     }
 }

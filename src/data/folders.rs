@@ -6,9 +6,9 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use cap_std::fs::Dir;
+use cap_std::fs::{Dir, MetadataExt};
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, openat};
+use nix::fcntl::{OFlag, openat, renameat};
 use nix::sys::stat::{Mode, UtimensatFlags, futimens, mkdirat, utimensat};
 use nix::sys::time::TimeSpec;
 
@@ -68,6 +68,15 @@ pub fn set_mode(file: impl AsFd, mode: u32) {
     let _ = nix::sys::stat::fchmod(file, Mode::from_bits_truncate(mode));
 }
 
+/// A handle that can be flushed, which one opened only as a path cannot.
+pub fn open(path: &Path) -> io::Result<Dir> {
+    File::open(path.join(".")).map(Dir::from_std_file)
+}
+
+pub fn names_in(dir: &Dir) -> impl Iterator<Item = OsString> + use<> {
+    dir.entries().into_iter().flatten().map_while(|entry| Some(entry.ok()?.file_name()))
+}
+
 pub fn open_folder(parent: &Dir, name: &OsStr) -> io::Result<Dir> {
     let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
     Ok(Dir::from_std_file(openat(parent, name, flags, Mode::empty())?.into()))
@@ -78,6 +87,28 @@ pub fn make_folder(parent: &Dir, name: &OsStr) -> io::Result<Dir> {
         Ok(()) | Err(Errno::EEXIST) => open_folder(parent, name),
         Err(errno) => Err(errno.into()),
     }
+}
+
+/// Replaces a file or link, if there is one of the new name.
+pub fn move_file(from: &Dir, old: &OsStr, to: &Dir, new: &OsStr) -> io::Result<()> {
+    match renameat(from, old, to, new) {
+        Err(Errno::EXDEV) => {}
+        result => return Ok(result?),
+    }
+    // Another volume is mounted inside the destination.
+    let found = from.symlink_metadata(old)?;
+    // A link of that name must not be written through; any other obstacle fails the copy.
+    let _ = to.remove_file(new);
+    if found.is_symlink() {
+        to.symlink_contents(from.read_link_contents(old)?, new)?;
+    } else if found.is_file() {
+        from.copy(old, to, new)?;
+        to.open(new).and_then(|copy| copy.sync_all())?;
+    } else {
+        return Err(Errno::EXDEV.into());
+    }
+    Time { seconds: found.mtime(), nanos: found.mtime_nsec() as u32 }.stamp_name(to, new);
+    from.remove_file(old)
 }
 
 /// Keeps the handles on the way to the last folder, since the next is usually its neighbour.

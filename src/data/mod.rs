@@ -34,7 +34,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::dest::is_destination;
+pub use self::dest::{is_destination, setup_notes};
 pub use self::net::http_client;
 pub use self::probe::Extent;
 pub use self::progress::progress;
@@ -74,6 +74,36 @@ pub struct Shard {
     pub count: u32,
 }
 
+/// Who stages a source. That decides how long its files stay, and whether those of others go.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stager {
+    /// Its files stay for good, and it removes no other source's.
+    #[default]
+    Fetch,
+    /// It claims its sources until this process ends, and removes those of earlier jobs.
+    Job {
+        /// The same on all nodes of a job that has several.
+        key: Option<String>,
+        /// The destination and the source of what only its other roles stage.
+        others: Vec<(PathBuf, String)>,
+    },
+    /// A host of a fleet. Its files stay until it names their source no more.
+    Fleet {
+        name: String,
+        /// The destination and the source of all that it names, in this batch or not.
+        others: Vec<(PathBuf, String)>,
+    },
+}
+
+impl Stager {
+    fn others(&self) -> &[(PathBuf, String)] {
+        match self {
+            Self::Fetch => &[],
+            Self::Job { others, .. } | Self::Fleet { others, .. } => others,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     /// As the user wrote it, so it may hold a signature or a password.
@@ -91,6 +121,8 @@ pub struct Request {
     pub flush: bool,
     /// The shard is for a reader that outlives this process, so no other may replace it.
     pub claims_for_good: bool,
+    /// The same for all requests that are staged together.
+    pub stager: Stager,
 }
 
 impl Request {
@@ -109,7 +141,7 @@ pub struct Staged {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Removal {
     Done,
-    /// The destination is a checkout that may hold the user's work, and stays whole.
+    /// The destination is in use, or is a checkout that may hold the user's work, and stays whole.
     Kept {
         reason: String,
     },
@@ -169,7 +201,7 @@ pub async fn upload_file(
 }
 
 /// Removes exactly what was staged into `dest`, git checkouts included, and the bookkeeping;
-/// then `dest` itself, if that left it empty. Blocks.
+/// then `dest` itself, if that left it empty. Files that were changed are set aside. Blocks.
 pub fn remove(dest: &Path) -> Result<Removal> {
     dest::remove(dest).map_err(fault::Fault::into_error)
 }

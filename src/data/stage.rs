@@ -1,17 +1,18 @@
 //! The order of staging: list, lock, see what is there already, download the rest, publish.
 
-use std::path::PathBuf;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 use tracing::{info, warn};
 
-use super::dest::Dest;
+use super::dest::{Asked, Dest, Part, Wanted, nested, root_of};
 use super::fault::{Attempt, Fault, OnDisk};
 use super::limits::Limits;
 use super::location::Location;
 use super::session::Session;
-use super::source::{Id, Item, Source};
+use super::source::{Id, Source};
 use super::store::Kind;
 use super::transfer::retry;
 use super::{Request, Staged, download, git};
@@ -32,30 +33,33 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
     };
     // A mistake in the last source should not wait for the download of the first.
     let mut sources = requests.iter().map(list).collect::<Attempt<Vec<_>>>()?;
-    let mut by_dest = IndexMap::<PathBuf, Vec<usize>>::new();
-    for (index, request) in requests.iter().enumerate() {
-        std::fs::create_dir_all(&request.dest).writing(&request.dest)?;
-        by_dest.entry(request.dest.canonicalize().writing(&request.dest)?).or_default().push(index);
-    }
-
     let mut staged = vec![Staged { fingerprint: String::new() }; requests.len()];
-    for indices in by_dest.into_values() {
-        let first = &requests[indices[0]];
-        let flush = indices.iter().any(|&index| requests[index].flush);
-        let limits = Limits::from(&facts.with_env(&first.env))?;
-        let dest = Dest::lock(session, &first.dest, flush, limits.retry_timeout)?;
+    for Group { path, asked, indices } in group(requests)? {
+        let flush = asked.parts.iter().any(|part| part.request.flush);
+        let patience = Limits::from(&facts.with_env(&asked.parts[0].request.env))?.retry_timeout;
+        let check = || session.check();
+        let mut dest = Dest::lock(&path, flush, patience, check)?;
+        for part in &asked.parts {
+            dest.take_over_inner(&part.under, patience, check)?;
+            git::take_over(&path.join(&part.under));
+        }
         let (listed, checkouts): (Vec<_>, Vec<_>) =
-            indices.into_iter().partition(|&index| sources[index].is_some());
-        git::refuse_several(checkouts.len(), &first.dest)?;
-        for index in checkouts {
-            let request = &requests[index];
-            staged[index].fingerprint =
-                git::stage(session, &dest, request, &facts.with_env(&request.env))
-                    .map_err(|fault| fault.context(redact_url(&request.source)))?;
+            indices.into_iter().zip(&asked.parts).partition(|&(index, _)| sources[index].is_some());
+        let listed: Vec<_> = listed.into_iter().map(|(index, _)| index).collect();
+        git::refuse_several(checkouts.iter().map(|&(_, part)| part))?;
+        dest.refuse_other_shards(&asked)?;
+        let mut unnamed = dest.unnamed(&asked)?;
+        // Files go only once their successors have arrived, unless git needs their places.
+        dest.remove_unnamed(&mut unnamed, !checkouts.is_empty(), check)?;
+        dest.enter(&asked, checkouts.iter().map(|&(_, part)| part))?;
+        for &(index, part) in &checkouts {
+            let facts = facts.with_env(&part.request.env);
+            staged[index].fingerprint = git::stage(session, &dest, &asked, part, &facts)
+                .map_err(|fault| fault.context(redact_url(&part.request.source)))?;
         }
         for listing in 1..=LISTINGS {
             let these: Vec<_> = listed.iter().filter_map(|&index| sources[index].take()).collect();
-            match bring(session, &dest, &these) {
+            match bring(session, &mut dest, &asked, &these, &unnamed) {
                 Ok(fingerprints) => {
                     for (&index, fingerprint) in listed.iter().zip(fingerprints) {
                         staged[index].fingerprint = fingerprint.to_string();
@@ -75,8 +79,48 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
                 sources[index] = list(&requests[index])?;
             }
         }
+        for (_, part) in checkouts.iter().filter(|_| !listed.is_empty()) {
+            git::restore_missing(session, &dest, part, &facts.with_env(&part.request.env))?;
+        }
+        dest.claim(&asked);
     }
     Ok(staged)
+}
+
+/// The requests for one destination, and for those inside it.
+struct Group<'a> {
+    path: PathBuf,
+    asked: Asked<'a>,
+    /// Of each part, among all requests.
+    indices: Vec<usize>,
+}
+
+fn group(requests: &[Request]) -> Attempt<Vec<Group<'_>>> {
+    let make = |dest: &Path| std::fs::create_dir_all(dest).and_then(|()| dest.canonicalize());
+    let places = requests.iter().map(|request| make(&request.dest).writing(&request.dest));
+    let mut places = places.collect::<Attempt<Vec<_>>>()?;
+    let others = requests.iter().take(1).flat_map(|request| request.stager.others());
+    // A destination that does not exist holds nothing to spare.
+    let others = others.filter_map(|(dest, source)| Some((dest.canonicalize().ok()?, source)));
+    let others: Vec<_> = others.collect();
+    places.extend(others.iter().map(|(place, _)| place.clone()));
+
+    let mut groups = IndexMap::<PathBuf, Group>::new();
+    for (index, request) in requests.iter().enumerate() {
+        let (root, under) = root_of(&places[index], &places);
+        let group = groups.entry(root.clone()).or_insert_with(|| {
+            let spelt = requests.iter().zip(&places).find(|&(_, place)| *place == root);
+            let others = others.iter().filter_map(|(place, source)| {
+                Part::id_of(source, place.strip_prefix(&root).ok()?).ok()
+            });
+            let (stager, others) = (&request.stager, others.collect());
+            let path = spelt.map_or(&root, |(request, _)| &request.dest).clone();
+            Group { path, asked: Asked { stager, parts: Vec::new(), others }, indices: Vec::new() }
+        });
+        group.asked.parts.push(Part { id: Part::id_of(&request.source, &under)?, request, under });
+        group.indices.push(index);
+    }
+    Ok(groups.into_values().collect())
 }
 
 fn names(sources: &[Arc<Source>]) -> String {
@@ -84,20 +128,28 @@ fn names(sources: &[Arc<Source>]) -> String {
 }
 
 /// Makes the destination hold these sources, and returns a fingerprint for each.
-fn bring(session: &Session, dest: &Dest, sources: &[Arc<Source>]) -> Attempt<Vec<Id>> {
+fn bring(
+    session: &Session,
+    dest: &mut Dest,
+    asked: &Asked,
+    sources: &[Arc<Source>],
+    unnamed: &HashSet<Id>,
+) -> Attempt<Vec<Id>> {
     if sources.is_empty() {
         return Ok(Vec::new());
     }
-    let (mut wanted, mut fingerprints) = (IndexMap::<Id, Item>::new(), Vec::new());
+    let (mut wanted, mut fingerprints) = (Wanted::new(), Vec::new());
     for source in sources {
         let items: Vec<_> = source.items().collect();
         fingerprints.push(Id::of(items.iter().map(|item| item.id.0.to_le_bytes())));
-        wanted.extend(items.into_iter().map(|item| (item.id, item)));
+        for mut item in items {
+            item.id = nested(item.id, &asked.part_of(&item).under);
+            wanted.insert(item.id, item);
+        }
     }
-    dest.claim_shards(sources)?;
-    let survey = dest.survey(session, sources, &wanted)?;
+    let survey = dest.survey(session, asked, &wanted, unnamed)?;
     if survey.is_current() {
-        dest.keep(&survey)?;
+        dest.keep(asked)?;
         info!(
             "{} is up to date with {}",
             dest.path.display(),
@@ -126,8 +178,8 @@ fn bring(session: &Session, dest: &Dest, sources: &[Arc<Source>]) -> Attempt<Vec
         info!("fetched {}: {fetched} {files}, {}{reused}", source.name, report.finish());
         Ok(())
     });
-    match downloaded {
-        Ok(()) => dest.publish(session, &work, &survey, sources, &wanted)?,
+    match downloaded.and_then(|()| dest.publish(session, asked, &survey, &wanted, &work)) {
+        Ok(()) => {}
         // A stop must be prompt; the next run clears up.
         Err(Fault::Cancelled) => return Err(Fault::Cancelled),
         Err(fault) => {

@@ -245,6 +245,8 @@ impl Deciding<'_> {
         }
         let requests = job.requests(settings, problems);
         job.data.extend(requests);
+        let stager = job.stager(settings);
+        job.data.iter_mut().for_each(|request| request.stager = stager.clone());
         job.outputs = job.uploads(settings, problems);
         job.setup = setup(&job, settings, problems);
         if value(&settings.prepared) == Some(true) {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use super::Job;
 use super::placeholders::names_in;
 use crate::cluster::{Member, Role};
-use crate::data::{Output, Reach, Request, Shard, check_output, check_url, limits};
+use crate::data::{Output, Reach, Request, Shard, Stager, check_output, check_url, limits};
+use crate::digest::Digest;
 use crate::error::Error;
 use crate::settings::{Problems, Settings, Source, Upload};
 use crate::sourced::Sourced;
@@ -14,11 +15,6 @@ use crate::sourced::Sourced;
 impl Job {
     pub(super) fn requests(&self, settings: &Settings, problems: &mut Problems) -> Vec<Request> {
         let Some(sources) = &settings.data else { return Vec::new() };
-        let takes = |source: &Source, role: Role| match &source.roles[..] {
-            // A share that went to a server would be trained on by nobody.
-            [] => role.trains() || !source.shard,
-            roles => roles.contains(&role),
-        };
         let mut requests = Vec::new();
         for source in sources.value.iter().filter(|source| takes(source, self.me().role)) {
             if source.shard && self.decided.open_total.is_some() {
@@ -55,6 +51,26 @@ impl Job {
             problems.check(check_url(&request.source).map_err(|why| why.context(&sources.origin)));
         }
         requests
+    }
+
+    /// Tells staging which files on a shared volume are those of this job's other nodes.
+    pub(super) fn stager(&self, settings: &Settings) -> Stager {
+        let (members, me) = (&self.cluster.members, self.me());
+        let sources = settings.data.as_ref().map_or(&[][..], |sources| &sources.value);
+        let mut key = Digest::default();
+        for Source { source, dest, roles, .. } in sources {
+            key.add(source).add(dest).add(format!("{roles:?}"));
+        }
+        key.add(members.first().and_then(|first| first.host.as_deref()).unwrap_or(""));
+        key.add(self.decided.base_port.to_le_bytes());
+        let has_peers = members.len() > 1 || self.decided.open_total.is_some();
+        let others = sources.iter().filter(|source| {
+            !takes(source, me.role) && members.iter().any(|member| takes(source, member.role))
+        });
+        let others = others.filter_map(|Source { source, dest, .. }| {
+            Some((self.in_workdir(self.expand(dest).ok()?), self.expand(source).ok()?))
+        });
+        Stager::Job { key: has_peers.then(|| key.finish()), others: others.collect() }
     }
 
     pub(super) fn uploads(&self, settings: &Settings, problems: &mut Problems) -> Vec<Output> {
@@ -112,6 +128,14 @@ impl Job {
     /// A relative path means the same to trainit as to the command.
     fn in_workdir(&self, path: String) -> std::path::PathBuf {
         self.workdir.clone().unwrap_or_default().join(path)
+    }
+}
+
+fn takes(source: &Source, role: Role) -> bool {
+    match &source.roles[..] {
+        // A share that went to a server would be trained on by nobody.
+        [] => role.trains() || !source.shard,
+        roles => roles.contains(&role),
     }
 }
 

@@ -56,6 +56,7 @@ struct Staging {
     dest: String,
     unpack: Unpack,
     shard: Option<Shard>,
+    overlay: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -144,6 +145,7 @@ impl Job {
                 dest: request.dest.display().to_string(),
                 unpack: request.unpack,
                 shard: request.shard,
+                overlay: request.overlay,
             })),
             outputs: Vec::from_iter(self.outputs.iter().map(|output| Upload {
                 dir: output.dir.display().to_string(),
@@ -186,10 +188,11 @@ impl Display for Summary {
         if !self.mpi_options.is_empty() {
             row("mpi_options", &shell_line(&self.mpi_options))?;
         }
-        for Staging { source, dest, shard, .. } in &self.data {
+        for Staging { source, dest, shard, overlay, .. } in &self.data {
             let share =
                 shard.map(|shard| format!(" (share {} of {})", shard.index + 1, shard.count));
-            row("data", &format_args!("{source} -> {dest}{}", share.unwrap_or_default()))?;
+            let overlay = if *overlay { " (overlay)" } else { "" };
+            row("data", &format_args!("{source} -> {dest}{}{overlay}", share.unwrap_or_default()))?;
         }
         self.setup.iter().try_for_each(|step| row("setup", step))?;
         self.outputs

@@ -175,6 +175,8 @@ fn download(probe: &mut Probe) -> Option<data::Request> {
     Some(data::Request {
         source,
         dest: facts.var("TRAIN_DATA_LOCAL").unwrap_or("data").into(),
+        // The start script unpacks one tarball over the other.
+        overlay: true,
         env: [("HADOOP_USER_NAME", user), ("HADOOP_JOB_UGI", facts.var("DATA_FS_UGI"))]
             .into_iter()
             .filter_map(|(name, value)| Some((name.into(), value?.into())))

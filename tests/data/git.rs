@@ -131,3 +131,68 @@ fn a_password_is_sent_but_neither_stored_nor_shown() {
         .assert_code(2)
         .assert_stderr_has("without a prompt");
 }
+
+#[test]
+fn a_checkout_that_is_not_named_any_more_goes_unless_it_holds_work() {
+    let Some(s) = Scratch::new() else { return };
+    let url = repository(&s);
+    s.sh("mkdir plain; echo 3 >plain/version");
+    s.stage("plain").assert_success();
+    s.stage(&url).assert_success().assert_lacks("aside");
+    assert_eq!(s.sh("ls -A data | xargs; touch data/built"), ".git old version");
+    s.stage("plain").assert_success().assert_lacks("aside");
+    assert_eq!(s.contents("data"), "built= version=3");
+
+    s.stage(&url).assert_success();
+    s.sh(&format!("{GIT}; cd data; echo mine >version; git commit -qam mine"));
+    s.stage("plain").assert_success().assert_stderr_has("set aside");
+    assert_eq!(s.contents("data"), "built= version=3");
+    assert_eq!(s.sh("cd .trainit-for-data.aside/*; git log -1 --format=%s; git status -s"), "mine");
+}
+
+#[test]
+fn a_checkout_does_not_change_under_a_running_job() {
+    let Some(s) = Scratch::new() else { return };
+    let url = repository(&s);
+    let _job = s.running(&url);
+    s.stage(&url).assert_success();
+    s.stage(&format!("{url}@v1")).assert_code(2).assert_stderr_has("running job");
+    assert_eq!(s.text("data/version"), "2\n");
+}
+
+#[test]
+fn untracked_files_in_a_checkouts_way_are_set_aside() {
+    let Some(s) = Scratch::new() else { return };
+    let url = repository(&s);
+    s.sh("mkdir code; echo 1 >code/old; echo mine >code/version");
+    s.fetch(&url, "code").assert_success();
+    s.sh(&format!(
+        "{GIT}; echo ignored | tee code/ignored >>code/.git/info/exclude
+         cd origin; echo theirs >ignored; commit third"
+    ));
+    s.fetch(&url, "code").assert_success();
+    assert_eq!(s.set_aside("code"), "ignored=ignored version=mine");
+}
+
+#[test]
+fn a_checkout_clashes_with_other_sources() {
+    let Some(s) = Scratch::new() else { return };
+    let url = repository(&s);
+    s.sh("mkdir patch; echo 1 >patch/old; echo 3 >patch/version");
+    s.stage(&format!("{url}, patch")).assert_code(65).assert_stderr_has("`data/version` would be");
+    s.stage(&format!("{url}, {{source: patch, overlay: true}}")).assert_success();
+    assert_eq!(s.text("data/version"), "3\n");
+    s.stage(&url).assert_success();
+    assert_eq!(s.sh("cat data/version; git -C data status --porcelain"), "2");
+}
+
+#[test]
+fn a_repository_in_the_place_of_a_checkout_is_the_users() {
+    let Some(s) = Scratch::new() else { return };
+    let url = repository(&s);
+    s.stage(&url).assert_success();
+    s.sh("rm -rf data/.git; git init -q data; mkdir plain; touch plain/f");
+    s.stage(&url).assert_code(2).assert_stderr_has("did not make");
+    s.stage("plain").assert_success();
+    assert!(s.path("data/.git").exists());
+}

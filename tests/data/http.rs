@@ -30,7 +30,7 @@ fn a_signed_link_is_followed_recognised_reused_and_never_shown() {
     s.fetch(&link("link?X-Amz-Signature=hidden2"), "out").assert_stderr_has("up to date");
     s.assert_same_files("t", "out");
     assert_eq!(web.asked()[0].header("authorization"), "Basic bWU6aGlkZGVu");
-    assert!(!s.sh("cat out/.trainit-*").contains("hidden"));
+    assert!(!s.sh("cat .trainit-for-out.*").contains("hidden"));
     s.fetch(&link("expired?sig=hidden"), "out")
         .assert_code(2)
         .assert_stderr_has("403")

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use crate::support::{Finished, need, path_with, run, trainit};
+use crate::support::{Finished, Process, need, path_with, run, trainit};
 
 pub struct Scratch {
     dir: tempfile::TempDir,
@@ -66,6 +66,45 @@ impl Scratch {
         run(&mut self.fetching(source, dest))
     }
 
+    /// A job with these entries of `data`, written as YAML, that runs a script.
+    pub fn job(&self, data: &str, script: &str) -> Command {
+        let file = format!("job-{}.yaml", &sha256(data.as_bytes())[..8]);
+        self.write(&file, format!("data: [{data}]"));
+        let mut command = self.trainit();
+        command.args(["-f", &file, "--", "sh", "-c", script]);
+        command
+    }
+
+    #[track_caller]
+    pub fn stage(&self, data: &str) -> Finished {
+        run(&mut self.job(data, "true"))
+    }
+
+    /// A job that has staged its data, and runs until it is dropped.
+    #[track_caller]
+    pub fn running(&self, data: &str) -> Process {
+        let job = Process::spawn(&mut self.job(data, "echo training; exec sleep 999"));
+        job.wait_for("training");
+        job
+    }
+
+    /// Each file below a folder, hidden ones too, as `path=content`.
+    pub fn contents(&self, folder: &str) -> String {
+        self.sh(&format!(
+            r#"cd {folder}; find . -type f -printf '%P\n' | sort | while read -r f; do echo "$f=$(cat "$f")"; done | xargs"#
+        ))
+    }
+
+    /// The same for what was set aside from a destination, whichever run did it.
+    pub fn set_aside(&self, dest: &str) -> String {
+        let folder = format!(".trainit-for-{dest}.aside");
+        let all = if self.path(&folder).exists() { self.contents(&folder) } else { String::new() };
+        let mut files: Vec<_> =
+            all.split(' ').filter_map(|file| Some(file.split_once('/')?.1)).collect();
+        files.sort_unstable();
+        files.join(" ")
+    }
+
     /// The files and links in a folder, separated by spaces.
     pub fn files(&self, folder: &str) -> String {
         let tree = describe(&self.path(folder), false);
@@ -87,7 +126,7 @@ impl Scratch {
 
     #[track_caller]
     pub fn assert_nothing_staged(&self, dest: &str) {
-        assert!(!self.path(dest).join(".trainit-record").exists());
+        assert!(!self.path(&format!(".trainit-for-{dest}.manifest")).exists());
         assert_eq!(describe(&self.path(dest), false), Description::new());
     }
 

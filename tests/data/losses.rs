@@ -54,18 +54,6 @@ fn a_password_that_is_not_encoded_is_still_hidden() {
 }
 
 #[test]
-fn archives_that_overwrite_each_other_and_mixed_versions_give_warnings() {
-    let Some(s) = Scratch::new() else { return };
-    s.sh("mkdir s; for n in a b; do echo $n >data.csv; tar -czf s/$n.tgz data.csv; done");
-    s.fetch("s", "d")
-        .assert_success()
-        .assert_stderr_has("`data.csv` of `b.tgz` replaces that of `a.tgz`");
-    s.sh("mkdir s/b; mv s/b.tgz s/b/");
-    s.fetch("s", "d").assert_success().assert_lacks("replaces");
-    s.fetch("s/a.tgz", "d").assert_success().assert_stderr_has("choose a new destination");
-}
-
-#[test]
 fn backslashes_separate_folders_only_in_zips_from_windows() {
     let Some(s) = Scratch::new() else { return };
     s.sh(r#"python3 -c 'import zipfile

@@ -4,12 +4,16 @@
 mod support;
 
 mod archives;
+mod aside;
+mod books;
 mod bucket_credentials;
 mod bucket_mock;
 mod bucket_reads;
 mod bucket_writes;
 mod checkpoints;
+mod clashes;
 mod clouds;
+mod earlier_jobs;
 mod formats;
 mod git;
 mod hdfs;
@@ -20,6 +24,7 @@ mod kit;
 mod losses;
 mod parts;
 mod refusals;
+mod released;
 mod reuse;
 mod s3;
 mod servers;

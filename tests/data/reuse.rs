@@ -26,7 +26,7 @@ fn only_what_changed_is_fetched_and_the_users_files_stay() {
 }
 
 #[test]
-fn of_two_archives_with_one_path_the_later_wins_through_every_change() {
+fn of_two_archives_in_an_overlay_the_later_wins_through_every_change() {
     let Some(s) = Scratch::new() else { return };
     let mut random = Random(4);
     let mut present = [None; 4];
@@ -38,24 +38,12 @@ fn of_two_archives_with_one_path_the_later_wins_through_every_change() {
             Some(_) => format!("printf %03d {step} >README; touch own{which}; tar -czf in/{which}.tgz README own{which}"),
             None => format!("rm -f in/{which}.tgz"),
         });
-        s.fetch("in", "out").assert_success();
+        run(s.fetching("in", "out").arg("--overlay")).assert_success().assert_lacks("aside");
         let winner = present.iter().flatten().next_back().map(|step| format!("{step:03}"));
         assert_eq!(std::fs::read_to_string(s.path("out/README")).ok(), winner, "step {step}");
         assert_eq!(s.files("out").matches("own").count(), present.iter().flatten().count());
-        s.fetch("in", "out").assert_stderr_has("up to date");
+        run(s.fetching("in", "out").arg("--overlay")).assert_stderr_has("up to date");
     }
-}
-
-#[test]
-fn sources_share_a_destination() {
-    let Some(s) = Scratch::new() else { return };
-    s.sh("mkdir v1 v2; echo 1 | tee v1/both v1/a; echo 2 | tee v2/both v2/b");
-    let both = || run(s.trainit().args(["--data=v1", "--data=v2", "--", "cat", "data/both"]));
-    both().assert_stdout_has("2");
-    both().assert_stdout_has("2").assert_stderr_has("up to date");
-    s.fetch("v1", "data").assert_stderr_has("earlier source, v2");
-    assert_eq!((s.files("data"), s.text("data/both")), ("a b both".into(), "1\n".into()));
-    both().assert_stdout_has("2");
 }
 
 #[test]
@@ -63,7 +51,9 @@ fn an_unflushed_record_is_trusted_only_in_its_boot() {
     let Some(s) = Scratch::new() else { return };
     s.write("in/x", "1");
     let reboot = || {
-        s.sh(r#"sed -i "s/$(cat /proc/sys/kernel/random/boot_id)/earlier/" out/.trainit-record"#)
+        s.sh(
+            r#"sed -i "s/$(cat /proc/sys/kernel/random/boot_id)/earlier/" .trainit-for-out.record"#,
+        )
     };
     s.fetch("in", "out").assert_success();
     reboot();
@@ -71,9 +61,9 @@ fn an_unflushed_record_is_trusted_only_in_its_boot() {
     reboot();
     s.fetch("in", "out").assert_stderr_has("up to date");
 
-    s.sh(r#"sed -i 's/"version": 1/"version": 2/' out/.trainit-record"#);
+    s.sh(r#"sed -i 's/"version": 2/"version": 3/' .trainit-for-out.record"#);
     s.fetch("in", "out").assert_code(2).assert_stderr_has("newer trainit");
-    s.sh("truncate -s 30 out/.trainit-{record,manifest}");
+    s.sh("truncate -s 30 .trainit-for-out.{record,manifest}");
     s.fetch("in", "out").assert_stderr_has("fetched in: 1 file");
 }
 
@@ -155,7 +145,8 @@ fn after_kill_9_at_each_step_of_publishing_a_rerun_gives_either_version_exactly(
 
 #[track_caller]
 fn assert_only_bookkeeping_is_left(s: &Scratch) {
-    assert_eq!(s.sh("cd out; echo .trainit*"), ".trainit-lock .trainit-manifest .trainit-record");
+    let names = s.sh("find . -name '.trainit*' | sort | xargs").replace("./.trainit-for-out.", "");
+    assert_eq!(names, "lock manifest record");
 }
 
 fn held_download(s: &Scratch) -> (Relay, String) {

@@ -75,7 +75,8 @@ fn the_later_source_still_wins_when_an_earlier_one_is_added() {
     site.write("base/both", "base");
     site.write("overlay/both", "overlay");
     for first in ["", "./data=/shared/work/base, "] {
-        site.job(1, &format!("data: [{first}/shared/work/overlay]\nfleet: {{dir: w}}"));
+        let overlay = "{source: /shared/work/overlay, overlay: true}";
+        site.job(1, &format!("data: [{first}{overlay}]\nfleet: {{dir: w}}"));
         site.fleet("init -f job.yaml").assert_success().assert_lacks("earlier source");
         assert_eq!(site.on(0, "cat /home/ada/w/data/both"), "overlay");
     }

@@ -67,9 +67,9 @@ impl<'a> Tree<'a> {
     }
 
     /// Where to write the file, unless it is to be left out.
-    pub fn file(&mut self, name: &[u8], size: u64) -> Attempt<Option<PathBuf>> {
+    pub fn file(&mut self, name: &[u8], size: u64, time: Time) -> Attempt<Option<PathBuf>> {
         let Some(path) = self.claim(name)? else { return Ok(None) };
-        self.list.entry(Entry::File { size }, &path)?;
+        self.list.entry(Entry::file(size, time), &path)?;
         Ok(Some(path))
     }
 
@@ -124,7 +124,7 @@ impl<'a> Tree<'a> {
             let (folder, name) = folders.make_parent(path).writing(path)?;
             replacing(folder, name, || folder.symlink_contents(target, name)).writing(path)?;
             time.stamp_name(folder, name);
-            self.list.entry(Entry::Link, path)?;
+            self.list.entry(Entry::link(target), path)?;
         }
         self.list.finish().map(drop)
     }
@@ -256,8 +256,7 @@ impl<'a> Tree<'a> {
             };
             let (to, name) = to.make_parent(&path).writing(&path)?;
             replacing(to, name, || from.hard_link(old_name, to, name)).writing(&path)?;
-            let size = to.symlink_metadata(name).writing(&path)?.len();
-            self.list.entry(Entry::File { size }, &path)?;
+            self.list.entry(Entry::of(to, name).writing(&path)?, &path)?;
         }
         Ok(())
     }

@@ -86,7 +86,7 @@ pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> 
                 .read_to_end(&mut target)
                 .map_err(|error| fault(error.into()))?;
             tree.symlink(&name, &target, time)?;
-        } else if let Some(path) = tree.file(&name, entry.size())? {
+        } else if let Some(path) = tree.file(&name, entry.size(), time)? {
             files.push((index, path, mode, time));
         }
     }

@@ -1,138 +1,135 @@
-//! Lets processes that share a volume take turns, and keeps different shards apart.
+//! Lets processes that share a volume take turns.
+//!
+//! There are two locks. The one on the folder itself is seen by every process of this host,
+//! however it has mounted the folder. The one on a file of the books reaches other hosts.
 
 use std::fs::{File, TryLockError};
-use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cap_std::fs::{Dir, OpenOptions};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use super::{Dest, LOCK, SHARD};
+use super::books::{Books, LOCK};
+use super::claims::{END, mark, marked, unmark};
 use crate::data::fault::{Attempt, OnDisk};
-use crate::data::folders::set_mode;
-use crate::data::source::Source;
+use crate::data::source::Id;
 use crate::error::Error;
-use crate::stored;
 
 const POLL: Duration = Duration::from_millis(25);
 const HEARTBEAT: Duration = Duration::from_millis(500);
+/// The byte of a folder that is marked by the process whose turn it is.
+const TURN: i64 = END + 1;
 
 pub struct Lock {
+    _file: Held,
+    _turn: Held,
+}
+
+/// A lock that shows signs of life until it is dropped.
+pub struct Held {
     file: Arc<File>,
     _heartbeat: Option<AbortOnDropHandle<()>>,
 }
 
-impl Lock {
-    /// Waits for as long as the holder shows signs of life, and `patience` more.
-    pub fn wait(
-        dir: &Dir,
-        path: &Path,
-        patience: Duration,
-        check: impl Fn() -> Attempt<()>,
-    ) -> Attempt<Self> {
-        let file = Arc::new(open_shared(dir, LOCK).writing(path)?);
-        let mut last_beat = None;
+pub struct Waiting<'a> {
+    pub path: &'a Path,
+    /// How long to wait for a holder that shows no sign of life.
+    pub patience: Duration,
+    pub check: &'a dyn Fn() -> Attempt<()>,
+}
+
+impl Waiting<'_> {
+    pub fn lock(&self) -> Attempt<(Books, Lock)> {
+        let root = self.path.canonicalize().writing(self.path)?;
+        let turn = self.lock_folder()?;
         loop {
-            match file.try_lock() {
-                Ok(()) => break,
-                Err(TryLockError::Error(error)) => {
-                    warn!("{} cannot be locked ({error}): give each node its own", path.display());
-                    break;
-                }
-                Err(TryLockError::WouldBlock) => check()?,
+            let books = Books::of(&root).writing(self.path)?;
+            let file = self.lock_books(&books)?;
+            // The last holder may have moved or removed the books.
+            let now = Books::of(&root).writing(self.path)?.path(LOCK);
+            let inode = |found: std::fs::Metadata| found.ino();
+            if now.metadata().ok().map(inode) == file.file.metadata().ok().map(inode) {
+                return Ok((books, Lock { _file: file, _turn: turn }));
+            }
+            (self.check)()?;
+        }
+    }
+
+    /// A folder takes only shared marks, so the turn is his who finds no other beside his own.
+    fn lock_folder(&self) -> Attempt<Held> {
+        let folder = File::open(self.path).writing(self.path)?;
+        self.wait(|| {
+            let theirs = marked(&folder, TURN, 1).or_else(|| {
+                mark(&folder, TURN, 1);
+                marked(&folder, TURN, 1)
+            });
+            theirs.inspect(|_| unmark(&folder))
+        })?;
+        Ok(Held::beating(folder, |folder, beats| mark(folder, TURN, 1 + beats)))
+    }
+
+    pub fn lock_books(&self, books: &Books) -> Attempt<Held> {
+        let file = books.open_shared(LOCK).writing(self.path)?;
+        self.wait(|| match file.try_lock() {
+            Ok(()) => None,
+            Err(TryLockError::Error(error)) => {
+                warn!("{} cannot be locked ({error}): give each node its own", self.path.display());
+                None
             }
             // Opening the file anew makes NFS ask its server.
-            let beat = dir.open(LOCK).and_then(|lock| lock.metadata()?.modified()).ok();
-            match last_beat {
-                None => info!("waiting for another process that is staging {}", path.display()),
-                Some((last, _)) if last != beat => {}
-                Some((_, seen)) if Instant::elapsed(&seen) > patience + 4 * HEARTBEAT => {
-                    let message =
-                        format!("the process that is staging {} has frozen", path.display());
-                    return Err(Error::infrastructure(message)
-                        .hint("end it, and try again")
-                        .into());
-                }
-                Some(_) => {
-                    std::thread::sleep(POLL);
-                    continue;
-                }
+            Err(TryLockError::WouldBlock) => {
+                Some(File::open(books.path(LOCK)).and_then(|lock| lock.metadata()?.modified()).ok())
             }
-            last_beat = Some((beat, Instant::now()));
+        })?;
+        // A read-only lock file only costs the waiters their patience.
+        Ok(Held::beating(file, |file, _| drop(file.write_at(b"\n", 0))))
+    }
+
+    /// `take` gives the holder's latest sign of life, or nothing once the lock is ours.
+    fn wait<Beat: PartialEq>(&self, take: impl Fn() -> Option<Beat>) -> Attempt<()> {
+        let (path, mut last_beat) = (self.path.display(), None::<(Beat, Instant)>);
+        while let Some(beat) = take() {
+            (self.check)()?;
+            if last_beat.is_none() {
+                info!("waiting for another process that is staging {path}");
+            }
+            let (_, seen) = last_beat.take().filter(|(last, _)| *last == beat).unzip();
+            let seen = seen.unwrap_or_else(Instant::now);
+            if seen.elapsed() > self.patience + 4 * HEARTBEAT {
+                let message = format!("the process that is staging {path} has frozen");
+                return Err(Error::infrastructure(message).hint("end it, and try again").into());
+            }
+            last_beat = Some((beat, seen));
+            // Two that stepped back at the same moment must not meet again.
+            std::thread::sleep(POLL + Duration::from_micros(Id::random().0 as u64 % 5000));
         }
-        let beating = file.clone();
+        Ok(())
+    }
+}
+
+impl Held {
+    fn beating(file: File, beat: fn(&File, i64)) -> Self {
+        let file = Arc::new(file);
+        let beating = Arc::downgrade(&file);
         let heartbeat = tokio::runtime::Handle::try_current().ok().map(|runtime| {
             AbortOnDropHandle::new(runtime.spawn(async move {
-                loop {
+                for beats in 1.. {
                     tokio::time::sleep(HEARTBEAT).await;
-                    // A read-only lock file only costs the waiters their patience.
-                    let _ = beating.write_at(b"\n", 0);
+                    beating.upgrade().inspect(|file| beat(file, beats));
                 }
             }))
         });
-        Ok(Self { file, _heartbeat: heartbeat })
+        Self { file, _heartbeat: heartbeat }
     }
 }
 
-impl Drop for Lock {
+impl Drop for Held {
     fn drop(&mut self) {
         // The heartbeat, or a child between fork and exec, may hold the file a moment longer.
+        unmark(&*self.file);
         let _ = self.file.unlock();
-    }
-}
-
-/// Opens a file that containers of several users must all be able to lock.
-fn open_shared(dir: &Dir, name: &str) -> io::Result<File> {
-    match dir.open_with(name, OpenOptions::new().read(true).write(true).create(true)) {
-        Ok(file) => {
-            let file = file.into_std();
-            set_mode(&file, 0o666);
-            Ok(file)
-        }
-        Err(error) => dir.open(name).map(|file| file.into_std()).map_err(|_| error),
-    }
-}
-
-impl Dest {
-    /// Refuses to take away a shard that another node needs. A job holds its claim until it
-    /// ends, so the next job may be sharded differently; `fetch` cannot know who reads after it.
-    pub fn claim_shards(&self, sources: &[Arc<Source>]) -> Attempt<()> {
-        let Some(request) =
-            sources.iter().map(|source| &source.request).find(|r| r.shard.is_some())
-        else {
-            return Ok(());
-        };
-        let ours = request
-            .shard
-            .map(|shard| format!("{}/{}", shard.index, shard.count))
-            .unwrap_or_default();
-        let mut file = open_shared(&self.dir, SHARD).writing(&self.path)?;
-        let mut theirs = String::new();
-        file.read_to_string(&mut theirs).reading(self.path.join(SHARD))?;
-        if theirs != ours {
-            let in_use = !stored::try_lock(&file);
-            if in_use || (request.claims_for_good && !theirs.is_empty()) {
-                let path = self.path.display();
-                return Err(Error::settings(format!(
-                    "{path} holds shard {theirs}, and this node's is {ours}"
-                ))
-                .hint(format!(
-                    "nodes with different shards cannot share a destination: give each its own, \
-                         or delete {SHARD} there if nothing needs that shard"
-                ))
-                .into());
-            }
-            file.set_len(0)
-                .and_then(|()| file.write_all_at(ours.as_bytes(), 0))
-                .writing(&self.path)?;
-        }
-        // The warning about a file system without locks has been given.
-        let _ = file.try_lock_shared();
-        std::mem::forget(file);
-        Ok(())
     }
 }

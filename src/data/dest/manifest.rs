@@ -5,28 +5,110 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{BufRead, BufReader, BufWriter, ErrorKind, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use cap_std::fs::Dir;
+use nix::fcntl::AtFlags;
+use nix::sys::stat::fstatat;
 
 use crate::data::fault::{Attempt, OnDisk};
-use crate::data::folders::Time;
+use crate::data::folders::{Folders, Time};
 use crate::data::source::Id;
 use crate::error::Error;
 
-const VERSION: &[u8] = b"trainit-manifest 1\0";
+const VERSION: &[u8] = b"trainit-manifest 2\0";
+/// It has no times of files and no targets of links.
+const FIRST_VERSION: &[u8] = b"trainit-manifest 1\0";
 const WHAT: &str = "the list of staged files";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Entry {
     File {
         size: u64,
+        time: Option<Time>,
+        /// The user had this very file there already, so it outlasts the source.
+        own: bool,
     },
-    Link,
+    /// With a digest of its target.
+    Link(Option<Id>),
     /// With its mode and time, where the source has them.
     Folder(Option<(u32, Time)>),
+    /// The object has this path too, but what lies there is the other object's.
+    Covered { by: Id },
+}
+
+impl Entry {
+    pub fn file(size: u64, time: Time) -> Self {
+        Self::File { size, time: Some(time), own: false }
+    }
+
+    pub fn link(target: &Path) -> Self {
+        Self::Link(Some(Id::of([target.as_os_str().as_bytes()])))
+    }
+
+    /// What is at `path` now. A device or a pipe is a file of a size that none has.
+    pub fn at(folders: &mut Folders, path: &Path) -> io::Result<Option<Self>> {
+        let found = folders.find_parent(path).and_then(|(folder, name)| Self::of(folder, name));
+        match found.as_ref().map_err(io::Error::raw_os_error) {
+            Err(Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)) => Ok(None),
+            _ => found.map(Some),
+        }
+    }
+
+    pub fn of(folder: &Dir, name: &OsStr) -> io::Result<Self> {
+        let found = fstatat(folder, name, AtFlags::AT_SYMLINK_NOFOLLOW)?;
+        let time = Time { seconds: found.st_mtime, nanos: found.st_mtime_nsec as u32 };
+        Ok(match found.st_mode & libc::S_IFMT {
+            libc::S_IFREG => Self::file(found.st_size as u64, time),
+            libc::S_IFLNK => Self::link(&folder.read_link_contents(name)?),
+            libc::S_IFDIR => Self::Folder(None),
+            _ => Self::file(u64::MAX, time),
+        })
+    }
+
+    /// Whether what was `found` is still what this entry lists.
+    pub fn describes(self, found: Self) -> bool {
+        match (self, found) {
+            (Self::File { time: Some(listed), .. }, Self::File { time, .. })
+                if time != Some(listed) =>
+            {
+                false
+            }
+            (Self::Link(Some(_)), _) => self == found,
+            _ => self.has_shape_of(found),
+        }
+    }
+
+    /// The same kind, and for files the same size.
+    pub fn has_shape_of(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::File { size, .. }, Self::File { size: other, .. }) => size == other,
+            (Self::Link(_), Self::Link(_)) | (Self::Folder(_), Self::Folder(_)) => true,
+            _ => false,
+        }
+    }
+
+    pub fn is_folder(self) -> bool {
+        matches!(self, Self::Folder(_))
+    }
+
+    /// Whether it is as the first version of the format has it.
+    pub fn is_vague(self) -> bool {
+        matches!(self, Self::File { time: None, .. } | Self::Link(None))
+    }
+
+    pub fn is_own(self) -> bool {
+        matches!(self, Self::File { own: true, .. })
+    }
+
+    pub fn owned(self, own: bool) -> Self {
+        match self {
+            Self::File { size, time, .. } => Self::File { size, time, own },
+            other => other,
+        }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -50,8 +132,14 @@ impl Writer {
 
     pub fn entry(&mut self, entry: Entry, path: &Path) -> Attempt<()> {
         match entry {
-            Entry::File { size } => write!(self.0, "file {size} - - "),
-            Entry::Link => write!(self.0, "link - - - "),
+            Entry::File { size, time: None, .. } => write!(self.0, "file {size} - - "),
+            Entry::File { size, time: Some(at), own } => {
+                let tag = if own { "own" } else { "file" };
+                write!(self.0, "{tag} {size} {} {} ", at.seconds, at.nanos)
+            }
+            Entry::Link(None) => write!(self.0, "link - - - "),
+            Entry::Link(Some(target)) => write!(self.0, "link {target} - - "),
+            Entry::Covered { by } => write!(self.0, "covered {by} - - "),
             Entry::Folder(None) => write!(self.0, "folder - - - "),
             Entry::Folder(Some((mode, at))) => {
                 write!(self.0, "folder {mode} {} {} ", at.seconds, at.nanos)
@@ -85,13 +173,24 @@ impl Reader {
         reader.read_line()?;
         if reader.line.starts_with(b"trainit-manifest ")
             && reader.line.ends_with(b"\0")
-            && reader.line != VERSION
+            && ![VERSION, FIRST_VERSION].contains(&&*reader.line)
         {
             return Err(Error::settings(format!("{name} was written by a newer trainit"))
                 .hint("upgrade trainit, or choose another destination")
                 .into());
         }
         Ok(reader)
+    }
+
+    /// The source and the id of each object.
+    pub fn objects(mut self) -> Attempt<Vec<(Id, Id)>> {
+        let mut objects = Vec::new();
+        while let Some(line) = self.next()? {
+            if let Line::Object { source, id } = line {
+                objects.push((source, id));
+            }
+        }
+        Ok(objects)
     }
 
     fn read_line(&mut self) -> Attempt<()> {
@@ -132,15 +231,16 @@ fn parse(line: &[u8]) -> Option<Line> {
     let mut text = || str::from_utf8(fields.next()?).ok();
     let (tag, first, second, third) = (text()?, text()?, text()?, text()?);
     let id = |digits| u128::from_str_radix(digits, 16).ok().map(Id);
+    let time = || Some(Time { seconds: second.parse().ok()?, nanos: third.parse().ok()? });
     let entry = match (tag, first) {
         ("object", _) => return Some(Line::Object { source: id(first)?, id: id(second)? }),
-        ("file", _) => Entry::File { size: first.parse().ok()? },
-        ("link", _) => Entry::Link,
-        ("folder", "-") => Entry::Folder(None),
-        ("folder", _) => {
-            let time = Time { seconds: second.parse().ok()?, nanos: third.parse().ok()? };
-            Entry::Folder(Some((first.parse().ok()?, time)))
+        ("file" | "own", _) => {
+            Entry::File { size: first.parse().ok()?, time: time(), own: tag == "own" }
         }
+        ("link", _) => Entry::Link(id(first)),
+        ("covered", _) => Entry::Covered { by: id(first)? },
+        ("folder", "-") => Entry::Folder(None),
+        ("folder", _) => Entry::Folder(Some((first.parse().ok()?, time()?))),
         _ => return None,
     };
     let path = Path::new(OsStr::from_bytes(fields.next()?));

@@ -1,110 +1,104 @@
-//! A destination and its bookkeeping. All of it is in names that start with `.trainit-`, and once
-//! staging has finished none of them is a folder, which a data loader might take for a class.
+//! A destination and its bookkeeping, which `books` keeps beside it where that can be done.
 //!
 //! - The `manifest` lists every path that trainit may have put there, and from which object.
-//! - The `record` is written last, and says that the manifest is true.
+//! - The `record` names the sources and who keeps them, and says whether the manifest is true.
 //! - The `work` folder holds what is being downloaded.
+//!
+//! Destinations that one job nests in each other are staged as one, so that they can clash.
 
+mod aside;
+mod books;
+mod claims;
 mod clashes;
 mod lock;
 pub mod manifest;
+mod nesting;
+mod overlaps;
+mod plan;
 mod publish;
 mod record;
 mod removal;
+mod sources;
 mod survey;
+mod takeover;
 mod work;
 
-use std::fs::File;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cap_std::fs::Dir;
 use indexmap::IndexMap;
 
+pub use self::aside::Aside;
+pub use self::books::Books;
+use self::books::{LOCK, MANIFEST, SETUP};
+use self::claims::Claims;
+pub use self::claims::in_use;
+pub use self::nesting::{nested, root_of};
+use self::record::Record;
 pub use self::record::flush_later;
 pub use self::removal::remove;
+pub use self::sources::{Asked, Part};
 pub use self::work::{Manner, Work};
 use super::fault::{Attempt, OnDisk};
-use super::session::Session;
+use super::folders::open;
 use super::source::{Id, Item};
 use crate::host::boot_id;
 
-pub const MANIFEST: &str = ".trainit-manifest";
-pub const GIT_MANIFEST: &str = ".trainit-git-manifest";
-pub const GIT_RECORD: &str = ".trainit-git-record";
-const RECORD: &str = ".trainit-record";
-const LOCK: &str = ".trainit-lock";
-const SHARD: &str = ".trainit-shard";
-const WORK_PREFIX: &str = ".trainit-work-";
-/// The next version of a bookkeeping file, until it is whole.
-const DRAFT: &str = ".trainit-draft";
-
-/// What a destination should hold, in order: where two objects give the same path, the later wins.
+/// What a destination should hold, in order: an overlay replaces what comes before it.
 pub type Wanted = IndexMap<Id, Item>;
 
 /// A destination that this process alone may change.
 pub struct Dest {
+    /// As the user spelt it.
     pub path: PathBuf,
     pub dir: Dir,
     /// Whether data must be on the disk before it is recorded.
     pub flush: bool,
+    books: Books,
+    record: Record,
+    claims: Claims,
     _lock: lock::Lock,
 }
 
 impl Dest {
-    pub fn lock(session: &Session, path: &Path, flush: bool, patience: Duration) -> Attempt<Self> {
+    pub fn lock(
+        path: &Path,
+        flush: bool,
+        patience: Duration,
+        check: impl Fn() -> Attempt<()>,
+    ) -> Attempt<Self> {
         let dir = open(path).writing(path)?;
-        let lock = lock::Lock::wait(&dir, path, patience, || session.check())?;
+        let waiting = lock::Waiting { path, patience, check: &check };
+        let (books, lock) = waiting.lock()?;
         // Another host cannot tell whether this one has rebooted since.
         let flush = flush || boot_id().is_none() || !is_local(&dir);
-        Ok(Self { path: path.to_owned(), dir, flush, _lock: lock })
-    }
-
-    fn try_lock(path: &Path, patience: Duration) -> Attempt<Self> {
-        let dir = open(path).writing(path)?;
-        let lock = lock::Lock::wait(&dir, path, patience, || Ok(()))?;
-        Ok(Self { path: path.to_owned(), dir, flush: true, _lock: lock })
-    }
-
-    pub fn draft(&self) -> Attempt<File> {
-        remove_if_present(&self.dir, DRAFT).writing(&self.path)?;
-        Ok(self.dir.create(DRAFT).writing(&self.path)?.into_std())
-    }
-
-    /// Replaces the file `name` with the draft, in one step.
-    pub fn adopt_draft(&self, draft: File, name: &str) -> Attempt<()> {
-        let path = self.path.join(name);
-        if self.flush {
-            draft.sync_all().writing(&path)?;
-        }
-        drop(draft);
-        self.dir.rename(DRAFT, &self.dir, name).writing(&path)
-    }
-
-    pub fn write_json(&self, name: &str, value: &impl serde::Serialize) -> Attempt<()> {
-        let (mut draft, path) = (self.draft()?, self.path.join(name));
-        let text = serde_json::to_vec_pretty(value).writing(&path)?;
-        draft.write_all(&text).writing(&path)?;
-        self.adopt_draft(draft, name)
+        let claims = Claims::open(&books);
+        let (path, record) = (path.to_owned(), Record::default());
+        let mut dest = Self { path, dir, flush, books, record, claims, _lock: lock };
+        dest.open_books(&waiting)?;
+        Ok(dest)
     }
 }
 
 /// Whether anybody has begun to stage data there.
 pub fn is_destination(path: &Path) -> bool {
-    path.join(LOCK).exists() || path.join(MANIFEST).exists()
+    books_of(path).is_some_and(|(books, _)| books.has(LOCK) || books.has(MANIFEST))
 }
 
-/// A handle that can be flushed, which one opened only as a path cannot.
-fn open(path: &Path) -> io::Result<Dir> {
-    File::open(path.join(".")).map(Dir::from_std_file)
+/// A place outside the destination `path` for the notes of the setup steps that run in it.
+/// They go when the destination does.
+pub fn setup_notes(path: &Path) -> Option<PathBuf> {
+    let (books, under) = books_of(path).filter(|(books, _)| books.is_beside && books.has(LOCK))?;
+    Some(books.path(SETUP).join(nested(Id::default(), &under).to_string()))
 }
 
-fn remove_if_present(dir: &Dir, name: &str) -> io::Result<()> {
-    match dir.remove_file(name) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        result => result,
-    }
+/// The books that speak of this very folder, and where it lies in theirs.
+fn books_of(path: &Path) -> Option<(Books, PathBuf)> {
+    let (root, under) = root_of(&path.canonicalize().ok()?, &[]);
+    let books = Books::of(&root).ok()?;
+    let outlived = books.record().is_ok_and(|record| books.has_outlived(&record, &root));
+    (!outlived).then_some((books, under))
 }
 
 /// Whether the file system is of a kind that only one host mounts at a time.

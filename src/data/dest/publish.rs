@@ -1,171 +1,247 @@
-//! Moves downloaded objects into place. Interrupted at any point, it leaves no record, and a
-//! manifest that lists everything the next run may have to remove.
+//! Moves downloaded objects into place. Interrupted at any point, it leaves a record that vouches
+//! for nothing, and a manifest that lists everything the next run may have to remove.
 
-use std::ffi::OsStr;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
-use cap_std::fs::{Dir, MetadataExt};
+use cap_std::fs::Dir;
 use nix::errno::Errno;
 use nix::fcntl::renameat;
 
-use super::manifest::{Entry, Line, Reader, Writer};
+use super::aside::same_bytes;
+use super::books::{MANIFEST, PLAN, holds_data};
+use super::claims::in_use;
+use super::clashes::{Ruling, Verdict};
+use super::manifest::{Entry, Line, Writer};
+use super::plan::{Place, Plan};
+use super::removal::{CHANGED, Going};
 use super::survey::{Fate, Survey};
-use super::work::{Work, names_in};
-use super::{Dest, MANIFEST, Wanted};
+use super::{Aside, Asked, Dest, Wanted, Work};
 use crate::data::archive::writers::replacing;
-use crate::data::fault::{Attempt, OnDisk};
-use crate::data::folders::{Folders, Time, make_folder, open_folder, set_mode};
+use crate::data::fault::{Attempt, OnDisk, shown};
+use crate::data::folders::{
+    Folders, Time, make_folder, move_file, names_in, open_folder, set_mode,
+};
 use crate::data::session::Session;
-use crate::data::source::{Id, Item, Source};
+use crate::data::source::Item;
 use crate::data::store::Kind;
+
+const IN_THE_WAY: &str = "is in the way of staged data";
 
 impl Dest {
     pub fn publish(
-        &self,
+        &mut self,
         session: &Session,
-        work: &Work,
+        asked: &Asked,
         survey: &Survey,
-        sources: &[Arc<Source>],
         wanted: &Wanted,
+        work: &Work,
     ) -> Attempt<()> {
-        let mut draft = Writer::new(self.draft()?)?;
-        self.list_foreign(survey, &mut draft)?;
-        let archives = self.list_wanted(work, survey, sources, wanted, &mut draft)?;
-        let draft = draft.finish()?;
+        let plan = self.plan(asked, survey, wanted, work)?;
+        let verdict = self.settle_clashes(session, &plan)?;
+        let planned = plan.objects.iter().enumerate();
+        let planned: HashMap<_, _> = planned
+            .filter_map(|(number, object)| match object.place {
+                Place::Listed(listed) => Some((listed, number)),
+                _ => None,
+            })
+            .collect();
+        let goes = |listed, path: &Path| {
+            planned.get(&listed).is_none_or(|&object| verdict.cover(object, path).is_some())
+        };
+        let some_go = survey.listed.iter().any(|object| object.fate == Fate::Drop)
+            || !verdict.rulings.is_empty();
+        let going = self.going(&goes, some_go && !planned.is_empty())?;
+        let spared = self.refuse_to_disturb(&plan, &verdict, &going)?;
         session.check()?;
 
+        let was_trusted = self.record.is_trusted();
+        self.record.origins = self.origins_with(asked, asked.parts.iter());
+        for source in &verdict.overlays {
+            self.record.origins.entry(source.to_string()).and_modify(|it| it.overlaid = true);
+        }
         self.withdraw_record()?;
-        self.remove_listed(MANIFEST, survey, || session.check())?;
-        self.adopt_draft(draft, MANIFEST)?;
-        if !archives.is_empty() && sources.iter().any(|source| source.objects.len() > 1) {
-            self.warn_of_clashes(wanted)?;
+        self.announce_removal(&survey.unnamed);
+        let is_plain = verdict.rulings.is_empty() && (was_trusted || planned.is_empty());
+        if is_plain && !holds_data(&self.path) {
+            self.books.rename(PLAN, MANIFEST)?;
+        } else {
+            self.make_way(session, &plan, &verdict, &going, &spared)?;
         }
-        let mut folders = Folders::new(&self.dir);
-        for (index, item) in wanted.values().enumerate().filter(|&(index, _)| !survey.has(index)) {
-            session.check()?;
-            // Of two objects that give one path the later wins, also when only the earlier is new.
-            let yields = |path: &Path| matches!(survey.owner(path), Some(Fate::Keep(later)) if later > index);
-            if archives.binary_search(&index).is_ok() {
-                self.move_tree(work, item, !survey.fates.is_empty(), yields)?;
-            } else if !yields(&item.object().name) {
-                move_object(work, &mut folders, item)
-                    .writing(self.path.join(&item.object().name))?;
-            }
+        if self.flush {
+            let manifest = self.books.path(MANIFEST);
+            std::fs::File::open(&manifest).and_then(|file| file.sync_all()).writing(manifest)?;
         }
-        self.remove_work_folders(None);
+        self.move_in(session, &plan, &verdict)?;
+        self.remove_work();
         self.finish_folders()?;
         session.check()?;
-
-        let mut names = survey.record.clone().unwrap_or_default().sources;
-        names.extend(sources.iter().map(|source| (source.id.to_string(), source.name.clone())));
-        self.write_record(names)
+        survey.unnamed.iter().for_each(|id| drop(self.record.origins.remove(&id.to_string())));
+        self.complete_record()
     }
 
-    fn list_foreign(&self, survey: &Survey, draft: &mut Writer) -> Attempt<()> {
-        if !survey.fates.contains(&Fate::Foreign) {
-            return Ok(());
+    /// A file that a running job uses may only be replaced by an equal one. Returns those files.
+    fn refuse_to_disturb(
+        &self,
+        plan: &Plan,
+        verdict: &Verdict,
+        going: &Going,
+    ) -> Attempt<BTreeSet<PathBuf>> {
+        let sources = self.record.origins().map(|(id, _)| id);
+        let busy: Vec<_> = sources.filter(|&id| self.is_in_use(id)).collect();
+        let (mut at_stake, mut equal) = (BTreeMap::new(), BTreeSet::new());
+        if busy.is_empty() {
+            return Ok(equal);
         }
-        let (mut old, mut fates, mut copying) =
-            (Reader::open(&self.dir, MANIFEST)?, survey.fates.iter(), false);
-        while let Some(line) = old.next()? {
-            match line {
-                Line::Object { source, id } => {
-                    copying = fates.next() == Some(&Fate::Foreign);
-                    if copying {
-                        // The new record must not vouch for what the old one did not.
-                        draft.object(
-                            source,
-                            if survey.record.is_some() { id } else { Id::default() },
-                        )?;
-                    }
-                }
-                Line::Entry(entry, path) if copying => draft.entry(entry, &path)?,
-                Line::Entry(..) => {}
+        let (mut manifest, mut folders) = (self.books.list(MANIFEST)?, Folders::new(&self.dir));
+        while let Some((object, entry, path)) = manifest.next_entry()? {
+            if let Some(source) = plan.survey.listed.get(object).map(|object| object.source)
+                && busy.contains(&source)
+                && !entry.is_folder()
+                && going.has(object, entry, &path)
+                && let Some(found) = Entry::at(&mut folders, &path).reading(&path)?
+            {
+                at_stake.insert(path, (source, found));
+            }
+        }
+        self.for_each_new(plan, verdict, |object, entry, path| {
+            let is_equal = |&(_, found): &_| self.is_in_place(plan, object, entry, &path, found);
+            if at_stake.get(&path).is_some_and(is_equal) {
+                at_stake.remove(&path);
+                equal.insert(path);
+            }
+        })?;
+        let Some((path, (source, _))) = at_stake.pop_first() else { return Ok(equal) };
+        let (path, name) = (shown(&self.path.join(path)), self.record.name_of(source));
+        Err(in_use(&format_args!("{path} from {name}")))
+    }
+
+    fn for_each_new(
+        &self,
+        plan: &Plan,
+        verdict: &Verdict,
+        mut visit: impl FnMut(usize, Entry, PathBuf),
+    ) -> Attempt<()> {
+        let mut list = self.books.list(PLAN)?;
+        while let Some((object, entry, path)) = list.next_entry()? {
+            if plan.is_new(object) && !entry.is_folder() && verdict.cover(object, &path).is_none() {
+                visit(object, entry, path);
             }
         }
         Ok(())
     }
 
-    /// Returns the indices of the new objects that were unpacked.
-    fn list_wanted(
+    /// Whether what was `found` at `path` equals what the new object has for it.
+    fn is_in_place(
         &self,
-        work: &Work,
-        survey: &Survey,
-        sources: &[Arc<Source>],
-        wanted: &Wanted,
-        draft: &mut Writer,
-    ) -> Attempt<Vec<usize>> {
-        let mut old = Reader::open(&self.dir, MANIFEST)?;
-        let (mut next_old, mut archives) = (old.next_entry()?, Vec::new());
-        let add_new = |draft: &mut Writer, entry, path: &Path| {
-            if !matches!(entry, Entry::Folder(_)) {
-                sources.iter().try_for_each(|source| source.store.refuse_to_overwrite(path))?;
+        plan: &Plan,
+        object: usize,
+        entry: Entry,
+        path: &Path,
+        found: Entry,
+    ) -> bool {
+        let Entry::File { .. } = found else { return entry.describes(found) };
+        // An archive may list a path twice, so only the file itself can tell its size.
+        let new = plan.open(&self.dir, object, path);
+        let size = new.as_ref().ok().and_then(|new| new.metadata().ok()).map(|new| new.len());
+        matches!(entry, Entry::File { .. })
+            && size.is_some_and(|size| Entry::file(size, Time::default()).has_shape_of(found))
+            && same_bytes(new, self.dir.open(path).map(cap_std::fs::File::into_std))
+    }
+
+    /// Removes what goes, sets aside what else is in the way, and makes the plan the manifest.
+    fn make_way(
+        &self,
+        session: &Session,
+        plan: &Plan,
+        verdict: &Verdict,
+        going: &Going,
+        spared: &BTreeSet<PathBuf>,
+    ) -> Attempt<()> {
+        let mut aside = Aside::new(self);
+        let mut remains = self.remove_listed(going, spared, || session.check())?;
+        // A file that has a successor may only have been touched, which a comparison will tell.
+        let mut doubtful = BTreeSet::new();
+        if !remains.changed.is_empty() {
+            self.for_each_new(plan, verdict, |_, _, path| {
+                doubtful.extend(remains.changed.take(&path));
+            })?;
+        }
+        remains.changed.iter().try_for_each(|path| aside.take(path, CHANGED))?;
+        self.remove_emptied_by(going, &remains);
+
+        let (mut list, mut draft) = (self.books.list(PLAN)?, Writer::new(self.books.draft()?)?);
+        let mut way = Way { dest: self, folders: Folders::new(&self.dir), aside, free: None };
+        let (mut numbers, mut object) = (0.., 0);
+        while let Some(line) = list.next()? {
+            session.check()?;
+            let Line::Entry(entry, path) = line else {
+                object = numbers.next().unwrap_or_default();
+                draft.object(plan.objects[object].source, plan.objects[object].id)?;
+                continue;
+            };
+            if let Some(winner) = verdict.cover(object, &path) {
+                draft.entry(Entry::Covered { by: plan.objects[winner].id }, &path)?;
+                continue;
             }
-            draft.entry(entry, path)
-        };
-        for (index, item) in wanted.values().enumerate() {
-            draft.object(item.source.id, item.id)?;
-            let object = item.object();
-            if survey.has(index) {
-                // The kept objects are in the same order in both lists.
-                while let Some((number, entry, path)) = &next_old {
-                    match survey.fate(*number) {
-                        Fate::Keep(kept) if kept > index => break,
-                        Fate::Keep(_) => draft.entry(*entry, path)?,
-                        Fate::Foreign | Fate::Drop => {}
-                    }
-                    next_old = old.next_entry()?;
+            let is_leaf = matches!(entry, Entry::File { .. } | Entry::Link(_));
+            let ruling = verdict.rulings.get(&path).filter(|_| is_leaf);
+            let mut listed = ruling.map_or(entry, |ruling| ruling.entry);
+            if plan.is_new(object)
+                && !ruling.is_some_and(|ruling| ruling.is_in_place)
+                && let Some(found) = way.look(&path)?
+            {
+                let was_staged = doubtful.contains(&path);
+                if self.is_in_place(plan, object, entry, &path, found) {
+                    listed = listed.owned(!was_staged);
+                } else if self.dir.remove_dir(&path).is_err() {
+                    way.aside.take(&path, if was_staged { CHANGED } else { IN_THE_WAY })?;
+                }
+            }
+            draft.entry(listed, &path)?;
+        }
+        self.books.adopt_draft(draft.finish()?, MANIFEST, false)?;
+        self.books.remove(PLAN)
+    }
+
+    fn move_in(&self, session: &Session, plan: &Plan, verdict: &Verdict) -> Attempt<()> {
+        let mut folders = Folders::new(&self.dir);
+        for object in (0..plan.objects.len()).filter(|&object| plan.is_new(object)) {
+            let Some(item) = plan.item(object) else { continue };
+            session.check()?;
+            let under = &plan.asked.part_of(item).under;
+            let yields = |path: &Path| {
+                let is_anothers = |it: &Ruling| it.winner != object && !it.entry.is_folder();
+                verdict.cover(object, path).is_some()
+                    || verdict.rulings.get(path).is_some_and(is_anothers)
+            };
+            if plan.objects[object].place == Place::Single {
+                let path = under.join(&item.object().name);
+                if !yields(&path) {
+                    move_object(plan.work, &mut folders, item, &path)
+                        .writing(self.path.join(&path))?;
                 }
                 continue;
             }
-            let entry = match object.kind {
-                Kind::Link(_) => Entry::Link,
-                Kind::Folder => Entry::Folder(
-                    object.mode.map(|mode| work.manner.modes.apply(mode)).zip(object.time),
-                ),
-                Kind::File => {
-                    let found =
-                        work.dir.symlink_metadata(item.id.to_string()).writing(&object.name)?;
-                    if found.is_dir() {
-                        archives.push(index);
-                        let mut list = work.list(item)?;
-                        while let Some((_, entry, path)) = list.next_entry()? {
-                            add_new(draft, entry, &path)?;
-                        }
-                        continue;
-                    }
-                    Entry::File { size: found.len() }
-                }
-            };
-            add_new(draft, entry, &object.name)?;
-        }
-        Ok(archives)
-    }
-
-    fn move_tree(
-        &self,
-        work: &Work,
-        item: &Item,
-        may_yield: bool,
-        yields: impl Fn(&Path) -> bool,
-    ) -> Attempt<()> {
-        let tree = open_folder(&work.dir, work.take_apart(item)?.as_ref()).writing(&self.path)?;
-        let mut list = work.list(item)?;
-        while may_yield && let Some((_, _, path)) = list.next_entry()? {
-            if yields(&path) {
-                // The archive may name the path twice.
-                let _ = tree.remove_file(path);
+            let (name, shown) = (plan.work.take_apart(item)?, self.path.join(under));
+            let tree = open_folder(&plan.work.dir, name.as_ref()).writing(&shown)?;
+            let mut list = plan.work.list(item)?;
+            while !verdict.rulings.is_empty()
+                && let Some((_, _, path)) = list.next_entry()?
+            {
+                let lost = path.ancestors().filter(|path| yields(&under.join(path))).last();
+                // An earlier line may have taken it away already.
+                let _ = lost.map(|it| tree.remove_file(it).or_else(|_| tree.remove_dir_all(it)));
             }
+            merge(&tree, folders.make(under).writing(&shown)?, &shown)?;
         }
-        merge(&tree, &self.dir, &self.path)
+        Ok(())
     }
 
     /// Sets the folders' modes and times, now that nothing more is put into them.
-    fn finish_folders(&self) -> Attempt<()> {
-        let (mut manifest, mut folders) =
-            (Reader::open(&self.dir, MANIFEST)?, Folders::new(&self.dir));
+    pub(super) fn finish_folders(&self) -> Attempt<()> {
+        let (mut manifest, mut folders) = (self.books.list(MANIFEST)?, Folders::new(&self.dir));
         let mut finish = |path: &Path, mode, time: Time| {
             if let Ok(folder) = folders.find(path) {
                 set_mode(folder, mode);
@@ -189,19 +265,61 @@ impl Dest {
     }
 }
 
-fn move_object(work: &Work, folders: &mut Folders, item: &Item) -> io::Result<()> {
+/// Looks at the places that new files go to.
+struct Way<'a> {
+    dest: &'a Dest,
+    folders: Folders<'a>,
+    aside: Aside<'a>,
+    /// The last folder that was found not to exist.
+    free: Option<PathBuf>,
+}
+
+impl Way<'_> {
+    /// What lies at `path`. A file or link where a folder above it must be is set aside.
+    fn look(&mut self, path: &Path) -> Attempt<Option<Entry>> {
+        if self.free.as_ref().is_some_and(|free| path.starts_with(free)) {
+            return Ok(None);
+        }
+        let parent = path.parent().unwrap_or(path);
+        let mut at =
+            |path: &Path| Entry::at(&mut self.folders, path).reading(self.dest.path.join(path));
+        if let Some(found) = at(path)? {
+            return Ok(Some(found));
+        }
+        if self.folders.find(parent).is_ok() {
+            return Ok(None);
+        }
+        let mut folder = PathBuf::new();
+        for name in parent {
+            folder.push(name);
+            match Entry::at(&mut self.folders, &folder).reading(self.dest.path.join(&folder))? {
+                Some(Entry::Folder(_)) => continue,
+                Some(_) => self.aside.take(&folder, IN_THE_WAY)?,
+                None => {}
+            }
+            self.free = Some(folder);
+            break;
+        }
+        Ok(None)
+    }
+}
+
+fn move_object(work: &Work, folders: &mut Folders, item: &Item, path: &Path) -> io::Result<()> {
     let object = item.object();
     if object.kind == Kind::Folder {
-        return folders.make(&object.name).map(drop);
+        return folders.make(path).map(drop);
     }
-    let (folder, name) = folders.make_parent(&object.name)?;
+    let (folder, name) = folders.make_parent(path)?;
     let Kind::Link(target) = &object.kind else {
         return move_file(&work.dir, item.id.to_string().as_ref(), folder, name);
     };
     if folder.symlink_metadata(name).is_ok_and(|found| found.is_dir()) {
         return Err(Errno::EISDIR.into());
     }
-    replacing(folder, name, || folder.symlink_contents(target, name))?;
+    // A running job may be reading through an equal one.
+    if Entry::of(folder, name).ok() != Some(Entry::link(target)) {
+        replacing(folder, name, || folder.symlink_contents(target, name))?;
+    }
     object.time.inspect(|time| time.stamp_name(folder, name));
     Ok(())
 }
@@ -230,24 +348,4 @@ fn merge(from: &Dir, to: &Dir, shown: &Path) -> Attempt<()> {
             }
         }
     }
-}
-
-fn move_file(from: &Dir, old: &OsStr, to: &Dir, new: &OsStr) -> io::Result<()> {
-    match renameat(from, old, to, new) {
-        Err(Errno::EXDEV) => {}
-        result => return Ok(result?),
-    }
-    // Another volume is mounted inside the destination.
-    let found = from.symlink_metadata(old)?;
-    if found.is_symlink() {
-        let target = from.read_link_contents(old)?;
-        replacing(to, new, || to.symlink_contents(&target, new))?;
-    } else {
-        // A link of that name must not be written through; any other obstacle fails the copy.
-        let _ = to.remove_file(new);
-        from.copy(old, to, new)?;
-        to.open(new).and_then(|copy| copy.sync_all())?;
-    }
-    Time { seconds: found.mtime(), nanos: found.mtime_nsec() as u32 }.stamp_name(to, new);
-    from.remove_file(old)
 }

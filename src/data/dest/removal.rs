@@ -1,41 +1,49 @@
-//! Removes what a manifest lists, and nothing else.
+//! Removes what a manifest lists and is still as listed, and nothing else.
 
-use std::collections::BTreeSet;
-use std::path::Path;
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cap_std::fs::MetadataExt;
+use tracing::info;
 
-use super::manifest::{Entry, Reader};
-use super::survey::{Fate, Survey};
-use super::{
-    DRAFT, Dest, GIT_MANIFEST, GIT_RECORD, LOCK, MANIFEST, SHARD, is_destination, remove_if_present,
-};
+use super::books::{CLAIMS, DRAFT, LOCK, MANIFEST, PLAN, RECORD, SETUP};
+use super::manifest::{Entry, Writer};
+use super::overlaps::Overlaps;
+use super::{Aside, Books, Dest, root_of};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Folders, set_mode};
+use crate::data::source::Id;
 use crate::data::{Removal, git};
 
 const PATIENCE: Duration = Duration::from_secs(60);
+pub const CHANGED: &str = "has changed since it was staged";
 
 pub fn remove(path: &Path) -> Attempt<Removal> {
-    if !is_destination(path) {
+    let Ok(folder) = path.canonicalize() else { return remove_orphans(path) };
+    let (root, under) = root_of(&folder, &[]);
+    let books = Books::of(&root).reading(path)?;
+    let inside = Books::inside(&root).reading(path)?;
+    if [books, inside].iter().all(|books| !books.has(LOCK) && !books.has(MANIFEST)) {
         return Ok(Removal::Done);
     }
-    let dest = Dest::try_lock(path, PATIENCE)?;
-    let is_checkout = dest.dir.exists(GIT_RECORD) && dest.dir.exists(".git");
-    if is_checkout && let Some(reason) = git::reason_to_keep(&dest) {
-        return Ok(Removal::Kept { reason });
+    let mut dest = Dest::lock(&root, true, PATIENCE, || Ok(()))?;
+    let here = dest.record.origins().filter(|(_, origin)| origin.under == under);
+    let sources: HashSet<_> = here.map(|(id, _)| id).collect();
+    if sources.iter().any(|&source| dest.is_in_use(source)) {
+        return Ok(Removal::Kept { reason: "a running job uses it".into() });
     }
-    dest.withdraw_record()?;
-    let everything = Survey::default();
-    dest.remove_listed(MANIFEST, &everything, || Ok(()))?;
-    dest.remove_listed(GIT_MANIFEST, &everything, || Ok(()))?;
-    if is_checkout {
-        dest.dir.remove_dir_all(".git").writing(path.join(".git"))?;
+    git::take_over(&folder);
+    if git::is_ours(&folder) {
+        if let Some(reason) = git::reason_to_keep(&dest, &under) {
+            return Ok(Removal::Kept { reason });
+        }
+        dest.remove_checkout(&under, None)?;
     }
-    dest.remove_work_folders(None);
-    for name in [MANIFEST, GIT_MANIFEST, GIT_RECORD, SHARD, DRAFT, LOCK] {
-        remove_if_present(&dest.dir, name).writing(path.join(name))?;
+    dest.remove_work();
+    dest.remove_sources(&sources, || Ok(()))?;
+    if dest.record.origins.is_empty() {
+        remove_books(&dest.books)?;
     }
     drop(dest);
     // It stays if the user has files in it, or if it is a mount point.
@@ -43,17 +51,183 @@ pub fn remove(path: &Path) -> Attempt<Removal> {
     Ok(Removal::Done)
 }
 
+/// The destination is gone, but its books may still lie beside where it was.
+fn remove_orphans(path: &Path) -> Attempt<Removal> {
+    let books = std::path::absolute(path).ok().and_then(|path| Books::left_by(&path));
+    books.filter(Books::is_writable).map_or(Ok(()), |books| remove_books(&books))?;
+    Ok(Removal::Done)
+}
+
+fn remove_books(books: &Books) -> Attempt<()> {
+    books.remove_folder(SETUP);
+    books.remove_folder(super::books::WORK);
+    [MANIFEST, RECORD, DRAFT, PLAN, CLAIMS, LOCK].iter().try_for_each(|name| books.remove(name))
+}
+
+/// Which lines of the manifest go.
+pub struct Going<'a> {
+    goes: &'a dyn Fn(usize, &Path) -> bool,
+    /// The folders that stay, and the files that one object gives up but another has too.
+    needed: HashSet<PathBuf>,
+}
+
+impl Going<'_> {
+    pub fn has(&self, object: usize, entry: Entry, path: &Path) -> bool {
+        !matches!(entry, Entry::Covered { .. })
+            && (self.goes)(object, path)
+            && !self.needed.contains(path)
+    }
+}
+
+/// What a removal has left for its caller.
+#[derive(Default)]
+pub struct Remains {
+    /// Staged files that are not as they were listed.
+    pub changed: BTreeSet<PathBuf>,
+    emptied: BTreeSet<PathBuf>,
+}
+
+impl Remains {
+    fn note_folders_of(&mut self, entry: Entry, path: &Path) {
+        for folder in path.ancestors().skip(usize::from(!entry.is_folder())) {
+            if self.emptied.contains(folder) {
+                break;
+            }
+            self.emptied.insert(folder.to_owned());
+        }
+    }
+}
+
 impl Dest {
-    /// Removes the files of the objects that are dropped, and the folders which that leaves empty.
+    /// Removes the checkouts among the `unnamed` sources, or `all` of those sources, at once.
+    pub fn remove_unnamed(
+        &mut self,
+        unnamed: &mut HashSet<Id>,
+        all: bool,
+        check: impl Fn() -> Attempt<()>,
+    ) -> Attempt<()> {
+        let mut now = HashSet::new();
+        for (id, origin) in self.record.origins().filter(|(id, _)| unnamed.contains(id)) {
+            if origin.is_checkout && git::is_ours(&self.path.join(&origin.under)) {
+                let reason = git::reason_to_keep(self, &origin.under);
+                self.remove_checkout(&origin.under, reason)?;
+            }
+            now.extend((all || origin.is_checkout).then_some(id));
+        }
+        unnamed.retain(|id| !now.contains(id));
+        self.announce_removal(&now);
+        self.remove_sources(&now, check)
+    }
+
+    pub(super) fn announce_removal(&self, sources: &HashSet<Id>) {
+        for &source in sources {
+            let (name, path) = (self.record.name_of(source), self.path.display());
+            info!("removing from {path} what an earlier job staged from {name}");
+        }
+    }
+
+    /// The files go first, since that may be what makes room for the books on a full disk.
+    fn remove_sources(
+        &mut self,
+        sources: &HashSet<Id>,
+        check: impl Fn() -> Attempt<()>,
+    ) -> Attempt<()> {
+        if sources.is_empty() {
+            return Ok(());
+        }
+        let objects = self.books.list(MANIFEST)?.objects()?;
+        let goes = |number: usize| objects.get(number).is_none_or(|it| sources.contains(&it.0));
+        let of_object = |number, _: &Path| goes(number);
+        let going = self.going(&of_object, (0..objects.len()).any(|number| !goes(number)))?;
+        let remains = self.remove_listed(&going, &BTreeSet::new(), check)?;
+        let mut aside = Aside::new(self);
+        remains.changed.iter().try_for_each(|path| aside.take(path, CHANGED))?;
+        drop(aside);
+        self.remove_emptied(&remains, &going.needed);
+        sources.iter().for_each(|id| drop(self.record.origins.remove(&id.to_string())));
+        if self.record.origins.is_empty() {
+            return [MANIFEST, RECORD].iter().try_for_each(|name| self.books.remove(name));
+        }
+        let mut draft = Writer::new(self.books.draft()?)?;
+        self.copy_manifest(|number| !goes(number), &mut draft)?;
+        self.books.adopt_draft(draft.finish()?, MANIFEST, true)?;
+        self.finish_folders()?;
+        self.save_record(true)
+    }
+
+    /// With a reason to keep it, the checkout is set aside instead. Untracked files stay.
+    fn remove_checkout(&self, under: &Path, reason: Option<String>) -> Attempt<()> {
+        let (mut aside, mut remains) = (Aside::new(self), Remains::default());
+        let why =
+            reason.map(|reason| format!("is of a checkout that is not named now, and {reason}"));
+        let (mut tracked, mut folders) =
+            (git::tracked_files(&self.path.join(under))?, Folders::new(&self.dir));
+        let shared = self.files_among(git::tracked_files(&self.path.join(under))?, under)?;
+        while let Some((_, entry, path)) = tracked.next_entry()? {
+            let path = under.join(path);
+            remains.note_folders_of(entry, &path);
+            match (Entry::at(&mut folders, &path).reading(self.path.join(&path))?, &why) {
+                (None | Some(Entry::Folder(_)), _) => {}
+                _ if shared.contains(&path) => {}
+                (_, Some(why)) => aside.take(&path, why)?,
+                (_, None) => self.unlink(&mut folders, &path)?,
+            }
+        }
+        let repository = under.join(".git");
+        match why {
+            Some(why) => aside.take(&repository, &why)?,
+            None => self.dir.remove_dir_all(&repository).writing(self.path.join(&repository))?,
+        }
+        self.remove_emptied(&remains, &HashSet::new());
+        Ok(())
+    }
+
+    /// Those of a checkout's files that other sources have too.
+    fn files_among(
+        &self,
+        mut tracked: super::manifest::Reader,
+        under: &Path,
+    ) -> Attempt<HashSet<PathBuf>> {
+        let (mut names, mut shared) = (HashSet::new(), HashSet::new());
+        while let Some((_, _, path)) = tracked.next_entry()? {
+            names.insert(under.join(path));
+        }
+        let mut manifest = self.books.list(MANIFEST)?;
+        while let Some((_, entry, path)) = manifest.next_entry()? {
+            shared.extend(names.take(&path).filter(|_| !matches!(entry, Entry::Covered { .. })));
+        }
+        Ok(shared)
+    }
+
+    pub(super) fn going<'a>(
+        &self,
+        goes: &'a dyn Fn(usize, &Path) -> bool,
+        some_stay: bool,
+    ) -> Attempt<Going<'a>> {
+        let mut needed = HashSet::new();
+        if some_stay {
+            let overlaps = Overlaps::among(|| Ok(vec![self.books.list(MANIFEST)?]))?;
+            let mut manifest = self.books.list(MANIFEST)?;
+            while let Some((object, entry, path)) = manifest.next_entry()? {
+                let is_there = !matches!(entry, Entry::Covered { .. });
+                if is_there && (entry.is_folder() || overlaps.has(&path)) && !goes(object, &path) {
+                    needed.insert(path);
+                }
+            }
+        }
+        Ok(Going { goes, needed })
+    }
+
+    /// Removes the files that go, but for the `spared` ones and those that are the user's by now.
     /// Makes all listed folders writable on the way.
     pub(super) fn remove_listed(
         &self,
-        manifest: &str,
-        survey: &Survey,
+        going: &Going,
+        spared: &BTreeSet<PathBuf>,
         check: impl Fn() -> Attempt<()>,
-    ) -> Attempt<()> {
+    ) -> Attempt<Remains> {
         let mut folders = Folders::new(&self.dir);
-        let mut entries = Reader::open(&self.dir, manifest)?;
+        let mut entries = self.books.list(MANIFEST)?;
         while let Some((_, entry, path)) = entries.next_entry()? {
             if matches!(entry, Entry::Folder(Some((mode, _))) if mode & 0o700 != 0o700)
                 && let Ok(folder) = folders.find(&path)
@@ -63,40 +237,45 @@ impl Dest {
             }
         }
 
-        let mut emptied = BTreeSet::new();
-        let mut entries = Reader::open(&self.dir, manifest)?;
+        let mut remains = Remains::default();
+        let mut entries = self.books.list(MANIFEST)?;
         while let Some((object, entry, path)) = entries.next_entry()? {
             check()?;
-            if survey.fate(object) != Fate::Drop
-                || survey.owner(&path).is_some_and(|fate| fate != Fate::Drop)
-            {
+            if !going.has(object, entry, &path) || entry.is_own() {
                 continue;
             }
-            let is_folder = matches!(entry, Entry::Folder(_));
-            for folder in path.ancestors().skip(usize::from(!is_folder)) {
-                if emptied.contains(folder) {
-                    break;
+            remains.note_folders_of(entry, &path);
+            if entry.is_folder() {
+                continue;
+            }
+            match Entry::at(&mut folders, &path).reading(self.path.join(&path))? {
+                // It is gone, or the user has put a folder in its place.
+                None | Some(Entry::Folder(_)) => {}
+                Some(found) if entry.describes(found) && !spared.contains(&path) => {
+                    // An archive may name a path twice.
+                    remains.changed.remove(&path);
+                    self.unlink(&mut folders, &path)?;
                 }
-                emptied.insert(folder.to_owned());
-            }
-            if is_folder {
-                continue;
-            }
-            match folders.find_parent(&path).and_then(|(folder, name)| folder.remove_file(name)) {
-                Ok(()) => {}
-                // It is gone, or the user has put something of another kind in its place.
-                Err(error)
-                    if matches!(
-                        error.raw_os_error(),
-                        Some(libc::ENOENT | libc::ENOTDIR | libc::EISDIR | libc::ELOOP)
-                    ) => {}
-                Err(error) => return Err(error).writing(self.path.join(path)),
+                Some(_) => drop(remains.changed.insert(path)),
             }
         }
-        for path in emptied.iter().rev().filter(|path| !survey.folder_stays(path)) {
+        Ok(remains)
+    }
+
+    fn unlink(&self, folders: &mut Folders, path: &Path) -> Attempt<()> {
+        let removed = folders.find_parent(path).and_then(|(folder, name)| folder.remove_file(name));
+        removed.writing(self.path.join(path))
+    }
+
+    pub(super) fn remove_emptied_by(&self, going: &Going, remains: &Remains) {
+        self.remove_emptied(remains, &going.needed);
+    }
+
+    fn remove_emptied(&self, remains: &Remains, needed: &HashSet<PathBuf>) {
+        let mut folders = Folders::new(&self.dir);
+        for path in remains.emptied.iter().rev().filter(|&path| !needed.contains(path)) {
             // One that still holds anything stays.
             let _ = folders.find_parent(path).and_then(|(folder, name)| folder.remove_dir(name));
         }
-        Ok(())
     }
 }

@@ -1,21 +1,15 @@
 //! Compares what a destination holds with what it should hold.
 
 use std::collections::{HashMap, HashSet};
-use std::hash::{BuildHasher, RandomState};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 
-use nix::fcntl::AtFlags;
-use nix::sys::stat::fstatat;
-use tracing::warn;
-
-use super::manifest::{Entry, Line, Reader};
-use super::record::Record;
-use super::{DRAFT, Dest, MANIFEST, Wanted};
+use super::books::{DRAFT, MANIFEST, PLAN};
+use super::manifest::{Entry, Line};
+use super::{Asked, Dest, Wanted};
 use crate::data::fault::Attempt;
 use crate::data::folders::Folders;
 use crate::data::session::Session;
-use crate::data::source::{Id, Source};
+use crate::data::source::Id;
 
 /// What becomes of an object in the manifest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,16 +21,19 @@ pub enum Fate {
     Drop,
 }
 
-#[derive(Default)]
+/// An object in the manifest.
+pub struct Listed {
+    pub source: Id,
+    pub id: Id,
+    pub fate: Fate,
+}
+
 pub struct Survey {
-    pub record: Option<Record>,
-    pub fates: Vec<Fate>,
+    pub listed: Vec<Listed>,
+    /// The sources that go altogether.
+    pub unnamed: HashSet<Id>,
     /// For each wanted object, whether it is in place.
     present: Vec<bool>,
-    /// By a hash of the path, to save memory: the last object that wrote each file or link.
-    owners: HashMap<u64, usize>,
-    folders_that_stay: HashSet<u64>,
-    hasher: RandomState,
 }
 
 impl Survey {
@@ -45,20 +42,12 @@ impl Survey {
     }
 
     pub fn is_current(&self) -> bool {
-        self.present.iter().all(|&present| present) && !self.fates.contains(&Fate::Drop)
+        self.present.iter().all(|&present| present)
+            && self.listed.iter().all(|object| object.fate != Fate::Drop)
     }
 
     pub fn fate(&self, object: usize) -> Fate {
-        self.fates.get(object).copied().unwrap_or(Fate::Drop)
-    }
-
-    /// The fate of the object whose file is at `path` now.
-    pub fn owner(&self, path: &Path) -> Option<Fate> {
-        self.owners.get(&self.hasher.hash_one(path)).map(|&object| self.fate(object))
-    }
-
-    pub fn folder_stays(&self, path: &Path) -> bool {
-        self.folders_that_stay.contains(&self.hasher.hash_one(path))
+        self.listed.get(object).map_or(Fate::Drop, |object| object.fate)
     }
 }
 
@@ -66,129 +55,127 @@ impl Dest {
     pub fn survey(
         &self,
         session: &Session,
-        sources: &[Arc<Source>],
+        asked: &Asked,
         wanted: &Wanted,
+        unnamed: &HashSet<Id>,
     ) -> Attempt<Survey> {
-        let mut survey = Survey {
-            record: self.record()?,
-            present: vec![false; wanted.len()],
-            ..Survey::default()
-        };
-        let foreign = self.inspect(session, sources, wanted, &mut survey)?;
-        let all = |test: fn(&Fate) -> bool| survey.fates.iter().all(test);
-        let unchanged =
-            all(|fate| matches!(fate, Fate::Keep(_))) && survey.fates.len() == wanted.len();
-        if !unchanged && !all(|&fate| fate == Fate::Drop) {
-            self.resolve_overlaps(&mut survey)?;
-        }
-        for fate in &survey.fates {
-            if let Fate::Keep(index) = *fate {
+        let (present, unnamed) = (vec![false; wanted.len()], unnamed.clone());
+        let mut survey = Survey { listed: Vec::new(), unnamed, present };
+        let covers = self.inspect(session, asked, wanted, &mut survey)?;
+        self.drop_uncovered(asked, wanted, covers, &mut survey);
+        survey.present.fill(false);
+        for object in &survey.listed {
+            if let Fate::Keep(index) = object.fate {
                 survey.present[index] = true;
             }
-        }
-        let names = survey
-            .record
-            .iter()
-            .flat_map(|record| foreign.iter().filter_map(|id| record.sources.get(&id.to_string())));
-        for name in names {
-            warn!(
-                "{} also holds files from an earlier source, {name}; they stay. \
-                 If they are not wanted, choose a new destination, or empty this one first",
-                self.path.display()
-            );
         }
         Ok(survey)
     }
 
-    /// Gives each object its fate, and returns the sources that were not asked for.
+    /// Gives each object its fate, and returns which are covered by which.
     fn inspect(
         &self,
         session: &Session,
-        sources: &[Arc<Source>],
+        asked: &Asked,
         wanted: &Wanted,
         survey: &mut Survey,
-    ) -> Attempt<HashSet<Id>> {
-        let mut manifest = Reader::open(&self.dir, MANIFEST)?;
-        let mut folders = Folders::new(&self.dir);
-        let (mut foreign, mut last_kept) = (HashSet::new(), None);
+    ) -> Attempt<HashSet<(usize, Id)>> {
+        let (mut manifest, mut folders) = (self.books.list(MANIFEST)?, Folders::new(&self.dir));
+        let is_trusted = self.record.is_trusted();
+        // What the other nodes of this job have done to their files is the job's own business.
+        let sources = asked.parts.iter().map(|part| part.id);
+        let running: Vec<_> = sources.filter(|&id| self.is_used_by_own_job(id, asked)).collect();
         // A path that is not as listed, unless a later line explains it.
-        let mut suspects = HashMap::<PathBuf, usize>::new();
+        let (mut suspects, mut covers) = (HashMap::<PathBuf, usize>::new(), HashSet::new());
         while let Some(line) = manifest.next()? {
             session.check()?;
-            match line {
+            let (entry, path) = match line {
+                Line::Entry(entry, path) => (entry, path),
                 Line::Object { source, id } => {
-                    let index = wanted
-                        .get_index_of(&id)
-                        .filter(|&index| survey.record.is_some() && Some(index) > last_kept);
-                    last_kept = index.or(last_kept);
-                    survey.fates.push(match index {
-                        Some(index) => Fate::Keep(index),
-                        None if sources.iter().any(|ours| ours.id == source) => Fate::Drop,
-                        None => {
-                            foreign.insert(source);
-                            Fate::Foreign
+                    let index = wanted.get_index_of(&id);
+                    let fate = match index.filter(|&index| is_trusted && !survey.present[index]) {
+                        Some(index) => {
+                            survey.present[index] = true;
+                            Fate::Keep(index)
                         }
-                    });
+                        None if asked.names(source) || survey.unnamed.contains(&source) => {
+                            Fate::Drop
+                        }
+                        None => Fate::Foreign,
+                    };
+                    survey.listed.push(Listed { source, id, fate });
+                    continue;
                 }
-                Line::Entry(entry, path) => {
-                    if !suspects.is_empty() && !matches!(entry, Entry::Folder(_)) {
-                        suspects.remove(&path);
-                    }
-                    if matches!(survey.fates.last(), Some(Fate::Keep(_)))
-                        && !is_as_listed(&mut folders, entry, &path)
-                    {
-                        suspects.insert(path, survey.fates.len() - 1);
-                    }
-                }
+            };
+            let number = survey.listed.len().saturating_sub(1);
+            if !matches!(survey.fate(number), Fate::Keep(_)) {
+                continue;
+            }
+            if let Entry::Covered { by } = entry {
+                covers.insert((number, by));
+                continue;
+            }
+            if !suspects.is_empty()
+                && let Some(earlier) = suspects.remove(&path)
+                && earlier != number
+                && !entry.is_vague()
+            {
+                survey.listed[earlier].fate = Fate::Drop;
+            }
+            match Entry::at(&mut folders, &path) {
+                Ok(Some(found)) if entry.describes(found) => {}
+                Ok(Some(_)) if running.contains(&survey.listed[number].source) => {}
+                Ok(Some(_)) => drop(suspects.insert(path, number)),
+                Ok(None) | Err(_) => survey.listed[number].fate = Fate::Drop,
             }
         }
-        suspects.into_values().for_each(|object| survey.fates[object] = Fate::Drop);
-        Ok(foreign)
+        suspects.into_values().for_each(|object| survey.listed[object].fate = Fate::Drop);
+        Ok(covers)
     }
 
-    /// An object is not whole if one of its files was overwritten by an object that is not kept.
-    fn resolve_overlaps(&self, survey: &mut Survey) -> Attempt<()> {
-        let mut shared = Vec::new();
-        let mut manifest = Reader::open(&self.dir, MANIFEST)?;
-        while let Some((object, entry, path)) = manifest.next_entry()? {
-            let key = survey.hasher.hash_one(&path);
-            if !matches!(entry, Entry::Folder(_)) {
-                shared.extend(survey.owners.insert(key, object).map(|earlier| (earlier, key)));
-            } else if survey.fate(object) != Fate::Drop {
-                survey.folders_that_stay.insert(key);
-            }
+    /// An object that lacks a file is whole only while the one that covers it still has the right.
+    fn drop_uncovered(
+        &self,
+        asked: &Asked,
+        wanted: &Wanted,
+        covers: HashSet<(usize, Id)>,
+        survey: &mut Survey,
+    ) {
+        if covers.is_empty() {
+            return;
         }
-        // An owner comes later than those it overwrote, so its own fate is settled first.
-        shared.sort_unstable();
-        for (earlier, key) in shared.into_iter().rev() {
-            let kept = |object| matches!(survey.fate(object), Fate::Keep(_));
-            if kept(earlier) && !kept(survey.owners[&key]) {
-                survey.fates[earlier] = Fate::Drop;
+        let numbers = survey.listed.iter().enumerate().map(|(number, object)| (object.id, number));
+        let numbers: HashMap<_, _> = numbers.collect();
+        let holds = |survey: &Survey, number: usize, by: &Id| {
+            let Fate::Keep(index) = survey.fate(number) else { return true };
+            let Some(upper) = numbers.get(by).map(|&by| &survey.listed[by]) else { return false };
+            let origin = self.record.origin(upper.source);
+            match upper.fate {
+                Fate::Keep(later) => {
+                    let was_overlay = origin.is_some_and(|origin| origin.overlaid);
+                    later > index && (wanted[later].source.request.overlay || !was_overlay)
+                }
+                Fate::Foreign => origin
+                    .is_some_and(|origin| asked.yields_to(origin, &wanted[index].source.request)),
+                Fate::Drop => false,
             }
+        };
+        loop {
+            let bare = covers.iter().filter(|(number, by)| !holds(survey, *number, by));
+            let bare: Vec<_> = bare.map(|&(number, _)| number).collect();
+            if bare.is_empty() {
+                return;
+            }
+            bare.into_iter().for_each(|number| survey.listed[number].fate = Fate::Drop);
         }
-        Ok(())
     }
 
     /// Leaves the data as it is, flushing it if that is still owed.
-    pub fn keep(&self, survey: &Survey) -> Attempt<()> {
+    pub fn keep(&mut self, asked: &Asked) -> Attempt<()> {
         // What an interrupted run left is never read, so it may stay on a read-only volume.
-        self.remove_work_folders(None);
-        let _ = self.dir.remove_file(DRAFT);
-        match &survey.record {
-            Some(record) if self.flush && record.unflushed_in_boot.is_some() => {
-                self.write_record(record.sources.clone())
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-fn is_as_listed(folders: &mut Folders, entry: Entry, path: &Path) -> bool {
-    let Ok((folder, name)) = folders.find_parent(path) else { return false };
-    let Ok(found) = fstatat(folder, name, AtFlags::AT_SYMLINK_NOFOLLOW) else { return false };
-    match (entry, found.st_mode & libc::S_IFMT) {
-        (Entry::File { size }, libc::S_IFREG) => found.st_size as u64 == size,
-        (Entry::Link, libc::S_IFLNK) | (Entry::Folder(_), libc::S_IFDIR) => true,
-        _ => false,
+        self.remove_work();
+        let _ = (self.books.remove(DRAFT), self.books.remove(PLAN));
+        self.enter(asked, asked.parts.iter())?;
+        self.flush_if_owed()
     }
 }

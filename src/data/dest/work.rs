@@ -3,6 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
@@ -10,15 +11,19 @@ use std::os::unix::fs::MetadataExt;
 use cap_std::fs::{Dir, MetadataExt as _, OpenOptions};
 use nix::fcntl::renameat;
 
+use super::books::WORK;
 use super::manifest::{Reader, Writer};
-use super::{Dest, WORK_PREFIX, Wanted};
+use super::{Dest, Wanted};
 use crate::data::fault::{Attempt, OnDisk};
-use crate::data::folders::{Modes, make_folder};
+use crate::data::folders::{Modes, Time, make_folder, names_in, open_folder, set_mode};
 use crate::data::source::{Id, Item};
 use crate::error::Error;
 use crate::host::boot_id;
 
 const WRITEBACK_STEP: u64 = 8 << 20;
+const INSIDE: &str = ".trainit-work";
+/// No coarser clock has this time.
+const ODD_TIME: Time = Time { seconds: 1, nanos: 123_456_789 };
 
 /// How files are written.
 #[derive(Debug, Clone, Copy)]
@@ -48,34 +53,58 @@ impl Manner {
 pub struct Work {
     pub manner: Manner,
     pub(super) dir: Dir,
-    dest: Dir,
+    /// Whether the file system keeps any time that a file is given, to the nanosecond.
+    pub(super) keeps_times: bool,
     fresh: bool,
 }
 
-fn work_name() -> String {
-    format!("{WORK_PREFIX}{}", boot_id().unwrap_or_else(|| std::process::id().to_string()))
+/// What an earlier boot downloaded may not have reached the disk.
+fn this_boot() -> String {
+    boot_id().unwrap_or_else(|| std::process::id().to_string())
 }
 
 impl Dest {
     pub fn work(&self, wanted: &Wanted) -> Attempt<Work> {
         self.discard_unfinished(wanted);
-        let name = work_name();
-        let fresh = !self.dir.exists(&name);
-        let dir = make_folder(&self.dir, name.as_ref()).writing(&self.path)?;
+        let home = self.work_home().map_or_else(|| self.make_work_home(), Ok);
+        let (home, name) = (home.writing(&self.path)?, this_boot());
+        let fresh = !home.exists(&name);
+        let dir = make_folder(&home, name.as_ref()).writing(&self.path)?;
         // Asking for the umask would change it for a moment, for all threads.
-        let probe = make_folder(&dir, "umask".as_ref()).and_then(|probe| probe.dir_metadata());
-        let umask = !probe.writing(&self.path)?.mode() & 0o777;
-        let modes = Modes { umask, exact: nix::unistd::geteuid().is_root() };
-        let dest = self.dir.try_clone().writing(&self.path)?;
-        Ok(Work { manner: Manner { modes, flush: self.flush }, dir, dest, fresh })
+        let probe = make_folder(&dir, "probe".as_ref()).writing(&self.path)?;
+        ODD_TIME.stamp(&probe);
+        let probe = probe.dir_metadata().writing(&self.path)?;
+        let keeps_times =
+            (probe.mtime(), probe.mtime_nsec() as u32) == (ODD_TIME.seconds, ODD_TIME.nanos);
+        let modes = Modes { umask: !probe.mode() & 0o777, exact: nix::unistd::geteuid().is_root() };
+        Ok(Work { manner: Manner { modes, flush: self.flush }, dir, keeps_times, fresh })
     }
 
-    /// Frees the space of everything in a work folder but the wanted objects that are whole.
+    fn work_home(&self) -> Option<Dir> {
+        let beside = open_folder(&self.books.dir, self.books.name(WORK).as_ref());
+        beside.or_else(|_| open_folder(&self.dir, INSIDE.as_ref())).ok()
+    }
+
+    /// It is born in the destination, so that files inherit that folder's group and ACL.
+    fn make_work_home(&self) -> io::Result<Dir> {
+        let home = make_folder(&self.dir, INSIDE.as_ref())?;
+        let (mode, allowed) = (home.dir_metadata()?.mode(), self.dir.dir_metadata()?.mode());
+        if mode & !allowed & 0o077 != 0 {
+            set_mode(&home, mode & (allowed | !0o077));
+        }
+        // Where a quota forbids the move, it forbids the way back too, so the folder stays.
+        let _ = renameat(&self.dir, INSIDE, &self.books.dir, &*self.books.name(WORK));
+        Ok(home)
+    }
+
+    /// Frees the space of everything in the work folder but the wanted objects that are whole.
     /// What cannot be removed is never trusted, so it only wastes room.
     pub fn discard_unfinished(&self, wanted: &Wanted) {
-        let name = work_name();
-        self.remove_work_folders(Some(&name));
-        let Ok(work) = self.dir.open_dir(&name) else { return };
+        let (Some(home), boot) = (self.work_home(), this_boot()) else { return };
+        for name in names_in(&home).filter(|name| *name != *boot) {
+            let _ = home.remove_dir_all(name);
+        }
+        let Ok(work) = home.open_dir(&boot) else { return self.remove_work() };
         let useful = |name: &OsString| {
             let id = name
                 .to_str()
@@ -85,19 +114,15 @@ impl Dest {
         for name in names_in(&work).filter(|name| !useful(name)) {
             let _ = work.remove_file(&name).or_else(|_| work.remove_dir_all(&name));
         }
-        let _ = self.dir.remove_dir(&name);
-    }
-
-    pub(super) fn remove_work_folders(&self, except: Option<&str>) {
-        let is_work = |name: &OsString| name.as_encoded_bytes().starts_with(WORK_PREFIX.as_bytes());
-        for name in names_in(&self.dir).filter(|name| is_work(name) && name.to_str() != except) {
-            let _ = self.dir.remove_dir_all(name);
+        if home.remove_dir(&boot).is_ok() {
+            self.remove_work();
         }
     }
-}
 
-pub fn names_in(dir: &Dir) -> impl Iterator<Item = OsString> + use<> {
-    dir.entries().into_iter().flatten().map_while(|entry| Some(entry.ok()?.file_name()))
+    pub(super) fn remove_work(&self) {
+        self.books.remove_folder(WORK);
+        let _ = self.dir.remove_dir_all(INSIDE);
+    }
 }
 
 impl Work {
@@ -158,7 +183,8 @@ impl Work {
 
     /// A file must not become a staged copy of itself, which could later be removed as stale.
     pub fn refuse_to_replace(&self, item: &Item, source: &File) -> Attempt<()> {
-        let both = self.dest.symlink_metadata(&item.object().name).ok().zip(source.metadata().ok());
+        let place = item.source.request.dest.join(&item.object().name);
+        let both = place.symlink_metadata().ok().zip(source.metadata().ok());
         if both.is_some_and(|(a, b)| (a.dev(), a.ino()) == (b.dev(), b.ino())) {
             let error = Error::settings("it is in the destination already");
             return Err(error.hint("choose another destination, or do not stage it").into());

@@ -1,6 +1,7 @@
 //! `git+URL@ref`: a real checkout, made and refreshed by the system's git, so that the user's
 //! configuration, credential helpers and ssh agent apply.
 
+mod in_the_way;
 mod own_work;
 
 use std::collections::{BTreeSet, HashSet};
@@ -13,10 +14,9 @@ use tracing::info;
 use url::Url;
 
 pub use self::own_work::reason_to_keep;
-use super::Request;
 use super::child::{self, Child};
-use super::dest::manifest::{Entry, Writer};
-use super::dest::{Dest, GIT_MANIFEST, GIT_RECORD};
+use super::dest::manifest::{Entry, Reader, Writer};
+use super::dest::{Asked, Books, Dest, Part, in_use};
 use super::fault::{Attempt, Fault, OnDisk, scrub};
 use super::limits::Limits;
 use super::location::Location;
@@ -26,7 +26,14 @@ use crate::error::Error;
 use crate::host::Facts;
 use crate::secret::redact_url;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+/// Both lie in `.git`, so they go wherever it goes. The first version had them beside `.git`.
+const RECORD: &str = "git-record";
+const MANIFEST: &str = "git-manifest";
+/// git itself knows what a tracked file should hold.
+const TRACKED: Entry = Entry::File { size: 0, time: None, own: false };
+/// So many of the longest names fit on a command line.
+const NAMES_AT_ONCE: usize = 256;
 
 /// Its presence says that `.git` is trainit's.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -43,17 +50,54 @@ struct Record {
     switching: bool,
 }
 
-pub fn refuse_several(checkouts: usize, dest: &Path) -> Attempt<()> {
-    if checkouts < 2 {
-        return Ok(());
-    }
-    let message =
-        format!("{checkouts} git repositories are to be checked out in {}", dest.display());
+pub fn refuse_several<'a>(mut checkouts: impl Iterator<Item = &'a Part<'a>>) -> Attempt<()> {
+    let mut folders = HashSet::new();
+    let Some(second) = checkouts.find(|part| !folders.insert(&part.under)) else { return Ok(()) };
+    let dest = second.request.dest.display();
+    let message = format!("several git repositories are to be checked out in {dest}");
     Err(Error::settings(message).hint("give each a destination of its own").into())
 }
 
+/// Whether the folder holds a checkout that trainit made.
+pub fn is_ours(folder: &Path) -> bool {
+    books(folder).is_ok_and(|books| books.has(RECORD))
+}
+
+pub fn tracked_files(folder: &Path) -> Attempt<Reader> {
+    books(folder)?.list(MANIFEST)
+}
+
+fn books(folder: &Path) -> Attempt<Books> {
+    Books::inside(&folder.join(".git")).reading(folder.join(".git"))
+}
+
+/// Moves the first version's files into `.git`. Where that fails, the checkout is not trainit's
+/// to change.
+pub fn take_over(folder: &Path) {
+    let Ok(old) = Books::inside(folder) else { return };
+    for name in [MANIFEST, RECORD].into_iter().filter(|name| old.has(name)) {
+        if !folder.join(".git").exists() {
+            let _ = old.remove(name);
+        } else if let Ok(new) = books(folder) {
+            let _ = std::fs::rename(old.path(name), new.path(name));
+        }
+    }
+}
+
+/// Brings back the tracked files that went with a source that had them too.
+pub fn restore_missing(session: &Session, dest: &Dest, part: &Part, facts: &Facts) -> Attempt<()> {
+    Git::new(session, dest, &part.under, facts, String::new())?.restore_missing()
+}
+
 /// Returns the commit.
-pub fn stage(session: &Session, dest: &Dest, request: &Request, facts: &Facts) -> Attempt<String> {
+pub fn stage(
+    session: &Session,
+    dest: &Dest,
+    asked: &Asked,
+    part: &Part,
+    facts: &Facts,
+) -> Attempt<String> {
+    let request = part.request;
     let Location::Git { url, reference } = Location::parse(&request.source)? else {
         return Err(Error::settings("it is no git URL").into());
     };
@@ -61,24 +105,43 @@ pub fn stage(session: &Session, dest: &Dest, request: &Request, facts: &Facts) -
         let error = Error::settings("`sha256` and `shard` do not apply to a git repository");
         return Err(error.hint("to pin its content, give a commit as the ref").into());
     }
-    let program = find(facts)?;
     let url = match Path::new(&url).canonicalize() {
         Ok(path) => path.to_string_lossy().into_owned(),
         Err(_) => url,
     };
-    let folder = dest.path.canonicalize().writing(&dest.path)?;
-    let git = Git { session, dest, facts, program, folder, limits: Limits::from(facts)?, url };
+    find(facts)?;
+    let folder = dest.path.join(&part.under);
+    std::fs::create_dir_all(&folder).writing(&folder)?;
+    let repository = folder.join(".git");
+    // One that is empty was left by a run that was killed at this very point.
+    let _ = std::fs::remove_dir(&repository);
+    if !is_ours(&folder) {
+        if repository.symlink_metadata().is_ok() {
+            let path = request.dest.display();
+            let error =
+                Error::settings(format!("{path} is a repository that trainit did not make"));
+            return Err(error.hint("choose another destination").into());
+        }
+        std::fs::create_dir(&repository).writing(&repository)?;
+        std::fs::write(books(&folder)?.path(RECORD), "").writing(&repository)?;
+    }
+    let git = Git::new(session, dest, &part.under, facts, url)?;
 
     let mut record = git.record()?;
+    if let Some(commit) = record.commit.clone().filter(|_| dest.is_used_by_own_job(part.id, asked))
+    {
+        // All nodes of a job run one commit, though the branch may have moved meanwhile.
+        return Ok(commit);
+    }
     let interrupted = std::mem::replace(&mut record.busy, true);
-    dest.write_json(GIT_RECORD, &record)?;
+    git.save(&record)?;
     if interrupted {
         remove_locks(&git.folder.join(".git"));
     }
-    let result = git.update(reference.as_deref(), &mut record);
+    let result = git.update(reference.as_deref(), &mut record, dest.is_in_use(part.id));
     if !matches!(result, Err(Fault::Cancelled)) {
         record.busy = false;
-        dest.write_json(GIT_RECORD, &record)?;
+        git.save(&record)?;
     }
     result.inspect(|commit| info!("checked out {} at {commit:.12}", redact_url(&request.source)))
 }
@@ -104,22 +167,58 @@ struct Git<'a> {
     facts: &'a Facts,
     program: PathBuf,
     folder: PathBuf,
+    /// Where the checkout lies in the destination.
+    under: &'a Path,
+    books: Books,
     limits: Limits,
     url: String,
 }
 
-impl Git<'_> {
-    fn record(&self) -> Attempt<Record> {
-        let path = self.dest.path.display();
-        let record = match self.dest.dir.read(GIT_RECORD) {
-            Ok(text) => serde_json::from_slice(&text).unwrap_or_default(),
-            Err(_) if self.dest.dir.exists(".git") => {
-                let error =
-                    Error::settings(format!("{path} is a repository that trainit did not make"));
-                return Err(error.hint("choose another destination").into());
+impl<'a> Git<'a> {
+    fn new(
+        session: &'a Session,
+        dest: &'a Dest,
+        under: &'a Path,
+        facts: &'a Facts,
+        url: String,
+    ) -> Attempt<Self> {
+        let (program, limits) = (find(facts)?, Limits::from(facts)?);
+        let folder = dest.path.join(under).canonicalize().reading(&dest.path)?;
+        Ok(Self {
+            session,
+            dest,
+            facts,
+            program,
+            books: books(&folder)?,
+            folder,
+            under,
+            limits,
+            url,
+        })
+    }
+
+    fn save(&self, record: &Record) -> Attempt<()> {
+        self.books.write_json(RECORD, record, self.dest.flush)
+    }
+
+    fn restore_missing(&self) -> Attempt<()> {
+        let missing = self.run(&["ls-files", "-z", "--deleted"])?;
+        let missing = missing.split(|&byte| byte == 0).filter(|name| !name.is_empty());
+        let missing: Vec<_> = missing.map(OsStr::from_bytes).collect();
+        for names in missing.chunks(NAMES_AT_ONCE) {
+            let command = ["checkout-index", "--quiet", "-u", "--"].map(OsStr::new);
+            // It refuses a name whose place an overlay has taken.
+            if let Err(Fault::Cancelled) = self.run(&[&command, names].concat()) {
+                return Err(Fault::Cancelled);
             }
-            Err(_) => Record::default(),
-        };
+        }
+        Ok(())
+    }
+
+    fn record(&self) -> Attempt<Record> {
+        let path = self.folder.display();
+        let text = self.books.read(RECORD).reading(self.books.path(RECORD))?;
+        let record: Record = serde_json::from_slice(&text).unwrap_or_default();
         if record.version > VERSION {
             let error = Error::settings(format!("{path} was checked out by a newer trainit"));
             return Err(error.hint("upgrade trainit, or choose another destination").into());
@@ -127,20 +226,29 @@ impl Git<'_> {
         Ok(Record { version: VERSION, ..record })
     }
 
-    fn update(&self, reference: Option<&str>, record: &mut Record) -> Attempt<String> {
+    fn update(
+        &self,
+        reference: Option<&str>,
+        record: &mut Record,
+        is_in_use: bool,
+    ) -> Attempt<String> {
         self.run(&["init", "--quiet"])?;
         self.run(&["config", "remote.origin.url", &self.public_url()])?;
         self.run(&["config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"])?;
         let exclude = self.folder.join(".git/info/exclude");
         let patterns = std::fs::read_to_string(&exclude).unwrap_or_default();
-        if !patterns.contains("/.trainit-*") {
+        if !patterns.lines().any(|line| line == ".trainit-*") {
             std::fs::create_dir_all(self.folder.join(".git/info")).writing(&exclude)?;
-            std::fs::write(&exclude, patterns + "\n/.trainit-*\n").writing(&exclude)?;
+            std::fs::write(&exclude, patterns + "\n.trainit-*\n").writing(&exclude)?;
         }
 
         let (commit, branch) = self.fetch(reference)?;
         let head = self.resolve("HEAD")?;
         let unfinished = record.switching;
+        let changes = unfinished || head.as_ref() != Some(&commit);
+        if changes && is_in_use {
+            return Err(in_use(&format_args!("the checkout in {}", self.folder.display())));
+        }
         if let Some(head) =
             head.as_ref().filter(|&head| !unfinished && Some(head) != record.commit.as_ref())
         {
@@ -156,9 +264,9 @@ impl Git<'_> {
             }
             record.tips.insert((branch.clone(), commit.clone()));
         }
-        let changes = unfinished || head.as_ref() != Some(&commit);
         if changes {
             if !unfinished {
+                self.clear_the_way(&commit)?;
                 // A dry run, so that a refusal to overwrite the user's edits is never later forced.
                 self.run(&["update-index", "-q", "--refresh"]).ok();
                 let mut trees = vec!["read-tree", "--dry-run", "-m", "-u"];
@@ -166,7 +274,7 @@ impl Git<'_> {
                 self.run(&trees)?;
             }
             record.switching = true;
-            self.dest.write_json(GIT_RECORD, record)?;
+            self.save(record)?;
         }
         let mut checkout = vec!["checkout", "--progress"];
         checkout.extend(unfinished.then_some("--force"));
@@ -186,12 +294,13 @@ impl Git<'_> {
             ])?;
         }
         (record.commit, record.switching) = (Some(commit.clone()), false);
-        let submodules = match self.dest.dir.exists(".gitmodules") {
+        let submodules = match self.folder.join(".gitmodules").exists() {
             true => {
                 self.run(&["submodule", "update", "--init", "--recursive", "--progress"]).map(drop)
             }
             false => Ok(()),
         };
+        self.restore_missing()?;
         self.list_files()?;
         if changes && self.dest.flush {
             self.dest.flush_all()?;
@@ -203,7 +312,7 @@ impl Git<'_> {
         if self.run(&["rev-list", "-n1", tip, "--not", next, "--remotes", "--tags"])?.is_empty() {
             return Ok(());
         }
-        let message = format!("{} has commits of its own{place}", self.dest.path.display());
+        let message = format!("{} has commits of its own{place}", self.folder.display());
         Err(Error::settings(message).hint("push them, or reset the checkout").into())
     }
 
@@ -258,7 +367,7 @@ impl Git<'_> {
 
     /// So that the checkout can be removed without the files that were added to it.
     fn list_files(&self) -> Attempt<()> {
-        let mut list = Writer::new(self.dest.draft()?)?;
+        let mut list = Writer::new(self.books.draft()?)?;
         let tracked = self.run(&["ls-files", "-z", "--recurse-submodules"])?;
         let added = self.run(&[
             "diff-index",
@@ -276,16 +385,16 @@ impl Git<'_> {
             .filter(|name| !name.is_empty() && !added.contains(name))
         {
             let path = Path::new(OsStr::from_bytes(name));
-            list.entry(Entry::File { size: 0 }, path)?;
+            list.entry(TRACKED, path)?;
             if last_folder.replace(path.parent()) != Some(path.parent()) {
                 // A submodule's `.git` is a file.
                 let markers = path.ancestors().skip(1).map(|folder| folder.join(".git"));
-                for marker in markers.filter(|marker| self.dest.dir.is_file(marker)) {
-                    list.entry(Entry::File { size: 0 }, &marker)?;
+                for marker in markers.filter(|marker| self.folder.join(marker).is_file()) {
+                    list.entry(TRACKED, &marker)?;
                 }
             }
         }
-        self.dest.adopt_draft(list.finish()?, GIT_MANIFEST)
+        self.books.adopt_draft(list.finish()?, MANIFEST, self.dest.flush)
     }
 
     /// The URL without its password, which must be neither stored nor among any arguments.
@@ -297,7 +406,7 @@ impl Git<'_> {
         stripped.unwrap_or_else(|| self.url.clone())
     }
 
-    fn run(&self, args: &[&str]) -> Attempt<Vec<u8>> {
+    fn run(&self, args: &[impl AsRef<OsStr>]) -> Attempt<Vec<u8>> {
         let mut settings =
             vec![("safe.directory".to_owned(), self.folder.to_string_lossy().into_owned())];
         settings.extend([

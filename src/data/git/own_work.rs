@@ -1,18 +1,20 @@
 //! Whether a checkout holds work that exists nowhere else.
 
+use std::path::Path;
+
 use tokio_util::sync::CancellationToken;
 
-use super::{Git, find};
+use super::Git;
 use crate::data::dest::Dest;
-use crate::data::fault::{Attempt, OnDisk};
-use crate::data::limits::Limits;
+use crate::data::fault::Attempt;
 use crate::data::session::{self, Session};
 use crate::host::Facts;
 
 /// Why the checkout must not be removed. One that git cannot vouch for stays too.
-pub fn reason_to_keep(dest: &Dest) -> Option<String> {
+pub fn reason_to_keep(dest: &Dest, under: &Path) -> Option<String> {
     let facts = Facts { env: std::env::vars_os().collect(), ..Facts::default() };
-    let look = || session::run(CancellationToken::new(), |session| look(session, dest, &facts));
+    let look =
+        || session::run(CancellationToken::new(), |session| look(session, dest, under, &facts));
     // The caller's thread may belong to another runtime.
     match std::thread::scope(|scope| scope.spawn(look).join()) {
         Ok(Ok(work)) => work.map(|work| format!("it has {work}")),
@@ -21,10 +23,13 @@ pub fn reason_to_keep(dest: &Dest) -> Option<String> {
     }
 }
 
-fn look(session: &Session, dest: &Dest, facts: &Facts) -> Attempt<Option<&'static str>> {
-    let (program, limits) = (find(facts)?, Limits::from(facts)?);
-    let folder = dest.path.canonicalize().reading(&dest.path)?;
-    let git = Git { session, dest, facts, program, folder, limits, url: String::new() };
+fn look(
+    session: &Session,
+    dest: &Dest,
+    under: &Path,
+    facts: &Facts,
+) -> Attempt<Option<&'static str>> {
+    let git = Git::new(session, dest, under, facts, String::new())?;
     let record = git.record()?;
 
     // Tags vouch for nothing here: the user's own go with the repository.

@@ -24,6 +24,8 @@ pub async fn fetch(request: &Request) -> Result<()> {
         source: source.clone(),
         dest: code,
         unpack: if is_copied { Unpack::Never } else { Unpack::Auto },
+        // It replaces what an unfinished fetch of other code left.
+        overlay: true,
         env: request.s3_env(),
         unsafe_entries: UnsafeEntries::Skip,
         ..data::Request::default()

@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::Work;
-use crate::data::{self, Request, Staged};
+use crate::data::{self, Request, Staged, Stager};
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::fleet::agent::ledger::{Made, Source};
@@ -33,7 +33,7 @@ impl Work<'_> {
         dropped.iter().try_for_each(|(_, dest)| self.refuse_if_in_use(dest))?;
         let due = self.due(requests, &dropped, occasion);
         if !due.is_empty() {
-            let batch: Vec<_> = due.iter().map(|due| self.lasting(due.request)).collect();
+            let batch: Vec<_> = due.iter().map(|due| self.lasting(due.request, requests)).collect();
             self.announce(&due, requests)?;
             let facts = Facts::probe().with_env(&self.variables()?);
             for (due, staged) in due.iter().zip(data::stage(&batch, &facts).await?) {
@@ -97,12 +97,14 @@ impl Work<'_> {
     }
 
     /// The ledger will vouch for it after a reboot too, and to jobs that start much later.
-    fn lasting(&self, request: &Request) -> Request {
+    fn lasting(&self, request: &Request, all: &[Request]) -> Request {
         let mut finished = self.ledger.data.values().filter(|source| source.fingerprint.is_some());
         // A host may change its own shard, as when the job gains a host, but not under a running job.
         let is_ours_to_change = finished.any(|source| place(&source.dest) == place(&request.dest))
             && RunDir::running(self.folder).next().is_none();
-        Request { flush: true, claims_for_good: !is_ours_to_change, ..request.clone() }
+        let others = all.iter().map(|other| (other.dest.clone(), other.source.clone())).collect();
+        let stager = Stager::Fleet { name: self.scope(), others };
+        Request { flush: true, claims_for_good: !is_ours_to_change, stager, ..request.clone() }
     }
 
     /// Before the work, so that `delete` also finds what an interrupted one left.

@@ -1,0 +1,207 @@
+//! Where a destination's bookkeeping lies, and how its files are replaced.
+//!
+//! Beside the folder `data` the names are `.trainit-for-data.record` and so on; inside a folder,
+//! `.trainit-record`. Those that stay are files, since a data loader might take a folder for a class.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use cap_std::fs::{Dir, OpenOptions};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags, renameat};
+use nix::unistd::{AccessFlags, faccessat, geteuid};
+
+use super::manifest::Reader;
+use crate::data::archive::names::{BOOKKEEPING_PREFIX, is_bookkeeping};
+use crate::data::fault::{Attempt, OnDisk};
+use crate::data::folders::{names_in, open, set_mode};
+use crate::digest::Digest;
+
+pub const MANIFEST: &str = "manifest";
+pub const RECORD: &str = "record";
+pub const LOCK: &str = "lock";
+pub const CLAIMS: &str = "claims";
+pub const WORK: &str = "work";
+pub const ASIDE: &str = "aside";
+pub const SETUP: &str = "setup";
+/// The next version of a file, until it is whole.
+pub const DRAFT: &str = "draft";
+/// The next manifest, until it is true of what may be there.
+pub const PLAN: &str = "plan";
+
+/// Leaves room for the rest of the name.
+const LONGEST_NAME: usize = 100;
+
+pub struct Books {
+    pub(super) dir: Dir,
+    pub(super) is_beside: bool,
+    folder: PathBuf,
+    prefix: String,
+    /// Whoever may not list the destination may not read its list either.
+    mode: u32,
+}
+
+impl Books {
+    /// The books of the destination `root`, which must be a canonical path.
+    pub(super) fn of(root: &Path) -> io::Result<Self> {
+        let inside = Self::inside(root)?;
+        // Whoever put them there could not reach the parent, as when the folder is mounted.
+        if inside.record().map_or(true, |record| record.is_of_this_version()) {
+            return Ok(inside);
+        }
+        let is_usable = |beside: &Self| match is_writable(root) {
+            true => beside.is_writable(),
+            false => beside.has(RECORD),
+        };
+        Ok(Self::beside(root).filter(is_usable).unwrap_or(inside))
+    }
+
+    pub fn inside(folder: &Path) -> io::Result<Self> {
+        let (dir, prefix) = (open(folder)?, BOOKKEEPING_PREFIX.into());
+        Ok(Self { dir, is_beside: false, folder: folder.to_owned(), prefix, mode: 0o666 })
+    }
+
+    pub(super) fn beside(root: &Path) -> Option<Self> {
+        let (mut books, found) = (Self::left_by(root)?, root.metadata().ok()?);
+        books.mode = found.mode() & 0o066 | 0o600;
+        // In a folder like /tmp anybody could have written them.
+        let trusted = [0, found.uid(), geteuid().as_raw()];
+        let is_trusted = books.owners_if_sticky().all(|owner| trusted.contains(&owner));
+        (is_trusted && same_volume(root, &books.folder)).then_some(books)
+    }
+
+    /// The books beside `root`, whether or not that is still there.
+    pub(super) fn left_by(root: &Path) -> Option<Self> {
+        let (parent, name) = root.parent().zip(root.file_name())?;
+        let name = match name.to_str() {
+            Some(name) if name.len() <= LONGEST_NAME => name.to_owned(),
+            _ => Digest::of([name.as_bytes()]),
+        };
+        let prefix = format!("{BOOKKEEPING_PREFIX}for-{name}.");
+        Some(Self { is_beside: true, prefix, ..Self::inside(parent).ok()? })
+    }
+
+    fn owners_if_sticky(&self) -> impl Iterator<Item = u32> {
+        let sticky = self.folder.metadata().is_ok_and(|found| found.mode() & libc::S_ISVTX != 0);
+        let names = [LOCK, RECORD, MANIFEST, CLAIMS, WORK, ASIDE, SETUP].into_iter();
+        let names = names.filter(move |_| sticky);
+        names.filter_map(|name| Some(self.path(name).symlink_metadata().ok()?.uid()))
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        let me = geteuid();
+        is_writable(&self.folder)
+            && (me.is_root() || self.owners_if_sticky().all(|owner| owner == me.as_raw()))
+    }
+
+    pub(super) fn name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.join(self.name(name))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.dir.exists(self.name(name))
+    }
+
+    pub fn read(&self, name: &str) -> io::Result<Vec<u8>> {
+        self.dir.read(self.name(name))
+    }
+
+    pub fn list(&self, name: &str) -> Attempt<Reader> {
+        Reader::open(&self.dir, &self.name(name))
+    }
+
+    pub fn remove(&self, name: &str) -> Attempt<()> {
+        match self.dir.remove_file(self.name(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => result.writing(self.path(name)),
+        }
+    }
+
+    pub(super) fn remove_folder(&self, name: &str) {
+        // What is left of it is never trusted, so it only wastes room.
+        let _ = self.dir.remove_dir_all(self.name(name));
+    }
+
+    /// Opens a file that containers of several users must all be able to lock.
+    pub(super) fn open_shared(&self, name: &str) -> io::Result<File> {
+        let name = self.name(name);
+        match self.dir.open_with(&name, OpenOptions::new().read(true).write(true).create(true)) {
+            Ok(file) => {
+                let file = file.into_std();
+                set_mode(&file, 0o666);
+                Ok(file)
+            }
+            Err(error) => self.dir.open(name).map(|file| file.into_std()).map_err(|_| error),
+        }
+    }
+
+    pub(super) fn create(&self, name: &str) -> Attempt<File> {
+        use cap_std::fs::OpenOptionsExt;
+        self.remove(name)?;
+        let mut options = OpenOptions::new();
+        options.write(true).create_new(true).mode(self.mode);
+        Ok(self.dir.open_with(self.name(name), &options).writing(self.path(name))?.into_std())
+    }
+
+    pub fn draft(&self) -> Attempt<File> {
+        self.create(DRAFT)
+    }
+
+    /// Replaces the file `name` with the draft, in one step.
+    pub fn adopt_draft(&self, draft: File, name: &str, flush: bool) -> Attempt<()> {
+        if flush {
+            draft.sync_all().writing(self.path(name))?;
+        }
+        drop(draft);
+        self.rename(DRAFT, name)
+    }
+
+    pub(super) fn rename(&self, from: &str, to: &str) -> Attempt<()> {
+        self.dir.rename(self.name(from), &self.dir, self.name(to)).writing(self.path(to))
+    }
+
+    pub fn write_json(
+        &self,
+        name: &str,
+        value: &impl serde::Serialize,
+        flush: bool,
+    ) -> Attempt<()> {
+        let (mut draft, path) = (self.draft()?, self.path(name));
+        let text = serde_json::to_vec_pretty(value).writing(&path)?;
+        draft.write_all(&text).writing(&path)?;
+        self.adopt_draft(draft, name, flush)
+    }
+}
+
+pub fn is_writable(folder: &Path) -> bool {
+    let access = AccessFlags::W_OK | AccessFlags::X_OK;
+    faccessat(AT_FDCWD, folder, access, AtFlags::AT_EACCESS).is_ok()
+}
+
+/// Whether a file can be renamed from one folder to the other. Two mounts of one device refuse
+/// that, and the kernel says so before it looks for the file.
+pub fn same_volume(a: &Path, b: &Path) -> bool {
+    const ABSENT: &str = ".trainit-absent";
+    let device = |path: &Path| path.metadata().ok().map(|found| found.dev());
+    device(a) == device(b)
+        && renameat(AT_FDCWD, &a.join(ABSENT), AT_FDCWD, &b.join(ABSENT)) != Err(Errno::EXDEV)
+}
+
+pub fn holds_data(folder: &Path) -> bool {
+    open(folder).is_ok_and(|dir| names_in(&dir).any(|name| !is_bookkeeping(name.as_ref())))
+}
+
+/// Tells a file or folder from one that later gets its name, and perhaps its inode.
+pub fn identity(path: &Path) -> Option<String> {
+    let found = path.metadata().ok()?;
+    let born =
+        found.created().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
+    Some(format!("{} {}", found.ino(), born.unwrap_or_default().as_nanos()))
+}

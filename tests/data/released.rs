@@ -1,0 +1,99 @@
+//! Destinations that trainit 0.1.0 staged, as `released/make.sh` made them.
+
+use std::process::Command;
+
+use crate::kit::{Scratch, sha256};
+use crate::support::{need, repo, run};
+
+fn unpack(s: &Scratch) {
+    let fixture = repo("tests/data/released/staged.tar.gz");
+    s.sh(&format!("rm -rf -- * .trainit-*; tar --no-same-owner -xzf {}", fixture.display()));
+}
+
+fn source(s: &Scratch, name: &str, dest: &str) -> String {
+    format!("{{source: /proc/self/cwd/{name}, dest: {dest}, sha256: '{}'}}", sha256(&s.read(name)))
+}
+
+#[test]
+fn its_data_is_taken_over_without_a_download() {
+    let Some(s) = Scratch::new() else { return };
+    unpack(&s);
+    // Its records have no times.
+    s.sh("touch one/both");
+    let one = source(&s, "v1.tgz", "one");
+    let both = [source(&s, "v1.tgz", "both"), source(&s, "v2.tgz", "both")].join(",");
+    for data in [&one, &both, &one, &both] {
+        s.stage(data).assert_success().assert_stderr_has("up to date");
+    }
+    assert_eq!(s.contents("one"), "both=1 sub/one=1");
+    assert_eq!(s.contents("both"), "both=2 sub/one=1 two=2");
+
+    s.sh("echo 3 >one/both");
+    s.stage(&one).assert_success();
+    assert_eq!((s.text("one/both"), s.set_aside("one")), ("1\n".into(), "both=3".into()));
+}
+
+#[test]
+fn its_files_stay_when_a_job_names_other_sources() {
+    let Some(s) = Scratch::new() else { return };
+    unpack(&s);
+    s.stage(&source(&s, "v1.tgz", "one")).assert_success();
+    s.stage("one=parts").assert_success().assert_stderr_has("v1.tgz; they stay");
+    s.stage("one=v2.tgz").assert_code(65).assert_stderr_has("v1.tgz").assert_stderr_has("v2.tgz");
+    assert_eq!(s.contents("one"), "a=1 b=2 both=1 sub/one=1");
+    run(s.fetching("parts", "share").arg("--shard=1/2"))
+        .assert_code(2)
+        .assert_stderr_has("holds shard 0/2");
+}
+
+#[test]
+fn a_file_whose_size_changed_under_its_record_is_set_aside() {
+    let Some(s) = Scratch::new() else { return };
+    unpack(&s);
+    s.sh("echo longer >one/both");
+    s.stage(&source(&s, "v1.tgz", "one")).assert_success();
+    assert_eq!((s.text("one/both"), s.set_aside("one")), ("1\n".into(), "both=longer".into()));
+}
+
+#[test]
+fn its_checkout_is_taken_over_and_stays() {
+    let Some(s) = Scratch::new() else { return };
+    unpack(&s);
+    let before = s.sh("stat -c %i code/version code/.git");
+    s.stage("code=git+origin").assert_success();
+    assert_eq!(s.sh("stat -c %i code/version code/.git"), before);
+    assert_eq!(s.sh("ls -A code | xargs; git -C code status --porcelain"), ".git version");
+    s.stage("code=parts").assert_success();
+    assert_eq!(s.sh("ls -A code | xargs"), ".git a b version");
+}
+
+#[test]
+fn its_nested_destinations_are_taken_over() {
+    let Some(s) = Scratch::new() else { return };
+    unpack(&s);
+    s.sh("mv one both/inner");
+    let data = [("v1.tgz", "both"), ("v2.tgz", "both"), ("v1.tgz", "both/inner")];
+    let data = data.map(|(name, dest)| source(&s, name, dest)).join(",");
+    s.stage(&data).assert_stderr_has("up to date");
+    assert_eq!(s.sh("find both -name '.trainit*'"), "");
+}
+
+#[test]
+fn a_takeover_that_is_killed_at_any_step_loses_nothing() {
+    let (Some(s), Some(strace)) = (Scratch::new(), need("strace")) else { return };
+    for call in ["renameat", "unlinkat"] {
+        let killed = (1..).take_while(|count| {
+            unpack(&s);
+            let mut fetch = s.fetching("/proc/self/cwd/v1.tgz", "one");
+            fetch.args(["--sha256", &sha256(&s.read("v1.tgz"))]);
+            let mut traced = Command::new(strace.join("bin/strace"));
+            traced.args(["-o/dev/null", &format!("--inject={call}:signal=KILL:when={count}")]);
+            traced.arg(fetch.get_program()).args(fetch.get_args()).current_dir(s.path(""));
+            let code = run(traced.env_clear()).code;
+            run(&mut fetch).assert_success().assert_stderr_has("up to date");
+            assert_eq!(s.contents("one"), "both=1 sub/one=1", "{call} number {count}");
+            code == 137
+        });
+        assert!(killed.count() > 1, "the takeover made no {call} call");
+    }
+}
