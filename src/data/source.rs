@@ -12,7 +12,7 @@ use super::limits::{Limits, Tally};
 use super::location::Location;
 use super::progress::Progress;
 use super::session::Session;
-use super::store::{self, Listing, Object, Purpose, Store};
+use super::store::{self, Listing, Object, Store};
 use super::transfer::retry;
 use super::{Request, markers, shards};
 use crate::digest::Digest;
@@ -79,7 +79,7 @@ impl Source {
         let name = redact_url(request.source.trim());
         let limits = Limits::from(facts)?;
         let sha256 = request.sha256.as_deref().map(parse_sha256).transpose()?;
-        let store = store::open(location, Purpose::Fetch(request), facts, limits)?;
+        let store = store::open(location, request, facts, limits)?;
         let listing =
             session.block_on(retry(&name, &limits, &session.progress, || store.list()))?;
         let (single, mut objects) = match listing {

@@ -18,7 +18,8 @@ use super::hdfs_source::NativeSource;
 use super::mount_table::MountTable;
 use super::namenodes::NameNodes;
 use super::sink::{Draft, Outgoing, Pace, Sink};
-use super::{Body, Listing, Object, Purpose, Store, viewfs};
+use super::{Body, Listing, Object, Store, viewfs};
+use crate::data::Request;
 use crate::data::fault::{Attempt, Fault};
 use crate::data::limits::Limits;
 use crate::data::location::{Address, Location};
@@ -37,7 +38,7 @@ enum Route {
 
 pub fn open(
     at: &Address,
-    purpose: Purpose,
+    request: &Request,
     facts: &Facts,
     limits: Limits,
 ) -> Attempt<Box<dyn Store>> {
@@ -53,7 +54,7 @@ pub fn open(
             Box::new(CommandSource::new(command, path, namenodes))
         }
         Route::Mounts(table) => {
-            viewfs::open(table, &path, |target| super::open(target, purpose, facts, limits))?
+            viewfs::open(table, &path, |target| super::open(target, request, facts, limits))?
         }
     })
 }

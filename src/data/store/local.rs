@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 use tracing::warn;
 
-use super::{Body, Kind, Listing, Object, Purpose, Store};
+use super::{Body, Kind, Listing, Object, Store};
+use crate::data::Request;
 use crate::data::archive::names;
 use crate::data::fault::{Attempt, Fault, OnDisk, shown};
 use crate::data::folders::Time;
@@ -27,22 +28,19 @@ pub enum Links {
 
 pub struct Local {
     root: PathBuf,
-    dest: Option<PathBuf>,
+    dest: PathBuf,
     links: Links,
     /// Where the source lies within its destination, if it does.
     inside: Option<PathBuf>,
 }
 
 impl Local {
-    pub fn new(root: &Path, purpose: Purpose) -> Self {
-        let request = if let Purpose::Fetch(request) = purpose { Some(request) } else { None };
+    pub fn new(root: &Path, request: &Request) -> Self {
         // A link's target might be in another node's share.
-        let sharded = request.is_some_and(|request| request.shard.is_some());
-        let links = if sharded { Links::Follow } else { Links::KeepInner };
-        let dest = request.map(|request| request.dest.clone());
-        let inside = dest.as_ref().and_then(|dest| {
-            Some(root.canonicalize().ok()?.strip_prefix(dest.canonicalize().ok()?).ok()?.to_owned())
-        });
+        let links = if request.shard.is_some() { Links::Follow } else { Links::KeepInner };
+        let dest = request.dest.clone();
+        let both = root.canonicalize().ok().zip(dest.canonicalize().ok());
+        let inside = both.and_then(|(root, dest)| Some(root.strip_prefix(dest).ok()?.to_owned()));
         Self { root: root.to_owned(), dest, links, inside }
     }
 
@@ -57,8 +55,7 @@ impl Store for Local {
         if !self.root.is_dir() {
             return single(&self.root).map(Listing::One);
         }
-        let objects =
-            walk(&self.root, self.dest.as_deref(), self.links, &mut |_, fault| Err(fault))?;
+        let objects = walk(&self.root, Some(&self.dest), self.links, &mut |_, fault| Err(fault))?;
         let mut files = objects.iter().filter(|object| object.kind != Kind::Folder);
         files.try_for_each(|file| self.refuse_to_overwrite(&file.name))?;
         Ok(Listing::Folder(objects))

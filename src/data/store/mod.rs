@@ -40,7 +40,6 @@ use super::fault::Attempt;
 use super::folders::Time;
 use super::limits::Limits;
 use super::location::Location;
-use super::progress::Progress;
 use crate::error::Error;
 use crate::host::Facts;
 
@@ -90,12 +89,6 @@ pub enum Listing {
     Folder(Vec<Object>),
 }
 
-#[derive(Clone, Copy)]
-pub enum Purpose<'a> {
-    Fetch(&'a Request),
-    Upload,
-}
-
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Sets its own deadlines, as a long listing takes many requests.
@@ -103,13 +96,6 @@ pub trait Store: Send + Sync {
 
     /// The bytes of `range`, or all bytes if the object is not `ranged`.
     async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body>;
-
-    /// Writes `file` to `name` below the store's URL, or to the URL itself if `name` is empty.
-    /// No reader sees a part of it. Sets its own deadlines.
-    async fn put(&self, file: &Path, name: &Path, progress: &Progress) -> Attempt<()> {
-        let _ = (file, name, progress);
-        Err(read_only().into())
-    }
 
     /// Whether what `read` yields has a gzip encoding to undo. Asked once a read has answered.
     fn is_encoded(&self, _object: &Object) -> bool {
@@ -164,20 +150,16 @@ pub trait Store: Send + Sync {
 
 pub fn open(
     location: &Location,
-    purpose: Purpose,
+    request: &Request,
     facts: &Facts,
     limits: Limits,
 ) -> Attempt<Box<dyn Store>> {
-    Ok(match (location, purpose) {
-        (Location::Local(path), _) => Box::new(local::Local::new(path, purpose)),
-        (Location::Bucket(cloud, at), _) => {
-            Box::new(bucket::Bucket::new(*cloud, at, facts, limits)?)
-        }
-        (Location::Hadoop(at), _) => hdfs::open(at, purpose, facts, limits)?,
-        (Location::Http(url), Purpose::Fetch(request)) => {
-            Box::new(http::Http::new(url, request, facts, limits)?)
-        }
-        (Location::Http(_) | Location::Git { .. }, _) => return Err(read_only().into()),
+    Ok(match location {
+        Location::Local(path) => Box::new(local::Local::new(path, request)),
+        Location::Bucket(cloud, at) => Box::new(bucket::Bucket::new(*cloud, at, facts, limits)?),
+        Location::Hadoop(at) => hdfs::open(at, request, facts, limits)?,
+        Location::Http(url) => Box::new(http::Http::new(url, request, facts, limits)?),
+        Location::Git { .. } => return Err(Error::settings("a repository has no listing").into()),
     })
 }
 
@@ -187,9 +169,7 @@ pub fn sink(location: &Location, facts: &Facts, limits: Limits) -> Attempt<Box<d
         Location::Bucket(cloud, at) => {
             Box::new(bucket::sink::BucketSink::new(*cloud, at, facts, limits)?)
         }
-        // HDFS.
         Location::Hadoop(at) => hdfs::sink(at, facts, limits)?,
-        // Neither.
         Location::Http(_) | Location::Git { .. } => return Err(read_only().into()),
     })
 }
