@@ -100,13 +100,19 @@ impl Location {
         let remedy = match () {
             () if split_scheme(text).is_some() || text.starts_with("git+") => return Ok(()),
             () if is_scheme && (rest.starts_with(':') || rest.starts_with("//")) => {
-                redact_url(&format!("write {start}://{}", rest.trim_start_matches(['/', ':'])))
+                let root = if start.eq_ignore_ascii_case("file") { "/" } else { "" };
+                redact_url(&format!(
+                    "write {start}://{root}{}",
+                    rest.trim_start_matches(['/', ':'])
+                ))
             }
             () if text.starts_with(['~', '$']) => "no shell has expanded it: write it out".into(),
             () if rest.starts_with("://") => "take away what stands before the scheme".into(),
             () if rest.starts_with(":/")
                 || rest.starts_with(":~")
-                || (rest.starts_with(':') && start.contains('@')) =>
+                || (rest.starts_with(':') && start.contains('@'))
+                // `run-12:30` is a folder.
+                || rest.strip_prefix(':').is_some_and(|dir| dir.starts_with(char::is_alphabetic)) =>
             {
                 "trainit does not copy over ssh: mount the folder, or use a store's URL".into()
             }

@@ -34,11 +34,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::dest::{is_destination, setup_notes};
+pub use self::dest::{has_changed, is_destination, setup_notes};
 pub use self::net::http_client;
 pub use self::probe::Extent;
 pub use self::progress::progress;
-pub use self::upload::{Mail, Occasion, Output, Party, Reach};
+pub use self::upload::{Mail, Occasion, Output, Party, Reach, Stock};
 use crate::error::Result;
 use crate::host::Facts;
 
@@ -134,8 +134,15 @@ impl Request {
 /// What a finished request left in its destination.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Staged {
-    /// Changes exactly when the staged content does.
+    /// Changes when the content does, and when files are put back, which undoes what set-up steps
+    /// did to them.
     pub fingerprint: String,
+}
+
+impl Staged {
+    fn new(content: impl ToString, copy: Option<&str>) -> Self {
+        Self { fingerprint: content.to_string() + copy.unwrap_or_default() }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -174,6 +181,15 @@ pub async fn try_outputs(outputs: &[Output], facts: &Facts) -> Result<()> {
     }
     let (outputs, facts) = (outputs.to_vec(), facts.clone());
     session::detach(move |session| upload::try_writing(session, &outputs, &facts)).await
+}
+
+/// Notes what each output's folder holds, so that the upload can tell what the job wrote.
+pub async fn take_stock(outputs: &mut [Output]) {
+    for output in outputs {
+        let asked = output.clone();
+        let stock = tokio::task::spawn_blocking(move || upload::take_stock(&asked));
+        output.before = stock.await.unwrap_or_default();
+    }
 }
 
 /// Uploads every output together with the other nodes, on threads of its own. Dropping the future

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use tracing::{info, warn};
 
-use super::dest::{Asked, Dest, Part, Wanted, nested, root_of};
+use super::dest::{Asked, Dest, Part, Wanted, inner_destinations, nested, root_of};
 use super::fault::{Attempt, Fault, OnDisk};
 use super::limits::Limits;
 use super::location::Location;
@@ -39,30 +39,33 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
         let patience = Limits::from(&facts.with_env(&asked.parts[0].request.env))?.retry_timeout;
         let check = || session.check();
         let mut dest = Dest::lock(&path, flush, patience, check)?;
-        for part in &asked.parts {
-            dest.take_over_inner(&part.under, patience, check)?;
-            git::take_over(&path.join(&part.under));
+        let named = asked.parts.iter().map(|part| part.under.clone());
+        for under in named.chain(inner_destinations(&path)) {
+            dest.take_over_inner(&under, patience, check)?;
+            git::take_over(&path.join(&under));
         }
         let (listed, checkouts): (Vec<_>, Vec<_>) =
             indices.into_iter().zip(&asked.parts).partition(|&(index, _)| sources[index].is_some());
-        let listed: Vec<_> = listed.into_iter().map(|(index, _)| index).collect();
         git::refuse_several(checkouts.iter().map(|&(_, part)| part))?;
         dest.refuse_other_shards(&asked)?;
+        dest.refuse_to_replace_fetched_checkout(&asked)?;
         let mut unnamed = dest.unnamed(&asked)?;
+        dest.vacate(&asked, &mut unnamed, check)?;
         // Files go only once their successors have arrived, unless git needs their places.
         dest.remove_unnamed(&mut unnamed, !checkouts.is_empty(), check)?;
         dest.enter(&asked, checkouts.iter().map(|&(_, part)| part))?;
         for &(index, part) in &checkouts {
             let facts = facts.with_env(&part.request.env);
-            staged[index].fingerprint = git::stage(session, &dest, &asked, part, &facts)
+            staged[index] = git::stage(session, &dest, &asked, part, &facts)
                 .map_err(|fault| fault.context(redact_url(&part.request.source)))?;
         }
         for listing in 1..=LISTINGS {
-            let these: Vec<_> = listed.iter().filter_map(|&index| sources[index].take()).collect();
+            let these: Vec<_> =
+                listed.iter().filter_map(|&(index, _)| sources[index].take()).collect();
             match bring(session, &mut dest, &asked, &these, &unnamed) {
                 Ok(fingerprints) => {
-                    for (&index, fingerprint) in listed.iter().zip(fingerprints) {
-                        staged[index].fingerprint = fingerprint.to_string();
+                    for (&(index, part), content) in listed.iter().zip(fingerprints) {
+                        staged[index] = Staged::new(content, dest.copy_of(part.id));
                     }
                     break;
                 }
@@ -75,7 +78,7 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
                 Err(fault) => return Err(fault),
             }
             drop(these);
-            for &index in &listed {
+            for &(index, _) in &listed {
                 sources[index] = list(&requests[index])?;
             }
         }
@@ -104,6 +107,11 @@ fn group(requests: &[Request]) -> Attempt<Vec<Group<'_>>> {
     let others = others.filter_map(|(dest, source)| Some((dest.canonicalize().ok()?, source)));
     let others: Vec<_> = others.collect();
     places.extend(others.iter().map(|(place, _)| place.clone()));
+    let local = requests.iter().filter_map(|request| match Location::parse(&request.source) {
+        Ok(Location::Local(path)) => path.canonicalize().ok(),
+        _ => None,
+    });
+    let local: Vec<_> = local.collect();
 
     let mut groups = IndexMap::<PathBuf, Group>::new();
     for (index, request) in requests.iter().enumerate() {
@@ -115,7 +123,10 @@ fn group(requests: &[Request]) -> Attempt<Vec<Group<'_>>> {
             });
             let (stager, others) = (&request.stager, others.collect());
             let path = spelt.map_or(&root, |(request, _)| &request.dest).clone();
-            Group { path, asked: Asked { stager, parts: Vec::new(), others }, indices: Vec::new() }
+            let inputs = local.iter().filter_map(|path| path.strip_prefix(&root).ok());
+            let inputs = inputs.map(Path::to_owned).collect();
+            let asked = Asked { stager, parts: Vec::new(), others, inputs };
+            Group { path, asked, indices: Vec::new() }
         });
         group.asked.parts.push(Part { id: Part::id_of(&request.source, &under)?, request, under });
         group.indices.push(index);

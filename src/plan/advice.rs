@@ -53,7 +53,7 @@ impl Job {
     pub(super) fn refuse_unknown_names(&self, path: &str) -> Result<()> {
         let names = names_in(path.as_ref());
         let Some(name) = names.iter().find(|name| !self.is_placeholder(name)) else {
-            return Ok(());
+            return refuse_malformed_names(path);
         };
         let remedy = match nearest_placeholder(name) {
             Some(meant) => format!("did you mean %{{{meant}}}?"),
@@ -66,6 +66,24 @@ impl Job {
         let has_parameter = name.starts_with("port+") || name.starts_with("endpoints.");
         has_parameter || NAMES.contains(&name) || self.decided.host_vars.contains_key(name)
     }
+}
+
+/// Such as `{node_rank}`, `$node_rank` and `%{node_rank`.
+fn refuse_malformed_names(path: &str) -> Result<()> {
+    let is_malformed = |name: &&&str| {
+        let rest = path.replace(&format!("%{{{name}}}"), "");
+        let forms = [format!("{{{name}}}"), format!("%({name})")];
+        let mut starts = ["%{", "%", "$"].iter().map(|sign| format!("{sign}{name}"));
+        // `%{role_index}` begins as `%{role` does.
+        let ends_there = |start: String| {
+            let mut after = rest.split(&start).skip(1);
+            after.any(|text| !text.starts_with(|c: char| c.is_alphanumeric() || "_+.".contains(c)))
+        };
+        forms.iter().any(|form| rest.contains(form)) || starts.any(ends_there)
+    };
+    let Some(name) = NAMES.iter().find(is_malformed) else { return Ok(()) };
+    Err(Error::settings(format!("`{name}` is not written as a placeholder"))
+        .hint(format!("write %{{{name}}}")))
 }
 
 fn nearest_placeholder(name: &str) -> Option<&'static str> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Job;
 use super::placeholders::names_in;
 use crate::cluster::{Member, Role};
-use crate::data::{Output, Reach, Request, Shard, Stager, check_output, check_url, limits};
+use crate::data::{Output, Reach, Request, Shard, Stager, Stock, check_output, check_url, limits};
 use crate::digest::Digest;
 use crate::error::Error;
 use crate::settings::{Problems, Settings, Source, Upload};
@@ -90,6 +90,7 @@ impl Job {
                 url: self.node_text(url, &uploads.origin, problems),
                 env: transfer_limits(settings),
                 number,
+                before: Stock::default(),
                 reach: match () {
                     () if !has_peers => Reach::NoOthers,
                     () if has_own_url => Reach::OwnUrls,
@@ -99,6 +100,7 @@ impl Job {
             // Found now, and not after hours of training.
             let checked =
                 [dir, url].into_iter().try_for_each(|text| self.refuse_unknown_names(text));
+            let checked = checked.and_then(|()| refuse_shell_notation(dir));
             let checked = checked.and_then(|()| match output.url.is_empty() {
                 true => Ok(()),
                 false => check_output(&output),
@@ -129,6 +131,16 @@ impl Job {
     fn in_workdir(&self, path: String) -> std::path::PathBuf {
         self.workdir.clone().unwrap_or_default().join(path)
     }
+}
+
+fn refuse_shell_notation(dir: &str) -> crate::error::Result<()> {
+    if dir.starts_with("./")
+        || !(dir.starts_with("~/") || dir.starts_with('$') || dir.contains('*'))
+    {
+        return Ok(());
+    }
+    Err(Error::settings(format!("no shell has expanded `{dir}`"))
+        .hint("name one folder or file in full; for a path of that very name, start with ./"))
 }
 
 fn takes(source: &Source, role: Role) -> bool {

@@ -37,6 +37,7 @@ impl Preparation {
             // A step may mount the store, or fetch its credentials.
             tokio::try_join!(self.start_tools(), self.try_outputs())?.0
         };
+        data::take_stock(&mut self.job.outputs).await;
         Ok((self.job, login))
     }
 

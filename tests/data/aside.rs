@@ -1,6 +1,7 @@
 //! Staged files that were changed, and the user's own that are in the way.
 
 use crate::kit::Scratch;
+use crate::support::run;
 
 #[test]
 fn changed_files_are_set_aside_each_time_and_touched_ones_are_not() {
@@ -65,4 +66,22 @@ fn a_path_that_an_archive_names_twice_is_not_taken_for_changed() {
     s.stage("a.tar").assert_success();
     s.stage("late").assert_success();
     assert_eq!((s.contents("data"), s.set_aside("data")), ("late=".into(), String::new()));
+}
+
+#[test]
+fn steps_run_again_when_their_work_is_undone() {
+    let Some(s) = Scratch::new() else { return };
+    s.sh("mkdir a; echo raw | tee a/f a/bad");
+    for (step, between, expected) in [
+        ("echo cooked >data/f", "", "bad=raw f=cooked"),
+        ("rm data/bad", "", "f=raw"),
+        ("echo 1 >data/index", "rm -r data", "bad=raw f=raw index=1"),
+    ] {
+        s.write("job.yaml", format!("data: [a]\nsetup: ['{step}']"));
+        for _ in 0..2 {
+            run(s.trainit().args(["-f", "job.yaml", "--", "true"])).assert_success();
+            assert_eq!(s.contents("data"), expected);
+            s.sh(between);
+        }
+    }
 }

@@ -99,10 +99,11 @@ fn processes_take_turns_across_mounts() {
     let Some(s) = Scratch::new() else { return };
     s.write("t/big", Random(2).bytes(2 << 20));
     s.sh("tar -C t -czf a.tgz big");
-    let relay = Relay::to(Web::serving(s.read("a.tgz")).port, |_| Harm::None);
+    let web = Web::serving(s.read("a.tgz"));
+    let relay = Relay::to(web.port, |_| Harm::None);
     relay.hold_after(900_000);
-    let url = format!("{}/a.tgz", relay.url);
-    let Some(mut mounted) = through_a_mount(&s, "bind", &["fetch", &url, "mounted"]) else {
+    let [url, direct] = [&relay.url, &web.url].map(|server| format!("{server}/a.tgz"));
+    let Some(mut mounted) = through_a_mount(&s, "bind", &["fetch", &direct, "mounted"]) else {
         return;
     };
     let first = Process::spawn(&mut s.fetching(&url, "data"));

@@ -110,3 +110,32 @@ fn an_inner_destination_of_a_running_job_is_not_set_aside() {
     s.stage("b").assert_code(2).assert_stderr_has("running job");
     assert_eq!(s.text("data/inner/f"), "1\n");
 }
+
+#[test]
+fn a_destination_may_move_up_or_down_between_jobs() {
+    let Some(s) = Scratch::new() else { return };
+    s.sh(VERSIONS);
+    for _ in 0..2 {
+        s.stage("v1.tgz").assert_success();
+        assert_eq!(s.contents("data"), "both=1 old/a=1");
+        s.stage("data/old=extra").assert_success();
+        assert_eq!(s.contents("data"), "both=1 old/x=x");
+    }
+    s.stage("deep/er/est=extra").assert_success();
+    s.stage("deep=v2").assert_success();
+    assert_eq!(s.contents("deep"), "b=2 both=2");
+
+    // The current folder also holds what unrelated jobs need.
+    s.stage(".=extra").assert_success();
+    assert_eq!(s.contents("deep"), "b=2 both=2");
+}
+
+#[test]
+fn a_staged_file_stays_while_it_is_the_source() {
+    let Some(s) = Scratch::new() else { return };
+    s.sh("mkdir a in; echo 1 >a/f; tar -cf in/x.tar a");
+    for source in ["in", "data/x.tar", "data/x.tar"] {
+        s.stage(source).assert_success();
+    }
+    assert_eq!(s.files("data"), "a/f x.tar");
+}

@@ -182,8 +182,21 @@ fn a_checkout_clashes_with_other_sources() {
     s.stage(&format!("{url}, patch")).assert_code(65).assert_stderr_has("`data/version` would be");
     s.stage(&format!("{url}, {{source: patch, overlay: true}}")).assert_success();
     assert_eq!(s.text("data/version"), "3\n");
+    s.sh(&format!("{GIT}; cd origin; echo 4 >version; commit third"));
+    s.stage(&format!("{url}, {{source: patch, overlay: true}}")).assert_success();
+    assert_eq!(s.text("data/version"), "3\n");
     s.stage(&url).assert_success();
-    assert_eq!(s.sh("cat data/version; git -C data status --porcelain"), "2");
+    assert_eq!(s.sh("cat data/version; git -C data status --porcelain"), "4");
+}
+
+#[test]
+fn a_job_does_not_replace_the_repository_that_was_fetched() {
+    let Some(s) = Scratch::new() else { return };
+    let url = repository(&s);
+    s.sh("git clone -q origin fork");
+    s.fetch(&url, "data").assert_success();
+    s.stage("git+fork").assert_code(2).assert_stderr_has("`trainit fetch` put there");
+    s.stage(&format!("{url}@v1")).assert_success();
 }
 
 #[test]

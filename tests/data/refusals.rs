@@ -67,7 +67,7 @@ fn zips_and_links_in_the_destination_do_not_lead_outside() {
         mkdir out; ln -s ../outside out/door; ln -s ../outside/kept out/name"#);
     s.fetch("a.zip", "zip").assert_code(65).assert_stderr_has("outside the destination");
     craft(&s, &["file door/kept"]);
-    s.fetch("a.tar", "out").assert_code(65).assert_stderr_has("out/door");
+    s.fetch("a.tar", "out").assert_success().assert_stderr_has("`out/door` is in the way");
     craft(&s, &["file name", "file .trainit-record"]);
     s.fetch("a.tar", "out").assert_success();
     s.fetch("a.tar", "out").assert_stderr_has("up to date");

@@ -97,3 +97,13 @@ fn a_takeover_that_is_killed_at_any_step_loses_nothing() {
         assert!(killed.count() > 1, "the takeover made no {call} call");
     }
 }
+
+#[test]
+fn files_that_it_let_clash_need_an_overlay() {
+    let Some(s) = Scratch::new() else { return };
+    unpack(&s);
+    let sources = [source(&s, "v1.tgz", "mixed"), source(&s, "v3.tgz", "mixed")].join(",");
+    s.stage(&sources).assert_code(65).assert_stderr_has("and they differ");
+    let overlaid = format!("{}, overlay: true}}", sources.trim_end_matches('}'));
+    s.stage(&overlaid).assert_success().assert_stderr_has("up to date");
+}

@@ -34,6 +34,8 @@ fn a_page_is_never_staged_in_place_of_data() {
         "ranged" => Answer::file(asked, PAGE.repeat(999).as_bytes(), "1"),
         "encoded" => Answer::new(200, gzip(PAGE.as_bytes())).with("Content-Encoding", "gzip"),
         "script" => html("<script>location = '/sso'</script>"),
+        "worded" => html("Please <a href=/login>sign in</a>"),
+        "empty" => html(""),
         "warned" => html(format!("Notice: no session\n{PAGE}")),
         _ => html(PAGE),
     });
@@ -45,6 +47,9 @@ fn a_page_is_never_staged_in_place_of_data() {
                 .assert_stderr_has("a web page")
                 .assert_lacks("hidden");
         }
+    }
+    for link in ["worded/train.parquet", "empty/model.safetensors"] {
+        s.fetch(&format!("{}/{link}", web.url), "out").assert_stderr_has("a web page");
     }
     s.fetch(&format!("{}/redirected/index.html", web.url), "out").assert_code(65);
     s.assert_nothing_staged("out");

@@ -134,3 +134,18 @@ fn a_run_of_the_first_release_is_replaced_by_its_projects_next() {
     site.write("a/src/name", "edited");
     site.fleet("run -f a/job.yaml true").assert_success().assert_stderr_has("stopping the");
 }
+
+#[test]
+fn a_project_gets_neither_the_changed_data_nor_the_results_of_another() {
+    let Some(site) = Site::new(1) else { return };
+    site.write("set", "rows");
+    for name in ["a", "b"] {
+        site.job(1, "data: [/shared/work/set]\nfleet: {dir: w, collect: ['*.pt']}");
+        site.write(&format!("{name}/job.yaml"), site.read("job.yaml"));
+    }
+    site.fleet("run -f a/job.yaml -- truncate -s 1 data/set a.pt").assert_success();
+    site.fleet("run -f b/job.yaml -- cp data/set b.pt")
+        .assert_success()
+        .assert_stderr_has("set aside");
+    assert_eq!(site.shell("cd b/trainit-runs/*/files/*; ls; cat b.pt"), "b.pt\nrows");
+}

@@ -109,10 +109,25 @@ fn every_nodes_files_arrive_and_other_bytes_at_one_path_are_kept_beside() {
 
 #[test]
 fn a_shard_that_one_node_saved_anew_beats_the_copy_that_the_leader_staged() {
-    let site = Site::new(2, "", "echo new >out/shard$NODE");
-    site.sh("for n in 0 1; do mkdir $n/out; echo old | tee $n/out/shard0 >$n/out/shard1; done; sleep .1");
+    let mut site = Site::new(2, "", "echo new$NODE >out/shard$NODE; chmod -R a+rX out");
+    site.sh("for n in 0 1; do mkdir $n/out; echo old | tee $n/out/shard0 >$n/out/shard1; done");
     site.run(0);
-    assert_eq!(site.store(), "shard0=new shard0.node-1=old shard1=new shard1.node-0=old");
+    assert_eq!(site.store(), "shard0=new0 shard0.node-1=old shard1=new1 shard1.node-0=old");
+
+    // Copies that came from the store are not put back beside their successors.
+    site.sh("rm -r */out store/*; echo old | tee store/shard0 >store/shard1");
+    site.job.options.push(format!("--data=out={}", site.path("store").display()));
+    site.run(0);
+    assert_eq!(site.store(), "shard0=new0 shard1=new1");
+}
+
+#[test]
+fn outputs_whose_urls_lie_in_each_other_lose_nothing() {
+    let script = "mkdir -p out/logs logs; echo 1 >out/logs/t; echo 22 >logs/t; cp -p logs/t logs/u; cp -p logs/u out/logs";
+    let mut site = Site::new(1, "", script);
+    site.job.options.push(format!("--output=logs={}", site.path("store/logs").display()));
+    site.run(0);
+    assert_eq!(site.store(), "logs/t=1 logs/t.node-0=22 logs/u=22");
 }
 
 #[test]
@@ -182,21 +197,39 @@ fn a_failure_on_any_node_keeps_the_copies_that_are_replaced() {
 
 #[test]
 fn a_save_that_a_crash_tore_is_not_mixed_into_the_whole_one_in_the_store() {
-    for (marker, is_staged) in
-        [("c/.metadata", false), ("c/.metadata", true), ("latest", false), ("latest", true)]
-    {
+    let markers =
+        "c/.metadata c/model.safetensors.index.json c/__0.metadata c/checkpoint latest DONE";
+    for (marker, is_staged) in markers.split(' ').flat_map(|it| [(it, false), (it, true)]) {
         let site =
             Site::new(1, "", "mkdir -p out/c; echo torn >out/c/a; echo new >out/log; exit 3");
-        site.sh(&format!(
-            "mkdir -p store/c; cd store; echo good | tee c/a c/b >log; echo c >{marker}"
-        ));
+        site.sh(&format!("mkdir -p store/c; cd store; echo good | tee c/a >c/b; echo c >{marker}"));
         if is_staged {
-            site.sh("cp -r store 0/out; sleep .1");
+            site.sh("cp -r store 0/out");
         }
         site.run(3)[0].assert_stderr_has("`unfinished-20");
         let store = site.store().replace(&format!("{marker}=c "), "");
-        assert_eq!(store, "c/a=good c/b=good log=new replaced/log=good unfinished/c/a=torn");
+        assert_eq!(store, "c/a=good c/b=good log=new unfinished/c/a=torn");
         assert!(site.path("store").join(marker).exists());
+    }
+}
+
+#[test]
+fn a_new_marker_replaces_a_save_after_a_failure_only_with_all_its_shards() {
+    for (shards, expected) in [
+        (
+            "c/s0",
+            "c/DONE=old c/config=old c/s0=old c/s1=old unfinished/c/DONE=new unfinished/c/s0=new",
+        ),
+        (
+            "c/s0 c/s1",
+            "c/DONE=new c/config=old c/s0=new c/s1=new replaced/c/DONE=old replaced/c/s0=old replaced/c/s1=old",
+        ),
+    ] {
+        let script = format!("mkdir -p out/c; cd out; echo new | tee {shards} c/DONE; exit 3");
+        let site = Site::new(1, "", &script);
+        site.sh("mkdir -p store/c; cd store/c; echo old | tee s0 s1 config DONE");
+        site.run(3);
+        assert_eq!(site.store(), expected);
     }
 }
 
@@ -370,6 +403,12 @@ fn mistakes_show_before_the_command_starts() {
         ("out=hdfs//nn/run", "write hdfs://nn/run"),
         ("out=me@host:runs", "over ssh"),
         ("out=host:/runs", "over ssh"),
+        ("out=10.0.0.5:runs", "over ssh"),
+        ("out=file:/tmp/x", "write file:///tmp/x"),
+        ("out=store/run-$JOB_ID", "no shell has expanded"),
+        ("out/*.pt=store", "no shell has expanded"),
+        ("out=store/{node_rank}", "write %{node_rank}"),
+        ("out=store/%{node_rank", "write %{node_rank}"),
         ("out=$(BUCKET)/run", "no shell has expanded it"),
         ("out=\"s3://bucket\"", "what stands before the scheme"),
         ("out=store/%{node-rank}", "did you mean %{node_rank}?"),

@@ -53,7 +53,7 @@ fn shows_a_download_and_who_is_missing() {
         for mut client in server.incoming().flatten() {
             let _ = client.read(&mut [0; 4096]);
             let _ = client.write_all(
-                &[&b"HTTP/1.1 200 OK\r\nContent-Length: 4000\r\n\r\n"[..], &[7; 1000]].concat(),
+                &[&b"HTTP/1.1 200 OK\r\nContent-Length: 16000\r\n\r\n"[..], &[7; 4000]].concat(),
             );
             held.push(client);
         }
@@ -63,10 +63,11 @@ fn shows_a_download_and_who_is_missing() {
     let _nodes =
         [node(&job, port, 0, &[], "true"), node(&job, port, 1, &["--data", &data], "true")];
     wait_until("the download shows", || {
-        status(&job)["nodes"][1]["state"]["transfer"]["done_bytes"] == 1000
+        status(&job)["nodes"][1]["state"]["transfer"]["done_bytes"] == 4000
     });
     assert_eq!(status(&job)["nodes"][2]["absent"], "has not connected");
-    run(trainit().args(["status", "--job-id", &job])).assert_stdout_has("1000 B of 3.9 KiB (25%)");
+    run(trainit().args(["status", "--job-id", &job]))
+        .assert_stdout_has("3.9 KiB of 15.6 KiB (25%)");
 }
 
 #[test]

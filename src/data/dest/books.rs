@@ -14,10 +14,11 @@ use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, renameat};
 use nix::unistd::{AccessFlags, faccessat, geteuid};
 
-use super::manifest::Reader;
+use super::manifest::{Entry, Line, Reader};
 use crate::data::archive::names::{BOOKKEEPING_PREFIX, is_bookkeeping};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{names_in, open, set_mode};
+use crate::data::source::Id;
 use crate::digest::Digest;
 
 pub const MANIFEST: &str = "manifest";
@@ -73,6 +74,12 @@ impl Books {
         (is_trusted && same_volume(root, &books.folder)).then_some(books)
     }
 
+    /// The folder that a record of this name lies beside.
+    pub(super) fn folder_of_record(name: &str) -> Option<&str> {
+        let name = name.strip_prefix(BOOKKEEPING_PREFIX)?.strip_prefix("for-")?;
+        name.strip_suffix(RECORD)?.strip_suffix('.')
+    }
+
     /// The books beside `root`, whether or not that is still there.
     pub(super) fn left_by(root: &Path) -> Option<Self> {
         let (parent, name) = root.parent().zip(root.file_name())?;
@@ -115,6 +122,27 @@ impl Books {
 
     pub fn list(&self, name: &str) -> Attempt<Reader> {
         Reader::open(&self.dir, &self.name(name))
+    }
+
+    /// Whether a source that is `of_interest` has a file at or below any of these places.
+    pub(super) fn lists(
+        &self,
+        places: &[PathBuf],
+        of_interest: impl Fn(Id) -> bool,
+    ) -> Attempt<bool> {
+        let (mut manifest, mut counts) = (self.list(MANIFEST)?, false);
+        while let Some(line) = manifest.next()?.filter(|_| !places.is_empty()) {
+            match line {
+                Line::Object { source, .. } => counts = of_interest(source),
+                Line::Entry(Entry::File { .. } | Entry::Link(_), path)
+                    if counts && places.iter().any(|place| path.starts_with(place)) =>
+                {
+                    return Ok(true);
+                }
+                Line::Entry(..) => {}
+            }
+        }
+        Ok(false)
     }
 
     pub fn remove(&self, name: &str) -> Attempt<()> {

@@ -34,14 +34,15 @@ pub use self::books::Books;
 use self::books::{LOCK, MANIFEST, SETUP};
 use self::claims::Claims;
 pub use self::claims::in_use;
-pub use self::nesting::{nested, root_of};
+use self::manifest::Entry;
+pub use self::nesting::{inner_destinations, nested, root_of};
 use self::record::Record;
 pub use self::record::flush_later;
 pub use self::removal::remove;
 pub use self::sources::{Asked, Part};
 pub use self::work::{Manner, Work};
 use super::fault::{Attempt, OnDisk};
-use super::folders::open;
+use super::folders::{Folders, open};
 use super::source::{Id, Item};
 use crate::host::boot_id;
 
@@ -84,6 +85,27 @@ impl Dest {
 /// Whether anybody has begun to stage data there.
 pub fn is_destination(path: &Path) -> bool {
     books_of(path).is_some_and(|(books, _)| books.has(LOCK) || books.has(MANIFEST))
+}
+
+/// Whether a staged file in `path` is gone, or is not as it was staged. No source is asked.
+pub fn has_changed(path: &Path) -> bool {
+    let look = || -> Option<bool> {
+        let (root, under) = root_of(&path.canonicalize().ok()?, &[]);
+        let mut all = [Books::of(&root), Books::inside(&root)].into_iter().flatten();
+        let mut manifest = all.find(|books| books.has(MANIFEST))?.list(MANIFEST).ok()?;
+        let dir = open(&root).ok()?;
+        let mut folders = Folders::new(&dir);
+        while let Some((_, entry, path)) = manifest.next_entry().ok()? {
+            if matches!(entry, Entry::File { .. } | Entry::Link(_))
+                && path.starts_with(&under)
+                && !Entry::at(&mut folders, &path).ok()?.is_some_and(|it| entry.describes(it))
+            {
+                return Some(true);
+            }
+        }
+        None
+    };
+    look().unwrap_or(false)
 }
 
 /// A place outside the destination `path` for the notes of the setup steps that run in it.

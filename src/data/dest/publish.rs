@@ -1,7 +1,7 @@
 //! Moves downloaded objects into place. Interrupted at any point, it leaves a record that vouches
 //! for nothing, and a manifest that lists everything the next run may have to remove.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -24,7 +24,7 @@ use crate::data::folders::{
     Folders, Time, make_folder, move_file, names_in, open_folder, set_mode,
 };
 use crate::data::session::Session;
-use crate::data::source::Item;
+use crate::data::source::{Id, Item};
 use crate::data::store::Kind;
 
 const IN_THE_WAY: &str = "is in the way of staged data";
@@ -60,6 +60,11 @@ impl Dest {
         self.record.origins = self.origins_with(asked, asked.parts.iter());
         for source in &verdict.overlays {
             self.record.origins.entry(source.to_string()).and_modify(|it| it.overlaid = true);
+        }
+        let new = (0..plan.objects.len()).filter(|&object| plan.is_new(object));
+        for source in new.map(|object| plan.objects[object].source).collect::<HashSet<_>>() {
+            let origin = self.record.origins.entry(source.to_string());
+            origin.and_modify(|it| it.copy = Some(Id::random().to_string()));
         }
         self.withdraw_record()?;
         self.announce_removal(&survey.unnamed);
@@ -169,7 +174,7 @@ impl Dest {
             })?;
         }
         remains.changed.iter().try_for_each(|path| aside.take(path, CHANGED))?;
-        self.remove_emptied_by(going, &remains);
+        self.remove_emptied(&remains, &going.needed);
 
         let (mut list, mut draft) = (self.books.list(PLAN)?, Writer::new(self.books.draft()?)?);
         let mut way = Way { dest: self, folders: Folders::new(&self.dir), aside, free: None };

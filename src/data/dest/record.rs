@@ -54,6 +54,8 @@ pub struct Origin {
     /// It has replaced other files, as an overlay.
     pub overlaid: bool,
     pub is_checkout: bool,
+    /// New whenever any of its files are put in place.
+    pub copy: Option<String>,
 }
 
 impl Origin {
@@ -152,7 +154,11 @@ impl Dest {
 
     pub(super) fn flush_if_owed(&mut self) -> Attempt<()> {
         let is_owed = self.record.is_trusted() && self.record.unflushed_in_boot.is_some();
-        if self.flush && is_owed { self.complete_record() } else { Ok(()) }
+        if self.flush && is_owed && self.books.is_writable() {
+            self.complete_record()
+        } else {
+            Ok(())
+        }
     }
 
     pub fn flush_all(&self) -> Attempt<()> {

@@ -8,9 +8,9 @@ use cap_std::fs::MetadataExt;
 use tracing::info;
 
 use super::books::{CLAIMS, DRAFT, LOCK, MANIFEST, PLAN, RECORD, SETUP};
-use super::manifest::{Entry, Writer};
+use super::manifest::{Entry, Line, Writer};
 use super::overlaps::Overlaps;
-use super::{Aside, Books, Dest, root_of};
+use super::{Aside, Asked, Books, Dest, root_of};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Folders, set_mode};
 use crate::data::source::Id;
@@ -68,7 +68,7 @@ fn remove_books(books: &Books) -> Attempt<()> {
 pub struct Going<'a> {
     goes: &'a dyn Fn(usize, &Path) -> bool,
     /// The folders that stay, and the files that one object gives up but another has too.
-    needed: HashSet<PathBuf>,
+    pub needed: HashSet<PathBuf>,
 }
 
 impl Going<'_> {
@@ -119,6 +119,58 @@ impl Dest {
         self.remove_sources(&now, check)
     }
 
+    /// Those of the `unnamed` sources that were staged further out lose only the files in the
+    /// asked destinations.
+    pub fn vacate(
+        &mut self,
+        asked: &Asked,
+        unnamed: &mut HashSet<Id>,
+        check: impl Fn() -> Attempt<()>,
+    ) -> Attempt<()> {
+        let is_outer = |&id: &Id| self.record.origin(id).is_some_and(|it| !asked.is_in_scope(it));
+        let outer: HashSet<_> = unnamed.extract_if(is_outer).collect();
+        if outer.is_empty() {
+            return Ok(());
+        }
+        self.announce_removal(&outer);
+        let (objects, places) = (self.books.list(MANIFEST)?.objects()?, asked.places());
+        let is_inside = |path: &Path| places.iter().any(|it| path.starts_with(it) && path != it);
+        let goes = |number: usize, path: &Path| {
+            objects.get(number).is_some_and(|it| outer.contains(&it.0)) && is_inside(path)
+        };
+        self.clear(&self.going(&goes, true)?, check)?;
+        let (mut manifest, mut is_outer) = (self.books.list(MANIFEST)?, false);
+        let mut draft = Writer::new(self.books.draft()?)?;
+        while let Some(line) = manifest.next()? {
+            match line {
+                Line::Object { source, id } => {
+                    is_outer = outer.contains(&source);
+                    draft.object(source, id)?;
+                }
+                // No object has that id, so this one will be fetched again if it is wanted.
+                Line::Entry(_, path) if is_outer && is_inside(&path) => {
+                    draft.entry(Entry::Covered { by: Id::random() }, &path)?;
+                }
+                Line::Entry(entry, path) => draft.entry(entry, &path)?,
+            }
+        }
+        self.books.adopt_draft(draft.finish()?, MANIFEST, true)
+    }
+
+    /// Removes the staged files that lie on a checkout's paths. Their sources put them back.
+    pub fn uncover(&self, is_tracked: impl Fn(&Path) -> bool) -> Attempt<()> {
+        let goes = |_, path: &Path| is_tracked(path);
+        self.remove_listed(&self.going(&goes, false)?, &BTreeSet::new(), || Ok(())).map(drop)
+    }
+
+    fn clear(&self, going: &Going, check: impl Fn() -> Attempt<()>) -> Attempt<()> {
+        let (remains, mut aside) =
+            (self.remove_listed(going, &BTreeSet::new(), check)?, Aside::new(self));
+        remains.changed.iter().try_for_each(|path| aside.take(path, CHANGED))?;
+        self.remove_emptied(&remains, &going.needed);
+        Ok(())
+    }
+
     pub(super) fn announce_removal(&self, sources: &HashSet<Id>) {
         for &source in sources {
             let (name, path) = (self.record.name_of(source), self.path.display());
@@ -139,11 +191,7 @@ impl Dest {
         let goes = |number: usize| objects.get(number).is_none_or(|it| sources.contains(&it.0));
         let of_object = |number, _: &Path| goes(number);
         let going = self.going(&of_object, (0..objects.len()).any(|number| !goes(number)))?;
-        let remains = self.remove_listed(&going, &BTreeSet::new(), check)?;
-        let mut aside = Aside::new(self);
-        remains.changed.iter().try_for_each(|path| aside.take(path, CHANGED))?;
-        drop(aside);
-        self.remove_emptied(&remains, &going.needed);
+        self.clear(&going, check)?;
         sources.iter().for_each(|id| drop(self.record.origins.remove(&id.to_string())));
         if self.record.origins.is_empty() {
             return [MANIFEST, RECORD].iter().try_for_each(|name| self.books.remove(name));
@@ -267,11 +315,7 @@ impl Dest {
         removed.writing(self.path.join(path))
     }
 
-    pub(super) fn remove_emptied_by(&self, going: &Going, remains: &Remains) {
-        self.remove_emptied(remains, &going.needed);
-    }
-
-    fn remove_emptied(&self, remains: &Remains, needed: &HashSet<PathBuf>) {
+    pub(super) fn remove_emptied(&self, remains: &Remains, needed: &HashSet<PathBuf>) {
         let mut folders = Folders::new(&self.dir);
         for path in remains.emptied.iter().rev().filter(|&path| !needed.contains(path)) {
             // One that still holds anything stays.

@@ -16,12 +16,16 @@ use crate::data::{Request, Stager, git};
 use crate::error::Error;
 use crate::secret::redact_url;
 
+const FETCH: &str = "fetch";
+
 /// The requests for one destination.
 pub struct Asked<'a> {
     pub stager: &'a Stager,
     pub parts: Vec<Part<'a>>,
     /// The sources that the stager has for other nodes, or for other batches.
     pub others: HashSet<Id>,
+    /// The local sources that lie in this destination.
+    pub inputs: Vec<PathBuf>,
 }
 
 pub struct Part<'a> {
@@ -60,13 +64,17 @@ impl Asked<'_> {
 
     fn keeper(&self) -> Option<String> {
         match self.stager {
-            Stager::Fetch => Some("fetch".into()),
+            Stager::Fetch => Some(FETCH.into()),
             Stager::Job { .. } => None,
             Stager::Fleet { name, .. } => Some(format!("fleet {name}")),
         }
     }
 
-    fn is_in_scope(&self, origin: &Origin) -> bool {
+    pub(super) fn places(&self) -> Vec<PathBuf> {
+        self.parts.iter().map(|part| part.under.clone()).collect()
+    }
+
+    pub(super) fn is_in_scope(&self, origin: &Origin) -> bool {
         self.parts.iter().any(|part| origin.under.starts_with(&part.under))
     }
 
@@ -105,24 +113,51 @@ impl Dest {
         Ok(())
     }
 
+    /// A folder holds one checkout, and the one that `fetch` made must stay.
+    pub fn refuse_to_replace_fetched_checkout(&self, asked: &Asked) -> Attempt<()> {
+        let repository = |source: &str| match Location::parse(source) {
+            Ok(Location::Git { url, .. }) => Some(url),
+            _ => None,
+        };
+        for part in asked.parts.iter().filter(|_| *asked.stager != Stager::Fetch) {
+            let ours = redact_url(part.request.source.trim());
+            if let Some(origin) = self.record.origin(part.id)
+                && origin.keepers.contains(FETCH)
+                && repository(&origin.name) != repository(&ours)
+                && git::is_ours(&self.path.join(&part.under))
+            {
+                let (folder, theirs) = (part.request.dest.display(), &origin.name);
+                let message = format!("{folder} holds {theirs}, which `trainit fetch` put there");
+                let hint = format!("choose another destination for {ours}, or empty this one");
+                return Err(Error::settings(message).hint(hint).into());
+            }
+        }
+        Ok(())
+    }
+
+    pub fn copy_of(&self, source: Id) -> Option<&str> {
+        self.record.origin(source)?.copy.as_deref()
+    }
+
     /// The sources that must go, since the job that is starting does not name them.
     pub fn unnamed(&self, asked: &Asked) -> Attempt<HashSet<Id>> {
         let (keeper, mut unnamed) = (asked.keeper(), HashSet::new());
         for (id, origin) in self.record.origins() {
             let is_ours =
                 asked.names(id) || asked.others.contains(&id) || self.is_used_by_own_job(id, asked);
-            if is_ours || !asked.is_in_scope(origin) {
+            let has_files_in = |places: &[PathBuf]| self.books.lists(places, |it| it == id);
+            if is_ours || !(asked.is_in_scope(origin) || has_files_in(&asked.places())?) {
                 continue;
             }
             let (folder, name) = (self.path.join(&origin.under), &origin.name);
             let folder = folder.components().as_path().display();
             let is_kept = origin.keepers.iter().any(|other| Some(other) != keeper.as_ref());
-            if is_kept || *asked.stager == Stager::Fetch {
+            if is_kept || *asked.stager == Stager::Fetch || has_files_in(&asked.inputs)? {
                 warn!(
                     "{folder} also holds files from an earlier source, {name}; they stay. \
                      If they are not wanted, choose a new destination, or empty this one first"
                 );
-            } else if self.is_in_use(id) {
+            } else if self.is_in_use(id) && (origin.is_checkout || has_files_in(&asked.places())?) {
                 return Err(in_use(&format_args!("the files from {name} in {folder}")));
             } else {
                 unnamed.insert(id);

@@ -143,7 +143,7 @@ impl Dest {
         };
         let last_writers = last_writers(books, objects.len())?;
         let (mut manifest, mut folders) = (books.list(MANIFEST)?, Folders::new(&self.dir));
-        let (mut read, mut is_known) = (0, false);
+        let (mut read, mut is_known, mut overlays) = (0, false, HashSet::new());
         while let Some(line) = manifest.next()? {
             let (entry, path) = match line {
                 Line::Object { source, id } => {
@@ -156,12 +156,16 @@ impl Dest {
                 Line::Entry(..) if is_known => continue,
                 Line::Entry(entry, path) => (entry, path),
             };
-            let later = last_writers.get(&path).filter(|&&last| last >= read);
+            let later = last_writers.get(&path).filter(|&&(last, _)| last >= read);
             let path = under.join(path);
             let entry = match (entry, later) {
                 (Entry::Covered { by }, _) => Entry::Covered { by: vouched(by) },
                 _ if !entry.is_vague() => entry,
-                (_, Some(&last)) => Entry::Covered { by: vouched(objects[last].1) },
+                (_, Some(&(last, theirs))) => {
+                    // Files of unequal size differ, so only an overlay may keep them this way.
+                    overlays.extend((!entry.has_shape_of(theirs)).then_some(objects[last].0));
+                    Entry::Covered { by: vouched(objects[last].1) }
+                }
                 // A file of the listed size counts as unchanged, and from now on its time does too.
                 (_, None) => {
                     let found = Entry::at(&mut folders, &path).ok().flatten();
@@ -177,7 +181,7 @@ impl Dest {
             let origin = record.origin(source).cloned();
             let origin = origin.unwrap_or_else(|| Origin::of_unknown_keeper(NAMELESS));
             let under = under.iter().chain(&origin.under).collect();
-            Origin { under, ..origin }
+            Origin { under, overlaid: origin.overlaid || overlays.contains(&source), ..origin }
         };
         let sources = sources.collect::<HashSet<_>>().into_iter();
         Ok(sources.map(|source| (nested(source, under).to_string(), origin(source))).collect())
@@ -185,14 +189,14 @@ impl Dest {
 }
 
 /// In the first version, of the objects that list one path the last has its file there.
-fn last_writers(books: &Books, objects: usize) -> Attempt<HashMap<PathBuf, usize>> {
+fn last_writers(books: &Books, objects: usize) -> Attempt<HashMap<PathBuf, (usize, Entry)>> {
     let mut last = HashMap::new();
     if objects > 1 {
         let overlaps = Overlaps::among(|| Ok(vec![books.list(MANIFEST)?]))?;
         let mut manifest = books.list(MANIFEST)?;
         while let Some((object, entry, path)) = manifest.next_entry()? {
             if entry.is_vague() && overlaps.has(&path) {
-                last.insert(path, object);
+                last.insert(path, (object, entry));
             }
         }
     }

@@ -15,6 +15,9 @@ impl Git<'_> {
         let index = self.run(&["ls-files", "-z"])?;
         let tracked = index.split(|&byte| byte == 0).map(|name| Path::new(OsStr::from_bytes(name)));
         let tracked: HashSet<_> = tracked.flat_map(Path::ancestors).collect();
+        let inner =
+            |path: &Path| path.strip_prefix(self.under).is_ok_and(|it| tracked.contains(it));
+        self.dest.uncover(inner)?;
         let mut aside = Aside::new(self.dest);
         // Each is `MODE TYPE HASH<tab>PATH`, and a folder comes before what is in it.
         for line in self.run(&["ls-tree", "-z", "-r", "-t", commit])?.split(|&byte| byte == 0) {

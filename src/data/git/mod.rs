@@ -14,6 +14,7 @@ use tracing::info;
 use url::Url;
 
 pub use self::own_work::reason_to_keep;
+use super::Staged;
 use super::child::{self, Child};
 use super::dest::manifest::{Entry, Reader, Writer};
 use super::dest::{Asked, Books, Dest, Part, in_use};
@@ -21,6 +22,7 @@ use super::fault::{Attempt, Fault, OnDisk, scrub};
 use super::limits::Limits;
 use super::location::Location;
 use super::session::Session;
+use super::source::Id;
 use super::transfer::retry;
 use crate::error::Error;
 use crate::host::Facts;
@@ -48,6 +50,14 @@ struct Record {
     busy: bool,
     /// The files may be a mixture of two commits.
     switching: bool,
+    /// New with each checkout, and whenever missing files are put back.
+    copy: Option<String>,
+}
+
+impl Record {
+    fn staged(&self, commit: String) -> Staged {
+        Staged::new(commit, self.copy.as_deref())
+    }
 }
 
 pub fn refuse_several<'a>(mut checkouts: impl Iterator<Item = &'a Part<'a>>) -> Attempt<()> {
@@ -86,17 +96,16 @@ pub fn take_over(folder: &Path) {
 
 /// Brings back the tracked files that went with a source that had them too.
 pub fn restore_missing(session: &Session, dest: &Dest, part: &Part, facts: &Facts) -> Attempt<()> {
-    Git::new(session, dest, &part.under, facts, String::new())?.restore_missing()
+    Git::new(session, dest, &part.under, facts, String::new())?.restore_missing().map(drop)
 }
 
-/// Returns the commit.
 pub fn stage(
     session: &Session,
     dest: &Dest,
     asked: &Asked,
     part: &Part,
     facts: &Facts,
-) -> Attempt<String> {
+) -> Attempt<Staged> {
     let request = part.request;
     let Location::Git { url, reference } = Location::parse(&request.source)? else {
         return Err(Error::settings("it is no git URL").into());
@@ -131,7 +140,7 @@ pub fn stage(
     if let Some(commit) = record.commit.clone().filter(|_| dest.is_used_by_own_job(part.id, asked))
     {
         // All nodes of a job run one commit, though the branch may have moved meanwhile.
-        return Ok(commit);
+        return Ok(record.staged(commit));
     }
     let interrupted = std::mem::replace(&mut record.busy, true);
     git.save(&record)?;
@@ -143,7 +152,9 @@ pub fn stage(
         record.busy = false;
         git.save(&record)?;
     }
-    result.inspect(|commit| info!("checked out {} at {commit:.12}", redact_url(&request.source)))
+    let commit = result?;
+    info!("checked out {} at {commit:.12}", redact_url(&request.source));
+    Ok(record.staged(commit))
 }
 
 pub fn probe(session: &Session, url: &str, facts: &Facts) -> Attempt<()> {
@@ -201,7 +212,8 @@ impl<'a> Git<'a> {
         self.books.write_json(RECORD, record, self.dest.flush)
     }
 
-    fn restore_missing(&self) -> Attempt<()> {
+    /// Returns whether any file was missing.
+    fn restore_missing(&self) -> Attempt<bool> {
         let missing = self.run(&["ls-files", "-z", "--deleted"])?;
         let missing = missing.split(|&byte| byte == 0).filter(|name| !name.is_empty());
         let missing: Vec<_> = missing.map(OsStr::from_bytes).collect();
@@ -212,7 +224,7 @@ impl<'a> Git<'a> {
                 return Err(Fault::Cancelled);
             }
         }
-        Ok(())
+        Ok(!missing.is_empty())
     }
 
     fn record(&self) -> Attempt<Record> {
@@ -300,7 +312,9 @@ impl<'a> Git<'a> {
             }
             false => Ok(()),
         };
-        self.restore_missing()?;
+        if self.restore_missing()? || changes {
+            record.copy = Some(Id::random().to_string());
+        }
         self.list_files()?;
         if changes && self.dest.flush {
             self.dest.flush_all()?;

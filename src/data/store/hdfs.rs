@@ -32,7 +32,7 @@ const KERBEROS: &str = "the cluster requires Kerberos, which a static binary can
 enum Route {
     Native(Arc<NameNodes>),
     /// With the NameNodes, if they may still be asked which files are open.
-    Command(HadoopCommand, Option<NameNodes>),
+    Command(Box<HadoopCommand>, Option<NameNodes>),
     Mounts(MountTable),
 }
 
@@ -51,7 +51,7 @@ pub fn open(
             Box::new(Either::<dyn Store>::new(namenodes, Box::new(native), command))
         }
         Route::Command(command, namenodes) => {
-            Box::new(CommandSource::new(command, path, namenodes))
+            Box::new(CommandSource::new(*command, path, namenodes))
         }
         Route::Mounts(table) => {
             viewfs::open(table, &path, |target| super::open(target, request, facts, limits))?
@@ -68,14 +68,15 @@ pub fn sink(at: &Address, facts: &Facts, limits: Limits) -> Attempt<Box<dyn Sink
                 .map(|command| Box::new(CommandSink::new(command, path)) as _);
             Box::new(Either::<dyn Sink>::new(namenodes, Box::new(native), command))
         }
-        Route::Command(command, _) => Box::new(CommandSink::new(command, path)),
+        Route::Command(command, _) => Box::new(CommandSink::new(*command, path)),
         Route::Mounts(table) => super::sink(&table.only_target(&path)?, facts, limits)?,
     })
 }
 
 fn route(at: &Address, facts: &Facts, limits: Limits) -> Attempt<Route> {
     let command = |why: &str, namenodes| {
-        HadoopCommand::find(at, facts, limits, why).map(|found| Route::Command(found, namenodes))
+        HadoopCommand::find(at, facts, limits, why)
+            .map(|found| Route::Command(found.into(), namenodes))
     };
     if !matches!(at.scheme.as_str(), "hdfs" | "viewfs") {
         return command(&format!("trainit does not itself speak {}://", at.scheme), None);

@@ -10,6 +10,9 @@ const PAGE_TAGS: &str = "html head body meta title form frameset";
 /// Markdown and templates begin with these too, so they count only under the label of a page.
 const FRAGMENT_TAGS: &str = "a b br button center div font h1 h2 h3 header iframe img input link \
     main nav noscript p pre script section span style table";
+/// No file with one of these endings is text.
+const BINARY_ENDINGS: &str = "7z arrow avro bz2 ckpt feather gguf gz h5 hdf5 npy npz onnx orc \
+    parquet pt pth safetensors tar tfrecord tgz xz zip zst";
 const SIGN_IN_WORDS: &str = "login signin sign_in sign-in log-in logon servicelogin authorize sso";
 
 /// What is known of an answer once its first bytes are there.
@@ -32,7 +35,11 @@ impl Answer<'_> {
             // Such a page may hold no markup at all.
             return is_page || (labelled && !self.head.contains(&0));
         }
-        is_page && !names_a_page(name)
+        let is_text =
+            self.head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace());
+        let ending = name.extension().unwrap_or_default().to_ascii_lowercase();
+        let wants_binary = BINARY_ENDINGS.split(' ').any(|binary| ending == binary);
+        (is_page || (labelled && is_text && wants_binary)) && !names_a_page(name)
     }
 }
 

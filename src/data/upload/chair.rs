@@ -7,9 +7,10 @@ use indexmap::IndexMap;
 use tracing::warn;
 
 use super::claims::{Claims, Copy};
+use super::older_saves;
 use super::party::{Crew, Hand};
 use super::saves::{Files, Saves};
-use super::talk::{Company, Entry, Name, Reply, Standing, Task, Terms};
+use super::talk::{Candidate, Company, Entry, Name, Reply, Standing, Task, Terms, name_of};
 use crate::data::fault::Attempt;
 use crate::error::Error;
 
@@ -47,6 +48,8 @@ struct Agenda<'h> {
     gaps: Vec<Name>,
     /// Senders whose folders another one lists.
     sharers: HashSet<usize>,
+    /// The job failed, and the store has not been searched for saves that it would tear.
+    may_tear: bool,
 }
 
 impl<'a, 's> Chair<'a, 's> {
@@ -64,9 +67,22 @@ impl<'a, 's> Chair<'a, 's> {
         for (hand, url) in hands.iter().filter_map(|hand| Some((hand, hand.offer.url.as_ref()?))) {
             by_url.entry(url).or_default().push(hand.clone());
         }
-        for mut hands in by_url.into_values() {
+        let place_of = |url: &str| name_of(url.trim_end_matches('/').as_ref()) + "/";
+        let places = Vec::from_iter(by_url.keys().map(|url| place_of(url)));
+        // What has gone to the URLs that lie in each other, by its whole URL.
+        let mut uploaded = Vec::<Entry>::new();
+        for (place, mut hands) in places.iter().zip(by_url.into_values()) {
             hands.sort_by_key(|hand| hand.offer.precedence);
-            self.upload(&hands).await;
+            let here = |entry: &Entry| {
+                Some(Entry { name: entry.name.strip_prefix(place)?.into(), ..entry.clone() })
+            };
+            let entries = self.upload(&hands, uploaded.iter().filter_map(here).collect()).await;
+            let is_nested = |other: &&String| other.starts_with(place) || place.starts_with(*other);
+            if places.iter().filter(is_nested).count() > 1 {
+                let whole =
+                    |entry: Entry| Entry { name: format!("{place}{}", entry.name), ..entry };
+                uploaded.extend(entries.into_iter().map(whole));
+            }
             self.crew.ask(hands.iter().map(|hand| (hand, Task::Finish))).await;
         }
         self.crew.adjourn();
@@ -76,10 +92,10 @@ impl<'a, 's> Chair<'a, 's> {
     /// For a crew of this node's senders alone. `judges` if no meeting has looked for the folder.
     pub async fn act_alone(mut self, judges: bool) -> Attempt<()> {
         let (hands, _) = self.crew.hands().await;
-        self.upload(&hands).await;
+        self.upload(&hands, Vec::new()).await;
         if self.company.is_apart() && hands.iter().any(|hand| hand.offer.exists) {
             tokio::time::sleep(SECOND_LOOK).await;
-            self.upload(&hands).await;
+            self.upload(&hands, Vec::new()).await;
         }
         self.crew.ask(hands.iter().map(|hand| (hand, Task::Finish))).await;
         // Other nodes may have the folder, but a leader without it is most likely a mistake.
@@ -89,8 +105,10 @@ impl<'a, 's> Chair<'a, 's> {
         }
     }
 
-    async fn upload(&mut self, hands: &[Hand]) {
+    /// Returns the files. `others` are those that other outputs have put at this URL.
+    async fn upload(&mut self, hands: &[Hand], others: Vec<Entry>) -> Vec<Entry> {
         let mut agenda = self.survey(hands).await;
+        agenda.claims.yield_to(others);
         let saves = std::mem::take(&mut agenda.saves.newest_first);
         let one_by_one = hands.iter().map(|hand| hand.offer.one_by_one).min().unwrap_or(0);
         let (in_turn, mut older) = saves.split_at(saves.len().min(SAVES_IN_TURN));
@@ -108,6 +126,7 @@ impl<'a, 's> Chair<'a, 's> {
             (batch, older) = older.split_at(fitting.count().max(1));
             self.batch(&mut agenda, batch, one_by_one.min(1)).await;
         }
+        agenda.entries
     }
 
     async fn survey<'h>(&mut self, hands: &'h [Hand]) -> Agenda<'h> {
@@ -139,12 +158,8 @@ impl<'a, 's> Chair<'a, 's> {
         for (&marker, cover) in &saves.markers {
             standing.entry(cover.clone()).or_default().push(marker);
         }
-        if terms.keeps && !terms.company.is_apart() {
-            let all_but = own_markers(&entries, &saves);
-            let task = || Task::Respect { all_but: all_but.clone() };
-            self.crew.ask(hands.iter().map(|hand| (hand, task()))).await;
-        }
-        Agenda { hands, claims, entries, saves, standing, gaps, sharers }
+        let may_tear = terms.keeps && !terms.company.is_apart();
+        Agenda { hands, claims, entries, saves, standing, gaps, sharers, may_tear }
     }
 
     /// The senders that see an earlier one's folder as their own.
@@ -163,13 +178,21 @@ impl<'a, 's> Chair<'a, 's> {
 
     async fn batch(&mut self, agenda: &mut Agenda<'_>, saves: &[Files], one_by_one: usize) {
         let parcels = self.assign(agenda, saves).await;
-        let standings = self.examine(agenda, &parcels).await;
+        let mut standings = self.examine(agenda, &parcels).await;
+        if standings.contains(&Standing::Replaces) && self.protect_older_saves(agenda).await {
+            standings = self.examine(agenda, &parcels).await;
+        }
         let replaced = parcels.iter().zip(&standings).filter(|(_, s)| **s == Standing::Replaces);
         let outdated = agenda.outdated_markers(replaced.map(|(parcel, _)| parcel));
 
         let mut due = HashMap::<usize, Vec<&Parcel>>::new();
         for (parcel, standing) in parcels.iter().zip(standings) {
-            if standing != Standing::Unchanged || outdated.contains(&parcel.path) {
+            let is_due = match standing {
+                Standing::Needless => false,
+                Standing::Unchanged => outdated.contains(&parcel.path),
+                Standing::New | Standing::Replaces => true,
+            };
+            if is_due {
                 due.entry(parcel.path).or_default().push(parcel);
             }
         }
@@ -205,6 +228,20 @@ impl<'a, 's> Chair<'a, 's> {
         }
     }
 
+    /// Returns whether any file has just been given another place.
+    async fn protect_older_saves(&mut self, agenda: &mut Agenda<'_>) -> bool {
+        let Some(first) = agenda.hands.first().filter(|_| agenda.may_tear) else { return false };
+        agenda.may_tear = false;
+        let task = match self.crew.ask([(first, Task::ListStore)]).await.pop().flatten() {
+            Some(Reply::Stored(Some(stored))) => {
+                Task::Detour(older_saves::intruders(&agenda.entries, &agenda.saves, &stored))
+            }
+            _ => Task::ReplaceNothing,
+        };
+        self.crew.ask(agenda.hands.iter().map(|hand| (hand, task.clone()))).await;
+        !matches!(task, Task::Detour(names) if names.is_empty())
+    }
+
     async fn assign(&mut self, agenda: &mut Agenda<'_>, saves: &[Files]) -> Vec<Parcel> {
         let (paths, hands) = (saves.iter().flatten().copied(), agenda.hands);
         let mut doubtful = BTreeMap::<usize, Vec<Name>>::new();
@@ -231,8 +268,14 @@ impl<'a, 's> Chair<'a, 's> {
     }
 
     async fn examine(&mut self, agenda: &Agenda<'_>, parcels: &[Parcel]) -> Vec<Standing> {
-        let pair = |parcel: &Parcel| (agenda.entries[parcel.path].name.clone(), parcel.to.clone());
-        let asked = agenda.by_hand(parcels, pair);
+        let asked = agenda.by_hand(parcels, |parcel| {
+            let mut others = agenda.claims.paths[parcel.path].iter().skip(1);
+            Candidate {
+                name: agenda.entries[parcel.path].name.clone(),
+                to: parcel.to.clone(),
+                is_superseded: others.any(|copy| copy.hand == parcel.hand && !copy.entry.is_fresh),
+            }
+        });
         let replies = self.tell(agenda.hands, &asked, Task::Examine).await;
         let standings = replies.into_iter().map(|reply| match reply {
             Some(Reply::Standings(standings)) => standings.into_iter(),
@@ -318,19 +361,6 @@ impl Agenda<'_> {
         };
         self.gaps.iter().any(is_hit) || self.hands.iter().enumerate().any(came_too_late)
     }
-}
-
-/// All markers but those that were left in a folder which the job then began to overwrite.
-/// `entries` are sorted by name.
-fn own_markers(entries: &[Entry], saves: &Saves) -> Vec<Name> {
-    let is_left_over = |marker: &Entry, cover: &String| {
-        let from_cover = &entries[entries.partition_point(|entry| entry.name < *cover)..];
-        let mut covered = from_cover.iter().take_while(|entry| entry.name.starts_with(cover));
-        !marker.is_fresh && covered.any(|entry| entry.is_fresh)
-    };
-    let markers = saves.markers.iter().map(|(&marker, cover)| (&entries[marker], cover));
-    let own = markers.filter(|(marker, cover)| !is_left_over(marker, cover));
-    own.map(|(marker, _)| marker.name.clone()).collect()
 }
 
 /// An output that no node has is a misspelt name, more often than not.

@@ -13,7 +13,8 @@ pub struct Copy {
 /// Every path, with its copies: first the one that takes it.
 pub struct Claims {
     pub paths: Vec<Vec<Copy>>,
-    folders: HashSet<Name>,
+    /// Paths that no copy may take, such as folders.
+    reserved: HashSet<Name>,
     taken: HashSet<Name>,
 }
 
@@ -33,7 +34,18 @@ impl Claims {
             folders.extend(name.match_indices('/').map(|(slash, _)| name[..slash].to_owned()));
         }
         let taken = paths.keys().cloned().collect();
-        Self { paths: paths.into_values().collect(), folders, taken }
+        Self { paths: paths.into_values().collect(), reserved: folders, taken }
+    }
+
+    /// Reserves the paths at which other outputs have put other files.
+    pub fn yield_to(&mut self, others: Vec<Entry>) {
+        for other in others {
+            let ours = self.paths.binary_search_by(|copies| copies[0].entry.name.cmp(&other.name));
+            let ours = ours.ok().map(|path| &self.paths[path][0].entry);
+            if ours.is_none_or(|ours| (ours.size, ours.time) != (other.size, other.time)) {
+                self.reserved.insert(other.name);
+            }
+        }
     }
 
     /// The copies of a path that only their bytes can tell apart.
@@ -56,13 +68,14 @@ impl Claims {
             if hash_of(copy).is_some_and(|hash| !seen.insert(hash)) {
                 continue;
             }
-            if placed.is_empty() && !self.folders.contains(name) {
+            if placed.is_empty() && !self.reserved.contains(name) {
                 placed.push((copy.hand, name.clone()));
                 continue;
             }
             let numbered = (2..).map(|number| format!("{name}.{node}.{number}"));
             let mut names = [format!("{name}.{node}")].into_iter().chain(numbered);
-            let free = names.find(|to| !self.folders.contains(to) && self.taken.insert(to.clone()));
+            let free =
+                names.find(|to| !self.reserved.contains(to) && self.taken.insert(to.clone()));
             placed.extend(free.map(|to| (copy.hand, to)));
         }
         placed

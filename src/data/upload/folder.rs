@@ -1,6 +1,8 @@
 //! Reads a folder that is to be uploaded.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -26,6 +28,33 @@ pub struct Contents {
     pub unread: Vec<(PathBuf, Fault)>,
 }
 
+/// The files that a folder held before the command started, by a hash of name, size and time.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Stock(Arc<HashSet<u64>>);
+
+impl Stock {
+    pub fn of(dir: &Path, store: Option<&Path>) -> Self {
+        let objects = walk(dir, store, &mut |_, _| Ok(())).unwrap_or_default();
+        Self(Arc::new(objects.iter().map(Self::key).collect()))
+    }
+
+    fn key(file: &Object) -> u64 {
+        let state = (&file.name, file.size, file.time.map(moment_of));
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(state)
+    }
+}
+
+fn walk(
+    dir: &Path,
+    store: Option<&Path>,
+    unreadable: &mut dyn FnMut(&Path, Fault) -> Attempt<()>,
+) -> Attempt<Vec<Object>> {
+    match dir.is_dir() {
+        true => local::walk(dir, store, local::Links::Follow, unreadable),
+        false => local::single(dir).map(|file| vec![file]),
+    }
+}
+
 /// What the names of an output's files are relative to: an output may be one file.
 pub fn root(dir: &Path) -> &Path {
     if dir.is_dir() { dir } else { dir.parent().unwrap_or(Path::new("")) }
@@ -41,36 +70,27 @@ pub fn moment_of(time: Time) -> Moment {
 }
 
 /// Everything in `dir` but `store`. With `only_outside`, just what links and mounts lead out to.
-pub fn list(
-    dir: &Path,
-    store: Option<&Path>,
-    launched: SystemTime,
-    only_outside: bool,
-) -> Contents {
+pub fn list(dir: &Path, store: Option<&Path>, before: &Stock, only_outside: bool) -> Contents {
     let (mut contents, root) = (Contents::default(), root(dir));
     let mut note = |name: &Path, fault| {
         contents.unread.push((name.to_owned(), fault));
         Ok(())
     };
-    let objects = match dir.is_dir() {
-        true => local::walk(dir, store, local::Links::Follow, &mut note),
-        false => local::single(dir).map(|file| vec![file]),
-    };
-    let objects = objects.unwrap_or_else(|fault| {
+    let objects = walk(dir, store, &mut note).unwrap_or_else(|fault| {
         contents.unread.push((PathBuf::new(), fault));
         Vec::new()
     });
     let home = root.canonicalize().ok().zip(fs::metadata(root).ok()).filter(|_| only_outside);
-    let launched = moment(launched - CLOCK_STEP);
-    for Object { name, kind, size, time, .. } in objects {
+    for object in objects {
+        let is_fresh = !before.0.contains(&Stock::key(&object));
+        let Object { name, kind, size, time, .. } = object;
         let (path, time) = (root.join(&name), time.unwrap_or_default());
         if kind == Kind::Folder {
             contents.folders.push((name, time));
             continue;
         }
-        let found = fs::metadata(&path).ok();
         let is_inside = home.as_ref().is_some_and(|(home, top)| {
-            found.as_ref().is_some_and(|found| found.dev() == top.dev())
+            fs::metadata(&path).is_ok_and(|found| found.dev() == top.dev())
                 && path.canonicalize().is_ok_and(|real| real.starts_with(home))
         });
         if !is_inside {
@@ -78,7 +98,7 @@ pub fn list(
                 name: name_of(&name),
                 size: size.unwrap_or(0),
                 time: moment_of(time),
-                is_fresh: found.is_some_and(|found| changed_at(&found) >= launched),
+                is_fresh,
                 points_to: pointer_text(&path),
             });
         }

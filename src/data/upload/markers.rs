@@ -7,21 +7,6 @@ use regex::Regex;
 /// These name the save that they vouch for: DeepSpeed's, Megatron's and TensorFlow's.
 const POINTERS: [&str; 3] = ["latest", "latest_checkpointed_iteration.txt", "checkpoint"];
 
-/// The markers that may vouch for the file `name`, of those whose names are fixed.
-pub fn over(name: &str) -> Vec<String> {
-    const SEALS: [&str; 5] =
-        ["trainer_state.json", ".metadata", "commit_success.txt", "_SUCCESS", "DONE"];
-    let mut folders = name.rmatch_indices('/').map(|(slash, _)| &name[..=slash]).chain([""]);
-    let own = folders.next().unwrap_or_default();
-    let mut markers = Vec::from(SEALS.map(|seal| format!("{own}{seal}")));
-    for folder in folders {
-        // A marker at the very top says little about the folders below it.
-        let seals = SEALS.iter().filter(|_| !folder.is_empty());
-        markers.extend(seals.chain(&POINTERS).map(|marker| format!("{folder}{marker}")));
-    }
-    markers
-}
-
 fn pattern(text: &str) -> Option<Regex> {
     Regex::new(&format!("(?i-u){text}")).ok()
 }

@@ -8,6 +8,7 @@ mod chair;
 mod claims;
 mod folder;
 mod markers;
+mod older_saves;
 mod party;
 mod saves;
 mod sender;
@@ -22,6 +23,7 @@ use indexmap::IndexMap;
 use tracing::warn;
 
 use self::chair::Chair;
+pub use self::folder::Stock;
 use self::party::Crew;
 pub use self::party::{Mail, Party};
 use self::sender::Sender;
@@ -44,6 +46,7 @@ pub struct Output {
     /// Its place among the job's outputs, which is the same on every node.
     pub number: usize,
     pub reach: Reach,
+    pub before: Stock,
 }
 
 /// Which other nodes upload the same output.
@@ -79,7 +82,28 @@ pub fn check(output: &Output) -> Result<(), Error> {
         }
         Location::Local(_) => Location::refuse_mistyped(&output.url),
         _ => Ok(()),
+    }?;
+    refuse_variables(&output.url)
+}
+
+/// Every run would write to the one folder of that name. A password or a signature may hold a `$`.
+fn refuse_variables(url: &str) -> Result<(), Error> {
+    let path = url.split('?').next().and_then(|start| start.rsplit('@').next()).unwrap_or_default();
+    let names_variable =
+        |rest: &str| rest.starts_with(|c: char| c.is_ascii_uppercase() || "({".contains(c));
+    if url.starts_with("./") || !path.split('$').skip(1).any(names_variable) {
+        return Ok(());
     }
+    Err(Error::settings("it holds a variable that no shell has expanded")
+        .hint("write its value out; for a local path of that name, start with ./"))
+}
+
+pub fn take_stock(output: &Output) -> Stock {
+    let store = match Location::parse(&output.url) {
+        Ok(Location::Local(path)) => Some(path),
+        _ => None,
+    };
+    Stock::of(&output.dir, store.as_deref())
 }
 
 pub fn try_writing(session: &Session, outputs: &[Output], facts: &Facts) -> Attempt<()> {

@@ -150,7 +150,7 @@ fn are_alike<'n>(children: &BTreeMap<&str, Files>, below: impl Fn(usize) -> &'n 
     })
 }
 
-fn without_digits(name: &str) -> String {
+pub fn without_digits(name: &str) -> String {
     name.replace(|c: char| c.is_ascii_digit(), "")
 }
 

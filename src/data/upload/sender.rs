@@ -1,7 +1,7 @@
 //! Carries out the chair's tasks for one folder of this node.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +12,10 @@ use tempfile::TempPath;
 
 use super::account::Account;
 use super::shipping::Shipping;
-use super::talk::{Company, Name, Offer, Reply, Standing, Task, Terms, name_of, path_of};
-use super::{Occasion, Output, Reach, folder, markers};
+use super::talk::{
+    Candidate, Company, Name, Offer, Reply, Standing, Task, Terms, name_of, path_of,
+};
+use super::{Occasion, Output, Reach, folder};
 use crate::data::fault::{Attempt, Fault};
 use crate::data::folders::Time;
 use crate::data::store::Object;
@@ -45,8 +47,8 @@ pub struct Sender<'a> {
     token: RefCell<Option<TempPath>>,
     folders: RefCell<Vec<(PathBuf, Time)>>,
     places: RefCell<HashMap<Name, Place>>,
-    /// After a failure: whether each marker that was asked about vouches for an older save.
-    respected: RefCell<Option<HashMap<Name, bool>>>,
+    detours: RefCell<HashSet<Name>>,
+    may_replace: Cell<bool>,
     orders: mpsc::UnboundedSender<Order<'a>>,
     order_book: RefCell<Option<mpsc::UnboundedReceiver<Order<'a>>>>,
     ahead: RefCell<HashMap<Name, oneshot::Receiver<Sent<'a>>>>,
@@ -68,7 +70,8 @@ impl<'a> Sender<'a> {
             token: RefCell::default(),
             folders: RefCell::default(),
             places: RefCell::default(),
-            respected: RefCell::default(),
+            detours: RefCell::default(),
+            may_replace: true.into(),
             orders,
             order_book: Some(order_book).into(),
             ahead: RefCell::default(),
@@ -120,9 +123,12 @@ impl<'a> Sender<'a> {
                 return Reply::Token(tokens.into_iter().find(is_here));
             }
             Task::List { terms, is_shared } => return self.list(terms, is_shared).await,
-            Task::Respect { all_but } => {
-                self.respected.replace(Some(all_but.into_iter().map(|own| (own, false)).collect()));
+            Task::ListStore => {
+                let names = self.shipping.list().await.ok();
+                return Reply::Stored(names.map(|all| all.iter().map(|it| name_of(it)).collect()));
             }
+            Task::Detour(names) => self.detours.borrow_mut().extend(names),
+            Task::ReplaceNothing => self.may_replace.set(false),
             Task::Hash(names) => {
                 let hash = |name: &Name| {
                     let path = self.path(name);
@@ -184,7 +190,8 @@ impl<'a> Sender<'a> {
 
     async fn list(&self, terms: Terms, is_shared: bool) -> Reply {
         self.token.take();
-        self.respected.take();
+        self.detours.take();
+        self.may_replace.set(true);
         self.terms.replace(terms);
         // What a chair that is gone had asked for.
         for awaited in self.ahead.take().into_values() {
@@ -196,7 +203,7 @@ impl<'a> Sender<'a> {
             return Reply::Listed { files: Vec::new(), unread: Vec::new() };
         }
         let store = self.shipping.local_folder.as_deref();
-        let contents = folder::list(&self.output.dir, store, self.occasion.launched, is_shared);
+        let contents = folder::list(&self.output.dir, store, &self.output.before, is_shared);
         self.account.open(contents.files.iter().map(|file| file.size).sum(), is_shared);
         self.folders.replace(contents.folders);
         let mut unread = Vec::new();
@@ -207,8 +214,8 @@ impl<'a> Sender<'a> {
         Reply::Listed { files: contents.files, unread }
     }
 
-    async fn examine(&self, files: Vec<(Name, Name)>) -> Vec<Standing> {
-        let targets = Vec::from_iter(files.iter().map(|(_, to)| path_of(to)));
+    async fn examine(&self, files: Vec<Candidate>) -> Vec<Standing> {
+        let targets = Vec::from_iter(files.iter().map(|file| path_of(&file.to)));
         let names = Vec::from_iter(targets.iter().map(PathBuf::as_path));
         let stored = match self.is_down.get() {
             true => Err(Fault::Cancelled),
@@ -216,9 +223,12 @@ impl<'a> Sender<'a> {
         };
         let is_blind = stored.is_err();
         let mut occupants = stored.unwrap_or_default().into_iter();
-        let each = files.iter().zip(&targets).map(|((name, _), to)| {
+        let each = files.iter().zip(&targets).map(|(Candidate { name, is_superseded, .. }, to)| {
             let place = Place { to: to.clone(), occupant: occupants.next().flatten() };
             async move {
+                if *is_superseded && self.is_stored(name).await {
+                    return Standing::Needless;
+                }
                 // What cannot be seen cannot be kept, and so must not be replaced.
                 let is_unsafe = is_blind && self.terms.borrow().keeps;
                 self.decide(name, if is_unsafe { self.detour(to) } else { place }).await
@@ -235,7 +245,8 @@ impl<'a> Sender<'a> {
             place = Place { occupant: self.shipping.stored(&to).await.ok().flatten(), to };
             is_there = self.is_at(name, &place).await;
         }
-        if !is_there && place.occupant.is_some() && self.is_in_older_save(&place.to).await {
+        let is_barred = place.occupant.is_some() && !self.may_replace.get();
+        if !is_there && (is_barred || self.detours.borrow().contains(name)) {
             place = self.detour(&place.to);
         }
         let standing = match &place.occupant {
@@ -258,22 +269,10 @@ impl<'a> Sender<'a> {
             && file.confirm().is_ok()
     }
 
-    async fn is_in_older_save(&self, to: &Path) -> bool {
-        for marker in markers::over(&name_of(to)) {
-            let known = self.respected.borrow().as_ref().map(|known| known.get(&marker).copied());
-            let is_respected = match known {
-                None => return false,
-                Some(Some(is_respected)) => is_respected,
-                Some(None) => {
-                    self.shipping.stored(&path_of(&marker)).await.is_ok_and(|at| at.is_some())
-                }
-            };
-            self.respected.borrow_mut().get_or_insert_default().insert(marker, is_respected);
-            if is_respected {
-                return true;
-            }
-        }
-        false
+    async fn is_stored(&self, name: &str) -> bool {
+        let to = path_of(name);
+        let occupant = self.shipping.sink.stored(&[&to]).await.ok().and_then(|mut it| it.pop()?);
+        self.is_at(name, &Place { to, occupant }).await
     }
 
     /// Whether a node that cannot ask has to take a stored file for another node's.

@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::data::Request;
 use crate::data::fault::Attempt;
 use crate::data::limits::Limits;
 use crate::data::location::Location;
 use crate::data::progress::Progress;
 use crate::data::session::Session;
 use crate::data::store::sink::{Draft, Outgoing, Sink};
-use crate::data::store::{self, Object};
-use crate::data::transfer::{Patience, retry};
-use crate::digest::Digest;
+use crate::data::store::{self, Kind, Listing, Object};
+use crate::data::transfer::{Patience, retry, within};
 use crate::host::Facts;
 use crate::secret::redact_url;
 
@@ -25,6 +25,8 @@ pub struct Shipping {
     pub progress: Arc<Progress>,
     pub sink: Box<dyn Sink>,
     limits: Limits,
+    location: Location,
+    facts: Facts,
 }
 
 impl Shipping {
@@ -32,11 +34,17 @@ impl Shipping {
         let (limits, location) = (Limits::from(facts)?, Location::parse(url)?);
         Ok(Self {
             name: redact_url(url),
-            identity: Digest::of([location.identity()]),
+            identity: location.identity(),
             progress: session.progress.clone(),
             sink: store::sink(&location, facts, limits)?,
-            local_folder: if let Location::Local(path) = location { Some(path) } else { None },
+            local_folder: if let Location::Local(path) = &location {
+                Some(path.clone())
+            } else {
+                None
+            },
             limits,
+            location,
+            facts: facts.clone(),
         })
     }
 
@@ -62,6 +70,14 @@ impl Shipping {
     pub async fn stored(&self, name: &Path) -> Attempt<Option<Object>> {
         let names = [name];
         Ok(self.retry(|| self.sink.stored(&names)).await?.pop().flatten())
+    }
+
+    /// The names of all stored files. It gives up early, as a stopped job has little time.
+    pub async fn list(&self) -> Attempt<Vec<PathBuf>> {
+        let store = store::open(&self.location, &Request::default(), &self.facts, self.limits)?;
+        let listing = within(self.limits.idle_timeout, self.retry(|| store.list())).await??;
+        let Listing::Folder(objects) = listing else { return Ok(Vec::new()) };
+        Ok(objects.into_iter().filter(|it| it.kind != Kind::Folder).map(|it| it.name).collect())
     }
 
     /// An attempt that gets further than any before it renews the allowance.

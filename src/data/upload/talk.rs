@@ -47,7 +47,7 @@ pub struct Offer {
     pub number: usize,
     pub dir: String,
     pub exists: bool,
-    /// Equal for the same URL. `None` if it is this node's own.
+    /// Without any signature. `None` if it is this node's own.
     pub url: Option<String>,
     pub node: String,
     pub precedence: u32,
@@ -80,6 +80,14 @@ pub struct Terms {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Candidate {
+    pub name: Name,
+    pub to: Name,
+    /// The job did not write it, and another node's copy takes its path.
+    pub is_superseded: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Task {
     /// Put a token in the folder, by which other nodes can see that it is theirs too.
     LeaveToken,
@@ -89,14 +97,14 @@ pub enum Task {
         terms: Terms,
         is_shared: bool,
     },
-    /// After a failure: the markers that this job's own saves bring. Any other marker in the store
-    /// vouches for an older save, and a torn one must not be mixed into that.
-    Respect {
-        all_but: Vec<Name>,
-    },
+    ListStore,
+    /// These files would tear a save that is whole in the store, and go elsewhere.
+    Detour(Vec<Name>),
+    /// Any stored file may be part of a whole save.
+    ReplaceNothing,
     Hash(Vec<Name>),
     /// Compare each file with what the store has at the name that it is to get.
-    Examine(Vec<(Name, Name)>),
+    Examine(Vec<Candidate>),
     /// Start to send files that are published later.
     SendAhead(Vec<Name>),
     /// Wait until those are sent.
@@ -111,6 +119,8 @@ pub enum Task {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Standing {
     Unchanged,
+    /// It is the old copy that the store has, and is about to replace.
+    Needless,
     New,
     Replaces,
 }
@@ -123,6 +133,7 @@ pub enum Reply {
         files: Vec<Entry>,
         unread: Vec<Name>,
     },
+    Stored(Option<Vec<Name>>),
     Hashes(Vec<Option<String>>),
     Standings(Vec<Standing>),
     /// The files that did not reach their names.

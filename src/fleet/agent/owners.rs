@@ -46,6 +46,11 @@ impl Owners {
         stored::write(&folder.state.join(FILE), STATE_VERSION, self)
     }
 
+    pub(super) fn are_of_several_projects(&self) -> bool {
+        let mut pairs = self.jobs.values().zip(self.jobs.values().skip(1));
+        pairs.any(|(one, next)| !one.project.is(&next.project))
+    }
+
     /// Notes the job and its latest run. The caller holds the folder's lock.
     pub(super) fn update(
         folder: &Folder,

@@ -4,7 +4,7 @@ mod keeping;
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Component, Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -15,6 +15,7 @@ use tracing::{info, warn};
 pub use self::keeping::{Copied, is_kept_folder};
 use super::keeper::{self, MARKER, READY, Status};
 use super::ledger::Ledger;
+use super::owners::Owners;
 use super::session::Session;
 use super::{Folder, STATE_ROOT, STATE_VERSION};
 use crate::error::{Context, Error, Result};
@@ -295,7 +296,15 @@ impl RunDir {
         }
         // Another operator may have collected the run and cleaned up already.
         if workdir.exists() {
-            for path in chosen.files_in(&workdir).or_infrastructure(doing)? {
+            let changed_at =
+                |path: &Path| path.metadata().ok().map(|it| (it.ctime(), it.ctime_nsec()));
+            // In a folder that projects share, an older file may be another's result.
+            let is_shared =
+                !spec.fresh_folder && Owners::load(&self.host_folder())?.are_of_several_projects();
+            let start = changed_at(&self.spec_file()).filter(|_| is_shared);
+            let mut files = chosen.files_in(&workdir).or_infrastructure(doing)?;
+            files.retain(|path| changed_at(&workdir.join(path)) >= start);
+            for path in files {
                 copied.add(&workdir.join(&path));
                 paths.push((workdir.join(&path), Path::new(FILES_DIR).join(path)));
             }

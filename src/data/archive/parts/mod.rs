@@ -53,7 +53,7 @@ pub fn gather(objects: &mut Vec<Object>, unpack: Unpack, reader: &Reader) -> Att
         return Ok(Sets::default());
     }
     let verdicts = stream::iter(suspects(objects, unpack)).map(|run| async move {
-        Ok::<_, Fault>(run.is_one_archive(unpack, reader).await?.then_some(run.indices))
+        Ok::<_, Fault>(run.is_one_archive(reader).await?.then_some(run.indices))
     });
     let found: Vec<_> = reader.session.block_on(verdicts.buffered(SETS_AT_ONCE).try_collect())?;
     let (mut sets, mut places) = (Sets::default(), HashMap::new());
@@ -134,12 +134,11 @@ impl Run<'_> {
     }
 
     /// Fails if it is one archive, but not all of it.
-    async fn is_one_archive(&self, unpack: Unpack, reader: &Reader<'_>) -> Attempt<bool> {
+    async fn is_one_archive(&self, reader: &Reader<'_>) -> Attempt<bool> {
         let (first, is_named) = (self.names[0], self.names[0].names_archive());
         let (format, head) = reader.head(&self.objects).await?;
         let starts_archive = match format {
-            Format::Tar(None) => is_named || unpack == Unpack::Always,
-            Format::Tar(Some(_)) => true,
+            Format::Tar(_) => true,
             Format::Zip => endings::has(first.archive(), ZIP),
             Format::Foreign(_) => Foreign::named(first.archive()).is_some(),
             Format::Doubtful(_) | Format::Other if !is_named => false,

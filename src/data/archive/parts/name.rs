@@ -23,13 +23,22 @@ pub struct Name<'a> {
 impl<'a> Name<'a> {
     /// The name of an archive, and then a counter that `split` could have written.
     pub fn of_archive(path: &'a Path) -> Option<Self> {
-        Self::after_ending(path.to_str()?).filter(Self::is_padded)
+        Self::before_label(path, Self::after_ending).filter(Self::is_padded)
     }
 
     /// Any name with a counter, also before an archive's ending.
     pub fn parse(path: &'a Path) -> Option<Self> {
+        Self::before_label(path, |text| {
+            Self::after_ending(text).or_else(|| Self::around_counter(text, ""))
+        })
+    }
+
+    /// Reads what precedes an ending such as `.part`, or else the whole name.
+    fn before_label(path: &'a Path, read: impl Fn(&'a str) -> Option<Self>) -> Option<Self> {
         let text = path.to_str()?;
-        Self::after_ending(text).or_else(|| Self::around_counter(text, ""))
+        let stem = LABELS.iter().find_map(|label| text.strip_suffix(label)?.strip_suffix('.'));
+        let (stem, label) = text.split_at(stem.unwrap_or(text).len());
+        read(stem).map(|name| Self { pattern: (name.pattern.0, label), ..name })
     }
 
     /// As `split --additional-suffix` writes it.

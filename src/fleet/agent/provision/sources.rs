@@ -1,5 +1,6 @@
 //! Which of a host's sources have to be staged, and the ledger's account of them.
 
+use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -19,7 +20,7 @@ struct Due<'a> {
     request: &'a Request,
     /// Its fingerprint, if it had arrived before.
     before: Option<String>,
-    /// It is there, and is staged again only with another in its destination, so that the later still wins.
+    /// It is there, and is staged again only with another in its destination, to find clashes.
     is_company: bool,
 }
 
@@ -31,7 +32,10 @@ impl Work<'_> {
     ) -> Result<Vec<Staged>> {
         let dropped = self.dropped(requests);
         dropped.iter().try_for_each(|(_, dest)| self.refuse_if_in_use(dest))?;
-        let due = self.due(requests, &dropped, occasion);
+        let places: BTreeSet<_> = requests.iter().map(|request| place(&request.dest)).collect();
+        let changed: Vec<_> = places.into_iter().filter(|at| data::has_changed(at)).collect();
+        changed.iter().try_for_each(|dest| self.refuse_if_in_use(dest))?;
+        let due = self.due(requests, &dropped, &changed, occasion);
         if !due.is_empty() {
             let batch: Vec<_> = due.iter().map(|due| self.lasting(due.request, requests)).collect();
             self.announce(&due, requests)?;
@@ -78,12 +82,14 @@ impl Work<'_> {
         &self,
         requests: &'a [Request],
         dropped: &[(String, PathBuf)],
+        changed: &[PathBuf],
         occasion: Occasion,
     ) -> Vec<Due<'a>> {
         let is_needed = |request: &Request| {
             occasion == Occasion::Update
                 || self.fingerprint(request).is_none()
                 || !has_files(&request.dest)
+                || (changed.contains(&place(&request.dest)) && !request.is_checkout())
         };
         let needed = requests.iter().filter(|r| is_needed(r)).map(|r| place(&r.dest));
         let busy: Vec<_> = needed.chain(dropped.iter().map(|(_, at)| at.clone())).collect();
@@ -130,12 +136,12 @@ impl Work<'_> {
     fn note_arrival(&mut self, due: &Due, Staged { fingerprint }: Staged, occasion: Occasion) {
         let dest = due.request.dest.clone();
         if due.before.as_ref() != Some(&fingerprint) {
-            let verb = if due.before.is_some() { "updated" } else { "fetched" };
+            let verb = match due.before {
+                None => "fetched",
+                Some(_) if occasion != Occasion::Update && !due.is_company => "restored",
+                Some(_) => "updated",
+            };
             self.changes.push(format!("{verb} {}", dest.display()));
-        } else if occasion != Occasion::Update && !due.is_company {
-            // What the steps had built there went with it.
-            setup::forget(Path::new("."), &self.scope());
-            self.changes.push(format!("restored {}", dest.display()));
         }
         self.ledger
             .data
