@@ -38,6 +38,7 @@ pub use self::dest::{has_changed, is_destination, setup_notes};
 pub use self::net::http_client;
 pub use self::probe::Extent;
 pub use self::progress::progress;
+pub use self::session::let_cancelled_clear_up;
 pub use self::upload::{Mail, Occasion, Output, Party, Reach, Stock};
 use crate::error::Result;
 use crate::host::Facts;

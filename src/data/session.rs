@@ -13,6 +13,9 @@ use super::fault::{Attempt, Fault};
 use super::progress::Progress;
 use crate::error::{Context, Result};
 
+/// Each detached transfer holds it for reading, until its thread has cleared up.
+static UNDER_WAY: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
+
 #[derive(Clone)]
 pub struct Session {
     pub runtime: Handle,
@@ -29,16 +32,24 @@ pub async fn detach<T: Send + 'static>(
     let cancel = CancellationToken::new();
     let _cancel_on_drop = cancel.clone().drop_guard();
     let (sender, receiver) = tokio::sync::oneshot::channel();
+    let under_way = UNDER_WAY.read().await;
     std::thread::Builder::new()
         .name("data".into())
         .spawn(move || {
             let result = run(cancel, work);
+            drop(under_way);
             release_heap();
             // Nobody listens after a cancellation.
             let _ = sender.send(result);
         })
         .or_infrastructure("cannot start a thread")?;
     receiver.await.or_infrastructure("the transfer ended abnormally")?
+}
+
+/// Gives cancelled transfers a moment to withdraw what they had half sent.
+pub async fn let_cancelled_clear_up() {
+    // After that, the leftovers only waste room.
+    let _ = tokio::time::timeout(Duration::from_secs(1), UNDER_WAY.write()).await;
 }
 
 /// Runs `work` on this thread.

@@ -65,6 +65,9 @@ impl WindUp {
             (uploaded, ()) = async { tokio::join!(self.upload(party), self.hooks.wind_up()) } => uploaded,
             error = self.run_out_of_time() => Err(error),
         };
+        if uploaded.is_err() {
+            data::let_cancelled_clear_up().await;
+        }
         WoundUp { result: objection.map_or(uploaded.map_err(Failure::from), Err), lone }
     }
 

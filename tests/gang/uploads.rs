@@ -124,10 +124,12 @@ fn a_shard_that_one_node_saved_anew_beats_the_copy_that_the_leader_staged() {
 #[test]
 fn outputs_whose_urls_lie_in_each_other_lose_nothing() {
     let script = "mkdir -p out/logs logs; echo 1 >out/logs/t; echo 22 >logs/t; cp -p logs/t logs/u; cp -p logs/u out/logs";
-    let mut site = Site::new(1, "", script);
-    site.job.options.push(format!("--output=logs={}", site.path("store/logs").display()));
-    site.run(0);
-    assert_eq!(site.store(), "logs/t=1 logs/t.node-0=22 logs/u=22");
+    for nodes in [1, 2] {
+        let mut site = Site::new(nodes, "", script);
+        site.job.options.push(format!("--output=logs={}", site.path("store/logs").display()));
+        site.run(0);
+        assert_eq!(site.store(), "logs/t=1 logs/t.node-0=22 logs/u=22");
+    }
 }
 
 #[test]

@@ -7,10 +7,11 @@ use indexmap::IndexMap;
 use tracing::warn;
 
 use super::claims::{Claims, Copy};
+use super::nested_urls::NestedUrls;
 use super::older_saves;
 use super::party::{Crew, Hand};
 use super::saves::{Files, Saves};
-use super::talk::{Candidate, Company, Entry, Name, Reply, Standing, Task, Terms, name_of};
+use super::talk::{Candidate, Company, Entry, Name, Reply, Standing, Task, Terms};
 use crate::data::fault::Attempt;
 use crate::error::Error;
 
@@ -67,22 +68,10 @@ impl<'a, 's> Chair<'a, 's> {
         for (hand, url) in hands.iter().filter_map(|hand| Some((hand, hand.offer.url.as_ref()?))) {
             by_url.entry(url).or_default().push(hand.clone());
         }
-        let place_of = |url: &str| name_of(url.trim_end_matches('/').as_ref()) + "/";
-        let places = Vec::from_iter(by_url.keys().map(|url| place_of(url)));
-        // What has gone to the URLs that lie in each other, by its whole URL.
-        let mut uploaded = Vec::<Entry>::new();
-        for (place, mut hands) in places.iter().zip(by_url.into_values()) {
+        let mut nested = NestedUrls::among(by_url.keys().copied());
+        for (url, mut hands) in by_url {
             hands.sort_by_key(|hand| hand.offer.precedence);
-            let here = |entry: &Entry| {
-                Some(Entry { name: entry.name.strip_prefix(place)?.into(), ..entry.clone() })
-            };
-            let entries = self.upload(&hands, uploaded.iter().filter_map(here).collect()).await;
-            let is_nested = |other: &&String| other.starts_with(place) || place.starts_with(*other);
-            if places.iter().filter(is_nested).count() > 1 {
-                let whole =
-                    |entry: Entry| Entry { name: format!("{place}{}", entry.name), ..entry };
-                uploaded.extend(entries.into_iter().map(whole));
-            }
+            nested.note(url, self.upload(&hands, &nested.files_at(url)).await);
             self.crew.ask(hands.iter().map(|hand| (hand, Task::Finish))).await;
         }
         self.crew.adjourn();
@@ -90,12 +79,17 @@ impl<'a, 's> Chair<'a, 's> {
     }
 
     /// For a crew of this node's senders alone. `judges` if no meeting has looked for the folder.
-    pub async fn act_alone(mut self, judges: bool) -> Attempt<()> {
-        let (hands, _) = self.crew.hands().await;
-        self.upload(&hands, Vec::new()).await;
+    pub async fn act_alone(
+        mut self,
+        judges: bool,
+        url: &str,
+        nested: &mut NestedUrls,
+    ) -> Attempt<()> {
+        let ((hands, _), others) = (self.crew.hands().await, nested.files_at(url));
+        nested.note(url, self.upload(&hands, &others).await);
         if self.company.is_apart() && hands.iter().any(|hand| hand.offer.exists) {
             tokio::time::sleep(SECOND_LOOK).await;
-            self.upload(&hands, Vec::new()).await;
+            self.upload(&hands, &others).await;
         }
         self.crew.ask(hands.iter().map(|hand| (hand, Task::Finish))).await;
         // Other nodes may have the folder, but a leader without it is most likely a mistake.
@@ -106,7 +100,7 @@ impl<'a, 's> Chair<'a, 's> {
     }
 
     /// Returns the files. `others` are those that other outputs have put at this URL.
-    async fn upload(&mut self, hands: &[Hand], others: Vec<Entry>) -> Vec<Entry> {
+    async fn upload(&mut self, hands: &[Hand], others: &[Entry]) -> Vec<Entry> {
         let mut agenda = self.survey(hands).await;
         agenda.claims.yield_to(others);
         let saves = std::mem::take(&mut agenda.saves.newest_first);

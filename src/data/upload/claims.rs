@@ -38,12 +38,12 @@ impl Claims {
     }
 
     /// Reserves the paths at which other outputs have put other files.
-    pub fn yield_to(&mut self, others: Vec<Entry>) {
+    pub fn yield_to(&mut self, others: &[Entry]) {
         for other in others {
             let ours = self.paths.binary_search_by(|copies| copies[0].entry.name.cmp(&other.name));
             let ours = ours.ok().map(|path| &self.paths[path][0].entry);
             if ours.is_none_or(|ours| (ours.size, ours.time) != (other.size, other.time)) {
-                self.reserved.insert(other.name);
+                self.reserved.insert(other.name.clone());
             }
         }
     }

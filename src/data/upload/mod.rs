@@ -8,6 +8,7 @@ mod chair;
 mod claims;
 mod folder;
 mod markers;
+mod nested_urls;
 mod older_saves;
 mod party;
 mod saves;
@@ -24,6 +25,7 @@ use tracing::warn;
 
 use self::chair::Chair;
 pub use self::folder::Stock;
+use self::nested_urls::NestedUrls;
 use self::party::Crew;
 pub use self::party::{Mail, Party};
 use self::sender::Sender;
@@ -168,7 +170,8 @@ async fn direct(senders: &[&Sender<'_>], mut party: Party) -> Attempt<()> {
     for sender in senders.iter().filter(|sender| !sender.is_finished()) {
         remaining.entry(&sender.shipping.identity).or_default().push(sender);
     }
-    for senders in remaining.into_values() {
+    let mut nested = NestedUrls::among(remaining.keys().copied());
+    for (url, senders) in remaining {
         let company = match senders.iter().find(|sender| sender.output.reach == Reach::OneUrl) {
             None => Company::Whole,
             Some(_) if company == Company::Unreachable => company,
@@ -179,7 +182,7 @@ async fn direct(senders: &[&Sender<'_>], mut party: Party) -> Attempt<()> {
             }
         };
         let chair = Chair::new(Crew::new(&senders, None), company);
-        result = result.and(chair.act_alone(!has_met).await);
+        result = result.and(chair.act_alone(!has_met, url, &mut nested).await);
     }
     result
 }
