@@ -45,7 +45,7 @@ peaks: dict[str, int] = {}
 
 def contents(folder: str) -> tuple[int, int]:
     """How many files a folder holds, and how many bytes."""
-    sizes = shell('find "$1" -type f ! -name ".trainit*" -printf "%s\\n"', folder).split()
+    sizes = shell('find "$1" -type f -printf "%s\\n"', folder).split()
     return len(sizes), sum(map(int, sizes))
 
 
@@ -62,8 +62,10 @@ class Contender:
 
     def measure(self) -> float:
         variables = {"TRAINIT": str(binary()), **(self.env or {})}
-        with tempfile.TemporaryDirectory(dir=self.place) as dest:
-            shell('sync -f "$1"', dest)
+        with tempfile.TemporaryDirectory(dir=self.place) as parent:
+            # trainit keeps its bookkeeping beside the destination.
+            dest = f"{parent}/data"
+            shell('mkdir "$1"; sync -f "$1"', dest)
             watched = 'exec "$3" -f %M bash -eo pipefail -c "$4" bash "$1" "$2" 2>&1'
             timer = need("gnu-time") / "bin/time"
             start = time.perf_counter()
