@@ -224,6 +224,23 @@ impl Reader {
         }
         Ok(None)
     }
+
+    /// The next folder that has a mode and a time. The files' lines, which are most, stay unparsed.
+    pub fn next_folder(&mut self) -> Attempt<Option<(PathBuf, u32, Time)>> {
+        loop {
+            self.read_line()?;
+            if self.line.starts_with(b"file ") {
+                continue;
+            }
+            match parse(&self.line) {
+                Some(Line::Entry(Entry::Folder(Some((mode, time))), path)) => {
+                    return Ok(Some((path, mode, time)));
+                }
+                Some(_) => {}
+                None => return Ok(None),
+            }
+        }
+    }
 }
 
 fn parse(line: &[u8]) -> Option<Line> {

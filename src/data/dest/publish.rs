@@ -254,13 +254,10 @@ impl Dest {
             }
         };
         let mut closed = Vec::new();
-        while let Some((_, entry, path)) = manifest.next_entry()? {
-            match entry {
-                Entry::Folder(Some((mode, time))) if mode & 0o500 == 0o500 => {
-                    finish(&path, mode, time)
-                }
-                Entry::Folder(Some((mode, time))) => closed.push((path, mode, time)),
-                _ => {}
+        while let Some((path, mode, time)) = manifest.next_folder()? {
+            match mode & 0o500 {
+                0o500 => finish(&path, mode, time),
+                _ => closed.push((path, mode, time)),
             }
         }
         // A folder that its owner cannot enter comes after those inside it.
