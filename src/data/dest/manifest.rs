@@ -204,15 +204,19 @@ impl Reader {
     }
 
     /// A damaged line ends the list: after a power cut, its tail may never have been written.
-    pub fn next(&mut self) -> Attempt<Option<Line>> {
-        self.read_line()?;
+    fn parse_line(&mut self) -> Option<Line> {
         let line = parse(&self.line);
         match line {
             Some(Line::Object { .. }) => self.objects += 1,
             Some(Line::Entry(..)) => {}
             None => self.file = None,
         }
-        Ok(line)
+        line
+    }
+
+    pub fn next(&mut self) -> Attempt<Option<Line>> {
+        self.read_line()?;
+        Ok(self.parse_line())
     }
 
     /// The next path, with the number of the object that it came from.
@@ -232,7 +236,7 @@ impl Reader {
             if self.line.starts_with(b"file ") {
                 continue;
             }
-            match parse(&self.line) {
+            match self.parse_line() {
                 Some(Line::Entry(Entry::Folder(Some((mode, time))), path)) => {
                     return Ok(Some((path, mode, time)));
                 }
