@@ -16,6 +16,7 @@ mod host;
 mod init;
 mod inspect;
 mod launch;
+mod launchers;
 mod local;
 mod logs;
 mod monitor;

@@ -5,6 +5,7 @@ mod layout;
 mod paddle;
 mod tensorflow;
 mod torch;
+mod trainers;
 
 use std::fmt::Display;
 use std::path::Path;
@@ -49,6 +50,12 @@ pub struct Context<'a> {
     pub task: &'a Task<'a>,
     pub given: Given<'a>,
     pub gpus: u32,
+    /// The node has no accelerator of any kind.
+    pub has_only_cpus: bool,
+    /// The ranks that a launcher should start on this node.
+    pub launcher_procs: u32,
+    /// The variables are those of a platform's own launcher, and no more.
+    pub is_drop_in: bool,
     pub job_id: Option<&'a str>,
     pub attempt: u32,
     pub max_restarts: u32,

@@ -1,6 +1,6 @@
-//! PyTorch: all that torchrun sets, which Lightning, Accelerate and DeepSpeed read too.
+//! PyTorch: all that torchrun sets, and what it reads.
 
-use super::{Context, Out, Scope};
+use super::{Context, Out, Scope, trainers};
 use crate::cluster::Placement;
 use crate::error::Result;
 
@@ -15,6 +15,9 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
         Scope::Rank(placement) => for_rank(context, placement, out),
         Scope::Node => for_launcher(context, out),
         Scope::Job | Scope::Service => {}
+    }
+    if !context.is_drop_in {
+        trainers::set_vars(context, out);
     }
     Ok(())
 }
@@ -44,19 +47,28 @@ fn for_rank(context: &Context, placement: Placement, out: &mut Out) {
     if local_size > 1 {
         out.offer("OMP_NUM_THREADS", 1);
     }
+    // The process may be a script that calls torchrun. One of several is then a node of one rank.
+    if !context.is_drop_in {
+        let procs = if local_size > 1 { 1 } else { context.launcher_procs };
+        for_torchrun(world_size, rank, procs, out);
+    }
 }
 
-/// torchrun takes its options from `PET_` variables. Lightning starts its own processes when it
-/// finds `NODE_RANK` and no `LOCAL_RANK`.
+/// Lightning starts its own processes when it finds `NODE_RANK` and no `LOCAL_RANK`.
 fn for_launcher(context: &Context, out: &mut Out) {
     let layout = context.layout;
+    for_torchrun(layout.num_nodes, layout.me.member.node_rank, layout.me.procs, out);
+    out.set("NODE_RANK", layout.me.member.node_rank);
+    out.set("WORLD_SIZE", layout.first.world_size);
+}
+
+/// torchrun takes its options from `PET_` variables.
+fn for_torchrun(nodes: u32, node_rank: u32, procs: u32, out: &mut Out) {
     for name in ["MASTER_ADDR", "MASTER_PORT"] {
         let value = out.vars[name].value.clone();
         out.set(&format!("PET_{name}"), value);
     }
-    out.set("PET_NNODES", layout.num_nodes);
-    out.set("PET_NODE_RANK", layout.me.member.node_rank);
-    out.set("PET_NPROC_PER_NODE", layout.me.procs);
-    out.set("NODE_RANK", layout.me.member.node_rank);
-    out.set("WORLD_SIZE", layout.first.world_size);
+    out.set("PET_NNODES", nodes);
+    out.set("PET_NODE_RANK", node_rank);
+    out.set("PET_NPROC_PER_NODE", procs);
 }

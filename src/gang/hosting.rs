@@ -57,7 +57,8 @@ impl Hosting {
                 Error::infrastructure(format!("cannot listen on the control port {port}: {error}"))
                     .hint("if another job shares this network, give each its own --gang-port")
             })?;
-            let serve = Door::new(identity.clone())?.serve(listener, inbox.clone());
+            let serve = Door::new(identity.clone(), rules.members[rules.hub].role)?
+                .serve(listener, inbox.clone());
             Ok(AbortOnDropHandle::new(tokio::task::spawn_local(serve)))
         });
         Ok(Self {

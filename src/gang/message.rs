@@ -38,6 +38,8 @@ pub enum Purpose {
 pub struct Hello {
     pub job_id: Option<String>,
     pub shape: String,
+    #[serde(default)]
+    pub program: Vec<String>,
     pub proof: Option<Vec<u8>>,
     /// Where the hub can confirm, at the node's listed address, that this session is that node's.
     pub callback_port: Option<u16>,

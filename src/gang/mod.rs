@@ -51,6 +51,8 @@ pub const SHELL_DEADLINE: Duration = Duration::from_secs(30);
 pub struct Identity {
     pub job_id: Option<String>,
     pub shape: String,
+    /// The command's program and script; empty where they cannot be told.
+    pub program: Vec<String>,
     pub members: Vec<cluster::Member>,
     pub token: Option<Secret>,
     pub trust_network: bool,

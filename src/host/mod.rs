@@ -9,6 +9,7 @@ mod devices;
 mod identity;
 mod names;
 mod nss;
+mod other_accelerators;
 mod programs;
 pub mod shortages;
 pub mod usage;

@@ -5,12 +5,14 @@ mod diagnose;
 mod environment;
 pub mod evidence;
 mod hostname;
+mod lookout;
 mod mpi;
 mod program;
 mod remote;
 mod run_dir;
 mod shell;
 mod spawn;
+mod stand_in;
 mod steps;
 mod stop;
 mod tools;
@@ -38,6 +40,7 @@ pub fn run_helper(arguments: &[OsString]) -> Option<u8> {
     let program = Path::new(arguments.first()?).file_name()?.to_str()?;
     let result: Result<u8> = match (program, arguments.get(1).and_then(|word| word.to_str())) {
         (shell::AGENT | "ssh", _) => Ok(shell::run_agent(&arguments[1..])),
+        _ if crate::launchers::is_program(program) => stand_in::run(program, arguments),
         (_, Some("__rank")) => mpi::run_shim(),
         (_, Some("__login")) => shell::run_login(arguments.get(2)),
         _ => return None,

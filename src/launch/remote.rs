@@ -18,6 +18,7 @@ use super::shell::{AGENT, Directory, session};
 use super::workload::{CULPRIT_WAIT, Event, Shared};
 use super::{Command, Environment, RunDir, Tools, hostname};
 use crate::error::{Error, Result};
+use crate::launchers::{HOSTFILE, HYDRA_HOSTFILE};
 use crate::outcome::{Cause, Exit};
 use crate::settings::Launcher;
 
@@ -83,13 +84,14 @@ impl Remote {
         let job = &self.shared.job;
         let mut env = self.shared.env.clone();
         env.set(desk::VARIABLE, self.run_dir.path());
-        env.set("TRAINIT_HOSTFILE", self.run_dir.write("hostfile", self.directory.hostfile())?);
+        env.set("TRAINIT_HOSTFILE", self.run_dir.write(HOSTFILE, self.directory.hostfile())?);
         if job.launcher == Launcher::Mpi {
             env.prepend("PATH", &self.run_dir.alias_self(AGENT)?);
             env.set("TRAINIT_NODE_BINARY", own_path()?);
             self.mpi_node().set_for_daemons(&mut env);
         } else {
             env.prepend("PATH", &self.run_dir.alias_self("ssh")?);
+            self.run_dir.write(HYDRA_HOSTFILE, self.directory.hydra_hostfile())?;
             // Workers cannot reach each other, so the user's own mpirun must not ask them to.
             env.default_to("OMPI_MCA_plm_rsh_no_tree_spawn", "1");
             env.default_to("PRTE_MCA_plm_ssh_no_tree_spawn", "1");

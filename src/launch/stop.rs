@@ -67,6 +67,10 @@ impl Tree {
         }
     }
 
+    pub fn family(&self) -> Family {
+        self.family.clone()
+    }
+
     pub fn adopt(&self, child: Pid) {
         self.children.borrow_mut().push(child);
     }

@@ -8,13 +8,14 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::net::UnixStream;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 
+use super::lookout::{Lookout, Watch};
 use super::remote::Remote;
 use super::shell::Directory;
 use super::spawn::Child;
-use super::{Command, Environment, Spawner, Tools, diagnose, hostname, mpi};
+use super::{Command, Environment, Spawner, Tools, diagnose, hostname, mpi, stand_in};
 use crate::cluster::Roster;
 use crate::error::{Error, Result};
 use crate::gang::{self, Attendee};
@@ -69,6 +70,8 @@ pub(super) struct Shared {
     pub halting: Cell<bool>,
     /// Commands that have to exit 0 before this node has finished.
     pub awaited: Cell<usize>,
+    /// Told when only the lookout is still awaited.
+    commands_succeeded: Notify,
     /// MPI ranks that have been started and have not succeeded.
     pub held_shims: Cell<usize>,
     /// Live children of any kind, sidecars apart.
@@ -96,6 +99,11 @@ impl Workload {
         if job.rename_host {
             hostname::rename(&mut env, &job.node_name, &*tools.run_dir()?)?;
         }
+        stand_in::write_files(&plan.files)?;
+        if let Some((shape, run_dir)) = plan.shape.as_ref().zip(tools.run_dir().ok()) {
+            stand_in::install(&job.sighting().hidden, shape, &run_dir, &mut env)?;
+        }
+        let lookout = Lookout::new(&job, &plan, &roster, spawner.tree.family(), &env);
         spawner.watched.take();
         let (sender, events) = mpsc::unbounded_channel();
         let shared = Rc::new(Shared {
@@ -106,6 +114,7 @@ impl Workload {
             env,
             halting: Cell::new(false),
             awaited: Cell::new(0),
+            commands_succeeded: Notify::new(),
             held_shims: Cell::new(0),
             running: Cell::new(0),
             lone: watch::Sender::new(None),
@@ -127,6 +136,7 @@ impl Workload {
             };
             shared.start_command(process, env)?;
         }
+        lookout.start().into_iter().for_each(|watch| shared.await_verdict(watch));
         shared.spawn_task(async {
             tokio::time::sleep(SETTLING_TIME).await;
             crate::init::release_code();
@@ -202,9 +212,30 @@ impl Shared {
 
     pub fn finish_one(&self) {
         self.awaited.set(self.awaited.get() - 1);
-        if self.awaited.get() == 0 {
-            self.tell(Event::Finished);
+        match self.awaited.get() {
+            0 => self.tell(Event::Finished),
+            1 => self.commands_succeeded.notify_one(),
+            _ => {}
         }
+    }
+
+    /// The node has not finished until the lookout has had its say.
+    fn await_verdict(self: &Rc<Self>, watch: Watch) {
+        self.awaited.update(|awaited| awaited + 1);
+        let shared = self.clone();
+        self.spawn_task(async move {
+            let succeeded = async {
+                shared.commands_succeeded.notified().await;
+                // Ranks that a stop ended may not have come as far as meeting.
+                if shared.halting.get() {
+                    std::future::pending().await
+                }
+            };
+            match watch.verdict(succeeded).await {
+                Ok(()) => shared.finish_one(),
+                Err(error) => shared.fail(error),
+            }
+        });
     }
 
     pub fn command(&self, process: &Process, env: Environment) -> Command {

@@ -8,7 +8,7 @@ mod variables;
 use std::time::Duration;
 
 use super::placeholders::HostVars;
-use super::{Attempt, Job, Limits, LogPrefix, Logs, Preset};
+use super::{Attempt, Job, Limits, LogPrefix, Logs, Preset, Sighting};
 use crate::cluster::{Cluster, Role};
 use crate::error::{Error, Result};
 use crate::host::Facts;
@@ -39,7 +39,15 @@ pub struct Decided {
     pub role: RoleSettings,
     /// Zero too where nothing needs to know.
     pub gpus: u32,
+    pub has_only_cpus: bool,
     pub cpus: Option<u32>,
+    pub sighting: Sighting,
+    /// Whether known launchers are completed and checked.
+    pub fits_launchers: bool,
+    /// The ranks that a launcher should start here, even if the command runs as one process.
+    pub launcher_procs: u32,
+    pub procs_are_set: bool,
+    pub is_drop_in: bool,
     pub managed: bool,
     pub open_total: Option<u32>,
     pub size_known: bool,
@@ -109,7 +117,16 @@ impl Deciding<'_> {
         let role = roles.and_then(|roles| roles.value.get(&me.role)).cloned().unwrap_or_default();
         let mut program = preset.program.clone().with_settings(settings, &role, facts);
         let has_copies = said.copies.is_some() && me.role.trains();
-        let launcher = self.launcher(&program, has_copies);
+        let user_vars = self.user_vars(&role, me.role);
+        let by_user =
+            Told::new(role.nproc_per_node, format!("`nproc-per-node` of role {}", me.role))
+                .or((&settings.nproc_per_node).into());
+        let procs_are_set = by_user.value.is_some();
+        let nodes = cluster.members.iter().filter(|member| member.role.trains()).count() as u32;
+        let may_be_several = cluster.members.len() > 1 || procs_are_set;
+        let sighting = self.sighting(&program, &user_vars, may_be_several);
+        let asks_for_several = by_user.value.is_some_and(|nproc| nproc != Nproc::Count(1));
+        let launcher = self.launcher(&sighting, has_copies, may_be_several, asks_for_several);
         let only_serves_ssh = said.sshd_means_managed && program.runs_sshd();
         let managed =
             said.managed || only_serves_ssh || (said.elastic && launcher.value == Launcher::Node);
@@ -126,7 +143,6 @@ impl Deciding<'_> {
             ));
         }
 
-        let user_vars = self.user_vars(&role, me.role);
         program.vars =
             self.platform_vars(&site, launcher.value).into_iter().chain(program.vars).collect();
         let gpus = std::cell::LazyCell::new(|| {
@@ -138,19 +154,26 @@ impl Deciding<'_> {
         let lists_gpus = user_vars.contains_key(VISIBLE_GPUS)
             || program.vars.contains_key(VISIBLE_GPUS)
             || facts.var_or_empty(VISIBLE_GPUS).is_some();
-        let asked = Told::new(role.nproc_per_node, format!("`nproc-per-node` of role {}", me.role))
-            .or((&settings.nproc_per_node).into())
-            .or(Told::new(preset.nproc.map(Nproc::Count), &preset.origin));
+        let own_call = sighting.call.as_ref().filter(|_| launcher.value != Launcher::Process);
+        let by_launcher = own_call.and_then(|call| call.ranks_a_node(nodes.max(1)));
+        let asked = by_user
+            .or(Told::new(preset.nproc.map(Nproc::Count), &preset.origin))
+            .or(Told::new(by_launcher.map(Nproc::Count), "the launcher's own options"));
         let procs = match () {
             () if !me.role.trains() => Sourced::new(0, format!("a {} holds no rank", me.role)),
             () if has_copies => self.one_rank_a_copy(&asked),
             () => self.procs(asked.clone(), launcher.value, cluster, &|| *gpus, lists_gpus),
         };
-        // A script that asks for a rank per GPU expects its variables on one GPU too.
-        let asked_by_word = asked.value.is_some_and(|nproc| !matches!(nproc, Nproc::Count(_)));
-        let several = cluster.members.len() > 1 || procs.value > 1 || asked_by_word;
-        let distributed = several && !managed;
-        let frameworks = self.frameworks(distributed);
+        // A script that is given a number of ranks expects their variables, even for one.
+        let distributed = (may_be_several || procs.value > 1) && !managed;
+        let launcher_procs = match procs.origin == DEFAULT && distributed {
+            true => self.could_run(&|| *gpus, lists_gpus).value.max(1),
+            false => procs.value,
+        };
+        if sighting.hidden.calls.is_empty() && procs.origin == DEFAULT {
+            self.warn_of_idle_devices(cluster, &|| *gpus, lists_gpus);
+        }
+        let frameworks = self.frameworks(distributed, &sighting);
         let gpus = if distributed || !frameworks.is_empty() { *gpus } else { 0 };
         let base_port = self.base_port(distributed);
         let gang_port = self.gang_port();
@@ -168,6 +191,11 @@ impl Deciding<'_> {
         let is_tensorflow = facts.var("TF_CONFIG").is_some()
             || frameworks.iter().any(|f| f.value == Framework::Tensorflow);
 
+        let is_each_rank = settings.launcher.is_some() && launcher.value == Launcher::Process;
+        let fits_launchers = (distributed || (!managed && launcher.value != Launcher::Process))
+            && me.role.trains()
+            && preset.launcher.is_none()
+            && !is_each_rank;
         let origins = vec![
             ("node_rank", site.rank_origin.clone()),
             ("num_nodes", site.size_origin.clone()),
@@ -185,6 +213,12 @@ impl Deciding<'_> {
             user_vars,
             host_vars: self.host_vars(&site),
             gpus,
+            has_only_cpus: distributed && gpus == 0 && !facts.has_other_accelerators(),
+            sighting,
+            fits_launchers,
+            launcher_procs,
+            procs_are_set,
+            is_drop_in: preset.frameworks.is_some(),
             cpus: said.cpus,
             managed,
             open_total: said.open_total,

@@ -2,6 +2,7 @@
 
 mod advice;
 mod decide;
+mod fitting;
 mod job;
 mod machine;
 pub mod monitoring;
@@ -16,10 +17,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use self::decide::Decided;
+use self::fitting::Sighting;
 pub use self::job::*;
 pub use self::program::*;
 pub use self::staging::transfer_limits;
 use crate::cluster::Placement;
+use crate::launchers::Shape;
 use crate::sourced::Vars;
 
 /// What is known only once the nodes have met.
@@ -54,4 +57,8 @@ pub struct Plan {
     pub node_env: Vars,
     /// This node's processes. Under `mpi`, the ranks that mpirun places here by default.
     pub processes: Vec<Process>,
+    /// The job as launchers are to see it; `None` where they are left as they are.
+    pub shape: Option<Shape>,
+    /// What the command's launcher has to find on disk.
+    pub files: Vec<(PathBuf, String)>,
 }

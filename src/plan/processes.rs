@@ -113,7 +113,8 @@ impl Job {
             error_file: None,
             sidecar: true,
         }));
-        Ok(Plan { node_env, processes })
+        let mut plan = Plan { node_env, processes, shape: None, files: Vec::new() };
+        self.fit(&mut plan, &layout, attempt).map(|()| plan)
     }
 
     /// The process for a rank that mpirun placed on this node.
@@ -205,7 +206,7 @@ impl Job {
         Ok(vars)
     }
 
-    fn given(&self, node_env: &Vars, name: &str) -> Option<String> {
+    pub(super) fn given(&self, node_env: &Vars, name: &str) -> Option<String> {
         let set = node_env.get(name).map(|set| set.value.as_str());
         set.or_else(|| self.facts.var(name)).map(String::from)
     }
@@ -241,6 +242,9 @@ impl Job {
             task,
             given: &|name| self.given(node_env, name),
             gpus: decided.gpus,
+            has_only_cpus: decided.has_only_cpus,
+            launcher_procs: decided.launcher_procs,
+            is_drop_in: decided.is_drop_in,
             job_id: self.cluster.job_id.as_deref(),
             attempt: attempt.number,
             max_restarts: self.limits.max_restarts,

@@ -1,7 +1,7 @@
 //! The command, and the defaults that a platform's own launcher would supply.
 
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::{LogPrefix, Mpi};
 use crate::data;
@@ -113,39 +113,4 @@ impl Program {
         }
         self
     }
-
-    /// The name of the launcher that the command is, if it is one that starts a node's ranks.
-    pub(super) fn known_launcher(&self) -> Option<&str> {
-        let words: Vec<_> = self.command.iter().map_while(|arg| arg.text().to_str()).collect();
-        let words = without_wrapper(&words);
-        let program = Path::new(*words.first()?).file_name()?.to_str()?;
-        let is_python = program.starts_with("python") || program == "%{python}";
-        let is_option = |pair: &&[&str]| pair[1].starts_with('-') || matches!(pair[0], "-W" | "-X");
-        let mut options = words.windows(2).take_while(is_option);
-        let module =
-            options.position(|pair| pair[1] == "-m").and_then(|at| words.get(at + 2).copied());
-        match (program, module.filter(|_| is_python)) {
-            ("torchrun" | "fleetrun" | "accelerate-launch", _) => Some(program),
-            ("accelerate", _) if words.get(1) == Some(&"launch") => Some(program),
-            (_, Some(module)) => {
-                let known = [
-                    "torch.distributed.run",
-                    "torch.distributed.launch",
-                    "paddle.distributed.launch",
-                    "accelerate.commands.launch",
-                ];
-                known.contains(&module).then_some(module)
-            }
-            _ => None,
-        }
-    }
-}
-
-/// What follows `env A=1` or `uv run`.
-fn without_wrapper<'a, 'w>(words: &'a [&'w str]) -> &'a [&'w str] {
-    let rest = match words {
-        ["env", rest @ ..] | ["uv" | "poetry" | "pixi" | "pipenv", "run", rest @ ..] => rest,
-        _ => return words,
-    };
-    &rest[rest.iter().take_while(|word| word.starts_with('-') || word.contains('=')).count()..]
 }

@@ -56,6 +56,7 @@ pub fn join(job: &Job, rules: Rules, tools: &Rc<Tools>, board: &Rc<Board>) -> Re
     let identity = Identity {
         job_id: cluster.job_id.clone(),
         shape: job.shape(),
+        program: job.program_and_script(),
         members: rules.members.clone(),
         token: job.gang.as_ref().and_then(|gang| gang.token.clone()),
         trust_network: job.gang.as_ref().is_some_and(|gang| gang.trust_network),

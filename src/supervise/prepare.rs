@@ -5,6 +5,7 @@ use std::rc::Rc;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Hooks, Phase, Timeline};
+use crate::error::Context;
 use crate::gang::{Login, Report};
 use crate::launch::{BETTER_CAUSE_WAIT, Spawner, Steps, Tools};
 use crate::outcome::Failure;
@@ -38,6 +39,14 @@ impl Preparation {
             tokio::try_join!(self.start_tools(), self.try_outputs())?.0
         };
         data::take_stock(&mut self.job.outputs).await;
+        if self.job.may_have_new_scripts() {
+            let mut job = self.job;
+            let look = tokio::task::spawn_blocking(move || {
+                job.look_again();
+                job
+            });
+            self.job = look.await.or_infrastructure("reading the command's scripts")?;
+        }
         Ok((self.job, login))
     }
 

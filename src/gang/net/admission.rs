@@ -1,9 +1,11 @@
 //! The hub's door. Nothing gets past it, or costs more than a bounded wait, unless it is a node of
 //! this job.
 
-use std::collections::VecDeque;
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -17,6 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::tls::{self, Binding, Prover};
 use super::{CONNECT_DEADLINE, HANDSHAKE_DEADLINE, Stream, connect, link, resolve};
+use crate::cluster::Role;
 use crate::error::{Context, Result};
 use crate::gang::Identity;
 use crate::gang::message::{Answer, Entrant, Hello, MAX_OPENING_BYTES, Opening, PROTOCOL, Purpose};
@@ -46,6 +49,8 @@ pub enum Arrival {
 pub struct Door {
     identity: Rc<Identity>,
     acceptor: TlsAcceptor,
+    /// What the first node of each role runs.
+    programs: RefCell<HashMap<Role, Vec<String>>>,
 }
 
 struct Refusal {
@@ -56,9 +61,10 @@ struct Refusal {
 }
 
 impl Door {
-    pub fn new(identity: Rc<Identity>) -> Result<Self> {
+    pub fn new(identity: Rc<Identity>, own_role: Role) -> Result<Self> {
         let acceptor = tls::acceptor().or_infrastructure("making the control channel's key")?;
-        Ok(Self { identity, acceptor })
+        let programs = RefCell::new([(own_role, identity.program.clone())].into());
+        Ok(Self { identity, acceptor, programs })
     }
 
     pub async fn serve<E: From<Arrival> + 'static>(
@@ -149,6 +155,16 @@ impl Door {
         let Some(listed) = ours.members.get(entrant.seat).filter(|_| fits) else {
             return Err(refuse("the two nodes describe different jobs".to_owned(), false));
         };
+        // Nothing else tells this job's nodes from those of another that was given the same leader.
+        if ours.token.is_none() && ours.job_id.is_none() && listed.host.is_none() {
+            let mut programs = self.programs.borrow_mut();
+            let usual = programs.entry(listed.role).or_insert_with(|| hello.program.clone());
+            if differ(usual, &hello.program) {
+                let reason = "the two nodes run different programs or scripts; if they are one \
+                              job, give both the same --job-id or token";
+                return Err(refuse(reason.to_owned(), false));
+            }
+        }
         let address = match &listed.host {
             None => source,
             Some(host) if ours.token.is_some() || ours.trust_network => {
@@ -164,6 +180,16 @@ impl Door {
         entrant.peer.address = Some(address);
         Ok(entrant)
     }
+}
+
+/// `train.py` and `/code/train.py` may be one script.
+fn differ(one: &[String], other: &[String]) -> bool {
+    let is_same = |(one, other): (&String, &String)| {
+        let [one, other] = [one, other].map(|path| Path::new(path.trim_start_matches("./")));
+        one.ends_with(other) || other.ends_with(one)
+    };
+    let is_known = !one.is_empty() && !other.is_empty();
+    is_known && !(one.len() == other.len() && one.iter().zip(other).all(is_same))
 }
 
 /// Asks whoever is at the listed address whether this session is theirs.

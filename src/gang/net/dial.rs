@@ -102,6 +102,7 @@ impl Dialler {
         let hello = Hello {
             job_id: self.identity.job_id.clone(),
             shape: self.identity.shape.clone(),
+            program: self.identity.program.clone(),
             proof: token.map(|token| binding.prove(Prover::Member, token)),
             callback_port: callback
                 .as_ref()

@@ -74,6 +74,11 @@ impl Directory {
         )
     }
 
+    /// In the form that MPICH and Intel MPI read.
+    pub fn hydra_hostfile(&self) -> String {
+        self.hostfile().replace(" slots=", ":")
+    }
+
     /// In the form that Open MPI, DeepSpeed and Horovod read.
     pub fn hostfile(&self) -> String {
         self.trainers()

@@ -1,21 +1,59 @@
 //! Who starts this node's ranks, and how many there are.
 
-use super::{DEFAULT, Deciding, or_default};
+use super::{DEFAULT, Deciding, or_default, value};
 use crate::cluster::Cluster;
 use crate::error::Error;
-use crate::plan::Program;
+use crate::plan::{Program, Sighting};
 use crate::platform::Told;
-use crate::settings::value::{MAX_NPROC, MAX_RANKS, Nproc, choice_name};
+use crate::settings::value::{MAX_NPROC, MAX_RANKS, Nproc, Switch, choice_name};
 use crate::settings::{Framework, Launcher};
-use crate::sourced::Sourced;
+use crate::sourced::{Sourced, Vars};
 
 impl Deciding<'_> {
-    pub(super) fn launcher(&mut self, program: &Program, has_copies: bool) -> Sourced<Launcher> {
-        let known = program.known_launcher();
-        let implied = Told::new(
-            known.map(|_| Launcher::Node),
-            format!("the command is {}", known.unwrap_or("")),
-        );
+    pub(super) fn sighting(
+        &self,
+        program: &Program,
+        user_vars: &Vars,
+        for_several: bool,
+    ) -> Sighting {
+        let dir = value(&self.settings.workdir).or(self.preset.workdir.clone()).unwrap_or_default();
+        let given = |name: &str| {
+            user_vars.get(name).map(|set| &*set.value).or(self.facts.var(name)).map(String::from)
+        };
+        Sighting::of(&program.words(), &dir, &given, for_several && self.preset.launcher.is_none())
+    }
+
+    /// What a command that is a launcher, or calls one, implies.
+    fn implied(
+        &self,
+        sighting: &Sighting,
+        may_be_several: bool,
+        asks_for_several: bool,
+    ) -> Told<Launcher> {
+        let Some(call) = &sighting.call else {
+            // As a node's only process, a script needs no change: it has a launcher's variables too.
+            let hidden = sighting.hidden_node_launcher().filter(|_| asks_for_several);
+            let name = hidden.map_or("", |call| call.launcher.name);
+            return Told::new(hidden.map(|_| Launcher::Node), format!("the command calls {name}"));
+        };
+        let has_no_gang = self.said.managed || value(&self.settings.gang) == Some(Switch::Off);
+        let launcher = match call.spans_nodes() {
+            false => Some(Launcher::Node),
+            // Whoever gives it hosts or a size, and trainit none, wants no more than an init.
+            true if has_no_gang || (!may_be_several && call.has_own_size()) => None,
+            true => Some(Launcher::Leader),
+        };
+        Told::new(launcher, format!("the command is {}", call.launcher.name))
+    }
+
+    pub(super) fn launcher(
+        &mut self,
+        sighting: &Sighting,
+        has_copies: bool,
+        may_be_several: bool,
+        asks_for_several: bool,
+    ) -> Sourced<Launcher> {
+        let implied = self.implied(sighting, may_be_several, asks_for_several);
         let chosen = Told::from(&self.settings.launcher)
             .or(Told::new(self.preset.launcher, &self.preset.origin));
         let launcher = or_default(chosen.or(implied), Launcher::Process);
@@ -23,7 +61,7 @@ impl Deciding<'_> {
             Launcher::Process => launcher,
             _ if !has_copies => launcher,
             // Such a command sees LOCAL_RANK, and then starts nothing itself.
-            Launcher::Node if known.is_none() => {
+            Launcher::Node if sighting.call.is_none() => {
                 Sourced::new(Launcher::Process, "a copy runs for each rank")
             }
             other => {
@@ -47,22 +85,9 @@ impl Deciding<'_> {
         Sourced::new(1, reason)
     }
 
-    pub(super) fn procs(
-        &mut self,
-        asked: Told<Nproc>,
-        launcher: Launcher,
-        cluster: &Cluster,
-        gpus: &dyn Fn() -> u32,
-        lists_gpus: bool,
-    ) -> Sourced<u32> {
+    fn count(&self, nproc: Sourced<Nproc>, gpus: &dyn Fn() -> u32) -> Sourced<u32> {
         let facts = self.facts;
-        let figure = self
-            .said
-            .nproc
-            .clone()
-            .sourced()
-            .filter(|_| !(lists_gpus && self.said.nproc_counts_gpus));
-        let count = |nproc: Sourced<Nproc>| match nproc.value {
+        match nproc.value {
             Nproc::Count(count) => Sourced::new(count, nproc.origin),
             Nproc::Cpu => {
                 Sourced::new(facts.cpus(), format!("one for each CPU ({})", nproc.origin))
@@ -73,33 +98,56 @@ impl Deciding<'_> {
                 (0, cores) => Sourced::new(cores, "one for each NeuronCore"),
                 (gpus, _) => Sourced::new(gpus, "one for each GPU"),
             },
-        };
-        let auto = || count(figure.clone().unwrap_or(Sourced::new(Nproc::Auto, "")));
+        }
+    }
+
+    /// What `auto` comes to.
+    pub(super) fn could_run(&self, gpus: &dyn Fn() -> u32, lists_gpus: bool) -> Sourced<u32> {
+        let figure = self.said.nproc.clone().sourced();
+        let figure = figure.filter(|_| !(lists_gpus && self.said.nproc_counts_gpus));
+        self.count(figure.unwrap_or(Sourced::new(Nproc::Auto, "")), gpus)
+    }
+
+    /// For a node that runs one process because nobody said otherwise.
+    pub(super) fn warn_of_idle_devices(
+        &mut self,
+        cluster: &Cluster,
+        gpus: &dyn Fn() -> u32,
+        lists_gpus: bool,
+    ) {
+        // One process is how TensorFlow and JAX use all of a node's GPUs.
+        let takes_all = |f: &Framework| matches!(f, Framework::Tensorflow | Framework::Jax);
+        let chosen = self.settings.framework.as_ref();
+        let whole_node = chosen.is_some_and(|chosen| chosen.value.0.iter().all(takes_all))
+            || self.facts.var("TF_CONFIG").is_some();
+        if cluster.platform.is_some()
+            && !self.said.managed
+            && !whole_node
+            && self.preset.frameworks.is_none()
+        {
+            let Sourced { value: could, origin } = self.could_run(gpus, lists_gpus);
+            self.warnings.extend((could > 1).then(|| {
+                format!(
+                    "starting 1 process, though this node could run {could} ({origin}); \
+                     pass --nproc-per-node auto to use them, or 1 to keep it so"
+                )
+            }));
+        }
+    }
+
+    pub(super) fn procs(
+        &mut self,
+        asked: Told<Nproc>,
+        launcher: Launcher,
+        cluster: &Cluster,
+        gpus: &dyn Fn() -> u32,
+        lists_gpus: bool,
+    ) -> Sourced<u32> {
         let procs = match asked.sourced() {
-            Some(Sourced { value: Nproc::Auto, .. }) => auto(),
-            Some(asked) => count(asked),
-            None if launcher != Launcher::Process => auto(),
-            None => {
-                // One process is how TensorFlow and JAX use all of a node's GPUs.
-                let takes_all = |f: &Framework| matches!(f, Framework::Tensorflow | Framework::Jax);
-                let chosen = self.settings.framework.as_ref();
-                let whole_node = chosen.is_some_and(|chosen| chosen.value.0.iter().all(takes_all))
-                    || facts.var("TF_CONFIG").is_some();
-                if cluster.platform.is_some()
-                    && !self.said.managed
-                    && !whole_node
-                    && self.preset.frameworks.is_none()
-                {
-                    let Sourced { value: could, origin } = auto();
-                    self.warnings.extend((could > 1).then(|| {
-                        format!(
-                            "starting 1 process, though this node could run {could} ({origin}); \
-                                 pass --nproc-per-node auto to use them, or 1 to keep it so"
-                        )
-                    }));
-                }
-                Sourced::new(1, DEFAULT)
-            }
+            Some(Sourced { value: Nproc::Auto, .. }) => self.could_run(gpus, lists_gpus),
+            Some(asked) => self.count(asked, gpus),
+            None if launcher != Launcher::Process => self.could_run(gpus, lists_gpus),
+            None => Sourced::new(1, DEFAULT),
         };
         if procs.value == 0 {
             let problem = Error::settings(format!(

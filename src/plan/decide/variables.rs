@@ -2,13 +2,18 @@
 
 use super::{DEFAULT, Deciding, VISIBLE_GPUS};
 use crate::cluster::Role;
+use crate::plan::Sighting;
 use crate::plan::placeholders::HostVars;
 use crate::platform::Site;
 use crate::settings::{Framework, Launcher, RoleSettings};
 use crate::sourced::{Sourced, Vars};
 
 impl Deciding<'_> {
-    pub(super) fn frameworks(&self, distributed: bool) -> Vec<Sourced<Framework>> {
+    pub(super) fn frameworks(
+        &self,
+        distributed: bool,
+        sighting: &Sighting,
+    ) -> Vec<Sourced<Framework>> {
         let from = |list: &[Framework], origin: &str| {
             list.iter().map(|&f| Sourced::new(f, origin)).collect()
         };
@@ -19,6 +24,11 @@ impl Deciding<'_> {
             (None, None) => return Vec::new(),
         };
         frameworks.extend(from(&self.said.frameworks, "the platform"));
+        if sighting.call.as_ref().is_some_and(|call| call.is_paddle())
+            && !self.said.frameworks.contains(&Framework::Paddle)
+        {
+            frameworks.push(Sourced::new(Framework::Paddle, "the command"));
+        }
         frameworks
     }
 

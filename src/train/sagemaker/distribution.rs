@@ -5,6 +5,9 @@ use crate::error::Result;
 use crate::python::Value;
 
 const GROUPS: &str = "sagemaker_distribution_instance_groups";
+/// The SDK's switches that choose no launcher.
+const OTHER_SWITCHES: [&str; 2] =
+    ["sagemaker_toolkit_native_launcher_enabled", "sagemaker_training_compiler_enabled"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Switch {
@@ -64,6 +67,9 @@ impl Distribution {
         let Config { hyperparameters, resources, .. } = config;
         let on: Vec<_> =
             Switch::BY_PRIORITY.into_iter().filter(|s| hyperparameters.is_on(s.key())).collect();
+        if resources.hosts.len() > 1 {
+            refuse_unknown_switches(config)?;
+        }
         let own_group = || Value::list(on.first().map(|_| &resources.group_name));
         let groups = hyperparameters.get(GROUPS).filter(|groups| **groups != Value::Null);
         let groups = groups.cloned().unwrap_or_else(own_group);
@@ -142,14 +148,28 @@ fn idle_switches(
         };
         Some(format!("`{}` has no effect: {reason}", switch.key()))
     });
-    // Libraries read their own switches from SM_FRAMEWORK_PARAMS, so these cannot be refused.
-    let foreign = config.hyperparameters.framework.keys().filter(|key| {
-        key.ends_with("_enabled")
-            && config.hyperparameters.is_on(key)
-            && *key != "sagemaker_toolkit_native_launcher_enabled"
-            && !on.iter().any(|switch| switch.key() == *key)
-    });
-    let passed_on = foreign
+    let passed_on = unknown_switches(config)
         .map(|key| format!("`{key}` names no launcher; it only reaches SM_FRAMEWORK_PARAMS"));
     known.chain(passed_on).collect()
+}
+
+fn unknown_switches(config: &Config) -> impl Iterator<Item = &String> {
+    config.hyperparameters.framework.keys().filter(|key| {
+        key.ends_with("_enabled")
+            && config.hyperparameters.is_on(key)
+            && !OTHER_SWITCHES.contains(&key.as_str())
+            && !Switch::BY_PRIORITY.iter().any(|switch| switch.key() == *key)
+    })
+}
+
+/// A misspelt switch would leave every host training alone.
+fn refuse_unknown_switches(config: &Config) -> Result<()> {
+    let Some(key) = unknown_switches(config).next() else { return Ok(()) };
+    let known = Switch::BY_PRIORITY.map(Switch::key).into_iter();
+    let nearest = known.min_by_key(|known| strsim::osa_distance(key, known)).unwrap_or_default();
+    let problem = "is on, but names no launcher, so each host could train alone";
+    Err(config
+        .hyperparameters
+        .error(key, problem)
+        .hint(format!("did you mean `{nearest}`? If it is your own, name it without `sagemaker_`")))
 }

@@ -1,0 +1,44 @@
+//! Libraries on top of PyTorch that ignore the other ranks unless their own variables say more.
+
+use super::{Context, Out, Scope};
+
+pub fn set_vars(context: &Context, out: &mut Out) {
+    let layout = context.layout;
+    let (local_size, world_size) = match context.scope {
+        Scope::Rank(placement) => (placement.local_size, placement.world_size),
+        Scope::Node => (layout.me.procs, layout.first.world_size),
+        Scope::Job | Scope::Service => return,
+    };
+    if let Scope::Rank(_) = context.scope {
+        // DeepSpeed's own launcher sets these.
+        out.set("LOCAL_SIZE", local_size);
+        out.set("CROSS_RANK", layout.me.member.node_rank);
+        out.set("CROSS_SIZE", layout.num_nodes);
+    }
+    if world_size > 1 {
+        lightning(context, local_size, world_size, out);
+        if context.has_only_cpus {
+            out.offer("ACCELERATE_USE_CPU", true);
+        }
+    }
+}
+
+/// `Trainer` takes its defaults from `PL_TRAINER_` variables. Fabric's `LT_` ones overrule the script.
+fn lightning(context: &Context, local_size: u32, world_size: u32, out: &mut Out) {
+    let Context { layout, gpus, .. } = *context;
+    // A rank that sees only its own GPU is to Lightning a node of one device.
+    let (nodes, devices) =
+        if gpus == 1 && local_size > 1 { (world_size, 1) } else { (layout.num_nodes, local_size) };
+    if nodes > 1 {
+        out.offer("PL_TRAINER_NUM_NODES", nodes);
+        out.offer("LT_NUM_NODES", nodes);
+    }
+    // Left alone it takes every GPU, or one CPU. A lone process may yet call a launcher for more.
+    if devices != gpus.max(1) && local_size == context.launcher_procs.max(local_size) {
+        out.offer("PL_TRAINER_DEVICES", devices);
+        // The script's own list of GPUs must stand.
+        if context.has_only_cpus {
+            out.offer("LT_DEVICES", devices);
+        }
+    }
+}

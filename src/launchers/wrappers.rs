@@ -1,0 +1,45 @@
+//! Programs that only run the rest of their command line.
+
+use super::file_name;
+
+/// Each with the number of plain words that it takes first, and its options that take a value.
+#[rustfmt::skip]
+const WRAPPERS: [(&[&str], usize, &[&str]); 8] = [
+    (&["exec", "command", "nohup", "time", "setsid", "tini", "dumb-init"], 0, &[]),
+    (&["env"], 0, &["-u", "--unset", "-C", "--chdir"]),
+    (&["gosu", "su-exec", "taskset", "chrt"], 1, &[]),
+    (&["timeout"], 1, &["-s", "--signal", "-k", "--kill-after"]),
+    (&["nice", "ionice", "stdbuf"], 0, &["-n", "-c", "-i", "-o", "-e"]),
+    (&["numactl"], 0, &["-N", "-m", "-C", "-i", "--cpunodebind", "--membind", "--interleave"]),
+    (&["sudo", "runuser", "setpriv"], 0, &["-u", "-g", "--user", "--reuid", "--regid", "--groups"]),
+    (ENVIRONMENT_MANAGERS, 1, &[
+        "-n", "--name", "-p", "--prefix", "--cwd", "-r", "--root-prefix", "-e", "--environment",
+        "--with", "--with-requirements", "--extra", "--group", "--package", "--project", "--python",
+        "--directory", "--env-file", "--manifest-path",
+    ]),
+];
+
+/// Their plain word is `run`.
+const ENVIRONMENT_MANAGERS: &[&str] =
+    &["conda", "mamba", "micromamba", "uv", "poetry", "pixi", "pipenv", "pdm", "hatch"];
+
+/// Where the command begins that the wrappers at the start of `words` run.
+pub fn end_of(words: &[&str]) -> usize {
+    let mut at = 0;
+    while let Some(name) = words.get(at).map(|word| file_name(word))
+        && let Some(&(_, mut plain, valued)) = WRAPPERS.iter().find(|it| it.0.contains(&name))
+        && (!ENVIRONMENT_MANAGERS.contains(&name) || words[at..].contains(&"run"))
+    {
+        at += 1;
+        while let Some(word) = words.get(at) {
+            match () {
+                () if valued.contains(word) => at += 1,
+                () if word.starts_with('-') || word.contains('=') => {}
+                () if plain > 0 => plain -= 1,
+                () => break,
+            }
+            at += 1;
+        }
+    }
+    at.min(words.len())
+}
