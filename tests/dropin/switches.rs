@@ -54,6 +54,19 @@ fn a_switch_without_effect_is_named() {
 }
 
 #[test]
+fn an_unknown_switch_is_refused_on_several_hosts() {
+    let Some(base) = Base::new() else { return };
+    base.resources(json!({"current_host": "127.0.0.1", "hosts": ["127.0.0.1", "127.0.0.2"]}));
+    let plan = |switch| {
+        run(base.hyperparameters(with(switch, json!({}))).trainit().args(["plan", "train"]))
+    };
+    plan("torch_distribted")
+        .assert_code(2)
+        .assert_stderr_has("did you mean `sagemaker_torch_distributed_enabled`");
+    plan("training_compiler").assert_success();
+}
+
+#[test]
 fn a_switch_that_cannot_be_honoured_is_refused_by_name() {
     let Some(base) = Base::new() else { return };
     base.write("code/run.sh", "echo SEEN");

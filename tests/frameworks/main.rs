@@ -7,6 +7,7 @@ mod support;
 mod fixtures;
 mod others;
 mod torch;
+mod trainers;
 
 use std::path::Path;
 use std::process::Command;

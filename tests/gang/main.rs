@@ -6,6 +6,7 @@ mod support;
 
 mod endings;
 mod fuzzing;
+mod launchers;
 mod logs;
 mod remote;
 mod restarts;

@@ -9,6 +9,7 @@ mod documentation;
 mod fixtures;
 mod hardware;
 mod job_file;
+mod launchers;
 mod machine;
 mod platforms;
 mod roles;
