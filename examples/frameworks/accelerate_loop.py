@@ -2,7 +2,6 @@
 
 import torch
 from accelerate import Accelerator
-
 from stopping import STEPS, StopRequest, batch, report, say_training
 
 

@@ -3,7 +3,6 @@
 import deepspeed
 import torch
 import torch.distributed as dist
-
 from stopping import STEPS, StopRequest, batch, report, say_training
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
-
 from stopping import UNTIL_STOPPED, StopRequest, report, say_training
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 
 class SaveAtStop(TrainerCallback):

@@ -3,7 +3,6 @@
 import lightning
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
-
 from stopping import STEPS, batch, report, say_training
 
 

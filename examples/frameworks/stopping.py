@@ -49,4 +49,6 @@ def say_training(step: int) -> None:
 
 def report(rank: int, size: int, model: torch.nn.Module) -> None:
     weights = torch.cat([part.detach().flatten().cpu() for part in model.parameters()])
-    say(f"rank {rank} of {size}: weights {hashlib.sha256(weights.numpy().tobytes()).hexdigest()[:16]}")
+    say(
+        f"rank {rank} of {size}: weights {hashlib.sha256(weights.numpy().tobytes()).hexdigest()[:16]}"
+    )
