@@ -1,10 +1,11 @@
 //! The job file's `setup` steps under the ordinary entrypoint.
 
 use std::fs;
+use std::os::unix::fs::OpenOptionsExt;
 
 use tempfile::TempDir;
 
-use crate::support::{Finished, Process, Rig, Signal, run, trainit};
+use crate::support::{Finished, Process, Rig, Signal, run, trainit, wait_until};
 
 struct Folder(TempDir);
 
@@ -123,4 +124,122 @@ fn a_step_reruns_when_the_jobs_env_changes_and_its_name_holds_no_secret() {
         |arch: u8| format!("env: {{ARCH: {arch}}}\nsetup: [\"AUTH='Bearer hush' echo $ARCH\"]");
     folder.run(&job(1)).assert_stderr_has("setup step 1 (echo)").assert_lacks("hush");
     assert_eq!([1, 2].map(|arch| folder.steps(&job(arch))), ["", "2 "]);
+}
+
+fn one_step(script: &str) -> String {
+    format!("setup:\n- |\n  {}\n", script.replace('\n', "\n  "))
+}
+
+#[test]
+fn a_step_fails_at_its_first_failing_line() {
+    for lines in [
+        "false",
+        "cd absent && make # builds",
+        "true &&\n  false &&\n  true",
+        "! true",
+        "if true; then false && true; fi",
+        "cat <<EOF >note && false && true\nit's\nEOF",
+        "echo \"$(echo \")\")\" $((1 << 2)) >note\nfalse && true",
+    ] {
+        let failed = Folder::new().run(&one_step(&format!("{lines}\necho went on")));
+        assert!(failed.code != 0 && failed.stdout.is_empty(), "{lines}: {failed}");
+        failed.assert_lacks("yntax");
+    }
+}
+
+#[test]
+fn a_failure_that_the_script_expects_is_none() {
+    for (lines, printed) in [
+        ("false || true\nfalse && true || true\n[ -f absent ] && rm absent", ""),
+        ("if false && true\nthen echo no\nfi\nwhile false && true; do :; done", ""),
+        ("set +e\nfalse && true\necho $?", "1 "),
+        ("f() {\n  false && true\n}\nf || echo caught", "caught "),
+        ("cat <<-'END'\na && b\n\tEND\necho 'c && d\ne'", "a && b c && d e "),
+        ("true && for x in 1 2\ndo echo $x; done\ntrue && {\necho 3\n}", "1 2 3 "),
+        ("case a in\na) true && echo a ;;\nesac\ntrue && true &\nwait", "a "),
+    ] {
+        let job = one_step(&format!("{lines}\necho end"));
+        assert_eq!(Folder::new().steps(&job), format!("{printed}end "), "{lines}");
+    }
+}
+
+#[test]
+fn a_step_reruns_when_a_file_that_it_names_changes() {
+    for line in [
+        "cp 'sub/my list' copy",
+        "true --requirement=sub/my\\ list",
+        "cd sub && cat <\"my list\" >/dev/null",
+        "true sub/*list",
+        "true \"$DIR/my list\"",
+        "FILE='sub/my list'; true \"$FILE\"",
+        "sh -c 'true sub/my*'",
+        "true $(cat sub/my*)",
+    ] {
+        let (folder, step) = (Folder::new(), one_step(&format!("{line}\necho ran")));
+        let after = |content| {
+            folder.write("sub/my list", content);
+            folder.steps(&format!("env: {{DIR: sub}}\n{step}"))
+        };
+        assert_eq!(["1", "1", "2", "2"].map(after), ["ran ", "", "ran ", ""], "{line}");
+    }
+    let (folder, job) = (Folder::new(), "setup: ['[ ! -f extra ] || cat extra']");
+    assert_eq!(folder.steps(job), "");
+    folder.write("extra", "new\n");
+    assert_eq!(folder.steps(job), "new ");
+}
+
+#[test]
+fn what_the_steps_write_reruns_nothing() {
+    let folder = Folder::new();
+    let job =
+        "setup: ['rm -f made; echo 1', 'cp list copy; date >>log; echo 2', 'touch made; cat copy']";
+    folder.write("list", "a\n");
+    assert_eq!([folder.steps(job), folder.steps(job)], ["1 2 a ", ""]);
+    folder.write("log", "edited");
+    fs::remove_file(folder.0.path().join("copy")).unwrap();
+    assert_eq!(folder.steps(job), "");
+    folder.write("list", "b\n");
+    assert_eq!([folder.steps(job), folder.steps(job)], ["2 b ", ""]);
+}
+
+impl Folder {
+    /// Its name depends on the machine, so a job has to make it first.
+    fn record(&self) -> std::path::PathBuf {
+        self.steps("setup: ['true']");
+        let entries = fs::read_dir(self.0.path().join(".trainit-setup")).unwrap().flatten();
+        entries.map(|it| it.path()).find(|path| path.extension().unwrap() == "json").unwrap()
+    }
+}
+
+#[test]
+fn steps_that_version_0_1_ran_stay_up_to_date() {
+    let folder = Folder::new();
+    let job =
+        "env: {ARCH: 80}\nsetup:\n- cat list\n- {run: echo built, env: {A: b}, inputs: [list]}";
+    let record = r#"{"version": 1, "steps": {
+        "338c1749ca702ea0e9193352": "4c45204574b91efdaf226c49",
+        "e5fdf9ca52d24357b1102811": "6cd2131d95c4b9a2e53d141a"}}"#;
+    fs::write(folder.record(), record).unwrap();
+    folder.write("list", "one\n");
+    assert_eq!(folder.steps(job), "");
+    folder.write("list", "two\n");
+    assert_eq!(folder.steps(job), "two built ");
+}
+
+#[test]
+fn a_record_that_cannot_be_read_yet_delays_no_stop() {
+    let folder = Folder::new();
+    let record = folder.record();
+    fs::remove_file(&record).unwrap();
+    nix::unistd::mkfifo(&record, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let job = folder.start("setup: ['true']", &[]);
+    // Opens only once trainit is reading, which then lasts as long as this stays open.
+    let mut writer = None;
+    wait_until("the record is being read", || {
+        writer = fs::File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&record).ok();
+        writer.is_some()
+    });
+    job.signal(Signal::SIGTERM);
+    job.wait().assert_code(143).assert_lacks("trained");
+    drop(writer);
 }
