@@ -6,6 +6,7 @@ mod install;
 mod local;
 mod plan;
 mod run;
+mod spelling;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -152,8 +153,7 @@ fn parse(mut args: Vec<OsString>) -> Result<Action, clap::Error> {
         }
         Some(word) if !word.starts_with('-') && !SUBCOMMANDS.contains(&word) => 1,
         _ => {
-            return Cli::try_parse_from(args)
-                .map(|cli| cli.action.unwrap_or(Action::Run(cli.flags)));
+            return spelling::parse(args).map(|cli| cli.action.unwrap_or(Action::Run(cli.flags)));
         }
     };
     // There are no flags to read, so a plain init does not pay for building the parser.

@@ -7,7 +7,7 @@ use clap::Subcommand;
 
 use crate::settings::Flags;
 use crate::settings::fleet::JobName;
-use crate::settings::value::{Timer, Value};
+use crate::settings::value::{OptionalPath, Timer, Value};
 
 const HOSTS: &str = "Fleet";
 
@@ -127,8 +127,8 @@ pub struct RunOptions {
     #[arg(long, value_name = "TIME", value_parser = Timer::parse)]
     pub time_limit: Option<Timer>,
     /// Copy this folder to a fresh working folder on every host
-    #[arg(long, value_name = "DIR")]
-    pub scripts: Option<PathBuf>,
+    #[arg(long, value_name = "DIR", value_parser = OptionalPath::parse)]
+    pub scripts: Option<OptionalPath>,
     /// Keep the working folders even if they hold nothing uncollected
     #[arg(long)]
     pub keep: bool,

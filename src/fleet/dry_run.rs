@@ -14,8 +14,7 @@ type Lines = Vec<(&'static str, String)>;
 pub fn describe(job: &FleetJob, action: &Action) -> Result<String> {
     let provisions = matches!(action, Action::Init(_) | Action::Update(_) | Action::Run { .. });
     let mut text = String::new();
-    let steps = job.fleet.build.iter().filter_map(|entry| entry.step.as_ref());
-    let builds: Lines = steps.map(|step| ("build", step_line(step))).collect();
+    let builds: Lines = job.build_steps.values().map(|step| ("build", step_line(step))).collect();
     if provisions && !builds.is_empty() {
         text += &section("this machine", &builds);
     }
@@ -69,7 +68,8 @@ fn login(Host { target, .. }: &Host) -> String {
 fn provisioning(job: &FleetJob, host: &Host) -> Result<Lines> {
     let mut lines = Lines::new();
     for request in &host.data {
-        let (source, dest) = (redact_url(&request.source), request.dest.display());
+        let (source, dest) =
+            (redact_url(&request.source), redact_url(&request.dest.to_string_lossy()));
         lines.push(("data", format!("{source} -> {dest}")));
     }
     for entry in &job.fleet.build {

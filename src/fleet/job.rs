@@ -18,7 +18,11 @@ use crate::host::{Facts, read_text};
 use crate::plan::{Job, Preset};
 use crate::secret::{Secret, TOKEN_VARIABLE};
 use crate::settings::fleet::{Fleet, JobName, Login};
-use crate::settings::{self, Flags, Problems, Settings, SetupStep, variable_for};
+use crate::settings::value::OptionalPath;
+use crate::settings::{
+    self, Expander, FILE_VARIABLE, Flags, Inherited, OFF, Problems, Settings, SetupStep,
+    into_string, variable_for,
+};
 use crate::sourced::Sourced;
 use crate::words::quoted;
 
@@ -50,6 +54,9 @@ pub struct FleetJob {
     pub grace: Duration,
     /// The operator's `TRAINIT_` settings, and the variables of `flags-from-env`.
     pub forwarded: Env,
+    /// The steps of the `build` entries that have one, by the entry's position.
+    pub build_steps: BTreeMap<usize, SetupStep>,
+    settings: Settings,
     flags: Flags,
     only: Vec<String>,
     password_files: Vec<PathBuf>,
@@ -68,8 +75,8 @@ pub struct Host {
 impl FleetJob {
     pub fn load(args: &Args, facts: &Facts) -> Result<Self> {
         let mut flags = args.flags();
-        flags.file = flags.file.or_else(|| facts.var("TRAINIT_FILE").map(PathBuf::from));
-        let settings = Settings::load(&flags, facts)?;
+        flags.file = flags.file.or_else(|| facts.var(FILE_VARIABLE).map(PathBuf::from));
+        let settings = Settings { inherited: Inherited::Unknown, ..Settings::load(&flags, facts)? };
         let Some(listed) = settings.hosts.as_ref().filter(|hosts| !hosts.value.is_empty()) else {
             return Err(Error::settings("there are no hosts")
                 .hint("pass a job file that lists `hosts` with -f FILE, or pass --hosts A,B"));
@@ -120,25 +127,31 @@ impl FleetJob {
             hosts.push(Host::new(target, tasks.flatten().unwrap_or_default(), &settings));
         }
         check(args, &hosts, &mut problems);
+        let prepares =
+            matches!(args.action, Action::Init(_) | Action::Update(_) | Action::Run { .. });
+        let build_steps = prepares.then(|| problems.check(build_steps(&fleet, facts))).flatten();
         problems.finish()?;
+        if prepares {
+            idle_settings(&settings, facts).iter().for_each(|warning| tracing::warn!("{warning}"));
+        }
 
         let extra = fleet.ssh_options.iter().map(|option| option.0.clone());
         let results = match &settings.results {
             None => Some(base.join("results.csv")),
-            Some(set) if set.value == Path::new(crate::plan::monitoring::OFF) => None,
+            Some(set) if set.value == Path::new(OFF) => None,
             Some(set) if set.origin.starts_with('`') => Some(in_file(&set.value)),
             Some(set) => Some(absolute(&set.value)?),
         };
         let text = file.map(read_text).transpose();
         let scripts = match &args.action {
-            Action::Run { options, .. } => options.scripts.clone(),
+            Action::Run { options, .. } => options.scripts.clone().map(|OptionalPath(dir)| dir),
             _ => None,
         };
         Ok(Self {
             name,
             is_named,
             project: Project::at(&base, &facts.hostname)?,
-            scripts: scripts.or(fleet.scripts.as_ref().map(in_file)),
+            scripts: scripts.unwrap_or(fleet.scripts.as_ref().map(in_file)),
             text: text
                 .or_error(ErrorKind::Settings, "cannot read the job file")?
                 .unwrap_or_default(),
@@ -156,9 +169,11 @@ impl FleetJob {
                 .chain(fleet.binaries.iter().map(in_file))
                 .collect(),
             runs: in_file(&fleet.runs.clone().unwrap_or_else(|| "trainit-runs".into())),
-            labels: settings.labels.map(|labels| labels.value).unwrap_or_default(),
-            grace: settings.grace.map_or(GRACE, |grace| grace.value),
+            labels: settings.labels.clone().map(|labels| labels.value).unwrap_or_default(),
+            grace: settings.grace.as_ref().map_or(GRACE, |grace| grace.value),
             only: common.only.clone(),
+            build_steps: build_steps.unwrap_or_default(),
+            settings,
             results,
             hosts,
             fleet,
@@ -167,6 +182,26 @@ impl FleetJob {
             password_files,
             base,
         })
+    }
+
+    /// The variables that a host has to be asked for.
+    pub fn variables_named(&self) -> Vec<String> {
+        self.settings.variables_named().into_iter().map(Into::into).collect()
+    }
+
+    /// The host once more, now that it has told its variables.
+    pub fn with_variables(&self, host: &Host, told: Env, will_run: bool) -> Result<Host> {
+        let told = told.into_iter().chain(self.forwarded.clone()).collect();
+        let mut settings = Settings { inherited: Inherited::Told(told), ..self.settings.clone() };
+        if !will_run {
+            // What only a run uses may name variables that are not set yet.
+            (settings.command, settings.output) = Default::default();
+            for role in settings.roles.iter_mut().flat_map(|roles| roles.value.values_mut()) {
+                role.command = None;
+            }
+        }
+        let tasks = plan(&settings, host.target.index, &self.forwarded)?;
+        Ok(Host::new(host.target.clone(), tasks, &settings))
     }
 
     pub fn chosen_hosts(&self) -> Vec<&Host> {
@@ -202,7 +237,7 @@ impl FleetJob {
         flags.set("node-name", &host.target.name);
         flags.set("job-id", id);
         flags.set("prepared", true);
-        flags.set("results", crate::plan::monitoring::OFF);
+        flags.set("results", OFF);
         flags.set("grace", humantime::format_duration(self.grace));
         flags.to_args().iter().map(|arg| arg.to_string_lossy().into_owned()).collect()
     }
@@ -280,11 +315,52 @@ fn plan(settings: &Settings, index: usize, forwarded: &Env) -> Result<Vec<Job>> 
 }
 
 fn forwarded(settings: &Settings, facts: &Facts) -> Env {
-    let theirs = settings::SPECS.iter().filter(|spec| !OURS.contains(&spec.name));
-    let for_flags = settings.flags_from_env.iter().flat_map(|flags| flags.value.keys().cloned());
-    let names = theirs.map(|spec| variable_for(spec.name)).chain(for_flags);
-    let names = names.filter(|name| name != TOKEN_VARIABLE);
-    names.filter_map(|name| facts.var(&name).map(|value| (name.clone(), value.into()))).collect()
+    let theirs = settings::given_by_variables(facts).into_iter();
+    let theirs = theirs.filter(|given| !OURS.contains(&given.setting));
+    let names = settings.flags_from_env.iter().flat_map(|flags| flags.value.keys());
+    let names = names.filter(|name| *name != TOKEN_VARIABLE);
+    let for_flags = names.filter_map(|name| Some((name.clone(), facts.var(name)?.into())));
+    theirs.map(|given| (variable_for(given.setting), given.text.into())).chain(for_flags).collect()
+}
+
+/// They run on this machine, so they get its variables.
+fn build_steps(fleet: &Fleet, facts: &Facts) -> Result<BTreeMap<usize, SetupStep>> {
+    let inherited = |name: &str| facts.env.get(std::ffi::OsStr::new(name)).cloned();
+    let expander = Expander::new(&[], &|text| Ok(text.into()), &inherited);
+    let mut steps = BTreeMap::new();
+    for (position, entry) in fleet.build.iter().enumerate() {
+        let Some(settings::Setup { run, dir, env, inputs, .. }) = entry.step.clone() else {
+            continue;
+        };
+        let env = env.into_iter().map(|(name, text)| {
+            let value = expander.value(&name, &text).and_then(into_string);
+            Ok((name, value.map_err(|why| why.context(format!("build step {}", position + 1)))?))
+        });
+        steps.insert(position, SetupStep { run, dir, env: env.collect::<Result<_>>()?, inputs });
+    }
+    Ok(steps)
+}
+
+/// What no node will report, because it never reaches one or is overruled there.
+fn idle_settings(settings: &Settings, facts: &Facts) -> Vec<String> {
+    fn origin<T>(setting: &Option<Sourced<T>>) -> Option<&str> {
+        setting.as_ref().map(|setting| setting.origin.as_str())
+    }
+    let Settings { host_index, node_rank, role, job_id, token_file, record, .. } = settings;
+    let ours = [
+        origin(host_index),
+        origin(node_rank),
+        origin(role),
+        origin(job_id),
+        origin(token_file),
+        origin(record),
+    ];
+    let overruled = |origin| format!("{origin} has no effect, because `fleet` decides it");
+    settings
+        .idle_variables(facts)
+        .into_iter()
+        .chain(ours.into_iter().flatten().map(overruled))
+        .collect()
 }
 
 fn check(args: &Args, hosts: &[Host], problems: &mut Problems) {

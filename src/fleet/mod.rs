@@ -95,7 +95,7 @@ fn act(args: &Args, facts: &Facts) -> Result<u8, Failure> {
             status::logs(&mut connect(Visit::IfPresent), &job, logs.follows(), logs.tail)
         }
         Action::Stop { kill, .. } => status::stop(&mut connect(Visit::IfPresent), &job, *kill),
-        Action::Exec { command, .. } => Ok(exec(&mut connect(Visit::Create), command)),
+        Action::Exec { command, .. } => Ok(exec(&mut connect(Visit::Create), &job, command)),
     }
 }
 
@@ -117,11 +117,13 @@ fn delete(party: &mut Party, job: &FleetJob, only_runs: bool, all: bool) -> u8 {
     code
 }
 
-fn exec(party: &mut Party, command: &[String]) -> u8 {
+fn exec(party: &mut Party, job: &FleetJob, command: &[String]) -> u8 {
     party.each(|seat| {
         let argv = command.iter().map(|word| seat.host.expand(word));
         let argv = argv.collect::<Result<Vec<_>, _>>()?;
-        let (name, env) = (format!("`{}`", argv[0]), seat.host.env.clone());
+        let told = prepare::with_own_variables(seat, job, None)?;
+        let env = told.map_or_else(|| seat.host.env.clone(), |host| host.env);
+        let name = format!("`{}`", argv[0]);
         match seat.link()?.ask(&Request::Exec { argv, env })? {
             Reply::Exited(exit) if exit.is_success() => Ok(()),
             Reply::Exited(exit) => Err(Failure::new(

@@ -7,10 +7,11 @@ use std::process::{Command, Stdio};
 use super::files::{self, Globs};
 use super::identity::Identity;
 use super::job::{FleetJob, Host};
-use super::party::Party;
+use super::party::{Party, Seat, unexpected};
 use super::protocol::{Occasion, Product, Provision, Reply, Request};
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
+use crate::host::Facts;
 use crate::launch::Step;
 use crate::outcome::{Cause, Exit, Failure, Outcome};
 use crate::settings::fleet::Build;
@@ -32,12 +33,12 @@ pub fn build(job: &FleetJob) -> Result<Vec<Built<'_>>, Failure> {
     for (number, entry) in (1..).zip(&job.fleet.build) {
         let dir = entry.dir.as_ref().map_or(job.base.clone(), |dir| job.base.join(dir));
         let find = || products(&dir, &entry.products);
-        if let Some(step) = &entry.step {
+        if let Some(step) = job.build_steps.get(&(number - 1)) {
             let scope = format!("build {number} in {}", dir.display());
             let steps = std::slice::from_ref(step);
             let name = &|_, _: &_| format!("build step {number}");
-            let setup =
-                Setup { base: &job.base, scope: &scope, steps, staged: &[], env: &[], name };
+            let (base, facts) = (&job.base, &Facts::probe());
+            let setup = Setup { base, scope: &scope, steps, staged: &[], env: &[], facts, name };
             if step.inputs.is_empty() || find().is_err() {
                 setup::forget(&job.base, &scope);
             }
@@ -115,7 +116,8 @@ pub fn provision(
     occasion: Occasion,
 ) {
     party.each(|seat| {
-        let host = seat.host;
+        let told = with_own_variables(seat, job, Some(occasion))?;
+        let host = told.as_ref().unwrap_or(seat.host);
         let link = seat.link()?;
         let mut reply =
             link.ask(&Request::Provision(wanted(job, identity, host, built, occasion)?))?;
@@ -130,6 +132,28 @@ pub fn provision(
         }
         seat.accept(reply)
     });
+}
+
+/// The seat's host with the job file's variables expanded, or `None` if the file names none.
+/// With no `occasion`, the host's exports stay as they are.
+pub fn with_own_variables(
+    seat: &mut Seat,
+    job: &FleetJob,
+    occasion: Option<Occasion>,
+) -> Result<Option<Host>, Failure> {
+    let names = job.variables_named();
+    if names.is_empty() {
+        return Ok(None);
+    }
+    let exports = occasion.map(|_| job.fleet.exports.clone()).unwrap_or_default();
+    let request =
+        Request::Variables { names, exports, occasion: occasion.unwrap_or(Occasion::Run) };
+    match seat.link()?.ask(&request)? {
+        Reply::Variables(told) => {
+            Ok(Some(job.with_variables(seat.host, told, occasion == Some(Occasion::Run))?))
+        }
+        other => Err(unexpected(&other)),
+    }
 }
 
 fn wanted_product<'a>(reply: &Reply, built: &'a [Built<'a>]) -> Option<&'a Built<'a>> {

@@ -21,7 +21,7 @@ use crate::settings::SetupStep;
 pub use crate::settings::fleet::Exports;
 
 /// `--binary` may be another release, so the agent states this before anything else.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// Starts each line of the handshake, to tell it from whatever a login script prints.
 pub const MARK: &str = "@trainit";
 pub const CHUNK: usize = 64 * 1024;
@@ -34,6 +34,12 @@ pub type Env = Vec<(String, String)>;
 pub enum Request {
     /// The operator is alive, and counts as gone if it says nothing for this long.
     Ping(Duration),
+    /// Asks for those of the variables that the host would have after exporting `exports`.
+    Variables {
+        names: Vec<String>,
+        exports: Exports,
+        occasion: Occasion,
+    },
     Provision(Provision),
     Delete(Deletion),
     Jobs,
@@ -105,6 +111,7 @@ pub enum Reply {
     },
     /// The host lacks the product at this position and waits for a tar of it.
     Wants(usize),
+    Variables(Env),
     Exited(Exit),
     Jobs(Vec<Listed>),
     Alike(bool),

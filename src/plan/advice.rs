@@ -6,6 +6,8 @@ use super::placeholders::{NAMES, names_in};
 use super::{Arg, Job};
 use crate::error::{Error, Result};
 use crate::host::shortages::{LOW_MEMLOCK, MEMLOCK_REMEDY, SHM_REMEDY};
+use crate::settings::{Launcher, Settings, Text};
+use crate::sourced::Sourced;
 
 /// Docker's and Kubernetes' default, too little for NCCL or for PyTorch's data loaders.
 const DEFAULT_SHM: u64 = 64 << 20;
@@ -35,10 +37,14 @@ impl Job {
 
     /// Unknown names reach the program unchanged, so a slip of the finger deserves a word.
     pub(super) fn spelling_warnings(&self) -> Vec<String> {
-        let templates = self.program.command.iter().filter(|arg| matches!(arg, Arg::Template(_)));
+        let templates = self.program.command.iter().flat_map(|arg| match arg {
+            Arg::Template(text) => vec![text.as_os_str()],
+            Arg::WithVariables { text, .. } => text.plain_parts(),
+            Arg::Literal(_) => Vec::new(),
+        });
         let role = &self.decided.role;
-        let added = role.args.iter().chain(&role.first_args).map(AsRef::as_ref);
-        let mut names: Vec<_> = templates.map(Arg::text).chain(added).flat_map(names_in).collect();
+        let added = role.args.iter().chain(&role.first_args).flat_map(Text::plain_parts);
+        let mut names: Vec<_> = templates.chain(added).flat_map(names_in).collect();
         names.retain(|name| !self.is_placeholder(name));
         let warn = |name: &String| {
             let meant = nearest_placeholder(name)?;
@@ -49,8 +55,41 @@ impl Job {
         names.iter().filter_map(warn).collect()
     }
 
+    /// Variables and keys that were given and change nothing in this job.
+    pub(super) fn idle_settings(&self, settings: &Settings) -> Vec<String> {
+        fn idle<T>(setting: &Option<Sourced<T>>, needs: &str, has: bool) -> Option<String> {
+            let origin = &setting.as_ref().filter(|_| !has)?.origin;
+            Some(format!("{origin} has no effect without {needs}"))
+        }
+        let monitor = self.monitor.as_ref();
+        let is_recorded = monitor.is_some_and(|it| it.record.is_some() || it.results.is_some());
+        let has_shell = self.launcher.needs_remote_shell();
+        let mut warnings = settings.idle_variables(&self.facts);
+        let keys = [
+            idle(&settings.mpi_options, "the launcher `mpi`", self.launcher == Launcher::Mpi),
+            idle(&settings.remote_shell, "the launcher `mpi` or `leader`", has_shell),
+            idle(&settings.labels, "`results` or `record`", is_recorded),
+            idle(&settings.sample_interval, "`record`", is_recorded),
+        ];
+        warnings.extend(keys.into_iter().flatten());
+        // A platform's job may be of any shape, but the file's own hosts are all that it has.
+        if let Some((roles, hosts)) = settings.roles.as_ref().zip(settings.hosts.as_ref()) {
+            for role in roles.value.keys() {
+                let is_held = hosts.value.iter().any(|host| host.roles.contains(role));
+                let warning = format!("{}: no host has the role `{role}`", roles.origin);
+                warnings.extend((!is_held).then_some(warning));
+            }
+        }
+        warnings
+    }
+
     /// In a path that trainit writes to, an unknown name would send every node to one place.
-    pub(super) fn refuse_unknown_names(&self, path: &str) -> Result<()> {
+    pub(super) fn refuse_unknown_names(&self, path: &Text) -> Result<()> {
+        let mut parts = path.plain_parts().into_iter();
+        parts.try_for_each(|part| self.refuse_unknown_names_in(&part.to_string_lossy()))
+    }
+
+    fn refuse_unknown_names_in(&self, path: &str) -> Result<()> {
         let names = names_in(path.as_ref());
         let Some(name) = names.iter().find(|name| !self.is_placeholder(name)) else {
             return refuse_malformed_names(path);

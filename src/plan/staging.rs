@@ -1,6 +1,7 @@
-//! Which data this node stages, and which folders it uploads.
+//! Which data this node stages, which steps it runs, and which folders it uploads.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::time::Duration;
 
 use super::Job;
@@ -8,13 +9,17 @@ use super::placeholders::names_in;
 use crate::cluster::{Member, Role};
 use crate::data::{Output, Reach, Request, Shard, Stager, Stock, check_output, check_url, limits};
 use crate::digest::Digest;
-use crate::error::Error;
-use crate::settings::{Problems, Settings, Source, Upload};
+use crate::error::{Error, Result};
+use crate::settings::{
+    DEFAULT_DEST, Env, Inherited, Problems, Settings, SetupStep, Source, Text, TextEnv, Upload,
+    excerpt,
+};
 use crate::sourced::Sourced;
 
 impl Job {
     pub(super) fn requests(&self, settings: &Settings, problems: &mut Problems) -> Vec<Request> {
-        let Some(sources) = &settings.data else { return Vec::new() };
+        let Some(sources) = unless_prepared(&settings.data, settings) else { return Vec::new() };
+        let origin = &sources.origin;
         let mut requests = Vec::new();
         for source in sources.value.iter().filter(|source| takes(source, self.me().role)) {
             if source.shard && self.decided.open_total.is_some() {
@@ -28,9 +33,15 @@ impl Job {
             let takers = self.cluster.members.iter().filter(|member| takes(source, member.role));
             let takers: BTreeSet<_> = takers.map(node).collect();
             let index = takers.range(..node(self.me())).count() as u32;
+            let parts = self.dest_and_source(source).map_err(|why| why.context(origin));
+            let Some((dest, url)) = problems.check(parts) else { continue };
+            if let Some(url) = self.checkable(&source.source, &url) {
+                problems.check(check_url(&url).map_err(|why| why.context(origin)));
+            }
+            let env = self.node_vars(&source.env, origin, problems);
             requests.push(Request {
-                source: self.node_text(&source.source, &sources.origin, problems),
-                dest: self.in_workdir(self.node_text(&source.dest, &sources.origin, problems)),
+                source: url,
+                dest: self.in_workdir(dest),
                 unpack: source
                     .unpack
                     .or(settings.unpack.as_ref().map(|u| u.value))
@@ -38,7 +49,7 @@ impl Job {
                 sha256: source.sha256.clone(),
                 shard: source.shard.then_some(Shard { index, count: takers.len() as u32 }),
                 overlay: source.overlay,
-                env: transfer_limits(settings).into_iter().chain(source.env.clone()).collect(),
+                env: transfer_limits(settings).into_iter().chain(env).collect(),
                 unsafe_entries: settings
                     .unsafe_entries
                     .as_ref()
@@ -47,10 +58,38 @@ impl Job {
                 ..Request::default()
             });
         }
-        for request in requests.iter().filter(|request| !request.source.is_empty()) {
-            problems.check(check_url(&request.source).map_err(|why| why.context(&sources.origin)));
-        }
         requests
+    }
+
+    fn dest_and_source(&self, source: &Source) -> Result<(String, String)> {
+        let whole = source.whole.as_ref().and_then(|whole| self.node_path(whole).ok());
+        match whole.filter(|path| Path::new(path).exists()) {
+            Some(path) => Ok((DEFAULT_DEST.into(), path)),
+            None => Ok((self.node_path(&source.dest)?, self.node_path(&source.source)?)),
+        }
+    }
+
+    pub(super) fn setup_steps(
+        &self,
+        settings: &Settings,
+        problems: &mut Problems,
+    ) -> Vec<SetupStep> {
+        let Some(Sourced { value: steps, origin }) = unless_prepared(&settings.setup, settings)
+        else {
+            return Vec::new();
+        };
+        let role = self.me().role;
+        let own = steps.iter().filter(|step| step.roles.is_empty() || step.roles.contains(&role));
+        let steps = own.map(|step| {
+            let run = self.expand(&step.run).map_err(|why| why.context(origin));
+            SetupStep {
+                run: problems.check(run).unwrap_or_default(),
+                dir: step.dir.clone(),
+                env: self.node_vars(&step.env, origin, problems),
+                inputs: step.inputs.clone(),
+            }
+        });
+        steps.collect()
     }
 
     /// Tells staging which files on a shared volume are those of this job's other nodes.
@@ -59,7 +98,7 @@ impl Job {
         let sources = settings.data.as_ref().map_or(&[][..], |sources| &sources.value);
         let mut key = Digest::default();
         for Source { source, dest, roles, .. } in sources {
-            key.add(source).add(dest).add(format!("{roles:?}"));
+            key.add(source.to_string()).add(dest.to_string()).add(format!("{roles:?}"));
         }
         key.add(members.first().and_then(|first| first.host.as_deref()).unwrap_or(""));
         key.add(self.decided.base_port.to_le_bytes());
@@ -67,8 +106,9 @@ impl Job {
         let others = sources.iter().filter(|source| {
             !takes(source, me.role) && members.iter().any(|member| takes(source, member.role))
         });
-        let others = others.filter_map(|Source { source, dest, .. }| {
-            Some((self.in_workdir(self.expand(dest).ok()?), self.expand(source).ok()?))
+        let others = others.filter_map(|source| {
+            let (dest, source) = self.dest_and_source(source).ok()?;
+            Some((self.in_workdir(dest), source))
         });
         Stager::Job { key: has_peers.then(|| key.finish()), others: others.collect() }
     }
@@ -82,12 +122,16 @@ impl Job {
         let has_peers = joining > 1 || self.decided.open_total.is_some();
         let mut outputs = Vec::new();
         for (number, Upload { dir, url }) in uploads.value.iter().enumerate() {
-            let names = names_in(url.as_ref());
+            let names: Vec<_> = url.plain_parts().into_iter().flat_map(names_in).collect();
+            let mut path = |text| {
+                let path = self.node_path(text).map_err(|why| why.context(&uploads.origin));
+                problems.check(path).unwrap_or_default()
+            };
             let has = |name: &str| names.iter().any(|found| found == name);
             let has_own_url = has("node_rank") || (has("role") && has("role_index"));
             let output = Output {
-                dir: self.in_workdir(self.node_text(dir, &uploads.origin, problems)),
-                url: self.node_text(url, &uploads.origin, problems),
+                dir: self.in_workdir(path(dir)),
+                url: path(url),
                 env: transfer_limits(settings),
                 number,
                 before: Stock::default(),
@@ -101,9 +145,9 @@ impl Job {
             let checked =
                 [dir, url].into_iter().try_for_each(|text| self.refuse_unknown_names(text));
             let checked = checked.and_then(|()| refuse_shell_notation(dir));
-            let checked = checked.and_then(|()| match output.url.is_empty() {
-                true => Ok(()),
-                false => check_output(&output),
+            let checked = checked.and_then(|()| match self.checkable(url, &output.url) {
+                Some(url) if !url.is_empty() => check_output(&Output { url, ..output.clone() }),
+                _ => Ok(()),
             });
             problems.check(checked.map_err(|why| why.context(&uploads.origin)));
             // A server's %{node_rank} would give it a training node's URL.
@@ -114,17 +158,36 @@ impl Job {
         outputs
     }
 
-    /// As `node_text`, for text that is no setting.
-    pub fn expand(&self, text: &str) -> crate::error::Result<String> {
+    /// The text with the placeholders that have one value for the whole node filled in.
+    pub fn expand(&self, text: &str) -> Result<String> {
         self.with_node_values(|values| values.expand_str(text)).unwrap_or_else(|| Ok(text.into()))
     }
 
-    /// The text with the placeholders that have one value for the whole node filled in.
-    pub(super) fn node_text(&self, text: &str, origin: &str, problems: &mut Problems) -> String {
-        let expanded = self.with_node_values(|values| values.expand_str(text));
-        expanded
-            .and_then(|text| problems.check(text.map_err(|why| why.context(origin))))
-            .unwrap_or_default()
+    fn node_path(&self, text: &Text) -> Result<String> {
+        let path = self.expand_for_node(None, text)?;
+        if path.is_empty() && text.as_plain().is_none() {
+            let message = format!("{} comes to nothing", excerpt(&text.to_string()));
+            return Err(Error::settings(message).hint("give the variable a value or a default"));
+        }
+        Ok(path)
+    }
+
+    fn node_vars(&self, env: &TextEnv, origin: &str, problems: &mut Problems) -> Env {
+        let expand = |(name, text): (&String, &Text)| {
+            let value = self.expand_for_node(Some(name), text).map_err(|why| why.context(origin));
+            Some((name.clone(), problems.check(value)?))
+        };
+        env.iter().filter_map(expand).collect()
+    }
+
+    /// The URL for the checks that look for slips, or `None` while its variables are unknown. A
+    /// dollar that comes from `$$` or from a value is no slip.
+    fn checkable(&self, text: &Text, url: &str) -> Option<String> {
+        let is_written = text.plain_parts().iter().any(|part| part.to_string_lossy().contains('$'));
+        match self.decided.variables.inherited {
+            Inherited::Unknown if !text.variables().is_empty() => None,
+            _ => Some(if is_written { url.into() } else { url.replace('$', "_") }),
+        }
     }
 
     /// A relative path means the same to trainit as to the command.
@@ -133,10 +196,15 @@ impl Job {
     }
 }
 
-fn refuse_shell_notation(dir: &str) -> crate::error::Result<()> {
-    if dir.starts_with("./")
-        || !(dir.starts_with("~/") || dir.starts_with('$') || dir.contains('*'))
-    {
+/// A node that is prepared needs none of the variables that its data and steps name.
+fn unless_prepared<'a, T>(setting: &'a Option<T>, settings: &Settings) -> Option<&'a T> {
+    setting.as_ref().filter(|_| !settings.prepared.as_ref().is_some_and(|is| is.value))
+}
+
+fn refuse_shell_notation(text: &Text) -> Result<()> {
+    let dir = text.to_string();
+    let has_dollar = dir.starts_with('$') && text.as_plain().is_some();
+    if dir.starts_with("./") || !(dir.starts_with("~/") || has_dollar || dir.contains('*')) {
         return Ok(());
     }
     Err(Error::settings(format!("no shell has expanded `{dir}`"))

@@ -142,13 +142,13 @@ impl Job {
                 .collect(),
             data: Vec::from_iter(self.data.iter().map(|request| Staging {
                 source: redact_url(&request.source),
-                dest: request.dest.display().to_string(),
+                dest: redact_url(&request.dest.to_string_lossy()),
                 unpack: request.unpack,
                 shard: request.shard,
                 overlay: request.overlay,
             })),
             outputs: Vec::from_iter(self.outputs.iter().map(|output| Upload {
-                dir: output.dir.display().to_string(),
+                dir: redact_url(&output.dir.to_string_lossy()),
                 url: redact_url(&output.url),
             })),
             setup: Vec::from_iter(self.setup.iter().map(|step| hide(redact_script(&step.run)))),

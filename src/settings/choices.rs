@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Problems;
 use super::schema::{self, Schema};
-use super::value::{Value, parse_choice, words};
+use super::value::{Value, is_off, parse_choice, words};
 use super::yaml::Node;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -99,7 +99,7 @@ pub struct Frameworks(pub Vec<Framework>);
 
 impl Value for Frameworks {
     fn parse(text: &str) -> Result<Self, String> {
-        let names = words(text).filter(|&name| name != "none");
+        let names = words(text).filter(|&name| !is_off(name));
         names.map(parse_choice).collect::<Result<_, _>>().map(Self)
     }
 
@@ -113,6 +113,6 @@ impl Value for Frameworks {
     }
 
     fn schema() -> Schema {
-        schema::one_or_many(schema::choice_or::<Framework>(&["none"]))
+        schema::one_or_many(schema::or_off(schema::choice_or::<Framework>(&["none"])))
     }
 }

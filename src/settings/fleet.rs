@@ -7,8 +7,8 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::Problems;
-use super::SetupStep;
-use super::value::{Item, Timer, Value, expected, lines};
+use super::Setup;
+use super::value::{Item, OptionalPath, Timer, Value, expected, lines};
 use super::yaml::{Fields, Node};
 
 const FILE_ONLY: &str = "expected a mapping of `key: value` lines";
@@ -49,8 +49,8 @@ impl Login {
             ssh_port: fields.get("ssh-port"),
             user: fields.get("user").map(|Line(user)| user),
             dir: fields.get("dir").map(|Line(dir)| dir),
-            identity: fields.get("identity"),
-            password_file: fields.get("password-file"),
+            identity: path(fields, "identity"),
+            password_file: path(fields, "password-file"),
         }
     }
 
@@ -78,7 +78,7 @@ pub struct Exports {
 #[derive(Debug, Clone)]
 pub struct Build {
     /// With none, the files are simply copied.
-    pub step: Option<SetupStep>,
+    pub step: Option<Setup>,
     pub dir: Option<PathBuf>,
     pub products: Vec<String>,
     pub dest: Option<PathBuf>,
@@ -105,18 +105,18 @@ impl Value for Fleet {
             Self {
                 name: fields.get("name"),
                 login: Login::read(fields),
-                ssh_config: fields.get("ssh-config"),
+                ssh_config: path(fields, "ssh-config"),
                 ssh_options: fields.or_default("ssh-options"),
                 connect_timeout: fields.get("connect-timeout"),
                 binaries: fields.or_default("binary"),
                 build: fields.or_default("build"),
                 exports,
-                scripts: fields.get("scripts"),
+                scripts: path(fields, "scripts"),
                 exclude: patterns(fields, "exclude"),
                 collect: patterns(fields, "collect"),
                 keep: fields.or_default("keep"),
                 time_limit: fields.get("time-limit"),
-                runs: fields.get("runs"),
+                runs: fields.get("runs").map(|RecordsDir(dir)| dir),
             }
         })
     }
@@ -132,7 +132,13 @@ impl Value for Build {
             let (dir, env): (Option<PathBuf>, _) = (fields.get("dir"), fields.or_default("env"));
             let inputs = fields.or_default("inputs");
             let build = Self {
-                step: fields.get("run").map(|run| SetupStep { run, dir: dir.clone(), env, inputs }),
+                step: fields.get("run").map(|run| Setup {
+                    run,
+                    dir: dir.clone(),
+                    env,
+                    inputs,
+                    roles: Vec::new(),
+                }),
                 dir,
                 products: patterns(fields, "products"),
                 dest: fields.get("dest"),
@@ -148,7 +154,23 @@ impl Value for Build {
     }
 }
 
-impl Item for Build {}
+impl Item for Build {
+    const OPTIONAL: bool = true;
+}
+
+fn path(fields: &mut Fields, key: &'static str) -> Option<PathBuf> {
+    fields.or_default::<OptionalPath>(key).0
+}
+
+/// A run always leaves a record, so this cannot be `off`.
+struct RecordsDir(PathBuf);
+
+impl Value for RecordsDir {
+    fn parse(text: &str) -> Result<Self, String> {
+        let why = || expected("a folder, as every run leaves a record", text);
+        OptionalPath::parse(text)?.0.map(Self).ok_or_else(why)
+    }
+}
 
 /// They name files inside one folder.
 fn patterns(fields: &mut Fields, key: &'static str) -> Vec<String> {
@@ -183,6 +205,8 @@ impl Value for Line {
 }
 
 impl Item for Line {
+    const OPTIONAL: bool = true;
+
     fn split(text: &str) -> Vec<&str> {
         lines(text)
     }

@@ -4,6 +4,8 @@
 
 mod choices;
 mod command;
+mod environment;
+mod expand;
 mod flags;
 pub mod fleet;
 mod pairs;
@@ -12,19 +14,24 @@ mod rehearsal;
 pub mod schema;
 mod sections;
 mod table;
+mod text;
 pub mod value;
 pub mod yaml;
 
 use std::path::{Path, PathBuf};
 
 pub use self::choices::*;
-use self::command::Words;
+use self::command::Arguments;
+use self::environment::Given;
+pub use self::environment::{FILE_VARIABLE, given_by_variables, variable_for};
+pub use self::expand::{Expander, Inherited, Variables, into_string};
 pub use self::flags::Flags;
 pub use self::problems::{Problems, excerpt, nearest};
 pub use self::rehearsal::Rehearsal;
 pub use self::sections::*;
 pub use self::table::{SPECS, Settings};
-use self::value::Value;
+pub use self::text::Text;
+use self::value::{Value, is_off, switchable_path};
 use self::yaml::{Fields, Node};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::host::{Facts, read_text};
@@ -44,28 +51,18 @@ pub struct Spec {
     pub schema: fn() -> schema::Schema,
 }
 
-/// `TRAINIT_JOIN_TIMEOUT` for `join-timeout`.
-pub fn variable_for(name: &str) -> String {
-    format!("TRAINIT_{}", name.to_ascii_uppercase().replace('-', "_"))
-}
+/// What `results` and `termination-log` hold when they are switched off.
+pub const OFF: &str = "off";
 
-/// Variables that are one slip away from a setting's. Any other may be a program's own.
-pub fn misspelt_variables(facts: &Facts) -> Vec<String> {
-    let warn = |(name, _): (&str, _)| {
-        name.strip_prefix("TRAINIT_")?;
-        let known = table::SPECS.iter().map(|spec| variable_for(spec.name));
-        let (distance, meant) =
-            known.map(|known| (strsim::osa_distance(name, &known), known)).min()?;
-        (distance == 1)
-            .then(|| format!("{name} is no setting and is ignored; did you mean {meant}?"))
-    };
-    facts.vars().filter_map(warn).collect()
+/// A name or a choice as trainit spells it: `join-timeout` for `JOIN_TIMEOUT`.
+pub fn canonical(word: &str) -> String {
+    word.trim().to_ascii_lowercase().replace('_', "-")
 }
 
 impl Settings {
     pub fn load(flags: &Flags, facts: &Facts) -> Result<Self> {
         let mut problems = Problems::default();
-        let path = flags.file.clone().or_else(|| facts.var("TRAINIT_FILE").map(PathBuf::from));
+        let path = flags.file.clone().or_else(|| facts.var(FILE_VARIABLE).map(PathBuf::from));
         let file = path.and_then(|path| problems.check(read_job_file(&path)));
         let file = file.filter(|file| problems.check(file.entries().map(drop)).is_some());
         let file = file.unwrap_or_else(Node::empty);
@@ -75,10 +72,11 @@ impl Settings {
                 file.problems
                     .add(format!("this trainit reads job files of version {FILE_VERSION}"));
             }
-            let in_file = file.or_default::<Words>("command").0.into_iter().map(Into::into);
-            let command =
-                if flags.command.is_empty() { in_file.collect() } else { flags.command.clone() };
-            let mut layers = Layers { flags, facts, file };
+            let mut command = file.or_default::<Arguments>("command").0;
+            if !flags.command.is_empty() {
+                command = flags.command.iter().map(Text::plain).collect();
+            }
+            let mut layers = Layers { flags, variables: given_by_variables(facts), file };
             let mut settings = Self { command, ..Self::gather(&mut layers) };
             for role in settings.roles.iter_mut().flat_map(|roles| roles.value.values_mut()) {
                 layers.overrule(role);
@@ -86,6 +84,10 @@ impl Settings {
             settings
         });
         let mut settings = settings.unwrap_or_default();
+        settings.switch_off_paths(&mut problems);
+        if let Some(Sourced { value: name, .. }) = &mut settings.platform {
+            *name = if is_off(name) { "none".into() } else { canonical(name) };
+        }
         settings.token = problems.check(settings.read_token(facts)).flatten();
         if let Some(rehearsal) = Rehearsal::inherited(facts) {
             problems.check(rehearsal.apply(&mut settings));
@@ -96,6 +98,20 @@ impl Settings {
             }
         }
         problems.finish().map(|()| settings)
+    }
+
+    /// `record: false` names no folder.
+    fn switch_off_paths(&mut self, problems: &mut Problems) {
+        let Self { workdir, token_file, log_dir, run_dir, record, .. } = self;
+        let unset = [workdir, token_file, log_dir, run_dir, record].map(|setting| (setting, None));
+        // These have a default to overrule.
+        let off = [&mut self.results, &mut self.termination_log].map(|it| (it, Some(OFF.into())));
+        for (setting, when_off) in unset.into_iter().chain(off) {
+            let Some(Sourced { value, origin }) = setting.take() else { continue };
+            let path = switchable_path(value).map_err(|why| Error::settings(why).context(&origin));
+            let path = problems.check(path).flatten().or(when_off);
+            *setting = path.map(|path| Sourced::new(path, origin));
+        }
     }
 
     fn read_token(&self, facts: &Facts) -> Result<Option<Secret>> {
@@ -121,7 +137,7 @@ fn read_job_file(path: &Path) -> Result<Node> {
 /// The three places that a setting can come from.
 struct Layers<'a, 'file> {
     flags: &'a Flags,
-    facts: &'a Facts,
+    variables: Vec<Given<'a>>,
     file: &'a mut Fields<'file>,
 }
 
@@ -145,7 +161,7 @@ impl Layers<'_, '_> {
         if self.above_file::<value::Nproc>("nproc-per-node").next().is_some() {
             role.nproc_per_node = None;
         }
-        for given in self.above_file::<Env>("env") {
+        for given in self.above_file::<TextEnv>("env") {
             role.env.retain(|name, _| !given.contains_key(name));
         }
         *self.file.problems = reported;
@@ -162,13 +178,8 @@ impl Layers<'_, '_> {
     }
 
     fn in_variable<T: Value>(&mut self, name: &str) -> Option<Sourced<T>> {
-        let variable = variable_for(name);
-        let text = self.facts.var(&variable)?;
-        // Kubernetes sets TRAINIT_GANG_PORT=tcp://... for a Service called trainit-gang.
-        if name.ends_with("-port") && text.starts_with("tcp://") {
-            return None;
-        }
-        self.parse(variable, [text])
+        let &Given { variable, text, .. } = self.variables.iter().find(|it| it.setting == name)?;
+        self.parse(variable.into(), [text])
     }
 
     fn in_flags<T: Value>(&mut self, name: &str) -> Option<Sourced<T>> {

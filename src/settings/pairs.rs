@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::problems::excerpt;
 
-type Pair<'a> = (&'a str, &'a str);
+pub type Pair<'a> = (&'a str, &'a str);
 
 /// Every way to part the text in front of any URL in it.
 fn readings(text: &str) -> Vec<Pair<'_>> {

@@ -8,7 +8,7 @@ use serde_json::{Map, json};
 
 use super::command::Words;
 use super::table::{FILE_ONLY_KEYS, SPECS};
-use super::value::Value;
+use super::value::{OFF_WORDS, ON_WORDS, Value};
 use super::yaml::{Node, Shape};
 use super::{FILE_VERSION, Problems};
 
@@ -16,7 +16,7 @@ pub type Schema = serde_json::Value;
 
 const NUMBER: &str = r"[0-9]+(\.[0-9]+)?";
 const TIME_UNITS: &str = "nanos|nsec|ns|usec|us|µs|millis|msec|ms|seconds?|secs?|s|minutes?|mins?|m|\
-    hours?|hrs?|h|days?|d|weeks?|wks?|w|months?|M|years?|yrs?|y";
+    hours?|hrs?|h|days?|d|weeks?|wks?|w|months?|years?|yrs?|y";
 
 /// A key that a reader asked for.
 #[derive(Debug, Clone, Copy)]
@@ -41,7 +41,35 @@ pub fn job_file() -> Schema {
         "$comment": "Generated from src/settings by `make schema`.",
         "title": "trainit job file",
     });
-    union(head, optional(closed_mapping(properties.collect())))
+    let mut schema = union(head, optional(closed_mapping(properties.collect())));
+    add_spellings(&mut schema, "#");
+    schema
+}
+
+/// Lets each fixed key be spelt in any way, by a reference to its schema. `pointer` leads here.
+fn add_spellings(schema: &mut Schema, pointer: &str) {
+    let keys =
+        Vec::from_iter(schema["properties"].as_object().into_iter().flat_map(Map::keys).cloned());
+    for key in keys {
+        let place = format!("{pointer}/properties/{key}");
+        add_spellings(&mut schema["properties"][&key], &place);
+        schema["patternProperties"][format!("^{}$", any_spelling(&key))] = json!({"$ref": place});
+    }
+    for keyword in ["items", "additionalProperties"] {
+        if let Some(inner) = schema.get_mut(keyword).filter(|inner| inner.is_object()) {
+            add_spellings(inner, &format!("{pointer}/{keyword}"));
+        }
+    }
+}
+
+/// The pattern in either case, and with `_` for `-`. JSON Schema has no flag for that.
+pub fn any_spelling(pattern: &str) -> String {
+    let either = |c: char| match c {
+        'a'..='z' => format!("[{c}{}]", c.to_ascii_uppercase()),
+        '-' => "[-_]".into(),
+        _ => c.into(),
+    };
+    pattern.chars().map(either).collect()
 }
 
 /// What `T::read` takes, as far as running it shows: a single value, fixed keys, or either.
@@ -72,7 +100,7 @@ fn closed_mapping(properties: Map<String, Schema>) -> Schema {
     json!({
         "type": ["object"],
         "properties": properties,
-        "patternProperties": {"^x-": true},
+        "patternProperties": {"^[xX][-_]": true},
         "additionalProperties": false,
     })
 }
@@ -87,7 +115,32 @@ pub fn matching(pattern: &str) -> Schema {
 }
 
 pub fn boolean() -> Schema {
-    json!({"enum": [true, false, "true", "false", "yes", "no", "on", "off", 1, 0]})
+    let schema = union(matching("0|1"), json!({"examples": ["true", "false"]}));
+    or_words(schema, &[&ON_WORDS[..], &OFF_WORDS].concat(), or_bit())
+}
+
+pub fn or_boolean(choices: Schema) -> Schema {
+    or_words(choices, &[&["0", "1"][..], &ON_WORDS, &OFF_WORDS].concat(), or_bit())
+}
+
+fn or_bit() -> Schema {
+    json!({"type": ["boolean", "integer"], "minimum": 0, "maximum": 1})
+}
+
+pub fn or_off(schema: Schema) -> Schema {
+    // Other readers of YAML see `false`, and maybe `off`, as a boolean.
+    or_words(schema, &OFF_WORDS, json!({"type": ["boolean"], "not": {"const": true}}))
+}
+
+fn or_words(schema: Schema, words: &[&str], other_types: Schema) -> Schema {
+    let pattern = format!("{}|{}", alternatives(&schema), any_spelling(&words.join("|")));
+    union(union(schema, matching(&pattern)), other_types)
+}
+
+/// What `matching` was given.
+fn alternatives(schema: &Schema) -> &str {
+    let pattern = schema["pattern"].as_str().and_then(|pattern| pattern.strip_prefix("^("));
+    pattern.and_then(|pattern| pattern.strip_suffix(")$")).unwrap_or_default()
 }
 
 /// A whole number, quoted or not, or one of the words.
@@ -98,11 +151,8 @@ pub fn number_or(low: u32, high: u32, words: &[&str]) -> Schema {
 
 /// A duration, a number of seconds, or one of the words.
 pub fn duration_or(words: &[&str]) -> Schema {
-    // YAML 1.1 reads `off` as a boolean.
-    let types =
-        if words.contains(&"off") { json!(["number", "boolean"]) } else { json!(["number"]) };
-    let pattern = format!("{NUMBER}|({NUMBER} ?({TIME_UNITS}) ?)+");
-    union(json!({"type": types, "minimum": 0}), text_or(&pattern, words))
+    let pattern = format!("{NUMBER}|({NUMBER} ?({}) ?)+", any_spelling(TIME_UNITS));
+    union(json!({"type": ["number"], "minimum": 0}), text_or(&pattern, words))
 }
 
 pub fn size() -> Schema {
@@ -111,7 +161,8 @@ pub fn size() -> Schema {
 }
 
 fn text_or(pattern: &str, words: &[&str]) -> Schema {
-    let mut schema = matching(&[&[pattern], words].concat().join("|"));
+    let all = [pattern.to_owned()].into_iter().chain(words.iter().map(|word| any_spelling(word)));
+    let mut schema = matching(&Vec::from_iter(all).join("|"));
     if !words.is_empty() {
         schema["examples"] = json!(words);
     }
@@ -124,14 +175,8 @@ pub fn choice_or<T: ValueEnum>(words: &[&str]) -> Schema {
     let mut names: Vec<_> = choices.iter().map(|choice| choice.get_name()).collect();
     names.extend(words);
     let aliases = choices.iter().flat_map(|choice| choice.get_name_and_aliases().skip(1));
-    let mut all: Vec<_> = names.iter().copied().chain(aliases).map(Schema::from).collect();
-    let booleans: Vec<bool> = all.iter().filter_map(|name| name.as_str()?.parse().ok()).collect();
-    all.extend(booleans.into_iter().map(Schema::from));
-    if all.len() > names.len() {
-        json!({"enum": all, "examples": names})
-    } else {
-        json!({"enum": all})
-    }
+    let all: Vec<_> = names.iter().copied().chain(aliases).collect();
+    union(matching(&any_spelling(&all.join("|"))), json!({"examples": names}))
 }
 
 pub fn list(item: Schema) -> Schema {
@@ -140,13 +185,10 @@ pub fn list(item: Schema) -> Schema {
 
 /// A list, one item by itself, or several in one string.
 pub fn one_or_many(item: Schema) -> Schema {
-    let alone = match item["enum"].as_array() {
-        Some(choices) => {
-            let names: Vec<_> = choices.iter().filter_map(Schema::as_str).collect();
-            matching(&format!("[, ]*(({})([, ]+|$))*", names.join("|")))
-        }
-        None => item.clone(),
-    };
+    let mut alone = item.clone();
+    if item.get("examples").is_some() {
+        alone = union(alone, matching(&format!("[, ]*(({})([, ]+|$))*", alternatives(&item))));
+    }
     union(alone, list(item))
 }
 
@@ -181,7 +223,6 @@ pub fn union(mut all: Schema, more: Schema) -> Schema {
 
 /// The words worth offering for a value, as a shell's completion does.
 pub fn suggestions(schema: &Schema) -> Vec<String> {
-    let places = [schema, &schema["items"]].map(|at| at.get("examples").or(at.get("enum")));
-    let words = places.into_iter().flatten().filter_map(Schema::as_array).flatten();
+    let words = schema["examples"].as_array().into_iter().flatten();
     words.filter_map(Schema::as_str).map(Into::into).collect()
 }

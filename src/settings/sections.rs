@@ -6,11 +6,13 @@ use std::path::PathBuf;
 
 use indexmap::IndexMap;
 
-use super::command::Words;
+use super::command::Arguments;
 use super::fleet::Login;
+use super::pairs::Pair;
 use super::problems::Problems;
 use super::problems::excerpt;
 use super::schema::{self, Schema};
+use super::text::{Text, hide_inner_equals};
 use super::value::{Item, Nproc, Value, expected, lines, read_scalar, words};
 use super::yaml::{Node, Shape};
 use super::{Ending, pairs};
@@ -18,6 +20,8 @@ use crate::cluster::Role;
 use crate::data::Unpack;
 
 pub type Env = IndexMap<String, String>;
+/// Variables whose values may name others.
+pub type TextEnv = IndexMap<String, Text>;
 
 /// `host`, `host:port`, an IPv6 address, or `[address]:port`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -138,8 +142,10 @@ impl Item for Host {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Source {
-    pub source: String,
-    pub dest: String,
+    pub source: Text,
+    pub dest: Text,
+    /// `DEST=SOURCE` unparted, where only its variables can tell whether it is one path.
+    pub whole: Option<Text>,
     /// `None` follows the `unpack` setting.
     pub unpack: Option<Unpack>,
     pub sha256: Option<String>,
@@ -147,19 +153,43 @@ pub struct Source {
     pub overlay: bool,
     /// Empty means every role, or every training role if it is sharded.
     pub roles: Vec<Role>,
-    pub env: Env,
+    pub env: TextEnv,
 }
 
-const DEFAULT_DEST: &str = "data";
+pub const DEFAULT_DEST: &str = "data";
+
+type ReadText = fn(&str) -> Result<Text, String>;
+
+/// A variable is parted neither at an `=` in its default nor, later, at one in its value.
+fn parted_outside_variables(
+    text: &str,
+    part: fn(&str) -> Result<Option<Pair<'_>>, String>,
+) -> Result<Option<Pair<'_>>, String> {
+    let at = part(&hide_inner_equals(text))?.map(|(first, _)| first.len());
+    Ok(at.map(|at| (&text[..at], &text[at + 1..])))
+}
+
+impl Source {
+    fn parted(text: &str, pair: Option<Pair>, read: ReadText) -> Result<Self, String> {
+        let (dest, source) = pair.unwrap_or((DEFAULT_DEST, text));
+        if dest.is_empty() || source.is_empty() {
+            return Err(expected("[DEST=]SOURCE", text));
+        }
+        Ok(Self { source: read(source)?, dest: read(dest)?, ..Self::default() })
+    }
+}
 
 impl Value for Source {
     /// `[DEST=]SOURCE`
     fn parse(text: &str) -> Result<Self, String> {
-        let (dest, source) = pairs::dest_and_source(text)?.unwrap_or((DEFAULT_DEST, text));
-        if dest.is_empty() || source.is_empty() {
-            return Err(expected("[DEST=]SOURCE", text));
-        }
-        Ok(Self { source: source.into(), dest: dest.into(), ..Self::default() })
+        Self::parted(text, pairs::dest_and_source(text)?, Text::parse)
+    }
+
+    fn parse_in_file(text: &str) -> Result<Self, String> {
+        let pair = parted_outside_variables(text, pairs::dest_and_source)?;
+        let whole = Text::parse_in_file(text)?;
+        let whole = Some(whole).filter(|whole| pair.is_some() && whole.as_plain().is_none());
+        Ok(Self { whole, ..Self::parted(text, pair, Text::parse_in_file)? })
     }
 
     fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
@@ -168,7 +198,8 @@ impl Value for Source {
         }
         node.fields(problems, |fields| Self {
             source: fields.require("source").unwrap_or_default(),
-            dest: fields.get("dest").unwrap_or_else(|| DEFAULT_DEST.into()),
+            dest: fields.get("dest").unwrap_or_else(|| Text::plain(DEFAULT_DEST)),
+            whole: None,
             unpack: fields.get("unpack"),
             sha256: fields.get("sha256").map(|Sha256(digest)| digest),
             shard: fields.or_default("shard"),
@@ -180,6 +211,8 @@ impl Value for Source {
 }
 
 impl Item for Source {
+    const OPTIONAL: bool = true;
+
     fn split(text: &str) -> Vec<&str> {
         lines(text)
     }
@@ -201,19 +234,27 @@ impl Value for Sha256 {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Upload {
-    pub dir: String,
-    pub url: String,
+    pub dir: Text,
+    pub url: Text,
+}
+
+impl Upload {
+    fn parted(text: &str, pair: Option<Pair>, read: ReadText) -> Result<Self, String> {
+        let pair = pair.filter(|(dir, url)| !dir.is_empty() && !url.is_empty());
+        let (dir, url) = pair.ok_or_else(|| expected("DIR=URL", text))?;
+        Ok(Self { dir: read(dir)?, url: read(url)? })
+    }
 }
 
 impl Value for Upload {
     /// `DIR=URL`
     fn parse(text: &str) -> Result<Self, String> {
-        match pairs::dir_and_url(text)? {
-            Some((dir, url)) if !dir.is_empty() && !url.is_empty() => {
-                Ok(Self { dir: dir.into(), url: url.into() })
-            }
-            _ => Err(expected("DIR=URL", text)),
-        }
+        Self::parted(text, pairs::dir_and_url(text)?, Text::parse)
+    }
+
+    fn parse_in_file(text: &str) -> Result<Self, String> {
+        let pair = parted_outside_variables(text, pairs::dir_and_url)?;
+        Self::parted(text, pair, Text::parse_in_file)
     }
 
     fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
@@ -227,6 +268,8 @@ impl Value for Upload {
 }
 
 impl Item for Upload {
+    const OPTIONAL: bool = true;
+
     fn split(text: &str) -> Vec<&str> {
         lines(text)
     }
@@ -262,11 +305,11 @@ impl Value for EnvFlag {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct RoleSettings {
     /// Replaces the job's command.
-    pub command: Option<Vec<String>>,
-    pub args: Vec<String>,
+    pub command: Option<Vec<Text>>,
+    pub args: Vec<Text>,
     /// For index 0 of the role alone.
-    pub first_args: Vec<String>,
-    pub env: Env,
+    pub first_args: Vec<Text>,
+    pub env: TextEnv,
     pub nproc_per_node: Option<Nproc>,
     pub ending: Option<Ending>,
 }
@@ -282,9 +325,9 @@ impl Value for RoleSettings {
 
     fn read(node: &Node, _: &str, problems: &mut Problems) -> Option<Self> {
         node.fields(problems, |fields| Self {
-            command: fields.get("command").map(|Words(words)| words),
-            args: fields.or_default::<Words>("args").0,
-            first_args: fields.or_default::<Words>("first-args").0,
+            command: fields.get("command").map(|Arguments(words)| words),
+            args: fields.or_default::<Arguments>("args").0,
+            first_args: fields.or_default::<Arguments>("first-args").0,
             env: fields.or_default("env"),
             nproc_per_node: fields.get("nproc-per-node"),
             ending: fields.get("ending"),
@@ -302,6 +345,9 @@ impl Value for Roles {
         for (name, node) in problems.check(node.entries())? {
             let role = Role::parse(name).map_err(|why| node.error(format!("`{key}`: {why}")));
             let role = problems.check(role);
+            if role.is_some_and(|role| roles.contains_key(&role)) {
+                problems.push(node.error(format!("`{key}`: {} is given twice", excerpt(name))));
+            }
             roles.extend(role.zip(RoleSettings::read(node, name, problems)));
         }
         Some(roles)
@@ -312,18 +358,20 @@ impl Value for Roles {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// A step as the job file gives it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Setup {
-    pub step: SetupStep,
+    pub run: String,
+    pub dir: Option<PathBuf>,
+    pub env: TextEnv,
+    pub inputs: Vec<PathBuf>,
     /// Empty means every role.
     pub roles: Vec<Role>,
 }
 
 impl Value for Setup {
     fn parse(text: &str) -> Result<Self, String> {
-        let run = String::parse(text)?;
-        let step = SetupStep { run, dir: None, env: Env::new(), inputs: Vec::new() };
-        Ok(Self { step, roles: Vec::new() })
+        Ok(Self { run: String::parse(text)?, ..Self::default() })
     }
 
     fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
@@ -331,18 +379,18 @@ impl Value for Setup {
             return read_scalar(node, key, problems);
         }
         node.fields(problems, |fields| Self {
-            step: SetupStep {
-                run: fields.require("run").unwrap_or_default(),
-                dir: fields.get("dir"),
-                env: fields.or_default("env"),
-                inputs: fields.or_default::<Vec<PathBuf>>("inputs"),
-            },
+            run: fields.require("run").unwrap_or_default(),
+            dir: fields.get("dir"),
+            env: fields.or_default("env"),
+            inputs: fields.or_default::<Vec<PathBuf>>("inputs"),
             roles: fields.or_default("roles"),
         })
     }
 }
 
 impl Item for Setup {
+    const OPTIONAL: bool = true;
+
     fn split(text: &str) -> Vec<&str> {
         vec![text]
     }

@@ -8,10 +8,10 @@ use indexmap::IndexMap;
 use super::command::Words;
 use super::fleet::Fleet;
 use super::schema::Key;
-use super::sections::{Address, Env, EnvFlag, Host, Roles, Setup, Source, Upload};
-use super::value::{Nproc, Ranks, Switch, Timer, Value};
+use super::sections::{Address, Env, EnvFlag, Host, Roles, Setup, Source, TextEnv, Upload};
+use super::value::{Nproc, Ranks, Restarts, Switch, Timer, Value};
 use super::{Frameworks, HyperparameterStyle, Launcher, LogFormat, LogLevel, RemoteShell};
-use super::{Layers, Spec};
+use super::{Inherited, Layers, Spec, Text};
 use crate::cluster::Role;
 use crate::data::{Unpack, UnsafeEntries};
 use crate::sourced::Sourced;
@@ -31,7 +31,9 @@ macro_rules! settings {
             $($(#[doc = $help] pub $field: Option<Sourced<$type>>,)*)*
             $(#[doc = $key_help] pub $key_field: Option<Sourced<$key_type>>,)*
             /// The command: from the command line, else from the job file.
-            pub command: Vec<std::ffi::OsString>,
+            pub command: Vec<Text>,
+            /// Where the job file's variables get their values.
+            pub inherited: Inherited,
             /// From `TRAINIT_TOKEN` or the token file.
             pub token: Option<crate::secret::Secret>,
         }
@@ -74,7 +76,7 @@ settings! {
         /// The framework's first port, and %{port} [default: the platform's, else 29500]
         base_port: u16 = "base-port" "PORT";
         /// Set a variable for the command; repeatable
-        env: Env = "env" "NAME=VALUE";
+        env: TextEnv = "env" "NAME=VALUE";
         /// Add FLAG and the variable's value to the command, if it is not empty; repeatable
         flags_from_env: IndexMap<String, EnvFlag> = "flags-from-env" "NAME=FLAG";
         /// How `train` passes SageMaker's hyperparameters: toolkit, json, bare-flags, key-value or hydra
@@ -146,7 +148,7 @@ settings! {
         /// Fail when no rank shows activity for this long [default: off]
         stall_timeout: Timer = "stall-timeout" "TIME";
         /// How often the whole job restarts after a failure [default: 0]
-        max_restarts: u32 = "max-restarts" "N";
+        max_restarts: Restarts = "max-restarts" "N";
         /// From SIGTERM to SIGKILL [default: 30s after a failure; no limit after a stop]
         grace: Duration = "grace" "TIME";
         /// Keep a failed container up for this long, for debugging [default: off]

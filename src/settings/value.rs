@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use indexmap::IndexMap;
 
+use super::canonical;
 use super::problems::{Problems, excerpt};
 use super::schema::{self, Schema};
 use super::yaml::{Node, Shape};
@@ -21,6 +22,11 @@ pub trait Value: Sized {
 
     /// From a flag or a variable. The error says what is wrong, but not with which setting.
     fn parse(text: &str) -> Result<Self, String>;
+
+    /// From a single value in the job file, which alone may name variables.
+    fn parse_in_file(text: &str) -> Result<Self, String> {
+        Self::parse(text)
+    }
 
     /// From the job file, where it is the value of `key`.
     fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
@@ -44,12 +50,44 @@ pub trait Value: Sized {
 }
 
 pub fn read_scalar<T: Value>(node: &Node, key: &str, problems: &mut Problems) -> Option<T> {
-    let parse = |text| T::parse(text).map_err(|why| node.error(format!("`{key}`: {why}")));
+    let parse = |text| T::parse_in_file(text).map_err(|why| node.error(format!("`{key}`: {why}")));
     problems.check(node.text().and_then(parse))
 }
 
 pub fn expected(what: &str, text: &str) -> String {
     format!("expected {what}, found {}", excerpt(text))
+}
+
+pub const ON_WORDS: [&str; 3] = ["true", "yes", "on"];
+pub const OFF_WORDS: [&str; 4] = ["false", "no", "off", "none"];
+
+fn is_one_of(words: &[&str], text: &str) -> bool {
+    words.iter().any(|word| word.eq_ignore_ascii_case(text.trim()))
+}
+
+pub fn is_off(text: &str) -> bool {
+    is_one_of(&OFF_WORDS, text)
+}
+
+/// `None` for a word such as `false`, which nobody means as a name.
+pub fn switchable_path(path: PathBuf) -> Result<Option<PathBuf>, String> {
+    match path.to_str() {
+        Some(word) if is_off(word) => Ok(None),
+        Some(word) if is_one_of(&ON_WORDS, word) => {
+            Err(format!("{}; write ./{word} for one of that name", expected("a path", word)))
+        }
+        _ => Ok(Some(path)),
+    }
+}
+
+/// A path, or `off`.
+#[derive(Debug, Clone, Default)]
+pub struct OptionalPath(pub Option<PathBuf>);
+
+impl Value for OptionalPath {
+    fn parse(text: &str) -> Result<Self, String> {
+        switchable_path(PathBuf::parse(text)?).map(Self)
+    }
 }
 
 /// The words of a list as people type it, with commas, spaces or line ends between them.
@@ -80,9 +118,9 @@ impl Value for bool {
     const SWITCH: bool = true;
 
     fn parse(text: &str) -> Result<Self, String> {
-        match text.trim().to_lowercase().as_str() {
-            "true" | "yes" | "on" | "1" => Ok(true),
-            "false" | "no" | "off" | "0" => Ok(false),
+        match text.trim() {
+            word if word == "1" || is_one_of(&ON_WORDS, word) => Ok(true),
+            word if word == "0" || is_off(word) => Ok(false),
             _ => Err(expected("true or false", text)),
         }
     }
@@ -99,6 +137,20 @@ impl Value for u32 {
 
     fn schema() -> Schema {
         schema::number_or(0, u32::MAX, &[])
+    }
+}
+
+/// How often a job may restart. `off` is never.
+#[derive(Debug, Clone, Copy)]
+pub struct Restarts(pub u32);
+
+impl Value for Restarts {
+    fn parse(text: &str) -> Result<Self, String> {
+        if is_off(text) { Ok(Self(0)) } else { u32::parse(text).map(Self) }
+    }
+
+    fn schema() -> Schema {
+        schema::or_off(u32::schema())
     }
 }
 
@@ -140,28 +192,26 @@ pub struct Timer(pub Option<Duration>);
 
 impl Value for Timer {
     fn parse(text: &str) -> Result<Self, String> {
-        match text.trim() {
-            "off" => Ok(Self(None)),
-            _ => Ok(Self(Some(Duration::parse(text)?).filter(|time| !time.is_zero()))),
+        if is_off(text) {
+            return Ok(Self(None));
         }
+        Ok(Self(Some(Duration::parse(text)?).filter(|time| !time.is_zero())))
     }
 
     fn schema() -> Schema {
-        schema::duration_or(&["off"])
+        schema::or_off(schema::duration_or(&["off"]))
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Switch {
     Auto,
-    #[value(alias = "true")]
     On,
-    #[value(alias = "false")]
     Off,
 }
 
 pub fn parse_choice<T: ValueEnum>(text: &str) -> Result<T, String> {
-    T::from_str(text.trim(), true).map_err(|_| {
+    T::from_str(&canonical(text), true).map_err(|_| {
         let names: Vec<_> = T::value_variants().iter().map(choice_name).collect();
         expected(&format!("one of {}", names.join(", ")), text)
     })
@@ -172,14 +222,19 @@ pub fn choice_name(choice: &impl ValueEnum) -> String {
 }
 
 macro_rules! choices {
-    ($($choice:ty),*) => {$(
+    ($($choice:ty $(: $yes:ident or $no:ident)?),*) => {$(
         impl Value for $choice {
             fn parse(text: &str) -> Result<Self, String> {
+                $(if let Ok(yes) = bool::parse(text) {
+                    return Ok(if yes { Self::$yes } else { Self::$no });
+                })?
                 parse_choice(text)
             }
 
             fn schema() -> Schema {
-                schema::choice_or::<Self>(&[])
+                let answers: &[Self] = &[$(Self::$yes, Self::$no)?];
+                let choices = schema::choice_or::<Self>(&[]);
+                if answers.is_empty() { choices } else { schema::or_boolean(choices) }
             }
         }
     )*};
@@ -187,9 +242,9 @@ macro_rules! choices {
 
 choices!(
     super::HyperparameterStyle,
-    Switch,
+    Switch: On or Off,
     crate::cluster::Role,
-    crate::data::Unpack,
+    crate::data::Unpack: Always or Never,
     crate::data::UnsafeEntries,
     super::Ending,
     super::Launcher,
@@ -209,7 +264,7 @@ pub enum Nproc {
 
 impl Value for Nproc {
     fn parse(text: &str) -> Result<Self, String> {
-        match text.trim() {
+        match canonical(text).as_str() {
             "auto" => Ok(Self::Auto),
             "gpu" => Ok(Self::Gpu),
             "cpu" => Ok(Self::Cpu),
@@ -230,11 +285,11 @@ pub struct Ranks(pub Option<Vec<u32>>);
 
 impl Value for Ranks {
     fn parse(text: &str) -> Result<Self, String> {
-        if text.trim() == "all" {
+        if canonical(text) == "all" {
             return Ok(Self(None));
         }
         let mut ranks = Vec::new();
-        for word in words(text) {
+        for word in words(text).filter(|word| !is_off(word)) {
             let (low, high) = word.split_once('-').unwrap_or((word, word));
             let low = number_in(low, 0..=MAX_RANKS)?;
             ranks.extend(low..=number_in(high, low..=MAX_RANKS)?);
@@ -252,12 +307,18 @@ impl Value for Ranks {
     }
 
     fn schema() -> Schema {
-        schema::one_or_many(schema::union(u32::schema(), schema::matching("all|[0-9, -]+")))
+        schema::one_or_many(schema::or_off(schema::union(
+            u32::schema(),
+            schema::matching(&format!("{}|[0-9, -]+", schema::any_spelling("all"))),
+        )))
     }
 }
 
 /// Something that a setting lists.
 pub trait Item: Value {
+    /// Whether `off` in place of the list means an empty one.
+    const OPTIONAL: bool = false;
+
     /// Cuts a flag's or variable's text into items.
     fn split(text: &str) -> Vec<&str> {
         words(text).collect()
@@ -273,14 +334,25 @@ impl Item for String {}
 impl Item for crate::cluster::Role {}
 
 impl Item for PathBuf {
+    const OPTIONAL: bool = true;
+
     fn split(text: &str) -> Vec<&str> {
         lines(text)
     }
 }
 
+fn items<T: Item>(text: &str) -> impl Iterator<Item = &str> {
+    let is_empty = T::OPTIONAL && is_off(text);
+    T::split(text).into_iter().filter(move |_| !is_empty)
+}
+
 impl<T: Item> Value for Vec<T> {
     fn parse(text: &str) -> Result<Self, String> {
-        T::split(text).into_iter().map(T::parse).collect()
+        items::<T>(text).map(T::parse).collect()
+    }
+
+    fn parse_in_file(text: &str) -> Result<Self, String> {
+        items::<T>(text).map(T::parse_in_file).collect()
     }
 
     fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
@@ -318,6 +390,11 @@ impl<T: Value> Value for IndexMap<String, T> {
     fn parse(text: &str) -> Result<Self, String> {
         let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
         Ok(Self::from([(check_name(name)?, T::parse(value)?)]))
+    }
+
+    fn parse_in_file(text: &str) -> Result<Self, String> {
+        let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+        Ok(Self::from([(check_name(name)?, T::parse_in_file(value)?)]))
     }
 
     fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {

@@ -9,6 +9,7 @@ use std::rc::Rc;
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
+use super::canonical;
 use super::problems::{Problems, excerpt, nearest};
 use super::schema::Key;
 use super::value::Value;
@@ -26,6 +27,10 @@ pub struct Node {
     pub shape: Shape,
     /// An unquoted `null` or `~`: no value for a key, but text in a list or a variable.
     spells_null: bool,
+    /// Text whose line breaks YAML has turned into spaces.
+    pub is_folded: bool,
+    /// A key that `<<` brought.
+    is_merged: bool,
     /// Set only by `keys_asked`.
     asked: Option<Rc<RefCell<Vec<Key>>>>,
 }
@@ -41,7 +46,19 @@ pub enum Shape {
 
 impl Node {
     pub fn empty() -> Self {
-        Self { file: "".into(), line: 1, shape: Shape::Null, spells_null: false, asked: None }
+        Self::new("".into(), 1, Shape::Null)
+    }
+
+    fn new(file: Rc<str>, line: usize, shape: Shape) -> Self {
+        Self {
+            file,
+            line,
+            shape,
+            spells_null: false,
+            is_folded: false,
+            is_merged: false,
+            asked: None,
+        }
     }
 
     /// The keys that `read` asks of a node of this shape.
@@ -82,12 +99,22 @@ impl Node {
         read: impl FnOnce(&mut Fields) -> T,
     ) -> Option<T> {
         let pairs = problems.check(self.pairs())?;
-        let mut fields = Fields { node: self, pairs, known: Vec::new(), problems };
+        let spelt = |(key, value)| (canonical(Node::text(key).unwrap_or_default()), value);
+        let values = pairs.iter().map(|(key, value)| spelt((key, value))).collect();
+        let mut fields = Fields { node: self, values, known: Vec::new(), problems };
         let value = read(&mut fields);
-        for (key, _) in pairs {
+        let mut seen = HashSet::new();
+        for ((key, _), (spelt, _)) in pairs.iter().zip(&fields.values) {
             let name = key.text().unwrap_or_default();
             // `x-` keys hold anchors, as in Compose files.
-            if !fields.known.contains(&name) && !name.starts_with("x-") {
+            if spelt.starts_with("x-") {
+                continue;
+            }
+            if !seen.insert(spelt) && !key.is_merged {
+                fields
+                    .problems
+                    .push(key.error(format!("the key {} is given twice", excerpt(spelt))));
+            } else if !fields.known.contains(&spelt.as_str()) {
                 let mut problem = key.error(format!("unknown key {}", excerpt(name)));
                 let guess = nearest(name, fields.known.iter().copied());
                 problem.hint = guess.map(|guess| format!("the nearest known key is `{guess}`"));
@@ -122,7 +149,8 @@ impl Node {
 
 pub struct Fields<'a> {
     node: &'a Node,
-    pairs: &'a [(Node, Node)],
+    /// By their keys as trainit spells them. Merged ones come last.
+    values: Vec<(String, &'a Node)>,
     known: Vec<&'static str>,
     pub problems: &'a mut Problems,
 }
@@ -131,7 +159,7 @@ impl<'a> Fields<'a> {
     /// A key with no value counts as absent.
     pub fn node(&mut self, key: &'static str) -> Option<&'a Node> {
         self.known.push(key);
-        let (_, value) = self.pairs.iter().find(|(name, _)| name.text() == Ok(key))?;
+        let &(_, value) = self.values.iter().find(|(name, _)| name == key)?;
         let is_home = matches!(key, "dir" | "dest") && value.text() == Ok("~");
         Some(value)
             .filter(|value| !matches!(value.shape, Shape::Null) && (is_home || !value.spells_null))
@@ -162,8 +190,7 @@ impl<'a> Fields<'a> {
 
 pub fn parse(file: &str, text: &str) -> Result<Node> {
     let file: Rc<str> = file.into();
-    let node =
-        |line, shape| Node { file: file.clone(), line, shape, spells_null: false, asked: None };
+    let node = |line, shape| Node::new(file.clone(), line, shape);
     let mut open: Vec<(Node, usize, Vec<Node>)> = Vec::new();
     let mut anchors: HashMap<usize, Node> = HashMap::new();
     let mut root = None;
@@ -200,9 +227,12 @@ pub fn parse(file: &str, text: &str) -> Result<Node> {
                 charge((1, value.len(), 0), open.len())?;
                 let is_plain = matches!(style, ScalarStyle::Plain { .. });
                 let is_blank = is_plain && (span.start == span.end || value.is_empty());
-                let spells_null = is_plain && matches!(&*value, "null" | "~");
+                let spells_null = is_plain && matches!(&*value, "null" | "Null" | "NULL" | "~");
+                let is_folded = !matches!(style, ScalarStyle::Literal { .. })
+                    && (matches!(style, ScalarStyle::Folded { .. })
+                        || span.end.line() > span.start.line());
                 let shape = if is_blank { Shape::Null } else { Shape::Text(value.into_owned()) };
-                (Node { spells_null, ..here(shape) }, anchor_id)
+                (Node { spells_null, is_folded, ..here(shape) }, anchor_id)
             }
             Event::Alias { anchor_id, .. } => {
                 let target = anchors.get(&anchor_id).ok_or_else(too_deep)?;
@@ -242,7 +272,7 @@ fn mapping(children: Vec<Node>) -> Result<Shape> {
     for source in &merged {
         for pair in source.pairs()? {
             if seen.insert(pair.0.text()?.to_owned()) {
-                pairs.push(pair.clone());
+                pairs.push((Node { is_merged: true, ..pair.0.clone() }, pair.1.clone()));
             }
         }
     }

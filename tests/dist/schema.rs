@@ -31,12 +31,18 @@ const GOOD: &[&str] = &[
     "{setup: [make, {run: make, dir: a, env: {A: b}, inputs: [c], roles: 'worker, ps'}]}",
     "{roles: {worker: {command: a b, args: [1], first-args: c, ending: awaited}, ps: }}",
     "{x-shared: &shared {A: b}, env: {<<: *shared, C: d}}",
+    "{Join_Timeout: 10M, max_restarts: no, keep-alive: false, nproc-per-node: CPU, X_a: 1}",
+    "{gang: Yes, unpack: false, unsafe-entries: Keep_Links, prepared: 'ON', log-ranks: All}",
+    "{record: false, framework: Off, data: false, setup: no, log-prefix: 0}",
+    "{roles: {Worker: {first_args: $HOME, ENDING: Awaited}}, env: {A: '${B:-c}'}}",
 ];
 
 const BAD: &[&str] = &[
     "[a, b]",
     "version: 2",
-    "join_timeout: 10m",
+    "join_timeout: soon",
+    "stall-timeout: true",
+    "hosts: [{address: a, SSH_PORT: x}]",
     "join-timeout: soon",
     "join-timeout: 10 parsecs",
     "grace: -1",

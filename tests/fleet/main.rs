@@ -14,3 +14,4 @@ mod safekeeping;
 mod secrets;
 mod setup;
 mod site;
+mod variables;

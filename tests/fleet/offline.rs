@@ -84,3 +84,15 @@ fn a_bare_tilde_is_the_home_folder() {
         !shown.assert_success().assert_stdout_has("  folder  .").stdout.contains("trainit-fleet")
     );
 }
+
+#[test]
+fn a_dry_run_leaves_the_hosts_variables_to_the_hosts() {
+    let job = "hosts: [127.0.0.1]\ndata: [$SET]\ncommand: train $BATCH\nrecord: here\n\
+               fleet: {scripts: false, build: [{run: make, env: {N: $BATCH}}]}";
+    let shown = fleet(job, &["run", "--dry_run"]);
+    shown
+        .assert_success()
+        .assert_stdout_has("${SET} -> data")
+        .assert_stdout_has("train '${BATCH}'");
+    shown.assert_stdout_has("N=64 make").assert_stderr_has("`record` at job.yaml:4 has no effect");
+}

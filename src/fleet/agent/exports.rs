@@ -5,13 +5,24 @@ use std::io;
 use std::path::Path;
 
 use crate::fleet::files;
-use crate::fleet::protocol::{Env, Exports};
+use crate::fleet::protocol::{Env, Exports, Occasion};
 use crate::stored;
 use crate::words::quoted;
 
 pub const FILE: &str = "trainit.env";
 /// The host's folder, for a job that runs in a fresh one.
 const DIR_VARIABLE: &str = "FLEET_DIR";
+
+/// What a folder exports once a command has brought `wanted` to it.
+pub fn adopted(present: &Exports, wanted: &Exports, occasion: Occasion) -> Exports {
+    let mut exports = match occasion {
+        Occasion::Run => present.clone(),
+        Occasion::Init | Occasion::Update => Exports::default(),
+    };
+    exports.values.extend(wanted.values.clone());
+    exports.paths.extend(wanted.paths.clone());
+    exports
+}
 
 /// Each folder is in its search path once, whatever that held before.
 pub fn variables(dir: &Path, exports: &Exports) -> Env {

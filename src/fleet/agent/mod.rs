@@ -25,8 +25,9 @@ use super::protocol::{Env, Reply, Request, RunSpec};
 use super::ssh::Target;
 use super::ssh::diagnosis::{DISK_FULL_HINT, is_disk_full};
 use crate::error::{Context, Error, Result};
+use crate::host::Facts;
 use crate::outcome::Failure;
-use crate::stored;
+use crate::{secret, stored};
 
 const STATE_ROOT: &str = ".trainit-fleet";
 /// Of every file that the fleet keeps on a host.
@@ -79,6 +80,17 @@ impl Folder {
     ) -> Result<Reply, Failure> {
         let run = |job: &str| RunDir::of(self, job);
         Ok(match request {
+            Request::Variables { names, exports, occasion } => {
+                let exports = exports::adopted(&Ledger::load(self)?.exports, &exports, occasion);
+                let facts = Facts::probe().with_env(&exports::variables(&self.dir, &exports));
+                let value = |name: String| {
+                    let value = facts.var_or_empty(&name)?.to_owned();
+                    // It may come back in a URL.
+                    secret::withhold(&name, &value);
+                    Some((name, value))
+                };
+                Reply::Variables(names.into_iter().filter_map(value).collect())
+            }
             Request::Provision(wanted) => {
                 let _lock = self.lock(session)?;
                 provision::apply(self, &wanted, session)?

@@ -3,7 +3,6 @@
 mod delete;
 mod sources;
 
-use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -20,13 +19,14 @@ use crate::data::Staged;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::fleet::identity::Identity;
-use crate::fleet::protocol::{Env, Exports, Occasion, Product, Provision, Reply};
+use crate::fleet::protocol::{Env, Product, Provision, Reply};
 use crate::fleet::{count, files};
+use crate::host::Facts;
 use crate::launch::Step;
 use crate::outcome::{Cause, Failure};
-use crate::record;
 use crate::setup::{self, Setup};
 use crate::supervise::Phase;
+use crate::{record, secret};
 
 /// One request's work. The agent's working directory is the host's folder.
 struct Work<'a> {
@@ -43,6 +43,7 @@ pub(super) fn apply(
     wanted: &Provision,
     session: &Session,
 ) -> Result<Reply, Failure> {
+    wanted.env.iter().for_each(|(name, value)| secret::withhold(name, value));
     folder.remove_other_binaries();
     let ledger = Ledger::load(folder)?;
     let job = &wanted.job;
@@ -77,6 +78,7 @@ impl Work<'_> {
             steps: &wanted.setup,
             staged: &staged,
             env: &wanted.env,
+            facts: &Facts::probe().with_env(&self.variables()?),
             name: &setup::step_name,
         };
         let ran = setup.run(async |step| self.run_watched(step)).await?;
@@ -116,12 +118,7 @@ impl Work<'_> {
     }
 
     fn adopt_exports(&mut self, wanted: &Provision) -> Result<()> {
-        let mut exports = match wanted.occasion {
-            Occasion::Run => self.ledger.exports.clone(),
-            Occasion::Init | Occasion::Update => Exports::default(),
-        };
-        exports.values.extend(wanted.exports.values.clone());
-        exports.paths.extend(wanted.exports.paths.clone());
+        let exports = exports::adopted(&self.ledger.exports, &wanted.exports, wanted.occasion);
         if exports == self.ledger.exports {
             return Ok(());
         }
@@ -238,7 +235,8 @@ impl Work<'_> {
 
 /// The script sees `files` as `"$@"`.
 fn shell_step(name: String, script: &str, files: Vec<PathBuf>) -> Step {
-    let mut argv: Vec<OsString> = vec!["/bin/sh".into(), "-c".into(), script.into(), "sh".into()];
+    let mut argv = setup::shell_command(script);
+    argv.push("sh".into());
     argv.extend(files.into_iter().map(Into::into));
     Step { name, argv, env: Vec::new(), dir: None }
 }

@@ -5,7 +5,7 @@ use crate::cluster::Role;
 use crate::plan::Sighting;
 use crate::plan::placeholders::HostVars;
 use crate::platform::Site;
-use crate::settings::{Framework, Launcher, RoleSettings};
+use crate::settings::{Framework, Launcher, RoleSettings, Variables};
 use crate::sourced::{Sourced, Vars};
 
 impl Deciding<'_> {
@@ -50,21 +50,19 @@ impl Deciding<'_> {
         vars
     }
 
-    pub(super) fn user_vars(&self, settings: &RoleSettings, role: Role) -> Vars {
-        let of_job = self
-            .settings
-            .env
-            .iter()
-            .flat_map(|env| &env.value)
-            .map(|pair| (pair, "env".to_owned()));
+    pub(super) fn user_vars(&self, settings: &RoleSettings, role: Role) -> (Variables, Vars) {
+        let mut variables = self.settings.variables(settings);
         // The job's list of GPUs is for the nodes that train.
         let sees_gpus = !matches!(role, Role::Ps | Role::Controller);
-        let of_job = of_job.filter(|((name, _), _)| sees_gpus || *name != VISIBLE_GPUS);
-        let of_role = settings.env.iter().map(|pair| (pair, format!("env of role {role}")));
-        let var = |((name, value), origin): ((&String, &String), _)| {
-            (name.clone(), Sourced::new(value.clone(), origin))
-        };
-        of_job.chain(of_role).map(var).collect()
+        variables.entries.retain(|it| sees_gpus || it.is_of_role || it.name != VISIBLE_GPUS);
+        let previews = variables.entries.iter().map(|entry| {
+            let value = variables.preview_of(&entry.name, self.facts).unwrap_or_default();
+            let origin =
+                if entry.is_of_role { format!("env of role {role}") } else { "env".into() };
+            (entry.name.clone(), Sourced::new(value, origin))
+        });
+        let previews = previews.collect();
+        (variables, previews)
     }
 
     pub(super) fn host_vars(&self, site: &Site) -> HostVars {
