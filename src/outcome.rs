@@ -97,7 +97,8 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(cause: Cause, summary: impl Into<String>) -> Self {
-        Self { cause, host: None, summary: summary.into(), stderr_tail: Vec::new(), hint: None }
+        let summary = crate::secret::redact_withheld(&summary.into());
+        Self { cause, host: None, summary, stderr_tail: Vec::new(), hint: None }
     }
 
     pub fn on(mut self, host: impl Into<String>) -> Self {

@@ -1,7 +1,11 @@
 //! Values that must never reach a log.
 
+mod withheld;
+
 use std::fmt;
 use std::ops::Range;
+
+pub use self::withheld::{redact_withheld, withhold};
 
 /// Holds the job's token, which no process that trainit starts may inherit.
 pub const TOKEN_VARIABLE: &str = "TRAINIT_TOKEN";
@@ -69,7 +73,7 @@ fn words(name: &str) -> Vec<String> {
 pub fn redact_url(text: &str) -> String {
     let ends_url = |c: char| c.is_whitespace() || matches!(c, '"' | '`' | '<' | '>');
     let mut shown = String::new();
-    let mut rest = text;
+    let mut rest = &*redact_withheld(text);
     while let Some((before, after)) = rest.split_once("://") {
         let (url, after) = after.split_at(after.find(ends_url).unwrap_or(after.len()));
         // A colon that starts no port starts a password, which then holds a bare `/` or `?`.
@@ -156,7 +160,8 @@ fn redact_json(json: &mut serde_json::Value) -> bool {
 
 /// A command line as it may be shown: `--password X`, `--api-key=X` and `token=X` lose their values.
 pub fn redact_args(args: &[impl AsRef<std::ffi::OsStr>]) -> Vec<String> {
-    redact_words(args.iter().map(|arg| arg.as_ref().to_string_lossy()), redact_argument)
+    let words = args.iter().map(|arg| redact_withheld(&arg.as_ref().to_string_lossy()));
+    redact_words(words, redact_argument)
 }
 
 fn redact_words(

@@ -90,6 +90,7 @@ impl tracing::Subscriber for Messages {
                 name => write!(message, " {name}={value:?}"),
             };
         });
+        let message = crate::secret::redact_withheld(&message);
         let manner = MANNER.lock();
         let line = manner.render(*event.metadata().level(), &message);
         if manner.queued {

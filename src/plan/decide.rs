@@ -15,8 +15,7 @@ use crate::host::Facts;
 use crate::platform::{self, Description, Site, Told};
 use crate::settings::value::{Nproc, Switch};
 use crate::settings::{
-    Ending, Framework, Launcher, Problems, RemoteShell, RoleSettings, Settings, SetupStep,
-    misspelt_variables,
+    Ending, Framework, Launcher, OFF, Problems, RemoteShell, RoleSettings, Settings, Variables,
 };
 use crate::sourced::{Sourced, Vars};
 
@@ -33,8 +32,9 @@ pub struct Decided {
     pub frameworks: Vec<Sourced<Framework>>,
     /// Whether to add network and thread variables.
     pub tunes: bool,
-    /// `env`, with its placeholders still in it.
+    /// `env`, as `Variables::preview` gives it.
     pub user_vars: Vars,
+    pub variables: Variables,
     pub host_vars: HostVars,
     pub role: RoleSettings,
     /// Zero too where nothing needs to know.
@@ -117,7 +117,7 @@ impl Deciding<'_> {
         let role = roles.and_then(|roles| roles.value.get(&me.role)).cloned().unwrap_or_default();
         let mut program = preset.program.clone().with_settings(settings, &role, facts);
         let has_copies = said.copies.is_some() && me.role.trains();
-        let user_vars = self.user_vars(&role, me.role);
+        let (variables, user_vars) = self.user_vars(&role, me.role);
         let by_user =
             Told::new(role.nproc_per_node, format!("`nproc-per-node` of role {}", me.role))
                 .or((&settings.nproc_per_node).into());
@@ -211,6 +211,7 @@ impl Deciding<'_> {
             frameworks,
             tunes: preset.frameworks.is_none() && (distributed || settings.interface.is_some()),
             user_vars,
+            variables,
             host_vars: self.host_vars(&site),
             gpus,
             has_only_cpus: distributed && gpus == 0 && !facts.has_other_accelerators(),
@@ -260,7 +261,7 @@ impl Deciding<'_> {
             limits: self.limits(),
             logs: self.logs(),
             run_dir: value(&settings.run_dir),
-            termination_log: value(&settings.termination_log).or(in_pod),
+            termination_log: value(&settings.termination_log).or(in_pod).filter(|file| file != OFF),
             data: [&said.data[..], &preset.data].concat(),
             outputs: Vec::new(),
             setup: Vec::new(),
@@ -282,13 +283,13 @@ impl Deciding<'_> {
         let stager = job.stager(settings);
         job.data.iter_mut().for_each(|request| request.stager = stager.clone());
         job.outputs = job.uploads(settings, problems);
-        job.setup = setup(&job, settings, problems);
+        job.setup = job.setup_steps(settings, problems);
         if value(&settings.prepared) == Some(true) {
             (job.data, job.setup) = Default::default();
         }
         job.monitor = super::monitoring::Wanted::of(settings, problems);
         job.warnings.extend(job.spelling_warnings());
-        job.warnings.extend(misspelt_variables(facts));
+        job.warnings.extend(job.idle_settings(settings));
         if distributed {
             job.warnings.extend(job.resource_warnings());
         }
@@ -302,7 +303,7 @@ impl Deciding<'_> {
             join_timeout: value(&settings.join_timeout).unwrap_or(JOIN_TIMEOUT),
             peer_timeout: value(&settings.peer_timeout).unwrap_or(PEER_TIMEOUT),
             stall_timeout: value(&settings.stall_timeout).and_then(|timer| timer.0),
-            max_restarts: value(&settings.max_restarts).unwrap_or(0),
+            max_restarts: value(&settings.max_restarts).map_or(0, |count| count.0),
             stop_grace: value(&settings.grace).or(self.said.stop_grace),
             failure_grace: value(&settings.grace).unwrap_or(FAILURE_GRACE),
             keep_alive: value(&settings.keep_alive).and_then(|timer| timer.0),
@@ -341,17 +342,4 @@ fn ending(cluster: &Cluster, launcher: Launcher, is_tensorflow: bool) -> Ending 
         Role::Controller if launcher.needs_remote_shell() => Ending::Stopped,
         _ => Ending::Awaited,
     }
-}
-
-fn setup(job: &Job, settings: &Settings, problems: &mut Problems) -> Vec<SetupStep> {
-    let Some(Sourced { value: steps, origin }) = &settings.setup else { return Vec::new() };
-    let mine =
-        steps.iter().filter(|step| step.roles.is_empty() || step.roles.contains(&job.me().role));
-    let mut steps: Vec<_> = mine.map(|setup| setup.step.clone()).collect();
-    for step in &mut steps {
-        for text in step.env.values_mut().chain([&mut step.run]) {
-            *text = job.node_text(text, origin, problems);
-        }
-    }
-    steps
 }

@@ -2,6 +2,7 @@
 
 mod advice;
 mod decide;
+mod expansion;
 mod fitting;
 mod job;
 mod machine;

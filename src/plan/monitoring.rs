@@ -7,10 +7,8 @@ use indexmap::IndexMap;
 
 use super::patterns::Pattern;
 use crate::record::results::FIXED_COLUMNS;
-use crate::settings::{Problems, Settings};
+use crate::settings::{OFF, Problems, Settings};
 
-/// As the value of `results`, it overrules a weaker layer's file.
-pub const OFF: &str = "off";
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 

@@ -3,14 +3,14 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use super::placeholders::{Values, names_in};
-use super::{Arg, Attempt, Job, Plan, Process, machine};
+use super::placeholders::Values;
+use super::{Attempt, Job, Plan, Process, machine};
 use crate::cluster::{Member, Peer, Placement, Role, Roster};
 use crate::error::{Error, Result};
 use crate::framework::{Context, Layout, Out, Scope, Task};
 use crate::settings::value::choice_name;
 use crate::settings::{Framework, Launcher, Problems};
-use crate::sourced::{Sourced, Vars};
+use crate::sourced::Vars;
 
 impl Job {
     pub fn me(&self) -> &Member {
@@ -166,14 +166,6 @@ impl Job {
         Cow::Owned(roster)
     }
 
-    /// The user's variables that have one value for the whole node.
-    fn node_user_vars(&self, values: &Values) -> Vars {
-        let expand = |(name, given): (&String, &Sourced<String>)| {
-            Some((name.clone(), Sourced::new(values.expand_str(&given.value).ok()?, &given.origin)))
-        };
-        self.decided.user_vars.iter().filter_map(expand).collect()
-    }
-
     fn node_env(&self, layout: &Layout, attempt: &Attempt) -> Result<Vars> {
         let Self { facts, decided, .. } = self;
         let mut vars = self.program.vars.clone();
@@ -269,23 +261,7 @@ impl Job {
         env.retain(|name, set| node_env.get(name).is_none_or(|node| node.value != set.value));
 
         let values = self.values(layout, scope, task);
-        for (name, given) in &decided.user_vars {
-            env.shift_remove(name);
-            if !names_in(given.value.as_ref()).is_empty() {
-                let value =
-                    problems.check(values.expand_str(&given.value).map_err(|e| e.context(name)));
-                env.extend(value.map(|value| (name.clone(), Sourced::new(value, &given.origin))));
-            }
-        }
-
-        let role = &decided.role;
-        let extra = role.args.iter().chain(role.first_args.iter().filter(|_| task.index == 0));
-        let extra = extra.map(Arg::template).filter(|_| !self.program.command.is_empty());
-        let argv = self.program.command.iter().cloned().chain(extra).filter_map(|arg| match arg {
-            Arg::Template(text) => problems.check(values.expand(&text)),
-            Arg::Literal(text) => Some(text),
-        });
-        let argv = argv.collect();
+        let argv = self.expand_process(&values, attempt, node_env, &mut env, &mut problems);
         problems.finish().map(|()| Process {
             placement,
             name,

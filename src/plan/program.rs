@@ -7,7 +7,7 @@ use super::{LogPrefix, Mpi};
 use crate::data;
 use crate::host::Facts;
 use crate::platform::Description;
-use crate::settings::{EnvFlag, Framework, Launcher, LogLevel, RoleSettings, Settings};
+use crate::settings::{EnvFlag, Framework, Launcher, LogLevel, RoleSettings, Settings, Text};
 use crate::sourced::Vars;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub enum Arg {
     Template(OsString),
     /// It reaches the program as it is.
     Literal(OsString),
+    /// From the job file. `preview` is what can be said of it before the job is decided.
+    WithVariables { text: Text, preview: OsString },
 }
 
 impl Arg {
@@ -28,7 +30,9 @@ impl Arg {
     }
 
     pub fn text(&self) -> &OsStr {
-        let (Self::Template(text) | Self::Literal(text)) = self;
+        let (Self::Template(text)
+        | Self::Literal(text)
+        | Self::WithVariables { preview: text, .. }) = self;
         text
     }
 }
@@ -87,28 +91,37 @@ impl Program {
         role: &RoleSettings,
         facts: &Facts,
     ) -> Self {
+        let variables = settings.variables(role);
+        let arg = |text: &Text| match text.as_plain() {
+            Some(plain) => Arg::template(plain),
+            None => {
+                Arg::WithVariables { text: text.clone(), preview: variables.preview(text, facts) }
+            }
+        };
         if let Some(command) = &role.command {
-            self.command = command.iter().map(Arg::template).collect();
+            self.command = command.iter().map(arg).collect();
         } else if !settings.command.is_empty() {
-            self.command = settings.command.iter().map(Arg::template).collect();
+            self.command = settings.command.iter().map(arg).collect();
         }
         if self.command.is_empty() {
             return self;
         }
         for (name, flag) in settings.flags_from_env.iter().flat_map(|flags| &flags.value) {
-            let set = role.env.get(name).or_else(|| settings.env.as_ref()?.value.get(name));
+            let set = variables.preview_of(name, facts);
             let inherited = || facts.env.get(OsStr::new(name)).cloned();
             let value =
                 set.map(OsString::from).or_else(inherited).filter(|value| !value.is_empty());
             let Some(value) = value else { continue };
+            let value_after = |start: &str| match variables.entry(name) {
+                Some(_) => arg(&Text::ending_in(start, name)),
+                None => Arg::Literal([start.as_ref(), &*value].into_iter().collect()),
+            };
             match flag {
                 EnvFlag::Switch(flag) => self.command.push(Arg::literal(flag)),
                 EnvFlag::Valued(flag) if flag.ends_with('=') => {
-                    self.command.push(Arg::Literal([flag.as_ref(), &*value].into_iter().collect()));
+                    self.command.push(value_after(flag))
                 }
-                EnvFlag::Valued(flag) => {
-                    self.command.extend([Arg::literal(flag), Arg::Literal(value)])
-                }
+                EnvFlag::Valued(flag) => self.command.extend([Arg::literal(flag), value_after("")]),
             }
         }
         self

@@ -35,8 +35,8 @@ pub fn job(settings: &Settings, facts: &Facts) -> Result<Job> {
     ]));
     let given = |name: &str| {
         let name = name.to_ascii_uppercase();
-        let set = settings.env.as_ref().and_then(|env| env.value.get(&name)).map(String::as_str);
-        set.or(facts.var(&name)).filter(|value| !value.is_empty())
+        let set = settings.env_value(&name, facts);
+        set.or(facts.var(&name).map(String::from)).filter(|value| !value.is_empty())
     };
     command.extend(flags(VALUED_FLAGS.iter().filter_map(|name| Some((*name, given(name)?)))));
     let bare = BARE_FLAGS.iter().filter(|name| given(name).is_some());

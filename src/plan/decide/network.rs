@@ -18,8 +18,8 @@ impl Deciding<'_> {
         let in_leader = |leader: Told<Address>| {
             Told::new(leader.value.and_then(|leader| leader.port), leader.origin)
         };
-        let set =
-            settings.env.as_ref().and_then(|env| env.value.get("MASTER_PORT")).map(String::as_str);
+        let set = settings.env_value("MASTER_PORT", facts);
+        let set = set.as_deref();
         let inherited =
             set.or(facts.var("MASTER_PORT")).filter(|port| distributed && !port.contains("%{"));
         let inherited = inherited.map(u16::parse).transpose();
