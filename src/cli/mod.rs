@@ -17,7 +17,7 @@ use crate::data;
 use crate::error::{Context, Error, Result};
 use crate::host::Facts;
 use crate::inspect::{report, status};
-use crate::settings::Flags;
+use crate::settings::{Flags, Settings};
 use crate::train;
 
 /// The first two run a job.
@@ -125,7 +125,11 @@ pub fn main(args: Vec<OsString>) -> u8 {
         Action::Run(flags) => run::run(flags, &facts),
         Action::Train(flags) => run::train(flags, &facts),
         Action::Plan(args) => plan::run(args, facts),
-        Action::Fetch(args) => data::fetch::run(args, &facts),
+        Action::Fetch(args) => {
+            let idle = Settings::default().idle_variables(&facts);
+            idle.iter().for_each(|warning| tracing::warn!("{warning}"));
+            data::fetch::run(args, &facts)
+        }
         Action::Local(args) => local::run(args, &facts),
         Action::Doctor(args) => doctor::run(args, &facts),
         Action::Status(args) => status::run(&args).and_then(print),

@@ -68,6 +68,7 @@ impl Job {
         let keys = [
             idle(&settings.mpi_options, "the launcher `mpi`", self.launcher == Launcher::Mpi),
             idle(&settings.remote_shell, "the launcher `mpi` or `leader`", has_shell),
+            idle(&settings.hyperparameter_style, "`trainit train`", self.decided.is_drop_in),
             idle(&settings.labels, "`results` or `record`", is_recorded),
             idle(&settings.sample_interval, "`record`", is_recorded),
         ];

@@ -12,7 +12,7 @@ use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::settings::{
     DEFAULT_DEST, Env, Inherited, Problems, Settings, SetupStep, Source, Text, TextEnv, Upload,
-    excerpt,
+    canonical, excerpt,
 };
 use crate::sourced::Sourced;
 
@@ -27,7 +27,8 @@ impl Job {
                 problems.push(Error::settings(message).hint("pass --nnodes N"));
             }
             // A source is left alone: it fails by itself if it is misspelt.
-            let spelt = self.refuse_unknown_names(&source.dest);
+            let spelt =
+                self.refuse_unknown_names(&source.dest).and_then(|()| refuse_boolean(&source.dest));
             problems.check(spelt.map_err(|why| why.context(&sources.origin)));
             let node = |member: &Member| (member.role, member.node_rank);
             let takers = self.cluster.members.iter().filter(|member| takes(source, member.role));
@@ -145,6 +146,7 @@ impl Job {
             let checked =
                 [dir, url].into_iter().try_for_each(|text| self.refuse_unknown_names(text));
             let checked = checked.and_then(|()| refuse_shell_notation(dir));
+            let checked = checked.and_then(|()| refuse_boolean(url));
             let checked = checked.and_then(|()| match self.checkable(url, &output.url) {
                 Some(url) if !url.is_empty() => check_output(&Output { url, ..output.clone() }),
                 _ => Ok(()),
@@ -199,6 +201,16 @@ impl Job {
 /// A node that is prepared needs none of the variables that its data and steps name.
 fn unless_prepared<'a, T>(setting: &'a Option<T>, settings: &Settings) -> Option<&'a T> {
     setting.as_ref().filter(|_| !settings.prepared.as_ref().is_some_and(|is| is.value))
+}
+
+/// There is nothing to switch here. `no` passes, as it may be the folder of a language.
+fn refuse_boolean(path: &Text) -> Result<()> {
+    let path = path.to_string();
+    if !["true", "false", "off"].contains(&canonical(&path).as_str()) {
+        return Ok(());
+    }
+    Err(Error::settings(format!("expected a path, found `{path}`"))
+        .hint(format!("write ./{path} for a folder of that name")))
 }
 
 fn refuse_shell_notation(text: &Text) -> Result<()> {

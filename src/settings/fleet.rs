@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Problems;
 use super::Setup;
-use super::value::{Item, OptionalPath, Timer, Value, expected, lines};
+use super::value::{Item, OptionalPath, Timer, Value, expected, is_off, lines};
 use super::yaml::{Fields, Node};
 
 const FILE_ONLY: &str = "expected a mapping of `key: value` lines";
@@ -48,7 +48,7 @@ impl Login {
         Self {
             ssh_port: fields.get("ssh-port"),
             user: fields.get("user").map(|Line(user)| user),
-            dir: fields.get("dir").map(|Line(dir)| dir),
+            dir: fields.get("dir").map(|Line(dir)| dir).filter(|dir| !is_off(dir)),
             identity: path(fields, "identity"),
             password_file: path(fields, "password-file"),
         }
@@ -141,7 +141,7 @@ impl Value for Build {
                 }),
                 dir,
                 products: patterns(fields, "products"),
-                dest: fields.get("dest"),
+                dest: path(fields, "dest"),
                 install: fields.get("install"),
                 uninstall: fields.get("uninstall"),
             };

@@ -169,3 +169,10 @@ fn an_expanded_secret_reaches_the_program_and_no_log() {
         assert!(!std::fs::read_to_string(machine.root().join("cause")).unwrap().contains("hush"));
     }
 }
+
+#[test]
+fn the_command_can_name_its_heartbeat_file() {
+    let job = "stall-timeout: 1h\n\
+               command: sh -c 'test \"$0\" = \"$TRAINIT_HEARTBEAT_FILE\"' $TRAINIT_HEARTBEAT_FILE";
+    run(&mut node().job(job).command("")).assert_success();
+}

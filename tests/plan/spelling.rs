@@ -55,8 +55,10 @@ fn two_spellings_of_a_key_are_one_key() {
 
 #[test]
 fn fetch_reads_its_choices_as_a_job_does() {
-    let machine = node().file("set/f", "1").var("TRAINIT_UNPACK", "No");
-    run(&mut machine.command("fetch --unsafe_entries KEEP_LINKS set copy")).assert_success();
+    let machine = node().file("set/f", "1").vars("TRAINIT_UNPACK=No TRAINIT_RETRIES=3");
+    run(&mut machine.command("fetch --unsafe_entries KEEP_LINKS set copy"))
+        .assert_success()
+        .assert_stderr_has("TRAINIT_RETRIES is no setting");
     assert!(machine.root().join("copy/f").exists());
 }
 
@@ -70,6 +72,9 @@ fn no_file_is_called_false() {
             assert_eq!(machine.root().read_dir().unwrap().count(), 2, "{key}: {word}");
         }
         node().job(format!("{key}: true")).refuses("", &["expected a path", "./true"]);
+    }
+    for job in ["data: {source: /x, dest: false}", "output: {dir: out, url: False}"] {
+        node().job(job).refuses("", &["expected a path"]);
     }
     let machine = node().job("record: ./false\nsetup: false\ndata: off");
     run(&mut machine.command("true")).assert_success();
