@@ -1,9 +1,11 @@
 """Linear regression with Lightning's bare `Trainer()`. With --until-stopped it saves at SIGTERM."""
 
+import time
+
 import lightning
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
-from stopping import STEPS, batch, report, say_training
+from stopping import STEPS, UNTIL_STOPPED, batch, report, say_training
 
 
 class Regression(lightning.LightningModule):
@@ -13,6 +15,10 @@ class Regression(lightning.LightningModule):
 
     def training_step(self, _: torch.Tensor) -> torch.Tensor:
         say_training(self.global_step)
+        # Lightning's handler runs a collective, so the signal must find all ranks between the same
+        # two. Real steps are long enough for that; this one has to be made so.
+        while UNTIL_STOPPED and self.global_step == 3 and not self.trainer.received_sigterm:
+            time.sleep(0.05)
         inputs, targets = (part.to(self.device) for part in batch())
         return torch.nn.functional.mse_loss(self.layer(inputs), targets)
 

@@ -19,7 +19,7 @@ use crate::plan::{Job, Plan};
 use crate::settings::Launcher;
 
 /// Ranks have usually met by then, even after slow imports.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// Reading a process that is stuck on a volume can block.
 const LAST_LOOK_DEADLINE: Duration = Duration::from_secs(2);
@@ -103,6 +103,9 @@ impl Lookout {
                     state == LISTENING || stale.iter().flatten().all(|(old, _)| old != peer)
                 };
                 if sockets_at(port, !is_last).iter().any(is_new) {
+                    if has_warned {
+                        tracing::info!("the rendezvous port {port} is open now");
+                    }
                     return Ok(());
                 }
                 if is_last {
@@ -113,7 +116,7 @@ impl Lookout {
                 } else if started.elapsed() > PATIENCE && !std::mem::replace(&mut has_warned, true)
                 {
                     tracing::warn!(
-                        "no rank has opened the rendezvous port {port} in the first minute; until \
+                        "no rank has opened the rendezvous port {port} in two minutes; until \
                          one does, these {ranks} ranks are independent copies"
                     );
                 }

@@ -31,7 +31,7 @@ fn trains_and_saves(procs: usize, command: &str, example: &str, saved: &str) {
     nodes[1].signal(Signal::SIGTERM);
     let ended = nodes.map(|node| node.wait());
     let stdout: String = ended.iter().map(|node| node.assert_code(143).stdout.clone()).collect();
-    ended[0].assert_lacks("independent copies");
+    ended[0].assert_lacks("were independent copies");
     let size = 2 * procs;
     let weights_of = |rank| {
         let label = format!("rank {rank} of {size}: weights ");
