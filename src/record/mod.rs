@@ -8,6 +8,7 @@
 //! worker-0/logs/           a log per process
 //! ```
 
+pub mod number;
 pub mod results;
 
 use std::collections::BTreeMap;
@@ -25,6 +26,8 @@ use crate::stored;
 
 /// Covers every file of the record.
 pub const VERSION: u32 = 1;
+/// For a node with a figure that is not finite, which a reader of the first version cannot take.
+const VERSION_WITH_NAMES: u32 = 2;
 pub const RUN_FILE: &str = "run.json";
 pub const NODE_FILE: &str = "node.json";
 pub const SAMPLES_FILE: &str = "samples.jsonl";
@@ -78,6 +81,33 @@ pub struct Node {
     pub processes: Vec<Process>,
     /// By metric, then by process.
     pub metrics: BTreeMap<String, BTreeMap<String, Figure>>,
+    /// Values that the figures count, but the series lacks.
+    #[serde(default)]
+    pub dropped_readings: u64,
+}
+
+impl Node {
+    pub fn figures(&self) -> impl Iterator<Item = &Figure> {
+        self.metrics.values().flat_map(BTreeMap::values)
+    }
+
+    /// The oldest version that can hold it.
+    pub fn version(&self) -> u32 {
+        // One such value is enough to change the mean for good.
+        if self.figures().all(|figure| figure.mean.is_finite()) {
+            VERSION
+        } else {
+            VERSION_WITH_NAMES
+        }
+    }
+
+    fn read(path: &Path) -> Result<Option<Self>> {
+        match stored::read(path, VERSION) {
+            // Only another version earns a hint.
+            Err(error) if error.hint.is_some() => stored::read(path, VERSION_WITH_NAMES),
+            read => read,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -101,9 +131,13 @@ pub struct Process {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Figure {
     pub count: u64,
+    #[serde(with = "number")]
     pub last: f64,
+    #[serde(with = "number")]
     pub mean: f64,
+    #[serde(with = "number")]
     pub min: f64,
+    #[serde(with = "number")]
     pub max: f64,
 }
 
@@ -115,8 +149,11 @@ impl Figure {
     pub fn add(&mut self, value: f64) {
         self.count += 1;
         self.last = value;
-        // Divided first, so that huge values cannot overflow to something JSON cannot hold.
-        self.mean += value / self.count as f64 - self.mean / self.count as f64;
+        self.mean += match value.is_finite() && self.mean.is_finite() {
+            // Divided first, so that huge values cannot overflow.
+            true => value / self.count as f64 - self.mean / self.count as f64,
+            false => value,
+        };
         self.min = self.min.min(value);
         self.max = self.max.max(value);
     }
@@ -135,6 +172,7 @@ pub struct Reading {
     pub time: Time,
     pub process: String,
     pub metric: String,
+    #[serde(with = "number")]
     pub value: f64,
 }
 
@@ -151,7 +189,7 @@ pub fn nodes(record: &Path) -> Result<Vec<Node>> {
         if dir.join(NODE_FILE).metadata().is_ok_and(|file| file.len() == 0) {
             tracing::warn!("{} is empty, as after a power cut", dir.join(NODE_FILE).display());
         } else if dir.is_dir() {
-            let node: Option<Node> = stored::read(&dir.join(NODE_FILE), VERSION)?;
+            let node = Node::read(&dir.join(NODE_FILE))?;
             // An earlier run's folder was set aside under another name.
             nodes.extend(node.filter(|node| node_dir(record, node.role, node.index) == dir));
         }

@@ -5,5 +5,6 @@ mod support;
 
 mod doctor;
 mod in_containers;
+mod metrics;
 mod report;
 mod status;

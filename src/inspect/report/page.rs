@@ -24,6 +24,11 @@ pub fn draw(story: &Story) -> String {
         ("Nodes recorded", story.nodes.len().to_string()),
         ("Attempts", story.nodes.iter().map(|node| node.launches).max().unwrap_or(0).to_string()),
     ];
+    if let dropped @ 1.. =
+        story.nodes.iter().map(|node| node.dropped_readings).fold(0, u64::saturating_add)
+    {
+        facts.push(("Metric values dropped", dropped.to_string()));
+    }
     if let Some(run) = &story.run {
         facts.push(("Run", run.id.clone()));
         facts.extend(run.labels.iter().map(|(name, value)| (name.as_str(), value.clone())));

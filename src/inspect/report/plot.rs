@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
 
-use super::html::{Text, number, time_ticks};
+use super::html::{Text, duration, number, time_ticks};
+use crate::record;
 
 /// More points than a plot has pixels add only weight.
 const MAX_POINTS: usize = 600;
@@ -19,6 +20,8 @@ const HEIGHT: f64 = 150.0;
 pub struct Series {
     points: Vec<Point>,
     halvings: u32,
+    /// For `nan`, `inf` and `-inf`, which have no place on an axis: when first, and how often.
+    off_scale: BTreeMap<&'static str, (f64, u64)>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +45,10 @@ impl Series {
     }
 
     pub fn push(&mut self, time: f64, value: f64) {
+        if let Some(name) = record::number::name(value) {
+            self.off_scale.entry(name).or_insert((time, 0)).1 += 1;
+            return;
+        }
         let point = Point { time, value, count: 1.0 };
         match self.points.last_mut() {
             Some(last) if last.count < 2f64.powi(self.halvings as i32) => *last = last.merge(point),
@@ -105,6 +112,13 @@ pub fn draw(title: &str, lines: &BTreeMap<String, Series>, length: f64) -> Strin
     if lines.len() > COLOURS {
         legend = format!("{} lines; point at one for its name", lines.len());
     }
+    let off_scale = lines.iter().flat_map(|(name, series)| {
+        series.off_scale.iter().map(move |(value, &(first, count))| {
+            let (name, first) = (Text(name), duration(first));
+            format!("<span><b>{name}: {value}</b> ({count}&times;, first at {first})</span>")
+        })
+    });
+    legend.extend(off_scale);
     let title = Text(title);
     format!(
         r#"<figure><figcaption>{title}</figcaption><svg viewBox="0 0 500 185" role="img" aria-label="{title}">{svg}</svg><div class="legend">{legend}</div></figure>"#
