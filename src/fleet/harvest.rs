@@ -265,7 +265,7 @@ fn add_preparation(dir: &Path, run: &RunSpec) -> Result<()> {
         let folder = record::node_dir(dir, node.role, node.index);
         node.phases.splice(..0, run.preparation.clone());
         if !folder.is_symlink() {
-            stored::write(&folder.join(record::NODE_FILE), record::VERSION, &node)?;
+            stored::write(&folder.join(record::NODE_FILE), node.version(), &node)?;
         }
     }
     Ok(())

@@ -45,7 +45,8 @@ pub fn totals(nodes: &[Node]) -> BTreeMap<&str, Total> {
 
 /// Drops the noise that adding binary fractions leaves in the last digits.
 pub fn figure_text(value: f64) -> String {
-    format!("{value:.11e}").parse().unwrap_or(value).to_string()
+    let rounded = || format!("{value:.11e}").parse().unwrap_or(value).to_string();
+    super::number::name(value).map_or_else(rounded, String::from)
 }
 
 pub fn append(path: &Path, run: &Run, nodes: &[Node], record: Option<&Path>) -> Result<()> {
@@ -79,7 +80,7 @@ fn row(run: &Run, nodes: &[Node], record: Option<&Path>) -> IndexMap<String, Str
 fn inert(cell: String) -> String {
     let formula =
         cell.trim_start().starts_with(['=', '+', '-', '@']) || cell.starts_with(['\t', '\r']);
-    let number = cell.parse::<f64>().is_ok_and(f64::is_finite);
+    let number = cell.parse::<f64>().is_ok_and(f64::is_finite) || cell == "-inf";
     if formula && !number { format!("'{cell}") } else { cell }
 }
 
@@ -152,10 +153,10 @@ mod tests {
 
     #[test]
     fn formulas_become_text_and_numbers_stay_numbers() {
-        for formula in ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "\r=1", "-inf"] {
+        for formula in ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "\r=1", "-info"] {
             assert_eq!(inert(formula.into()), format!("'{formula}"));
         }
-        for harmless in ["-1.5", "+3", "-1e-7", "a=b", ""] {
+        for harmless in ["-1.5", "+3", "-1e-7", "-inf", "a=b", ""] {
             assert_eq!(inert(harmless.into()), harmless);
         }
     }
