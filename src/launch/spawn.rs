@@ -10,7 +10,7 @@ use std::process::Stdio;
 use std::rc::Rc;
 
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::{Pid, setsid};
+use nix::unistd::{AccessFlags, Pid, access, setsid};
 use serde_json::{Map, Value};
 
 use super::diagnose::Resources;
@@ -18,7 +18,9 @@ use super::program::Program;
 use super::watched::{Entry, Watched};
 use super::{Environment, Tree};
 use crate::error::{Context, Error, Result};
-use crate::logs::{Activity, Pump, Stream, Style, Tail};
+use crate::init::open_files;
+use crate::logs::volume::{Errand, FIRST_ANSWER};
+use crate::logs::{Activity, LogFile, Pump, Stream, Style, Tail};
 use crate::monitor::Monitor;
 use crate::outcome::{Cause, Exit, Failure};
 use crate::plan::{Job, LogPrefix};
@@ -72,6 +74,27 @@ impl Spawner {
         }
     }
 
+    /// A folder that refuses is a mistake in the settings. One that is slow to answer may recover.
+    pub async fn check_log_dir(&self) -> Result<()> {
+        let Some(dir) = self.job.logs.dir.as_ref().filter(|dir| self.record_around(dir).is_none())
+        else {
+            return Ok(());
+        };
+        let own = dir.clone();
+        let check = Errand::start(move || {
+            fs::create_dir_all(&own)?;
+            io::Result::Ok(access(&own, AccessFlags::W_OK | AccessFlags::X_OK)?)
+        });
+        let answer = check.within(FIRST_ANSWER).await.unwrap_or_else(|error| {
+            tracing::warn!("going on without waiting for {}: {error}", dir.display());
+            Ok(())
+        });
+        answer.map_err(|error| {
+            Error::settings(format!("cannot write in {}: {error}", dir.display()))
+                .hint("point --log-dir at a writable folder")
+        })
+    }
+
     pub fn spawn(&self, mut command: Command) -> Result<Child> {
         let dir = self.job.workdir.iter().chain(&command.dir).collect::<PathBuf>();
         let dir = Some(dir).filter(|dir| dir != Path::new(""));
@@ -106,6 +129,7 @@ impl Spawner {
                 (false, _) => _ = process.process_group(0),
             }
             pass_on_placement(&mut process, &command);
+            open_files::restore_for(process.as_std_mut());
             process.spawn()
         };
         let resources = Resources::before_start(self.job.clone(), dir.as_deref());
@@ -162,12 +186,25 @@ impl Spawner {
         if matches!(style, Style::Raw) && !wants_tail && !watched {
             return Ok((None, None));
         }
-        let log = job.logs.dir.as_deref().map(|dir| open_log(dir, command, stream)).transpose()?;
-        let (path, file) = log.unzip();
-        self.monitor.iter().zip(path).for_each(|(monitor, path)| monitor.logs_to(&path));
+        let file =
+            job.logs.dir.as_deref().map(|dir| self.open_log(dir, command, stream)).transpose()?;
         let pump = Pump { stream, style, file, activity: activity.clone(), observer };
         let (pipe, tail) = pump.start().or_infrastructure("starting a log pipe")?;
         Ok((Some(pipe), Some(tail)))
+    }
+
+    fn open_log(&self, dir: &Path, command: &Command, stream: Stream) -> Result<LogFile> {
+        let name = command.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let kind = if command.rank.is_some() { "rank-" } else { "" };
+        let path = dir.join(format!("{kind}{name}.{}.log", stream.name()));
+        self.monitor.iter().for_each(|monitor| monitor.logs_to(&path));
+        let record = self.record_around(dir).cloned();
+        LogFile::open(&path, move || record.iter().for_each(Monitor::wait_for_folder))
+            .or_infrastructure("starting a log file's thread")
+    }
+
+    fn record_around(&self, dir: &Path) -> Option<&Monitor> {
+        self.monitor.as_ref().filter(|monitor| monitor.holds(dir))
     }
 
     fn style(&self, command: &Command, stream: Stream) -> Style {
@@ -211,7 +248,7 @@ impl Child {
         if let Some(stderr) = &self.stderr {
             failure.stderr_tail = stderr.lines().await;
         }
-        self.resources.explain(exit, &mut failure);
+        self.resources.explain(exit, &mut failure).await;
         failure
     }
 }
@@ -241,17 +278,4 @@ fn pass_on_placement(process: &mut tokio::process::Command, command: &Command) {
             Ok(cpus.map_or(Ok(()), |cpus| sched_setaffinity(Pid::from_raw(0), &cpus))?)
         });
     }
-}
-
-fn open_log(dir: &Path, command: &Command, stream: Stream) -> Result<(PathBuf, File)> {
-    let name = command.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    let kind = if command.rank.is_some() { "rank-" } else { "" };
-    let path = dir.join(format!("{kind}{name}.{}.log", stream.name()));
-    fs::create_dir_all(dir)
-        .and_then(|()| File::options().append(true).create(true).open(&path))
-        .map(|file| (path.clone(), file))
-        .map_err(|error| {
-            Error::settings(format!("cannot write {}: {error}", path.display()))
-                .hint("point --log-dir at a writable folder")
-        })
 }

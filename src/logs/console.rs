@@ -3,7 +3,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Once};
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,7 @@ use nix::sys::stat::fstat;
 use parking_lot::{Condvar, Mutex};
 
 use super::Stream;
+use super::patience::{Patience, RECHECK, patience};
 
 /// Ranks wait for the reader once this much is queued.
 const QUEUE_BYTES: usize = 512 << 10;
@@ -22,31 +23,9 @@ const MESSAGE_QUEUE_BYTES: usize = 4 << 20;
 const WRITE_BYTES: usize = 64 << 10;
 const SLOW_WRITE_BYTES: usize = 4 << 10;
 const SLOW_WRITE: Duration = Duration::from_millis(20);
-/// How often a waiting pump looks whether it should still wait.
-const RECHECK: Duration = Duration::from_millis(100);
 
-/// How long a reader may take nothing before output is given up.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
-    /// Ranks wait for ever, and only the exit does not.
-    Running,
-    Failed,
-    /// The platform's clock is running, and a blocked log must not cost the checkpoint.
-    Stopped,
-}
-
-impl Patience {
-    fn limit(self) -> Duration {
-        Duration::from_millis(match self {
-            Self::Running => 30_000,
-            Self::Failed => 5_000,
-            Self::Stopped => 500,
-        })
-    }
-}
-
-static PATIENCE: Mutex<Patience> = Mutex::new(Patience::Running);
-static OPEN_PUMPS: AtomicUsize = AtomicUsize::new(0);
+/// Until the exit, the ranks of a job that is running wait for their reader for ever.
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
 static STDOUT: Queue = Queue::new(Stream::Stdout);
 static STDERR: Queue = Queue::new(Stream::Stderr);
 
@@ -98,8 +77,9 @@ impl Queue {
     pub(super) fn push(&'static self, lines: &[u8]) {
         let mut state = self.state.lock();
         while state.waiting.len() >= QUEUE_BYTES {
-            let patience = *PATIENCE.lock();
-            if patience != Patience::Running && state.is_blocked_for(patience.limit()) {
+            let patience = patience();
+            let may_drop = patience != Patience::Running || IS_EXITING.load(Relaxed);
+            if may_drop && state.is_blocked_for(patience.limit()) {
                 state.dropped_bytes += lines.len();
                 return;
             }
@@ -114,6 +94,8 @@ impl Queue {
         let mut state = self.state.lock();
         if state.waiting.len() < MESSAGE_QUEUE_BYTES {
             state.waiting.extend_from_slice(lines);
+        } else {
+            state.dropped_bytes += lines.len();
         }
         drop(state);
         self.wake_writer();
@@ -147,8 +129,9 @@ impl Queue {
             while let Some(part) =
                 rest.split_off(..step.min(rest.len())).filter(|part| !part.is_empty())
             {
-                write_all(target, part);
+                let refused = write_all(target, part);
                 let mut state = self.state.lock();
+                state.dropped_bytes += refused;
                 let was_slow = state.is_blocked_for(SLOW_WRITE);
                 step = if was_slow { SLOW_WRITE_BYTES } else { (step + 256).min(WRITE_BYTES) };
                 (state.writing_since, state.unwritten_bytes) = (Some(Instant::now()), rest.len());
@@ -157,7 +140,8 @@ impl Queue {
     }
 }
 
-fn write_all(target: BorrowedFd<'_>, mut bytes: &[u8]) {
+/// Returns how many bytes could not be written.
+fn write_all(target: BorrowedFd<'_>, mut bytes: &[u8]) -> usize {
     while !bytes.is_empty() {
         match nix::unistd::write(target, bytes) {
             Ok(written) => bytes = &bytes[written..],
@@ -167,60 +151,35 @@ fn write_all(target: BorrowedFd<'_>, mut bytes: &[u8]) {
                 let _ = poll(&mut [PollFd::new(target, PollFlags::POLLOUT)], PollTimeout::NONE);
             }
             // The reader is gone. Training matters more than its log.
-            Err(_) => return,
+            Err(_) => break,
         }
     }
+    bytes.len()
 }
 
-/// Keeps `flush` waiting for as long as it lives.
-pub(super) struct OpenPump(());
-
-impl OpenPump {
-    pub(super) fn new() -> Self {
-        OPEN_PUMPS.fetch_add(1, Relaxed);
-        Self(())
-    }
+pub(super) fn open_for_messages() {
+    STDERR.wake_writer();
 }
 
-impl Drop for OpenPump {
-    fn drop(&mut self) {
-        OPEN_PUMPS.fetch_sub(1, Relaxed);
-    }
+/// Whether a reader that still reads has more to come.
+pub(super) fn holds_up_exit() -> bool {
+    IS_EXITING.store(true, Relaxed);
+    let limit = patience().limit();
+    [&STDOUT, &STDERR].iter().any(|queue| {
+        let state = queue.state.lock();
+        let has_work = state.writing_since.is_some() || !state.waiting.is_empty();
+        has_work && !state.is_blocked_for(limit)
+    })
 }
 
-/// A stop is never taken back.
-pub fn set_patience(patience: Patience) {
-    let mut current = PATIENCE.lock();
-    if *current != Patience::Stopped {
-        *current = patience;
-    }
-}
-
-/// Waits until all output is written, for as long as its readers keep reading.
-pub async fn flush() {
-    /// Only a process outside the job can still hold a pipe open.
-    const OPEN_PIPE_DEADLINE: Duration = Duration::from_millis(500);
-    let started = Instant::now();
-    loop {
-        let patience = PATIENCE.lock().limit();
-        let pumping = OPEN_PUMPS.load(Relaxed) > 0 && started.elapsed() < OPEN_PIPE_DEADLINE;
-        let busy = [&STDOUT, &STDERR].iter().any(|queue| {
-            let state = queue.state.lock();
-            let has_work = state.writing_since.is_some() || !state.waiting.is_empty();
-            has_work && !state.is_blocked_for(patience)
-        });
-        if !pumping && !busy {
-            let mut stdout = STDOUT.state.lock();
-            let dropped = std::mem::take(&mut stdout.dropped_bytes)
-                + std::mem::take(&mut stdout.unwritten_bytes)
-                + std::mem::take(&mut stdout.waiting).len()
-                + std::mem::take(&mut STDERR.state.lock().dropped_bytes);
-            drop(stdout);
-            if dropped == 0 {
-                return;
-            }
-            tracing::warn!("dropped {dropped} bytes of output that nobody read");
-        }
-        tokio::time::sleep(Duration::from_millis(1)).await;
+pub(super) fn report_losses() {
+    let mut stdout = STDOUT.state.lock();
+    let dropped = std::mem::take(&mut stdout.dropped_bytes)
+        + std::mem::take(&mut stdout.unwritten_bytes)
+        + std::mem::take(&mut stdout.waiting).len()
+        + std::mem::take(&mut STDERR.state.lock().dropped_bytes);
+    drop(stdout);
+    if dropped > 0 {
+        tracing::warn!("dropped {dropped} bytes of output that nobody read");
     }
 }

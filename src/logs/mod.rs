@@ -1,13 +1,23 @@
-//! Everything that reaches stdout and stderr: the ranks' output and trainit's own messages.
+//! Everything that reaches stdout, stderr and log files: the ranks' output and trainit's messages.
 
 mod console;
+mod files;
 mod lines;
 pub mod messages;
+mod patience;
 mod pump;
+pub mod volume;
 
-pub use self::console::{Patience, flush, set_patience};
+use std::time::{Duration, Instant};
+
+pub use self::files::LogFile;
 pub use self::lines::Style;
+pub use self::patience::{Patience, patience, set_patience};
 pub use self::pump::{Activity, Observer, Pump, Tail};
+
+/// Only a process outside the job can still hold a pipe open.
+const OPEN_PIPE_DEADLINE: Duration = Duration::from_millis(500);
+const CATCH_UP_DEADLINE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stream {
@@ -21,6 +31,34 @@ impl Stream {
             Self::Stdout => "stdout",
             Self::Stderr => "stderr",
         }
+    }
+}
+
+/// Waits until all output is written, for as long as readers and volumes keep taking it, and says
+/// what was dropped.
+pub async fn flush() {
+    let started = Instant::now();
+    // In the order in which output flows, so that none slips between two looks.
+    wait_while(|| {
+        let pumping = pump::any_has_more(started.elapsed() < OPEN_PIPE_DEADLINE);
+        pumping | files::hold_up_exit(started) | console::holds_up_exit()
+    })
+    .await;
+    files::report_losses();
+    console::report_losses();
+    wait_while(console::holds_up_exit).await;
+}
+
+/// Gives the last output of processes that have ended a moment to reach their files.
+pub async fn let_files_catch_up() {
+    let started = Instant::now();
+    let is_behind = || pump::any_has_more(false) || files::are_behind();
+    wait_while(|| is_behind() && started.elapsed() < CATCH_UP_DEADLINE).await;
+}
+
+async fn wait_while(condition: impl Fn() -> bool) {
+    while condition() {
+        tokio::time::sleep(Duration::from_millis(1)).await;
     }
 }
 

@@ -1,7 +1,6 @@
 //! Carries one output stream of one process to the console and its file, on a thread of its own.
 
-use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,15 +9,17 @@ use nix::fcntl::{SpliceFFlags, tee};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 
-use super::Stream;
-use super::console::{OpenPump, queue};
+use super::console::queue;
 use super::lines::{Splitter, Style, for_each_line};
+use super::{LogFile, Stream};
 
 const READ_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 8 << 10;
 const TAIL_LINES: usize = 20;
 /// How long a failure report waits for a dead process's last words to be logged before it.
 const TAIL_DEADLINE: Duration = Duration::from_millis(100);
+
+static OPEN: Mutex<Vec<Arc<Source>>> = Mutex::new(Vec::new());
 
 /// Sees every line of a stream, without its ending.
 pub type Observer = Arc<dyn Fn(&[u8]) + Send + Sync>;
@@ -50,7 +51,7 @@ pub struct Pump {
     pub stream: Stream,
     pub style: Style,
     /// Gets the bytes unchanged.
-    pub file: Option<File>,
+    pub file: Option<LogFile>,
     pub activity: Activity,
     pub observer: Option<Observer>,
 }
@@ -69,7 +70,7 @@ impl Pump {
     pub fn start(self) -> io::Result<(PipeWriter, Tail)> {
         let (pipe, writer) = io::pipe()?;
         let source = Arc::new(Source { pipe, tail: Mutex::default() });
-        let (tail, open) = (Tail(source.clone()), OpenPump::new());
+        let (tail, open) = (Tail(source.clone()), OpenPump::new(&source));
         std::thread::Builder::new().spawn(move || {
             self.carry(&source);
             drop(open);
@@ -78,7 +79,7 @@ impl Pump {
     }
 
     fn carry(mut self, source: &Source) {
-        let mut file = self.file.take();
+        let file = self.file.take();
         let (mut buffer, mut out) = (vec![0; READ_BYTES], Vec::new());
         let mut splitter = Splitter::default();
         let mut show = |lines: &[u8], after_return| self.show(lines, after_return, &mut out);
@@ -100,9 +101,9 @@ impl Pump {
             };
             self.activity.touch();
             is_in_a_line = !bytes.ends_with(b"\n");
-            if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(bytes)) {
-                tracing::warn!("a log file is incomplete from here on: {error}");
-                file = None;
+            if let Some(file) = &file {
+                // A rank that waits for its log file has not stalled.
+                file.push(bytes, || self.activity.touch());
             }
             if matches!(self.style, Style::Raw) {
                 queue(self.stream).push(bytes);
@@ -135,10 +136,33 @@ impl Pump {
     }
 }
 
+/// Keeps the exit waiting for as long as it lives.
+struct OpenPump(Arc<Source>);
+
+impl OpenPump {
+    fn new(source: &Arc<Source>) -> Self {
+        OPEN.lock().push(source.clone());
+        Self(source.clone())
+    }
+}
+
+impl Drop for OpenPump {
+    fn drop(&mut self) {
+        OPEN.lock().retain(|source| !Arc::ptr_eq(source, &self.0));
+    }
+}
+
+/// Whether a pump has yet to reach the end of its stream. One that is still being written to may
+/// have no end, and counts only if asked for.
+pub(super) fn any_has_more(counts_endless: bool) -> bool {
+    OPEN.lock().iter().any(|source| counts_endless || source.wait(Some(Duration::ZERO)).has_end)
+}
+
 struct Readiness {
     /// Bytes, or the end of the stream.
     has_news: bool,
     has_bytes: bool,
+    has_end: bool,
 }
 
 impl Source {
@@ -147,7 +171,11 @@ impl Source {
         let mut watched = [PollFd::new(self.pipe.as_fd(), PollFlags::POLLIN)];
         while poll(&mut watched, timeout) == Err(nix::Error::EINTR) {}
         let events = watched[0].revents().unwrap_or(PollFlags::POLLERR);
-        Readiness { has_news: !events.is_empty(), has_bytes: events.contains(PollFlags::POLLIN) }
+        Readiness {
+            has_news: !events.is_empty(),
+            has_bytes: events.contains(PollFlags::POLLIN),
+            has_end: events.contains(PollFlags::POLLHUP),
+        }
     }
 
     /// Reads under the lock, so that whatever has left the pipe is in the tail.

@@ -64,7 +64,9 @@ impl Gpus {
 
 fn query() -> io::Result<Values> {
     let fields = FIELDS.map(|(field, ..)| field).join(",");
-    let child = Command::new("nvidia-smi")
+    let mut command = Command::new("nvidia-smi");
+    crate::init::open_files::restore_for(&mut command);
+    let child = command
         .args([&format!("--query-gpu=index,{fields}"), "--format=csv,noheader,nounits"])
         .env_remove(TOKEN_VARIABLE)
         .process_group(0)

@@ -1,34 +1,36 @@
 //! Measures a node while it runs and leaves its share of the run's record. None of this exists
 //! in a job that does not ask for it.
 
+mod finish;
 mod gpus;
 mod writer;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tracing::{info, warn};
+use tracing::warn;
 
+use self::gpus::Gpus;
 pub use self::gpus::sampler;
 use self::writer::Writer;
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::logs::Observer;
-use crate::outcome::{Exit, Outcome};
+use crate::logs::volume::{Errand, FIRST_ANSWER};
+use crate::outcome::Exit;
 use crate::plan::Job;
 use crate::plan::monitoring::Wanted;
-use crate::record::{self, Figure, LOGS_DIR, Node, Phase, Process, Reading, Run, results};
+use crate::record::{self, Figure, LOGS_DIR, Node, Phase, Process, Reading};
 use crate::secret::redact_args;
 
 /// Beyond this many unwritten readings the series has gaps, though the figures count them all.
 const PENDING_READINGS: usize = 100_000;
-/// For the last write. A volume that hangs must not keep the container alive.
-const WRITE_DEADLINE: Duration = Duration::from_secs(20);
-/// How long the leader waits for the other nodes' last writes to a shared record.
-const PEERS_DEADLINE: Duration = Duration::from_secs(5);
+/// The writer is woken whenever this many more are waiting.
+const READINGS_A_WRITE: usize = 5_000;
 
 #[derive(Clone)]
 pub struct Monitor(Arc<Shared>);
@@ -37,6 +39,9 @@ struct Shared {
     wanted: Wanted,
     /// This node's folder in the record.
     dir: Option<PathBuf>,
+    /// Set once that folder is this run's, or cannot be.
+    opened: OnceLock<Result<()>>,
+    started: Instant,
     state: Mutex<State>,
     changed: SyncSender<()>,
 }
@@ -44,16 +49,17 @@ struct Shared {
 struct State {
     node: Node,
     readings: Vec<Reading>,
+    written_readings: u64,
     /// The attempt whose processes are being started, once there is one.
     attempt: Option<u32>,
-    logs: Vec<PathBuf>,
-    writer: Option<std::thread::JoinHandle<()>>,
+    logs: BTreeSet<PathBuf>,
+    writer: Option<Errand<()>>,
 }
 
 impl Monitor {
     /// Also points the job's log files at the record, unless they have a folder already.
-    pub fn start(job: &mut Job) -> Result<Option<Self>> {
-        let Some(wanted) = job.monitor.clone() else { return Ok(None) };
+    pub fn start(job: &mut Job) -> Option<Self> {
+        let wanted = job.monitor.clone()?;
         let me = job.me();
         let dir = wanted.record.as_ref().map(|record| record::node_dir(record, me.role, me.index));
         let mut roles = std::collections::BTreeMap::new();
@@ -72,23 +78,60 @@ impl Monitor {
             phases: Vec::new(),
             processes: Vec::new(),
             metrics: Default::default(),
+            dropped_readings: 0,
         };
-        let state =
-            State { node, readings: Vec::new(), attempt: None, logs: Vec::new(), writer: None };
+        let state = State {
+            node,
+            readings: Vec::new(),
+            written_readings: 0,
+            attempt: None,
+            logs: BTreeSet::new(),
+            writer: None,
+        };
         let (changed, changes) = sync_channel(1);
-        let shared = Arc::new(Shared { wanted, dir, state: Mutex::new(state), changed });
-        if let Some(dir) = &shared.dir {
-            let writer = Writer::create(dir, shared.clone())?;
-            let (root, interval) = (job.facts.system_path("/"), shared.wanted.sample_interval);
-            let thread =
-                std::thread::Builder::new().spawn(move || writer.run(&changes, &root, interval));
-            shared.state.lock().writer =
-                Some(thread.or_infrastructure("cannot start the monitor")?);
+        let (opened, started, state) = (OnceLock::new(), Instant::now(), Mutex::new(state));
+        let shared = Arc::new(Shared { wanted, dir, opened, started, state, changed });
+        if let Some(dir) = shared.dir.clone() {
             if shared.wanted.keeps_logs {
                 job.logs.dir.get_or_insert_with(|| dir.join(LOGS_DIR));
             }
+            let (own, root) = (shared.clone(), job.facts.system_path("/"));
+            let gpus = shared.wanted.sample_interval.map(Gpus::watch);
+            let writer = Errand::start(move || {
+                let writer = Writer::create(&dir, own.clone());
+                own.opened.get_or_init(|| writer.as_ref().map(drop).map_err(Clone::clone));
+                if let Ok(writer) = writer {
+                    writer.run(&changes, &root, gpus);
+                }
+            });
+            shared.state.lock().writer = Some(writer);
         }
-        Ok(Some(Self(shared)))
+        Some(Self(shared))
+    }
+
+    /// A folder that refuses is a mistake in the settings. One that is slow to answer may recover.
+    pub async fn check(&self) -> Result<()> {
+        let Some(dir) = &self.0.dir else { return Ok(()) };
+        while self.0.opened.get().is_none() && self.0.started.elapsed() < FIRST_ANSWER {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        self.0.opened.get().cloned().unwrap_or_else(|| {
+            warn!(
+                "going on without waiting for {}: its volume did not answer in time",
+                dir.display()
+            );
+            Ok(())
+        })
+    }
+
+    /// Whether `path` lies in this node's folder of the record.
+    pub fn holds(&self, path: &Path) -> bool {
+        self.0.dir.as_ref().is_some_and(|dir| path.starts_with(dir))
+    }
+
+    /// Blocks until an earlier run's folder is set aside, which takes as long as the volume does.
+    pub fn wait_for_folder(&self) {
+        self.0.opened.wait();
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
@@ -144,100 +187,30 @@ impl Monitor {
                     let figures = state.node.metrics.entry(metric.clone()).or_default();
                     let figure = figures.entry(process.clone());
                     figure.and_modify(|figure| figure.add(value)).or_insert(Figure::new(value));
-                    if shared.dir.is_some() && state.readings.len() < PENDING_READINGS {
-                        state.readings.push(Reading {
-                            time: record::now(),
-                            process,
-                            metric,
-                            value,
-                        });
+                    if shared.dir.is_some() {
+                        shared.queue(
+                            &mut state,
+                            Reading { time: record::now(), process, metric, value },
+                        );
                     }
                 }
             }
         };
         (!self.0.wanted.patterns.is_empty()).then(|| Arc::new(observe) as Observer)
     }
-
-    /// Completes the record. A failure to do so is reported, and leaves the job's outcome alone.
-    pub async fn finish(&self, job: &Job, outcome: &Outcome) {
-        let failure = outcome.clone().err();
-        let exit_code = failure.as_ref().map_or(0, |failure| failure.exit_code());
-        let (node, writer) = self.update(|State { node, writer, .. }| {
-            node.ended = Some(close_phase(node));
-            (node.exit_code, node.failure) = (Some(exit_code), failure.clone());
-            (node.clone(), writer.take())
-        });
-        if self.0.dir.is_none() {
-            for (name, total) in results::totals(std::slice::from_ref(&node)) {
-                info!(
-                    "{name}: {} (the mean of this node's last values)",
-                    results::figure_text(total.mean)
-                );
-            }
-        }
-        let program: Vec<_> = job.program.command.iter().take(2).map(|arg| arg.text()).collect();
-        let run = job.is_leader().then(|| Run {
-            id: job.cluster.job_id.clone().unwrap_or_default(),
-            job: redact_args(&program).join(" "),
-            started: node.started,
-            ended: record::now(),
-            exit_code,
-            failure,
-            hosts: job.cluster.members.iter().map(|member| member.label()).collect(),
-            labels: self.0.wanted.labels.clone(),
-        });
-        let shared = self.0.clone();
-        let writing = tokio::task::spawn_blocking(move || {
-            // It has reported its own troubles.
-            let _ = writer.map(std::thread::JoinHandle::join);
-            shared.gather_logs()?;
-            run.map_or(Ok(()), |run| shared.add_row(&run, node))
-        });
-        match tokio::time::timeout(WRITE_DEADLINE, writing).await {
-            Ok(Ok(Ok(()))) => {}
-            Ok(Ok(Err(error))) => warn!("{error}"),
-            _ => warn!("the record could not be completed in time"),
-        }
-    }
 }
 
 impl Shared {
-    /// For logs that went to `--log-dir`.
-    fn gather_logs(&self) -> Result<()> {
-        let Some(dir) = self.dir.as_ref().map(|dir| dir.join(LOGS_DIR)) else { return Ok(()) };
-        let logs = std::mem::take(&mut self.state.lock().logs);
-        for log in logs {
-            let copy = dir.join(log.file_name().unwrap_or_default());
-            if !copy.exists() {
-                std::fs::create_dir_all(&dir)
-                    .and_then(|()| std::fs::hard_link(&log, &copy))
-                    .or_else(|_| std::fs::copy(&log, &copy).map(drop))
-                    .or_infrastructure(format_args!(
-                        "cannot add {} to the record",
-                        log.display()
-                    ))?;
-            }
+    fn queue(&self, state: &mut State, reading: Reading) {
+        if state.readings.len() >= PENDING_READINGS {
+            state.node.dropped_readings += 1;
+            return;
         }
-        Ok(())
-    }
-
-    /// The row covers the nodes that share the leader's record folder.
-    fn add_row(&self, run: &Run, own: Node) -> Result<()> {
-        let Wanted { record, results: Some(file), .. } = &self.wanted else { return Ok(()) };
-        let deadline = Instant::now() + PEERS_DEADLINE;
-        let mut nodes = loop {
-            let mut nodes =
-                record.iter().flat_map(|dir| record::nodes(dir)).flatten().collect::<Vec<_>>();
-            // Nodes on other volumes may have shared this one in an earlier run.
-            nodes.retain(|node| node.ended.is_none_or(|ended| ended >= own.started));
-            if nodes.iter().all(|node| node.ended.is_some()) || Instant::now() > deadline {
-                break nodes;
-            }
-            std::thread::sleep(Duration::from_millis(10));
-        };
-        nodes.retain(|node| (node.role, node.index) != (own.role, own.index));
-        nodes.push(own);
-        results::append(file, run, &nodes, record.as_deref())
+        state.readings.push(reading);
+        if state.readings.len().is_multiple_of(READINGS_A_WRITE) {
+            // One waiting wake-up is enough.
+            let _ = self.changed.try_send(());
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use super::Shared;
 use super::gpus::Gpus;
 use crate::error::{Context, ErrorKind, Result};
 use crate::host::usage::Usage;
-use crate::record::{self, METRICS_FILE, NODE_FILE, SAMPLES_FILE, Sample, VERSION};
+use crate::record::{self, METRICS_FILE, NODE_FILE, Node, Reading, SAMPLES_FILE, Sample};
 use crate::stored;
 
 /// How stale the figures on disk may get while nothing else happens.
@@ -39,20 +39,20 @@ impl Writer {
                 File::create(dir.join(METRICS_FILE))?,
             ))
         };
+        let flag = if shared.wanted.keeps_logs { "--record" } else { "--run-dir" };
         let (samples, readings) = create()
             .or_error(
                 ErrorKind::Settings,
                 format_args!("cannot write the record in {}", dir.display()),
             )
-            .map_err(|error| error.hint("point --record at a writable folder"))?;
+            .map_err(|error| error.hint(format!("point {flag} at a writable folder")))?;
         Ok(Self { dir: dir.to_owned(), shared, samples, readings, has_warned: false })
     }
 
     /// Writes at each change, and a last time when the node has ended.
-    pub fn run(mut self, changes: &Receiver<()>, root: &Path, interval: Option<Duration>) {
-        let mut samplers =
-            interval.map(|every| (Usage::new(root, Instant::now()), Gpus::watch(every)));
-        let interval = interval.unwrap_or(Duration::MAX);
+    pub fn run(mut self, changes: &Receiver<()>, root: &Path, gpus: Option<Gpus>) {
+        let mut samplers = gpus.map(|gpus| (Usage::new(root, Instant::now()), gpus));
+        let interval = self.shared.wanted.sample_interval.unwrap_or(Duration::MAX);
         let mut sampled = Instant::now();
         let mut has_changed = true;
         loop {
@@ -71,10 +71,10 @@ impl Writer {
                 let written = append(&self.samples, &[Sample { time: record::now(), values }]);
                 self.check(written);
             }
-            let written = append(&self.readings, &readings);
-            self.check(written);
+            let dropped_readings = self.add_readings(&readings);
             if let Some(node) = node {
-                let written = stored::write(&self.dir.join(NODE_FILE), VERSION, &node);
+                let node = Node { dropped_readings, ..node };
+                let written = stored::write(&self.dir.join(NODE_FILE), node.version(), &node);
                 self.check(written.map_err(|error| io::Error::other(error.message)));
             }
             if is_last {
@@ -87,6 +87,19 @@ impl Writer {
                 woken => woken.is_ok(),
             };
         }
+    }
+
+    /// Returns how many have been dropped so far.
+    fn add_readings(&mut self, readings: &[Reading]) -> u64 {
+        let (written, count) = (append(&self.readings, readings), readings.len() as u64);
+        let has_failed = written.is_err();
+        self.check(written);
+        let mut state = self.shared.state.lock();
+        match has_failed {
+            true => state.node.dropped_readings += count,
+            false => state.written_readings += count,
+        }
+        state.node.dropped_readings
     }
 
     /// Training matters more than its record.

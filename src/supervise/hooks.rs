@@ -6,6 +6,9 @@ use crate::launch::Steps;
 use crate::outcome::{Failure, Outcome};
 use crate::plan::Job;
 
+/// Tells the platform how the job ended. It is called where a hung volume holds up nothing.
+pub type Recorder = Box<dyn FnOnce(&Outcome) + Send>;
+
 #[async_trait(?Send)]
 pub trait Hooks {
     /// Runs once, before data staging and alongside the join: fetch code, install it, start a sync.
@@ -17,8 +20,9 @@ pub trait Hooks {
     /// Runs once the ranks have ended for good, however they ended.
     async fn wind_up(&self) {}
 
-    /// Tells the platform how the job ended.
-    fn record(&self, _outcome: &Outcome) {}
+    fn recorder(&self) -> Option<Recorder> {
+        None
+    }
 }
 
 /// For a platform that needs nothing more.

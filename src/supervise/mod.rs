@@ -10,25 +10,56 @@ pub mod status;
 mod timeline;
 mod wind_up;
 
+use std::pin::pin;
 use std::rc::Rc;
 
 use nix::unistd::Pid;
 
-pub use self::hooks::{Hooks, NoHooks};
+pub use self::hooks::{Hooks, NoHooks, Recorder};
 pub use self::timeline::{Phase, Timeline, rounded};
 use crate::error::Context;
-use crate::init::{self, Relay};
+use crate::init::{self, IfKilled, Relay};
 use crate::launch::has_terminal;
 use crate::logs::{self, Patience};
 use crate::plan::Job;
 
+/// Two pipes, two log files, its process and, under MPI, two sockets; and one to spare.
+const FILES_A_RANK: usize = 8;
+/// A link, a call back, and the two ends of a shell.
+const FILES_A_PEER: usize = 4;
+
 /// Becomes the init of the job and returns its exit code. No thread may have been started yet.
 pub fn run(job: Job, hooks: Box<dyn Hooks>) -> u8 {
-    under_init(job.is_lone(), async |relay| node::run(job, Rc::from(hooks), relay).await)
+    let (hooks, oom_kills) = (Rc::<dyn Hooks>::from(hooks), job.facts.oom_kills());
+    let last_words = |exit| ending::of_killed_supervisor(&job, &*hooks, exit, oom_kills);
+    let if_killed = IfKilled { has_copies: false, last_words: &last_words };
+    supervise(job.is_lone(), &if_killed, async |relay| {
+        let ranks = job.procs.max(job.mpi.num_procs.unwrap_or(0)) as usize;
+        init::open_files::make_room_for(
+            ranks * FILES_A_RANK + job.cluster.members.len() * FILES_A_PEER,
+        );
+        node::run(job.clone(), hooks.clone(), relay).await
+    })
+}
+
+/// For a `supervisor` whose children are copies of trainit.
+pub fn under_init(passes_on_terminal: bool, supervisor: impl AsyncFnOnce(&Relay) -> u8) -> u8 {
+    let last_words = |exit| -> Vec<init::Chore> {
+        vec![Box::new(move || tracing::error!("trainit's supervisor of the nodes {exit}"))]
+    };
+    supervise(
+        passes_on_terminal,
+        &IfKilled { has_copies: true, last_words: &last_words },
+        supervisor,
+    )
 }
 
 /// Runs `supervisor` in init's child, on one thread, with messages that never block.
-pub fn under_init(passes_on_terminal: bool, supervisor: impl AsyncFnOnce(&Relay) -> u8) -> u8 {
+fn supervise(
+    passes_on_terminal: bool,
+    if_killed: &IfKilled,
+    supervisor: impl AsyncFnOnce(&Relay) -> u8,
+) -> u8 {
     let report = |result: std::io::Result<u8>| {
         result.or_infrastructure("starting the supervisor").unwrap_or_else(|error| {
             tracing::error!("{error}");
@@ -48,20 +79,25 @@ pub fn under_init(passes_on_terminal: bool, supervisor: impl AsyncFnOnce(&Relay)
         runtime.block_on(async {
             // The tasks hold the run directory, which goes when they do.
             drop(tasks);
-            flush_logs(&relay).await;
+            heeding_stops(&relay, logs::flush()).await;
         });
         // A name look-up may still be blocked on its thread.
         runtime.shutdown_background();
+        if logs::volume::is_in_use() {
+            init::announce_exit(code);
+        }
         Ok(code)
     };
-    report(init::run(|pipe, family| report(child(pipe, family))))
+    report(init::run(|pipe, family| report(child(pipe, family)), if_killed))
 }
 
-/// A stop cuts short the wait for a reader that does not read.
-async fn flush_logs(relay: &Relay) {
+/// A stop cuts short the waits of `work` for readers and volumes. Returns whether one came.
+async fn heeding_stops(relay: &Relay, work: impl Future<Output = ()>) -> bool {
+    let mut work = pin!(work);
     tokio::select! {
-        () = logs::flush() => return,
+        () = &mut work => return false,
         () = relay.next_stop() => logs::set_patience(Patience::Stopped),
     }
-    logs::flush().await;
+    work.await;
+    true
 }

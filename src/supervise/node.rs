@@ -60,29 +60,20 @@ struct Node {
 }
 
 pub async fn run(mut job: Job, hooks: Rc<dyn Hooks>, relay: &Relay) -> u8 {
-    let monitored = Monitor::start(&mut job);
-    let monitor = monitored.clone().ok().flatten();
+    let monitor = Monitor::start(&mut job);
     let (job, timeline) = (Rc::new(job), Rc::new(Timeline::new(monitor.clone())));
     let (reporter, mut reports) = mpsc::unbounded_channel();
     let mut node =
         Node::start(job.clone(), hooks.clone(), timeline.clone(), monitor.clone(), relay, reporter);
-    if let (Ok(node), Err(error)) = (&mut node, monitored) {
-        node.report(Report::Failed(error.into()));
-    }
     let outcome = match &mut node {
         Ok(node) => node.serve(relay, &mut reports).await,
         Err(error) => Err(error.clone().into()),
     };
     timeline.close();
-    hooks.record(&outcome);
-    if let Some(monitor) = &monitor {
-        // The figure that matters most is often in the very last line.
-        super::flush_logs(relay).await;
-        monitor.finish(&job, &outcome).await;
-    }
-    ending::announce(&job, &outcome, &timeline);
+    let ending = ending::announce(&job, &*hooks, monitor.as_ref(), &outcome, &timeline);
+    let was_stopped = super::heeding_stops(relay, ending).await;
     if let Ok(node) = &mut node {
-        node.linger(&outcome, relay).await;
+        node.linger(&outcome, relay, was_stopped).await;
     }
     outcome.map_or_else(|failure| failure.exit_code(), |()| 0)
 }
@@ -248,7 +239,7 @@ impl Node {
         let attempt = Attempt {
             number,
             interface: joining::interface(&job, &roster, self.gang.own_address()),
-            run_dir: self.tools.run_dir().ok().map(|run_dir| run_dir.path().to_owned()),
+            run_dir: self.tools.rank_files().ok().map(|files| files.errors.clone()),
         };
         if job.gang.is_some() {
             let ranks: u32 = roster.peers.iter().map(|peer| peer.procs).sum();
@@ -400,10 +391,11 @@ impl Node {
     }
 
     /// Stays for peers that still have to hear the outcome, and for whoever wants to debug.
-    async fn linger(&mut self, outcome: &Outcome, relay: &Relay) {
+    async fn linger(&mut self, outcome: &Outcome, relay: &Relay, was_stopped: bool) {
         self.board.failure.replace(outcome.as_ref().err().map(|failure| failure.summary.clone()));
         let failed = outcome.as_ref().is_err_and(|failure| !failure.is_stop());
-        let keep_alive = self.job.limits.keep_alive.filter(|_| failed && self.stop.is_none());
+        let was_stopped = was_stopped || self.stop.is_some();
+        let keep_alive = self.job.limits.keep_alive.filter(|_| failed && !was_stopped);
         let stay = async {
             self.gang.leave().await;
             if let Some(time) = keep_alive {

@@ -2,12 +2,14 @@
 
 use std::rc::Rc;
 
+use futures::future::OptionFuture;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Hooks, Phase, Timeline};
 use crate::error::Context;
 use crate::gang::{Login, Report};
 use crate::launch::{BETTER_CAUSE_WAIT, Spawner, Steps, Tools};
+use crate::monitor::Monitor;
 use crate::outcome::Failure;
 use crate::plan::Job;
 use crate::{data, setup};
@@ -25,6 +27,9 @@ impl Preparation {
     pub async fn run(mut self) -> Result<(Job, Login), Failure> {
         // Mistakes are found before any download, and reach the peers like any other failure.
         self.tools.check()?;
+        let record = OptionFuture::from(self.spawner.monitor.as_ref().map(Monitor::check));
+        let (record, logs) = tokio::join!(record, self.spawner.check_log_dir());
+        record.unwrap_or(Ok(())).and(logs)?;
         let steps = Steps::new(&self.job, self.spawner.clone());
         self.timeline.enter(Phase::Setup);
         self.hooks.prepare(&mut self.job, &steps).await?;

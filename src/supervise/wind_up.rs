@@ -78,6 +78,10 @@ impl WindUp {
             return Ok(());
         };
         self.timeline.enter(Phase::Upload);
+        if self.job.logs.dir.is_some() {
+            // They may lie in a folder that is uploaded.
+            crate::logs::let_files_catch_up().await;
+        }
         let cluster = &self.job.cluster;
         let me = &cluster.members[cluster.me];
         let (kind, place) = match me.role.trains() {

@@ -1,13 +1,19 @@
 //! `output/success` and `output/failure`.
 
+use std::cell::RefCell;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use async_trait::async_trait;
+
 use crate::error::ErrorKind;
+use crate::init::{self, Chore};
+use crate::launch::Steps;
+use crate::logs::volume::{Errand, FIRST_ANSWER};
 use crate::outcome::{Cause, Exit, Failure, Outcome};
 use crate::plan::Job;
 use crate::platform::sagemaker::Layout;
-use crate::supervise::Hooks;
+use crate::supervise::{Hooks, Recorder};
 
 /// SageMaker shows this much of the file as the job's FailureReason.
 const SHOWN: usize = 1024;
@@ -23,44 +29,70 @@ pub struct Report {
     /// Whether the job is one process, whose own account of a failure needs no addition.
     lone: bool,
     /// A launcher's report that was there before this job, and so is not its program's.
-    stale: Vec<u8>,
+    /// `None` until the job has looked.
+    stale: RefCell<Option<Vec<u8>>>,
     /// With secrets masked.
     pub command: Option<String>,
 }
 
 /// A command of the user's own may be one step of many, so its success is not the job's.
+#[async_trait(?Send)]
 impl Hooks for Report {
-    fn record(&self, outcome: &Outcome) {
-        let Err(failure) = outcome else { return };
-        let own_text = read_own_text(&self.output.join("failure"));
-        if let Some(content) = self.failure_file(failure, &own_text) {
-            self.write("failure", &content);
-        }
+    async fn prepare(&self, _: &mut Job, _: &Steps) -> Result<(), Failure> {
+        let file = self.output.join("failure");
+        let earlier = Errand::start(move || read_own_text(&file)).within(FIRST_ANSWER).await;
+        self.stale.replace(earlier.ok());
+        Ok(())
+    }
+
+    fn recorder(&self) -> Option<Recorder> {
+        let report = self.clone();
+        Some(Box::new(move |outcome| report.record_failure(outcome)))
     }
 }
 
 impl Report {
     pub fn new(layout: &Layout) -> Self {
-        let mut stale = read_own_text(&layout.output().join("failure"));
-        if memchr::memmem::find(&stale, b"\nExitCode ").is_none() {
-            stale.clear();
-        }
-        Self { output: layout.output(), lone: false, stale, command: None }
+        Self { output: layout.output(), lone: false, stale: None.into(), command: None }
     }
 
     pub fn of(self, job: &Job) -> Self {
         Self { lone: job.is_lone(), ..self }
     }
 
+    /// No thread may have been started yet.
     pub fn clear(&self) {
-        for name in ["success", "failure"] {
-            // Usually there is none; and a folder that cannot be changed is reported by `write`.
-            let _ = std::fs::remove_file(self.output.join(name));
+        // Usually there is none; and a folder that cannot be changed is reported by `write`.
+        let remove = |name| _ = std::fs::remove_file(self.output.join(name));
+        init::apart([Box::new(|| ["success", "failure"].into_iter().for_each(remove)) as Chore]);
+    }
+
+    /// For an error that came before there was a job, or any thread.
+    pub fn record(&self, outcome: &Outcome) {
+        init::apart([Box::new(|| self.record_failure(outcome)) as Chore]);
+    }
+
+    /// For a job that is all of the training, so that its success is reported too.
+    pub fn into_recorder(self) -> Recorder {
+        // `clear` has run, so whatever is there is the program's.
+        self.stale.replace(Some(Vec::new()));
+        Box::new(move |outcome| match outcome {
+            Ok(()) => self.write("success", b""),
+            Err(_) => self.record_failure(outcome),
+        })
+    }
+
+    fn record_failure(&self, outcome: &Outcome) {
+        let Err(failure) = outcome else { return };
+        let own_text = read_own_text(&self.output.join("failure"));
+        if let Some(content) = self.failure_file(failure, &own_text) {
+            self.write("failure", &content);
         }
     }
 
-    pub fn record_success(&self) {
-        self.write("success", b"");
+    fn is_stale(&self, text: &[u8]) -> bool {
+        memchr::memmem::find(text, b"\nExitCode ").is_some()
+            && self.stale.borrow().as_ref().is_none_or(|stale| stale == text)
     }
 
     fn write(&self, name: &str, content: &[u8]) {
@@ -74,7 +106,7 @@ impl Report {
 
     /// `None` leaves the file as the program wrote it.
     fn failure_file(&self, failure: &Failure, own_text: &[u8]) -> Option<Vec<u8>> {
-        if own_text.is_empty() || own_text == self.stale {
+        if own_text.is_empty() || self.is_stale(own_text) {
             Some(self.text(failure, SHOWN).into())
         } else if self.lone && matches!(failure.cause, Cause::Rank { .. }) {
             None
@@ -181,7 +213,7 @@ mod tests {
             stderr_tail.push(format!("ValueError: {detail}"));
             let cause = Cause::Rank { rank: Some(3), exit: Exit::Signal(9) };
             let failure = Failure { cause, host: None, summary, stderr_tail, hint };
-            let report = Report { output: PathBuf::new(), lone: false, stale: Vec::new(), command: Some(command) };
+            let report = Report { output: PathBuf::new(), lone: false, stale: None.into(), command: Some(command) };
             let text = report.text(&failure, limit);
             prop_assert!(text.len() <= limit, "{} bytes", text.len());
             prop_assert!(text.contains("\nExitCode -9\n") && text.contains("ValueError: "), "{text}");

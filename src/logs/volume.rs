@@ -1,0 +1,82 @@
+//! Threads for work on the user's volumes, where any call may take minutes or never return.
+
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::SigSet;
+
+use super::patience::{Patience, patience};
+
+/// How long the start of a job waits to hear whether a folder can be used.
+pub const FIRST_ANSWER: Duration = Duration::from_secs(1);
+/// After a stop the platform's clock is running, and no errand gets longer.
+const AFTER_A_STOP: Duration = Duration::from_secs(2);
+
+static THREADS: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether a thread is still at work. One that waits for a volume may outlast even `exit`.
+pub fn is_in_use() -> bool {
+    THREADS.load(Relaxed) > 0
+}
+
+/// Work that is left behind if it takes too long.
+pub struct Errand<T>(io::Result<Receiver<T>>);
+
+impl<T: Send + 'static> Errand<T> {
+    /// `work` has none of the process's descriptors. So it may log, but must not be given an open
+    /// file, start a program or wake the runtime.
+    pub fn start(work: impl FnOnce() -> T + Send + 'static) -> Self {
+        let (sender, result) = sync_channel(1);
+        // Whoever waited may have given up.
+        Self(spawn(move || drop(sender.send(work()))).map(|()| result))
+    }
+
+    pub async fn within(self, limit: Duration) -> io::Result<T> {
+        let (result, started) = (self.0?, Instant::now());
+        loop {
+            let is_stopped = patience() == Patience::Stopped;
+            let limit = if is_stopped { limit.min(AFTER_A_STOP) } else { limit };
+            match result.try_recv() {
+                Ok(value) => return Ok(value),
+                Err(TryRecvError::Empty) if started.elapsed() < limit => {}
+                Err(_) => return Err(no_answer()),
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    /// For before the event loop and after it.
+    pub fn block_for(self, limit: Duration) -> io::Result<T> {
+        self.0?.recv_timeout(limit).map_err(|_| no_answer())
+    }
+}
+
+fn no_answer() -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, "its volume did not answer in time")
+}
+
+/// Starts a thread under the rules of `Errand::start`.
+pub(super) fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    // Started from the new thread, the console's would have no stderr.
+    super::console::open_for_messages();
+    THREADS.fetch_add(1, Relaxed);
+    let started = std::thread::Builder::new().name("volume".into()).spawn(|| {
+        leave_descriptors();
+        work();
+        THREADS.fetch_sub(1, Relaxed);
+    });
+    started.map(drop).inspect_err(|_| _ = THREADS.fetch_sub(1, Relaxed))
+}
+
+/// Gives this thread an empty table of descriptors. Each program that trainit starts would
+/// otherwise close its copy of the thread's files, and on NFS or FUSE that waits for the volume.
+fn leave_descriptors() {
+    // Signal handlers write to pipes, so they have to run on other threads.
+    if SigSet::all().thread_block().is_ok() {
+        // SAFETY: other threads keep their descriptors, and this one uses only those that it opens
+        // later. Before Linux 5.9 the call fails, and the table stays shared.
+        unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
+    }
+}
