@@ -15,7 +15,7 @@ use super::lookout::{Lookout, Watch};
 use super::remote::Remote;
 use super::shell::Directory;
 use super::spawn::Child;
-use super::{Command, Environment, Spawner, Tools, diagnose, hostname, mpi, stand_in};
+use super::{Command, Environment, Spawner, Tools, diagnose, hostname, mpi, rank_files, stand_in};
 use crate::cluster::Roster;
 use crate::error::{Error, Result};
 use crate::gang::{self, Attendee};
@@ -95,9 +95,11 @@ impl Workload {
             // A platform reads the output through a pipe, where Python would lose it in a crash.
             env.default_to("PYTHONUNBUFFERED", "1");
         }
-        tools.heartbeat_file().into_iter().for_each(|file| env.set("TRAINIT_HEARTBEAT_FILE", file));
+        if let Ok(files) = tools.rank_files() {
+            env.set("TRAINIT_HEARTBEAT_FILE", &files.heartbeat);
+        }
         if job.rename_host {
-            hostname::rename(&mut env, &job.node_name, &*tools.run_dir()?)?;
+            hostname::rename(&mut env, &job.node_name, &tools.rank_files()?.dir)?;
         }
         stand_in::write_files(&plan.files)?;
         if let Some((shape, run_dir)) = plan.shape.as_ref().zip(tools.run_dir().ok()) {
@@ -272,8 +274,8 @@ impl Shared {
     }
 
     pub fn start_child(&self, process: &Process, command: Command) -> Result<Child> {
-        // An earlier attempt's traceback must not be taken for this one's; usually there is none.
-        let _ = process.error_file.as_ref().map(std::fs::remove_file);
+        // Without it a failure is reported with the end of stderr.
+        let _ = process.error_file.as_deref().map(rank_files::provide);
         let child = self.spawner.spawn(command)?;
         self.running.set(self.running.get() + usize::from(!process.sidecar));
         Ok(child)
