@@ -2,12 +2,17 @@
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use crate::host::shortages::{MEMLOCK_REMEDY, SHM_REMEDY, SMALL_SHM, Space};
+use crate::logs::volume::Errand;
 use crate::outcome::{Exit, Failure};
 use crate::plan::Job;
+
+/// A volume that is slower than this is not asked whether it is full.
+const DISK_DEADLINE: Duration = Duration::from_millis(250);
 
 pub struct Resources {
     job: Rc<Job>,
@@ -22,11 +27,16 @@ impl Resources {
         Self { oom_kills: job.facts.oom_kills(), dirs, job }
     }
 
-    pub fn explain(&self, exit: Exit, failure: &mut Failure) {
+    pub async fn explain(&self, exit: Exit, failure: &mut Failure) {
+        let (dirs, is_full) = (self.dirs.clone(), |dir: &PathBuf| {
+            Space::of(dir).is_some_and(|space| space.is_full())
+        });
+        let full =
+            Errand::start(move || dirs.into_iter().find(is_full)).within(DISK_DEADLINE).await;
         let said = failure.stderr_tail.join("\n").to_lowercase();
         let found = (self.out_of_memory(exit))
             .or_else(|| small_shm(exit, &said))
-            .or_else(|| self.full_disk(&said))
+            .or_else(|| Self::full_disk(full.ok().flatten(), &said))
             .or_else(|| locked_memory(self.job.facts.memlock_bytes()?, &said));
         if let Some((finding, remedy)) = found {
             failure.summary = format!("{}: {finding}", failure.summary);
@@ -54,10 +64,9 @@ impl Resources {
         ))
     }
 
-    fn full_disk(&self, said: &str) -> Option<(String, &'static str)> {
+    fn full_disk(full: Option<PathBuf>, said: &str) -> Option<(String, &'static str)> {
         let remedy = "free some space, or write to a larger volume";
-        let full = self.dirs.iter().find(|dir| Space::of(dir).is_some_and(|space| space.is_full()));
-        match full.map(|dir| std::path::absolute(dir).unwrap_or_else(|_| dir.clone())) {
+        match full.map(|dir| std::path::absolute(&dir).unwrap_or(dir)) {
             Some(dir) => Some((format!("the disk that holds {} is full", dir.display()), remedy)),
             None => (said.contains("no space left on device")
                 || said.contains("disk quota exceeded"))

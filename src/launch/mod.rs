@@ -8,6 +8,7 @@ mod hostname;
 mod lookout;
 mod mpi;
 mod program;
+mod rank_files;
 mod remote;
 mod run_dir;
 mod shell;

@@ -2,13 +2,13 @@
 
 use std::cell::OnceCell;
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tokio::net::UnixListener;
 
 use super::mpi::Mpirun;
+use super::rank_files::RankFiles;
 use super::shell::{Keys, Sshd};
 use super::{Environment, RunDir, Tree, desk};
 use crate::error::{Error, Result};
@@ -17,10 +17,9 @@ use crate::init::tree::Family;
 use crate::plan::Job;
 use crate::settings::{Launcher, RemoteShell};
 
-const HEARTBEAT_FILE: &str = "heartbeat";
-
 pub struct Tools {
     run_dir: Result<Rc<RunDir>>,
+    rank_files: Result<RankFiles>,
     fault: Option<Error>,
     pub(super) keys: Option<Keys>,
     pub(super) desk: Option<UnixListener>,
@@ -38,6 +37,7 @@ impl Tools {
             false => RunDir::create(job).map(Rc::new),
         };
         let mut tools = Self {
+            rank_files: run_dir.clone().and_then(|_| RankFiles::create(job)),
             run_dir,
             fault: None,
             keys: None,
@@ -55,7 +55,7 @@ impl Tools {
 
     fn furnish(&mut self, job: &Job) -> Result<()> {
         let run_dir = self.run_dir()?;
-        run_dir.write(HEARTBEAT_FILE, "")?;
+        self.rank_files()?;
         if job.launcher.needs_remote_shell() {
             self.desk = Some(desk::open(run_dir.path())?);
             self.shared_memory = RunDir::create_in("/dev/shm".as_ref()).ok();
@@ -81,13 +81,12 @@ impl Tools {
         }
     }
 
-    pub fn heartbeat_file(&self) -> Option<PathBuf> {
-        Some(self.run_dir.as_ref().ok()?.path().join(HEARTBEAT_FILE))
+    pub fn rank_files(&self) -> Result<&RankFiles> {
+        self.rank_files.as_ref().map_err(Error::clone)
     }
 
     pub fn since_heartbeat(&self) -> Option<Duration> {
-        let touched = self.heartbeat_file()?.metadata().ok()?.modified().ok()?;
-        Some(SystemTime::now().duration_since(touched).unwrap_or_default())
+        self.rank_files().ok()?.since_heartbeat()
     }
 
     /// Finds mpirun and starts sshd, where the job needs them. The sshd is the caller's to watch.

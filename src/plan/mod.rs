@@ -33,7 +33,7 @@ pub struct Attempt {
     pub number: u32,
     /// The interface that reaches the peers.
     pub interface: Option<String>,
-    /// This node's private runtime directory. `None` when only planning, and for a plain init.
+    /// Where the ranks' error files go. `None` when only planning, and for a plain init.
     pub run_dir: Option<PathBuf>,
 }
 

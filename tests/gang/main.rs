@@ -12,6 +12,7 @@ mod remote;
 mod restarts;
 mod trust;
 mod uploads;
+mod volumes;
 
 use std::process::Command;
 

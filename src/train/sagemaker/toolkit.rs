@@ -12,11 +12,11 @@ use super::sync::Mirror;
 use super::{ORIGIN, Report, Request, code, command, install, names};
 use crate::error::Result;
 use crate::launch::Steps;
-use crate::outcome::{Failure, Outcome};
+use crate::outcome::Failure;
 use crate::plan::{Arg, Job};
 use crate::settings::Launcher;
 use crate::sourced::Sourced;
-use crate::supervise::Hooks;
+use crate::supervise::{Hooks, Recorder};
 use crate::words::shell_line;
 
 pub struct Toolkit {
@@ -65,9 +65,8 @@ impl Hooks for Toolkit {
         }
     }
 
-    fn record(&self, outcome: &Outcome) {
-        let report = self.report.borrow();
-        if outcome.is_ok() { report.record_success() } else { report.record(outcome) }
+    fn recorder(&self) -> Option<Recorder> {
+        Some(self.report.borrow().clone().into_recorder())
     }
 }
 
