@@ -59,11 +59,15 @@ pub fn rehearse(
 
 /// Runs the copies, passes signals on to them and returns the job's exit code.
 pub fn run_copies(copies: Vec<Copy>) -> u8 {
-    under_init(false, async |relay| match copies.into_iter().map(start).collect() {
-        Ok(children) => watch(children, relay).await,
-        Err(error) => {
-            tracing::error!("{error}");
-            Error::exit_code(&error)
+    under_init(false, async |relay| {
+        // Two pipes and the process of each.
+        crate::init::open_files::make_room_for(copies.len() * 3);
+        match copies.into_iter().map(start).collect() {
+            Ok(children) => watch(children, relay).await,
+            Err(error) => {
+                tracing::error!("{error}");
+                Error::exit_code(&error)
+            }
         }
     })
 }
@@ -84,6 +88,7 @@ fn start(copy: Copy) -> Result<Child> {
     command.args(copy.args).envs(copy.env).stdin(Stdio::null()).process_group(0);
     command.envs(crate::hidden_args::variables(copy.hidden_args));
     command.stdout(pipe(Stream::Stdout)?).stderr(pipe(Stream::Stderr)?);
+    crate::init::open_files::restore_for(command.as_std_mut());
     command.spawn().or_infrastructure("starting a node")
 }
 

@@ -26,6 +26,7 @@ pub fn command(program: impl AsRef<OsStr>, facts: &Facts) -> Command {
     let mut command = Command::new(program);
     command.env_clear().envs(&facts.env).env_remove(TOKEN_VARIABLE);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    crate::init::open_files::restore_for(command.as_std_mut());
     // SAFETY: between fork and exec this makes only system calls, and allocates nothing.
     unsafe {
         command.pre_exec(|| {

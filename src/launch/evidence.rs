@@ -41,6 +41,7 @@ async fn describe(process: &Entry, py_spy: Option<&Path>) -> String {
     let mut account = format!("process {} ({}) is {state}{place}", process.pid, process.name);
     if let Some(py_spy) = py_spy.filter(|_| is_python(process)) {
         let mut dump = tokio::process::Command::new(py_spy);
+        crate::init::open_files::restore_for(dump.as_std_mut());
         dump.args(["dump", "--pid", &process.pid.to_string()])
             .stdin(Stdio::null())
             .kill_on_drop(true);

@@ -34,6 +34,7 @@ impl Mpirun {
         })?;
         let doing = format!("running `{program} --version`");
         let mut version = tokio::process::Command::new(program);
+        crate::init::open_files::restore_for(version.as_std_mut());
         version
             .arg("--version")
             .env_clear()

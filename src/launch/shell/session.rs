@@ -67,6 +67,7 @@ pub fn shell(command: &OsStr, env: &Environment, dir: Option<&Path>) -> std::pro
     // Tools that use ssh assume the usual login shell.
     let mut shell =
         std::process::Command::new(env.programs("bash").next().unwrap_or("/bin/sh".into()));
+    crate::init::open_files::restore_for(&mut shell);
     shell.arg("-c").arg(command).env_clear().envs(env.iter());
     if let Some(dir) = dir {
         shell.current_dir(dir);

@@ -99,7 +99,9 @@ impl Sshd {
         let free = TcpListener::bind((any, 0)).and_then(|probe| probe.local_addr());
         let port = free.or_infrastructure("finding a port for sshd")?.port();
         let config = configuration(keys.run_dir.path(), &own_path()?, port, only);
-        let mut process = Command::new(program)
+        let mut sshd = Command::new(program);
+        crate::init::open_files::restore_for(sshd.as_std_mut());
+        let mut process = sshd
             .args(["-D", "-e", "-f"])
             .arg(keys.run_dir.write("sshd_config", config)?)
             .env_clear()
@@ -139,6 +141,7 @@ impl Sshd {
             usize::MAX,
         )?;
         let mut login = Command::new(&argv[0]);
+        crate::init::open_files::restore_for(login.as_std_mut());
         login.args(&argv[1..]).arg(TEST_COMMAND).env_clear().envs(env.iter());
         let output = login.stdin(Stdio::null()).process_group(0).kill_on_drop(true).output().await;
         let output = output.or_infrastructure("running ssh")?;

@@ -29,6 +29,7 @@ impl Installed {
     /// A Python that cannot answer has nothing installed.
     pub async fn survey(request: &Request, env: &Vars) -> Self {
         let mut python = tokio::process::Command::new(request.python);
+        crate::init::open_files::restore_for(python.as_std_mut());
         python.args(["-c", SURVEY]).current_dir(request.config.layout.code());
         python.envs(env.iter().map(|(name, given)| (name, &given.value)));
         let answer = python.stdin(Stdio::null()).kill_on_drop(true).output();
