@@ -33,8 +33,10 @@ pub struct Attempt {
     pub number: u32,
     /// The interface that reaches the peers.
     pub interface: Option<String>,
-    /// Where the ranks' error files go. `None` when only planning, and for a plain init.
+    /// This node's private runtime directory. `None` when only planning, and for a plain init.
     pub run_dir: Option<PathBuf>,
+    /// Where the ranks' error files go; `None` likewise.
+    pub error_dir: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

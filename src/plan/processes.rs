@@ -224,9 +224,9 @@ impl Job {
         };
         let uses_torch =
             decided.frameworks.iter().any(|framework| framework.value == Framework::Torch);
-        let run_dir = attempt.run_dir.as_ref().filter(|_| uses_torch && placement.is_some());
+        let error_dir = attempt.error_dir.as_ref().filter(|_| uses_torch && placement.is_some());
         let error_file =
-            run_dir.map(|dir| dir.join(format!("error-{}-{name}.json", attempt.number)));
+            error_dir.map(|dir| dir.join(format!("error-{}-{name}.json", attempt.number)));
 
         let context = Context {
             layout,

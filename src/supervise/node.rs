@@ -239,7 +239,8 @@ impl Node {
         let attempt = Attempt {
             number,
             interface: joining::interface(&job, &roster, self.gang.own_address()),
-            run_dir: self.tools.rank_files().ok().map(|files| files.errors.clone()),
+            run_dir: self.tools.run_dir().ok().map(|run_dir| run_dir.path().to_owned()),
+            error_dir: self.tools.rank_files().ok().map(|files| files.errors.clone()),
         };
         if job.gang.is_some() {
             let ranks: u32 = roster.peers.iter().map(|peer| peer.procs).sum();
