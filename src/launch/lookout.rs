@@ -99,8 +99,8 @@ impl Lookout {
                 self.rendezvous.take_if(|_| call.has_own_port());
             }
             if let Some(Rendezvous { port, ranks }) = self.rendezvous {
-                let is_new = |(peer, state): &(String, String)| {
-                    state == LISTENING || stale.iter().flatten().all(|(old, _)| old != peer)
+                let is_new = |(ends, state): &(String, String)| {
+                    state == LISTENING || stale.iter().flatten().all(|(old, _)| old != ends)
                 };
                 if sockets_at(port, !is_last).iter().any(is_new) {
                     if has_warned {
@@ -163,7 +163,7 @@ fn detail(process: &Entry, name: &str) -> PathBuf {
     format!("/proc/{}/{name}", process.pid).into()
 }
 
-/// The peer and state of each socket at a local port. Listeners come first, and are quick to read.
+/// The ends and state of each socket with one end at `port`. Listeners come first, and are quick to read.
 fn sockets_at(port: u16, only_listeners: bool) -> HashSet<(String, String)> {
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(File::open).into_iter().flatten();
     let (suffix, mut found) = (format!(":{port:04X}"), HashSet::new());
@@ -176,7 +176,8 @@ fn sockets_at(port: u16, only_listeners: bool) -> HashSet<(String, String)> {
             if only_listeners && state != LISTENING {
                 break;
             }
-            found.extend(local.ends_with(&suffix).then(|| (peer.to_owned(), state.to_owned())));
+            let is_at_port = local.ends_with(&suffix) || peer.ends_with(&suffix);
+            found.extend(is_at_port.then(|| (format!("{local} {peer}"), state.to_owned())));
         }
     }
     found

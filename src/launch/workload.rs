@@ -102,8 +102,8 @@ impl Workload {
             hostname::rename(&mut env, &job.node_name, &tools.rank_files()?.dir)?;
         }
         stand_in::write_files(&plan.files)?;
-        if let Some((shape, run_dir)) = plan.shape.as_ref().zip(tools.run_dir().ok()) {
-            stand_in::install(&job.sighting().hidden, shape, &run_dir, &mut env)?;
+        if let Some((shape, files)) = plan.shape.as_ref().zip(tools.rank_files().ok()) {
+            stand_in::install(&job.sighting().hidden, shape, &files.dir, &mut env)?;
         }
         let lookout = Lookout::new(&job, &plan, &roster, spawner.tree.family(), &env);
         spawner.watched.take();

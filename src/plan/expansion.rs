@@ -2,11 +2,13 @@
 
 use std::cell::LazyCell;
 use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
 
 use super::placeholders::{Values, names_in};
 use super::{Arg, Attempt, Job};
 use crate::error::Result;
 use crate::framework::Scope;
+use crate::launchers::HOSTFILE;
 use crate::settings::{Expander, Launcher, Problems, Text, into_string};
 use crate::sourced::{Sourced, Vars};
 
@@ -118,17 +120,18 @@ impl Job {
 
     /// The variables that no plan lists, because `launch` or mpirun adds them.
     fn set_at_launch(&self, name: &str, attempt: &Attempt, scope: Scope) -> Option<OsString> {
-        let file = |name: &str| match &attempt.run_dir {
-            Some(dir) => dir.join(name).into(),
-            None => format!("<{name}>").into(),
-        };
+        let file =
+            |path: Option<PathBuf>, name| path.map_or(format!("<{name}>").into(), Into::into);
         let number = match (name, scope) {
             ("TRAINIT_ATTEMPT", _) => attempt.number,
             ("TRAINIT_HOSTFILE", _) if self.launcher.needs_remote_shell() => {
-                return Some(file("hostfile"));
+                return Some(file(
+                    attempt.run_dir.as_ref().map(|dir| dir.join(HOSTFILE)),
+                    HOSTFILE,
+                ));
             }
             ("TRAINIT_HEARTBEAT_FILE", _) if self.limits.stall_timeout.is_some() => {
-                return Some(file("heartbeat"));
+                return Some(file(attempt.heartbeat_file.clone(), "heartbeat"));
             }
             (_, Scope::Rank(at)) if self.launcher == Launcher::Mpi => match name {
                 "OMPI_COMM_WORLD_RANK" | "PMI_RANK" => at.rank,

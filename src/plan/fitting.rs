@@ -129,6 +129,9 @@ impl Job {
                 ranks => (Place::AsEachRank, alike(ranks)),
             },
         };
+        // A launcher of one node's ranks may run behind `gosu`.
+        let folder =
+            if place == Place::OnTheLeader { &attempt.run_dir } else { &attempt.error_dir };
         let has_addresses = layout.tasks.iter().any(|task| task.peer.address.is_some());
         Some(Shape {
             place,
@@ -141,7 +144,7 @@ impl Job {
             nodes_are_set: self.decided.cluster_is_set,
             has_met: has_addresses || self.gang.is_none() || !self.facts.online,
             is_command: false,
-            folder: attempt.run_dir.clone().unwrap_or(RUN_DIR.into()),
+            folder: folder.clone().unwrap_or(RUN_DIR.into()),
         })
     }
 }

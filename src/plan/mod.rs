@@ -37,6 +37,7 @@ pub struct Attempt {
     pub run_dir: Option<PathBuf>,
     /// Where the ranks' error files go; `None` likewise.
     pub error_dir: Option<PathBuf>,
+    pub heartbeat_file: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -240,6 +240,7 @@ impl Node {
             number,
             interface: joining::interface(&job, &roster, self.gang.own_address()),
             run_dir: self.tools.run_dir().ok().map(|run_dir| run_dir.path().to_owned()),
+            heartbeat_file: self.tools.rank_files().ok().map(|files| files.heartbeat.clone()),
             error_dir: self.tools.rank_files().ok().map(|files| files.errors.clone()),
         };
         if job.gang.is_some() {

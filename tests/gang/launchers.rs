@@ -1,5 +1,6 @@
 //! Launchers that the command hides, ranks that never meet, and nodes of another job.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::support::{Process, free_ports, need, path_with, trainit, write_program};
@@ -31,6 +32,20 @@ fn a_hidden_launcher_is_given_the_job() {
         fake(&job, name);
         all_end(&start(&job, job.dir.path()), 0, "")[1].assert_stdout_has(expected);
     }
+}
+
+#[test]
+fn deepspeed_can_read_its_hostfile_after_dropping_root() {
+    let job = Job::new(2, "--nproc-per-node 2", "");
+    let show = "#!/bin/sh\ncat \"$2\"\n";
+    write_program(&job.dir.path().join("deepspeed"), show, 0o755);
+    std::fs::set_permissions(&job.dir, PermissionsExt::from_mode(0o755)).unwrap();
+    let as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"];
+    let wrapper = if nix::unistd::geteuid().is_root() { &as_nobody[..] } else { &[] };
+    let nodes = [0, 1].map(|rank| {
+        Process::spawn(job.node(rank).arg("--").args(wrapper).args(["./deepspeed", "t.py"]))
+    });
+    all_end(&nodes, 0, "")[1].assert_stdout_has("node0 slots=2").assert_stdout_has("node1 slots=2");
 }
 
 #[test]
