@@ -39,6 +39,8 @@ fn main() -> std::process::ExitCode {
     init::hold_signals();
     host::use_builtin_lookups();
     logs::messages::install();
+    // SAFETY: nothing above starts a thread.
+    unsafe { host::token::take() };
     let mut arguments: Vec<_> = std::env::args_os().collect();
     // SAFETY: nothing above starts a thread.
     arguments.extend(unsafe { hidden_args::take() });

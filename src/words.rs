@@ -1,11 +1,11 @@
 //! Words as a POSIX shell would need them.
 
 pub fn quoted(word: &str) -> String {
-    // shlex would also quote `--flag=value` and `a,b`, which makes a command hard to read.
+    // The library would also quote `host:80` and `me@host`, which makes a command hard to read.
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-./:,=@%+".contains(c);
     match !word.is_empty() && word.chars().all(is_plain) {
         true => word.into(),
-        false => format!("'{}'", word.replace('\'', r"'\''")),
+        false => shell_escape::unix::escape(word.into()).into(),
     }
 }
 

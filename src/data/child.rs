@@ -17,14 +17,13 @@ use super::fault::{Attempt, Fault};
 use super::transfer::within;
 use crate::error::{Context, Error};
 use crate::host::Facts;
-use crate::secret::TOKEN_VARIABLE;
 
 /// `hadoop` has a line to say about each of a thousand paths.
 const KEPT_STDERR: usize = 1 << 20;
 
 pub fn command(program: impl AsRef<OsStr>, facts: &Facts) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().envs(&facts.env).env_remove(TOKEN_VARIABLE);
+    command.env_clear().envs(facts.heritable_env());
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     crate::init::open_files::restore_for(command.as_std_mut());
     // SAFETY: between fork and exec this makes only system calls, and allocates nothing.

@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use crate::error::{Error, Result};
-use crate::secret::redact_url;
+use crate::secret::{HIDDEN, has_unencoded_password, redact_url};
 
 const SCHEMES: &str =
     "s3 s3a s3n gs gcs az azure abfs abfss wasb wasbs hdfs viewfs afs http https file";
@@ -49,7 +49,8 @@ impl Location {
             return Err(Error::settings("a source is empty").hint("give a path or a URL"));
         }
         if let Some(url) = text.strip_prefix("git+") {
-            return git(url).ok_or_else(|| {
+            // git would quote, and store, the part of a password that it takes for a path.
+            return git(url).filter(|_| !has_unencoded_password(text)).ok_or_else(|| {
                 invalid("names no repository")
                     .hint(format!("write git+https://host/repo.git@ref; {ENCODE}"))
             });
@@ -118,7 +119,7 @@ impl Location {
             }
             () => return Ok(()),
         };
-        let message = format!("`{}` is no URL, and no likely path", redact_url(text));
+        let message = format!("`{}` is no URL, and no likely path", redact_mistyped(text));
         Err(Error::settings(message)
             .hint(format!("{remedy}; for a local path of that name, start with ./")))
     }
@@ -145,6 +146,16 @@ impl Location {
             }
             Self::Git { url, .. } => redact_url(url),
         }
+    }
+}
+
+/// Hides a password even where the `://` before it is missing.
+pub fn redact_mistyped(text: &str) -> String {
+    match text.rsplit_once('@') {
+        Some((login, place)) if login.contains(':') && !text.contains("://") => {
+            format!("{HIDDEN}@{place}")
+        }
+        _ => redact_url(text),
     }
 }
 
@@ -200,11 +211,25 @@ mod tests {
     }
 
     #[test]
-    fn a_port_is_told_from_a_password() {
-        for url in ["http://h:80/a@b", "http://[::1]/a@b", "hdfs://me@nn:8020/a@b"] {
-            assert_eq!(redact_url(url), url);
+    fn a_repository_whose_password_reads_as_a_path_is_refused() {
+        for text in ["git+https://me:12/Zq@h.test/r", "git+https://me:a@b/Zq@h/r.git@v1"] {
+            assert!(!Location::parse(text).unwrap_err().to_string().contains("Zq"));
         }
-        assert_eq!(redact_url("s3://key:a/b@bucket/x"), "s3://key:***@bucket/x");
+    }
+
+    /// Staged data is found again by these.
+    #[test]
+    fn identities_stay_as_they_are_stored() {
+        for (text, identity) in [
+            ("https://u:p@h:8443/a@b?sig=1", "https://h:8443/a@b[]"),
+            ("hdfs://me@nn:8020/a@b/", "hdfs://me@nn:8020/a@b"),
+            ("afs://me:p@nn:8020/a", "afs://me:***@nn:8020/a"),
+            ("abfss://box@lab.dfs.test/a?sig=1", "abfss://box@lab.dfs.test/a"),
+            ("git+https://u:p@h:8443/r@feature/x", "https://***@h:8443/r"),
+            ("git+ssh://git@h:22/r.git@v1", "ssh://git@h:22/r.git"),
+        ] {
+            assert_eq!(Location::parse(text).unwrap().identity(), identity);
+        }
     }
 
     #[test]

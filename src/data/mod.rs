@@ -29,6 +29,7 @@ mod stage;
 mod store;
 mod transfer;
 mod upload;
+mod xml;
 
 use std::path::{Path, PathBuf};
 
@@ -235,5 +236,5 @@ pub fn check_url(url: &str) -> Result<()> {
 
 /// Refuses an output that could never be uploaded, without any I/O.
 pub fn check_output(output: &Output) -> Result<()> {
-    upload::check(output).map_err(|why| why.context(crate::secret::redact_url(&output.url)))
+    upload::check(output).map_err(|why| why.context(location::redact_mistyped(&output.url)))
 }

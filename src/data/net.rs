@@ -1,5 +1,6 @@
 //! HTTP clients that trust what the image trusts and obey the proxy variables.
 
+use std::error::Error as StdError;
 use std::time::Duration;
 
 use reqwest::{Client, ClientBuilder, StatusCode};
@@ -10,7 +11,7 @@ use rustls::pki_types::pem::PemObject;
 use super::fault::{Fault, explain};
 use crate::crypto::tls_provider;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::host::Facts;
+use crate::host::{Facts, decode_lossy};
 
 /// Each names a bundle to trust beside the image's, as it does for the tool it comes from.
 const BUNDLES: [&str; 4] =
@@ -48,10 +49,10 @@ fn roots(facts: &Facts) -> Result<RootCertStore> {
     }
     for (name, path) in BUNDLES.iter().filter_map(|name| Some((name, facts.var(name)?))) {
         let doing = format!("cannot read {path}, which {name} names");
-        let text = std::fs::read(path).or_error(ErrorKind::Settings, &doing)?;
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
-        let (added, _) =
-            roots.add_parsable_certificates(CertificateDer::pem_slice_iter(text).flatten());
+        let bytes = std::fs::read(path).or_error(ErrorKind::Settings, &doing)?;
+        let text = decode_lossy(&bytes);
+        let certificates = CertificateDer::pem_slice_iter(text.as_bytes()).flatten();
+        let (added, _) = roots.add_parsable_certificates(certificates);
         if added == 0 {
             return Err(Error::settings(format!("{doing}: it holds no certificate"))
                 .hint("give a PEM file"));
@@ -61,14 +62,23 @@ fn roots(facts: &Facts) -> Result<RootCertStore> {
 }
 
 pub fn request_fault(error: reqwest::Error) -> Fault {
-    let hopeless = error.is_redirect() || error.is_builder();
-    let cause = explain(&error.without_url());
-    if hopeless { Error::settings(cause).into() } else { connection_fault(cause) }
+    let error = error.without_url();
+    match error.is_redirect() || error.is_builder() {
+        true => Error::settings(explain(&error)).into(),
+        false => connection_fault(&error, explain(&error)),
+    }
 }
 
 /// Sorts a failure that came with no HTTP status.
-pub fn connection_fault(cause: String) -> Fault {
-    if !cause.contains("invalid peer certificate") {
+pub fn connection_fault(error: &(dyn StdError + 'static), cause: String) -> Fault {
+    // An I/O error's `source` passes over the error that it wraps.
+    let mut causes = std::iter::successors(Some(error), |&error| {
+        match error.downcast_ref().and_then(std::io::Error::get_ref) {
+            Some(wrapped) => Some(wrapped as &dyn StdError),
+            None => error.source(),
+        }
+    });
+    if !causes.any(|it| matches!(it.downcast_ref(), Some(rustls::Error::InvalidCertificate(_)))) {
         return Fault::Passing(cause);
     }
     Error::settings(cause).hint("for a private CA, name its certificate in SSL_CERT_FILE").into()
@@ -77,7 +87,6 @@ pub fn connection_fault(cause: String) -> Fault {
 pub fn status_fault(status: StatusCode, cause: String) -> Fault {
     match status.as_u16() {
         408 | 425 | 429 | 500 | 502.. => Fault::Passing(cause),
-        400 if cause.contains("RequestTimeout") => Fault::Passing(cause),
         412 | 416 => Fault::Changed,
         404 | 410 => Error::data(cause).hint("check the address").into(),
         401 | 403 => Error::settings(format!("access was refused: {cause}"))
@@ -85,9 +94,4 @@ pub fn status_fault(status: StatusCode, cause: String) -> Fault {
             .into(),
         _ => Error::settings(cause).into(),
     }
-}
-
-/// The text of the first such element. An answer may be cut short or wrapped in other text, which a parser would refuse.
-pub fn xml_element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
-    Some(xml.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.trim())
 }

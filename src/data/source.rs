@@ -1,6 +1,5 @@
 //! A request with its store opened and its objects listed.
 
-use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Once};
@@ -30,7 +29,7 @@ impl Id {
     }
 
     pub fn random() -> Self {
-        Self(RandomState::new().hash_one(()).into())
+        Self(rand::random::<u64>().into())
     }
 }
 

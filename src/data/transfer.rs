@@ -1,6 +1,5 @@
 //! Reads one range of one object to its end, across dropped and silent connections.
 
-use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -49,7 +48,7 @@ impl Patience {
         progress.warn_of_retry(name, &cause);
         self.failing = Some((since, (pause * 2).min(LONGEST_PAUSE)));
         // Jitter keeps the nodes of a job from returning to a busy server in step.
-        let jitter = 0.5 + f64::from(RandomState::new().hash_one(()) as u8) / 256.0;
+        let jitter = rand::random_range(0.5..1.5);
         tokio::time::sleep(pause.mul_f64(jitter).min(left)).await;
         Ok(())
     }

@@ -12,20 +12,24 @@ mod nss;
 mod other_accelerators;
 mod programs;
 pub mod shortages;
+pub mod token;
 pub mod usage;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, Read};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+use encoding_rs::UTF_8;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 pub use self::identity::{boot_id, root_identity};
 pub use self::names::first_label;
 pub use self::nss::use_builtin_lookups;
 pub use self::programs::{DEFAULT_PATH, is_executable, programs_on};
+use crate::secret::TOKEN_VARIABLE;
 
 /// Names a folder that stands in for `/` when `/dev`, `/sys`, `/proc` and `/etc` are read.
 const SYSROOT: &str = "TRAINIT_SYSROOT";
@@ -50,7 +54,7 @@ pub struct Interface {
 
 impl Facts {
     pub fn probe() -> Self {
-        let env = std::env::vars_os().collect();
+        let env = std::env::vars_os().chain(token::variable()).collect();
         let mut facts = Self { env, interfaces: interfaces(), online: true, ..Self::default() };
         let stand_in = facts.var(SYSROOT).and_then(|_| facts.read("/proc/sys/kernel/hostname"));
         let kernel = || nix::unistd::gethostname().ok()?.into_string().ok();
@@ -63,6 +67,11 @@ impl Facts {
         let mut facts = self.clone();
         facts.env.extend(env.iter().map(|(name, value)| (name.into(), value.into())));
         facts
+    }
+
+    /// The variables that another program may be given.
+    pub fn heritable_env(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
+        self.env.iter().filter(|(name, _)| *name != TOKEN_VARIABLE)
     }
 
     /// A variable's text. An empty variable counts as unset.
@@ -126,20 +135,18 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
     }
-    let utf16 = |units: &[u8], decode: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = units.as_chunks().0.iter().copied().map(decode).collect();
-        String::from_utf16(&units).map_err(|_| io::Error::other("it is not valid UTF-16"))
-    };
-    match &bytes[..] {
-        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes),
-        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => {
-            str::from_utf8(text).map(String::from).map_err(|error| {
-                let line = text[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
-                io::Error::other(format!("line {line} is not UTF-8"))
-            })
-        }
+    let (text, encoding, is_damaged) = UTF_8.decode(&bytes);
+    if is_damaged {
+        let sound = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        let line = sound.split('\n').count();
+        return Err(io::Error::other(format!("line {line} is not {}", encoding.name())));
     }
+    Ok(text.into_owned())
+}
+
+/// The same for another tool's text, where a stray byte in a comment must do no harm.
+pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
+    UTF_8.decode(bytes).0
 }
 
 /// As they are now: a pod's network may come up after its first process.

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::host::{DEFAULT_PATH, Facts, programs_on};
-use crate::secret::TOKEN_VARIABLE;
 use crate::settings::Rehearsal;
 use crate::sourced::Vars;
 
@@ -17,9 +16,8 @@ pub struct Environment(BTreeMap<OsString, OsString>);
 
 impl Environment {
     pub fn inherited(facts: &Facts) -> Self {
-        let mut inherited = Self(facts.env.clone());
-        inherited.0.retain(|name, _| name != TOKEN_VARIABLE && name != Rehearsal::VARIABLE);
-        inherited
+        let inherited = facts.heritable_env().filter(|(name, _)| *name != Rehearsal::VARIABLE);
+        Self(inherited.map(|(name, value)| (name.clone(), value.clone())).collect())
     }
 
     /// What a helper was started with.

@@ -7,6 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use encoding_rs::Encoding;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use indexmap::IndexMap;
 
 use super::{Node, Run, VERSION};
@@ -15,7 +17,6 @@ use crate::stored;
 
 /// Another run holds the lock only while it adds its own row.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
-const BOM: &[u8] = b"\xef\xbb\xbf";
 
 /// Columns that labels and metrics cannot take.
 pub const FIXED_COLUMNS: [&str; 9] =
@@ -115,14 +116,22 @@ fn lock(path: &Path) -> io::Result<File> {
     }
 }
 
-/// New columns go to the right. The user's own columns and rows stay, in any encoding.
+/// New columns go to the right. The user's own columns and rows stay, in any encoding
+/// but UTF-16, which becomes UTF-8.
 fn with_row(before: &[u8], row: &IndexMap<String, String>) -> io::Result<Vec<u8>> {
-    let (bom, text) = before.split_at(if before.starts_with(BOM) { BOM.len() } else { 0 });
-    // Spreadsheets save semicolons where the comma is the decimal mark.
-    let delimiter = if text.starts_with(b"version;") { b';' } else { b',' };
+    let mut text = Vec::new();
+    let mut decoder = DecodeReaderBytesBuilder::new();
+    decoder.utf8_passthru(true).strip_bom(true).build(before).read_to_end(&mut text)?;
+    // Excel needs its byte order mark back, to read the file as Unicode.
+    let mark = Encoding::for_bom(before).map_or("", |_| "\u{feff}");
+    // Spreadsheets save semicolons where the comma is the decimal mark, and tabs with UTF-16.
+    let delimiter = match text.strip_prefix(b"version") {
+        Some(&[delimiter @ (b';' | b'\t'), ..]) => delimiter,
+        _ => b',',
+    };
     let mut reader = csv::ReaderBuilder::new();
     reader.has_headers(false).flexible(true).delimiter(delimiter);
-    let mut rows = reader.from_reader(text).into_byte_records();
+    let mut rows = reader.from_reader(&text[..]).into_byte_records();
     let mut header = rows.next().transpose()?.unwrap_or_default();
     for column in row.keys() {
         if !header.iter().any(|known| known.trim_ascii() == column.as_bytes()) {
@@ -131,7 +140,7 @@ fn with_row(before: &[u8], row: &IndexMap<String, String>) -> io::Result<Vec<u8>
     }
 
     let mut writer = csv::WriterBuilder::new();
-    let mut writer = writer.flexible(true).delimiter(delimiter).from_writer(bom.to_vec());
+    let mut writer = writer.flexible(true).delimiter(delimiter).from_writer(Vec::from(mark));
     writer.write_byte_record(&header)?;
     for earlier in rows {
         let mut earlier = earlier?;
@@ -170,6 +179,14 @@ mod tests {
         assert_eq!(after, expected);
         let after = with_row(b"version;loss\n1;0,7\n", &cells(&[("loss", "0.5")])).unwrap();
         assert_eq!(after, b"version;loss\n1;0,7\n;0.5\n");
+    }
+
+    #[test]
+    fn a_file_saved_as_unicode_text_stays_readable() {
+        let units = "\u{feff}version\tnotes\r\n1\tcafé\r\n".encode_utf16();
+        let before: Vec<u8> = units.flat_map(u16::to_le_bytes).collect();
+        let after = with_row(&before, &cells(&[("version", "1")])).unwrap();
+        assert_eq!(after, "\u{feff}version\tnotes\n1\tcafé\n1\t\n".as_bytes());
     }
 
     #[test]

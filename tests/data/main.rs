@@ -27,6 +27,7 @@ mod refusals;
 mod released;
 mod reuse;
 mod s3;
+mod saved_files;
 mod servers;
 mod shards;
 mod viewfs;

@@ -3,8 +3,11 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use configparser::ini::Ini;
+use indexmap::IndexMap;
+
 use crate::error::{Error, Result};
-use crate::host::Facts;
+use crate::host::{Facts, decode_lossy};
 
 pub struct Profiles {
     chosen: String,
@@ -21,15 +24,13 @@ impl Profiles {
             [("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")]
         {
             let usual = facts.var("HOME").map(|home| Path::new(home).join(".aws").join(name));
+            let Some(path) = facts.var(variable).map(PathBuf::from).or(usual) else { continue };
             // The AWS tools, too, pass over a file that they cannot read.
-            if let Some(text) = facts
-                .var(variable)
-                .map(PathBuf::from)
-                .or(usual)
-                .and_then(|path| std::fs::read(path).ok())
-            {
-                profiles.read(&String::from_utf8_lossy(&text));
-            }
+            let Ok(bytes) = std::fs::read(&path) else { continue };
+            profiles.read(&decode_lossy(&bytes)).map_err(|why| {
+                Error::settings(format!("cannot read {}: {why}", path.display()))
+                    .hint("write `[profile NAME]` or `key = value` there")
+            })?;
         }
         match named {
             Some(name) if name != "default" && !profiles.sections.contains_key(name) => {
@@ -40,32 +41,24 @@ impl Profiles {
         }
     }
 
-    fn read(&mut self, text: &str) {
-        let indent = |line: &str| line.len() - line.trim_start().len();
-        let (mut section, mut outer) = (String::new(), None::<(String, usize)>);
-        for line in text
-            .trim_start_matches('\u{feff}')
-            .lines()
-            .filter(|line| !line.trim_start().starts_with(['#', ';']))
-        {
-            if let Some((name, _)) =
-                line.trim().strip_prefix('[').and_then(|rest| rest.split_once(']'))
-            {
-                let name = name.split_whitespace().collect::<Vec<_>>().join(" ");
-                section = name.strip_prefix("profile ").unwrap_or(&name).trim_matches('"').into();
-                self.sections.entry(section.clone()).or_default();
-                outer = None;
-            } else if let Some((key, value)) = line.split_once('=') {
-                let (mut key, value) = (key.trim().to_ascii_lowercase(), value.trim());
-                outer = outer.filter(|(_, depth)| indent(line) > *depth);
-                match &outer {
-                    Some((outer, _)) => key = format!("{outer}.{key}"),
-                    None if value.is_empty() => outer = Some((key.clone(), indent(line))),
-                    None => {}
+    fn read(&mut self, text: &str) -> Result<(), String> {
+        for (name, pairs) in parse(text)? {
+            let name = name.split_whitespace().collect::<Vec<_>>().join(" ");
+            let name = name.strip_prefix("profile ").unwrap_or(&name).trim_matches('"');
+            let section = self.sections.entry(name.into()).or_default();
+            for (key, value) in pairs {
+                let value = value.unwrap_or_default();
+                let (value, indented) = value.split_once('\n').unwrap_or((&value, ""));
+                // Below a key that has a value of its own, the indentation is a slip.
+                let outer = if value.is_empty() { format!("{key}.") } else { String::new() };
+                section.insert(key.to_ascii_lowercase(), value.into());
+                for (inner, value) in parse(indented)?.into_values().flatten() {
+                    let key = format!("{outer}{inner}").to_ascii_lowercase();
+                    section.insert(key, value.unwrap_or_default());
                 }
-                self.sections.entry(section.clone()).or_default().insert(key, value.into());
             }
         }
+        Ok(())
     }
 
     pub fn chosen(&self) -> &str {
@@ -82,5 +75,31 @@ impl Profiles {
             .get(&self.chosen, "services")
             .and_then(|name| self.get(&format!("services {name}"), &key));
         services.or(self.get(&self.chosen, &key)).or(self.get(&self.chosen, "endpoint_url"))
+    }
+}
+
+/// In the dialect of Python's `configparser`, which the AWS tools use.
+fn parse(text: &str) -> Result<IndexMap<String, IndexMap<String, Option<String>>>, String> {
+    let mut ini = Ini::new_cs();
+    ini.set_default_section("");
+    ini.set_inline_comment_symbols(Some(&[]));
+    ini.set_multiline(true);
+    ini.read(text.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_literal_and_indentation_nests_only_below_an_empty_key() {
+        let mut profiles = Profiles { chosen: "my lab".into(), sections: HashMap::new() };
+        let text = "a title\n[profile  \"my lab\"] # ours\n  Region=x\n  ; note\n    output = y\n  \
+                    credential_process = \"a b\" c\\d #e;f=g\n  S3 =\n\n    endpoint_url = http://h:1\n  last = z";
+        profiles.read(text).unwrap();
+        let values = ["region", "output", "credential_process", "last"];
+        let values = values.map(|key| profiles.get("my lab", key).unwrap());
+        assert_eq!(values, ["x", "y", "\"a b\" c\\d #e;f=g", "z"]);
+        assert_eq!([profiles.endpoint("s3"), profiles.endpoint("sts")], [Some("http://h:1"), None]);
     }
 }

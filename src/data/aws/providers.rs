@@ -10,10 +10,9 @@ use super::instance::{self, Found, Look};
 use super::{AwsCredential, Credentials, Grant};
 use crate::data::child::{self, Child};
 use crate::data::fault::{Attempt, Fault, OnDisk, scrub};
-use crate::data::net;
-use crate::data::net::xml_element;
+use crate::data::{net, xml};
 use crate::error::{Context, Error, ErrorKind};
-use crate::host::Facts;
+use crate::host::{Facts, decode_lossy, read_text};
 
 const CONTAINER_HOST: &str = "http://169.254.170.2";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -148,7 +147,7 @@ async fn from_profile(chain: &Credentials, name: &str, depth: u32) -> Attempt<Op
     let output = child
         .output(|stderr| broken(&format!("ran {program}, which failed: {}", scrub(stderr))))
         .await?;
-    from_json(&String::from_utf8_lossy(&output)).map(Some)
+    from_json(&decode_lossy(&output)).map(Some)
 }
 
 fn sts_url(chain: &Credentials) -> Attempt<Url> {
@@ -197,7 +196,7 @@ async fn web_identity(
 
 /// Read at each renewal, since the platform replaces the file.
 fn read_token(file: &str) -> Attempt<String> {
-    let token = std::fs::read_to_string(file).reading(file);
+    let token = read_text(file.as_ref()).reading(file);
     token
         .map(|token| token.trim().into())
         .map_err(|fault| Error { kind: ErrorKind::Settings, ..fault.into_error() }.into())
@@ -232,10 +231,8 @@ async fn text(request: RequestBuilder, limit: Duration) -> Attempt<String> {
     if status.is_success() {
         return Ok(text);
     }
-    let cause = format!(
-        "the credential service answered {status} {}",
-        xml_element(&text, "Message").unwrap_or_default()
-    );
+    let message = xml::text_of(&text, "Message").unwrap_or_default();
+    let cause = scrub(&format!("the credential service answered {status} {message}"));
     match status.is_server_error()
         || matches!(status.as_u16(), 408 | 429)
         || HICCUPS.iter().any(|words| text.contains(words))
@@ -245,11 +242,11 @@ async fn text(request: RequestBuilder, limit: Duration) -> Attempt<String> {
     }
 }
 
-fn from_xml(xml: &str) -> Attempt<Grant> {
+fn from_xml(answer: &str) -> Attempt<Grant> {
     let [id, secret, token, expiry] =
         ["AccessKeyId", "SecretAccessKey", "SessionToken", "Expiration"]
-            .map(|name| xml_element(xml, name));
-    expiring(keys(id, secret, token)?, expiry)
+            .map(|name| xml::text_of(answer, name));
+    expiring(keys(id.as_deref(), secret.as_deref(), token.as_deref())?, expiry.as_deref())
 }
 
 pub fn from_json(json: &str) -> Attempt<Grant> {

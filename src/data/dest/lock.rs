@@ -15,7 +15,6 @@ use tracing::{info, warn};
 use super::books::{Books, LOCK};
 use super::claims::{END, mark, marked, unmark};
 use crate::data::fault::{Attempt, OnDisk};
-use crate::data::source::Id;
 use crate::error::Error;
 
 const POLL: Duration = Duration::from_millis(25);
@@ -104,7 +103,7 @@ impl Waiting<'_> {
             }
             last_beat = Some((beat, seen));
             // Two that stepped back at the same moment must not meet again.
-            std::thread::sleep(POLL + Duration::from_micros(Id::random().0 as u64 % 5000));
+            std::thread::sleep(POLL + Duration::from_micros(rand::random_range(0..5000)));
         }
         Ok(())
     }

@@ -151,7 +151,7 @@ pub fn parse_row(row: &str) -> Option<(&str, Row)> {
 }
 
 fn login_file(ugi: &str) -> std::io::Result<NamedTempFile> {
-    let value = ugi.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let value = quick_xml::escape::partial_escape(ugi);
     let mut file = tempfile::Builder::new().suffix(".xml").tempfile()?;
     write!(
         file,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::host::Facts;
+use crate::host::{Facts, decode_lossy};
 
 const DEEPEST_INCLUDE: u32 = 8;
 /// Hadoop's own limit.
@@ -60,8 +60,8 @@ fn read(path: &Path, depth: u32, values: &mut HashMap<String, String>) -> Result
     if depth > DEEPEST_INCLUDE {
         return Err(Error::settings(format!("{doing}: includes are nested too deeply")));
     }
-    let text = String::from_utf8_lossy(&bytes);
-    let text = text.trim_start_matches(['\u{feff}', ' ', '\r', '\n', '\t']);
+    let text = decode_lossy(&bytes);
+    let text = text.trim_start();
     if text.is_empty() {
         return Ok(());
     }

@@ -43,8 +43,7 @@ fn usable(name: String) -> Option<PathBuf> {
 }
 
 fn utf8_or_latin1(bytes: &[u8]) -> String {
-    String::from_utf8(bytes.into())
-        .unwrap_or_else(|_| bytes.iter().map(|&byte| char::from(byte)).collect())
+    str::from_utf8(bytes).map_or_else(|_| encoding_rs::mem::decode_latin1(bytes).into(), Into::into)
 }
 
 fn parameters(header: &str) -> Vec<(String, String)> {

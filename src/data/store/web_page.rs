@@ -4,6 +4,8 @@ use std::path::Path;
 
 use url::Url;
 
+use crate::host::decode_lossy;
+
 const PAGE_ENDINGS: [&str; 4] = ["html", "htm", "xhtml", "shtml"];
 /// Only a page begins with one of these.
 const PAGE_TAGS: &str = "html head body meta title form frameset";
@@ -56,10 +58,8 @@ fn is_sign_in(url: &Url) -> bool {
 }
 
 fn begins_as_page(head: &[u8], labelled: bool) -> bool {
-    let utf16 = matches!(head, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
-    let ascii = head.iter().filter(|&&byte| !utf16 || (1..0x80).contains(&byte));
-    let text = String::from_utf8_lossy(&ascii.copied().collect::<Vec<_>>()).to_lowercase();
-    let mut rest = text.trim_start_matches('\u{feff}').trim_start();
+    let text = decode_lossy(head).to_lowercase();
+    let mut rest = text.trim_start();
     let preambles = [("<!--", "-->"), ("<?xml", "?>")];
     while let Some((_, end)) = preambles.iter().find(|(start, _)| rest.starts_with(start)) {
         let Some((_, after)) = rest.split_once(end) else { return labelled };

@@ -9,10 +9,9 @@ pub struct Text<T>(pub T);
 impl<T: Display> Display for Text<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.to_string().chars().try_for_each(|c| match c {
-            '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", c as u32),
             '\n' | '\t' | '\r' => f.write_char(c),
             _ if c.is_control() => write!(f, "{}", c.escape_default()),
-            _ => f.write_char(c),
+            _ => askama_escape::escape_html_char(&mut *f, c),
         })
     }
 }

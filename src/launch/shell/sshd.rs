@@ -21,6 +21,7 @@ use crate::launch::run_dir::own_path;
 use crate::launch::spawn::pid_of;
 use crate::launch::{Environment, Tree};
 use crate::outcome::Exit;
+use crate::words::quoted;
 
 const START_DEADLINE: Duration = Duration::from_secs(30);
 /// Another process can take a free port between our finding it and sshd binding it.
@@ -165,8 +166,7 @@ impl Sshd {
 }
 
 fn configuration(run_dir: &Path, trainit: &Path, port: u16, only: Option<IpAddr>) -> String {
-    let word =
-        |path: &Path| shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned();
+    let word = |path: &Path| quoted(&path.to_string_lossy());
     let listen = only.map(|address| format!("ListenAddress {address}\n")).unwrap_or_default();
     format!(
         "Port {port}\n{listen}\

@@ -9,15 +9,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
 use reqwest::header::HeaderMap;
 use reqwest::{Method, StatusCode};
+use serde::Serialize;
 
 use super::wire::{self, Entry, bare_tag};
 use crate::data::fault::{Attempt, Fault};
 use crate::data::location::Cloud;
-use crate::data::net::xml_element;
-use crate::data::source::Id;
 use crate::data::store::clouds::{Call, Client, Refusal, header_text, read_text};
 use crate::data::transfer::within;
-use crate::error::Error;
+use crate::data::xml;
+use crate::error::{Context, Error};
 
 /// S3 allows 10,000.
 const MOST_PARTS: u64 = 9_000;
@@ -50,6 +50,25 @@ pub struct Upload {
     /// Whether the store has parts that are of no use any more if this is dropped.
     open: bool,
     unreachable: Unreachable,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct CompleteMultipartUpload<'a> {
+    part: Vec<Part<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Part<'a> {
+    part_number: usize,
+    e_tag: &'a str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct BlockList {
+    latest: Vec<String>,
 }
 
 /// The parts of an object, each at least `smallest` long but for the last.
@@ -86,11 +105,10 @@ pub async fn wait_for(
         };
         let silence = client.limits.idle_timeout.saturating_mul(JOINING_PATIENCE);
         let body = read_text(answer, silence).await?;
-        if body.contains("<Error>") || body.contains("<Error ") {
+        if xml::opens(&body, "Error") {
             return Ok(Err(Refusal::new(StatusCode::OK, &HeaderMap::new(), &body)));
         }
-        let told = body.contains(&format!("</{result}>")) || body.contains(&format!("<{result}/>"));
-        match told || client.cloud == Cloud::Azure {
+        match xml::closes(&body, result) || client.cloud == Cloud::Azure {
             true => Ok(Ok(body)),
             false => Err(Fault::Passing("the answer ended before its result".into())),
         }
@@ -108,12 +126,12 @@ impl Upload {
         unreachable: &Unreachable,
     ) -> Attempt<Self> {
         let id = if client.cloud == Cloud::Azure {
-            format!("{:016x}", Id::random().0 as u64)
+            format!("{:016x}", rand::random::<u64>())
         } else {
             let mut call = Call::new(Method::POST, key).query("uploads", "").headers(&metadata);
             call.creates = true;
             let answer = client.text(client.send(&call).await?).await?;
-            let id = xml_element(&answer, "UploadId").and_then(unescape);
+            let id = xml::text_of(&answer, "UploadId");
             id.ok_or_else(|| Fault::Passing("the store named no upload".into()))?
         };
         Ok(Self {
@@ -149,6 +167,7 @@ impl Upload {
     }
 
     async fn join(&self) -> Attempt<()> {
+        let completion = self.completion()?;
         // The answer may be lost on the way although the object is there.
         let watch = async {
             loop {
@@ -159,7 +178,7 @@ impl Upload {
             }
         };
         let answer = tokio::select! {
-            answer = wait_for(&self.client, self.completion(), "CompleteMultipartUploadResult") => answer,
+            answer = wait_for(&self.client, completion, "CompleteMultipartUploadResult") => answer,
             landed = watch => landed,
         };
         if let Err(refusal) = answer? {
@@ -194,25 +213,22 @@ impl Upload {
         BASE64_STANDARD.encode(format!("{}{index:016x}", self.id))
     }
 
-    fn completion(&self) -> Call {
-        let tags = self.tags.iter().enumerate();
+    fn completion(&self) -> Attempt<Call> {
         let (mut call, body) = if self.client.cloud == Cloud::Azure {
-            let blocks = tags.map(|(index, _)| format!("<Latest>{}</Latest>", self.block(index)));
+            let latest = (0..self.tags.len()).map(|index| self.block(index)).collect();
             let call = Call::new(Method::PUT, &self.key).query("comp", "blocklist");
             let tag = joined_tag(&self.tags).unwrap_or_default();
             let call = call.headers(&self.metadata).header(format!("x-ms-meta-{PARTS_TAG}"), tag);
-            (call, format!("<BlockList>{}</BlockList>", blocks.collect::<String>()))
+            (call, quick_xml::se::to_string(&BlockList { latest }))
         } else {
-            let parts = tags.map(|(index, tag)| {
-                let (number, tag) = (index + 1, quick_xml::escape::partial_escape(tag));
-                format!("<Part><PartNumber>{number}</PartNumber><ETag>{tag}</ETag></Part>")
-            });
-            let parts: String = parts.collect();
+            let parts = (1..).zip(&self.tags);
+            let part = parts.map(|(part_number, e_tag)| Part { part_number, e_tag }).collect();
             let call = Call::new(Method::POST, &self.key).query("uploadId", &self.id);
-            (call, format!("<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>"))
+            (call, quick_xml::se::to_string(&CompleteMultipartUpload { part }))
         };
+        let body = body.or_infrastructure("cannot list the parts that were sent")?;
         call.body = format!(r#"<?xml version="1.0" encoding="utf-8"?>{body}"#).into();
-        call.header("content-type", "application/xml")
+        Ok(call.header("content-type", "application/xml"))
     }
 
     /// Whether the key holds what this upload sent.
@@ -239,10 +255,6 @@ impl Drop for Upload {
         let answered = wait.recv_timeout(ABORT_ON_DROP_TIMEOUT).unwrap_or(false);
         self.unreachable.fetch_or(!answered, Relaxed);
     }
-}
-
-pub fn unescape(text: &str) -> Option<String> {
-    quick_xml::escape::unescape(text).ok().map(Into::into)
 }
 
 pub fn lost() -> Fault {

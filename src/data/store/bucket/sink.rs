@@ -21,12 +21,12 @@ use crate::data::archive::names::BOOKKEEPING_PREFIX;
 use crate::data::fault::{Attempt, Fault};
 use crate::data::limits::Limits;
 use crate::data::location::{Address, Cloud};
-use crate::data::net::xml_element;
 use crate::data::source::Id;
 use crate::data::store::clouds::{Call, Client, Refusal, header_text};
 use crate::data::store::sink::{Draft, Outgoing, Sink};
 use crate::data::store::{Object, below};
 use crate::data::transfer::{Patience, within};
+use crate::data::xml;
 use crate::error::Error;
 use crate::host::Facts;
 
@@ -176,7 +176,7 @@ impl BucketSink {
     /// Reads an answer to its end, so that its connection is used again.
     async fn settle(&self, answer: Response) -> Attempt<()> {
         let body = self.client.text(answer).await?;
-        match body.contains("<Error>") {
+        match xml::opens(&body, "Error") {
             true => Err(Refusal::new(StatusCode::OK, &Default::default(), &body).into()),
             false => Ok(()),
         }
@@ -210,7 +210,7 @@ impl BucketSink {
                 let call = call.clone();
                 async move {
                     let answer = parts::wait_for(&self.client, call, "CopyPartResult").await??;
-                    let tag = xml_element(&answer, "ETag").and_then(parts::unescape);
+                    let tag = xml::text_of(&answer, "ETag");
                     tag.ok_or_else(|| Error::settings("the store gave a part no ETag").into())
                 }
             })

@@ -11,6 +11,7 @@ use crate::data::fault::{Attempt, Fault, scrub};
 use crate::data::folders::Time;
 use crate::data::location::Cloud;
 use crate::data::store::clouds::{Call, Client, Refusal, header_text};
+use crate::data::xml;
 use crate::error::Error;
 
 /// One object in a bucket.
@@ -134,23 +135,29 @@ fn unfit(why: &str) -> Fault {
     Error::settings(cause).hint("check the endpoint").into()
 }
 
-fn parse(cloud: Cloud, xml: &str) -> Attempt<Page> {
-    let root = if cloud == Cloud::Azure { "EnumerationResults" } else { "ListBucketResult" };
+fn parse(cloud: Cloud, answer: &str) -> Attempt<Page> {
+    let root = xml::root(answer).unwrap_or_default();
     let page = match cloud {
-        Cloud::Azure => quick_xml::de::from_str::<AzurePage>(xml).map(AzurePage::into_page),
-        _ => quick_xml::de::from_str::<S3Page>(xml).map(S3Page::into_page),
+        Cloud::Azure if root == "EnumerationResults" => {
+            quick_xml::de::from_str(answer).map(AzurePage::into_page)
+        }
+        Cloud::S3 | Cloud::Google if root.starts_with("ListBucket") => {
+            quick_xml::de::from_str(answer).map(S3Page::into_page)
+        }
+        _ if xml::opens(answer, "Error") => {
+            return Err(Refusal::new(StatusCode::OK, &HeaderMap::new(), answer).into());
+        }
+        _ if root.is_empty() && answer.starts_with('<') => return Err(cut_short()),
+        _ => return Err(unfit("it is none")),
     };
-    match page {
-        _ if xml.contains("<Error>") && !xml.contains(root) => {
-            Err(Refusal::new(StatusCode::OK, &HeaderMap::new(), xml).into())
-        }
-        _ if !xml.contains(root) && !xml.contains("ListBucket") => Err(unfit("it is none")),
-        Ok(page) => page,
-        Err(_) if !xml.contains(&format!("</{root}>")) => {
-            Err(Fault::Passing("the listing was cut short".into()))
-        }
-        Err(cause) => Err(unfit(&scrub(&cause.to_string()))),
-    }
+    page.map_err(|cause| match xml::closes(answer, &root) {
+        true => unfit(&scrub(&cause.to_string())),
+        false => cut_short(),
+    })?
+}
+
+fn cut_short() -> Fault {
+    Fault::Passing("the listing was cut short".into())
 }
 
 #[derive(Deserialize)]
@@ -285,8 +292,9 @@ mod tests {
     #[test]
     fn a_part_of_a_listing_is_never_taken_for_all() {
         let entry = "<Contents><Key>a</Key><Size>1</Size></Contents>";
-        let cut = parse(Cloud::S3, &format!("<ListBucketResult>{entry}"));
-        assert!(matches!(cut, Err(Fault::Passing(_))));
+        for cut in [&format!("<ListBucketResult>{entry}"), "<ListBucketResult xml"] {
+            assert!(matches!(parse(Cloud::S3, cut), Err(Fault::Passing(_))), "{cut}");
+        }
         let old =
             format!("<ListBucketResult><IsTruncated>true</IsTruncated>{entry}</ListBucketResult>");
         for xml in [old.as_str(), "<html><body>Sign in</body></html>"] {

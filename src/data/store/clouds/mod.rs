@@ -25,9 +25,9 @@ use self::google::Google;
 use crate::data::fault::{Attempt, Fault, scrub, shown};
 use crate::data::limits::Limits;
 use crate::data::location::{Address, Cloud};
-use crate::data::net::{self, xml_element};
 use crate::data::progress::Progress;
 use crate::data::transfer::{retry, within};
+use crate::data::{net, xml};
 use crate::error::{Context, Error, ErrorKind};
 use crate::host::Facts;
 
@@ -296,17 +296,17 @@ pub fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 
 impl Refusal {
     pub fn new(status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
-        let code = xml_element(body, "Code").or(header_text(headers, "x-ms-error-code"));
-        let summary = match code {
+        let header = |name| header_text(headers, name).map(String::from);
+        let code = xml::text_of(body, "Code").or(header("x-ms-error-code"));
+        let summary = match &code {
             Some(code) => {
-                let message = xml_element(body, "Message").unwrap_or_default();
+                let message = xml::text_of(body, "Message").unwrap_or_default();
                 scrub(&format!("{} {code}: {message}", status.as_u16()))
             }
             None => status.to_string(),
         };
-        let region = header_text(headers, "x-amz-bucket-region").or(xml_element(body, "Region"));
-        let (code, region) = (code.unwrap_or_default().into(), region.map(Into::into));
-        Self { status, code, summary, region }
+        let region = header("x-amz-bucket-region").or_else(|| xml::text_of(body, "Region"));
+        Self { status, code: code.unwrap_or_default(), summary, region }
     }
 
     pub fn is_denial(&self) -> bool {

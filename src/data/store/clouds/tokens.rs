@@ -45,7 +45,7 @@ impl Transport {
                 true => "no credentials were found, and the metadata service",
                 false => "the credential service",
             };
-            net::connection_fault(format!("{what} cannot be reached: {}", explain(&error)))
+            net::connection_fault(&error, format!("{what} cannot be reached: {}", explain(&error)))
         })?;
         if head.status.is_success() {
             return Ok(HttpResponse::from_parts(head, body.into()));

@@ -1,109 +1,13 @@
-//! Values that must never reach a log.
+//! Hides the secrets in variables, command lines and scripts.
 
-mod withheld;
-
-use std::fmt;
 use std::ops::Range;
 
-pub use self::withheld::{redact_withheld, withhold};
+use indexmap::IndexMap;
 
-/// Holds the job's token, which no process that trainit starts may inherit.
-pub const TOKEN_VARIABLE: &str = "TRAINIT_TOKEN";
+use super::{HIDDEN, is_secret_name, redact_credentials, redact_url, redact_withheld};
 
-/// A secret that prints as `***`; only `expose` gives its text.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(String);
-
-impl Secret {
-    pub fn new(text: impl Into<String>) -> Self {
-        Self(text.into())
-    }
-
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("***")
-    }
-}
-
-/// What stands in for a secret.
-pub const HIDDEN: &str = "***";
-
-/// Whether the name of a variable, flag or key suggests a secret value. It goes by whole words,
-/// because training programs are full of `tokenizer`, `max_tokens` and `label_key`.
-pub fn is_secret_name(name: &str) -> bool {
-    const ANYWHERE: &[&str] =
-        &["password", "passwd", "passphrase", "secret", "credential", "credentials", "signature"];
-    const AT_THE_END: &[&str] = &["password", "apikey", "accesskey", "ugi", "authorization", "pwd"];
-    const KEY_KINDS: &[&str] = &["api", "access", "private", "account", "auth", "storage", "wandb"];
-    const VOCABULARY: &[&str] = &["bos", "eos", "pad", "unk", "mask", "sep", "cls", "per", "stop"];
-
-    let words = words(name);
-    let words: Vec<&str> = words.iter().map(String::as_str).collect();
-    match words[..] {
-        [] | ["pwd"] | ["oldpwd"] | [.., "file" | "path" | "dir" | "uri" | "url"] => false,
-        [.., kind, "token"] if VOCABULARY.contains(&kind) => false,
-        [.., "token"] | [.., "connection", "string"] | [.., "access", "key", "id"] => true,
-        [.., kind, "key"] if KEY_KINDS.contains(&kind) => true,
-        [_, .., "key"] if name.ends_with("_KEY") && !name.starts_with("SM_HP_") => true,
-        [.., last] if AT_THE_END.iter().any(|end| last.ends_with(end)) => true,
-        _ => words.iter().any(|word| ANYWHERE.contains(word)),
-    }
-}
-
-/// The lower-case words of a name in snake, kebab or camel case.
-fn words(name: &str) -> Vec<String> {
-    let mut spaced = String::new();
-    let mut after_lower = false;
-    for c in name.chars() {
-        if after_lower && c.is_uppercase() {
-            spaced.push(' ');
-        }
-        after_lower = c.is_lowercase();
-        spaced.push(if c.is_alphanumeric() { c.to_ascii_lowercase() } else { ' ' });
-    }
-    spaced.split_whitespace().map(String::from).collect()
-}
-
-/// The text with the credentials and query values of every URL in it hidden.
-pub fn redact_url(text: &str) -> String {
-    let ends_url = |c: char| c.is_whitespace() || matches!(c, '"' | '`' | '<' | '>');
-    let mut shown = String::new();
-    let mut rest = &*redact_withheld(text);
-    while let Some((before, after)) = rest.split_once("://") {
-        let (url, after) = after.split_at(after.find(ends_url).unwrap_or(after.len()));
-        // A colon that starts no port starts a password, which then holds a bare `/` or `?`.
-        let head = url.split(['/', '?']).next().unwrap_or_default();
-        let port = head.rsplit(['@', ']']).next().and_then(|host| host.split_once(':'));
-        let in_password = port.is_some_and(|(_, port)| port.parse::<u16>().is_err());
-        let password_end = url[head.len()..].find('@').filter(|_| in_password);
-        let from = password_end.map_or(0, |at| head.len() + at);
-        let query = url[from..].find('?').map(|at| from + at);
-        let location = &url[..query.unwrap_or(url.len())];
-        shown.extend([before, "://"]);
-        let authority = if password_end.is_some() { location } else { head };
-        match authority.rfind('@') {
-            // Web URLs carry tokens as the user name; elsewhere a bare name is only a name.
-            Some(at) if before.ends_with("http") || before.ends_with("https") => {
-                shown.extend([HIDDEN, &location[at..]]);
-            }
-            Some(at) => match authority[..at].split_once(':') {
-                Some((user, _)) => shown.extend([user, ":", HIDDEN, &location[at..]]),
-                None => shown.push_str(location),
-            },
-            None => shown.push_str(location),
-        }
-        if query.is_some() {
-            shown.extend(["?", HIDDEN]);
-        }
-        rest = after;
-    }
-    shown + rest
-}
+/// What stands before the secret in an `Authorization` header.
+const SCHEMES: [&str; 3] = ["bearer", "basic", "token"];
 
 /// A variable's or a key's value as it may be shown. Secrets inside JSON are hidden too.
 pub fn redact_value(name: &str, value: &str) -> String {
@@ -116,7 +20,55 @@ pub fn redact_value(name: &str, value: &str) -> String {
     {
         return json.to_string();
     }
-    redact_url(value)
+    redact_pairs(&redact_url(value))
+}
+
+pub fn redact_labels(labels: &IndexMap<String, String>) -> IndexMap<String, String> {
+    labels.iter().map(|(name, value)| (name.clone(), redact_value(name, value))).collect()
+}
+
+/// A value may hold options, headers or a connection string: `a=X`, `a: X`, `--a X`, `Bearer X`.
+fn redact_pairs(text: &str) -> String {
+    let (mut shown, mut rest) = (String::new(), text);
+    while let Some(at) = rest.find(['=', ':', ' ', '\t']) {
+        let (before, after) = rest.split_at(at + 1);
+        let name = before[..at].trim_end_matches(['\'', '"']).rsplit(|c| !is_in_name(c)).next();
+        let name = name.unwrap_or_default();
+        let hides = match before.ends_with(['=', ':']) {
+            true => is_secret_name(name),
+            false => precedes_secret(name),
+        };
+        let value =
+            if before.ends_with('=') { after } else { after.trim_start_matches([' ', '\t']) };
+        shown.extend([before, &after[..after.len() - value.len()]]);
+        rest = value;
+        if hides && !["--", "//", "***@"].iter().any(|start| value.starts_with(start)) {
+            let place = first_value(value);
+            shown.extend([&value[..place.start], if place.is_empty() { "" } else { HIDDEN }]);
+            rest = &value[place.end..];
+        }
+    }
+    shown + rest
+}
+
+/// Where the value that starts the text is, inside its quotes.
+fn first_value(text: &str) -> Range<usize> {
+    if let Some(quote) = text.chars().next().filter(|c| matches!(c, '\'' | '"')) {
+        return 1..text[1..].find(quote).map_or(text.len(), |at| at + 1);
+    }
+    let secret = match text.split_once(' ') {
+        Some((first, rest)) if SCHEMES.contains(&&*first.to_lowercase()) => rest.trim_start(),
+        _ => text,
+    };
+    let word = secret.split(char::is_whitespace).next().unwrap_or_default();
+    0..text.len() - secret.len() + word.trim_end_matches(['\'', '"']).len()
+}
+
+/// Whether the word after this one is a secret.
+fn precedes_secret(word: &str) -> bool {
+    let last = word.rsplit(|c| !is_in_name(c)).next().unwrap_or_default();
+    last.eq_ignore_ascii_case("bearer")
+        || (word.starts_with('-') && is_name(word) && is_secret_name(word))
 }
 
 /// Returns whether anything was hidden.
@@ -168,10 +120,10 @@ fn redact_words(
     words: impl Iterator<Item = impl AsRef<str>>,
     show: fn(&str) -> String,
 ) -> Vec<String> {
-    let mut after_secret_flag = false;
+    let mut is_next_secret = false;
     let mut redact = |word: &str| {
-        let is_value = after_secret_flag && !word.starts_with("--");
-        after_secret_flag = word.starts_with('-') && !word.contains('=') && is_secret_name(word);
+        let is_value = is_next_secret && !word.starts_with("--");
+        is_next_secret = precedes_secret(word);
         if is_value { HIDDEN.into() } else { show(word) }
     };
     words.map(|word| redact(word.as_ref())).collect()
@@ -191,12 +143,16 @@ fn redact_argument(arg: &str) -> String {
 }
 
 fn is_name(text: &str) -> bool {
-    text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '-'))
+    text.chars().all(is_in_name)
+}
+
+fn is_in_name(c: char) -> bool {
+    c.is_alphanumeric() || matches!(c, '_' | '-' | '.')
 }
 
 fn redact_assignment(word: &str) -> String {
     match word.split_once('=') {
-        Some((name, value)) if !name.contains([' ', '/', '"']) => {
+        Some((name, value)) if !name.contains([' ', '/', '"', ':']) => {
             format!("{name}={}", redact_value(name, value))
         }
         _ => redact_value("", word),
@@ -215,6 +171,8 @@ pub fn redact_script(script: &str) -> String {
         };
         in_quotes('\'').or_else(|| in_quotes('"')).unwrap_or_else(|| redact_assignment(word))
     };
+    // First, since a password may hold what would part a script's words.
+    let script = &redact_credentials(script);
     let places = words_of_script(script);
     let words = redact_words(places.iter().map(|place| &script[place.clone()]), show);
     let (mut shown, mut end) = (String::new(), 0);
@@ -265,26 +223,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn names_are_judged_by_whole_words() {
-        let secrets = ["HF_TOKEN", "--api-key", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "authToken"];
-        for name in secrets.into_iter().chain(["DATA_FS_UGI", "SM_HP_DB-PASSWORD"]) {
-            assert!(is_secret_name(name), "{name}");
-        }
-        for name in ["tokenizer", "max_tokens", "--eos_token", "label_key", "token-file", "PWD"] {
-            assert!(!is_secret_name(name), "{name}");
-        }
-    }
-
-    #[test]
-    fn urls_lose_credentials_and_queries() {
-        for (url, shown) in [
-            ("https://u:p@h/a?sig=1&b=2", "https://***@h/a?***"),
-            ("git+https://tok@h/r.git@v1", "git+https://***@h/r.git@v1"),
-            ("hdfs://me@nn:8020/a", "hdfs://me@nn:8020/a"),
-            ("see pg://me:p@ss@db/x and s3://b/k", "see pg://me:***@db/x and s3://b/k"),
-            ("/plain/path?", "/plain/path?"),
+    fn a_value_loses_the_secrets_inside_it() {
+        for (value, shown) in [
+            ("Bearer S", "Bearer ***"),
+            ("X-Id: bearer  S.S-S=", "X-Id: bearer  ***"),
+            ("Authorization:Basic S", "Authorization:***"),
+            ("a=1,Authorization=Bearer S", "a=1,Authorization=***"),
+            (
+                "-Xmx1g -Ddb.pass=S --token S --auth --lr 1",
+                "-Xmx1g -Ddb.pass=*** --token *** --auth --lr 1",
+            ),
+            ("{'password': 'S S', 'user': 'me'}", "{'password': '***', 'user': 'me'}"),
+            ("Server=a;Pwd=S", "Server=a;Pwd=***"),
+            ("pg://token:S@db/x", "pg://token:***@db/x"),
+            ("one token a pass", "one token a pass"),
         ] {
-            assert_eq!(redact_url(url), shown);
+            assert_eq!(redact_value("OPTIONS", value), shown);
         }
     }
 
@@ -301,6 +255,11 @@ mod tests {
             ("PASSWORD=\"S S\nS\" x", "PASSWORD=*** x"),
             ("password=S: x", "password=*** x"),
             ("Authorization: Bearer S", "Authorization: ***"),
+            (
+                "curl --header=\"X-Id: Bearer S\" -H Bearer S",
+                "curl --header=\"X-Id: Bearer ***\" -H Bearer ***",
+            ),
+            ("get 'https://u:1/S S@h/a' now", "get 'https://***@h/a' now"),
             ("bash -c \"t.py --token S\"", "bash -c \"t.py --token ***\""),
             ("get https://h/a?b=1&sig=S now", "get https://h/a?*** now"),
             ("# don't\nt.py --token S # isn't", "# don't\nt.py --token *** # isn't"),
