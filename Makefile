@@ -8,6 +8,9 @@ export TRAINIT_BIN
 # A binary that the caller names is used as it is.
 BINARY := $(if $(filter dist/trainit,$(TRAINIT_BIN)),build)
 
+# The runner reports a test that cannot run on this machine as skipped.
+TEST := cargo test --locked --no-fail-fast --config 'target."cfg(unix)".runner="scripts/test-runner"'
+
 .PHONY: build dist dist-aarch64 schema demo demo-cluster images test test-all lint bench reliability clean help
 
 # At a fixed address it has nothing to relocate, which saves time and memory in each of its processes.
@@ -37,10 +40,10 @@ demo-cluster: images ## Train in two containers on data from HDFS
 	@examples/digits/demo-cluster
 
 test: ## The test suite
-	cargo test --locked --no-fail-fast
+	$(TEST) $(ONLY)
 
 test-all: ## The test suite with its heavy tests
-	cargo test --locked --no-fail-fast -- --include-ignored
+	$(TEST) $(ONLY) -- --include-ignored
 
 lint: ## rustfmt, clippy, cargo-deny, shellcheck, ruff and mypy
 	scripts/lint

@@ -4,18 +4,21 @@ use std::process::Command;
 
 use crate::kit::{Random, Scratch};
 use crate::servers::{Harm, Relay, Web};
-use crate::support::{Process, binary, run};
+use crate::support::{Process, binary, cannot_run, run};
 
 const SOURCES: &str = "mkdir a b data; echo 1 >a/f; echo 2 >b/f";
 
-/// Runs trainit with `data` mounted at `mounted`, where mount namespaces are allowed.
-fn through_a_mount(s: &Scratch, options: &str, args: &[&str]) -> Option<Command> {
-    let allowed = Command::new("unshare").args(["-rm", "true"]).output().ok()?.status.success();
+/// Runs trainit with `data` mounted at `mounted`.
+fn through_a_mount(s: &Scratch, options: &str, args: &[&str]) -> Command {
+    let trial = Command::new("unshare").args(["-rm", "true"]).output();
+    if !trial.is_ok_and(|trial| trial.status.success()) {
+        cannot_run("mount namespaces are needed, and `unshare -rm true` fails");
+    }
     let script = format!(r#"mkdir -p mounted; mount -o {options} data mounted; exec "$@""#);
     let mut command = Command::new("unshare");
     command.env_clear().env("PATH", "/usr/bin:/bin").current_dir(s.path(""));
     command.args(["-rm", "sh", "-ec", &script, "sh"]).arg(binary()).args(args);
-    allowed.then_some(command)
+    command
 }
 
 #[test]
@@ -70,13 +73,13 @@ fn a_mount_point_keeps_them_inside_and_others_follow() {
     s.sh("mkdir a b c data; echo 1 >a/a; echo 2 >b/b; echo 3 >c/c");
     s.stage("a").assert_success();
     let fetch = ["fetch", "b", "mounted"];
-    let Some(mut mounted) = through_a_mount(&s, "bind", &fetch) else { return };
+    let mut mounted = through_a_mount(&s, "bind", &fetch);
     run(&mut mounted).assert_success();
     assert!(s.path("data/.trainit-record").exists());
     s.stage("c").assert_success();
     assert_eq!(s.files("data"), "b c");
     assert_eq!(s.sh("find . -name '.trainit-for-*'"), "");
-    let Some(mut read_only) = through_a_mount(&s, "bind,ro", &fetch) else { return };
+    let mut read_only = through_a_mount(&s, "bind,ro", &fetch);
     run(&mut read_only).assert_success().assert_stderr_has("up to date");
 }
 
@@ -87,7 +90,7 @@ fn a_running_job_is_seen_through_another_mount() {
     let _job = s.running("a");
     for (source, code) in [("b", 2), ("a", 0)] {
         let args = ["--data", &format!("mounted={source}"), "--", "true"];
-        let Some(mut mounted) = through_a_mount(&s, "bind", &args) else { return };
+        let mut mounted = through_a_mount(&s, "bind", &args);
         run(&mut mounted).assert_code(code);
     }
     s.stage("b").assert_code(2).assert_stderr_has("running job");
@@ -103,9 +106,7 @@ fn processes_take_turns_across_mounts() {
     let relay = Relay::to(web.port, |_| Harm::None);
     relay.hold_after(900_000);
     let [url, direct] = [&relay.url, &web.url].map(|server| format!("{server}/a.tgz"));
-    let Some(mut mounted) = through_a_mount(&s, "bind", &["fetch", &direct, "mounted"]) else {
-        return;
-    };
+    let mut mounted = through_a_mount(&s, "bind", &["fetch", &direct, "mounted"]);
     let first = Process::spawn(&mut s.fetching(&url, "data"));
     relay.wait_until_held();
     let second = Process::spawn(&mut mounted);

@@ -30,5 +30,6 @@ mod s3;
 mod saved_files;
 mod servers;
 mod shards;
+mod skips;
 mod viewfs;
 mod web_sources;

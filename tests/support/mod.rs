@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 pub use hdfs::Hdfs;
-pub use need::need;
+pub use need::{cannot_run, need};
 pub use nix::sys::signal::Signal;
 pub use ports::{free_port, free_ports};
 pub use process::{Finished, Process, run};

@@ -1,7 +1,6 @@
 //! Prerequisites, installed by `scripts/need`.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -10,27 +9,26 @@ type Installed = Result<PathBuf, String>;
 
 /// The prefix of `scripts/lab/NAME.sh`, installed if need be.
 ///
-/// Where it cannot be had, this says so and returns `None`, or fails the test when `CI=true`:
-/// `let Some(mpi) = need("openmpi") else { return };`
+/// Where it cannot be had the test ends here, as with [`cannot_run`].
 #[track_caller]
 pub fn need(name: &str) -> Option<PathBuf> {
     static TRIED: Mutex<BTreeMap<String, Arc<OnceLock<Installed>>>> = Mutex::new(BTreeMap::new());
     let slot = TRIED.lock().unwrap().entry(name.into()).or_default().clone();
     match slot.get_or_init(|| install(name)) {
         Ok(prefix) => Some(prefix.clone()),
-        Err(why) => {
-            assert!(
-                !std::env::var("CI").is_ok_and(|ci| ci == "true"),
-                "`{name}` is needed:\n{why}"
-            );
-            let thread = std::thread::current();
-            let test = thread.name().unwrap_or("a test");
-            // Not `eprintln!`, which the harness hides when a test passes.
-            let notice = format!("\nSKIPPED {test}: `{name}` is needed:\n{why}\n");
-            std::io::stderr().write_all(notice.as_bytes()).unwrap();
-            None
-        }
+        Err(why) => cannot_run(&format!("`{name}` is needed:\n{why}")),
     }
+}
+
+/// Ends a test for which this machine lacks something. The harness cannot skip a running test, so
+/// it fails, and leaves a note by which `scripts/test-runner` reports it as skipped.
+#[track_caller]
+pub fn cannot_run(why: &str) -> ! {
+    let thread = std::thread::current();
+    if let Some((notes, test)) = std::env::var_os("LAB_SKIP_NOTES").zip(thread.name()) {
+        std::fs::write(PathBuf::from(notes).join(test), why).unwrap();
+    }
+    panic!("this test cannot run here: {why}")
 }
 
 fn install(name: &str) -> Installed {
