@@ -85,6 +85,7 @@ fn start(copy: Copy) -> Result<Child> {
         pump.start().map(|(pipe, _)| pipe).or_infrastructure("starting a log pipe")
     };
     let mut command = Command::new(own_path()?);
+    command.envs(crate::host::token::variable());
     command.args(copy.args).envs(copy.env).stdin(Stdio::null()).process_group(0);
     command.envs(crate::hidden_args::variables(copy.hidden_args));
     command.stdout(pipe(Stream::Stdout)?).stderr(pipe(Stream::Stderr)?);

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 use crate::host::usage::Values;
-use crate::secret::TOKEN_VARIABLE;
 
 const MIB: f64 = 1024.0 * 1024.0;
 /// The field, our name for it, and the factor to our unit.
@@ -68,7 +67,6 @@ fn query() -> io::Result<Values> {
     crate::init::open_files::restore_for(&mut command);
     let child = command
         .args([&format!("--query-gpu=index,{fields}"), "--format=csv,noheader,nounits"])
-        .env_remove(TOKEN_VARIABLE)
         .process_group(0)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())

@@ -10,6 +10,7 @@ mod launchers;
 mod logs;
 mod remote;
 mod restarts;
+mod secrets;
 mod trust;
 mod uploads;
 mod volumes;

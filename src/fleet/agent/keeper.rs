@@ -64,7 +64,7 @@ pub fn keep(path: &Path, args: &[OsString]) -> Result<()> {
         let [stdout, stderr] = run.output_files().map(File::create);
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("run").arg("--file").arg(run.job_file()).arg("--record").arg(run.record());
-        command.envs(hidden_args::variables(args));
+        command.envs(hidden_args::variables(args)).envs(crate::host::token::variable());
         command.stdin(Stdio::null()).stdout(stdout?).stderr(stderr?);
         command.spawn().map(|node| (lock, status_file, node))
     };
