@@ -4,6 +4,8 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
+use crate::secret::redact_credentials;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Whose fault an error is. Schedulers retry on the exit code, so each kind has its own.
@@ -41,8 +43,9 @@ pub struct Error {
 }
 
 impl Error {
+    /// Whatever a message quotes may be a URL, so its password is hidden here.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), hint: None }
+        Self { kind, message: redact_credentials(&message.into()), hint: None }
     }
 
     pub fn settings(message: impl Into<String>) -> Self {
@@ -64,7 +67,7 @@ impl Error {
 
     /// Says what was being done, in front of the cause.
     pub fn context(mut self, doing: impl Display) -> Self {
-        self.message = format!("{doing}: {}", self.message);
+        self.message = format!("{}: {}", redact_credentials(&doing.to_string()), self.message);
         self
     }
 

@@ -106,12 +106,16 @@ pub fn main(args: Vec<OsString>) -> u8 {
     let action = match parse(args) {
         Ok(action) => action,
         Err(help_or_error) => {
+            let plain = help_or_error.to_string();
+            let text = crate::secret::redact_credentials(&plain);
             // With nowhere to print, there is nobody to tell.
-            let _ = help_or_error.print();
+            let _ = match text == plain || !help_or_error.use_stderr() {
+                true => help_or_error.print(),
+                false => std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes()),
+            };
             if !help_or_error.use_stderr() {
                 return 0;
             }
-            let text = help_or_error.to_string();
             report(&Error::settings(text.lines().next().unwrap_or_default()));
             return 2;
         }

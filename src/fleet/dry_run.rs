@@ -114,7 +114,7 @@ fn step_line(step: &SetupStep) -> String {
 }
 
 fn script(text: &str) -> String {
-    redact_args(&text.split(' ').collect::<Vec<_>>()).join(" ")
+    redact_args(&crate::secret::redact_credentials(text).split(' ').collect::<Vec<_>>()).join(" ")
 }
 
 fn assignment(name: &str, value: &str) -> String {

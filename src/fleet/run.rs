@@ -60,7 +60,7 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
             fresh_folder: scripts.is_some(),
             keep: options.keep || job.fleet.keep,
             collect: job.fleet.collect.clone(),
-            labels: job.labels.clone(),
+            labels: crate::secret::redact_labels(&job.labels),
             time_limit: options.time_limit.or(job.fleet.time_limit).and_then(|timer| timer.0),
             grace: job.grace,
             preparation: seat.preparation.clone(),

@@ -55,14 +55,16 @@ impl Program<'_> {
 
     pub(super) fn explain(&self, error: &io::Error) -> Error {
         let (program, dir) = (self.name.to_string_lossy(), self.dir);
+        // It may be a whole command line, or an assignment that was meant for a shell.
+        let shown = crate::secret::redact_script(&program);
         if let Some(dir) = dir.filter(|dir| !dir.is_dir()) {
             return Error::settings(format!(
-                "cannot run `{program}`: there is no folder {}",
+                "cannot run `{shown}`: there is no folder {}",
                 dir.display()
             ));
         }
         let failed = |kind, why: &dyn std::fmt::Display| {
-            Error::new(kind, format!("cannot run `{program}`: {why}"))
+            Error::new(kind, format!("cannot run `{shown}`: {why}"))
         };
         let found = self.locate().map(|path| first_line(&path));
         match (error.raw_os_error().unwrap_or(libc::ENOENT), found) {

@@ -40,7 +40,7 @@ impl Monitor {
             exit_code,
             failure,
             hosts: job.cluster.members.iter().map(|member| member.label()).collect(),
-            labels: self.0.wanted.labels.clone(),
+            labels: crate::secret::redact_labels(&self.0.wanted.labels),
         });
         let (recorded, added) =
             tokio::join!(self.complete_record(writer, &node), self.add_row(run, &node));

@@ -64,7 +64,7 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
 /// Someone's text, cut short enough to quote in a message.
 pub fn excerpt(text: &str) -> String {
     const LENGTH: usize = 60;
-    let shown: String = crate::secret::redact_url(text).chars().take(LENGTH + 1).collect();
+    let shown: String = crate::secret::redact_value("", text).chars().take(LENGTH + 1).collect();
     let cut: String = shown.chars().take(LENGTH).collect();
     format!("`{}{}`", cut.replace(char::is_control, " "), if cut == shown { "" } else { "..." })
 }
