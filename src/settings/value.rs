@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use icu_properties::props::{BinaryProperty, DefaultIgnorableCodePoint};
 use indexmap::IndexMap;
 
 use super::canonical;
@@ -92,7 +93,9 @@ impl Value for OptionalPath {
 
 /// The words of a list as people type it, with commas, spaces or line ends between them.
 pub fn words(text: &str) -> impl Iterator<Item = &str> {
-    let separates = |c: char| c == ',' || c == '\u{feff}' || c.is_whitespace();
+    // Such as the byte order mark that `$(cat hosts)` brings along.
+    let is_invisible = DefaultIgnorableCodePoint::for_char;
+    let separates = move |c: char| c == ',' || c.is_whitespace() || is_invisible(c);
     text.split(separates).filter(|word| !word.is_empty())
 }
 
