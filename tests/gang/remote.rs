@@ -169,8 +169,7 @@ fn nodes_meet_and_log_in_over_ipv6() {
         ..Job::new(2, "--launcher leader --remote-shell sshd", script)
     };
     if std::net::TcpListener::bind("[::1]:0").is_err() {
-        assert!(std::env::var_os("CI").is_none(), "this machine has no IPv6 loopback");
-        return eprintln!("SKIPPED: this machine has no IPv6 loopback");
+        crate::support::cannot_run("an IPv6 loopback is needed");
     }
     all_end(&job.start_all(), 0, "")[0].assert_stdout_has("] on 1\n");
 
