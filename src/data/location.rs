@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use crate::error::{Error, Result};
-use crate::secret::{HIDDEN, has_unencoded_password, redact_url};
+use crate::secret::{HIDDEN, has_unencoded_password, public_url, redact_url};
 
 const SCHEMES: &str =
     "s3 s3a s3n gs gcs az azure abfs abfss wasb wasbs hdfs viewfs afs http https file";
@@ -142,9 +142,9 @@ impl Location {
                     .split_once('?')
                     .filter(|(_, query)| query.contains("sig="))
                     .map_or(&*at.path, |(path, _)| path);
-                redact_url(&format!("{}://{}/", at.scheme, at.authority)) + path.trim_matches('/')
+                public_url(&format!("{}://{}/", at.scheme, at.authority)) + path.trim_matches('/')
             }
-            Self::Git { url, .. } => redact_url(url),
+            Self::Git { url, .. } => public_url(url),
         }
     }
 }

@@ -8,7 +8,7 @@ mod withheld;
 use std::fmt;
 
 pub use self::names::is_secret_name;
-pub use self::urls::{has_unencoded_password, redact_credentials, redact_url};
+pub use self::urls::{has_unencoded_password, public_url, redact_credentials, redact_url};
 pub use self::values::{redact_args, redact_labels, redact_script, redact_value};
 pub use self::withheld::{redact_withheld, withhold};
 

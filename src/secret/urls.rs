@@ -9,7 +9,12 @@ use super::{HIDDEN, redact_withheld};
 
 /// The text with the credentials and the query of every URL in it hidden.
 pub fn redact_url(text: &str) -> String {
-    let text = redact_credentials(&redact_withheld(text));
+    public_url(&redact_withheld(text))
+}
+
+/// The same, but it depends on the text alone, so that an id can be made of it.
+pub fn public_url(text: &str) -> String {
+    let text = redact_credentials(text);
     let (mut shown, mut rest) = (String::new(), &*text);
     while let Some((before, after)) = rest.split_once("://") {
         let url = up_to(after, ends_url);
