@@ -2,9 +2,14 @@
 
 use super::Facts;
 use super::cpu::count_ranges;
+use super::vendor_tools::listed_gpus;
 
 const AMD_VENDOR: &str = "0x1002";
 const RDMA_CLASS: &str = "/sys/class/infiniband";
+/// Where WSL 2 mounts the Windows driver's libraries and tools.
+const WSL: &str = "/usr/lib/wsl";
+/// The physical cores of a Trainium2 or Trainium3 device. Earlier devices have fewer.
+const GROUPED_CORES: u32 = 8;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RdmaPort {
@@ -25,6 +30,9 @@ impl Facts {
             return count_visible(list);
         }
         let nvidia = self.numbered_devices("nvidia").len();
+        if nvidia == 0 && self.exists("/dev/dxg") {
+            return self.wsl_gpus();
+        }
         if nvidia > 0 || !self.exists("/dev/kfd") {
             return nvidia as u32;
         }
@@ -35,6 +43,19 @@ impl Facts {
         self.list("/dev/dri").iter().filter(is_amd).count() as u32
     }
 
+    /// WSL 2 has one device file for all GPUs, of any make, so only NVIDIA's driver can count its own.
+    fn wsl_gpus(&self) -> u32 {
+        let mounted = self.system_path(&format!("{WSL}/lib/nvidia-smi"));
+        let listed = listed_gpus(&self.program("nvidia-smi").unwrap_or(mounted));
+        listed.unwrap_or_else(|| {
+            // A container may have been given the driver without its tools.
+            let stores = self.list(&format!("{WSL}/drivers")).into_iter();
+            let mut folders = stores.map(|store| format!("drivers/{store}")).chain(["lib".into()]);
+            let is_cuda = |file: &String| file.starts_with("libcuda.so");
+            folders.any(|folder| self.list(&format!("{WSL}/{folder}")).iter().any(is_cuda)).into()
+        })
+    }
+
     /// The NeuronCores of AWS Trainium and Inferentia devices that a process would see.
     pub fn neuron_cores(&self) -> u32 {
         let visible = self.var("NEURON_RT_VISIBLE_CORES").and_then(count_ranges);
@@ -42,10 +63,17 @@ impl Facts {
         let cores_of = |device: &String| {
             let count = self.read(&format!("/sys/class/neuron_device/{device}/core_count"));
             // Older drivers do not say; Trn1 and Inf2 devices have two.
-            count.and_then(|count| count.parse().ok()).unwrap_or(2u32)
+            self.logical_cores(count.and_then(|count| count.parse().ok()).unwrap_or(2))
         };
         let all = || self.numbered_devices("neuron").iter().map(cores_of).sum();
         visible.or_else(limited).unwrap_or_else(all)
+    }
+
+    /// What the Neuron runtime makes of one device's cores: from Trainium2 on, pairs by default.
+    pub fn logical_cores(&self, physical: u32) -> u32 {
+        let names = ["NEURON_LOGICAL_NC_CONFIG", "NEURON_RT_VIRTUAL_CORE_SIZE"];
+        let single = names.into_iter().find_map(|name| self.var(name)).map(str::trim) == Some("1");
+        if physical == GROUPED_CORES && !single { physical / 2 } else { physical }
     }
 
     pub fn rdma_devices(&self) -> Vec<String> {

@@ -23,14 +23,18 @@ pub fn network(facts: &Facts, interface: &str, out: &mut Out) {
     if !addresses.is_empty() && addresses.iter().all(IpAddr::is_ipv6) {
         out.offer("NCCL_SOCKET_FAMILY", "AF_INET6");
     }
+    let adapters = facts.rdma_devices().len();
     match facts.rdma_port(interface) {
         Some(rdma) => {
-            out.offer("UCX_NET_DEVICES", format_args!("{}:{}", rdma.device, rdma.port));
+            // Of several adapters, UCX gives each rank the nearest, and stripes large messages.
+            if adapters <= 1 {
+                out.offer("UCX_NET_DEVICES", format_args!("{}:{}", rdma.device, rdma.port));
+            }
             out.offer("RDMA_DEVICE", rdma.device);
             out.offer("RDMA_DEVICE_PORT", rdma.port);
         }
         // Naming a plain interface would keep UCX off the RDMA adapters that the node does have.
-        None if facts.rdma_devices().is_empty() => out.offer("UCX_NET_DEVICES", interface),
+        None if adapters == 0 => out.offer("UCX_NET_DEVICES", interface),
         None => {}
     }
 }

@@ -1,7 +1,7 @@
 //! Devices and limits, on made-up `/dev`, `/sys` and `/proc` trees and under real cgroups.
 
 use crate::machine::Machine;
-use crate::support::Rig;
+use crate::support::{Rig, write_program};
 
 fn auto(machine: Machine) -> u64 {
     machine.plan("--nproc-per-node auto")["nproc_per_node"].as_u64().unwrap()
@@ -48,6 +48,33 @@ fn amd_and_neuron_devices_count() {
     };
     assert_eq!(auto(neuron()), 6);
     assert_eq!(auto(neuron().var("NEURON_RT_VISIBLE_CORES", "1-3")), 3);
+}
+
+#[test]
+fn trainium2_pairs_its_cores_unless_told_not_to() {
+    let device = |machine: Machine, n| {
+        let count = format!("sys/class/neuron_device/neuron{n}/core_count");
+        machine.file(&format!("dev/neuron{n}"), "").file(&count, "8\n")
+    };
+    let trn2 = || (0..16).fold(node(), device);
+    assert_eq!(auto(trn2()), 64);
+    assert_eq!(auto(trn2().vars("NEURON_LOGICAL_NC_CONFIG=2")), 64);
+    assert_eq!(auto(trn2().vars("NEURON_LOGICAL_NC_CONFIG=1")), 128);
+    assert_eq!(auto(trn2().job("env: {NEURON_LOGICAL_NC_CONFIG: '1'}")), 128);
+    assert_eq!(auto(trn2().vars("NEURON_RT_VISIBLE_CORES=0-7")), 8);
+    assert_eq!(auto(node().file("dev/neuron0", "").vars("NEURON_LOGICAL_NC_CONFIG=2")), 2);
+}
+
+#[test]
+fn under_wsl_nvidias_driver_counts_the_gpus() {
+    let wsl = || node().file("dev/dxg", "").var("PATH", "/no/such/folder");
+    let gpus = |machine: Machine| machine.plan("--nproc-per-node gpu")["nproc_per_node"].clone();
+    let with_tool = wsl().var("TRAINIT_TOKEN", "s3cret");
+    let lists = "#!/bin/sh\n[ -z \"$TRAINIT_TOKEN\" ] && printf 'GPU 0: A\\nGPU 1: B\\n'";
+    write_program(&with_tool.root().join("usr/lib/wsl/lib/nvidia-smi"), lists, 0o755);
+    assert_eq!(gpus(with_tool), 2);
+    assert_eq!(gpus(wsl().file("usr/lib/wsl/drivers/nv_dispi.inf/libcuda.so.1.1", "")), 1);
+    wsl().refuses("--nproc-per-node gpu", &["no GPU is visible"]);
 }
 
 #[test]
@@ -135,6 +162,10 @@ fn an_interface_leads_to_its_rdma_port() {
     assert_eq!(rdma(own), ["mlx4_0:2", "mlx4_0", "2"]);
     let vlan = adapter().file("sys/class/infiniband/mlx4_0/ports/1/gid_attrs/ndevs/3", "lo\n");
     assert_eq!(rdma(vlan), ["mlx4_0:1", "mlx4_0", "1"]);
+    let several = adapter()
+        .file("sys/class/net/lo/device/infiniband/mlx4_0/uevent", "")
+        .file("sys/class/infiniband/mlx4_1/ports/1/state", "");
+    assert_eq!(rdma(several), ["-", "mlx4_0", "1"], "UCX must keep every adapter");
     assert_eq!(rdma(adapter()), ["-"; 3], "UCX must stay free to use the adapter");
     assert_eq!(rdma(node()), ["lo", "-", "-"]);
 }

@@ -1,17 +1,9 @@
 //! The machine, counted the way the toolkit counts it, since scripts read the same numbers.
 
-use std::io::Read;
-use std::os::fd::AsFd;
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
-
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Deserialize;
 
 use crate::host::Facts;
-
-/// `nvidia-smi` takes seconds to wake eight idle GPUs, and hangs on a broken one.
-const TOOL_TIMEOUT: Duration = Duration::from_secs(60);
+use crate::host::vendor_tools::{listed_gpus, output_of};
 
 const EFA_RDMA_TYPES: [&str; 6] = [
     "ml.p4d.24xlarge",
@@ -44,10 +36,9 @@ pub enum Efa {
 
 impl Hardware {
     pub fn probe(facts: &Facts, instance_type: &str) -> Self {
-        let gpus = output_of(facts, "nvidia-smi", "--list-gpus").unwrap_or_default();
         Self {
             cpus: facts.host_cpus(),
-            gpus: gpus.lines().filter(|line| line.starts_with("GPU ")).count() as u32,
+            gpus: facts.program("nvidia-smi").and_then(|tool| listed_gpus(&tool)).unwrap_or(0),
             neuron_cores: neuron_cores(facts, instance_type).unwrap_or(0),
             has_efa_device: facts.has_efa(),
             has_smddprun: facts.program("smddprun").is_some(),
@@ -75,36 +66,18 @@ fn neuron_cores(facts: &Facts, instance_type: &str) -> Option<u32> {
         nc_count: u16,
     }
     if instance_type.contains("trn2.48xlarge") {
-        return Some(64);
+        return Some(16 * facts.logical_cores(8));
     }
-    let devices: Vec<Device> = serde_json::from_str(&output_of(facts, "neuron-ls", "-j")?).ok()?;
-    Some(devices.iter().map(|device| u32::from(device.nc_count)).sum())
+    let listed = output_of(&facts.program("neuron-ls")?, "-j")?;
+    let devices: Vec<Device> = serde_json::from_str(&listed).ok()?;
+    Some(devices.iter().map(|device| facts.logical_cores(device.nc_count.into())).sum())
 }
 
-/// What a vendor's tool prints, or `None` if it is missing, fails or hangs.
-fn output_of(facts: &Facts, tool: &str, argument: &str) -> Option<String> {
-    let mut command = Command::new(facts.program(tool)?);
-    command.arg(argument).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-    let mut child = command.spawn().ok()?;
-    let Some(output) = read_before(child.stdout.take()?, Instant::now() + TOOL_TIMEOUT) else {
-        tracing::warn!("`{tool} {argument}` did not finish, so its devices are not counted");
-        // One that is stuck in its driver cannot be waited for; the init reaps it.
-        let _ = child.kill();
-        return None;
-    };
-    child.wait().ok()?.success().then(|| String::from_utf8_lossy(&output).into_owned())
-}
-
-/// Uses no thread, since the supervisor has yet to fork.
-fn read_before(mut pipe: impl Read + AsFd, deadline: Instant) -> Option<Vec<u8>> {
-    let (mut output, mut buffer) = (Vec::new(), [0; 4096]);
-    loop {
-        let left = PollTimeout::try_from(deadline.checked_duration_since(Instant::now())?).ok()?;
-        if poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], left) == Ok(1) {
-            match pipe.read(&mut buffer).ok()? {
-                0 => return Some(output),
-                count => output.extend(&buffer[..count]),
-            }
-        }
-    }
+/// `NCCL_PROTO=simple` guards data under aws-ofi-nccl up to 1.5, and otherwise only turns off
+/// NCCL's low-latency protocols. P5 and later need a plugin that makes this choice itself.
+pub fn plugin_chooses_protocol(instance_type: &str) -> bool {
+    let generation = instance_type
+        .strip_prefix("ml.p")
+        .and_then(|rest| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok());
+    generation.is_some_and(|generation| generation >= 5)
 }
