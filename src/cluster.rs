@@ -78,6 +78,8 @@ pub struct Cluster {
     pub hub: usize,
     /// Other users run on the same hosts, so an address proves nothing.
     pub shared_hosts: bool,
+    /// The platform may hold the other nodes back until this port of the hub's answers.
+    pub awaited_port: Option<u16>,
 }
 
 /// A member once it has joined.
@@ -103,6 +105,21 @@ impl Member {
     pub fn label(&self) -> String {
         self.host.clone().unwrap_or_else(|| format!("{} {}", self.role, self.index))
     }
+}
+
+/// Whether every machine takes the address for its own, so that it cannot be told to another.
+pub fn is_local_address(address: IpAddr) -> bool {
+    let address = address.to_canonical();
+    address.is_loopback() || address.is_unspecified()
+}
+
+/// As `is_local_address`, for a name or an address.
+pub fn is_local_host(host: &str) -> bool {
+    let name = host.trim_end_matches('.').to_ascii_lowercase();
+    let first_label = name.split('.').next().unwrap_or_default();
+    matches!(first_label, "localhost" | "localhost4" | "localhost6" | "ip6-localhost")
+        || name.ends_with(".localhost")
+        || name.parse().is_ok_and(is_local_address)
 }
 
 /// A rank's place in the job.

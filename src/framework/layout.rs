@@ -84,6 +84,13 @@ impl<'a> Layout<'a> {
             .host()
     }
 
+    /// The GPU of a rank that sees `gpus`. A copy of trainit that holds one of its node's ranks may
+    /// have been shown only its own share of them, as by Slurm's `--gpus-per-task`.
+    pub fn device(&self, local_rank: u32, gpus: u32) -> u32 {
+        let is_copy = self.first.local_size > self.me.procs;
+        local_rank.checked_rem(gpus).filter(|_| is_copy).unwrap_or(local_rank)
+    }
+
     /// The processes on this machine, those of its other roles included.
     pub fn neighbours(&self) -> u32 {
         let here = |task: &&Task| {

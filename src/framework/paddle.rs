@@ -3,10 +3,11 @@
 use super::layout::endpoint;
 use super::{Context, Out, Scope, Task, joined};
 use crate::cluster::{Placement, Role};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
     let has_servers = context.layout.of_role(Role::Ps).next().is_some();
+    context.layout.tasks.iter().try_for_each(refuse_ipv6)?;
     match context.scope {
         Scope::Rank(placement) if !has_servers => collective(context, placement, out),
         Scope::Node if !has_servers => for_launcher(context, out),
@@ -16,6 +17,16 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Paddle splits addresses at colons, and looks names up for IPv4 alone.
+fn refuse_ipv6(task: &Task) -> Result<()> {
+    let Some(address) = task.ip().ok().filter(|address| address.contains(':')) else {
+        return Ok(());
+    };
+    let (role, index) = (task.role(), task.peer.member.index);
+    Err(Error::settings(format!("Paddle cannot use IPv6, and {role} {index} is at {address}"))
+        .hint("give the nodes IPv4 addresses, and list those or names that resolve to them"))
 }
 
 /// Paddle matches endpoints as text, and its servers cannot listen on a name.

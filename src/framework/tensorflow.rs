@@ -4,8 +4,10 @@ use indexmap::IndexMap;
 use serde_json::json;
 
 use super::{Context, Out, Scope};
-use crate::cluster::Role;
+use crate::cluster::{Role, is_local_host};
 use crate::error::Result;
+use crate::settings::Address;
+use crate::settings::value::Value;
 
 pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
     let Context { layout, task: own, .. } = *context;
@@ -27,6 +29,23 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
     // The platform's own has one task a pod.
     let multiplied = layout.trainers().count() > layout.num_nodes as usize;
     let config = json!({"cluster": cluster, "task": own_task});
-    out.offer_unless(multiplied || context.cluster_is_set, "TF_CONFIG", config);
+    let is_stale = multiplied
+        || context.cluster_is_set
+        || context.leader_is_set
+        || has_stray_loopback(context);
+    out.offer_unless(is_stale, "TF_CONFIG", config);
     Ok(())
+}
+
+/// Whether the given `TF_CONFIG` lists loopback, in a job that has other hosts.
+fn has_stray_loopback(context: &Context) -> bool {
+    let given = (context.given)("TF_CONFIG").unwrap_or_default();
+    let is_local =
+        |text| Address::parse(text).is_ok_and(|at| at.port.is_some() && is_local_host(&at.host));
+    given.split('"').any(is_local)
+        && context
+            .layout
+            .tasks
+            .iter()
+            .any(|task| task.host().is_ok_and(|host| !is_local_host(host)))
 }

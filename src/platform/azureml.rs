@@ -52,7 +52,9 @@ fn pytorch(probe: &mut Probe, vars: &Variables) -> Description {
         num_nodes.clone().sourced().map_or(told!(vars.azureml_node_count), |_| num_nodes);
     let mut ranks = Description::default();
     if let Some((total, nodes @ 1..)) = size.value.zip(num_nodes.value) {
-        if total % nodes != 0 {
+        if total % nodes != 0 && probe.is_overruled(&size.origin) {
+            // It describes a job of another size, so this copy is taken for a whole node.
+        } else if total % nodes != 0 {
             let counter = &num_nodes.origin;
             probe
                 .problems

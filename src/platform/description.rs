@@ -110,6 +110,8 @@ pub struct Description {
 
     pub base_port: Told<u16>,
     pub gang_port: Told<u16>,
+    /// The platform may hold the other nodes back until this port of the leader's answers.
+    pub awaited_port: Option<u16>,
     /// The platform's figure, which `--nproc-per-node auto` takes.
     pub nproc: Told<Nproc>,
     /// That figure is a count of GPUs, so `CUDA_VISIBLE_DEVICES` outranks it.
@@ -133,8 +135,6 @@ pub struct Description {
     pub rename_host: bool,
     /// Something else starts and connects the ranks, so by default trainit is only an init.
     pub managed: bool,
-    /// As `managed`, on a node whose command is sshd: nothing else marks the platform's MPI workers.
-    pub sshd_means_managed: bool,
     /// Nodes may come and go, which only a launcher such as torchrun can follow.
     pub elastic: bool,
     pub warnings: Vec<String>,
@@ -144,6 +144,23 @@ impl Description {
     /// A platform that is present but describes no cluster.
     pub fn one_node() -> Self {
         Self::default()
+    }
+
+    /// For a job of one node: whichever trainer this is to the platform, it is then the first.
+    pub(super) fn leave_cluster(&mut self) {
+        let only_trainers = self.tasks.value.iter().flatten().all(|task| task.role.trains());
+        let is_trainer = self.role.is_none_or(Role::trains);
+        let Some(rank @ 1..) = self.node_rank.value.filter(|_| only_trainers && is_trainer) else {
+            return;
+        };
+        if let Some(copies) = &mut self.copies {
+            copies.per_node = copies.per_node.get(rank as usize).copied().into_iter().collect();
+        }
+        // Its other copies have to find it.
+        let name = self.node_name.value.clone().unwrap_or("localhost".into());
+        let host = self.copies.is_some().then_some(Address { host: name, port: None });
+        (self.tasks, self.leader, self.role) = (Told::default(), Told::new(host, "--nnodes"), None);
+        self.node_rank = Told::known(0, "the only node");
     }
 
     /// Whether it says anything about other nodes or about this one's place.

@@ -2,10 +2,11 @@
 
 use std::net::IpAddr;
 
+use crate::cluster::is_local_host;
 use crate::host::{Facts, first_label};
 
 /// The places in `hosts` that name this node, by the strongest evidence that finds any: the whole
-/// name, the whole first label, an address of its own, then a name from `/etc/hosts`.
+/// name, the whole first label, an address of its own, a name from `/etc/hosts`, then loopback.
 pub fn find(hosts: &[Option<&str>], names: &[&str], facts: &Facts) -> Vec<usize> {
     let by_name = |name: &str| {
         let whole = matching(hosts, |host| same_name(host, name));
@@ -17,15 +18,15 @@ pub fn find(hosts: &[Option<&str>], names: &[&str], facts: &Facts) -> Vec<usize>
             .find(|found| !found.is_empty())
     };
     let by_address = || {
-        let is_own = |host: &str| {
-            let address = host.parse::<IpAddr>();
-            host == "localhost" || address.is_ok_and(|a| a.is_loopback() || facts.has_address(a))
+        let is_outward = |host: &str| {
+            !is_local_host(host) && host.parse().is_ok_and(|address| facts.has_address(address))
         };
-        Some(matching(hosts, is_own)).filter(|found| !found.is_empty())
+        Some(matching(hosts, is_outward)).filter(|found| !found.is_empty())
     };
     let by_alias = || facts.aliases().iter().find_map(|alias| by_name(alias));
     let named = names.iter().find_map(|name| by_name(name));
-    named.or_else(by_address).or_else(by_alias).unwrap_or_default()
+    // Loopback fits every node, so it comes last.
+    named.or_else(by_address).or_else(by_alias).unwrap_or_else(|| matching(hosts, is_local_host))
 }
 
 /// The last resort, as it asks DNS about every host.

@@ -95,7 +95,8 @@ fn pytorch(probe: &mut Probe, vars: &Variables) -> Description {
     probe.must_agree(&told!(vars.pet_node_rank), &told!(vars.rank));
     // A word such as `auto` counts as 1 in the operator's product.
     let each = if let Some(Nproc::Count(each)) = nproc.value { each } else { 1 };
-    if !elastic && told!(vars.world_size).value != num_nodes.value {
+    let is_judged = !elastic && !probe.is_overruled(&nproc.origin);
+    if is_judged && told!(vars.world_size).value != num_nodes.value {
         let product = num_nodes.value.map(|nodes| nodes * each);
         let product = Told::new(product, "PET_NNODES times PET_NPROC_PER_NODE");
         probe.must_agree(&told!(vars.world_size), &product);

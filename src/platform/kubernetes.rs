@@ -41,11 +41,27 @@ pub fn describe(probe: &mut Probe) -> Description {
             environment::describe(probe)
         }
         Some(nnodes) if vars.job_global_index.is_some() => job_set(probe, &vars, nnodes),
+        None if is_indexed && is_mpi_worker(probe) => {
+            Description { managed: true, ..indexed(probe, told!(vars.job_completion_index)) }
+        }
         _ if is_indexed => indexed(probe, told!(vars.job_completion_index)),
         // A StatefulSet has no marker, and many pods' names happen to end in digits.
         Some(2..) => indexed(probe, probe.told_pod_index()),
         _ => Description::one_node(),
     }
+}
+
+/// Kubeflow Trainer gives the hostfile and every variable to an MPI job's launcher. Its workers,
+/// named `<job>-node-0-<index>`, only get the job's keys, as a Secret in some user's `.ssh`.
+fn is_mpi_worker(probe: &Probe) -> bool {
+    let facts = probe.facts;
+    let has_keys = || {
+        let users = facts.list("/home").into_iter().map(|user| format!("/home/{user}"));
+        let mut homes = users.chain(["/root".into()]).chain(facts.var("HOME").map(String::from));
+        homes.any(|home| facts.exists(&format!("{home}/.ssh/..data/authorized_keys")))
+    };
+    probe.runs_sshd
+        || (probe.pod_index().is_some_and(|(stem, _)| stem.ends_with("-node-0")) && has_keys())
 }
 
 /// Pods named `<job>-<index>` under one headless Service. The user gives their number.

@@ -6,6 +6,7 @@
 mod assemble;
 mod description;
 mod identity;
+mod overruled;
 mod tf_config;
 mod variables;
 
@@ -25,6 +26,9 @@ mod volcano;
 
 pub use self::assemble::{Site, assemble};
 pub use self::description::{Description, Task, Told};
+pub use self::overruled::sets_port;
+pub use self::variables::is_service_link;
+use crate::cluster::Role;
 use crate::error::{Error, Result};
 use crate::host::Facts;
 use crate::settings::value::{Nproc, Value};
@@ -72,6 +76,10 @@ pub struct Probe<'a> {
     pub nnodes: Option<u32>,
     /// The user's name for this node, else its host name.
     pub name: &'a str,
+    /// The variables that settings stand in for.
+    pub overruled: Vec<&'static str>,
+    /// The command starts sshd, which is all that marks the workers of some platforms' MPI jobs.
+    pub runs_sshd: bool,
     pub problems: Problems,
     /// Mistakes in what the platform asks to download, which a host list does not cure.
     pub data_problems: Problems,
@@ -102,7 +110,9 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
     let own_name = settings.node_name.as_ref().map_or(&facts.hostname, |name| &name.value);
     let nnodes = settings.nnodes.as_ref().map(|nnodes| nnodes.value);
     let (problems, data_problems) = Default::default();
-    let mut probe = Probe { facts, nnodes, name: own_name, problems, data_problems };
+    let (overruled, runs_sshd) = (overruled::variables(settings), runs_sshd(settings));
+    let mut probe =
+        Probe { facts, nnodes, name: own_name, overruled, runs_sshd, problems, data_problems };
     let mut description = (platform.describe)(&mut probe);
     if !description.describes_a_cluster()
         && !description.managed
@@ -117,21 +127,37 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
             (Told::known(nproc, "PET_NPROC_PER_NODE"), false);
     }
     description.platform = name;
-    if settings.hosts.is_none() {
+    // Only a range of sizes is elastic, and only until the user has fixed the size or this node's place.
+    description.elastic &= nnodes.is_none() && settings.node_rank.is_none();
+    if settings.nnodes.as_ref().is_some_and(|nnodes| nnodes.value == 1 && nnodes.is_from_flag()) {
+        description.leave_cluster();
+    }
+    let is_whole = settings.leader.is_some() && nnodes.is_some() && settings.node_rank.is_some();
+    if settings.hosts.is_none() && (!is_whole || probe.problems.is_empty()) {
         probe.problems.append(probe.data_problems);
         return Ok((description, probe.problems));
     }
-    // A host list says who takes part, and is the way out of a platform that trainit misreads.
+    // These settings say who takes part, and are the way out of a platform that trainit misreads.
     let data = std::mem::take(&mut description.data);
+    let shared_hosts = description.shared_hosts;
     let usable = if probe.problems.is_empty() { description } else { Description::default() };
     let fixed = Description {
         data,
         managed: false,
-        sshd_means_managed: false,
+        shared_hosts,
         elastic: false,
         open_total: None,
         warnings: Vec::new(),
         ..usable
     };
     Ok((fixed, probe.data_problems))
+}
+
+/// Whether a worker's command, or a shell script given in it, starts sshd.
+fn runs_sshd(settings: &Settings) -> bool {
+    let of_role = settings.roles.as_ref().and_then(|roles| roles.value.get(&Role::Worker));
+    let of_job = || settings.command.join(" ".as_ref()).to_string_lossy().into_owned();
+    let text =
+        of_role.and_then(|role| role.command.as_ref()).map_or_else(of_job, |own| own.join(" "));
+    text.split([' ', ';', '&', '\n']).any(|word| word.rsplit('/').next() == Some("sshd"))
 }

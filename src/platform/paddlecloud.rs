@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::variables::{Var, told};
+use super::variables::{Var, is_service_link, told};
 use super::{Description, MAX_NODES, Probe, Task, Told};
 use crate::cluster::Role;
 use crate::data;
@@ -126,12 +126,13 @@ fn start_script_vars(facts: &Facts, is_local: bool, description: &mut Descriptio
     let set = |vars: &mut Vars, name: &str, value: String, origin: &str| {
         vars.insert(name.into(), Sourced::new(value, origin));
     };
+    let own = |name: &str| facts.var(name).filter(|value| !is_service_link(name, value));
     let threads = DEFAULT_THREADS.min(facts.cpus());
     let port = (!is_local).then_some(("PADDLE_PSERVER_PORT", u32::from(DEFAULT_PORT)));
     let defaults =
         [("CPU_NUM", threads), ("NUM_THREADS", threads), ("PADDLE_IS_LOCAL", is_local.into())];
     for (name, value) in defaults.into_iter().chain(port) {
-        if facts.var(name).is_none() {
+        if own(name).is_none() {
             set(&mut description.vars, name, value.to_string(), "PaddleCloud's start script");
         }
     }
@@ -149,7 +150,7 @@ fn start_script_vars(facts: &Facts, is_local: bool, description: &mut Descriptio
         } else {
             &mut description.vars
         };
-        if let Some(value) = facts.var(from) {
+        if let Some(value) = own(from) {
             set(vars, to, value.into(), from);
         }
     }

@@ -6,9 +6,9 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::{Description, Probe, Task, Told};
-use crate::cluster::Role;
+use crate::cluster::{Role, is_local_host};
 use crate::settings::value::Value;
-use crate::settings::{Address, excerpt};
+use crate::settings::{Address, Framework, excerpt};
 
 #[derive(Deserialize)]
 struct Config {
@@ -88,7 +88,11 @@ fn read(text: &str, variable: &str) -> Result<Description, String> {
     if managed {
         tasks.retain(|task| !task.role.trains());
     }
+    // Its own text would send every node to itself, so it is written anew once they have met.
+    let local = tasks.iter().filter(|task| task.host.as_deref().is_some_and(is_local_host)).count();
+    let is_mixed = (1..tasks.len()).contains(&local);
     Ok(Description {
+        frameworks: Vec::from_iter(is_mixed.then_some(Framework::Tensorflow)),
         base_port: Told::new(leader.as_ref().and_then(|leader| leader.port), variable),
         leader: Told::new(leader, variable),
         tasks: Told::known(tasks, variable),

@@ -31,11 +31,19 @@ macro_rules! told {
 }
 pub(super) use told;
 
+/// Kubernetes tells every pod of each Service in its namespace, as in `MASTER_PORT=tcp://10.96.0.9:80`.
+/// The other names that it makes, such as `MASTER_SERVICE_PORT`, are no platform's or framework's.
+pub fn is_service_link(name: &str, value: &str) -> bool {
+    let scheme = value.split_once("://").map(|(scheme, _)| scheme);
+    name.ends_with("_PORT") && matches!(scheme, Some("tcp" | "udp" | "sctp"))
+}
+
 impl Probe<'_> {
     /// Fills a struct whose fields are all `Var`s, each named like its variable in lower case.
     pub fn variables<T: DeserializeOwned + Default>(&mut self) -> T {
         // envy ignores case, but `rank` is not `RANK`.
         let upper = self.facts.vars().filter(|(name, _)| !name.contains(char::is_lowercase));
+        let upper = upper.filter(|(name, text)| !is_service_link(name, text));
         let mut pairs: Vec<_> =
             upper.map(|(name, text)| (name.to_owned(), text.to_owned())).collect();
         if let Ok(all) = envy::from_iter(pairs.clone()) {
@@ -44,15 +52,25 @@ impl Probe<'_> {
         // It also stops at the first mistake, so try each variable alone.
         pairs.retain(|pair| {
             let problem = envy::from_iter::<_, T>([pair.clone()]).err();
-            problem.map(|why| self.problems.add(format!("{}: {why}", pair.0))).is_none()
+            if let Some(why) = problem.as_ref().filter(|_| !self.is_overruled(&pair.0)) {
+                self.problems.add(format!("{}: {why}", pair.0));
+            }
+            problem.is_none()
         });
         envy::from_iter(pairs).unwrap_or_default()
+    }
+
+    /// Whether a setting stands in for the variable.
+    pub fn is_overruled(&self, name: &str) -> bool {
+        self.overruled.contains(&name)
     }
 
     /// Reports two places that should give the same value and do not.
     pub fn must_agree<T: PartialEq + Display>(&mut self, one: &Told<T>, other: &Told<T>) {
         if let (Some(a), Some(b)) = (&one.value, &other.value)
             && a != b
+            && !self.is_overruled(&one.origin)
+            && !self.is_overruled(&other.origin)
         {
             self.problems.add(format!("{} gives {a}, but {} gives {b}", one.origin, other.origin));
         }

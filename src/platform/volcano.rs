@@ -25,7 +25,8 @@ pub fn is_present(facts: &Facts) -> bool {
 }
 
 pub fn describe(probe: &mut Probe) -> Description {
-    Description { sshd_means_managed: true, ..by_plugin(probe) }
+    let said = by_plugin(probe);
+    Description { managed: said.managed || probe.runs_sshd, ..said }
 }
 
 fn by_plugin(probe: &mut Probe) -> Description {
@@ -45,7 +46,8 @@ fn by_plugin(probe: &mut Probe) -> Description {
         };
         let tasks =
             if tasks.value.as_ref().is_some_and(is_whole) { tasks } else { Told::default() };
-        return Description { tasks, ..pods };
+        // Only the workers' pods show whether `--wait-master-enabled` is on.
+        return Description { tasks, awaited_port: pods.base_port.value, ..pods };
     }
     if vars.mpi_host.is_some() {
         // Only the master has it, and its command is mpirun.

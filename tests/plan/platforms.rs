@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use crate::fixtures::{self, Fixture};
+use crate::fixtures::{self, Fixture, Texts};
 use crate::machine::Machine;
-use crate::support::{Rig, repo, run};
+use crate::support::{Rig, repo, run, write_program};
 
 const POD: &str = "KUBERNETES_SERVICE_HOST=10.96.0.1";
 
@@ -374,7 +374,7 @@ fn signs_of_another_cluster_than_the_planned_one_earn_a_warning() {
     for (vars, args, warning) in [
         ("", "--hosts hosts.txt", "$(cat FILE)"),
         ("MASTER_ADDR=b WORLD_SIZE=2 NODE_RANK=1", "--nproc-per-node 8", "NODE_RANK is 1"),
-        ("MASTER_ADDR=localhost", "--hosts a,b", "MASTER_ADDR stays `localhost`"),
+        ("MASTER_ADDR=fast-a TRAINIT_HOSTS=a,b", "", "MASTER_ADDR stays `fast-a`"),
     ] {
         assert!(Machine::new("a").vars(vars).plan(args).warns(warning), "{args}");
     }
@@ -397,4 +397,131 @@ fn slurms_task_counts_follow_their_nodes_when_the_user_redraws_the_cluster() {
         let plan = node.plan(&format!("{args} -- x"));
         assert_eq!([plan.var("RANK"), plan.var("WORLD_SIZE")], expected);
     }
+}
+
+/// The values that the first process really gets, inherited ones included. `-` is unset.
+#[track_caller]
+fn inherited(machine: &Machine, args: &str, names: &str) -> String {
+    let values: Vec<_> = names.split(' ').map(|name| format!("${{{name}:--}}")).collect();
+    let torchrun = machine.root().join("torchrun");
+    write_program(&torchrun, format!("#!/bin/sh\necho {}\n", values.join(" ")), 0o755);
+    let finished =
+        run(&mut machine.command(&format!("--gang off --log-prefix off {args} ./torchrun")));
+    finished.assert_success().stdout.lines().next().unwrap().into()
+}
+
+#[test]
+fn a_services_link_is_no_setting() {
+    let link = "tcp://10.96.0.9:80";
+    let names = ["MASTER_PORT", "PET_MASTER_PORT", "PADDLE_PORT", "COORDINATOR_PORT", "DB_PORT"];
+    let pod = |vars| {
+        names.iter().fold(Machine::new("a").vars(POD).vars(vars), |m, name| m.var(name, link))
+    };
+    for (vars, port) in [
+        ("PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=m", 29500),
+        ("MASTER_ADDR=m WORLD_SIZE=2 RANK=1 VC_TASK_INDEX=0", 29500),
+        ("COORDINATOR_ADDRESS=m NUM_PROCESSES=2 PROCESS_ID=1", 6666),
+        ("TRAINING_ROLE=TRAINER PADDLE_TRAINERS=m,a PADDLE_TRAINER_ID=1", 6174),
+    ] {
+        let plan = pod(vars).plan("-- x");
+        assert_eq!(plan["base_port"], port, "{vars}");
+        assert!(!plan.0.to_string().contains(link), "{plan:?}");
+    }
+    let ranks = "--launcher process --nproc-per-node 2";
+    let seen = |args: &str| inherited(&pod(""), args, "MASTER_PORT PADDLE_PORT DB_PORT");
+    assert_eq!(seen(ranks), format!("29500 - {link}"));
+    assert_eq!(seen(&format!("{ranks} --framework none")), format!("- - {link}"));
+    Machine::new("a").vars("MASTER_PORT=http").refuses("--nproc-per-node 2", &["MASTER_PORT"]);
+}
+
+#[test]
+fn a_flag_overrules_a_contradictory_or_malformed_variable() {
+    let job =
+        "PET_NNODES=4 PET_NODE_RANK=1 PET_MASTER_ADDR=m PET_MASTER_PORT=5 PET_NPROC_PER_NODE=2";
+    let names = "PET_NNODES PET_NODE_RANK PET_MASTER_ADDR PET_MASTER_PORT PET_NPROC_PER_NODE PET_RDZV_ENDPOINT";
+    for (vars, flags, expected) in [
+        ("WORLD_SIZE=8", "--nnodes 2", "2 1 m 5 2 -"),
+        ("WORLD_SIZE=7", "--nnodes 2", "2 1 m 5 2 -"),
+        ("PET_NNODES=many", "--nnodes 2", "2 1 m 5 2 -"),
+        ("PET_NNODES=1:4 PET_RDZV_ENDPOINT=r:9", "--nnodes 2", "2 1 m 5 2 -"),
+        ("", "--nnodes 1", "1 0 127.0.0.1 5 2 -"),
+        ("RANK=3", "--node-rank 2", "4 2 m 5 2 -"),
+        ("PET_NODE_RANK=-1", "--node-rank 2", "4 2 m 5 2 -"),
+        ("PET_MASTER_ADDR=? PET_RDZV_ENDPOINT=r:9", "--leader l", "4 1 l 5 2 -"),
+        ("MASTER_PORT=x PET_MASTER_PORT=x", "--base-port 6", "4 1 m 6 2 -"),
+        ("MASTER_PORT=7", "--leader l:6", "4 1 l 6 2 -"),
+        ("PET_NPROC_PER_NODE=x WORLD_SIZE=12", "--nproc-per-node 3", "4 1 m 5 3 -"),
+        ("PET_NNODES=0", "--hosts l,a --base-port 6 --nproc-per-node 3", "2 1 l 6 3 -"),
+        // The job stays elastic.
+        (
+            "PET_NNODES=1:4 PET_RDZV_ENDPOINT=r:5",
+            "--leader l --nproc-per-node 3",
+            "1:4 1 l 5 3 l:5",
+        ),
+    ] {
+        let pod = Machine::new("a").vars(POD).vars(job).vars(vars);
+        for framework in ["", "--framework none"] {
+            let seen = inherited(&pod, &format!("{flags} {framework}"), names);
+            assert_eq!(seen, expected, "{vars} {flags} {framework}");
+        }
+    }
+    let whole = "--leader l --nnodes 2 --node-rank 1";
+    for vars in ["TF_CONFIG={", "SLURM_JOB_ID=x", "MASTER_ADDR=m RANK=9 WORLD_SIZE=x"] {
+        let place = Machine::new("a").vars(vars).plan(whole).place();
+        assert!(place.ends_with("worker 1 of 2, led by l"), "{vars}: {place}");
+    }
+    let pod = Machine::new("a").vars("MASTER_ADDR=m RANK=1 WORLD_SIZE=2");
+    let seen = inherited(&pod, "--nnodes 1 --launcher process", "RANK WORLD_SIZE MASTER_ADDR");
+    assert_eq!(seen, "0 1 127.0.0.1");
+}
+
+#[test]
+fn an_inherited_leader_yields_to_a_flag_and_is_never_loopback() {
+    let slurm = "SLURM_JOB_ID=1 SLURM_STEP_NODELIST=a,b";
+    for (vars, args) in [
+        ("MASTER_ADDR=old", "--hosts a,b"),
+        ("MASTER_ADDR=b TRAINIT_HOSTS=a,b", ""),
+        (&format!("{slurm} MASTER_ADDR=localhost JAX_COORDINATOR_ADDRESS=127.0.0.1:1"), ""),
+        (slurm, "--leader localhost"),
+    ] {
+        let plan = Machine::new("b").vars(vars).plan(&format!("{args} -- x"));
+        assert_eq!(plan.var("MASTER_ADDR"), "a", "{vars}");
+        assert_eq!(plan.var("JAX_COORDINATOR_ADDRESS"), format!("a:{}", plan["base_port"]));
+        assert!(!plan.warns("MASTER_ADDR"));
+    }
+}
+
+#[test]
+fn paddle_refuses_ipv6_before_the_join() {
+    let args = "--hosts fd00::1,fd00::2 --node-rank 0 --framework paddle -- x";
+    Machine::new("a").refuses(args, &["Paddle cannot use IPv6", "fd00::1"]);
+    let pod =
+        Machine::new("j-worker-1").vars(POD).vars("PADDLE_NNODES=2 PADDLE_MASTER=[fd00::1]:7");
+    pod.refuses("-- x", &["Paddle cannot use IPv6"]);
+}
+
+#[test]
+fn a_slurm_task_can_use_its_local_rank_as_its_device() {
+    let step = "SLURM_JOB_ID=1 SLURM_STEP_NODELIST=a SLURM_STEP_TASKS_PER_NODE=4 SLURM_LOCALID=3";
+    for (visible, device) in [("3", "0"), ("0", "0"), ("6,7", "1"), ("0,1,2,3", "3"), ("", "3")] {
+        let plan = Machine::new("a").vars(step).var("CUDA_VISIBLE_DEVICES", visible).plan("-- x");
+        assert_eq!([plan.var("RANK"), plan.var("LOCAL_RANK")], ["3", device], "{visible}");
+    }
+    let whole_node = Machine::new("a").gpus(1).plan("--nproc-per-node 2 -- x");
+    assert_eq!(whole_node.var("LOCAL_RANK"), "0 1");
+}
+
+#[test]
+fn the_workers_of_kubeflow_trainers_mpi_jobs_run_their_command() {
+    let pod = || Machine::new("j-node-0-1").vars(POD).vars("JOB_COMPLETION_INDEX=1");
+    let with_keys = pod().file("home/mpiuser/.ssh/..data/authorized_keys", "");
+    for plan in [
+        pod().plan("-- /usr/sbin/sshd -De"),
+        pod().plan("-- sh -c 'mkdir /run/sshd&&sshd -D'"),
+        with_keys.plan("-- ./start.sh"),
+    ] {
+        assert_eq!(plan["gang_port"], Value::Null);
+        assert_eq!(plan.envs(), [Texts::new()]);
+    }
+    pod().refuses("-- python train.py", &["--nnodes"]);
 }

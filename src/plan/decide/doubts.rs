@@ -1,6 +1,7 @@
 //! Signs that the job is not the one that the user has in mind.
 
 use super::Deciding;
+use super::inherited::names_wrong_leader;
 use crate::cluster::Cluster;
 use crate::platform::Site;
 
@@ -42,17 +43,18 @@ impl Deciding<'_> {
                     .map(|value| (name, value))
             };
             let signs = [("WORLD_SIZE", procs), ("NODE_RANK", 0), ("PET_NODE_RANK", 0)];
-            if let Some((name, value)) = signs.into_iter().find_map(above) {
+            let sign = signs.into_iter().find_map(above);
+            if let Some((name, value)) = sign.filter(|_| settings.nnodes.is_none()) {
                 let advice = "to join a larger job, set MASTER_ADDR and RANK too, or pass --leader, --nnodes and --node-rank";
                 self.warnings
                     .push(format!("{name} is {value}, but this node runs alone; {advice}"));
             }
         } else if settings.hosts.is_some()
-            && settings.leader.is_none()
             && said.leader.value.is_none()
             && let Some((inherited, first)) =
                 facts.var("MASTER_ADDR").zip(cluster.members[0].host.as_deref())
             && inherited != first
+            && !names_wrong_leader(inherited, settings, cluster)
         {
             self.warnings.push(format!("MASTER_ADDR stays `{inherited}`, though `{first}` leads; unset it, or pass --leader"));
         }

@@ -4,7 +4,7 @@ use super::{Deciding, or_default, value};
 use crate::cluster::Cluster;
 use crate::error::Error;
 use crate::plan::Gang;
-use crate::platform::Told;
+use crate::platform::{Told, is_service_link, sets_port};
 use crate::settings::value::{Switch, Value, choice_name};
 use crate::settings::{Address, Launcher};
 use crate::sourced::Sourced;
@@ -20,8 +20,10 @@ impl Deciding<'_> {
         };
         let set = settings.env_value("MASTER_PORT", facts);
         let set = set.as_deref();
-        let inherited =
-            set.or(facts.var("MASTER_PORT")).filter(|port| distributed && !port.contains("%{"));
+        let of_container = facts.var("MASTER_PORT");
+        let of_container = of_container.filter(|port| !is_service_link("MASTER_PORT", port));
+        let inherited = set.or(of_container.filter(|_| !sets_port(settings)));
+        let inherited = inherited.filter(|port| distributed && !port.contains("%{"));
         let inherited = inherited.map(u16::parse).transpose();
         let inherited = inherited.map_err(|why| self.problems.add(format!("MASTER_PORT: {why}")));
         let port = Told::from(&settings.base_port)

@@ -1,12 +1,13 @@
 //! Lays the user's settings over a platform's description, and checks the result.
 
 mod locate;
+mod loopback;
 
 use std::collections::BTreeMap;
 
 use super::description::Copies;
 use super::{BY_HAND, Description, MAX_NODES, Task, Told, hosts, identity};
-use crate::cluster::{Cluster, Member, Role};
+use crate::cluster::{Cluster, Member, Role, is_local_host};
 use crate::error::{Error, Result};
 use crate::host::Facts;
 use crate::settings::{Address, Host, Problems, Settings};
@@ -94,6 +95,8 @@ impl Assembly<'_> {
         let mine = self.locate(&mut nodes, moved, &listed.origin, &size);
         let hub = self.hub(&nodes, mine.as_ref().map(|mine| mine.value[0]));
         let mine = mine?;
+        let me = if mine.value.contains(&hub) { hub } else { mine.value[0] };
+        self.unlist_loopback(&mut nodes, hub, me, &leader_origin);
 
         let by_hand = settings.hosts.is_some() || settings.leader.is_some() || wanted > 1;
         // Nodes that the user ranks may come from several of the platform's jobs.
@@ -109,6 +112,7 @@ impl Assembly<'_> {
                 hub: seats[hub],
                 members,
                 shared_hosts: said.shared_hosts,
+                awaited_port: said.awaited_port,
             };
             let entry = nodes[me].entry.zip(settings.hosts.as_ref());
             Some(Site {
@@ -217,7 +221,10 @@ impl Assembly<'_> {
             return (0, leader.origin);
         }
         nodes[..=place].rotate_right(1);
-        nodes[0].task.host = Some(host);
+        // The listed name is the better one where the other is loopback.
+        let listed =
+            nodes[0].task.host.take().filter(|own| is_local_host(&host) && !is_local_host(own));
+        nodes[0].task.host = listed.or(Some(host));
         (place, leader.origin)
     }
 
