@@ -1,6 +1,7 @@
 //! Connects the hub's state machine to the network, on the node that holds it.
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -12,9 +13,11 @@ use tokio_util::task::AbortOnDropHandle;
 use super::hub::{Action, Event, Hub};
 use super::message::{self, Answer, Down, MAX_UP_BYTES};
 use super::net::admission::{Arrival, Door};
+use super::net::stand_in::StandIn;
 use super::net::{self, Link, Stream};
 use super::rules::Rules;
 use super::{Identity, Input, NodeStatus, SeatStatus};
+use crate::cluster::{is_local_address, is_local_host};
 use crate::crypto::random_hex;
 use crate::error::{Error, Result};
 
@@ -38,6 +41,7 @@ pub struct Hosting {
     refused: HashSet<usize>,
     next_diagnosis: Instant,
     diagnosis: Option<AbortOnDropHandle<()>>,
+    stand_in: Option<StandIn>,
     _door: Option<AbortOnDropHandle<()>>,
 }
 
@@ -47,12 +51,17 @@ impl Hosting {
         rules: Rules,
         identity: Rc<Identity>,
         port: Option<u16>,
+        awaited_port: Option<u16>,
         login_key: Option<String>,
         inbox: mpsc::Sender<Input>,
     ) -> Result<Self> {
         let door = port.map(|port| {
             make_room_for(rules.members.len());
-            let only = net::loopback_of(rules.members[rules.hub].host.as_deref());
+            // A node that is not listed may be anywhere, whatever the hub was told to call itself.
+            let mut hosts = rules.members.iter().filter(|m| m.joins).map(|m| m.host.as_deref());
+            let all_here = hosts.all(|host| host.is_some_and(is_local_host));
+            let only =
+                net::loopback_of(rules.members[rules.hub].host.as_deref()).filter(|_| all_here);
             let listener = net::listen(only, port).map_err(|error| {
                 Error::infrastructure(format!("cannot listen on the control port {port}: {error}"))
                     .hint("if another job shares this network, give each its own --gang-port")
@@ -63,6 +72,7 @@ impl Hosting {
         });
         Ok(Self {
             _door: door.transpose()?,
+            stand_in: awaited_port.map(StandIn::new),
             own_seat: rules.hub,
             hub: Hub::new(rules, Instant::now()),
             identity,
@@ -80,6 +90,7 @@ impl Hosting {
 
     /// Returns what the hub says to its own node.
     pub fn handle(&mut self, event: Event) -> Vec<Down> {
+        let is_tick = matches!(event, Event::Tick);
         match event {
             Event::Tick => self.diagnose_absences(),
             Event::Closed { seat } => drop(self.links.remove(&seat)),
@@ -96,6 +107,12 @@ impl Hosting {
                     for_own_node.extend(seats.contains(&self.own_seat).then_some(message));
                 }
             }
+        }
+        // No rank runs while a node is awaited, and this returns before any is started.
+        match &mut self.stand_in {
+            Some(stand_in) if self.hub.awaited_seats().next().is_none() => stand_in.close(),
+            Some(stand_in) if is_tick => stand_in.answer(),
+            _ => {}
         }
         for_own_node
     }
@@ -146,8 +163,7 @@ impl Hosting {
             Arrival::Node { entrant, stream, proof } => {
                 self.serial += 1;
                 let (seat, serial) = (entrant.seat, self.serial);
-                let reached_at =
-                    stream.get_ref().0.local_addr().ok().map(|a| a.ip().to_canonical());
+                let reached_at = reached_at(&stream, entrant.peer.address);
                 let wrap = move |message| Input::FromMember { seat, serial, message };
                 let link = Link::open(stream, MAX_UP_BYTES, self.inbox.clone(), wrap);
                 link.send(message::encode(&Answer::Welcome {
@@ -210,6 +226,13 @@ impl Hosting {
             look_ups.await;
         })));
     }
+}
+
+/// The hub's address as a node at `peer` knows it. A sidecar may hand the link over on loopback.
+fn reached_at(stream: &Stream, peer: Option<IpAddr>) -> Option<IpAddr> {
+    let own = stream.get_ref().0.local_addr().ok()?.ip().to_canonical();
+    let elsewhere = peer.filter(|&peer| is_local_address(own) && !is_local_address(peer));
+    Some(elsewhere.and_then(net::address_towards).unwrap_or(own))
 }
 
 /// Each seat costs a link, a call back and a shell, which outgrows the usual soft limit of 1024.

@@ -1,6 +1,7 @@
 //! The centre of the star: holds the barriers and decides the outcome. No sockets, no clock.
 
 mod attendance;
+mod start;
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -51,6 +52,7 @@ struct Occupant {
     ready: Option<Login>,
     /// It was started in this attempt, and has not yet ended.
     running: bool,
+    listening: bool,
     finished: bool,
     wound_up: bool,
     idle: Duration,
@@ -60,6 +62,11 @@ struct Occupant {
 enum Phase {
     Gathering {
         deadline: Instant,
+    },
+    /// The parameter servers run, and the others wait for them to listen.
+    Opening {
+        deadline: Instant,
+        attendees: Vec<Attendee>,
     },
     Running,
     /// `failure` is `None` once the job has finished.
@@ -173,6 +180,7 @@ impl Hub {
             heard: now,
             ready: None,
             running: false,
+            listening: false,
             finished: false,
             wound_up: false,
             idle: Duration::ZERO,
@@ -192,7 +200,7 @@ impl Hub {
             Up::Ready(login) => occupant.ready = Some(login),
             Up::Finished { attempt } => occupant.finished |= attempt == self.attempt,
             Up::Ended { attempt } => occupant.running &= attempt != self.attempt,
-            Up::Beat { idle } => occupant.idle = idle,
+            Up::Beat { idle, listening } => (occupant.idle, occupant.listening) = (idle, listening),
             // Preparing belongs to no attempt.
             Up::Failed { attempt, failure } if attempt == self.attempt || !occupant.running => {
                 self.fail(now, failure);
@@ -246,7 +254,9 @@ impl Hub {
     /// The first failure wins.
     fn fail(&mut self, now: Instant, failure: Failure) {
         match self.phase {
-            Phase::Gathering { .. } | Phase::Running => self.halt(now, Some(failure)),
+            Phase::Gathering { .. } | Phase::Opening { .. } | Phase::Running => {
+                self.halt(now, Some(failure));
+            }
             Phase::Halting { .. } => self.last_attempt |= !failure.cause.may_pass(),
             _ => {}
         }
@@ -334,7 +344,10 @@ impl Hub {
         let all = |through: fn(&Occupant) -> bool| self.occupants().all(through);
         match &self.phase {
             Phase::Gathering { .. } if self.absent.is_empty() && all(|o| o.ready.is_some()) => {
-                self.start();
+                self.start_servers(now);
+            }
+            Phase::Opening { deadline, attendees } if now >= *deadline || all(|o| !o.opens()) => {
+                self.start_others(attendees.clone());
             }
             Phase::Running if self.has_finished() => self.halt(now, None),
             Phase::Halting { failure, .. } if all(|o| !o.running) => {
@@ -370,24 +383,6 @@ impl Hub {
 
     fn enter(&mut self, now: Instant, barrier: Phase) {
         (self.phase, self.reminder) = (barrier, Reminder::new(now));
-    }
-
-    fn start(&mut self) {
-        let mut attendees = Vec::new();
-        for occupant in self.seats.iter_mut().flatten() {
-            let Entrant { seat, mut peer, hostname, attempt, .. } = occupant.entrant.clone();
-            if seat == self.rules.hub {
-                peer.address = self.own_address;
-                let address = self.own_address.map(|address| address.to_string());
-                peer.member.host = peer.member.host.or(address).or(Some(hostname.clone()));
-            }
-            self.attempt = self.attempt.max(attempt);
-            let login = occupant.ready.take().unwrap_or_default();
-            attendees.push(Attendee { seat, peer, hostname, login });
-            (occupant.running, occupant.finished, occupant.idle) = (true, false, Duration::ZERO);
-        }
-        self.phase = Phase::Running;
-        self.send(|_| true, Down::Start { attempt: self.attempt, attendees });
     }
 
     fn halt(&mut self, now: Instant, failure: Option<Failure>) {

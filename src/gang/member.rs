@@ -16,6 +16,8 @@ const SIGTERM: u8 = libc::SIGTERM as u8;
 #[derive(Debug)]
 pub enum Report {
     Prepared(Login),
+    /// This node's parameter server has opened its port.
+    Listening,
     /// This node's commands all exited 0.
     Finished,
     Failed(Failure),
@@ -127,6 +129,7 @@ pub struct Member {
     work: Work,
     attempt: u32,
     login: Login,
+    listening: bool,
     /// A failure of this node's, which the hub has to be told.
     failure: Option<Failure>,
     stop: Option<Failure>,
@@ -150,6 +153,7 @@ impl Member {
             work: Work::Preparing,
             attempt: 0,
             login: Login::default(),
+            listening: false,
             failure: None,
             stop: None,
             halted: None,
@@ -187,6 +191,7 @@ impl Member {
                 self.login = login;
                 self.become_ready();
             }
+            (Report::Listening, Work::Running) => (self.listening, self.next_beat) = (true, now),
             (Report::Finished, Work::Running) => self.send(Up::Finished { attempt }),
             (Report::Failed(failure), Work::Preparing | Work::Prepared | Work::Running) => {
                 self.send(Up::Failed { attempt, failure: failure.clone() });
@@ -235,7 +240,7 @@ impl Member {
                 self.attempt = attempt;
                 match self.work {
                     Work::Prepared => {
-                        self.work = Work::Running;
+                        (self.work, self.listening) = (Work::Running, false);
                         self.order(Order::Launch { attempt, attendees });
                     }
                     // Our stop crossed the start, so the hub now waits for this.
@@ -282,8 +287,9 @@ impl Member {
             }
             Link::Up { .. } if now >= self.next_beat => {
                 self.next_beat = now + self.rules.beat_interval();
-                let idle = if self.work == Work::Running { idle } else { Duration::ZERO };
-                self.send(Up::Beat { idle });
+                let running = self.work == Work::Running;
+                let idle = if running { idle } else { Duration::ZERO };
+                self.send(Up::Beat { idle, listening: running && self.listening });
             }
             Link::Dialling { deadline, why, .. } if now >= *deadline => {
                 let limit = format_duration(self.rules.limits.join_timeout);

@@ -50,6 +50,7 @@ pub struct Hello {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entrant {
     pub seat: usize,
+    /// Its `address` is the one that the node dials from, until the hub has judged it.
     pub peer: Peer,
     /// What `gethostname()` gives its processes.
     pub hostname: String,
@@ -116,6 +117,9 @@ pub enum Up {
     },
     Beat {
         idle: Duration,
+        /// Its parameter server has opened its port in this attempt.
+        #[serde(default)]
+        listening: bool,
     },
     Status(NodeStatus),
     /// Asks for `Down::Roll`.

@@ -58,12 +58,19 @@ pub struct Identity {
     pub trust_network: bool,
 }
 
+/// Whether this node's server listens, in a job of these nodes.
+pub type Listens = Box<dyn Fn(&[Attendee]) -> bool>;
+
 pub struct Setup {
     pub rules: Rules,
     pub identity: Identity,
     pub entrant: Entrant,
     /// `None` for a gang of one.
     pub port: Option<u16>,
+    /// A further port on which the hub answers while nodes are missing.
+    pub awaited_port: Option<u16>,
+    /// Asked on a parameter server, from its launch until it says yes.
+    pub listens: Listens,
     /// The public key with which this node would log in to the others.
     pub login_key: Option<String>,
     /// Called with the hub's `login_key`, before this node says that it is ready.
@@ -126,6 +133,10 @@ pub struct Gang {
     authorise: Box<dyn Fn(&str)>,
     idle: Box<dyn Fn() -> Duration>,
     describe: Box<dyn Fn() -> NodeStatus>,
+    listens: Listens,
+    /// While this node's server has yet to listen: the job's nodes, and until when they wait.
+    opening: Option<(Vec<Attendee>, Instant)>,
+    server_wait: Duration,
     /// Whoever waits for the hub's roll.
     asker: Option<Asker>,
     inbox: (mpsc::Sender<Input>, mpsc::Receiver<Input>),
@@ -135,7 +146,8 @@ pub struct Gang {
 
 impl Gang {
     pub fn join(setup: Setup) -> Result<Self> {
-        let Setup { rules, identity, entrant, port, login_key, authorise, idle, describe } = setup;
+        let Setup { rules, identity, entrant, port, awaited_port, login_key, .. } = setup;
+        let Setup { authorise, idle, describe, listens, .. } = setup;
         let (is_hub, hub_host) = (entrant.seat == rules.hub, rules.members[rules.hub].host.clone());
         if !is_hub && hub_host.is_none() {
             return Err(Error::settings("the leader's address is unknown").hint("give --leader"));
@@ -153,6 +165,9 @@ impl Gang {
             authorise,
             idle,
             describe,
+            listens,
+            opening: None,
+            server_wait: rules.server_wait(),
             asker: None,
             inbox: mpsc::channel(256),
             ticks,
@@ -160,8 +175,8 @@ impl Gang {
         };
         if is_hub {
             login_key.iter().for_each(|key| (gang.authorise)(key));
-            let hosting =
-                Hosting::open(rules, gang.identity.clone(), port, login_key, gang.inbox.0.clone())?;
+            let (identity, inbox) = (gang.identity.clone(), gang.inbox.0.clone());
+            let hosting = Hosting::open(rules, identity, port, awaited_port, login_key, inbox)?;
             gang.uplink = Uplink::Hosted(Box::new(hosting));
             gang.tell_member(member::Event::Linked);
             gang.tell_hub(hub::Event::Joined { entrant: gang.entrant.clone(), reached_at: None });
@@ -210,9 +225,17 @@ impl Gang {
         tokio::select! {
             Some(input) = self.inbox.1.recv() => self.receive(input),
             _ = self.ticks.tick() => {
+                self.watch_server();
                 self.tell_member(member::Event::Tick { idle: (self.idle)() });
                 self.tell_hub(hub::Event::Tick);
             }
+        }
+    }
+
+    fn watch_server(&mut self) {
+        self.opening.take_if(|(_, until)| Instant::now() >= *until);
+        if self.opening.take_if(|(attendees, _)| (self.listens)(attendees)).is_some() {
+            self.report(Report::Listening);
         }
     }
 
@@ -307,6 +330,15 @@ impl Gang {
     /// Returns what a hub in this process is to be told.
     fn perform(&mut self, action: member::Action) -> Option<hub::Event> {
         let seat = self.entrant.seat;
+        match &action {
+            member::Action::Order(Order::Launch { attendees, .. })
+                if self.entrant.peer.member.role == cluster::Role::Ps =>
+            {
+                self.opening = Some((attendees.clone(), Instant::now() + self.server_wait));
+            }
+            member::Action::Order(Order::Halt { .. }) => self.opening = None,
+            _ => {}
+        }
         match (action, &self.uplink) {
             (member::Action::Order(order), _) => self.news.push_back(News::Order(order)),
             (member::Action::Send(message), Uplink::Hosted(_)) => {

@@ -39,6 +39,11 @@ impl Rules {
         self.limits.peer_timeout.min(LATECOMER_WAIT)
     }
 
+    /// How long the other nodes are held back for parameter servers that do not listen.
+    pub fn server_wait(&self) -> Duration {
+        self.limits.peer_timeout.min(self.limits.join_timeout)
+    }
+
     /// What messages call a seat. Several may share a host.
     pub fn label(&self, seat: usize) -> String {
         let member = &self.members[seat];

@@ -72,8 +72,9 @@ impl World {
         let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
         let size = rng.random_range(1..=4);
         let hazard = [0.0, 0.002, 0.01, 0.04][rng.random_range(0..4)];
+        let servers: Vec<_> = (0..size).map(|_| rng.random_bool(0.2)).collect();
         let member = |index| cluster::Member {
-            role: Role::Worker,
+            role: if servers[index as usize] { Role::Ps } else { Role::Worker },
             index,
             node_rank: index,
             host: Some(format!("n{index}")),
@@ -133,6 +134,9 @@ impl World {
                 self.start_or_harm(seat);
                 self.deliver_up(seat);
                 self.deliver_down(seat);
+                if self.rng.random_bool(0.1) {
+                    self.tell_member(seat, member::Event::Local(Report::Listening));
+                }
                 self.tell_member(seat, member::Event::Tick { idle: STEP * self.step });
             }
             self.tell_hub(hub::Event::Tick);

@@ -7,9 +7,10 @@ use std::time::Duration;
 use tracing::Level;
 
 use super::status::Board;
-use crate::cluster::Roster;
+use crate::cluster::{Roster, is_local_host};
 use crate::error::Result;
-use crate::gang::{Attendee, Entrant, Gang, Identity, Rules, Setup};
+use crate::framework::Layout;
+use crate::gang::{self, Attendee, Entrant, Gang, Identity, Rules, Setup};
 use crate::launch::Tools;
 use crate::logs::messages;
 use crate::plan::Job;
@@ -43,7 +44,7 @@ pub fn introduce(job: &Job, rules: &Rules) {
     job.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 }
 
-pub fn join(job: &Job, rules: Rules, tools: &Rc<Tools>, board: &Rc<Board>) -> Result<Gang> {
+pub fn join(job: &Rc<Job>, rules: Rules, tools: &Rc<Tools>, board: &Rc<Board>) -> Result<Gang> {
     let (cluster, mut roster) = (&job.cluster, job.provisional_roster());
     let entrant = Entrant {
         seat: cluster.me,
@@ -63,12 +64,15 @@ pub fn join(job: &Job, rules: Rules, tools: &Rc<Tools>, board: &Rc<Board>) -> Re
     };
     let (for_keys, for_heartbeat) = (tools.clone(), tools.clone());
     let (for_idle, for_status) = (board.clone(), board.clone());
+    let for_server = job.clone();
     let watches_stalls = job.limits.stall_timeout.is_some();
     Gang::join(Setup {
         rules,
         identity,
         entrant,
         port: job.gang.as_ref().map(|gang| gang.port),
+        awaited_port: cluster.awaited_port.filter(|_| job.gang.is_some()),
+        listens: Box::new(move |attendees| server_listens(&for_server, attendees)),
         login_key: tools.login_key(),
         authorise: Box::new(move |key| for_keys.authorise_leader(key)),
         idle: Box::new(move || match for_idle.attempt.get().filter(|_| watches_stalls) {
@@ -83,12 +87,31 @@ pub fn join(job: &Job, rules: Rules, tools: &Rc<Tools>, board: &Rc<Board>) -> Re
     })
 }
 
+/// The kernel is asked, not the port: a sidecar accepts any call, and a server may count its callers.
+fn server_listens(job: &Job, attendees: &[Attendee]) -> bool {
+    let roster = roster(job, attendees);
+    let layout = Layout::new(&roster, job.base_port(), true);
+    let port = layout.own_task().and_then(|task| task.port().ok());
+    // Servers on one machine may share a port, each at a loopback address of its own.
+    let only = gang::loopback_of(job.me().host.as_deref());
+    let is_ours = |at: &IpAddr| at.is_unspecified() || only.is_none_or(|own| own == *at);
+    port.is_some_and(|port| crate::host::listeners(port).iter().any(is_ours))
+}
+
 pub fn roster(job: &Job, attendees: &[Attendee]) -> Roster {
     let mut roster = job.provisional_roster();
     for attendee in attendees.iter().filter(|_| job.gang.is_some()) {
         if let Some(peer) = roster.peers.get_mut(attendee.seat) {
             *peer = attendee.peer.clone();
         }
+    }
+    // The hub's name for itself may resolve nowhere else. The one that this node dialled does.
+    let hub = job.cluster.hub;
+    let dialled = job.cluster.members[hub].host.as_ref().filter(|host| !is_local_host(host));
+    if let Some((own, dialled)) = roster.peers[hub].member.host.as_mut().zip(dialled)
+        && own.parse::<IpAddr>().is_err()
+    {
+        own.clone_from(dialled);
     }
     roster
 }

@@ -34,6 +34,7 @@ impl Hub {
             Phase::Gathering { .. } => {
                 ("all nodes have joined; still preparing:", |o| o.ready.is_none())
             }
+            Phase::Opening { .. } => ("waiting for a server to listen on", Occupant::opens),
             Phase::Halting { .. } => ("waiting for processes to end on", |o| o.running),
             // A set-up step that was interrupted ends in this phase.
             Phase::WindingUp(_) => ("waiting for processes or uploads to end on", |o| !o.wound_up),

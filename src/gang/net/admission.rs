@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::tls::{self, Binding, Prover};
 use super::{CONNECT_DEADLINE, HANDSHAKE_DEADLINE, Stream, connect, link, resolve};
-use crate::cluster::Role;
+use crate::cluster::{Role, is_local_address};
 use crate::error::{Context, Result};
 use crate::gang::Identity;
 use crate::gang::message::{Answer, Entrant, Hello, MAX_OPENING_BYTES, Opening, PROTOCOL, Purpose};
@@ -165,6 +165,7 @@ impl Door {
                 return Err(refuse(reason.to_owned(), false));
             }
         }
+        let source = behind_relay(source, entrant.peer.address);
         let address = match &listed.host {
             None => source,
             Some(host) if ours.token.is_some() || ours.trust_network => {
@@ -190,6 +191,17 @@ fn differ(one: &[String], other: &[String]) -> bool {
     };
     let is_known = !one.is_empty() && !other.is_empty();
     is_known && !(one.len() == other.len() && one.iter().zip(other).all(is_same))
+}
+
+/// A mesh's sidecar passes connections on from an address of the hub's own machine, such as
+/// 127.0.0.6 or ::6. The node's word is then all that tells where it is.
+fn behind_relay(source: IpAddr, claimed: Option<IpAddr>) -> IpAddr {
+    let is_here = || {
+        is_local_address(source)
+            || crate::host::interfaces().iter().any(|own| own.addresses.contains(&source))
+    };
+    let claimed = claimed.filter(|&claimed| claimed != source && !is_local_address(claimed));
+    claimed.filter(|_| is_here()).unwrap_or(source)
 }
 
 /// Asks whoever is at the listed address whether this session is theirs.

@@ -99,6 +99,8 @@ impl Dialler {
         let binding = Binding::of(&stream)?;
         let token = self.identity.token.as_ref();
         let callback = token.is_none().then(|| listen(None, 0)).transpose()?;
+        let mut entrant = self.entrant.clone();
+        entrant.peer.address = Some(own_address);
         let hello = Hello {
             job_id: self.identity.job_id.clone(),
             shape: self.identity.shape.clone(),
@@ -109,7 +111,7 @@ impl Dialler {
                 .map(TcpListener::local_addr)
                 .transpose()?
                 .map(|a| a.port()),
-            entrant: self.entrant.clone(),
+            entrant,
         };
         let opening = Opening { protocol: PROTOCOL, purpose: Purpose::Join(Box::new(hello)) };
         link::write(&mut stream, &opening).await?;

@@ -3,10 +3,11 @@
 pub mod admission;
 pub mod dial;
 mod link;
+pub mod stand_in;
 mod tls;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use nix::sys::socket::{setsockopt, sockopt};
@@ -47,8 +48,19 @@ pub fn listen(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
 
 /// A fresh look-up each time: a peer's name appears only once it runs.
 pub async fn resolve(host: &str, port: u16) -> Option<Vec<SocketAddr>> {
-    let found: Vec<_> = tokio::net::lookup_host((host, port)).await.ok()?.collect();
+    let mut found: Vec<_> = tokio::net::lookup_host((host, port)).await.ok()?.collect();
+    // The job gets the addresses that the join used, and some frameworks cannot use IPv6.
+    found.sort_by_key(SocketAddr::is_ipv6);
     Some(found).filter(|found| !found.is_empty())
+}
+
+/// The address from which this machine would reach `peer`. Nothing is sent.
+pub fn address_towards(peer: IpAddr) -> Option<IpAddr> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((peer, 1)).ok()?;
+    Some(socket.local_addr().ok()?.ip())
 }
 
 async fn connect(address: SocketAddr) -> io::Result<TcpStream> {

@@ -1,5 +1,6 @@
 //! mpirun's hostfile and command line, for each flavour. Pure.
 
+use crate::error::{Error, Result};
 use crate::launch::shell::AGENT;
 
 /// Each node has trainit at a path of its own, which its daemon's environment names.
@@ -42,6 +43,15 @@ impl Flavour {
             let major: u32 = version.split('.').next()?.parse().ok()?;
             Some(if major >= 5 { Self::OpenMpi5 } else { Self::OpenMpi4 })
         }
+    }
+
+    /// MPICH's launcher tells its proxies `ADDRESS:PORT`, which they split at the first colon.
+    pub fn check_leader(self, address: &str) -> Result<()> {
+        if self != Self::Mpich || !address.contains(':') {
+            return Ok(());
+        }
+        Err(Error::settings(format!("MPICH cannot use IPv6, and the leader is at {address}"))
+            .hint("give the nodes IPv4 addresses, or use Open MPI"))
     }
 
     pub fn hostfile(self, layout: &Layout) -> String {

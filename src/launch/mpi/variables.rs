@@ -1,6 +1,7 @@
 //! MPI's settings that differ from node to node. They are variables, set by each node for itself,
 //! and the user's own values win.
 
+use std::ffi::OsString;
 use std::path::Path;
 
 use crate::host::read_text;
@@ -8,6 +9,7 @@ use crate::launch::Environment;
 
 /// The shell that starts the shim sets these, and they describe it alone.
 const SHELL_OWN: [&str; 4] = ["PWD", "OLDPWD", "SHLVL", "_"];
+const SCHEDULER_MARKERS: [&str; 4] = ["SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID"];
 
 pub struct Node<'a> {
     pub interface: Option<&'a str>,
@@ -63,6 +65,27 @@ impl Node<'_> {
         let is_chosen = given.any(|word| parameters.iter().any(|name| word.contains(name)));
         (!is_chosen).then_some(interface)
     }
+}
+
+/// Every MPI sees a scheduler's variables, and would start its daemons with `srun` or the like,
+/// outside the job's containers. trainit already runs on the nodes, so they are to use `ssh`.
+pub fn bypass_scheduler(env: &mut Environment) {
+    // Since 23.11 Slurm sets these itself, and ssh would be handed its option for srun.
+    let is_slurms = |(name, value): &(&OsString, &OsString)| {
+        name.to_str().is_some_and(|name| name.contains("HYDRA_"))
+            && (*value == "slurm" || *value == "--external-launcher")
+    };
+    let kept = env.iter().filter(|pair| !is_slurms(pair));
+    *env = kept.map(|(name, value)| (name.clone(), value.clone())).collect::<Vec<_>>().into();
+    if !SCHEDULER_MARKERS.iter().any(|name| env.get(name).is_some()) {
+        return;
+    }
+    for name in ["OMPI_MCA_plm", "OMPI_MCA_ras", "PRTE_MCA_plm", "PRTE_MCA_ras"] {
+        env.default_to(name, "^slurm,gridengine,tm,pbs,lsf");
+    }
+    env.default_to("HYDRA_RMK", "user");
+    env.default_to("HYDRA_BOOTSTRAP", "ssh");
+    env.default_to("I_MPI_HYDRA_BOOTSTRAP", "ssh");
 }
 
 /// The names that Open MPI's parameter files set. Images for Horovod often choose interfaces there.
