@@ -10,7 +10,7 @@ mod trainers;
 use std::fmt::Display;
 use std::path::Path;
 
-pub use self::layout::{Layout, Task, joined};
+pub use self::layout::{Layout, Task, endpoint, joined};
 use crate::cluster::Placement;
 use crate::error::Result;
 use crate::settings::Framework;

@@ -28,7 +28,7 @@ fn for_rank(context: &Context, placement: Placement, out: &mut Out) {
     out.set("RANK", rank);
     out.set("WORLD_SIZE", world_size);
     // Whoever starts one container for each GPU picks the GPU by this.
-    out.offer_unless(local_size > 1, "LOCAL_RANK", local_rank);
+    out.offer_unless(local_size > 1, "LOCAL_RANK", context.layout.device(local_rank, context.gpus));
     out.set("LOCAL_WORLD_SIZE", local_size);
     out.set("GROUP_RANK", node_rank);
     out.set("GROUP_WORLD_SIZE", num_nodes);

@@ -10,10 +10,12 @@ mod identity;
 mod names;
 mod nss;
 mod other_accelerators;
+mod ports;
 mod programs;
 pub mod shortages;
 pub mod token;
 pub mod usage;
+pub mod vendor_tools;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -28,6 +30,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 pub use self::identity::{boot_id, root_identity};
 pub use self::names::first_label;
 pub use self::nss::use_builtin_lookups;
+pub use self::ports::listeners;
 pub use self::programs::{DEFAULT_PATH, is_executable, programs_on};
 use crate::secret::TOKEN_VARIABLE;
 

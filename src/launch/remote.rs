@@ -83,6 +83,7 @@ impl Remote {
     fn make_surroundings(&self) -> Result<Environment> {
         let job = &self.shared.job;
         let mut env = self.shared.env.clone();
+        variables::bypass_scheduler(&mut env);
         env.set(desk::VARIABLE, self.run_dir.path());
         env.set("TRAINIT_HOSTFILE", self.run_dir.write(HOSTFILE, self.directory.hostfile())?);
         if job.launcher == Launcher::Mpi {
@@ -129,6 +130,7 @@ impl Remote {
             leader_address: address.map_or("localhost".to_owned(), |address| address.to_string()),
             hosts,
         };
+        mpirun.flavour.check_leader(&layout.leader_address)?;
         let hostfile = self.run_dir.write("mpi_hostfile", mpirun.flavour.hostfile(&layout))?;
         let arguments =
             mpirun.flavour.arguments(&layout, &hostfile.to_string_lossy(), &shared.job.mpi.options);

@@ -94,8 +94,11 @@ impl Tools {
         let env = Environment::inherited(&job.facts).with(&job.step_env());
         let mpirun = async {
             if job.launcher == Launcher::Mpi && job.is_leader() {
+                let found = Mpirun::find(&env).await?;
+                let listed = job.me().host.as_deref().filter(|_| job.gang.is_some());
+                found.flavour.check_leader(listed.unwrap_or_default())?;
                 // This runs once, so the cell is empty.
-                let _ = self.mpirun.set(Mpirun::find(&env).await?);
+                let _ = self.mpirun.set(found);
             }
             Ok(())
         };

@@ -1,6 +1,7 @@
 //! Decides every setting of a job: the user's, else the preset's, the platform's or the default.
 
 mod doubts;
+mod inherited;
 mod network;
 mod ranks;
 mod variables;
@@ -127,9 +128,7 @@ impl Deciding<'_> {
         let sighting = self.sighting(&program, &user_vars, may_be_several);
         let asks_for_several = by_user.value.is_some_and(|nproc| nproc != Nproc::Count(1));
         let launcher = self.launcher(&sighting, has_copies, may_be_several, asks_for_several);
-        let only_serves_ssh = said.sshd_means_managed && program.runs_sshd();
-        let managed =
-            said.managed || only_serves_ssh || (said.elastic && launcher.value == Launcher::Node);
+        let managed = said.managed || (said.elastic && launcher.value == Launcher::Node);
         if me.role == Role::Controller
             && !me.joins
             && said.managed
@@ -272,6 +271,7 @@ impl Deciding<'_> {
             decided,
         };
 
+        job.correct_inherited(settings);
         let problems = &mut self.problems;
         for of_platform in &mut job.data {
             of_platform.env.extend(super::transfer_limits(settings));

@@ -251,7 +251,7 @@ impl Job {
             let mut vars = Vars::new();
             match framework.value.set_vars(&context, &mut vars) {
                 Ok(()) => env.extend(vars),
-                Err(why) if decided.frameworks_are_set => {
+                Err(why) if decided.frameworks_are_set || self.gang.is_some() => {
                     problems.push(why.context(&framework.origin))
                 }
                 // Nobody asked for this framework, and a job with no gang may never know enough for it.

@@ -78,12 +78,6 @@ pub struct Preset {
 }
 
 impl Program {
-    /// Whether the command, or a shell script given in it, starts sshd.
-    pub(super) fn runs_sshd(&self) -> bool {
-        let text: Vec<_> = self.command.iter().map(|arg| arg.text().to_string_lossy()).collect();
-        text.join(" ").split([' ', ';', '\n']).any(|word| word.rsplit('/').next() == Some("sshd"))
-    }
-
     /// The user's command, else the preset's; then the flags from variables.
     pub(super) fn with_settings(
         mut self,

@@ -152,8 +152,8 @@ fn servers_end_with_the_trainers_and_share_their_result() {
         let script = rig.write(
             "train.py",
             format!(
-                "import os, time\n\
-                 if os.environ['TRAINING_ROLE'] == 'PSERVER': time.sleep(600)\n\
+                "import os, socket\n\
+                 if os.environ['TRAINING_ROLE'] == 'PSERVER': socket.create_server(('', 30001)).accept()\n\
                  raise SystemExit({code} * int(os.environ['PADDLE_TRAINER_ID']))"
             ),
         );

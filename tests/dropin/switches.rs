@@ -118,7 +118,7 @@ fn efa_is_detected_on_an_instance_type_that_no_list_has() {
     let on_this_machine = || run(base.train().env("TRAINIT_SYSROOT", base.path("root")));
     Seen::one(&on_this_machine()).assert_env(&["FI_PROVIDER"]);
     base.write("root/sys/class/infiniband/efa_0/node_type", "");
-    Seen::one(&on_this_machine()).assert_env(&["FI_PROVIDER=efa"]);
+    Seen::one(&on_this_machine()).assert_env(&["FI_PROVIDER=efa", "NCCL_PROTO"]);
 }
 
 #[test]

@@ -136,7 +136,8 @@ fn run_and_compare(rig: &Rig, name: &str) {
     let procs = |pod: &Pod| if job.copy_per_rank { 1 } else { 1 + pod.node_rank() as usize % 2 };
     let record = format!("env > /shared/{name}-%{{role}}-%{{rank}}.env");
     let nodes = job.start(rig, |pod, spec| {
-        let command = if pod.trains() { record.as_str() } else { "sleep 600" };
+        // A server that runs and never listens would hold the trainers back.
+        let command = if pod.trains() { record.as_str() } else { "true" };
         let flags = [
             format!("--nproc-per-node={}", procs(pod)),
             format!("--framework={}", FRAMEWORKS.join(",")),

@@ -1,7 +1,7 @@
 //! Who starts this node's ranks, and how many there are.
 
 use super::{DEFAULT, Deciding, or_default, value};
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Role};
 use crate::error::Error;
 use crate::plan::{Program, Sighting};
 use crate::platform::Told;
@@ -93,7 +93,7 @@ impl Deciding<'_> {
                 Sourced::new(facts.cpus(), format!("one for each CPU ({})", nproc.origin))
             }
             Nproc::Gpu => Sourced::new(gpus(), format!("one for each GPU ({})", nproc.origin)),
-            Nproc::Auto => match (gpus(), facts.neuron_cores()) {
+            Nproc::Auto => match (gpus(), self.neuron_cores()) {
                 (0, 0) => Sourced::new(1, "no accelerator is visible"),
                 (0, cores) => Sourced::new(cores, "one for each NeuronCore"),
                 (gpus, _) => Sourced::new(gpus, "one for each GPU"),
@@ -166,5 +166,14 @@ impl Deciding<'_> {
             return procs.map(|_| 1);
         }
         procs.map(|count| count.max(1))
+    }
+
+    /// As the ranks will see them, whose `env` may group or limit them.
+    fn neuron_cores(&self) -> u32 {
+        let role = Role::Worker;
+        let of_role = self.settings.roles.as_ref().and_then(|roles| roles.value.get(&role));
+        let set = self.user_vars(&of_role.cloned().unwrap_or_default(), role).into_iter();
+        let set = set.map(|(name, set)| (name, set.value)).filter(|(_, text)| !text.contains("%{"));
+        self.facts.with_env(&set.collect::<Vec<_>>()).neuron_cores()
     }
 }

@@ -134,12 +134,18 @@ impl Builder<'_> {
         let efa = self.request.hardware.efa(instance_type);
         if efa >= Efa::Present {
             self.suggest("FI_PROVIDER", "efa");
-            self.suggest("NCCL_PROTO", "simple");
+            self.simple_protocol(instance_type);
         }
         if efa == Efa::Rdma {
             self.suggest("FI_EFA_USE_DEVICE_RDMA", 1);
         }
         efa
+    }
+
+    fn simple_protocol(&mut self, instance_type: &str) {
+        if !super::hardware::plugin_chooses_protocol(instance_type) {
+            self.suggest("NCCL_PROTO", "simple");
+        }
     }
 
     fn torch_distributed(&mut self) -> Result<()> {
@@ -156,7 +162,7 @@ impl Builder<'_> {
         self.set("MASTER_ADDR", address);
         self.set("MASTER_PORT", port);
         self.suggest("NCCL_SOCKET_IFNAME", &resources.interface);
-        self.suggest("NCCL_PROTO", "simple");
+        self.simple_protocol(&resources.instance_type);
         if self.efa(&resources.instance_type) == Efa::Rdma {
             self.suggest("RDMAV_FORK_SAFE", 1);
         }
@@ -176,7 +182,7 @@ impl Builder<'_> {
         self.launch.launcher = Launcher::Node;
         self.launch.procs = hardware.gpus;
         self.suggest("NCCL_DEBUG", "info");
-        self.suggest("NCCL_PROTO", "simple");
+        self.simple_protocol(&self.request.config.resources.instance_type);
         self.suggest("FI_EFA_USE_DEVICE_RDMA", 1);
         self.set("OFI_NCCL_NIC_DUP_CONNS", hardware.gpus);
         self.set("GPU_NUM_DEVICES", hardware.gpus);
