@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::hub::{Action, Event, Hub};
 use super::message::{self, Answer, Down, MAX_UP_BYTES};
 use super::net::admission::{Arrival, Door};
-use super::net::stand_in::StandIn;
+use super::net::awaited_port::AwaitedPort;
 use super::net::{self, Link, Stream};
 use super::rules::Rules;
 use super::{Identity, Input, NodeStatus, SeatStatus};
@@ -41,7 +41,7 @@ pub struct Hosting {
     refused: HashSet<usize>,
     next_diagnosis: Instant,
     diagnosis: Option<AbortOnDropHandle<()>>,
-    stand_in: Option<StandIn>,
+    awaited_port: Option<AwaitedPort>,
     _door: Option<AbortOnDropHandle<()>>,
 }
 
@@ -72,7 +72,7 @@ impl Hosting {
         });
         Ok(Self {
             _door: door.transpose()?,
-            stand_in: awaited_port.map(StandIn::new),
+            awaited_port: awaited_port.map(AwaitedPort::new),
             own_seat: rules.hub,
             hub: Hub::new(rules, Instant::now()),
             identity,
@@ -109,9 +109,9 @@ impl Hosting {
             }
         }
         // No rank runs while a node is awaited, and this returns before any is started.
-        match &mut self.stand_in {
-            Some(stand_in) if self.hub.awaited_seats().next().is_none() => stand_in.close(),
-            Some(stand_in) if is_tick => stand_in.answer(),
+        match &mut self.awaited_port {
+            Some(port) if self.hub.awaited_seats().next().is_none() => port.close(),
+            Some(port) if is_tick => port.answer(),
             _ => {}
         }
         for_own_node

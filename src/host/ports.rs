@@ -10,15 +10,18 @@ const LISTENING: &str = "0A";
 pub fn listeners(port: u16) -> Vec<IpAddr> {
     // A kernel without IPv6 has no second table.
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(File::open);
-    let lines = tables.flat_map(|table| BufReader::new(table).lines().map_while(Result::ok));
+    let lines = tables.flat_map(|table| {
+        let lines = BufReader::new(table).lines().map_while(Result::ok).skip(1);
+        // Listeners come first, and a busy host has very many other sockets.
+        lines.take_while(|line| line.split_whitespace().nth(3) == Some(LISTENING))
+    });
     lines.filter_map(|line| listener(&line, port)).collect()
 }
 
 /// From a line such as `0: 0100007F:1F90 00000000:0000 0A ...`.
 fn listener(line: &str, port: u16) -> Option<IpAddr> {
-    let mut fields = line.split_whitespace();
-    let (address, own_port) = fields.nth(1)?.split_once(':')?;
-    if u16::from_str_radix(own_port, 16) != Ok(port) || fields.nth(1)? != LISTENING {
+    let (address, own_port) = line.split_whitespace().nth(1)?.split_once(':')?;
+    if u16::from_str_radix(own_port, 16) != Ok(port) {
         return None;
     }
     // Each 32 bits are written in the machine's own byte order.

@@ -151,6 +151,13 @@ fn paddle_and_mpich_refuse_an_ipv6_address_that_only_the_join_shows() {
     });
     all_end(&nodes, 2, "MPICH cannot use IPv6, and the leader is at fd09::1");
 
+    // A listed address needs no join.
+    let mut alone =
+        machines.node(0, "", "--hosts fd09::1,fd09::2 --peer-timeout 2s --launcher mpi true");
+    run(alone.env("PATH", path_with(&mpi)))
+        .assert_code(2)
+        .assert_stderr_has("MPICH cannot use IPv6");
+
     // A worker that knows the address refuses by itself, so this one is told nothing of Paddle.
     let paddle = machines.start(0, "", &format!("{leader} --framework paddle"), "true");
     all_end(&[paddle, machines.start(1, "", worker, "sleep 600")], 2, "Paddle cannot use IPv6");

@@ -1,9 +1,9 @@
 //! The gang's transport: TLS connections to the hub, and who may open one.
 
 pub mod admission;
+pub mod awaited_port;
 pub mod dial;
 mod link;
-pub mod stand_in;
 mod tls;
 
 use std::io;

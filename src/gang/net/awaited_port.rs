@@ -8,12 +8,12 @@ use nix::sys::socket::{setsockopt, sockopt};
 const CALLERS_A_TICK: usize = 256;
 
 /// It has no task of its own, so the port is free as soon as `close` returns.
-pub struct StandIn {
+pub struct AwaitedPort {
     port: u16,
     listener: Option<TcpListener>,
 }
 
-impl StandIn {
+impl AwaitedPort {
     pub fn new(port: u16) -> Self {
         Self { port, listener: None }
     }
