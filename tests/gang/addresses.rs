@@ -174,6 +174,7 @@ fn mpirun_needs_no_srun_under_slurm() {
     let sum = "python3 -c 'from mpi4py import MPI; import socket; \
                print(*MPI.COMM_WORLD.allgather(socket.gethostname()))'";
     let open_mpi = "mpirun --allow-run-as-root --hostfile $TRAINIT_HOSTFILE";
+    // Nothing here resolves the leader's host name, which MPICH would give to its proxies.
     let mpich = "mpirun -n 2 -hosts 10.9.0.1,10.9.0.2 -localhost 10.9.0.1";
     for (flavour, mpirun) in [("openmpi", open_mpi), ("openmpi5", open_mpi), ("mpich", mpich)] {
         let Some(mpi) = need(flavour) else { return };
@@ -234,13 +235,17 @@ fn with_a_server(options: &str, server: &str) -> (Job, [Process; 2]) {
 
 #[test]
 fn trainers_start_once_their_server_listens() {
-    let (job, nodes) = with_a_server("--peer-timeout 10m", "sleep 600");
-    nodes[0].wait_for("waiting for a server to listen on `127.0.0.2`");
-    assert_eq!(nodes[0].stdout(), "");
-    let server = TcpListener::bind(("127.0.0.2", job.port + 1)).unwrap();
-    all_end(&nodes, 0, "")[0].assert_stdout_has("trainer started").assert_lacks("gave up");
-    server.set_nonblocking(true).unwrap();
-    assert!(server.accept().is_err(), "the server was called");
+    // gRPC listens on an IPv6 socket wherever there is one.
+    let mapped = TcpListener::bind("[::1]:0").ok().map(|_| "::ffff:127.0.0.2");
+    for address in ["127.0.0.2"].into_iter().chain(mapped) {
+        let (job, nodes) = with_a_server("--peer-timeout 10m", "sleep 600");
+        nodes[0].wait_for("waiting for a server to listen on `127.0.0.2`");
+        assert_eq!(nodes[0].stdout(), "");
+        let server = TcpListener::bind((address, job.port + 1)).unwrap();
+        all_end(&nodes, 0, "")[0].assert_stdout_has("trainer started").assert_lacks("gave up");
+        server.set_nonblocking(true).unwrap();
+        assert!(server.accept().is_err(), "the server was called");
+    }
 }
 
 #[test]

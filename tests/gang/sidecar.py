@@ -1,4 +1,4 @@
-"""Passes connections on, as a mesh's sidecar does. Usage: sidecar.py PORT SOURCE HOST TARGET_PORT"""
+"""Passes connections on, as a mesh's sidecar does. Arguments: PORT SOURCE HOST TARGET_PORT"""
 
 import contextlib
 import socket

@@ -406,7 +406,7 @@ fn inherited(machine: &Machine, args: &str, names: &str) -> String {
     let torchrun = machine.root().join("torchrun");
     write_program(&torchrun, format!("#!/bin/sh\necho {}\n", values.join(" ")), 0o755);
     let finished =
-        run(&mut machine.command(&format!("--gang off --log-prefix off {args} ./torchrun")));
+        run(&mut machine.command(&format!("--gang off --log-prefix off {args} ./torchrun t.py")));
     finished.assert_success().stdout.lines().next().unwrap().into()
 }
 
