@@ -156,8 +156,7 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
 /// Whether a worker's command, or a shell script given in it, starts sshd.
 fn runs_sshd(settings: &Settings) -> bool {
     let of_role = settings.roles.as_ref().and_then(|roles| roles.value.get(&Role::Worker));
-    let of_job = || settings.command.join(" ".as_ref()).to_string_lossy().into_owned();
-    let text =
-        of_role.and_then(|role| role.command.as_ref()).map_or_else(of_job, |own| own.join(" "));
-    text.split([' ', ';', '&', '\n']).any(|word| word.rsplit('/').next() == Some("sshd"))
+    let command = of_role.and_then(|role| role.command.as_ref()).unwrap_or(&settings.command);
+    let is_sshd = |word: &str| word.rsplit('/').next() == Some("sshd");
+    command.iter().any(|text| text.to_string().split([' ', ';', '&', '\n']).any(is_sshd))
 }

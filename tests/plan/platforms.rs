@@ -431,6 +431,8 @@ fn a_services_link_is_no_setting() {
     let seen = |args: &str| inherited(&pod(""), args, "MASTER_PORT PADDLE_PORT DB_PORT");
     assert_eq!(seen(ranks), format!("29500 - {link}"));
     assert_eq!(seen(&format!("{ranks} --framework none")), format!("- - {link}"));
+    let with_default = pod("").job("env: {MASTER_PORT: '${MASTER_PORT:-29500}'}");
+    assert_eq!(inherited(&with_default, ranks, "MASTER_PORT"), "29500");
     Machine::new("a").vars("MASTER_PORT=http").refuses("--nproc-per-node 2", &["MASTER_PORT"]);
 }
 

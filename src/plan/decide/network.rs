@@ -19,10 +19,9 @@ impl Deciding<'_> {
             Told::new(leader.value.and_then(|leader| leader.port), leader.origin)
         };
         let set = settings.env_value("MASTER_PORT", facts);
-        let set = set.as_deref();
-        let of_container = facts.var("MASTER_PORT");
-        let of_container = of_container.filter(|port| !is_service_link("MASTER_PORT", port));
-        let inherited = set.or(of_container.filter(|_| !sets_port(settings)));
+        let inherited =
+            set.as_deref().or(facts.var("MASTER_PORT").filter(|_| !sets_port(settings)));
+        let inherited = inherited.filter(|port| !is_service_link("MASTER_PORT", port));
         let inherited = inherited.filter(|port| distributed && !port.contains("%{"));
         let inherited = inherited.map(u16::parse).transpose();
         let inherited = inherited.map_err(|why| self.problems.add(format!("MASTER_PORT: {why}")));

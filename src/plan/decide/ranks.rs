@@ -172,7 +172,7 @@ impl Deciding<'_> {
     fn neuron_cores(&self) -> u32 {
         let role = Role::Worker;
         let of_role = self.settings.roles.as_ref().and_then(|roles| roles.value.get(&role));
-        let set = self.user_vars(&of_role.cloned().unwrap_or_default(), role).into_iter();
+        let set = self.user_vars(&of_role.cloned().unwrap_or_default(), role).1.into_iter();
         let set = set.map(|(name, set)| (name, set.value)).filter(|(_, text)| !text.contains("%{"));
         self.facts.with_env(&set.collect::<Vec<_>>()).neuron_cores()
     }
