@@ -30,7 +30,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 pub use self::identity::{boot_id, root_identity};
 pub use self::names::first_label;
 pub use self::nss::use_builtin_lookups;
-pub use self::ports::listeners;
+pub use self::ports::{connections, listeners};
 pub use self::programs::{DEFAULT_PATH, is_executable, programs_on};
 use crate::secret::TOKEN_VARIABLE;
 

@@ -1,5 +1,6 @@
-//! Who listens on this network, as the kernel tells it.
+//! Who uses a port on this network, as the kernel tells it.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::net::IpAddr;
@@ -8,14 +9,26 @@ const LISTENING: &str = "0A";
 
 /// The addresses at which something listens on a TCP port.
 pub fn listeners(port: u16) -> Vec<IpAddr> {
+    // Listeners come first, and a busy host has very many other sockets.
+    let listens = |line: &String| line.split_whitespace().nth(3) == Some(LISTENING);
+    let lines = tables().flat_map(|lines| lines.take_while(listens));
+    lines.filter_map(|line| listener(&line, port)).collect()
+}
+
+/// The two ends of each socket to or from a TCP port. Closed ones stay listed for a minute.
+pub fn connections(port: u16) -> HashSet<String> {
+    let suffix = format!(":{port:04X}");
+    let ends_of = |line: String| {
+        let ends: Vec<_> = line.split_whitespace().skip(1).take(2).collect();
+        ends.iter().any(|end| end.ends_with(&suffix)).then(|| ends.join(" "))
+    };
+    tables().flatten().filter_map(ends_of).collect()
+}
+
+fn tables() -> impl Iterator<Item = impl Iterator<Item = String>> {
     // A kernel without IPv6 has no second table.
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(File::open);
-    let lines = tables.flat_map(|table| {
-        let lines = BufReader::new(table).lines().map_while(Result::ok).skip(1);
-        // Listeners come first, and a busy host has very many other sockets.
-        lines.take_while(|line| line.split_whitespace().nth(3) == Some(LISTENING))
-    });
-    lines.filter_map(|line| listener(&line, port)).collect()
+    tables.map(|table| BufReader::new(table).lines().map_while(Result::ok).skip(1))
 }
 
 /// From a line such as `0: 0100007F:1F90 00000000:0000 0A ...`.

@@ -1,9 +1,7 @@
 //! Watches whether the ranks become one job: what launchers the command really runs, and whether
 //! anything opens the rendezvous port. It reads `/proc` on a thread of its own, and stops when it knows.
 
-use std::collections::HashSet;
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::fs;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -13,6 +11,7 @@ use tokio::sync::oneshot;
 use super::{Environment, own_path};
 use crate::cluster::Roster;
 use crate::error::Result;
+use crate::host;
 use crate::init::tree::{Entry, Family};
 use crate::launchers::{Call, Shape};
 use crate::plan::{Job, Plan};
@@ -23,8 +22,6 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// Reading a process that is stuck on a volume can block.
 const LAST_LOOK_DEADLINE: Duration = Duration::from_secs(2);
-/// The state of a listening socket in `/proc/net/tcp`.
-const LISTENING: &str = "0A";
 
 pub struct Lookout {
     family: Family,
@@ -90,7 +87,8 @@ impl Lookout {
         let started = Instant::now();
         self.rendezvous.take_if(|_| !crate::init::tree::is_visible());
         // An earlier job's closed connections stay listed for a minute.
-        let stale = self.rendezvous.as_ref().map(|it| sockets_at(it.port, false));
+        let stale =
+            self.rendezvous.as_ref().map(|it| host::connections(it.port)).unwrap_or_default();
         let (mut has_warned, mut is_last) = (false, false);
         loop {
             if let Some((call, process)) = self.running_launcher() {
@@ -99,10 +97,8 @@ impl Lookout {
                 self.rendezvous.take_if(|_| call.has_own_port());
             }
             if let Some(Rendezvous { port, ranks }) = self.rendezvous {
-                let is_new = |(ends, state): &(String, String)| {
-                    state == LISTENING || stale.iter().flatten().all(|(old, _)| old != ends)
-                };
-                if sockets_at(port, !is_last).iter().any(is_new) {
+                let was_used = || !host::connections(port).is_subset(&stale);
+                if !host::listeners(port).is_empty() || (is_last && was_used()) {
                     if has_warned {
                         tracing::info!("the rendezvous port {port} is open now");
                     }
@@ -161,24 +157,4 @@ impl Lookout {
 
 fn detail(process: &Entry, name: &str) -> PathBuf {
     format!("/proc/{}/{name}", process.pid).into()
-}
-
-/// The ends and state of each socket with one end at `port`. Listeners come first, and are quick to read.
-fn sockets_at(port: u16, only_listeners: bool) -> HashSet<(String, String)> {
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(File::open).into_iter().flatten();
-    let (suffix, mut found) = (format!(":{port:04X}"), HashSet::new());
-    for table in tables {
-        for line in BufReader::new(table).lines().map_while(Result::ok).skip(1) {
-            let [_, local, peer, state, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
-            else {
-                continue;
-            };
-            if only_listeners && state != LISTENING {
-                break;
-            }
-            let is_at_port = local.ends_with(&suffix) || peer.ends_with(&suffix);
-            found.extend(is_at_port.then(|| (format!("{local} {peer}"), state.to_owned())));
-        }
-    }
-    found
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::net::IpAddr;
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -10,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::options::{Opt, Options};
 use super::{Call, Given};
+use crate::cluster::is_local_host;
 use crate::error::{Error, Result};
 
 const COPIES_REMEDY: &str = "for independent copies, pass --launcher process";
@@ -68,6 +68,10 @@ pub(super) struct Fit<'a> {
 impl Shape {
     pub fn nodes(&self) -> u32 {
         self.procs.len() as u32
+    }
+
+    pub fn endpoint(&self) -> String {
+        crate::framework::endpoint(&self.leader, self.port)
     }
 
     pub fn here(&self) -> u32 {
@@ -251,15 +255,6 @@ fn least(range: &str) -> Option<u32> {
 
 /// For `HOST`, `HOST:PORT` or `[HOST]:PORT`.
 pub(super) fn is_loopback(address: &str) -> bool {
-    let is_local = |host: &str| {
-        let ip = host.trim_matches(['[', ']']).parse::<IpAddr>();
-        host == "localhost" || ip.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
-    };
+    let is_local = |host: &str| is_local_host(host.trim_matches(['[', ']']));
     is_local(address) || address.rsplit_once(':').is_some_and(|(host, _)| is_local(host))
-}
-
-/// `HOST:PORT`, with an IPv6 address in brackets.
-pub(super) fn endpoint(shape: &Shape) -> String {
-    let Shape { leader, port, .. } = shape;
-    if leader.contains(':') { format!("[{leader}]:{port}") } else { format!("{leader}:{port}") }
 }

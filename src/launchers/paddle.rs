@@ -1,6 +1,5 @@
 //! PaddlePaddle's launcher, which takes the job from its `PADDLE_` variables.
 
-use super::fit::endpoint;
 use super::{Fit, Known};
 use crate::error::Result;
 
@@ -32,7 +31,7 @@ fn fit(fit: &mut Fit) -> Result<()> {
     fit.check_leader(&["master"])?;
     let has_servers = (fit.given)("PADDLE_PSERVERS_IP_PORT_LIST").is_some();
     if !fit.options.has(CLUSTER) && !has_servers {
-        fit.offer("PADDLE_MASTER", endpoint(shape), true);
+        fit.offer("PADDLE_MASTER", shape.endpoint(), true);
         fit.offer("PADDLE_NNODES", shape.nodes(), true);
         fit.offer("PADDLE_RANK", shape.node_rank, false);
         fit.offer("PADDLE_NPROC_PER_NODE", here, false);

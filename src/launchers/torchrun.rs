@@ -1,6 +1,5 @@
 //! torchrun takes the job from its `PET_` variables, so its flags are mostly only checked.
 
-use super::fit::endpoint;
 use super::{Fit, Known};
 use crate::error::Result;
 
@@ -41,7 +40,7 @@ fn fit(fit: &mut Fit) -> Result<()> {
     // Only the static rendezvous reads the node rank and the master's address.
     if options.get(&["rdzv-backend"]).is_some_and(|backend| backend.value != "static") {
         let is_needed = (fit.given)("PET_RDZV_ENDPOINT").is_none();
-        fit.add(ENDPOINT, &[&"--rdzv_endpoint", &endpoint(shape)], is_needed);
+        fit.add(ENDPOINT, &[&"--rdzv_endpoint", &shape.endpoint()], is_needed);
     } else {
         fit.check_node_rank(NODE_RANK)?;
     }

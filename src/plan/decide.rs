@@ -185,7 +185,11 @@ impl Deciding<'_> {
         let wants_peers = distributed && !runs_alone;
         self.warn_of_other_clusters(&site, managed);
         if wants_peers {
-            self.warn_of_inherited_clusters(cluster, procs.value);
+            self.warn_of_inherited_clusters(
+                cluster,
+                procs.value,
+                launcher.value == Launcher::Process,
+            );
         }
         let is_tensorflow = facts.var("TF_CONFIG").is_some()
             || frameworks.iter().any(|f| f.value == Framework::Tensorflow);

@@ -27,7 +27,6 @@ mod volcano;
 pub use self::assemble::{Site, assemble};
 pub use self::description::{Description, Task, Told};
 pub use self::overruled::sets_port;
-pub use self::variables::is_service_link;
 use crate::cluster::Role;
 use crate::error::{Error, Result};
 use crate::host::Facts;

@@ -2,12 +2,13 @@
 
 use serde::Deserialize;
 
-use super::variables::{Var, is_service_link, told};
+use super::variables::{Var, told};
 use super::{Description, MAX_NODES, Probe, Task, Told};
 use crate::cluster::Role;
 use crate::data;
 use crate::error::Error;
 use crate::host::Facts;
+use crate::settings::is_service_link;
 use crate::settings::value::Value;
 use crate::settings::{Address, Framework, excerpt};
 use crate::sourced::{Sourced, Vars};

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 use super::{Probe, Told};
+use crate::settings::is_service_link;
 use crate::settings::value::Value;
 
 /// A variable that is parsed as a setting of its type would be.
@@ -30,13 +31,6 @@ macro_rules! told {
     };
 }
 pub(super) use told;
-
-/// Kubernetes tells every pod of each Service in its namespace, as in `MASTER_PORT=tcp://10.96.0.9:80`.
-/// The other names that it makes, such as `MASTER_SERVICE_PORT`, are no platform's or framework's.
-pub fn is_service_link(name: &str, value: &str) -> bool {
-    let scheme = value.split_once("://").map(|(scheme, _)| scheme);
-    name.ends_with("_PORT") && matches!(scheme, Some("tcp" | "udp" | "sctp"))
-}
 
 impl Probe<'_> {
     /// Fills a struct whose fields are all `Var`s, each named like its variable in lower case.

@@ -61,7 +61,7 @@ pub fn given_by_variables(facts: &Facts) -> Vec<Given<'_>> {
 }
 
 /// What Kubernetes sets for a Service called `trainit`, `trainit-gang` and so on.
-fn is_service_link(name: &str, value: &str) -> bool {
+pub fn is_service_link(name: &str, value: &str) -> bool {
     let is_address = ["tcp://", "udp://", "sctp://"].iter().any(|start| value.starts_with(start));
     let words: Vec<_> = name.split('_').collect();
     let names_port = |words: &[&str]| match words {

@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 pub use self::choices::*;
 use self::command::Arguments;
 use self::environment::Given;
-pub use self::environment::{FILE_VARIABLE, given_by_variables, variable_for};
+pub use self::environment::{FILE_VARIABLE, given_by_variables, is_service_link, variable_for};
 pub use self::expand::{Expander, Inherited, Variables, into_string};
 pub use self::flags::Flags;
 pub use self::problems::{Problems, excerpt, nearest};

@@ -86,6 +86,17 @@ fn a_flag_that_is_wrong_on_one_node_ends_all() {
     all_end(&nodes, 2, "but this is node 1");
 }
 
+#[test]
+fn a_script_that_starts_its_own_ranks_is_not_told_of_slurms_tasks() {
+    for (launcher, expected) in [("node", "tasks: none"), ("process", "tasks: 1")] {
+        let mut node = trainit();
+        node.env("SLURM_NTASKS", "1").args(["--launcher", launcher, "--nproc-per-node", "2"]);
+        let ended =
+            Process::spawn(node.args(["sh", "-c", "echo tasks: ${SLURM_NTASKS:-none}"])).wait();
+        ended.assert_success().assert_stdout_has(expected);
+    }
+}
+
 const MPI_RANK: &str =
     "echo rank ${OMPI_COMM_WORLD_RANK:-$PMI_RANK} of ${OMPI_COMM_WORLD_SIZE:-$PMI_SIZE}";
 

@@ -373,7 +373,11 @@ fn a_host_list_overrules_paddleclouds_cluster_and_keeps_its_download() {
 fn signs_of_another_cluster_than_the_planned_one_earn_a_warning() {
     for (vars, args, warning) in [
         ("", "--hosts hosts.txt", "$(cat FILE)"),
-        ("MASTER_ADDR=b WORLD_SIZE=2 NODE_RANK=1", "--nproc-per-node 8", "NODE_RANK is 1"),
+        (
+            "MASTER_ADDR=b WORLD_SIZE=2 NODE_RANK=1",
+            "--nproc-per-node 8 --launcher node",
+            "NODE_RANK is 1",
+        ),
         ("MASTER_ADDR=fast-a TRAINIT_HOSTS=a,b", "", "MASTER_ADDR stays `fast-a`"),
     ] {
         assert!(Machine::new("a").vars(vars).plan(args).warns(warning), "{args}");

@@ -159,7 +159,11 @@ fn a_cluster_that_the_user_described_in_variables_is_never_replaced() {
         assert_eq!(machine.plan("--nproc-per-node 2 -- x").var("RANK"), "2 3", "{platform}");
     }
     let half = Machine::new("b").vars("MASTER_ADDR=m NODE_RANK=1 WORLD_SIZE=4");
-    assert!(half.plan("--nproc-per-node 2 -- x").warns("runs alone"));
+    half.refuses("--nproc-per-node 2 -- x", &["WORLD_SIZE is 4", "--nnodes 1"]);
+    assert!(half.plan("--nproc-per-node 2 -- torchrun x").warns("runs alone"));
+    assert_eq!(half.plan("--nproc-per-node 2 --nnodes 1 -- x").var("RANK"), "0 1");
+    let listed = Machine::new("b").file("hostfile", "a\nb\n");
+    listed.refuses("--hosts hostfile -- x", &["is a file", "$(cat FILE)"]);
     let no_cluster = r#"{"task":{"type":"workerpool1","index":3}}"#;
     Machine::new("b").var("CLUSTER_SPEC", no_cluster).refuses("-- x", &["no `cluster`"]);
 }

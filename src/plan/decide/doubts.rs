@@ -3,6 +3,7 @@
 use super::Deciding;
 use super::inherited::names_wrong_leader;
 use crate::cluster::Cluster;
+use crate::error::Error;
 use crate::platform::Site;
 
 impl Deciding<'_> {
@@ -26,12 +27,22 @@ impl Deciding<'_> {
         {
             let advice =
                 "separate hosts by commas alone, and read a file as --hosts \"$(cat FILE)\"";
+            if std::path::Path::new(host).is_file() {
+                let problem =
+                    format!("`{host}` is a file, and as a host it would leave this node alone");
+                return self.problems.push(Error::settings(problem).hint(advice));
+            }
             self.warnings.push(format!("the only host is `{host}`, which is not known as this node, so it runs alone; {advice}"));
         }
     }
 
     /// For a job of several ranks, of which this node has `procs`.
-    pub(super) fn warn_of_inherited_clusters(&mut self, cluster: &Cluster, procs: u32) {
+    pub(super) fn warn_of_inherited_clusters(
+        &mut self,
+        cluster: &Cluster,
+        procs: u32,
+        starts_ranks: bool,
+    ) {
         let Self { settings, facts, said, .. } = *self;
         if cluster.members.len() == 1 {
             let above = |(name, most): (&'static str, u32)| {
@@ -46,8 +57,13 @@ impl Deciding<'_> {
             let sign = signs.into_iter().find_map(above);
             if let Some((name, value)) = sign.filter(|_| settings.nnodes.is_none()) {
                 let advice = "to join a larger job, set MASTER_ADDR and RANK too, or pass --leader, --nnodes and --node-rank";
-                self.warnings
-                    .push(format!("{name} is {value}, but this node runs alone; {advice}"));
+                let problem = format!("{name} is {value}, but this node runs alone");
+                // A launcher, or a script that is the node's only process, may join the rest itself.
+                if procs > 1 && starts_ranks {
+                    let hint = format!("{advice}; to run alone, pass --nnodes 1");
+                    return self.problems.push(Error::settings(problem).hint(hint));
+                }
+                self.warnings.push(format!("{problem}; {advice}"));
             }
         } else if settings.hosts.is_some()
             && said.leader.value.is_none()

@@ -6,9 +6,9 @@ use std::ffi::OsStr;
 use crate::cluster::{Cluster, is_local_host};
 use crate::framework::endpoint;
 use crate::plan::Job;
-use crate::platform::{is_service_link, sets_port};
+use crate::platform::sets_port;
 use crate::settings::value::Value;
-use crate::settings::{Address, Settings};
+use crate::settings::{Address, Launcher, Settings, is_service_link};
 
 /// The ports that frameworks read, and that a Kubernetes Service may be named after.
 const PORTS: [&str; 8] = [
@@ -29,7 +29,12 @@ type Correction = (&'static str, Option<String>);
 
 impl Job {
     pub(super) fn correct_inherited(&mut self, settings: &Settings) {
-        let corrections = [self.service_links(), self.counts(settings), self.addresses(settings)];
+        let corrections = [
+            self.service_links(),
+            self.slurm_tasks(),
+            self.counts(settings),
+            self.addresses(settings),
+        ];
         for (name, value) in corrections.concat() {
             if self.facts.env.remove(OsStr::new(name)).is_some() {
                 self.facts.env.extend(value.map(|value| (name.into(), value.into())));
@@ -42,6 +47,14 @@ impl Job {
         let trains = !self.is_bare_command() || !self.decided.frameworks.is_empty();
         let is_link = |name: &&str| self.facts.var(name).is_some_and(|v| is_service_link(name, v));
         PORTS.into_iter().filter(|name| trains && is_link(name)).map(|name| (name, None)).collect()
+    }
+
+    /// With this variable Lightning takes Slurm's tasks for its ranks, and starts none of its own.
+    fn slurm_tasks(&self) -> Vec<Correction> {
+        let sighting = self.sighting();
+        let is_own_launcher = sighting.call.is_none() && sighting.hidden.calls.is_empty();
+        let misleads = self.launcher == Launcher::Node && self.procs > 1 && is_own_launcher;
+        misleads.then_some(("SLURM_NTASKS", None)).into_iter().collect()
     }
 
     fn counts(&self, settings: &Settings) -> Vec<Correction> {

@@ -4,9 +4,9 @@ use super::{Deciding, or_default, value};
 use crate::cluster::Cluster;
 use crate::error::Error;
 use crate::plan::Gang;
-use crate::platform::{Told, is_service_link, sets_port};
+use crate::platform::{Told, sets_port};
 use crate::settings::value::{Switch, Value, choice_name};
-use crate::settings::{Address, Launcher};
+use crate::settings::{Address, Launcher, is_service_link};
 use crate::sourced::Sourced;
 
 const BASE_PORT: u16 = 29500;
