@@ -2,16 +2,21 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::Path;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
+use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, setfsgid, setfsuid};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Entry {
     pub pid: Pid,
     pub parent: Pid,
     pub group: Pid,
+    /// The leader of its session, if that has a terminal.
+    pub terminal_leader: Option<Pid>,
     /// The kernel's name for it, at most 15 bytes.
     pub name: String,
     /// One letter, as in `ps`.
@@ -40,9 +45,40 @@ impl Entry {
         self.detail("cmdline").split_terminator('\0').map(String::from).collect()
     }
 
+    /// The value that it was started with.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let all = self.inspect(|_| self.detail("environ"));
+        all.split('\0').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
+    }
+
+    /// Whether it has loaded a library whose path holds `name`.
+    pub fn has_loaded(&self, name: &str) -> bool {
+        self.inspect(|_| self.detail("maps")).contains(name)
+    }
+
     /// The kernel function it sleeps in, if the kernel tells.
     pub fn waiting_in(&self) -> Option<String> {
-        Some(self.detail("wchan")).filter(|name| !matches!(name.as_str(), "" | "0"))
+        Some(self.inspect(|_| self.detail("wchan"))).filter(|name| !matches!(&**name, "" | "0"))
+    }
+
+    /// Runs `look` on its folder in `/proc`, as its own user if need be: a container's root may
+    /// not look into other users' processes, such as a rank behind `gosu`.
+    pub fn inspect<T>(&self, look: impl FnOnce(&Path) -> T) -> T {
+        let folder = PathBuf::from(format!("/proc/{}", self.pid));
+        let is_refused = fs::read_link(folder.join("exe"))
+            .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+        let Some(owner) = is_refused.then(|| fs::metadata(&folder).ok()).flatten() else {
+            return look(&folder);
+        };
+        let was_dumpable = prctl::get_dumpable();
+        // These change one thread alone, and do nothing without the right to.
+        let (group, user) = (setfsgid(owner.gid().into()), setfsuid(owner.uid().into()));
+        let seen = look(&folder);
+        setfsuid(user);
+        setfsgid(group);
+        // The change of user cleared it. At worst we leave no core file.
+        let _ = was_dumpable.and_then(prctl::set_dumpable);
+        seen
     }
 
     fn detail(&self, file: &str) -> String {
@@ -140,10 +176,12 @@ fn read_entry(pid: &str) -> Option<Entry> {
     if matches!(state, 'Z' | 'X') && field(20)?.parse::<u32>().ok()? <= 1 {
         return None;
     }
+    let session = Pid::from_raw(field(6)?.parse().ok()?);
     Some(Entry {
         pid: Pid::from_raw(pid),
         parent: Pid::from_raw(field(4)?.parse().ok()?),
         group: Pid::from_raw(field(5)?.parse().ok()?),
+        terminal_leader: (field(7)? != "0").then_some(session),
         name: name.to_owned(),
         state,
         ignored: field(33)?.parse().ok()?,

@@ -12,6 +12,7 @@ mod logs;
 mod remote;
 mod restarts;
 mod secrets;
+mod stops;
 mod trust;
 mod uploads;
 mod volumes;

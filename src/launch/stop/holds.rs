@@ -1,0 +1,94 @@
+//! Who leaves the signal to a process above it.
+//!
+//! A process with a handler gets the signal alone, as under any init. It may pass the signal on
+//! to the ranks that it started, and it may need its helpers in order to save.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use nix::unistd::Pid;
+
+use super::kinds;
+use super::notes::{Note, Notes};
+use super::survey::Survey;
+use super::witness::Witness;
+use crate::init::tree::Entry;
+
+/// How long a process has to pass the signal on.
+pub const HOLD: Duration = Duration::from_secs(10);
+/// A wait that lasts this long is not for a command that the handler has just run.
+const LONG_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub struct Hold<'a> {
+    pub holder: &'a Entry,
+    /// The holder's child that this process is, or descends from.
+    branch: &'a Entry,
+}
+
+pub fn find<'a>(survey: &'a Survey, notes: &Notes) -> HashMap<Pid, Hold<'a>> {
+    let mut holds = HashMap::new();
+    for entry in survey.all() {
+        let Some(parent) = survey.parent(entry) else { continue };
+        let (note, inherited) = (&notes[parent], holds.get(&parent.pid).copied());
+        let hold = if survey.is_launcher(parent) {
+            // Its parent has tried to pass the signal on.
+            inherited.filter(|_| !note.witness.as_ref().is_some_and(Witness::has_kept_it_off))
+        } else if note.is_passed_over() || !can_pass_on(parent, survey, notes) {
+            inherited
+        } else if is_tied_up(parent, entry, survey, notes) {
+            inherited.filter(|_| note.told_at.is_none())
+        } else {
+            Some(Hold { holder: parent, branch: entry })
+        };
+        holds.extend(hold.map(|hold| (entry.pid, hold)));
+    }
+    holds
+}
+
+/// Those above `entry` that could send it the signal while it runs.
+pub fn senders<'a>(entry: &'a Entry, survey: &'a Survey, notes: &Notes) -> Vec<&'a Entry> {
+    let children = std::iter::once(entry).chain(survey.ancestors(entry));
+    let pairs = survey.ancestors(entry).zip(children).filter(|(parent, child)| {
+        can_pass_on(parent, survey, notes)
+            && !(kinds::is_shell(parent) && kinds::is_in_foreground(child, parent))
+    });
+    pairs.map(|(parent, _)| parent).collect()
+}
+
+fn can_pass_on(entry: &Entry, survey: &Survey, notes: &Notes) -> bool {
+    notes[entry].catches
+        && !(survey.is_launcher(entry) || survey.is_spared(entry) || survey.is_loader(entry))
+}
+
+/// Whether it is a shell that cannot run its trap before `child`, or another that lasts, has ended.
+fn is_tied_up(shell: &Entry, child: &Entry, survey: &Survey, notes: &Notes) -> bool {
+    let lasts = |note: &Note| note.reprieve.is_some() || note.catches && !note.is_checkpoint();
+    kinds::is_shell(shell)
+        && survey.children(shell).any(|job| {
+            (job.pid == child.pid || lasts(&notes[job])) && kinds::is_in_foreground(job, shell)
+        })
+}
+
+impl Hold<'_> {
+    pub fn is_over(&self, entry: &Entry, survey: &Survey, notes: &Notes) -> bool {
+        notes[self.holder].told_at.is_some_and(|at| at.elapsed() >= HOLD)
+            && !self.is_needed_helper(entry, survey, notes)
+    }
+
+    /// It would only die of the signal, and the holder talks to it: a pool, a compressor, a source.
+    pub fn is_needed_helper(&self, entry: &Entry, survey: &Survey, notes: &Notes) -> bool {
+        let Self { holder, branch } = *self;
+        let (above, below) = (&notes[holder].streams, &notes[branch].streams);
+        let is_fed = above.written_pipes.iter().any(|pipe| below.has_as_stdin(pipe));
+        // Whoever reads its child's stderr is running it, and not using it.
+        let is_run = below.stderr.as_ref().is_some_and(|log| above.reads.contains_key(log));
+        let talks = survey.is_loader(branch)
+            || !is_run && (above.reads_pipe_from(below) || below.reads_pipe_from(above));
+        // As at Python's exit, which waits for processes that nobody has told to end.
+        let is_awaited = notes[holder].idle_since.is_some_and(|at| at.elapsed() >= LONG_WAIT);
+        !notes[entry].catches
+            && (is_fed || talks && !is_awaited)
+            && !kinds::is_further_rank(entry, holder)
+    }
+}

@@ -1,0 +1,142 @@
+//! Sees whether a process gets the signal from above, so that it never gets it from both sides.
+//!
+//! Only a tracer is told of another process's signals. This one stops at nothing else, reads no
+//! memory, and lets go as soon as it has its answer.
+
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+
+/// Attaching waits only for a process that is in the middle of an `exec`.
+const ATTACH_DEADLINE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Duty {
+    /// Of our signal and one from above, the later is dropped.
+    Once,
+    /// Every one from above is dropped.
+    Shield,
+}
+
+pub struct Witness {
+    /// Set by whoever is first: the tracer that sees the signal, or we who are about to send it.
+    claimed: Arc<AtomicBool>,
+    duty: Duty,
+}
+
+impl Witness {
+    /// None where tracing is not allowed. `process` must not be our own child, whose exit status
+    /// the tracer would take.
+    pub fn attach(process: Pid, signal: Signal, above: Vec<Pid>, duty: Duty) -> Option<Self> {
+        let claimed = Arc::<AtomicBool>::default();
+        let tracer = Tracer { process, signal, above, duty, claimed: claimed.clone() };
+        let (attached, answer) = mpsc::sync_channel(0);
+        // The thread ends with the process at the latest, and its end always lets the process go.
+        let trace = move || {
+            let is_attached = tracer.request(libc::PTRACE_SEIZE, 0);
+            if attached.send(is_attached).is_ok() && is_attached {
+                tracer.run();
+            }
+        };
+        std::thread::Builder::new().name("witness".into()).spawn(trace).ok()?;
+        answer.recv_timeout(ATTACH_DEADLINE).ok()?.then_some(Self { claimed, duty })
+    }
+
+    pub fn has_let_it_through(&self) -> bool {
+        self.duty == Duty::Once && self.claimed.load(SeqCst)
+    }
+
+    pub fn has_kept_it_off(&self) -> bool {
+        self.duty == Duty::Shield && self.claimed.load(SeqCst)
+    }
+
+    /// Whether it is still ours to send the signal.
+    pub fn claim(&self) -> bool {
+        self.duty == Duty::Shield || !self.claimed.swap(true, SeqCst)
+    }
+}
+
+struct Tracer {
+    process: Pid,
+    signal: Signal,
+    above: Vec<Pid>,
+    duty: Duty,
+    claimed: Arc<AtomicBool>,
+}
+
+impl Tracer {
+    fn run(&self) {
+        let mut first_was_ours = None;
+        while let Some(status) = self.next_stop() {
+            let signal = libc::WSTOPSIG(status);
+            let (passed, is_done) = if status >> 16 != 0 {
+                // No signal is due: it has been resumed (SIGTRAP), or suspended and must stay so.
+                (0, signal != libc::SIGTRAP)
+            } else if let Some(is_ours) = self.is_ours(signal) {
+                self.judge(is_ours, &mut first_was_ours)
+            } else {
+                (signal, false)
+            };
+            // It fails only for a process that has been killed, which the next wait reports.
+            let request = if is_done { libc::PTRACE_DETACH } else { libc::PTRACE_CONT };
+            if self.request(request, passed) && is_done {
+                return;
+            }
+        }
+    }
+
+    /// The signal to deliver, or 0, and whether to let go.
+    fn judge(&self, is_ours: bool, first_was_ours: &mut Option<bool>) -> (i32, bool) {
+        let (signal, was_claimed) = (self.signal as i32, self.claimed.swap(true, SeqCst));
+        match (self.duty, *first_was_ours) {
+            (Duty::Shield, _) if is_ours => (signal, true),
+            (Duty::Shield, _) => (0, false),
+            (Duty::Once, None) => {
+                *first_was_ours = Some(is_ours);
+                (signal, !was_claimed)
+            }
+            (Duty::Once, Some(first)) if first == is_ours => (signal, false),
+            (Duty::Once, Some(_)) => (0, true),
+        }
+    }
+
+    /// None for another signal or another sender, such as a handler that raises it again.
+    fn is_ours(&self, signal: i32) -> Option<bool> {
+        if signal != self.signal as i32 {
+            return None;
+        }
+        // SAFETY: all zeroes is a valid `siginfo_t`, it outlives the call that fills it, and its
+        // sender is a plain number whatever the signal's origin.
+        let sender = Pid::from_raw(unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            let pid = self.process.as_raw();
+            libc::ptrace(libc::PTRACE_GETSIGINFO, pid, null_mut::<libc::c_void>(), &raw mut info);
+            info.si_pid()
+        });
+        (sender == Pid::this() || self.above.contains(&sender)).then_some(sender == Pid::this())
+    }
+
+    /// None once the process has ended, which this wait hands on to its parent.
+    fn next_stop(&self) -> Option<i32> {
+        let mut status = 0;
+        loop {
+            // SAFETY: `status` outlives the call. nix's wrapper cannot report real-time signals.
+            let waited = unsafe { libc::waitpid(self.process.as_raw(), &mut status, libc::__WALL) };
+            match Errno::result(waited) {
+                Err(Errno::EINTR) => {}
+                waited => return (waited.is_ok() && libc::WIFSTOPPED(status)).then_some(status),
+            }
+        }
+    }
+
+    fn request(&self, request: libc::c_uint, number: i32) -> bool {
+        let (pid, unused) = (self.process.as_raw(), null_mut::<libc::c_void>());
+        // SAFETY: the requests made here take a number, and touch no memory of ours.
+        unsafe { libc::ptrace(request, pid, unused, libc::c_long::from(number)) == 0 }
+    }
+}
