@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use nix::errno::Errno;
+
 use crate::support::{
     Finished, Process, Signal, need, path_with, repo, trainit, wait_until, write_program,
 };
@@ -109,6 +111,10 @@ impl Stop {
 const CAPTURES: &str = r#"python3 -c 'import subprocess, sys
 print(subprocess.run(sys.argv[1:], capture_output=True, text=True).stdout)'"#;
 
+const CONDA: &str = "import signal, subprocess, sys
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+print(subprocess.run(sys.argv[2:], capture_output=True, text=True).stdout)";
+
 /// A rank that never passes the signal on. Its child's `told` shows that the 10 s are over.
 const CLOCK: &str = "NODE=clock rank keeps-it &";
 
@@ -133,6 +139,7 @@ print(ours.makefile().read())'"#;
         "while read -r line; do echo $line; done < <(rank)",
         &format!("{CAPTURES} sh -c 'rank; true' | tee log"),
         socket,
+        &format!("mkdir own; cat >own/conda <<'END'\n{CONDA}\nEND\npython3 own/conda run rank"),
         "python3 -c 'import pty; pty.spawn([\"sh\", \"-c\", \"rank; true\"])'",
     ] {
         Stop::start(0, "", script).stop_and_hear_all(1);
@@ -180,6 +187,26 @@ fn relays_outlive_an_interrupt() {
 }
 
 #[test]
+fn relays_are_found_among_another_users_processes() {
+    if !nix::unistd::geteuid().is_root() {
+        return eprintln!("SKIPPED: only root can start another user's process");
+    }
+    let script = "chmod 777 .; exec setpriv --reuid=65534 --regid=65534 --clear-groups \
+                  env PATH=bin:/usr/bin:/bin sh -c 'rank | cat'";
+    // As in a container, root may not look into them.
+    let confine = |node: &mut Command| {
+        const CAP_SYS_PTRACE: libc::c_ulong = 19;
+        // SAFETY: the closure only makes a system call.
+        unsafe {
+            node.pre_exec(|| {
+                Ok(Errno::result(libc::prctl(libc::PR_CAPBSET_DROP, CAP_SYS_PTRACE)).map(drop)?)
+            });
+        }
+    };
+    Stop::start_with(0, "", script, confine).stop_and_hear_all(1);
+}
+
+#[test]
 fn a_rank_saves_even_if_its_reader_leaves() {
     let script = r#"exec python3 -c 'import os, signal, subprocess
 signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
@@ -223,6 +250,35 @@ fn ranks_get_the_signal_when_their_parent_ends_without_passing_it_on() {
 }
 
 #[test]
+fn a_script_whose_trap_only_waits_does_not_hold_its_rank_back() {
+    for shell in ["bash", "sh"] {
+        // The clock's child shows that this was sooner than the 10 s.
+        let stop = Stop::start(0, "", &format!("{CLOCK} {shell} -c 'trap wait TERM; rank & wait'"));
+        stop.signal_when_armed(3, Signal::SIGTERM).wait_for("told.plain-0", 1);
+        stop.wait_for("told.plain-clock", 0).all_save(3);
+    }
+}
+
+#[test]
+fn a_trap_cannot_signal_a_rank_again() {
+    for script in [
+        "trap 'kill $!; touch trapped; wait' TERM; (cd .; exec rank) & wait",
+        "trap 'trap \"\" TERM; kill 0; touch trapped' EXIT; rank | cat",
+    ] {
+        let stop = Stop::start(0, "", script);
+        stop.signal_when_armed(1, Signal::SIGTERM).wait_for("told", 1).wait_for("trapped", 1);
+        stop.all_save(1);
+    }
+}
+
+#[test]
+fn a_script_that_stops_its_jobs_in_order_keeps_the_others_up() {
+    let trap = "trap 'kill $!; wait $!; kill -0 $server && echo server is up; exit' TERM";
+    let script = format!("{CLOCK} ({trap}; sleep 600 & server=$!; rank & wait); true");
+    assert!(Stop::start(0, "", &script).stop(3).contains("server is up"));
+}
+
+#[test]
 fn a_signal_that_is_passed_on_after_trainits_is_dropped() {
     let stop = Stop::start(0, "", "rank passes-on-late");
     stop.signal_when_armed(2, Signal::SIGTERM).wait_for("told", 2).touch("stay.plain").touch("go");
@@ -243,10 +299,9 @@ fn forbid_tracing(node: &mut Command) {
         node.pre_exec(move || {
             let program = libc::sock_fprog { len: 4, filter: filter.as_mut_ptr() };
             nix::sys::prctl::set_no_new_privs()?;
-            match libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) {
-                0 => Ok(()),
-                _ => Err(std::io::Error::last_os_error()),
-            }
+            let set =
+                libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program);
+            Ok(Errno::result(set).map(drop)?)
         });
     }
 }

@@ -16,8 +16,6 @@ use crate::init::tree::Entry;
 
 /// How long a process has to pass the signal on.
 pub const HOLD: Duration = Duration::from_secs(10);
-/// A wait that lasts this long is not for a command that the handler has just run.
-const LONG_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub struct Hold<'a> {
@@ -46,7 +44,12 @@ pub fn find<'a>(survey: &'a Survey, notes: &Notes) -> HashMap<Pid, Hold<'a>> {
     holds
 }
 
-/// Those above `entry` that could send it the signal while it runs.
+/// Whether any process above `entry` could send it the signal.
+pub fn is_below_a_handler(entry: &Entry, survey: &Survey, notes: &Notes) -> bool {
+    survey.ancestors(entry).any(|elder| can_pass_on(elder, survey, notes))
+}
+
+/// Those of them that are free to do so while it runs.
 pub fn senders<'a>(entry: &'a Entry, survey: &'a Survey, notes: &Notes) -> Vec<&'a Entry> {
     let children = std::iter::once(entry).chain(survey.ancestors(entry));
     let pairs = survey.ancestors(entry).zip(children).filter(|(parent, child)| {
@@ -72,8 +75,22 @@ fn is_tied_up(shell: &Entry, child: &Entry, survey: &Survey, notes: &Notes) -> b
 
 impl Hold<'_> {
     pub fn is_over(&self, entry: &Entry, survey: &Survey, notes: &Notes) -> bool {
-        notes[self.holder].told_at.is_some_and(|at| at.elapsed() >= HOLD)
-            && !self.is_needed_helper(entry, survey, notes)
+        let above = &notes[self.holder];
+        let Some(told_at) = above.told_at else { return false };
+        let is_rank = || kinds::is_further_rank(entry, self.holder);
+        if told_at.elapsed() >= HOLD {
+            // One that passes the signal on to some may be keeping a server up for them.
+            let is_in_charge = above.passed_to.is_some_and(|(saver, seen_at)| {
+                survey.get(saver).is_some() || seen_at.elapsed() < HOLD && !above.is_only_waiting()
+            });
+            return !self.is_needed_helper(entry, survey, notes) && (!is_in_charge || is_rank());
+        }
+        // A script whose trap only waits counts on an init that signals its whole group.
+        above.is_only_waiting()
+            && above.passed_to.is_none()
+            && notes[entry].witness.is_some()
+            && kinds::is_shell(self.holder)
+            && !is_rank()
     }
 
     /// It would only die of the signal, and the holder talks to it: a pool, a compressor, a source.
@@ -86,7 +103,7 @@ impl Hold<'_> {
         let talks = survey.is_loader(branch)
             || !is_run && (above.reads_pipe_from(below) || below.reads_pipe_from(above));
         // As at Python's exit, which waits for processes that nobody has told to end.
-        let is_awaited = notes[holder].idle_since.is_some_and(|at| at.elapsed() >= LONG_WAIT);
+        let is_awaited = notes[holder].is_only_waiting();
         !notes[entry].catches
             && (is_fed || talks && !is_awaited)
             && !kinds::is_further_rank(entry, holder)

@@ -6,30 +6,29 @@ use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGINT, SIGQUIT, SIGSEGV, S
 
 use crate::init::tree::Entry;
 use crate::launch::shell::AGENT;
+use crate::launchers::Call;
 
-/// Programs that start ranks, by kernel name or Python module.
+/// What the known launchers start in their turn, or rename themselves to, by kernel name.
 #[rustfmt::skip]
-const LAUNCHERS: &[&str] = &[
-    "mpirun", "mpirun.openmpi", "mpirun.mpich", "mpiexec", "mpiexec.openmpi", "mpiexec.mpich",
-    "mpiexec.hydra", "orterun", "orted", "prte", "prterun", "prted", "hydra_pmi_proxy",
-    "hydra_bstrap_pr", "pt_elastic",
-    "torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed",
-    "deepspeed.launcher.launch", "horovodrun", "paddle.distributed.launch",
+const DAEMONS: &[&str] = &[
+    "orted", "prte", "prted", "hydra_pmi_proxy", "hydra_bstrap_pr", "pt_elastic",
 ];
+const DEEPSPEED_DAEMON: &str = "deepspeed.launcher.launch";
 /// They carry a launcher's commands to other nodes, and its ranks' output back.
 const REMOTE_SHELLS: &[&str] = &["ssh", "sshd", "sshd-auth", "sshd-session", "pdsh", AGENT];
 const SHELLS: &[&str] = &["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh"];
 
 pub fn is_launcher(entry: &Entry) -> bool {
-    if LAUNCHERS.contains(&entry.name.as_str()) {
-        return true;
-    }
-    // A module's kernel name is the interpreter's.
     let arguments = entry.arguments();
-    let mut words = arguments.iter().filter(|word| !word.starts_with('-'));
-    let mut next_name = || Path::new(words.next()?).file_name()?.to_str();
-    next_name().is_some_and(|program| program.starts_with("python"))
-        && next_name().is_some_and(|script| LAUNCHERS.contains(&script))
+    DAEMONS.contains(&entry.name.as_str())
+        || Call::running(&arguments).is_some()
+        || arguments.iter().take(4).any(|word| word == DEEPSPEED_DAEMON)
+}
+
+/// `conda run` holds its command's output back, and drops it when it is signalled.
+pub fn is_conda_run(entry: &Entry) -> bool {
+    let is_call = |pair: &[String]| Path::new(&pair[0]).ends_with("conda") && pair[1] == "run";
+    entry.arguments().windows(2).take(3).any(is_call)
 }
 
 pub fn is_remote_shell(entry: &Entry) -> bool {
@@ -43,7 +42,7 @@ pub fn is_shell(entry: &Entry) -> bool {
     program.is_some_and(|program| SHELLS.contains(&program.trim_start_matches('-')))
 }
 
-/// A shell runs no trap until such a child has ended.
+/// A shell runs no trap until such a child has ended. bash's `(…) &` looks the same.
 pub fn is_in_foreground(child: &Entry, shell: &Entry) -> bool {
     // Background jobs start deaf to both. Programs often take SIGINT back, and bash never hears SIGQUIT.
     let is_deaf = child.ignores(SIGINT) || child.ignores(SIGQUIT) && !is_shell(child);
@@ -101,7 +100,11 @@ pub fn catches(entry: &Entry, signal: Signal) -> bool {
 }
 
 pub fn is_waiting_for_a_child(entry: &Entry) -> bool {
-    entry.waiting_in().is_some_and(|function| function.starts_with("do_wait"))
+    // The second is how dash waits for its background jobs.
+    let is_wait = |function: String| {
+        function.starts_with("do_wait") || function.contains("sigsuspend") && is_shell(entry)
+    };
+    entry.waiting_in().is_some_and(is_wait)
 }
 
 /// Python's helper for shared memory, which ignores a stop and ends when its parent does.

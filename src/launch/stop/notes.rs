@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Index;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
@@ -14,6 +14,9 @@ use super::survey::Survey;
 use super::witness::Witness;
 use crate::init::tree::Entry;
 
+/// A wait that lasts this long is not for a command that the handler has just run.
+const LONG_WAIT: Duration = Duration::from_secs(1);
+
 #[derive(Default)]
 pub struct Note {
     pub origin: Origin,
@@ -23,6 +26,8 @@ pub struct Note {
     pub catches: bool,
     /// When it got the signal, from us or from above.
     pub told_at: Option<Instant>,
+    /// One that it has passed the signal on to, and when that was last seen.
+    pub passed_to: Option<(Pid, Instant)>,
     pub reprieve: Option<Reprieve>,
     pub witness: Option<Witness>,
     pub was_refused_a_witness: bool,
@@ -60,6 +65,10 @@ impl Note {
     /// It is a relay, or was one, and has not had the signal yet.
     pub fn is_passed_over(&self) -> bool {
         self.reprieve.is_some() && self.told_at.is_none()
+    }
+
+    pub fn is_only_waiting(&self) -> bool {
+        self.idle_since.is_some_and(|since| since.elapsed() >= LONG_WAIT)
     }
 
     pub fn reprieve_as(&mut self, relay: Relay) {
@@ -111,6 +120,11 @@ impl Notes {
                 && !survey.children(entry).any(|child| self[child].is_checkpoint());
             let note = self.edit(entry);
             note.idle_since = is_idle.then(|| note.idle_since.unwrap_or_else(Instant::now));
+            if let Some((saver, seen_at)) = &mut note.passed_to
+                && survey.get(*saver).is_some()
+            {
+                *seen_at = Instant::now();
+            }
         }
     }
 

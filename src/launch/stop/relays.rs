@@ -94,7 +94,9 @@ impl Link<'_> {
         let (is_above, on_stdin) =
             (survey.is_above(reader, writer.entry), to.streams.has_as_stdin(channel));
         // Every Python program catches SIGINT, which so says little about it.
-        let is_passive = !to.catches || is_log && !reader.handles(Signal::SIGTERM);
+        let is_passive = !to.catches
+            || is_log && !reader.handles(Signal::SIGTERM)
+            || kinds::is_conda_run(reader);
         let carries = if reader.pid == writer.entry.pid {
             false
         } else if !from.streams.outputs().any(|output| output == channel) {
@@ -103,7 +105,9 @@ impl Link<'_> {
         } else if is_above {
             // A child that only ignores the signal may be waiting for its reader to go.
             let is_deaf = !from.catches && writer.entry.ignores(Signal::SIGTERM);
-            writer.lasts && (channel.is_terminal() || is_passive && (is_log || !is_deaf))
+            // A rank takes its data through neither, and `script` and Node.js always have handlers.
+            let is_runners = channel.is_terminal() || channel.is_socket();
+            writer.lasts && (is_runners || is_passive && (is_log || !is_deaf))
         } else {
             is_passive && (writer.lasts || is_log) || is_log && (on_stdin || channel.is_terminal())
         };

@@ -49,7 +49,9 @@ impl Sequence {
             if typed && entry.group == getpgrp() {
                 due.push(entry);
             } else if self.hears_from_above(entry, hold, survey) {
-                // There is nothing left to send.
+                if let Some(Hold { holder, .. }) = hold {
+                    self.notes.edit(holder).passed_to = Some((entry.pid, Instant::now()));
+                }
             } else if self.is_due(entry, hold, survey) {
                 let is_ours = self.notes[entry].witness.as_ref().is_none_or(Witness::claim);
                 due.extend(is_ours.then_some(entry));
@@ -126,9 +128,10 @@ impl Sequence {
     /// Where that cannot be prevented, the wrapper is passed over too.
     fn shield_launchers(&mut self, survey: &Survey) {
         for launcher in survey.all().filter(|entry| survey.is_launcher(entry)) {
-            let senders = holds::senders(launcher, survey, &self.notes);
-            if !senders.is_empty() && !self.watch(launcher, survey, Duty::Shield) {
-                for sender in senders {
+            if holds::is_below_a_handler(launcher, survey, &self.notes)
+                && !self.watch(launcher, survey, Duty::Shield)
+            {
+                for sender in holds::senders(launcher, survey, &self.notes) {
                     self.notes.edit(sender).reprieve_as(Relay::Runner);
                     self.staying.extend(survey.is_spared(launcher).then_some(sender.pid));
                 }
@@ -143,7 +146,7 @@ impl Sequence {
         }
         // A launcher signals the other ranks when one has ended with an error.
         if survey.ancestors(entry).any(|elder| survey.is_launcher(elder))
-            || !holds::senders(entry, survey, &self.notes).is_empty()
+            || holds::is_below_a_handler(entry, survey, &self.notes)
         {
             self.watch(entry, survey, Duty::Once);
         }

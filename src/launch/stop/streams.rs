@@ -19,6 +19,10 @@ impl Channel {
         self.0.starts_with("pipe:")
     }
 
+    pub fn is_socket(&self) -> bool {
+        self.0.starts_with("socket:")
+    }
+
     pub fn is_terminal(&self) -> bool {
         self.0.starts_with("/dev/pts/")
     }
