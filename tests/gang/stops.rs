@@ -233,6 +233,31 @@ fn a_rank_keeps_its_helpers_however_long_it_saves() {
     stop.stop(3);
 }
 
+/// Says whether its signal came after the rank had saved.
+const SERVICE: &str = "sh -c 'trap \"ls saved.* && echo service ended last; exit\" TERM
+    touch armed.service; while :; do sleep 0.02; done'";
+
+#[track_caller]
+fn service_ends_last(script: &str) {
+    let stop = Stop::start(0, "", script);
+    stop.signal_when_armed(2, Signal::SIGTERM).wait_for("told", 1);
+    stop.all_save(1)[0].assert_stdout_has("service ended last");
+}
+
+#[test]
+fn a_daemon_outlives_the_ranks_unless_it_may_be_one() {
+    service_ends_last(&format!("setsid -f {SERVICE}; exec rank"));
+    Stop::start(0, "", "LOCAL_RANK=1 setsid -f rank; exec rank").stop_and_hear_all(2);
+}
+
+#[test]
+fn a_mount_outlives_the_ranks() {
+    if fs::File::open("/dev/fuse").is_err() {
+        return eprintln!("SKIPPED: /dev/fuse cannot be opened");
+    }
+    service_ends_last(&format!("{SERVICE} 3</dev/fuse & rank; true"));
+}
+
 #[test]
 fn ranks_that_are_passed_the_signal_get_no_second_however_long_they_save() {
     let forwards = "NODE=shell bash -c 'trap \"kill \\$!\" TERM; rank & wait; wait'";

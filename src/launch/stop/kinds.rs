@@ -37,9 +37,11 @@ pub fn is_remote_shell(entry: &Entry) -> bool {
 
 pub fn is_shell(entry: &Entry) -> bool {
     // The kernel names a script after its file, and a login shell's first word starts with a dash.
-    let arguments = entry.arguments();
-    let program = arguments.first().and_then(|path| Path::new(path).file_name()?.to_str());
-    program.is_some_and(|program| SHELLS.contains(&program.trim_start_matches('-')))
+    program(entry).is_some_and(|program| SHELLS.contains(&program.trim_start_matches('-')))
+}
+
+pub fn program(entry: &Entry) -> Option<String> {
+    Some(Path::new(entry.arguments().first()?).file_name()?.to_str()?.to_owned())
 }
 
 /// A shell runs no trap until such a child has ended. bash's `(…) &` looks the same.

@@ -22,6 +22,8 @@ pub struct Note {
     pub origin: Origin,
     /// As they were at first sight.
     pub streams: Streams,
+    /// A daemon or a mount, which a rank may use with no pipe to show it.
+    pub is_service: bool,
     /// It stays true, as a handler often takes itself off while it saves.
     pub catches: bool,
     /// When it got the signal, from us or from above.
@@ -106,7 +108,8 @@ impl Notes {
                 let is_plain = is_flat || survey.is_loader(entry);
                 let streams = if is_plain { Streams::default() } else { Streams::of(entry) };
                 let origin = if is_first { Origin::Early } else { self.origin(entry, survey) };
-                *self.edit(entry) = Note { origin, streams, ..Note::default() };
+                let is_service = is_first && (streams.serves_files || survey.is_daemon(entry));
+                *self.edit(entry) = Note { origin, streams, is_service, ..Note::default() };
             }
             // Between its fork and its exec, a new process has its parent's handlers.
             let was_catching = self[entry].catches && self[entry].origin != Origin::Late;

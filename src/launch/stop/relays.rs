@@ -1,4 +1,5 @@
-//! Who has to outlive a process that is saving: whatever carries its output or watches its exit.
+//! Who has to outlive a process that is saving: whatever carries its output, watches its exit, or
+//! serves it.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -77,6 +78,22 @@ pub fn find<'a>(
         }
     }
     found
+}
+
+/// The daemons and mounts that any of `savers` may be using.
+pub fn services<'a>(savers: &[&Entry], survey: &'a Survey, notes: &Notes) -> Vec<&'a Entry> {
+    let mut services: Vec<_> = survey.workers().filter(|entry| notes[entry].is_service).collect();
+    if !services.is_empty() {
+        let users =
+            savers.iter().filter(|&&it| !notes[it].is_service && !notes[it].is_only_waiting());
+        let programs: Vec<_> = users.map(|user| kinds::program(user)).collect();
+        // A daemon that runs the same program may be another rank.
+        services.retain(|&it| {
+            !programs.is_empty()
+                && (notes[it].streams.serves_files || !programs.contains(&kinds::program(it)))
+        });
+    }
+    services
 }
 
 struct Link<'a> {

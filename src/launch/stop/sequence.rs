@@ -90,7 +90,12 @@ impl Sequence {
         // One that the signal ends at once counts only once, for the sake of its last lines.
         let writers = survey.workers().map(|entry| Writer { entry, lasts: self.lasts(entry) });
         let writers = writers.filter(|writer| writer.lasts || self.is_first_turn);
-        let mut found = relays::find(writers.collect(), survey, &self.notes);
+        let writers: Vec<_> = writers.collect();
+        let savers: Vec<_> = writers.iter().filter(|it| it.lasts).map(|it| it.entry).collect();
+        let mut found = relays::find(writers, survey, &self.notes);
+        for service in relays::services(&savers, survey, &self.notes) {
+            found.entry(service.pid).or_insert(Relay::Follower);
+        }
         found.extend(staying);
         for entry in survey.all() {
             let is_new_launcher = survey.is_launcher(entry) && self.notes[entry].reprieve.is_none();

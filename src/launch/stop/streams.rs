@@ -41,6 +41,8 @@ pub struct Streams {
     /// With the lowest descriptor of each. Its own output is not among them.
     pub reads: HashMap<Channel, RawFd>,
     pub written_pipes: HashSet<Channel>,
+    /// It is behind a FUSE mount.
+    pub serves_files: bool,
 }
 
 impl Streams {
@@ -65,6 +67,7 @@ impl Streams {
         let name = fs::read_link(&link).ok()?.to_string_lossy().into_owned();
         let channel = Channel(name.clone());
         let mut readable = Vec::new();
+        self.serves_files |= name == "/dev/fuse";
         if name.starts_with("/dev/") && name.ends_with("/ptmx") {
             let info = fs::read_to_string(folder.join(format!("fdinfo/{fd}"))).ok()?;
             let index = info.lines().find_map(|line| line.strip_prefix("tty-index:"))?;

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::iter::successors;
 
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getppid};
 
 use super::kinds;
 use crate::init::tree::Entry;
@@ -111,6 +111,15 @@ impl Survey {
 
     pub fn is_above(&self, elder: &Entry, entry: &Entry) -> bool {
         self.ancestors(entry).any(|ancestor| ancestor.pid == elder.pid)
+    }
+
+    /// Whether it, or one above it, has left both its parent and its command's process group.
+    pub fn is_daemon(&self, entry: &Entry) -> bool {
+        let top = self.ancestors(entry).last().unwrap_or(entry);
+        top.parent == getppid()
+            && !self
+                .all()
+                .any(|command| command.parent == Pid::this() && command.group == top.group)
     }
 
     pub fn is_loader(&self, entry: &Entry) -> bool {
