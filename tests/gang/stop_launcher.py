@@ -3,6 +3,7 @@ of one by signalling the rest.
 
 Usage: stop_launcher.py [launch] COMMAND...
 """
+
 import os
 import signal
 import subprocess
@@ -25,7 +26,7 @@ for number in "01":
     ranks.append(subprocess.Popen(command, env=env, start_new_session=True))
 while ranks:
     codes = [rank.poll() for rank in ranks]
-    ranks = [rank for rank, code in zip(ranks, codes) if code is None]
+    ranks = [rank for rank, code in zip(ranks, codes, strict=True) if code is None]
     if any(codes):
         for rank in ranks:
             rank.terminate()

@@ -2,6 +2,7 @@
 
 Usage: stop_rank.py [ROLE]. It tells of each step with a file `STEP.NAME` in the working directory.
 """
+
 import multiprocessing
 import os
 import signal
@@ -29,6 +30,8 @@ def wait_for(condition):
 def on_stop(*_):
     stops.append(1)
     if role == "passes-on" and len(stops) == 1:
+        # Two signals that come together would count as one.
+        time.sleep(0.3)
         child.terminate()
 
 

@@ -7,7 +7,8 @@ use std::process::Command;
 use nix::errno::Errno;
 
 use crate::support::{
-    Finished, Process, Signal, need, path_with, repo, trainit, wait_until, write_program,
+    Finished, Process, Signal, cannot_run, need, path_with, repo, trainit, wait_until,
+    write_program,
 };
 use crate::{Job, all_end};
 
@@ -189,7 +190,7 @@ fn relays_outlive_an_interrupt() {
 #[test]
 fn relays_are_found_among_another_users_processes() {
     if !nix::unistd::geteuid().is_root() {
-        return eprintln!("SKIPPED: only root can start another user's process");
+        cannot_run("only root can start another user's process");
     }
     let script = "chmod 777 .; exec setpriv --reuid=65534 --regid=65534 --clear-groups \
                   env PATH=bin:/usr/bin:/bin sh -c 'rank | cat'";
@@ -253,7 +254,7 @@ fn a_daemon_outlives_the_ranks_unless_it_may_be_one() {
 #[test]
 fn a_mount_outlives_the_ranks() {
     if fs::File::open("/dev/fuse").is_err() {
-        return eprintln!("SKIPPED: /dev/fuse cannot be opened");
+        cannot_run("/dev/fuse cannot be opened");
     }
     service_ends_last(&format!("{SERVICE} 3</dev/fuse & rank; true"));
 }
