@@ -21,17 +21,17 @@ fn make(target: &str, variables: &[String]) -> Finished {
 
 #[test]
 fn make_demo_prints_a_falling_loss() {
-    if need("demo-python").and(need("digits")).is_some() {
-        make("demo", &[]);
-    }
+    need("demo-python");
+    need("digits");
+    make("demo", &[]);
 }
 
 #[test]
 #[ignore = "heavy: builds the images"]
 fn make_demo_cluster_trains_from_hdfs_when_the_base_cannot_be_pulled() {
-    if image("image-mpi").and(need("hadoop")).is_some() {
-        // No registry listens there.
-        let base = format!("BASE_IMAGE=127.0.0.1:{}/debian", free_port());
-        make("demo-cluster", &[base]).assert_stderr_has("built from Debian's packages");
-    }
+    image("image-mpi");
+    need("hadoop");
+    // No registry listens there.
+    let base = format!("BASE_IMAGE=127.0.0.1:{}/debian", free_port());
+    make("demo-cluster", &[base]).assert_stderr_has("built from Debian's packages");
 }

@@ -73,8 +73,7 @@ fn the_leader_never_starts(job: Job) {
 
 /// One job's leader is late and another's worker, to share the minute.
 fn a_node_starts_a_minute_late(job: Job) {
-    let jobs =
-        [(Job::new(job.launcher, "image-mpi").unwrap(), WORKER, LEADER), (job, LEADER, WORKER)];
+    let jobs = [(Job::new(job.launcher, "image-mpi"), WORKER, LEADER), (job, LEADER, WORKER)];
     let early = jobs.each_ref().map(|(job, early, _)| job.watched(early).start());
     std::thread::sleep(Duration::from_secs(60));
     for ((job, _, late), early) in jobs.iter().zip(early) {

@@ -6,9 +6,7 @@ use crate::support::{Rig, TRAINIT, image, need};
 /// With no files but Docker's own, names can only be resolved by the binary itself.
 #[test]
 fn scratch_containers_find_each_other_and_fetch_by_name() {
-    let (Some(rig), Some(busybox)) = (Rig::new("image-scratch"), image("image-busybox")) else {
-        return;
-    };
+    let (rig, busybox) = (Rig::new("image-scratch"), image("image-busybox"));
     rig.write("www/samples.txt", "0 1 2");
     let store = rig.node("store").image(&busybox).option("--network-alias=files.team.test");
     let store = store.entrypoint("httpd").args(["-f", "-h", "/shared/www"]).start();
@@ -31,7 +29,7 @@ fn scratch_containers_find_each_other_and_fetch_by_name() {
 
 #[test]
 fn names_may_resolve_late_and_follow_ndots() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     let job = ["--hosts=a,b", "--", "cat", "/data/which"];
     let worker = rig.node("b").options(["--dns-search=test", "--dns-option=ndots:2"]);
     let worker = worker.args(["--data=/data=http://files.team/which"]).args(job).start();
@@ -56,7 +54,7 @@ fn names_may_resolve_late_and_follow_ndots() {
 
 #[test]
 fn a_busybox_userland_runs_a_job_under_a_user_with_no_name() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     let script = r#"echo "rank $RANK of $WORLD_SIZE as $(id -u)"; [ $RANK = 0 ] || exit 7"#;
     let nodes = ["a", "b"].map(|name| {
         rig.node(name)
@@ -70,14 +68,14 @@ fn a_busybox_userland_runs_a_job_under_a_user_with_no_name() {
 
 #[test]
 fn the_training_image_has_no_keys() {
-    let Some(rig) = Rig::new("image-mpi") else { return };
+    let rig = Rig::new("image-mpi");
     let search = "test -x /usr/sbin/sshd && ! grep -rls 'PRIVATE KEY' /etc /root /home";
     rig.node("a").args(["sh", "-c", search]).start().wait().assert_success();
 }
 
 #[test]
 fn local_rehearses_an_mpi_job_without_root() {
-    let (Some(rig), Some(digits)) = (Rig::new("image-mpi"), need("digits")) else { return };
+    let (rig, digits) = (Rig::new("image-mpi"), need("digits"));
     let end = rig
         .node("laptop")
         .options(["--user=nobody", "--cap-drop=ALL", "--workdir=/tmp"])

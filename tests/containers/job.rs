@@ -15,14 +15,14 @@ macro_rules! for_each_launcher {
             #[test]
             $(#[$attribute])*
             fn process() {
-                let Some(job) = super::Job::new("process", "image-mpi") else { return };
+                let job = super::Job::new("process", "image-mpi");
                 super::$name(job);
             }
 
             #[test]
             $(#[$attribute])*
             fn mpi() {
-                let Some(job) = super::Job::new("mpi", "image-mpi") else { return };
+                let job = super::Job::new("mpi", "image-mpi");
                 super::$name(job);
             }
         }
@@ -39,11 +39,11 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(launcher: &'static str, image: &str) -> Option<Self> {
+    pub fn new(launcher: &'static str, image: &str) -> Self {
         let settings = [format!("--launcher={launcher}"), "--nproc-per-node=2".into()].into();
         let collective = if launcher == "mpi" { "mpi" } else { "none" };
         let program = vec![format!("--collective={collective}")];
-        Some(Self { rig: Rig::new(image)?, launcher, settings, program })
+        Self { rig: Rig::new(image), launcher, settings, program }
     }
 
     pub fn set(mut self, setting: impl Into<String>) -> Self {

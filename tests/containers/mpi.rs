@@ -11,7 +11,7 @@ fn locked_down(node: NodeSpec) -> NodeSpec {
 
 #[test]
 fn it_needs_no_ssh_no_known_user_no_writable_root_and_no_capabilities() {
-    let Some(job) = Job::new("mpi", "image-mpi-no-ssh") else { return };
+    let job = Job::new("mpi", "image-mpi-no-ssh");
     let nodes = job.train(|job, name| locked_down(job.node(name)));
     nodes[1].exec(["sh", "-c", "command -v ssh || command -v sshd"]).assert_code(127);
     job.assert_succeeds(&nodes);
@@ -20,7 +20,7 @@ fn it_needs_no_ssh_no_known_user_no_writable_root_and_no_capabilities() {
 /// Docker always mounts /dev/shm, so that is the one place left to write.
 #[test]
 fn it_needs_no_writable_tmp() {
-    let Some(job) = Job::new("mpi", "image-mpi") else { return };
+    let job = Job::new("mpi", "image-mpi");
     let options = ["--user=12345", "--cap-drop=ALL", "--read-only"];
     job.assert_succeeds(&job.train(|job, name| job.node(name).options(options)));
 }
@@ -28,13 +28,13 @@ fn it_needs_no_writable_tmp() {
 /// Root's sshd cannot work without capabilities, though it is there and starts.
 #[test]
 fn an_sshd_that_cannot_log_anyone_in_is_passed_over() {
-    let Some(job) = Job::new("mpi", "image-mpi") else { return };
+    let job = Job::new("mpi", "image-mpi");
     job.assert_succeeds(&job.train(|job, name| job.node(name).option("--cap-drop=ALL")));
 }
 
 #[test]
 fn insisting_on_a_missing_sshd_fails_at_once_and_names_it() {
-    let Some(job) = Job::new("mpi", "image-mpi-no-ssh") else { return };
+    let job = Job::new("mpi", "image-mpi-no-ssh");
     let job = job.set("--remote-shell=sshd");
     for node in &[LEADER, WORKER].map(|name| job.node(name).start()) {
         assert_fails(node, 2, &["sshd"]);
@@ -44,7 +44,7 @@ fn insisting_on_a_missing_sshd_fails_at_once_and_names_it() {
 #[test]
 fn insisting_on_an_sshd_that_cannot_work_names_the_cause() {
     for (option, cause) in [("--cap-drop=ALL", "test login"), ("--user=12345", "passwd")] {
-        let Some(job) = Job::new("mpi", "image-mpi") else { return };
+        let job = Job::new("mpi", "image-mpi");
         let job = job.set("--remote-shell=sshd");
         for node in &[LEADER, WORKER].map(|name| job.node(name).option(option).start()) {
             assert_fails(node, 2, &[cause]);
@@ -54,7 +54,7 @@ fn insisting_on_an_sshd_that_cannot_work_names_the_cause() {
 
 #[test]
 fn sshd_works_whatever_pam_and_the_mounted_keys_say() {
-    let Some(job) = Job::new("mpi", "image-mpi") else { return };
+    let job = Job::new("mpi", "image-mpi");
     let job = job.set("--remote-shell=sshd");
     let pam = job.rig.write("pam", "account required pam_deny.so\n");
     for name in ["config", "id_ed25519", "known_hosts", "authorized_keys"] {
@@ -69,7 +69,7 @@ fn sshd_works_whatever_pam_and_the_mounted_keys_say() {
 /// A message this large would be copied straight between the processes, if that were allowed.
 #[test]
 fn one_node_needs_no_ssh_and_shares_memory_without_the_right_to_trace() {
-    let Some(rig) = Rig::new("image-mpi-no-ssh") else { return };
+    let rig = Rig::new("image-mpi-no-ssh");
     let program = "import os; from mpi4py import MPI; MPI.COMM_WORLD.Bcast(bytearray(2**24))\n\
                    print('single copy:', os.environ['OMPI_MCA_btl_vader_single_copy_mechanism'])";
     let job = ["--launcher=mpi", "--nproc-per-node=2", "--", "python3", "-c", program];
@@ -79,7 +79,7 @@ fn one_node_needs_no_ssh_and_shares_memory_without_the_right_to_trace() {
 
 #[test]
 fn the_job_notices_when_its_sshd_dies() {
-    let Some(job) = Job::new("mpi", "image-mpi") else { return };
+    let job = Job::new("mpi", "image-mpi");
     let job = job.set("--remote-shell=sshd");
     let nodes = job.train(Job::watched);
     // Rank 2 is on the worker. An `exec` would itself look like a process left behind.
@@ -96,7 +96,7 @@ fn the_job_notices_when_its_sshd_dies() {
 /// Ranks that took each other for neighbours would try to share memory across containers.
 #[test]
 fn all_nodes_may_have_the_same_host_name() {
-    let Some(job) = Job::new("mpi", "image-mpi") else { return };
+    let job = Job::new("mpi", "image-mpi");
     let nodes = job.train(|job, name| {
         let rank = u8::from(name == WORKER);
         job.node(name).option("--hostname=localhost").env("TRAINIT_NODE_RANK", rank)
@@ -107,7 +107,7 @@ fn all_nodes_may_have_the_same_host_name() {
 #[test]
 fn two_jobs_of_two_nodes_share_one_network_namespace() {
     let jobs = [(); 2].map(|()| Job::new("mpi", "image-mpi"));
-    let [Some(failing), Some(healthy)] = &jobs else { return };
+    let [failing, healthy] = &jobs;
     let machine = failing.rig.node("machine").entrypoint("sleep").args(["600"]).start();
     let train = |job: &Job, port: u16| {
         job.train(|job, name| {
@@ -129,7 +129,7 @@ fn two_jobs_of_two_nodes_share_one_network_namespace() {
 /// Under mpirun, USR1 could arrive twice: from mpirun, and from the node's own trainit.
 #[test]
 fn a_warning_to_one_node_reaches_every_rank_once() {
-    let Some(job) = Job::new("mpi", "image-mpi") else { return };
+    let job = Job::new("mpi", "image-mpi");
     let nodes = job.train(Job::node);
     let warned =
         || nodes.iter().map(|node| node.stdout().matches("was warned").count()).sum::<usize>();
@@ -143,7 +143,7 @@ fn a_warning_to_one_node_reaches_every_rank_once() {
 fn a_remote_rank_gets_its_own_containers_environment_byte_for_byte() {
     let awkward = "two words 'single' \"double\" $HOME `id` [1, {\"a\": 2}]\nsecond line";
     for image in ["image-mpi", "image-mpi-no-ssh"] {
-        let Some(rig) = Rig::new(image) else { return };
+        let rig = Rig::new(image);
         let record = r#"printf '%s|' "$MINE" "$LD_LIBRARY_PATH" "$CUDA_VISIBLE_DEVICES" "$AWKWARD" "$PWD" "$1" "$2" >/shared/$OMPI_COMM_WORLD_RANK"#;
         let nodes = ["a", "b"].map(|name| {
             let node = rig.node(name).env("MINE", name).env("AWKWARD", awkward);
@@ -177,7 +177,7 @@ fn a_remote_rank_gets_its_own_containers_environment_byte_for_byte() {
 }
 
 fn run_on_the_leader(image: &str, prepare: fn(NodeSpec) -> NodeSpec) {
-    let Some(rig) = Rig::new(image) else { return };
+    let rig = Rig::new(image);
     rig.write("finish", "");
     let script = "set -e
         echo piped | ssh b 'echo $(cat) to $MINE in $(pwd)'
@@ -208,25 +208,25 @@ fn the_leaders_own_tools_reach_workers_in_a_locked_down_image_with_no_ssh() {
 
 /// Success, a failure and a stop, each with this flavour's mpirun and library.
 fn check_flavour(recipe: &str, library: &str) {
-    let Some(prefix) = need(recipe) else { return };
-    let train = |image, option| -> Option<(Job, [Node; 2])> {
-        let job = Job::new("mpi", image)?.pass(option);
+    let prefix = need(recipe);
+    let train = |image, option| -> (Job, [Node; 2]) {
+        let job = Job::new("mpi", image).pass(option);
         let nodes = job.train(|job, name| job.watched(name).with_prefix(&prefix));
-        Some((job, nodes))
+        (job, nodes)
     };
 
-    let Some((job, nodes)) = train("image-mpi-no-ssh", "--stray") else { return };
+    let (job, nodes) = train("image-mpi-no-ssh", "--stray");
     job.order(0, "say(MPI.Get_library_version())");
     nodes[0].wait_for(library);
     job.assert_succeeds(&nodes);
 
-    let Some((job, nodes)) = train("image-mpi", "--stray") else { return };
+    let (job, nodes) = train("image-mpi", "--stray");
     job.order(3, "die(3)");
     for node in &nodes {
         assert_ends(node, 3, &["rank 3", WORKER, "the loss is NaN"]);
     }
 
-    let Some((job, nodes)) = train("image-mpi", "--checkpoint=2") else { return };
+    let (job, nodes) = train("image-mpi", "--checkpoint=2");
     stop_with_rank_0_leaving_at_once(&job, &nodes);
 }
 
@@ -243,7 +243,7 @@ fn mpich_works() {
 /// A container of the test's own that is no part of the job tries the job's ports.
 #[test]
 fn a_stranger_gets_no_shell_and_does_not_disturb_the_job() {
-    let Some(job) = Job::new("mpi", "image-mpi") else { return };
+    let job = Job::new("mpi", "image-mpi");
     let job = job.set("--remote-shell=sshd");
     let nodes = job.train(Job::node);
     let hex = |node: &Node| node.exec(["cat", "/proc/net/tcp", "/proc/net/tcp6"]).stdout;

@@ -6,7 +6,7 @@ use crate::support::{Rig, Signal, wait_until};
 
 #[test]
 fn the_container_exits_with_the_commands_code() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     let cases: [(&[&str], i32); 4] = [
         (&["sh", "-c", "exit 42"], 42),
         (&["sh", "-c", "kill -SEGV $$"], 139),
@@ -21,7 +21,7 @@ fn the_container_exits_with_the_commands_code() {
 /// The kernel gives PID 1 no default actions, and orphans of `docker exec` are PID 1's too.
 #[test]
 fn orphans_are_reaped_and_a_stop_reaches_a_grandchild() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     let saver = "trap 'sleep 1; echo saved; exit' TERM; echo ready; sleep 600 & wait";
     rig.write("saver", saver);
     let node = rig.node("a").args(["sh", "-c", "(sleep 0.1 &); sh /shared/saver; true"]).start();
@@ -38,7 +38,7 @@ fn orphans_are_reaped_and_a_stop_reaches_a_grandchild() {
 
 #[test]
 fn an_interactive_bash_has_job_control() {
-    let Some(rig) = Rig::new("image-base") else { return };
+    let rig = Rig::new("image-base");
     let (node, mut keyboard) = rig.node("a").args(["bash"]).start_on_terminal();
     let mut press = |keys: &str| keyboard.write_all(keys.as_bytes()).unwrap();
     // Arithmetic tells a command's output from the echo of its typing.

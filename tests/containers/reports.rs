@@ -35,7 +35,7 @@ fn every_nodes_termination_log_has_the_cause(job: Job) {
 
 #[test]
 fn a_small_dev_shm_is_named_before_the_launch_and_after_a_bus_error() {
-    let Some(job) = Job::new("process", "image-mpi") else { return };
+    let job = Job::new("process", "image-mpi");
     let nodes = job.train(|job, name| job.node(name).option("--shm-size=4m"));
     assert!(nodes[1].wait_for("/dev/shm").contains("warning"));
     let share_a_batch = "from multiprocessing.shared_memory import SharedMemory\n\
@@ -49,7 +49,7 @@ fn a_small_dev_shm_is_named_before_the_launch_and_after_a_bus_error() {
 
 #[test]
 fn a_full_disk_is_named() {
-    let Some(job) = Job::new("process", "image-mpi") else { return };
+    let job = Job::new("process", "image-mpi");
     let nodes =
         job.train(|job, name| job.node(name).options(["--tmpfs=/work:size=1m", "--workdir=/work"]));
     // Like torch.save, it does not pass on the system's own words.
@@ -61,7 +61,7 @@ fn a_full_disk_is_named() {
 
 #[test]
 fn an_ordinary_failure_is_not_put_down_to_a_resource() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     let node = rig.node("a").options(["--memory=300m", "--shm-size=4m"]);
     let node = node.args(["--nproc-per-node=2", "--", "sh", "-c", "exit 5"]).start();
     let end = assert_fails(&node, 5, &["code 5"]);

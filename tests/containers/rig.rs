@@ -4,7 +4,7 @@ use crate::support::{Node, Rig};
 
 #[test]
 fn a_cut_drops_traffic_both_ways_until_it_is_mended() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     let [a, b] = ["a", "b"].map(|name| rig.node(name).entrypoint("sleep").args(["600"]).start());
     b.wait_until_started();
     let ping = |from: &Node, to: &str, seconds: &str| {

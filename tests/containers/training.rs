@@ -37,8 +37,8 @@ fn losses(end: &Finished) -> Vec<f64> {
 /// One test, since HDFS takes longer to start than all the jobs take to run.
 #[test]
 fn each_platform_trains_from_hdfs_to_the_loss_of_one_process() {
-    let (Some(rig), Some(digits)) = (Rig::new("image-mpi"), need("digits")) else { return };
-    let Some(_hdfs) = rig.hdfs(&digits.join("parts")) else { return };
+    let (rig, digits) = (Rig::new("image-mpi"), need("digits"));
+    let _hdfs = rig.hdfs(&digits.join("parts"));
     let node =
         |name| rig.node(name).mount(repo("examples/digits"), "/example").option("--workdir=/job");
 

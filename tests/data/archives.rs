@@ -10,7 +10,7 @@ with tarfile.open("a", "w:" + sys.argv[2], format=getattr(tarfile, sys.argv[1]))
 
 fn matches_gnu_tar(first_seed: u64, packers: &[&str]) {
     for (seed, pack) in (first_seed..).zip(packers) {
-        let Some(s) = Scratch::new() else { return };
+        let s = Scratch::new();
         println!("seed {seed}: {pack}");
         Random(seed).tree(&s.path("tree"));
         s.sh(&format!("{pack}\nmkdir gnu; tar -C gnu --delay-directory-restore -xf a"));
@@ -62,7 +62,7 @@ fn every_member_of_a_compressed_file_is_read() {
     let packers = ["gzip", "zstd", "bzip2", "xz"].map(split);
     matches_gnu_tar(31, &packers.each_ref().map(String::as_str));
 
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("touch x y; tar -cz x >both.tgz; tar -cz y >>both.tgz");
     s.fetch("both.tgz", "out").assert_success();
     assert_eq!(s.files("out"), "x y");
@@ -70,7 +70,7 @@ fn every_member_of_a_compressed_file_is_read() {
 
 #[test]
 fn odd_entries_end_as_with_gnu_tar() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(r#"mkdir -p t/real t/locked; cd t; echo 1 >twice; ln twice first; ln -s real via; ln -s twice swap
         touch -d 1960-01-01 old; printf x >$'latin\xe9'; echo in >locked/f; chmod 555 locked
         ln -s real/../twice around; ln -s nowhere dangling
@@ -86,7 +86,7 @@ fn odd_entries_end_as_with_gnu_tar() {
 
 #[test]
 fn setuid_is_dropped_and_the_destination_keeps_its_own_mode() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir -m 700 t; mkdir -m 755 out; touch t/x; chmod 6755 t/x; tar -C t -cf a.tar .");
     s.fetch("a.tar", "out").assert_success();
     assert_eq!(s.sh("stat -c %a out out/x"), "755\n755");
@@ -94,7 +94,7 @@ fn setuid_is_dropped_and_the_destination_keeps_its_own_mode() {
 
 #[test]
 fn a_sparse_file_over_8_gib_keeps_its_holes() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("truncate -s 9G huge; echo end >>huge; tar -Scf gnu huge; tar --posix -Scf posix huge; bsdtar -cf bsd huge");
     for archive in ["gnu", "posix", "bsd"] {
         s.fetch(archive, &format!("{archive}-out")).assert_success();
@@ -108,7 +108,7 @@ fn a_sparse_file_over_8_gib_keeps_its_holes() {
 #[test]
 #[ignore = "heavy: writes 8 GiB twice"]
 fn an_entry_of_over_8_gib() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("truncate -s 8G huge; echo end >>huge; echo next >after");
     for format in ["gnu", "posix"] {
         let binary = crate::support::binary().display();
@@ -122,7 +122,7 @@ fn an_entry_of_over_8_gib() {
 
 #[test]
 fn zips_keep_modes_links_and_times() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.write("t/d/big.bin", Random(1).bytes(1_200_000));
     s.sh("cd t; mkdir empty; seq 50000 >d/数据.txt; echo x >run; chmod 755 run; ln -s d/big.bin link
         find . -exec touch -hd @1600000001 {} +
@@ -139,7 +139,7 @@ fn zips_keep_modes_links_and_times() {
 
 #[test]
 fn what_is_unpacked_follows_the_setting() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir -p in/sub; touch a b c d e; tar -czf in/sub/a.tgz a; tar -cf in/b.tar b; zip -q in/c.zip c
         zip -q d.zip d; mv d.zip in/d.npz; seq 999 | gzip >in/e.csv.gz; cp in/d.npz in/f.pth.tar");
     for (number, (source, unpack, files)) in [
@@ -165,7 +165,7 @@ fn what_is_unpacked_follows_the_setting() {
 
 #[test]
 fn a_local_folder_arrives_exactly_and_outer_links_as_their_content() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     Random(5).tree(&s.path("tree"));
     s.write("tree/large", Random(6).bytes(17 << 20));
     s.sh("cp -R --preserve=mode,timestamps tree unlinked");

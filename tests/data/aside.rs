@@ -6,7 +6,7 @@ use crate::support::run;
 #[test]
 fn changed_files_are_set_aside_each_time_and_touched_ones_are_not() {
     for source in ["store", "store.tgz"] {
-        let Some(s) = Scratch::new() else { return };
+        let s = Scratch::new();
         s.sh("mkdir store; cd store; echo 0900 | tee last.pt touched; echo 900 >state
               touch -d 2001-01-01 *; ln -s last.pt best; tar -czf ../store.tgz .");
         s.fetch(source, "out").assert_success();
@@ -27,7 +27,7 @@ fn changed_files_are_set_aside_each_time_and_touched_ones_are_not() {
 
 #[test]
 fn a_changed_file_outlasts_its_source() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir a b; echo 1 | tee a/{dropped,updated,left,same} b/other; touch -d 2001-01-01 a/*");
     s.stage("a").assert_success();
     s.sh("echo 2 | tee data/{dropped,updated}; rm a/dropped; echo 3 >a/updated");
@@ -42,7 +42,7 @@ fn a_changed_file_outlasts_its_source() {
 #[test]
 fn the_users_files_are_set_aside_only_if_they_differ() {
     for source in ["in", "in.tgz"] {
-        let Some(s) = Scratch::new() else { return };
+        let s = Scratch::new();
         s.sh("mkdir -p in/{folder,linked}/deep other data/{file,empty} elsewhere
               echo 1 | tee in/{differs,equal,file,empty,pipe,{folder,linked}/deep/x} data/equal other/o
               echo 2 | tee data/{differs,folder,file/x,mine}; ln -s ../elsewhere data/linked; mkfifo data/pipe
@@ -58,7 +58,7 @@ fn the_users_files_are_set_aside_only_if_they_differ() {
 
 #[test]
 fn a_path_that_an_archive_names_twice_is_not_taken_for_changed() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("echo old >f; tar -cf a.tar f; echo newer >f; touch -d 2500-01-01 late; tar -rf a.tar f late");
     s.stage("a.tar").assert_success();
     s.stage("a.tar").assert_stderr_has("up to date");
@@ -70,7 +70,7 @@ fn a_path_that_an_archive_names_twice_is_not_taken_for_changed() {
 
 #[test]
 fn steps_run_again_when_their_work_is_undone() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir a; echo raw | tee a/f a/bad");
     for (step, between, expected) in [
         ("echo cooked >data/f", "", "bad=raw f=cooked"),

@@ -23,7 +23,7 @@ fn through_a_mount(s: &Scratch, options: &str, args: &[&str]) -> Command {
 
 #[test]
 fn a_destination_holds_only_data() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir a; echo 1 >a/f; mkdir code");
     s.write("job.yaml", "workdir: code\ndata: [.=a, inner=a]\nsetup: ['echo ran >>../runs']");
     let job = || run(s.trainit().args(["-f", "job.yaml", "--", "true"]));
@@ -40,14 +40,14 @@ fn a_destination_holds_only_data() {
 #[test]
 fn records_do_not_outlive_their_folder() {
     for replace in ["rm -r data; mkdir data", "mv data moved; mkdir data"] {
-        let Some(s) = Scratch::new() else { return };
+        let s = Scratch::new();
         s.sh(SOURCES);
         s.stage("a").assert_success();
         s.sh(&format!("sleep .02; {replace}; echo 9 >data/f; touch -r a/f data/f"));
         s.stage("a").assert_success();
         assert_eq!((s.contents("data"), s.set_aside("data")), ("f=1".into(), "f=9".into()));
     }
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir in; seq 2 | split -l1 - in/");
     for (shard, file) in [("0/2", "aa"), ("1/2", "ab")] {
         run(s.fetching("in", "out").args(["--shard", shard])).assert_success();
@@ -58,7 +58,7 @@ fn records_do_not_outlive_their_folder() {
 
 #[test]
 fn records_go_with_a_copy_of_the_parent_and_are_found_through_a_link() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(SOURCES);
     s.stage("one/data=a").assert_success();
     s.sh("cp -a one two; ln -s two/data link");
@@ -69,7 +69,7 @@ fn records_go_with_a_copy_of_the_parent_and_are_found_through_a_link() {
 
 #[test]
 fn a_mount_point_keeps_them_inside_and_others_follow() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir a b c data; echo 1 >a/a; echo 2 >b/b; echo 3 >c/c");
     s.stage("a").assert_success();
     let fetch = ["fetch", "b", "mounted"];
@@ -85,7 +85,7 @@ fn a_mount_point_keeps_them_inside_and_others_follow() {
 
 #[test]
 fn a_running_job_is_seen_through_another_mount() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(SOURCES);
     let _job = s.running("a");
     for (source, code) in [("b", 2), ("a", 0)] {
@@ -99,7 +99,7 @@ fn a_running_job_is_seen_through_another_mount() {
 
 #[test]
 fn processes_take_turns_across_mounts() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.write("t/big", Random(2).bytes(2 << 20));
     s.sh("tar -C t -czf a.tgz big");
     let web = Web::serving(s.read("a.tgz"));

@@ -69,7 +69,7 @@ fn was_never_anonymous(bucket: &Mock) -> bool {
 
 #[test]
 fn a_hiccup_is_retried_and_no_request_goes_without_credentials() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let kinds = ["instance", "container", "sts", "gs", "az"];
     let busy = kinds.into_iter().flat_map(|kind| [(kind, 429, ""), (kind, 503, "")]);
     let own = [("sts", 400, "IDPCommunicationError"), ("sts", 400, "Throttling"), ("az", 410, "")];
@@ -92,7 +92,7 @@ fn a_hiccup_is_retried_and_no_request_goes_without_credentials() {
 
 #[test]
 fn a_slow_metadata_service_is_waited_for() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let slow = |millis| {
         service(move |_, asked| {
             sleep(Duration::from_millis(if asked.method == "PUT" { millis } else { 0 }));
@@ -111,7 +111,7 @@ fn a_slow_metadata_service_is_waited_for() {
 
 #[test]
 fn a_service_that_seemed_absent_is_asked_again_when_the_bucket_refuses() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     for (attempts, stays_signed) in [("1", false), ("2", true)] {
         let (service, bucket) =
             (service(|n, _| (n < 3).then_some(Reply::HangUp)), private_bucket());
@@ -123,7 +123,7 @@ fn a_service_that_seemed_absent_is_asked_again_when_the_bucket_refuses() {
 
 #[test]
 fn with_no_metadata_service_a_public_bucket_is_read_and_a_private_one_says_why() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let public = Mock::plain().with(&[("f", "content")]);
     let silent = service(|_, _| Some(Reply::Silence));
     let other_cloud = service(|_, _| Some(Reply::Whole(Answer::new(404, ""))));
@@ -141,7 +141,7 @@ fn with_no_metadata_service_a_public_bucket_is_read_and_a_private_one_says_why()
 
 #[test]
 fn a_refusal_of_the_credential_service_is_not_retried() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     for kind in ["container", "sts", "gs", "az"] {
         let service = service(|_, _| Some(Reply::Whole(error(403, "AccessDenied"))));
         let done = run(&mut fetching(&s, kind, &service.url, &private_bucket()));

@@ -12,8 +12,8 @@ fn fetch(s: &Scratch, mock: &Mock, source: &str, dest: &str) -> Finished {
 
 #[test]
 fn patterns_match_names_and_folders_unless_a_key_is_called_so() {
-    let Some(s) = Scratch::new() else { return };
-    let Some(minio) = Minio::start(&s) else { return };
+    let s = Scratch::new();
+    let minio = Minio::start(&s);
     for name in
         ["a.csv", "b.csv", "c.txt", "y=1/p", "y=2/deep/q.csv", "odd/a[1]", "odd/a1", "x?/f", "xy/f"]
     {
@@ -46,7 +46,7 @@ fn patterns_match_names_and_folders_unless_a_key_is_called_so() {
 
 #[test]
 fn odd_keys_and_markers_with_content_arrive() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let mock = Mock::plain().with(&[
         ("d/", "placeholder"),
         ("d//lead", "1"),
@@ -79,7 +79,7 @@ fn odd_keys_and_markers_with_content_arrive() {
 
 #[test]
 fn keys_that_cannot_become_files_are_named() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let mock = Mock::plain().with(&[
         ("twins/a//b", "one"),
         ("twins/a/b", "two"),
@@ -105,7 +105,7 @@ fn keys_that_cannot_become_files_are_named() {
 
 #[test]
 fn a_refused_read_is_called_that() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let mock = Mock::start(|asked, _| {
         let refused = ["d/f", "open"].contains(&&*key(asked));
         refused.then(|| Reply::Whole(error(403, "AccessDenied")))
@@ -147,7 +147,7 @@ fn assert_decoded(s: &Scratch, mock: &Mock, cloud: &str, names: &[&str]) {
 
 #[test]
 fn gzip_encoding_is_undone_unless_the_name_says_gzip() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let names = ["large.bin", "t.csv", "empty", "kept.gz"];
     let mock = Mock::plain();
     put_encoded(&s, &mock);
@@ -175,7 +175,7 @@ fn gzip_encoding_is_undone_unless_the_name_says_gzip() {
 
 #[test]
 fn what_arrives_decoded_and_without_a_length_is_whole_even_after_a_cut() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let plain = Random(2).bytes(3 << 20);
     s.write("expected/t.csv", &plain);
     let mock = Mock::start(move |asked, bucket| {
@@ -195,7 +195,7 @@ fn what_arrives_decoded_and_without_a_length_is_whole_even_after_a_cut() {
 
 #[test]
 fn a_split_archive_is_joined_where_ranges_are_ignored() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.write("expected/f", Random(3).bytes(19 << 20));
     s.sh("tar -C expected -c f | zstd -1 | split -b 9M - all.tar.zst.");
     let mock = Mock::start(|asked, bucket| {
@@ -211,8 +211,8 @@ fn a_split_archive_is_joined_where_ranges_are_ignored() {
 
 #[test]
 fn minio_keeps_an_encoding_and_it_is_undone() {
-    let Some(s) = Scratch::new() else { return };
-    let Some(minio) = Minio::start(&s) else { return };
+    let s = Scratch::new();
+    let minio = Minio::start(&s);
     s.sh("mkdir expected; seq 300000 >expected/t.csv; gzip <expected/t.csv >t.csv");
     minio.s5cmd(&s, &["cp", "--content-encoding=gzip", "t.csv", "s3://bucket/d/"]);
     for (source, dest) in [("s3://bucket/d", "folder"), ("s3://bucket/d/t.csv", "single")] {
@@ -223,7 +223,7 @@ fn minio_keeps_an_encoding_and_it_is_undone() {
 
 #[test]
 fn an_azure_url_never_reaches_another_account() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let mock = Mock::plain().with(&[("f", "content")]);
     let url = &mock.url;
     let aimed = |settings: &[(&str, &str)], args: &[&str]| {

@@ -11,10 +11,10 @@ use crate::servers::{Answer, Asked};
 use crate::support::{Process, Signal, run, wait_until};
 
 /// With `model/big`, which is two parts long.
-fn scratch() -> Option<Scratch> {
-    let s = Scratch::new()?;
+fn scratch() -> Scratch {
+    let s = Scratch::new();
     s.write("model/big", Random(1).bytes(1_000_003).repeat(9));
-    Some(s)
+    s
 }
 
 fn job(s: &Scratch, url: &str, script: &str) -> Command {
@@ -51,7 +51,7 @@ fn assert_arrived_in_one_upload(s: &Scratch, mock: &Mock) {
 
 #[test]
 fn a_part_is_retried_and_not_the_file() {
-    let Some(s) = scratch() else { return };
+    let s = scratch();
     let mock = Mock::start(|asked, bucket| match bucket.count("PUT", "partNumber=2") {
         _ if !is_part(asked, "2") => None,
         1 => Some(Reply::Silence),
@@ -68,7 +68,7 @@ fn a_part_is_retried_and_not_the_file() {
 
 #[test]
 fn the_progress_of_other_parts_renews_the_allowance() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir model; truncate -s 80M model/big");
     // The first part fails for longer than the allowance, while the others come one by one.
     let mock = Mock::start(|asked, bucket| {
@@ -85,7 +85,7 @@ fn the_progress_of_other_parts_renews_the_allowance() {
 
 #[test]
 fn a_slow_link_that_moves_is_not_cut() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.write("model/small", Random(2).bytes(3 << 20));
     let mock = Mock::plain();
     *mock.bucket.read_pause.lock().unwrap() = Duration::from_millis(100);
@@ -96,7 +96,7 @@ fn a_slow_link_that_moves_is_not_cut() {
 
 #[test]
 fn a_completion_is_waited_for_and_its_body_believed() {
-    let Some(s) = scratch() else { return };
+    let s = scratch();
     type Script = fn(&Asked, &Bucket) -> Reply;
     let scripts: [(Script, usize); 6] = [
         (|asked, bucket| Reply::Trickled(bucket.answer(asked), 15), 1),
@@ -120,7 +120,7 @@ fn a_completion_is_waited_for_and_its_body_believed() {
 
 #[test]
 fn an_upload_that_cannot_succeed_fails_at_once_and_is_aborted() {
-    let Some(s) = scratch() else { return };
+    let s = scratch();
     type When = fn(&Asked) -> bool;
     let cases: [(When, u16, &str, &str); 3] = [
         (|asked| is_part(asked, "2"), 403, "AccessDenied", "AccessDenied"),
@@ -139,7 +139,7 @@ fn an_upload_that_cannot_succeed_fails_at_once_and_is_aborted() {
 
 #[test]
 fn a_stop_in_mid_upload_aborts_it() {
-    let Some(s) = scratch() else { return };
+    let s = scratch();
     let mock = Mock::start(|asked, _| is_part(asked, "2").then_some(Reply::Silence));
     let job = Process::spawn(upload(&s, &mock).env("TRAINIT_GRACE", "1s"));
     wait_until("a part is under way", || mock.bucket.count("PUT", "partNumber=2") > 0);
@@ -150,7 +150,7 @@ fn a_stop_in_mid_upload_aborts_it() {
 
 #[test]
 fn a_file_that_changes_between_parts_or_tries_is_never_mixed() {
-    let Some(s) = scratch() else { return };
+    let s = scratch();
     s.write("model/small", "old");
     let (big, small) = (s.path("model/big"), s.path("model/small"));
     let mock = Mock::start(move |asked, bucket| {
@@ -169,7 +169,7 @@ fn a_file_that_changes_between_parts_or_tries_is_never_mixed() {
 #[test]
 fn every_cloud_keeps_times_skips_what_it_has_and_copies_what_a_failed_run_replaces() {
     for cloud in CLOUDS {
-        let Some(s) = scratch() else { return };
+        let s = scratch();
         s.sh("echo one >'model/a b'; touch -d @1700000000.25 model/*");
         let (mock, url) = (Mock::plain(), format!("{cloud}://box/run"));
         let sent = |script: &str| {
@@ -203,7 +203,7 @@ fn every_cloud_keeps_times_skips_what_it_has_and_copies_what_a_failed_run_replac
 
 #[test]
 fn the_right_to_put_is_enough() {
-    let Some(s) = scratch() else { return };
+    let s = scratch();
     let mock = Mock::start(|asked, _| {
         refuse(403, "AccessDenied").filter(|_| !["PUT", "POST"].contains(&&*asked.method))
     });
@@ -216,7 +216,7 @@ fn the_right_to_put_is_enough() {
 
 #[test]
 fn what_is_stored_is_found_with_few_requests() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let mock = Mock::plain();
     (0..3000).for_each(|index| mock.bucket.put(&format!("run/a-old/{index}"), b"x", Vec::new()));
     for index in 0..120 {
@@ -232,7 +232,7 @@ fn what_is_stored_is_found_with_few_requests() {
 #[test]
 fn an_object_above_five_gibibytes_is_set_aside_in_parts() {
     const SIZE: u64 = (5 << 30) + 1;
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.write("model/w", "new");
     let mock = Mock::start(|asked, bucket| {
         let answer = if asked.method == "HEAD" && key(asked) == "run/w" {
@@ -260,7 +260,7 @@ fn an_object_above_five_gibibytes_is_set_aside_in_parts() {
 
 #[test]
 fn encryption_and_requester_pays_are_asked_for() {
-    let Some(s) = scratch() else { return };
+    let s = scratch();
     s.write("model/small", "x");
     let mock = Mock::plain();
     let kms = [("AWS_SERVER_SIDE_ENCRYPTION", "aws:kms"), ("AWS_SSE_KMS_KEY_ID", "mine")];
@@ -275,8 +275,8 @@ fn encryption_and_requester_pays_are_asked_for() {
 
 #[test]
 fn minio_is_not_sent_equal_bytes_again_and_keeps_what_a_failed_run_replaces() {
-    let Some(s) = scratch() else { return };
-    let Some(minio) = Minio::start(&s) else { return };
+    let s = scratch();
+    let minio = Minio::start(&s);
     s.write("model/odd +%41\té", "one");
     s.write("model/empty", "");
     let upload = |script: &str| {

@@ -8,8 +8,8 @@ use crate::support::{Process, free_ports, need, path_with, repo};
 
 #[test]
 fn a_sharded_torch_checkpoint_loads_on_new_nodes() {
-    let (Some(s), Some(torch)) = (Scratch::new(), need("torch")) else { return };
-    let Some(minio) = Minio::start(&s) else { return };
+    let (s, torch) = (Scratch::new(), need("torch"));
+    let minio = Minio::start(&s);
     let job = |action: &str, option: &str| {
         let port = free_ports(2);
         let nodes = [0, 1].map(|rank| {

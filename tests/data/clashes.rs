@@ -14,7 +14,7 @@ fn different_things_at_one_path_are_an_error_that_names_both() {
         ("ln -s a x", "ln -s b x"),
         ("ln -s own x", "mkdir x; touch x/y"),
     ] {
-        let Some(s) = Scratch::new() else { return };
+        let s = Scratch::new();
         s.sh(&format!(
             "mkdir first second tars; (cd first; touch a; {first}); (cd second; touch b; {second})
              tar -C first -czf tars/first.tgz .
@@ -40,7 +40,7 @@ fn different_things_at_one_path_are_an_error_that_names_both() {
 
 #[test]
 fn a_rerun_that_adds_a_source_meets_what_is_there() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir train val; echo 1 >train/part; echo 2 | tee val/part val/more");
     s.stage("train").assert_success();
     for data in ["train, val", "val, train"] {
@@ -61,7 +61,7 @@ fn a_rerun_that_adds_a_source_meets_what_is_there() {
 
 #[test]
 fn a_clash_is_found_however_late_in_the_archives_it_comes() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(r#"mkdir in; python3 -c 'import io, tarfile
 for name, count in ("a", 100100), ("b", 1):
     with tarfile.open(f"in/{name}.tgz", "w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
@@ -75,7 +75,7 @@ for name, count in ("a", 100100), ("b", 1):
 
 #[test]
 fn nested_destinations_clash_too() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir -p all/val fix; echo 1 >all/val/x; echo 2 >fix/x; tar -C fix -czf fix.tgz x");
     s.stage("all, data/val=fix.tgz").assert_code(65).assert_stderr_has("`data/val/x` would be");
     let patched = "all, {source: fix.tgz, dest: data/val, overlay: true}";
@@ -88,7 +88,7 @@ fn nested_destinations_clash_too() {
 
 #[test]
 fn paddlecloud_unpacks_one_tarball_over_the_other() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir in; for n in a b; do echo $n >README; tar -czf in/$n.tgz README; done");
     let folder = format!("file://{}", s.path("in").display());
     let vars =

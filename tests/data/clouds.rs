@@ -78,7 +78,7 @@ const KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "id"), ("AWS_SECRET_ACCES
 
 #[test]
 fn a_public_bucket_with_folder_markers_needs_no_keys() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let web = Web::start(store);
     fetches_the_folder(&s, &mut s3(&s, &web, "s3://box/d"));
     assert!(web.asked().iter().all(|asked| asked.header("authorization").is_empty()));
@@ -86,7 +86,7 @@ fn a_public_bucket_with_folder_markers_needs_no_keys() {
 
 #[test]
 fn one_object_needs_no_listing() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let web =
         Web::start(
             |asked| if asked.target.contains('?') { Answer::new(403, "") } else { store(asked) },
@@ -99,7 +99,7 @@ fn one_object_needs_no_listing() {
 
 #[test]
 fn slow_down_is_retried_and_the_buckets_region_is_followed() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let count = AtomicUsize::new(0);
     let web = Web::start(move |asked| match count.fetch_add(1, SeqCst) {
         _ if !asked.header("authorization").contains("/eu-west-3/") => {
@@ -138,7 +138,7 @@ fn credential_service(life: Duration) -> Web {
 
 #[test]
 fn role_credentials_are_found_and_renewed() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.write("token", "proof\n");
     for (life, renewed) in [(Duration::from_secs(3600), false), (Duration::from_millis(40), true)] {
         for kind in ["container", "web identity", "instance"] {
@@ -178,7 +178,7 @@ fn role_credentials_are_found_and_renewed() {
 
 #[test]
 fn google_cloud_storage() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let web = Web::start(store);
     let metadata =
         Web::start(|_| Answer::new(200, r#"{"access_token": "granted", "expires_in": 3600}"#));
@@ -203,7 +203,7 @@ fn google_cloud_storage() {
 
 #[test]
 fn azure_blob_storage() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let web = Web::start(store);
     // Should a key be overlooked, the managed identity that is tried next is on loopback too.
     let identity = Web::start(|_| {

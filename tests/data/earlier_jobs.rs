@@ -14,7 +14,7 @@ fn end(job: Process) {
 
 #[test]
 fn a_source_that_is_not_named_any_more_goes_but_what_was_fetched_stays() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(VERSIONS);
     s.stage("v1.tgz, extra").assert_success();
     s.fetch("extra", "data").assert_stderr_has("up to date");
@@ -29,7 +29,7 @@ fn a_source_that_is_not_named_any_more_goes_but_what_was_fetched_stays() {
 
 #[test]
 fn a_file_that_two_sources_have_stays_while_either_does() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir a b; echo same | tee a/f b/f; touch -d 2001-01-01 a/f; touch a/a b/b");
     for (last, left) in [("a", "a= f=same"), ("b", "b= f=same")] {
         s.stage("a, b").assert_success();
@@ -41,7 +41,7 @@ fn a_file_that_two_sources_have_stays_while_either_does() {
 
 #[test]
 fn what_a_running_job_uses_is_not_taken_away() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(VERSIONS);
     let first = s.running("v1");
     s.stage("v1").assert_success().assert_stderr_has("up to date");
@@ -64,7 +64,7 @@ fn what_a_running_job_uses_is_not_taken_away() {
 
 #[test]
 fn nodes_of_one_job_keep_each_others_sources() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("for name in part0 part1 table corpus; do mkdir $name; echo 1 >$name/$name; done");
     s.write("ranks.yaml", "data: ['part%{node_rank}']");
     for _ in 0..2 {
@@ -87,7 +87,7 @@ fn nodes_of_one_job_keep_each_others_sources() {
 
 #[test]
 fn nested_destinations_hold_exactly_their_sources() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(VERSIONS);
     s.stage("data/inner=v1.tgz").assert_success();
     s.stage("data/inner=v1.tgz, extra").assert_stderr_has("fetched v1.tgz: 0 files");
@@ -104,7 +104,7 @@ fn nested_destinations_hold_exactly_their_sources() {
 
 #[test]
 fn an_inner_destination_of_a_running_job_is_not_set_aside() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir -p a b/inner; echo 1 >a/f; echo 2 >b/inner/f");
     let _inner = s.running("data/inner=a");
     s.stage("b").assert_code(2).assert_stderr_has("running job");
@@ -113,7 +113,7 @@ fn an_inner_destination_of_a_running_job_is_not_set_aside() {
 
 #[test]
 fn a_destination_may_move_up_or_down_between_jobs() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(VERSIONS);
     for _ in 0..2 {
         s.stage("v1.tgz").assert_success();
@@ -132,7 +132,7 @@ fn a_destination_may_move_up_or_down_between_jobs() {
 
 #[test]
 fn a_staged_file_stays_while_it_is_the_source() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir a in; echo 1 >a/f; tar -cf in/x.tar a");
     for source in ["in", "data/x.tar", "data/x.tar"] {
         s.stage(source).assert_success();

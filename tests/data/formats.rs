@@ -5,16 +5,16 @@ use crate::servers::Web;
 use crate::support::run;
 
 /// `t`, which is partly text and partly noise.
-fn sample() -> Option<Scratch> {
-    let s = Scratch::new()?;
+fn sample() -> Scratch {
+    let s = Scratch::new();
     s.write("t/noise", Random(1).bytes(150_000));
     s.sh("mkdir t/d; seq 30000 >t/d/text; touch t/empty; touch -d @1600000002 t/* t/d/*");
-    Some(s)
+    s
 }
 
 #[test]
 fn a_volume_label_is_no_file() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     for format in ["gnu", "oldgnu", "posix"] {
         s.sh(&format!("tar -C t --format={format} -V 'my label' -czf {format}.tgz ."));
         s.fetch(&format!("{format}.tgz"), format).assert_success();
@@ -24,7 +24,7 @@ fn a_volume_label_is_no_file() {
 
 #[test]
 fn an_entry_without_content_swallows_nothing_whatever_its_size() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(r#"python3 -c 'import io, tarfile
 with tarfile.open("a.tar", "w", format=tarfile.GNU_FORMAT) as t:
     for n, (kind, name) in enumerate([(b"\0", "old/"), (b"0", "plain/"), (b"7", "whole/"), (b"5", "new/"),
@@ -42,7 +42,7 @@ with tarfile.open("a.tar", "w", format=tarfile.GNU_FORMAT) as t:
 
 #[test]
 fn every_compressor_may_be_padded_and_have_several_members() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     let programs =
         ["gzip", "zstd", "pzstd", "bzip2", "xz", "xz -F lzma", "lz4", "lz4 -l", "lz4 -BD -BX -B4"];
     for (number, program) in programs.iter().enumerate() {
@@ -67,7 +67,7 @@ fn every_compressor_may_be_padded_and_have_several_members() {
 
 #[test]
 fn lz4_is_known_by_its_content_though_its_blocks_are_large() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.write("t/noise", Random(2).bytes(9 << 20));
     s.sh(r"seq 9999 >t/text; tar -C t -cf tar text noise; lz4 -q --content-size tar frame; lz4 -ql tar legacy
         (printf 'P*M\x18\x02\0\0\0hi'; head -c 5000 tar | lz4 -l; tail -c +5001 tar | lz4) >mixed");
@@ -83,7 +83,7 @@ fn lz4_is_known_by_its_content_though_its_blocks_are_large() {
 
 #[test]
 fn zips_of_every_common_method_and_with_leading_bytes() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     s.sh(r#"cd t; for m in Deflate64 BZip2 LZMA XZ; do 7z a -tzip -mm=$m ../$m.zip . >/dev/null
           7z l -slt ../$m.zip | grep -i "Method = $m" >/dev/null; done
         zip -qr -Z bzip2 ../infozip.zip .; zip -qr ../plain.zip .; zip -qr -fz ../wide.zip .; cd ..
@@ -113,7 +113,7 @@ with zipfile.ZipFile("../zstd.zip", "w", 93) as z: [z.write(name) for name in ("
 
 #[test]
 fn a_zip_that_is_cut_short_is_not_mistaken_for_one_inside_it() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     s.sh("zip -q inner.zip t/d/text; zip -q0 whole.zip inner.zip t/noise; head -c -140000 whole.zip >cut.zip");
     s.fetch("cut.zip", "out").assert_code(65).assert_stderr_has("cut short");
     s.sh("echo '<html>Sign in</html>' >page.zip");
@@ -122,7 +122,7 @@ fn a_zip_that_is_cut_short_is_not_mistaken_for_one_inside_it() {
 
 #[test]
 fn what_cannot_be_unpacked_is_called_by_its_kind() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     s.sh(r"7z a a.7z t >/dev/null; cp a.7z nameless; cp a.7z misnamed.tar.gz; tar -c t | compress -f >a.tar.Z; cp a.tar.Z download
         tar -caf a.tar.lz t; tar -caf a.tar.lzo t; bsdtar --format=newc -cf a.cpio t; printf 'Rar!\x1a\x07\x01\0' >a.rar
         zip -qr -s 64k volumes.zip t; zip -qr -P secret locked.zip t; 7z a -tzip -mm=PPMd ppmd.zip t >/dev/null
@@ -159,7 +159,7 @@ fn what_cannot_be_unpacked_is_called_by_its_kind() {
 
 #[test]
 fn in_a_folder_it_fails_where_a_tar_or_zip_would_have_been_unpacked() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     s.sh("mkdir in; lzop <t/d/text >in/table.csv.lzo; compress <t/d/text >in/table.csv.Z");
     run(s.fetching("in", "quiet").arg("--unpack=always")).assert_success().assert_lacks("unpack");
     s.sh("7z a in/a.7z t >/dev/null");

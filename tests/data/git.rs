@@ -19,7 +19,7 @@ fn repository(s: &Scratch) -> String {
 
 #[test]
 fn any_ref_is_checked_out() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let url = repository(&s);
     let hash = format!("@{}", s.sh("git -C origin rev-parse --short=10 v1"));
     for (reference, version) in
@@ -41,7 +41,7 @@ fn any_ref_is_checked_out() {
 
 #[test]
 fn a_refresh_follows_the_branch_and_loses_no_work() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let url = repository(&s);
     s.fetch(&url, "code").assert_success();
     s.sh(&format!("{GIT}; touch code/built; cd origin; rm old; echo 3 >version; git commit -qa --amend -m rewritten"));
@@ -62,7 +62,7 @@ fn a_refresh_follows_the_branch_and_loses_no_work() {
 
 #[test]
 fn commits_on_a_branch_that_is_not_checked_out_are_kept() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let url = repository(&s);
     s.fetch(&url, "code").assert_success();
     // What the remote has dropped meanwhile is not the user's.
@@ -77,7 +77,7 @@ fn commits_on_a_branch_that_is_not_checked_out_are_kept() {
 
 #[test]
 fn a_kill_in_mid_checkout_is_repaired() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let url = repository(&s);
     s.sh(&format!(
         "{GIT}; cd origin; echo 'version filter=slow' >.gitattributes; commit attributes"
@@ -100,7 +100,7 @@ fn a_kill_in_mid_checkout_is_repaired() {
 
 #[test]
 fn submodules_come_along() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     repository(&s);
     s.sh(&format!("{GIT}; git init -qb main outer; cd outer; git -c protocol.file.allow=always submodule add -q ../origin lib; commit lib"));
     s.write(".gitconfig", "[protocol \"file\"]\nallow = always\n");
@@ -110,7 +110,7 @@ fn submodules_come_along() {
 
 #[test]
 fn a_password_is_sent_but_neither_stored_nor_shown() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     repository(&s);
     s.sh("git -C origin update-server-info");
     let root = s.path("origin/.git");
@@ -134,7 +134,7 @@ fn a_password_is_sent_but_neither_stored_nor_shown() {
 
 #[test]
 fn a_checkout_that_is_not_named_any_more_goes_unless_it_holds_work() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let url = repository(&s);
     s.sh("mkdir plain; echo 3 >plain/version");
     s.stage("plain").assert_success();
@@ -152,7 +152,7 @@ fn a_checkout_that_is_not_named_any_more_goes_unless_it_holds_work() {
 
 #[test]
 fn a_checkout_does_not_change_under_a_running_job() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let url = repository(&s);
     let _job = s.running(&url);
     s.stage(&url).assert_success();
@@ -162,7 +162,7 @@ fn a_checkout_does_not_change_under_a_running_job() {
 
 #[test]
 fn untracked_files_in_a_checkouts_way_are_set_aside() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let url = repository(&s);
     s.sh("mkdir code; echo 1 >code/old; echo mine >code/version");
     s.fetch(&url, "code").assert_success();
@@ -176,7 +176,7 @@ fn untracked_files_in_a_checkouts_way_are_set_aside() {
 
 #[test]
 fn a_checkout_clashes_with_other_sources() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let url = repository(&s);
     s.sh("mkdir patch; echo 1 >patch/old; echo 3 >patch/version");
     s.stage(&format!("{url}, patch")).assert_code(65).assert_stderr_has("`data/version` would be");
@@ -191,7 +191,7 @@ fn a_checkout_clashes_with_other_sources() {
 
 #[test]
 fn a_job_does_not_replace_the_repository_that_was_fetched() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let url = repository(&s);
     s.sh("git clone -q origin fork");
     s.fetch(&url, "data").assert_success();
@@ -201,7 +201,7 @@ fn a_job_does_not_replace_the_repository_that_was_fetched() {
 
 #[test]
 fn a_repository_in_the_place_of_a_checkout_is_the_users() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let url = repository(&s);
     s.stage(&url).assert_success();
     s.sh("rm -rf data/.git; git init -q data; mkdir plain; touch plain/f");

@@ -20,7 +20,7 @@ pub fn site(pairs: &[(&str, &str)]) -> String {
 
 #[test]
 fn files_folders_and_globs() {
-    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
     s.mixed_folder("in", 1);
     let url = hdfs.put(&s.path("in"));
     s.fetch(&url, "out").assert_success();
@@ -53,7 +53,7 @@ fn files_folders_and_globs() {
 
 #[test]
 fn paths_and_name_services_are_read_as_hadoop_reads_them() {
-    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
     let folder = unique("trainit-paths");
     hdfs.write(&format!("/{folder}/dir/file"), b"x");
     let address = hdfs.url.trim_start_matches("hdfs://");
@@ -78,7 +78,7 @@ fn paths_and_name_services_are_read_as_hadoop_reads_them() {
 
 #[test]
 fn a_file_that_is_still_being_written_never_arrives_short() {
-    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
     let (folder, client) = (format!("/{}", unique("trainit-open")), hdfs.client());
     let (url, content) = (format!("{}{folder}", hdfs.url), Random(7).bytes(1_000_000));
     for index in 0..150 {
@@ -118,7 +118,7 @@ fn a_file_that_is_still_being_written_never_arrives_short() {
 
 #[test]
 fn a_refused_read_is_not_missing_data() {
-    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
     let folder = format!("/{}", unique("trainit-private"));
     for (file, private) in [("a/file", "a/file"), ("b/sub/file", "b/sub")] {
         hdfs.write(&format!("{folder}/{file}"), b"x");
@@ -150,7 +150,7 @@ fn a_refused_read_is_not_missing_data() {
 
 #[test]
 fn outputs_are_uploaded_and_replaced_and_a_refusal_names_the_user() {
-    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
     s.write("model/sub/weights é.bin", Random(2).bytes(3_000_000));
     s.write("model/empty", "");
     let url = format!("{}/{}", hdfs.url, unique("trainit-output"));
@@ -173,11 +173,8 @@ fn outputs_are_uploaded_and_replaced_and_a_refusal_names_the_user() {
 /// The DataNode's host name leads to a relay, and its address directly to it.
 #[test]
 fn a_datanode_that_resets_or_stalls_is_resumed_and_kills_end_in_the_exact_tree() {
-    let Some(s) = Scratch::new() else { return };
-    let Some(hdfs) = Hdfs::start(&["dfs.datanode.hostname=127.0.0.2", "dfs.blocksize=524288"])
-    else {
-        return;
-    };
+    let s = Scratch::new();
+    let hdfs = Hdfs::start(&["dfs.datanode.hostname=127.0.0.2", "dfs.blocksize=524288"]);
     s.mixed_folder("in", 3);
     let url = hdfs.put(&s.path("in"));
     let port = hdfs.url.rsplit(':').next().unwrap().parse::<u16>().unwrap() + 2;
@@ -234,7 +231,7 @@ fn cluster(s: &Scratch, script: &str) -> (Process, u16) {
 #[test]
 #[ignore = "heavy: four Hadoop servers"]
 fn namenodes_and_datanodes_fail_over_in_mid_transfer() {
-    let (Some(s), Some(prefix)) = (Scratch::new(), need("hadoop")) else { return };
+    let (s, prefix) = (Scratch::new(), need("hadoop"));
     let (_servers, port) = cluster(&s, "scripts/hdfs-ha");
     let hadoop = |args: &str| {
         s.sh(&format!("HADOOP_CONF_DIR=$PWD/cluster/conf {}/bin/hadoop {args}", prefix.display()))
@@ -294,10 +291,7 @@ fn namenodes_and_datanodes_fail_over_in_mid_transfer() {
 #[test]
 #[ignore = "heavy: a KDC and many JVMs"]
 fn kerberos_goes_through_the_hadoop_command_or_is_named_at_once() {
-    let (Some(s), Some(prefix), Some(_)) = (Scratch::new(), need("hadoop"), need("kerberos"))
-    else {
-        return;
-    };
+    let (s, prefix, _) = (Scratch::new(), need("hadoop"), need("kerberos"));
     let (_servers, port) = cluster(&s, "scripts/hdfs-kerberos");
     let url = format!("hdfs://localhost:{port}/a folder");
     let cluster = s.path("cluster").display().to_string();

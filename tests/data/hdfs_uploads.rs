@@ -31,7 +31,7 @@ fn everything_in(hdfs: &Hdfs, folder: &str) -> Vec<String> {
 }
 
 fn keeps_everything_and_sends_only_changes(client: &str) {
-    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
     let (url, path) = open_folder(hdfs);
     let url = format!("{url}/new/run [1]");
     for index in 0..200 {
@@ -79,7 +79,7 @@ fn keeps_everything_and_sends_only_changes(client: &str) {
 }
 
 fn lasting_errors_are_not_retried(client: &str) {
-    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
     let (url, path) = open_folder(hdfs);
     let refused = |below: &str, code, cause: &str| {
         run(&mut job(&s, hdfs, client, &format!("{url}/{below}"), "touch trained"))
@@ -144,9 +144,9 @@ fn the_command_does_not_retry_lasting_errors() {
 #[test]
 #[ignore = "heavy: a cluster of its own"]
 fn a_large_upload_goes_on_where_its_pipeline_broke() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let settings = ["dfs.datanode.hostname=127.0.0.2", "dfs.heartbeat.interval=1"];
-    let Some(hdfs) = Hdfs::start(&settings) else { return };
+    let hdfs = Hdfs::start(&settings);
     let port = hdfs.url.rsplit(':').next().unwrap().parse::<u16>().unwrap() + 2;
     let relay = Relay::at(&format!("127.0.0.2:{port}"), port, |_| Harm::CutAfter(4000));
     s.write("conf/hdfs-site.xml", site(&[("dfs.client.use.datanode.hostname", "true")]));

@@ -14,7 +14,7 @@ fn archive(s: &Scratch, seed: u64) -> Vec<u8> {
 
 #[test]
 fn a_signed_link_is_followed_recognised_reused_and_never_shown() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let content = archive(&s, 1);
     let web = Web::start(move |asked| match asked.target.split('?').next().unwrap() {
         _ if asked.method != "GET" => Answer::new(403, ""),
@@ -40,7 +40,7 @@ fn a_signed_link_is_followed_recognised_reused_and_never_shown() {
 
 #[test]
 fn cut_stalled_and_throttled_connections_resume_in_place() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let content = archive(&s, 2);
     let (size, digest) = (content.len() as u64, sha256(&content));
     let relay = Relay::to(Web::serving(content).port, troubled);
@@ -60,7 +60,7 @@ fn cut_stalled_and_throttled_connections_resume_in_place() {
 
 #[test]
 fn a_large_plain_file_comes_in_parallel_ranges() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let content = Random(3).bytes(1_000_003).repeat(36);
     let web = Web::serving(content.clone());
     let relay =
@@ -75,7 +75,7 @@ fn a_large_plain_file_comes_in_parallel_ranges() {
 
 #[test]
 fn a_server_without_ranges_or_tags_is_read_again_and_compared() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let (old, new) = (archive(&s, 4), archive(&s, 5));
     let count = AtomicUsize::new(0);
     let web = Web::start(move |_| {
@@ -90,7 +90,7 @@ fn a_server_without_ranges_or_tags_is_read_again_and_compared() {
 
 #[test]
 fn a_file_that_changes_under_the_transfer_is_never_mixed() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let versions = [b'a', b'b'].map(|byte| vec![byte; 3 << 20]);
     let count = AtomicUsize::new(0);
     let web = Web::start(move |asked| {
@@ -108,7 +108,7 @@ fn a_file_that_changes_under_the_transfer_is_never_mixed() {
 
 #[test]
 fn a_late_or_busy_server_is_waited_for_but_not_for_ever() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let port = free_port();
     let url = format!("http://127.0.0.1:{port}/file");
     run(s.fetching(&url, "out").arg("--retry-timeout=200ms"))
@@ -136,7 +136,7 @@ fn a_late_or_busy_server_is_waited_for_but_not_for_ever() {
 
 #[test]
 fn empty_files_zips_and_servers_that_ignore_a_range() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.fetch(&format!("{}/empty", Web::serving(Vec::new()).url), "empty").assert_success();
     assert_eq!(s.read("empty/empty"), b"");
     archive(&s, 6);
@@ -151,7 +151,7 @@ fn empty_files_zips_and_servers_that_ignore_a_range() {
 
 #[test]
 fn the_proxy_variables_and_their_exceptions_are_obeyed() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let (origin, proxy) = (Web::serving(b"direct".into()), Web::serving(b"proxied".into()));
     let url = format!("{}/file", origin.url);
     run(s.fetching(&url, "a").env("http_proxy", &proxy.url)).assert_success();
@@ -166,7 +166,7 @@ fn the_proxy_variables_and_their_exceptions_are_obeyed() {
 
 #[test]
 fn progress_renews_the_allowance_for_retries() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let relay = Relay::to(Web::serving(vec![7; 600_000]).port, |_| Harm::CutAfter(20_000));
     run(s.fetching(&format!("{}/f", relay.url), "out").arg("--retry-timeout=1s")).assert_success();
     assert_eq!(s.read("out/f"), vec![7; 600_000]);
@@ -175,7 +175,7 @@ fn progress_renews_the_allowance_for_retries() {
 
 #[test]
 fn a_large_file_arrives_in_parallel_and_is_not_held_in_memory() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let (content, later_parts) = (vec![7; 400 << 20], AtomicUsize::new(0));
     let web = Web::start(move |asked| {
         if !asked.header("range").starts_with("bytes=0-") {

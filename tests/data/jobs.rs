@@ -9,7 +9,7 @@ use crate::support::{Process, run, wait_until};
 
 #[test]
 fn shards_are_disjoint_balanced_and_together_the_whole() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let mut random = Random(1);
     for index in 0..50 {
         s.write(
@@ -36,7 +36,7 @@ fn shards_are_disjoint_balanced_and_together_the_whole() {
 
 #[test]
 fn nodes_with_different_shards_cannot_share_a_folder_but_later_jobs_can() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir in; seq 4 | split -l1 - in/");
     s.write("job.yaml", "data: [{source: in, shard: true}]");
     let job = |nodes| run(s.trainit().args(["local", "-n", nodes, "-f", "job.yaml", "--", "true"]));
@@ -47,7 +47,7 @@ fn nodes_with_different_shards_cannot_share_a_folder_but_later_jobs_can() {
 
 #[test]
 fn bad_data_keeps_training_from_starting() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("seq 99999 >x; tar -czf whole x; head -c 9000 whole >cut.tgz");
     run(s.trainit().args(["--data=cut.tgz", "--", "touch", "started"]))
         .assert_code(65)
@@ -57,7 +57,7 @@ fn bad_data_keeps_training_from_starting() {
 
 #[test]
 fn staging_leaves_neither_threads_nor_memory_behind() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.write("t/big", Random(2).bytes(1 << 20).repeat(40));
     s.sh("seq 500 | split -a4 -l1 - t/; tar -C t -c . | zstd -1 >a.tar.zst; tar -C t -cf a.tar .");
     let web = Web::serving(s.read("a.tar"));

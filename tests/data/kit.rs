@@ -17,8 +17,8 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn new() -> Option<Self> {
-        Some(Self { archivers: need("archivers")?, dir: tempfile::tempdir().unwrap() })
+    pub fn new() -> Self {
+        Self { archivers: need("archivers"), dir: tempfile::tempdir().unwrap() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -5,7 +5,7 @@ use crate::support::run;
 
 #[test]
 fn a_source_that_overlaps_its_destination_is_not_harmed() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir -p d/train s; echo precious >d/train/x; echo o >s/o; ln -s $PWD/d/train s/train");
     s.fetch("s", "d").assert_code(2).assert_stderr_has("already");
     s.sh("rm s/train");
@@ -27,7 +27,7 @@ fn a_source_that_overlaps_its_destination_is_not_harmed() {
 
 #[test]
 fn an_impossible_output_is_refused_before_training() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     for output in ["o=http://127.0.0.1:1/x", "o=git+file:///absent", "o=o", "o=./o/"] {
         run(s.trainit().args(["--output", output, "--", "touch", "ran"]))
             .assert_code(2)
@@ -38,7 +38,7 @@ fn an_impossible_output_is_refused_before_training() {
 
 #[test]
 fn a_password_that_is_not_encoded_is_still_hidden() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     for url in [
         "http://u:SEK/RIT@127.0.0.1:1/a",
         "http://u:SEK?RIT@127.0.0.1:1/a?to=a@b&sig=SEK",
@@ -55,7 +55,7 @@ fn a_password_that_is_not_encoded_is_still_hidden() {
 
 #[test]
 fn backslashes_separate_folders_only_in_zips_from_windows() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(r#"python3 -c 'import zipfile
 with zipfile.ZipFile("a.zip", "w") as z:
     for name, system in ("d\\", 0), ("d\\f.txt", 0), ("u\\x", 3):

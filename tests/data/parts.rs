@@ -5,11 +5,11 @@ use crate::s3::Minio;
 use crate::support::{Hdfs, run};
 
 /// `t`, and beside it `x.tar`, `x.tgz` and `x.zip`.
-fn sample() -> Option<Scratch> {
-    let s = Scratch::new()?;
+fn sample() -> Scratch {
+    let s = Scratch::new();
     s.write("t/d/noise", Random(1).bytes(250_000));
     s.sh("seq 9000 >t/text; tar -C t -cf x.tar .; gzip <x.tar >x.tgz; cd t; zip -qr ../x.zip .");
-    Some(s)
+    s
 }
 
 /// Runs the script in a new folder, and returns that folder's name.
@@ -21,7 +21,7 @@ fn folder(s: &Scratch, number: usize, script: &str) -> String {
 
 #[test]
 fn parts_are_joined_however_they_are_named() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     for (number, script) in [
         "split -db 100k ../x.tgz x.tar.gz.",
         "split -b 100k ../x.tgz x.tar.gz.",
@@ -61,7 +61,7 @@ fn parts_are_joined_however_they_are_named() {
 
 #[test]
 fn a_plain_tar_may_be_cut_right_before_its_headers() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir t in; seq 30 | split -l1 - t/; cd t; tar -c * | split -db 10k - ../in/x.tar.; test ! -e ../in/x.tar.04
           rm -f ../in/x.tar.03; head -c 1024 /dev/zero >>../in/x.tar.02");
     s.fetch("in", "out").assert_success();
@@ -70,7 +70,7 @@ fn a_plain_tar_may_be_cut_right_before_its_headers() {
 
 #[test]
 fn a_set_is_one_file_among_others_and_follows_each_part() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     s.sh("mkdir -p in/sub; split -b 100k x.tar in/sub/x.tar.; touch in/sub/x.tar.{md5,sig,sh,ab.crc} in/z");
     s.fetch("in", "out").assert_success();
     let beside = "sub/x.tar.ab.crc sub/x.tar.md5 sub/x.tar.sh sub/x.tar.sig z";
@@ -96,7 +96,7 @@ fn a_set_is_one_file_among_others_and_follows_each_part() {
 
 #[test]
 fn a_missing_part_is_named() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     for (number, (script, message)) in [
         ("split -db 70k ../x.tgz x.tgz.; rm *.01", "`x.tgz.01` is missing"),
         ("split -db 70k ../x.tgz x.tgz.; rm *.00", "`x.tgz.00` is missing"),
@@ -124,7 +124,7 @@ fn a_missing_part_is_named() {
 
 #[test]
 fn one_part_alone_is_not_a_source() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     s.sh("for x in x.tar x.tgz x.zip; do split -db 100k $x $x.; done");
     for name in ["x.tar.00", "x.tgz.00", "x.zip.00", "x.tgz.01"] {
         s.fetch(name, "out").assert_code(65).assert_stderr_has("name the folder");
@@ -135,7 +135,7 @@ fn one_part_alone_is_not_a_source() {
 
 #[test]
 fn files_that_only_look_like_parts_are_left_as_they_are() {
-    let Some(s) = sample() else { return };
+    let s = sample();
     for (number, script) in [
         "split -db 10k ../t/text rows.csv.",
         "split -b 10k ../t/text notes.tar.",
@@ -157,7 +157,7 @@ fn files_that_only_look_like_parts_are_left_as_they_are() {
 
 #[test]
 fn numbered_archives_that_stand_alone_are_unpacked_and_dealt_one_by_one() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir in; for n in 00 01 03; do echo $n >$n; tar -czf in/x.tar.gz.$n $n; done");
     s.fetch("in", "all").assert_success();
     assert_eq!(s.files("all"), "00 01 03");
@@ -178,8 +178,8 @@ fn remote_sample(s: &Scratch) {
 
 #[test]
 fn parts_in_a_bucket() {
-    let Some(s) = Scratch::new() else { return };
-    let Some(minio) = Minio::start(&s) else { return };
+    let s = Scratch::new();
+    let minio = Minio::start(&s);
     remote_sample(&s);
     minio.s5cmd(&s, &["cp", "in/", "s3://bucket/in/"]);
     let fetch = || run(minio.aim(&mut s.fetching("s3://bucket/in", "out")));
@@ -193,7 +193,7 @@ fn parts_in_a_bucket() {
 
 #[test]
 fn parts_in_hdfs_by_a_glob_and_through_the_hadoop_command() {
-    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
     remote_sample(&s);
     let url = hdfs.put(&s.path("in"));
     s.fetch(&url, "out").assert_success();

@@ -33,7 +33,7 @@ const UNSAFE: [&[&str]; 12] = [
 #[test]
 fn nothing_is_written_outside() {
     for entries in UNSAFE {
-        let Some(s) = Scratch::new() else { return };
+        let s = Scratch::new();
         s.write("outside/kept", "old");
         craft(&s, &[&["file fine"], entries].concat());
         s.fetch("a.tar", "out").assert_code(65).assert_stderr_has("a.tar");
@@ -48,7 +48,7 @@ fn nothing_is_written_outside() {
 
 #[test]
 fn the_lenient_policies() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     craft(&s, &["file /abs", "file ../x/../up", "device null", "link out /etc", "link in abs"]);
     run(s.fetching("a.tar", "skip").arg("--unsafe-entries=skip"))
         .assert_success()
@@ -61,7 +61,7 @@ fn the_lenient_policies() {
 
 #[test]
 fn zips_and_links_in_the_destination_do_not_lead_outside() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.write("outside/kept", "old");
     s.sh(r#"python3 -c 'import zipfile; zipfile.ZipFile("a.zip", "w").writestr("../outside/kept", "new")'
         mkdir out; ln -s ../outside out/door; ln -s ../outside/kept out/name"#);
@@ -76,7 +76,7 @@ fn zips_and_links_in_the_destination_do_not_lead_outside() {
 
 #[test]
 fn a_damaged_archive_fails_by_name_and_stages_nothing() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let mut random = Random(3);
     s.write("t/a", random.bytes(40_000));
     s.sh("seq 20000 >t/b; for e in gz zst bz2 xz; do tar -C t -caf a.tar.$e a b; done; tar -C t -c a b | lz4 >a.tar.lz4; cd t; zip -q ../a.zip a b");
@@ -109,7 +109,7 @@ fn a_damaged_archive_fails_by_name_and_stages_nothing() {
 
 #[test]
 fn mutated_headers_never_crash_it() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir -p t/d; truncate -s 1M t/d/s; echo x >>t/d/s; ln t/d/s t/h; ln -s d t/l
         tar -C t --posix -Scf posix .; tar -C t -Scf gnu .");
     let mut random = Random(9);
@@ -133,7 +133,7 @@ fn mutated_headers_never_crash_it() {
 
 #[test]
 fn one_bad_archive_keeps_the_whole_folder_back() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.mixed_folder("in", 1);
     s.write("in/d2/page.tar.gz", "<html>Sign in</html>");
     s.fetch("in", "out").assert_code(65).assert_stderr_has("d2/page.tar.gz");
@@ -142,7 +142,7 @@ fn one_bad_archive_keeps_the_whole_folder_back() {
 
 #[test]
 fn limits_are_enforced_and_adjustable() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir t; touch t/{1..9}; truncate -s 2M t/zeros; tar -czf a.tgz t; zip -qr a.zip t");
     for archive in ["a.tgz", "a.zip"] {
         run(s.fetching(archive, "out").arg("--max-entries=10"))
@@ -161,7 +161,7 @@ fn limits_are_enforced_and_adjustable() {
 
 #[test]
 fn a_digest_is_checked() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("seq 999 >plain; tar -czf a.tgz plain; zip -q a.zip plain");
     for name in ["plain", "a.tgz", "a.zip"] {
         let (right, dest) = (sha256(&s.read(name)), format!("{name}-out"));
@@ -177,7 +177,7 @@ fn a_digest_is_checked() {
 
 #[test]
 fn mistakes_are_named() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir empty in; touch in/x");
     s.fetch("absent", "out").assert_code(65).assert_stderr_has("absent");
     s.fetch("empty", "out").assert_code(65).assert_stderr_has("no files");
@@ -192,7 +192,7 @@ fn mistakes_are_named() {
 
 #[test]
 fn a_full_disk_and_a_mount_of_another_owner() {
-    let (Some(s), Some(rig)) = (Scratch::new(), Rig::new("image-busybox")) else { return };
+    let (s, rig) = (Scratch::new(), Rig::new("image-busybox"));
     s.write("t/sub/big", Random(1).bytes(3 << 20));
     s.sh("echo x >t/small; chmod 555 t/sub; tar -C t -czf a.tgz .; chmod 755 . t/sub");
     let node = |name: &str, size: &str| {

@@ -16,7 +16,7 @@ fn source(s: &Scratch, name: &str, dest: &str) -> String {
 
 #[test]
 fn its_data_is_taken_over_without_a_download() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     unpack(&s);
     // Its records have no times.
     s.sh("touch one/both");
@@ -35,7 +35,7 @@ fn its_data_is_taken_over_without_a_download() {
 
 #[test]
 fn its_files_stay_when_a_job_names_other_sources() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     unpack(&s);
     s.stage(&source(&s, "v1.tgz", "one")).assert_success();
     s.stage("one=parts").assert_success().assert_stderr_has("v1.tgz; they stay");
@@ -48,7 +48,7 @@ fn its_files_stay_when_a_job_names_other_sources() {
 
 #[test]
 fn a_file_whose_size_changed_under_its_record_is_set_aside() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     unpack(&s);
     s.sh("echo longer >one/both");
     s.stage(&source(&s, "v1.tgz", "one")).assert_success();
@@ -57,7 +57,7 @@ fn a_file_whose_size_changed_under_its_record_is_set_aside() {
 
 #[test]
 fn its_checkout_is_taken_over_and_stays() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     unpack(&s);
     let before = s.sh("stat -c %i code/version code/.git");
     s.stage("code=git+origin").assert_success();
@@ -69,7 +69,7 @@ fn its_checkout_is_taken_over_and_stays() {
 
 #[test]
 fn its_nested_destinations_are_taken_over() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     unpack(&s);
     s.sh("mv one both/inner");
     let data = [("v1.tgz", "both"), ("v2.tgz", "both"), ("v1.tgz", "both/inner")];
@@ -80,7 +80,7 @@ fn its_nested_destinations_are_taken_over() {
 
 #[test]
 fn a_takeover_that_is_killed_at_any_step_loses_nothing() {
-    let (Some(s), Some(strace)) = (Scratch::new(), need("strace")) else { return };
+    let (s, strace) = (Scratch::new(), need("strace"));
     for call in ["renameat", "unlinkat"] {
         let killed = (1..).take_while(|count| {
             unpack(&s);
@@ -100,7 +100,7 @@ fn a_takeover_that_is_killed_at_any_step_loses_nothing() {
 
 #[test]
 fn files_that_it_let_clash_need_an_overlay() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     unpack(&s);
     let sources = [source(&s, "v1.tgz", "mixed"), source(&s, "v3.tgz", "mixed")].join(",");
     s.stage(&sources).assert_code(65).assert_stderr_has("and they differ");

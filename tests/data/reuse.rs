@@ -9,7 +9,7 @@ use crate::support::{Process, Signal, need, run};
 
 #[test]
 fn only_what_changed_is_fetched_and_the_users_files_stay() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir -p in/gone t/old; echo 1 | tee in/{same,edited,kind,gone/x} t/{old/a,b}; tar -C t -czf in/t.tgz .");
     s.fetch("in", "out").assert_success();
     s.fetch("./in/", "out").assert_stderr_has("up to date");
@@ -27,7 +27,7 @@ fn only_what_changed_is_fetched_and_the_users_files_stay() {
 
 #[test]
 fn of_two_archives_in_an_overlay_the_later_wins_through_every_change() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let mut random = Random(4);
     let mut present = [None; 4];
     s.write("in/plain", "x");
@@ -48,7 +48,7 @@ fn of_two_archives_in_an_overlay_the_later_wins_through_every_change() {
 
 #[test]
 fn an_unflushed_record_is_trusted_only_in_its_boot() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.write("in/x", "1");
     let reboot = || {
         s.sh(
@@ -71,7 +71,7 @@ fn an_unflushed_record_is_trusted_only_in_its_boot() {
 /// versions that share only some names.
 #[test]
 fn after_kill_9_at_any_moment_a_rerun_gives_the_exact_tree() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     for version in 0..2 {
         Random(version).tree(&s.path(&format!("v{version}/tree")));
         s.sh(&format!(
@@ -108,7 +108,7 @@ fn after_kill_9_at_any_moment_a_rerun_gives_the_exact_tree() {
 /// the calls of the main thread alone, which is the one that publishes.
 #[test]
 fn after_kill_9_at_each_step_of_publishing_a_rerun_gives_either_version_exactly() {
-    let (Some(s), Some(strace)) = (Scratch::new(), need("strace")) else { return };
+    let (s, strace) = (Scratch::new(), need("strace"));
     s.sh("for v in 0 1; do
             mkdir -p in$v v$v/shared/own$v; echo $v | tee v$v/shared/{both,own$v/x}
             tar -C v$v -czf in$v/t.tgz .; echo $v | tee {in,v}$v/{both,only$v}
@@ -160,7 +160,7 @@ fn held_download(s: &Scratch) -> (Relay, String) {
 
 #[test]
 fn processes_that_share_a_volume_fetch_once() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let (relay, url) = held_download(&s);
     let first = Process::spawn(&mut s.fetching(&url, "out"));
     relay.wait_until_held();
@@ -185,7 +185,7 @@ fn a_stop_ends_it_promptly_with_nothing_staged() {
     for (signal, as_job) in
         [(Signal::SIGTERM, false), (Signal::SIGINT, false), (Signal::SIGTERM, true)]
     {
-        let Some(s) = Scratch::new() else { return };
+        let s = Scratch::new();
         let (relay, url) = held_download(&s);
         let mut job = s.trainit();
         job.args(["--data", &url, "--", "touch", "started"]);
@@ -206,7 +206,7 @@ fn a_stop_ends_it_promptly_with_nothing_staged() {
 
 #[test]
 fn progress_is_a_line_in_a_log_and_a_bar_on_a_terminal() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let (relay, url) = held_download(&s);
     let line = Process::spawn(&mut s.fetching(&url, "out")).wait_for("fetching");
     assert!(line.contains("of 2.0 MiB") && line.contains("/s") && line.ends_with("left"), "{line}");

@@ -18,8 +18,8 @@ pub struct Minio {
 
 impl Minio {
     /// With the bucket `bucket`. It serves HTTPS if the folder holds `certs/`.
-    pub fn start(s: &Scratch) -> Option<Self> {
-        let (prefix, port) = (need("minio")?, free_port());
+    pub fn start(s: &Scratch) -> Self {
+        let (prefix, port) = (need("minio"), free_port());
         std::fs::create_dir_all(s.path("minio/bucket")).unwrap();
         let mut server = Command::new(prefix.join("bin/minio"));
         server.args([
@@ -36,7 +36,7 @@ impl Minio {
         let scheme = if s.path("certs").exists() { "https" } else { "http" };
         let server = Process::spawn(&mut server);
         server.wait_for("API:");
-        Some(Self { port, url: format!("{scheme}://127.0.0.1:{port}"), prefix, _server: server })
+        Self { port, url: format!("{scheme}://127.0.0.1:{port}"), prefix, _server: server }
     }
 
     pub fn aim<'a>(&self, command: &'a mut Command) -> &'a mut Command {
@@ -60,8 +60,8 @@ impl Minio {
 
 #[test]
 fn exactly_the_folder_arrives_and_follows_its_changes() {
-    let Some(s) = Scratch::new() else { return };
-    let Some(minio) = Minio::start(&s) else { return };
+    let s = Scratch::new();
+    let minio = Minio::start(&s);
     s.mixed_folder("in", 1);
     minio.s5cmd(&s, &["cp", "in/", "s3://bucket/train/"]);
     minio.s5cmd(&s, &["cp", "in/table.csv.gz", "s3://bucket/train-old/sibling"]);
@@ -90,8 +90,8 @@ fn exactly_the_folder_arrives_and_follows_its_changes() {
 
 #[test]
 fn bad_connections_kills_and_a_replaced_object_all_end_in_the_exact_tree() {
-    let Some(s) = Scratch::new() else { return };
-    let Some(minio) = Minio::start(&s) else { return };
+    let s = Scratch::new();
+    let minio = Minio::start(&s);
     s.mixed_folder("in", 2);
     minio.s5cmd(&s, &["cp", "in/", "s3://bucket/in/"]);
     let through = |relay: &Relay, dest: &str| {
@@ -134,8 +134,8 @@ fn bad_connections_kills_and_a_replaced_object_all_end_in_the_exact_tree() {
 
 #[test]
 fn outputs_are_uploaded_after_success_failure_and_a_stop() {
-    let Some(s) = Scratch::new() else { return };
-    let Some(minio) = Minio::start(&s) else { return };
+    let s = Scratch::new();
+    let minio = Minio::start(&s);
     s.write("model/sub/weights é.bin", Random(3).bytes(1_000_003).repeat(18));
     let job = |url: &str, script: &str| {
         let mut job = s.trainit();
@@ -167,7 +167,7 @@ fn outputs_are_uploaded_after_success_failure_and_a_stop() {
 
 #[test]
 fn a_private_ca_is_trusted_only_when_named() {
-    let (Some(s), Some(openssl)) = (Scratch::new(), need("openssl")) else { return };
+    let (s, openssl) = (Scratch::new(), need("openssl"));
     s.sh(&format!(
         "mkdir certs; new='{}/bin/openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
          $new -subj /CN=ca -keyout ca.key -out ca.pem
@@ -175,7 +175,7 @@ fn a_private_ca_is_trusted_only_when_named() {
            -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
         openssl.display()
     ));
-    let Some(minio) = Minio::start(&s) else { return };
+    let minio = Minio::start(&s);
     s.write("in/x", "content");
     minio.s5cmd(&s, &["--no-verify-ssl", "cp", "in/x", "s3://bucket/x"]);
     run(minio.aim(&mut s.fetching("s3://bucket/x", "out")))
@@ -191,8 +191,8 @@ fn a_private_ca_is_trusted_only_when_named() {
 
 #[test]
 fn profiles_give_keys_an_endpoint_a_process_and_a_role() {
-    let Some(s) = Scratch::new() else { return };
-    let Some(minio) = Minio::start(&s) else { return };
+    let s = Scratch::new();
+    let minio = Minio::start(&s);
     s.write("in/x", "content");
     minio.s5cmd(&s, &["cp", "in/x", "s3://bucket/x"]);
     let keys = format!("<AccessKeyId>{KEY}</AccessKeyId><SecretAccessKey>{KEY}</SecretAccessKey>");

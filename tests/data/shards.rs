@@ -16,7 +16,7 @@ fn share(s: &Scratch, index: u32, count: u32) -> String {
 
 #[test]
 fn markers_and_half_written_files_are_no_data() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(LITTER);
     s.fetch("in", "out").assert_code(65).assert_stderr_has("no files with data");
     s.sh("seq 9 >in/part-0");
@@ -27,7 +27,7 @@ fn markers_and_half_written_files_are_no_data() {
 
 #[test]
 fn every_node_fails_if_one_would_get_no_data() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(&format!("{LITTER}; seq 999 | tee in/part-0 >in/part-1; touch in/part-2"));
     for shard in ["0/3", "1/3", "2/3"] {
         run(s.fetching("in", "out").args(["--shard", shard]))
@@ -43,7 +43,7 @@ fn every_node_fails_if_one_would_get_no_data() {
 
 #[test]
 fn a_marker_never_takes_the_place_of_data() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir in; cd in; truncate -s 128000 big; truncate -s 1008 .big.crc; echo a >small");
     assert_eq!([0, 1].map(|index| share(&s, index, 2)), ["big", ".big.crc small"]);
     s.sh("echo >in/tiny");
@@ -52,7 +52,7 @@ fn a_marker_never_takes_the_place_of_data() {
 
 #[test]
 fn large_files_that_are_no_data_do_not_skew_the_deal() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh(&format!("{LITTER}; seq 999 >in/x.crc; for n in 0 1 2 3; do seq 99 >in/part-$n; done"));
     for index in 0..2 {
         assert_eq!(
@@ -65,7 +65,7 @@ fn large_files_that_are_no_data_do_not_skew_the_deal() {
 /// These are the shares of version 0.1.0, which would otherwise be fetched again.
 #[test]
 fn a_deal_that_feeds_every_node_stays_as_it_was() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("mkdir in; cd in; touch _SUCCESS; truncate -s 128000 a b; truncate -s 1008 .a.crc; truncate -s 500 c d");
     assert_eq!([0, 1].map(|index| share(&s, index, 2)), [".a.crc a", "_SUCCESS b c d"]);
 }

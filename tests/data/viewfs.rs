@@ -6,7 +6,7 @@ use crate::support::{Hdfs, run};
 
 #[test]
 fn a_view_is_followed_into_every_mount() {
-    let (Some(s), Some(hdfs)) = (Scratch::new(), Hdfs::shared()) else { return };
+    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
     for name in
         ["in/a/x/1", "in/b/x/2", "in/b/y", "in/rest/all/own", "in/rest/all/a/hidden", "disk/x/3"]
     {

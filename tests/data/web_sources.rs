@@ -25,7 +25,7 @@ fn html(body: impl Into<Vec<u8>>) -> Answer {
 
 #[test]
 fn a_page_is_never_staged_in_place_of_data() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let web = Web::start(|asked| match asked.target.split('/').nth(1).unwrap() {
         "redirected" => Answer::new(302, "").with("Location", "/auth/login?state=hidden"),
         "auth" => html("Please sign in"),
@@ -64,7 +64,7 @@ fn a_page_is_never_staged_in_place_of_data() {
 
 #[test]
 fn data_that_only_resembles_a_page_is_staged() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     for (name, labelled, content) in [
         ("a.csv", true, "id,page\n1,<html>a</html>\n"),
         ("a.xml", true, "<?xml version='1.0'?><!DOCTYPE rows><rows/>"),
@@ -81,7 +81,7 @@ fn data_that_only_resembles_a_page_is_staged() {
 
 #[test]
 fn a_session_that_ends_in_mid_transfer_leaves_nothing() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let count = AtomicUsize::new(0);
     let web = Web::start(move |asked| match count.fetch_add(1, SeqCst) {
         0 | 1 => Answer::file(asked, &[7; 3 << 20], "1"),
@@ -93,7 +93,7 @@ fn a_session_that_ends_in_mid_transfer_leaves_nothing() {
 
 #[test]
 fn the_server_names_a_file_whose_link_does_not() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     s.sh("echo packed >inner; zip -q a.zip inner");
     let zip = s.read("a.zip");
     let web = Web::start(move |asked| {
@@ -114,7 +114,7 @@ fn the_server_names_a_file_whose_link_does_not() {
 
 #[test]
 fn gzip_encoding_is_undone_unless_the_name_says_gzip() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let table = hex::encode(Random(1).bytes(1_500_000)).into_bytes();
     let (sent, served) = (gzip(&table), table.clone());
     let packed = sent.clone();
@@ -162,7 +162,7 @@ fn gzip_encoding_is_undone_unless_the_name_says_gzip() {
 
 #[test]
 fn without_a_length_a_dropped_connection_is_not_the_end_of_gzip() {
-    let Some(s) = Scratch::new() else { return };
+    let s = Scratch::new();
     let table = Random(2).bytes(300_000);
     let (sent, listener) = (gzip(&table), TcpListener::bind("127.0.0.1:0").unwrap());
     let url = format!("http://{}/a.bin", listener.local_addr().unwrap());

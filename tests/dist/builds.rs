@@ -66,7 +66,7 @@ fn needs_no_library(binary: &Path, scratch: &str) -> bool {
 fn cargo_install_gives_a_binary_for_this_machine() {
     let root = cargo_install(|cargo| cargo);
     assert_runs_a_job(&root.path().join("bin"));
-    let Some(scratch) = image("image-scratch") else { return };
+    let scratch = image("image-scratch");
     let is_static = needs_no_library(&root.path().join("bin/trainit"), &scratch);
     assert!(!is_static, "docs/install.md says that this one is linked dynamically");
 }
@@ -82,14 +82,14 @@ fn cargo_install_gives_a_static_binary_as_documented() {
         cargo.env("RUSTFLAGS", STATIC_FLAGS).args(["--target", "host-tuple"])
     });
     assert_runs_a_job(&root.path().join("bin"));
-    let Some(scratch) = image("image-scratch") else { return };
+    let scratch = image("image-scratch");
     assert!(needs_no_library(&root.path().join("bin/trainit"), &scratch));
 }
 
 #[test]
 #[ignore = "heavy: a release build"]
 fn the_release_is_small_and_each_package_runs_a_job() {
-    let (Some(_), tag) = (need("docker"), Tag::new()) else { return };
+    let (_, tag) = (need("docker"), Tag::new());
     let packages = Packages::new();
     build(&mut packages.make("dist", &format!("--image {}", tag.0)));
 
@@ -103,7 +103,7 @@ fn the_release_is_small_and_each_package_runs_a_job() {
 #[test]
 #[ignore = "heavy: a cross build"]
 fn the_aarch64_build_runs_a_job_under_emulation() {
-    let Some(tools) = need("aarch64") else { return };
+    let tools = need("aarch64");
     let built = build(&mut Command::new(repo("scripts/dist-aarch64")));
     let binary = built.stdout.trim_end();
 

@@ -23,7 +23,7 @@ fn assert_completes(
     more: &[(&str, &str, &str)],
     script: impl Fn(&Path, &str) -> Command,
 ) {
-    let Some(shells) = need("shells") else { return };
+    let shells = need("shells");
     let share = share();
     for (line, offered, not_offered) in CASES.iter().chain(more) {
         let mut command = script(&shells.join("bin").join(shell), line);
@@ -70,7 +70,7 @@ fn zsh_completes() {
 
 #[test]
 fn every_subcommand_and_flag_is_in_the_manual() {
-    let Some(shells) = need("shells") else { return };
+    let shells = need("shells");
     let share = share();
     let mut waiting = vec![Vec::<String>::new()];
     let mut pages = 0;

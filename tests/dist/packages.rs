@@ -74,7 +74,7 @@ impl Packages {
     }
 
     pub fn try_wheel(&self) {
-        let Some(tools) = need("packaging") else { return };
+        let tools = need("packaging");
         let (wheel, scratch) = (self.checked(".whl"), TempDir::new().unwrap());
         // Unlike pip, this checks each file against the wheel's record.
         let mut unpack = Command::new(tools.join("bin/wheel"));
@@ -99,7 +99,7 @@ impl Packages {
     }
 
     pub fn try_image(&self, tag: &Tag) {
-        let Some(rig) = Rig::new("image-scratch") else { return };
+        let rig = Rig::new("image-scratch");
         run(&mut docker(["rmi", &tag.0])).assert_success();
         run(docker(["load", "--input"]).arg(self.checked("image.tar.gz"))).assert_success();
 
@@ -168,7 +168,7 @@ fn pip_puts_the_binary_itself_on_the_path() {
 
 #[test]
 fn the_image_loads_and_runs_a_job() {
-    let (Some(_), tag) = (need("docker"), Tag::new()) else { return };
+    let (_, tag) = (need("docker"), Tag::new());
     Packages::of_the_tested_binary(&format!("--only image --image {}", tag.0)).try_image(&tag);
 }
 

@@ -110,14 +110,14 @@ fn the_checked_in_schema_is_current() {
 
 #[test]
 fn it_is_a_valid_schema() {
-    let Some(tools) = need("packaging") else { return };
+    let tools = need("packaging");
     let mut validator = Command::new(tools.join("bin/check-jsonschema"));
     run(validator.arg("--check-metaschema").arg(repo(SCHEMA))).assert_success();
 }
 
 #[test]
 fn every_example_job_file_is_valid() {
-    let Some(tools) = need("packaging") else { return };
+    let tools = need("packaging");
     let found = run(Command::new("find").arg(repo("examples")).args(["-name", "*.y*ml"]));
     // The other YAML files are for Kubernetes.
     let is_job = |file: &&str| !read(file).lines().any(|line| line.starts_with("apiVersion:"));
@@ -129,7 +129,7 @@ fn every_example_job_file_is_valid() {
 
 #[test]
 fn the_schema_and_trainit_accept_the_same_forms() {
-    let (Some(tools), folder) = (need("packaging"), TempDir::new().unwrap()) else { return };
+    let (tools, folder) = (need("packaging"), TempDir::new().unwrap());
     let files = write_all(&folder, GOOD);
     let (refused, report) = refused(&tools, &files);
     assert!(refused.is_empty(), "{report}");
@@ -140,7 +140,7 @@ fn the_schema_and_trainit_accept_the_same_forms() {
 
 #[test]
 fn the_schema_and_trainit_refuse_the_same_mistakes() {
-    let (Some(tools), folder) = (need("packaging"), TempDir::new().unwrap()) else { return };
+    let (tools, folder) = (need("packaging"), TempDir::new().unwrap());
     let files = write_all(&folder, BAD);
     let (refused, _) = refused(&tools, &files);
     for (file, text) in files.iter().zip(BAD) {

@@ -10,8 +10,8 @@ use crate::support::{Process, need, repo, run};
 const DOMAIN: &str = "arn:aws:codeartifact:eu-west-1:111122223333:repository/corp";
 
 /// The mock, and `trainit train` with every address pointing at it.
-fn mocked(base: &Base) -> Option<(Process, Command)> {
-    let mut python = Command::new(need("sagemaker-training")?.join("bin/python"));
+fn mocked(base: &Base) -> (Process, Command) {
+    let mut python = Command::new(need("sagemaker-training").join("bin/python"));
     python.arg(repo("tests/dropin/programs/aws_mock.py")).arg(base.wheel("index"));
     let mock = Process::spawn(&mut python);
     let url = mock.wait_for("serving ").replace("serving ", "");
@@ -19,13 +19,13 @@ fn mocked(base: &Base) -> Option<(Process, Command)> {
     train.env("AWS_ENDPOINT_URL_CODEARTIFACT", &url).env("S3_ENDPOINT_URL", &url);
     train.env("AWS_CONTAINER_CREDENTIALS_FULL_URI", format!("{url}/credentials"));
     train.env_remove("PIP_NO_INDEX").env("PIP_INDEX_URL", format!("{url}/another-index"));
-    Some((mock, train))
+    (mock, train)
 }
 
 #[test]
 fn requirements_come_from_codeartifact_and_its_token_shows_nowhere() {
-    let Some(base) = Base::empty() else { return };
-    let Some((_mock, mut train)) = mocked(&base) else { return };
+    let base = Base::empty();
+    let (_mock, mut train) = mocked(&base);
     train.env("CA_REPOSITORY_ARN", format!("{DOMAIN}/wheels")).arg("--log-level=debug");
     base.write("code/train.py", "import helper, os; print('answer', helper.ANSWER, os.environ)");
     base.write("code/requirements.txt", "helper\n");
@@ -38,8 +38,8 @@ fn requirements_come_from_codeartifact_and_its_token_shows_nowhere() {
 
 #[test]
 fn a_bad_arn_or_a_refused_call_fails_the_job() {
-    let Some(base) = Base::new() else { return };
-    let Some((_mock, mut train)) = mocked(&base) else { return };
+    let base = Base::new();
+    let (_mock, mut train) = mocked(&base);
     base.write("code/requirements.txt", "helper\n");
     for (arn, why) in [
         (DOMAIN.into(), "is not of the form"),
@@ -54,8 +54,8 @@ fn a_bad_arn_or_a_refused_call_fails_the_job() {
 
 #[test]
 fn the_tensorflow_image_learns_the_region_of_the_model_bucket() {
-    let Some(base) = Base::new() else { return };
-    let Some((_mock, mut train)) = mocked(&base) else { return };
+    let base = Base::new();
+    let (_mock, mut train) = mocked(&base);
     train.env("SAGEMAKER_TRAINING_MODULE", "sagemaker_tensorflow_container.training:main");
     for (bucket, region) in [("faraway", "S3_REGION=ap-south-1"), ("silent", "S3_REGION=eu-west-1")]
     {

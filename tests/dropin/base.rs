@@ -61,17 +61,19 @@ pub struct Base {
 
 impl Base {
     /// A job of one host that runs `train.py`, with no code yet.
-    pub fn empty() -> Option<Self> {
-        let base = Self { dir: tempfile::tempdir().unwrap(), python: need("pip")? };
+    pub fn empty() -> Self {
+        let base = Self { dir: tempfile::tempdir().unwrap(), python: need("pip") };
         base.hyperparameters(json!({})).config("inputdataconfig", json!({}));
         base.resources(json!({}));
         fs::create_dir(base.path("output")).unwrap();
-        Some(base)
+        base
     }
 
     /// The same, where `train.py` is `SHOW`.
-    pub fn new() -> Option<Self> {
-        Self::empty().inspect(|base| drop(base.write("code/train.py", SHOW)))
+    pub fn new() -> Self {
+        let base = Self::empty();
+        base.write("code/train.py", SHOW);
+        base
     }
 
     pub fn with_python(self, python: PathBuf) -> Self {

@@ -49,7 +49,7 @@ fn mpi_ranks_reduce_across_hosts_with_or_without_ssh() {
     let script = format!("from mpi4py import MPI\nassert MPI.COMM_WORLD.allreduce(1) == 4\n{SHOW}");
     for (image, switch) in [("image-mpi", "mpi"), ("image-mpi-no-ssh", "distributed_dataparallel")]
     {
-        let Some(rig) = Rig::new(image) else { return };
+        let rig = Rig::new(image);
         let nodes = pair(&rig, &script, two_each(switch)).map(NodeSpec::start);
         seen_on(&nodes[0], 2);
         let seen = seen_on(&nodes[1], 2).remove(0);
@@ -67,7 +67,7 @@ fn mpi_ranks_reduce_across_hosts_with_or_without_ssh() {
 
 #[test]
 fn every_host_reports_the_rank_that_failed_first() {
-    let Some(rig) = Rig::new("image-mpi") else { return };
+    let rig = Rig::new("image-mpi");
     let script = "from mpi4py import MPI\n\
                   MPI.COMM_WORLD.barrier()\n\
                   if MPI.COMM_WORLD.rank == 3: raise ValueError('a corrupt batch')\n\
@@ -83,7 +83,7 @@ fn every_host_reports_the_rank_that_failed_first() {
 
 #[test]
 fn a_stop_reaches_every_rank_and_leaves_it_time_to_save() {
-    let Some(rig) = Rig::new("image-mpi") else { return };
+    let rig = Rig::new("image-mpi");
     let script = "import signal, time\n\
                   signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])\n\
                   print('training', flush=True)\n\
@@ -100,7 +100,7 @@ fn a_stop_reaches_every_rank_and_leaves_it_time_to_save() {
 
 #[test]
 fn only_the_chosen_group_is_distributed_and_in_its_own_order() {
-    let Some(rig) = Rig::new("image-mpi") else { return };
+    let rig = Rig::new("image-mpi");
     // The data server outlives the others: they must not wait for it, nor stop it.
     let wait =
         "while os.environ['CURRENT_HOST'] == 'algo-1' and not os.path.exists('/shared/over'):";
@@ -135,7 +135,7 @@ fn only_the_chosen_group_is_distributed_and_in_its_own_order() {
 
 #[test]
 fn a_plain_job_waits_for_every_name() {
-    let Some(rig) = Rig::new("image-mpi") else { return };
+    let rig = Rig::new("image-mpi");
     let [first, _] = pair(&rig, SHOW, json!({}));
     let impatient = first.clone().env("TRAINIT_JOIN_TIMEOUT", "1s").start();
     impatient.wait().assert_code(75).assert_lacks("SEEN");
@@ -149,7 +149,7 @@ fn a_plain_job_waits_for_every_name() {
 
 #[test]
 fn mirrored_and_xla_describe_the_cluster_as_the_images_do() {
-    let Some(rig) = Rig::new("image-mpi") else { return };
+    let rig = Rig::new("image-mpi");
     let mirrored = json!({"sagemaker_multi_worker_mirrored_strategy_enabled": "true"});
     let nodes = pair(&rig, SHOW, mirrored).map(NodeSpec::start);
     assert_eq!(
@@ -172,7 +172,7 @@ fn mirrored_and_xla_describe_the_cluster_as_the_images_do() {
 
 #[test]
 fn parameter_servers_need_tensorflow() {
-    let Some(rig) = Rig::new("image-mpi") else { return };
+    let rig = Rig::new("image-mpi");
     for node in pair(&rig, SHOW, two_each("parameter_server")).map(NodeSpec::start) {
         node.wait().assert_code(2).assert_stderr_has("`sagemaker_parameter_server_enabled`");
     }
@@ -181,7 +181,7 @@ fn parameter_servers_need_tensorflow() {
 #[test]
 #[ignore = "heavy: installs PyTorch"]
 fn real_pytorch_reduces_across_hosts() {
-    let (Some(rig), Some(torch)) = (Rig::new("image-base"), need("torch")) else { return };
+    let (rig, torch) = (Rig::new("image-base"), need("torch"));
     let script = format!(
         "import os, torch, torch.distributed as dist\n\
          dist.init_process_group('gloo')\n\
@@ -199,7 +199,7 @@ fn real_pytorch_reduces_across_hosts() {
 #[test]
 #[ignore = "heavy: installs TensorFlow"]
 fn real_tensorflow_uses_parameter_servers_and_mirrors() {
-    let (Some(rig), Some(tensorflow)) = (Rig::new("image-mpi"), need("tensorflow")) else { return };
+    let (rig, tensorflow) = (Rig::new("image-mpi"), need("tensorflow"));
     let packages = tensorflow.join("lib/python3.11/site-packages");
     let script = format!("{}\n{SHOW}", include_str!("programs/tensorflow_sum.py"));
     for switch in ["parameter_server", "multi_worker_mirrored_strategy"] {

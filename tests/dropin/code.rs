@@ -14,7 +14,7 @@ const SETUP: &str =
 fn code_comes_from_a_folder_a_tarball_or_a_file() {
     for source in ["src", "src/train.py", "code.tar.gz", "code.tar"] {
         for scheme in ["", "file://"] {
-            let Some(base) = Base::empty() else { return };
+            let base = Base::empty();
             base.write("src/train.py", SHOW);
             for name in ["code.tar.gz", "code.tar"] {
                 base.tarball(name, &[("train.py", SHOW)]);
@@ -32,7 +32,7 @@ fn code_comes_from_a_folder_a_tarball_or_a_file() {
 
 #[test]
 fn archives_inside_a_source_folder_stay_packed() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     base.write("src/train.py", SHOW);
     base.tarball("src/vendor/lib.tar.gz", &[("lib.py", "")]);
     Seen::one(&run(base.train().env("SAGEMAKER_SUBMIT_DIRECTORY", base.path("src"))));
@@ -43,7 +43,7 @@ fn archives_inside_a_source_folder_stay_packed() {
 
 #[test]
 fn names_that_lead_out_of_a_tarball_land_inside() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     let tarball = base.tarball("code.tar.gz", &[("../train.py", SHOW), ("/lib/../util.py", "")]);
     Seen::one(&base.hyperparameters(json!({"sagemaker_submit_directory": tarball})).run());
     assert!(base.path("code/lib/util.py").exists() && !base.path("train.py").exists());
@@ -51,7 +51,7 @@ fn names_that_lead_out_of_a_tarball_land_inside() {
 
 #[test]
 fn a_half_finished_fetch_is_not_reused() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     let files = [("train.py", SHOW), ("weights.txt", &"0123456789".repeat(10_000))];
     let tarball = base.tarball("code.tar", &files);
     let whole = std::fs::read(&tarball).unwrap();
@@ -70,7 +70,7 @@ fn a_half_finished_fetch_is_not_reused() {
 
 #[test]
 fn a_missing_entry_point_is_named_beside_what_is_there() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     base.write("code/trian.py", "");
     base.run().assert_code(127);
     assert_has(&base.failure(), &["`train.py` is not in", "holds trian.py"]);
@@ -78,7 +78,7 @@ fn a_missing_entry_point_is_named_beside_what_is_there() {
 
 #[test]
 fn requirements_are_installed_first() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     base.wheel("code");
     base.write("code/requirements.txt", "./helper-1-py3-none-any.whl\n");
     base.write("code/train.py", "import helper; print('answer', helper.ANSWER)");
@@ -92,7 +92,7 @@ fn requirements_are_installed_first() {
 
 #[test]
 fn a_package_is_installed_and_run_as_a_module() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     base.wheel("code");
     base.write("code/requirements.txt", "./helper-1-py3-none-any.whl\n");
     base.write("code/setup.py", SETUP);
@@ -116,7 +116,7 @@ fn commands_get_their_arguments_byte_for_byte() {
         ("bin/run.sh", "#!/bin/bash\n[[ -n $BASH ]] && exec python3 train.py \"$@\""),
         ("run", &with_interpreter),
     ] {
-        let Some(base) = Base::new() else { return };
+        let base = Base::new();
         base.write(&format!("code/{name}"), text);
         base.write("code/requirements.txt", "absent-package\n");
         base.hyperparameters(json!({"sagemaker_program": name, "batch-size": value, "e": ""}));
@@ -132,7 +132,7 @@ fn commands_get_their_arguments_byte_for_byte() {
 
 #[test]
 fn a_binary_is_a_command_unless_it_lies_outside() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     let program = base.write("code/say", std::fs::read("/bin/echo").unwrap());
     base.hyperparameters(json!({"sagemaker_program": "say", "lr": "1e-5"}));
     assert_eq!(base.run().assert_success().stdout, "--lr 1e-05\n");
@@ -144,7 +144,7 @@ fn a_binary_is_a_command_unless_it_lies_outside() {
 
 #[test]
 fn the_module_path_is_the_code_folder_then_the_inherited_one() {
-    let Some(base) = Base::new() else { return };
+    let base = Base::new();
     let code = base.path("code").display().to_string();
     let seen = Seen::one(&run(base.train().env("PYTHONPATH", "/a:/b")));
     assert_eq!(seen.var("PYTHONPATH"), Some(&*format!("{code}:/a:/b")));

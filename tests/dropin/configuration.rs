@@ -28,7 +28,7 @@ fn a_file_that_is_missing_or_no_json_object_is_named() {
         (huge.as_bytes(), "larger than 4 MiB"),
     ];
     for file in FILES {
-        let Some(base) = Base::new() else { return };
+        let base = Base::new();
         let path = format!("input/config/{file}");
         for (content, fault) in contents {
             base.write(&path, content);
@@ -41,14 +41,14 @@ fn a_file_that_is_missing_or_no_json_object_is_named() {
 
 #[test]
 fn the_faults_of_all_files_come_together() {
-    let Some(base) = Base::new() else { return };
+    let base = Base::new();
     std::fs::remove_dir_all(base.path("input")).unwrap();
     assert_refused(&base, &FILES.map(|file| format!("config/{file}")).each_ref().map(|s| &**s));
 }
 
 #[test]
 fn a_bad_resource_field_is_named() {
-    let Some(base) = Base::new() else { return };
+    let base = Base::new();
     let group = |fields: Value| json!({"instance_groups": [fields]});
     for (fields, fault) in [
         (json!({"hosts": "localhost"}), "`hosts` must be a list of names, not a string"),
@@ -71,7 +71,7 @@ fn a_bad_resource_field_is_named() {
 
 #[test]
 fn a_bad_hyperparameter_is_named() {
-    let Some(base) = Base::new() else { return };
+    let base = Base::new();
     let programs = ["", "../x.py", "/x.py", "-c", "a b.py", "a//b.py", "./x.py", "x.py\n", "$(id)"];
     let bad_programs = programs.map(|name| ("sagemaker_program", json!(name)));
     let others = [
@@ -95,7 +95,7 @@ fn a_bad_hyperparameter_is_named() {
 
 #[test]
 fn bad_settings_leave_a_failure_file_too() {
-    let Some(base) = Base::new() else { return };
+    let base = Base::new();
     for (name, value) in [
         ("TRAINIT_HYPERPARAMETER_STYLE", "yaml"),
         ("SAGEMAKER_TRAINING_MODULE", "sagemaker_xgboost_container.training:main"),
@@ -110,7 +110,7 @@ fn bad_settings_leave_a_failure_file_too() {
 
 #[test]
 fn files_as_editors_save_them_are_read() {
-    let Some(base) = Base::new() else { return };
+    let base = Base::new();
     let text = "\u{feff}{\r\n \"sagemaker_program\": \"train.py\",\r\n \"lr\": \"0.1\",\r\n}\r\n";
     let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for content in [text.as_bytes(), &utf16] {
@@ -121,7 +121,7 @@ fn files_as_editors_save_them_are_read() {
 
 #[test]
 fn variables_that_linux_cannot_carry_are_left_out_by_name() {
-    let Some(base) = Base::new() else { return };
+    let base = Base::new();
     let mut many: Value = (0..99).map(|n| (format!("p{n}"), "x".repeat(2500))).collect();
     many["a=b"] = json!("1");
     let finished = base.hyperparameters(many).run();

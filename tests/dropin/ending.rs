@@ -7,7 +7,7 @@ use crate::support::{Process, Signal, run};
 
 #[test]
 fn the_failure_file_starts_with_the_cause_and_ends_the_traceback() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     base.write(
         "code/train.py",
         "import sys\nfor n in range(5000): print('noise é', n, file=sys.stderr)\n1 / 0",
@@ -21,7 +21,7 @@ fn the_failure_file_starts_with_the_cause_and_ends_the_traceback() {
 
 #[test]
 fn the_exit_code_is_the_scripts() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     for (script, code, parts) in [
         ("raise SystemExit(42)", 42, ["ExitCode 42", "Command \"python3 -- train.py\""]),
         ("import os; os.kill(os.getpid(), 9)", 137, ["ExitCode -9", "OutOfMemory"]),
@@ -35,14 +35,14 @@ fn the_exit_code_is_the_scripts() {
 
 #[test]
 fn the_last_lines_before_a_crash_are_delivered() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     base.write("code/train.py", "import os\nprint('last words')\nos.kill(os.getpid(), 9)");
     base.run().assert_code(137).assert_stdout_has("last words");
 }
 
 #[test]
 fn what_the_script_wrote_is_kept() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     base.write(
         "code/train.py",
         "import os, time\n\
@@ -65,7 +65,7 @@ fn what_the_script_wrote_is_kept() {
 
 #[test]
 fn secrets_stay_out_of_the_log_and_the_failure_file() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     base.write("code/train.py", "raise SystemExit(1)");
     base.hyperparameters(json!({
         "hf_token": "hunter2", "db": "{\"host\": \"h\", \"password\": \"hunter2\"}", "lr": "0.5",
@@ -84,7 +84,7 @@ fn secrets_stay_out_of_the_log_and_the_failure_file() {
 
 #[test]
 fn sigterm_reaches_the_script_which_may_save_and_succeed() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     base.write(
         "code/train.py",
         "import os, signal, time\n\
@@ -103,14 +103,14 @@ fn sigterm_reaches_the_script_which_may_save_and_succeed() {
 
 #[test]
 fn a_stopped_script_gets_all_but_ten_seconds_of_the_two_minutes() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     let plan = run(base.trainit().args(["plan", "--json", "train"]));
     plan.assert_success().assert_stdout_has(r#""stop_grace": "1m 50s""#);
 }
 
 #[test]
 fn any_command_on_sagemaker_leaves_a_failure_file() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     let script = "echo \"arguments: $#\"; echo 'ValueError: bad' >&2; exit 7";
     let finished = run(base.trainit().args(["--", "sh", "-c", script, "sh", "train"]));
     finished.assert_code(7).assert_stdout_has("arguments: 0");

@@ -11,16 +11,17 @@ use crate::support::{Finished, NodeSpec, Rig, need, path_with, repo, run, traini
 const DATA_PATHS: &str = "--train_data_path data/train.txt --test_data_path data/test.txt";
 
 /// A working folder whose `train.py` is `SHOW`, and trainit in it with these `NAME=value` words.
-fn pod(variables: &str) -> Option<(TempDir, Command)> {
+fn pod(variables: &str) -> (TempDir, Command) {
     let (dir, mut command) = (tempfile::tempdir().unwrap(), trainit());
     fs::write(dir.path().join("train.py"), SHOW).unwrap();
-    command.current_dir(dir.path()).env("PATH", path_with(&need("pip")?));
+    command.current_dir(dir.path()).env("PATH", path_with(&need("pip")));
     command.envs(variables.split_whitespace().map(|word| word.split_once('=').unwrap()));
-    Some((dir, command))
+    (dir, command)
 }
 
-fn train(variables: &str) -> Option<Finished> {
-    pod(variables).map(|(_dir, mut command)| run(command.arg("train")))
+fn train(variables: &str) -> Finished {
+    let (_dir, mut command) = pod(variables);
+    run(command.arg("train"))
 }
 
 const LOCAL: &str = "TRAINING_ROLE=TRAINER PADDLE_TRAINERS_NUM=1 PADDLE_TRAINER_ID=0";
@@ -30,7 +31,7 @@ const CLUSTER: &str = "TRAINIT_GANG=off PADDLE_IS_LOCAL=0 PADDLE_PSERVERS=127.0.
 
 #[test]
 fn a_local_job_gets_the_scripts_command_and_defaults() {
-    let Some(finished) = train(&format!("{LOCAL} NUM_THREADS=40 POD_IP=127.0.0.1")) else { return };
+    let finished = train(&format!("{LOCAL} NUM_THREADS=40 POD_IP=127.0.0.1"));
     let seen = Seen::one(&finished);
     assert_eq!(
         seen.argv.join(" "),
@@ -45,7 +46,7 @@ fn a_local_job_gets_the_scripts_command_and_defaults() {
 #[test]
 fn variables_become_flags_in_the_scripts_order_and_never_shell_text() {
     let variables = "NO_SPLIT_VAR=1 ASYNC_MODE=0 SPARSE_FEATURE_DIM=9 NUM_PASSES= EMBEDDING_SIZE=8 BATCH_SIZE=7";
-    let Some((_dir, mut command)) = pod(&format!("{LOCAL} {variables}")) else { return };
+    let (_dir, mut command) = pod(&format!("{LOCAL} {variables}"));
     let seen = Seen::one(&run(command.env("MODEL_OUTPUT_DIR", "a b;$HOME %{rank}").arg("train")));
     assert_eq!(
         seen.args[4..].join("|"),
@@ -64,7 +65,7 @@ fn trainers_and_servers_get_the_cluster_as_flags_and_variables() {
             30002,
         ),
     ] {
-        let Some(finished) = train(&format!("{CLUSTER} {variables}")) else { return };
+        let finished = train(&format!("{CLUSTER} {variables}"));
         let seen = Seen::one(&finished);
         let expected = format!(
             "{DATA_PATHS} --is_local 0 --cloud_train 1 --role {role} \
@@ -91,40 +92,36 @@ fn a_missing_or_malformed_variable_is_named() {
         "PADDLE_TRAINER_ID=one",
         "TRAINING_ROLE=CHIEF",
     ] {
-        let Some(finished) = train(&format!("{whole} {change}")) else { return };
+        let finished = train(&format!("{whole} {change}"));
         finished.assert_code(2).assert_stderr_has(change.split('=').next().unwrap());
     }
 }
 
 #[test]
 fn the_trainers_exit_code_is_kept() {
-    let Some((dir, mut command)) = pod(LOCAL) else { return };
+    let (dir, mut command) = pod(LOCAL);
     fs::write(dir.path().join("train.py"), "raise SystemExit(3)").unwrap();
     run(command.arg("train")).assert_code(3);
 }
 
 #[test]
 fn any_command_gets_the_download_and_a_failed_one_fails_the_job() {
-    let Some(store) = Base::empty() else { return };
+    let store = Base::empty();
     store.tarball("clicks/day1/part.tar.gz", &[("train.txt", "1 2 3")]);
     let variables = format!(
         "{LOCAL} NEED_CUSTOM_DOWNLOAD=1 DATA_FS_NAME=file://{} TRAIN_DATA_HDFS=/clicks \
          DATA_FS_UGI=me,hunter2 TRAIN_DATA_LOCAL=in",
         store.root().display()
     );
-    let (dir, mut command) = pod(&variables).unwrap();
+    let (dir, mut command) = pod(&variables);
     let finished = run(command.args(["--log-level=debug", "--", "cat", "in/day1/train.txt"]));
     finished.assert_success().assert_stdout_has("1 2 3").assert_lacks("hunter2");
     assert!(!dir.path().join("in/day1/part.tar.gz").exists());
-    assert_eq!(Seen::one(&train(&variables).unwrap()).args[1], "in/train.txt");
+    assert_eq!(Seen::one(&train(&variables)).args[1], "in/train.txt");
 
     let whole = fs::read(store.path("clicks/day1/part.tar.gz")).unwrap();
     store.write("clicks/day1/part.tar.gz", &whole[..whole.len() - 12]);
-    train(&variables)
-        .unwrap()
-        .assert_code(65)
-        .assert_stderr_has("part.tar.gz")
-        .assert_lacks("SEEN");
+    train(&variables).assert_code(65).assert_stderr_has("part.tar.gz").assert_lacks("SEEN");
 }
 
 /// Two servers, then two trainers, with the platform's variables and no others.
@@ -148,7 +145,7 @@ fn four_pods(rig: &Rig) -> [NodeSpec; 4] {
 #[test]
 fn servers_end_with_the_trainers_and_share_their_result() {
     for code in [0, 3] {
-        let Some(rig) = Rig::new("image-mpi") else { return };
+        let rig = Rig::new("image-mpi");
         let script = rig.write(
             "train.py",
             format!(
@@ -166,15 +163,11 @@ fn servers_end_with_the_trainers_and_share_their_result() {
 #[test]
 #[ignore = "heavy: installs PaddlePaddle and starts HDFS"]
 fn real_paddle_learns_on_two_servers_and_two_trainers_from_hdfs() {
-    let (Some(rig), Some(paddle), Some(python)) =
-        (Rig::new("image-paddle"), need("paddle-ps"), need("pip"))
-    else {
-        return;
-    };
+    let (rig, paddle, python) = (Rig::new("image-paddle"), need("paddle-ps"), need("pip"));
     let (example, clicks) = (repo("examples/paddlecloud"), rig.shared().join("clicks"));
     let mut make_data = Command::new(python.join("bin/python"));
     run(make_data.arg(example.join("make_data.py")).arg(&clicks)).assert_success();
-    let Some(_hdfs) = rig.hdfs(&clicks) else { return };
+    let _hdfs = rig.hdfs(&clicks);
     let pods = four_pods(&rig).map(|pod| {
         pod.mount(paddle.join("packages"), "/usr/local/lib/python3.11/dist-packages")
             .mount(example.join("train.py"), "/workspace/train.py")
@@ -205,15 +198,15 @@ fn real_paddle_learns_on_two_servers_and_two_trainers_from_hdfs() {
 
 #[test]
 fn settings_apply_or_are_refused() {
-    let Some((_dir, mut command)) = pod(LOCAL) else { return };
+    let (_dir, mut command) = pod(LOCAL);
     let seen = Seen::one(&run(command.args(["--env=BATCH_SIZE=7", "train"])));
     assert_eq!(seen.args[4..6], ["--batch_size", "7"]);
-    train(&format!("{LOCAL} TRAINIT_NPROC_PER_NODE=2")).unwrap().assert_code(2);
+    train(&format!("{LOCAL} TRAINIT_NPROC_PER_NODE=2")).assert_code(2);
 }
 
 #[test]
 fn an_unlisted_trainer_keeps_its_granted_port() {
     let variables = format!("{CLUSTER} TRAINING_ROLE=TRAINER POD_IP=127.0.0.3 PADDLE_PORT=7000");
-    let Some((_dir, mut command)) = pod(&variables) else { return };
+    let (_dir, mut command) = pod(&variables);
     Seen::one(&run(command.args(["python", "train.py"]))).assert_env(&["PADDLE_PORT=7000"]);
 }

@@ -26,8 +26,8 @@ struct Minio {
 }
 
 impl Minio {
-    fn start() -> Option<Self> {
-        let (prefix, dir) = (need("minio")?, tempfile::tempdir().unwrap());
+    fn start() -> Self {
+        let (prefix, dir) = (need("minio"), tempfile::tempdir().unwrap());
         let address = format!("127.0.0.1:{}", free_port());
         let mut server = Command::new(prefix.join("bin/minio"));
         server.args(["server", "--address", &address]).arg(dir.path().join("disk"));
@@ -37,7 +37,7 @@ impl Minio {
         let _server = Process::spawn(&mut server);
         let minio = Self { url: format!("http://{address}"), prefix, _server, _dir: dir };
         wait_until("MinIO has made the bucket", || minio.client(&["mb", "s3://jobs"]).code == 0);
-        Some(minio)
+        minio
     }
 
     fn client(&self, args: &[&str]) -> Finished {
@@ -60,7 +60,7 @@ impl Minio {
 
 #[test]
 fn code_is_downloaded_in_the_jobs_region() {
-    let (Some(base), Some(minio)) = (Base::empty(), Minio::start()) else { return };
+    let (base, minio) = (Base::empty(), Minio::start());
     let tarball = base.tarball("code.tar.gz", &[("train.py", SHOW), ("lib/util.py", "")]);
     let url = "s3://jobs/job-1/source/sourcedir.tar.gz";
     minio.client(&["cp", tarball.to_str().unwrap(), url]).assert_success();
@@ -82,7 +82,7 @@ fn code_is_downloaded_in_the_jobs_region() {
 
 #[test]
 fn intermediate_output_is_synced_during_the_job_and_after_a_stop() {
-    let (Some(base), Some(minio)) = (Base::empty(), Minio::start()) else { return };
+    let (base, minio) = (Base::empty(), Minio::start());
     base.write("code/train.py", include_str!("programs/intermediate.py"));
     base.write("output/intermediate/earlier.txt", "earlier");
     base.hyperparameters(
@@ -111,7 +111,7 @@ fn intermediate_output_is_synced_during_the_job_and_after_a_stop() {
 
 #[test]
 fn a_failed_upload_is_only_logged() {
-    let Some(base) = Base::empty() else { return };
+    let base = Base::empty();
     base.write(
         "code/train.py",
         "import os; open(os.environ['SM_OUTPUT_INTERMEDIATE_DIR'] + '/a', 'w')",

@@ -29,8 +29,8 @@ struct LocalMode {
 }
 
 impl LocalMode {
-    fn new() -> Option<Self> {
-        let (sdk, base) = (need("sagemaker-sdk")?, image("image-mpi-pip")?);
+    fn new() -> Self {
+        let (sdk, base) = (need("sagemaker-sdk"), image("image-mpi-pip"));
         let turn = File::create(sdk.join("network.lock")).unwrap();
         turn.lock().unwrap();
         // Made here so that it is internal: the containers then reach nothing outside.
@@ -51,7 +51,7 @@ impl LocalMode {
         build.arg(format!("--build-arg=TRAINIT_IMAGE={}", this.images[0]));
         build.arg(repo("examples/sagemaker"));
         Process::spawn(&mut build).deadline(PATIENCE).wait().assert_success();
-        Some(this)
+        this
     }
 
     fn output(&self) -> PathBuf {
@@ -111,7 +111,7 @@ fn find(folder: &Path, name: &str) -> Option<PathBuf> {
 #[test]
 #[ignore = "heavy: installs the SageMaker SDK and builds an image"]
 fn the_sdk_drives_the_image() {
-    let Some(sdk) = LocalMode::new() else { return };
+    let sdk = LocalMode::new();
     an_estimator_runs_mpi_on_two_instances(&sdk);
     an_estimator_learns_why_its_job_failed(&sdk);
     a_model_trainer_takes_trainit_as_its_command(&sdk);

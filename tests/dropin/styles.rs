@@ -7,7 +7,7 @@ use crate::support::{need, run};
 
 #[test]
 fn each_style_has_its_form() {
-    let Some(base) = Base::new() else { return };
+    let base = Base::new();
     base.hyperparameters(json!({
         "amp": "true", "ema": "False", "layers": "[1, \"a\"]", "name": "a,b", "opt": "{\"lr\": null}",
     }));
@@ -26,7 +26,7 @@ fn each_style_has_its_form() {
 
 #[test]
 fn hydra_reads_back_what_was_submitted() {
-    let (Some(base), Some(hydra)) = (Base::empty(), need("hydra")) else { return };
+    let (base, hydra) = (Base::empty(), need("hydra"));
     let base = base.with_python(hydra);
     base.write(
         "code/train.py",

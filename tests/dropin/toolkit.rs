@@ -30,7 +30,7 @@ fn every_recorded_case_passes() {
     let cases: Vec<_> = repo("tests/dropin/recorded").read_dir().unwrap().flatten().collect();
     assert!(cases.len() >= 31);
     for file in cases {
-        let Some(base) = Base::new() else { return };
+        let base = Base::new();
         let text = std::fs::read_to_string(file.path()).unwrap();
         let case: Case =
             serde_json::from_str(&text.replace("{BASE}", base.root().to_str().unwrap())).unwrap();
@@ -56,7 +56,7 @@ fn comparable(seen: Seen) -> BTreeMap<String, Value> {
 }
 
 fn agree(first_seed: u32, count: u32) {
-    let Some(toolkit) = need("sagemaker-training") else { return };
+    let toolkit = need("sagemaker-training");
     let base = tempfile::tempdir().unwrap();
     let mut driver = Command::new(toolkit.join("bin/python"));
     driver.arg(repo("tests/dropin/programs/differential.py")).arg(binary());

@@ -41,7 +41,7 @@ fn assert_variables(probe: &Probe, own: &[&str]) {
 
 #[test]
 fn the_initialiser_builds_an_extension_that_a_later_job_imports() {
-    let Some(site) = Site::new(3) else { return };
+    let site = Site::new(3);
     site.copy_example("initialiser");
     let commit = "git -c user.name=test -c user.email=test@localhost commit -qam";
     site.shell(&format!(
@@ -107,7 +107,7 @@ fn the_initialiser_builds_an_extension_that_a_later_job_imports() {
 
 #[test]
 fn graph_learning_runs_detached_and_is_found_again() {
-    let Some(site) = Site::new(3) else { return };
+    let site = Site::new(3);
     site.copy_example("graph-learning");
     let dirs = ["/home/ada/glt", "/home/bob/graphs/glt", "/var/tmp/glt"];
     for (host, (dir, user)) in dirs.into_iter().zip(["ada", "bob", "cleo"]).enumerate() {
@@ -178,7 +178,7 @@ fn graph_learning_runs_detached_and_is_found_again() {
 
 #[test]
 fn each_benchmark_task_gets_its_flags_and_variables() {
-    let Some(site) = Site::new(3) else { return };
+    let site = Site::new(3);
     site.copy_example("benchmark");
     site.shell(PIP_WITH_NO_INDEX);
     site.write("scripts/benchmark.py", fs::read(repo("tests/fleet/programs/probe.py")).unwrap());
@@ -287,12 +287,12 @@ fn each_benchmark_task_gets_its_flags_and_variables() {
 #[test]
 #[ignore = "heavy: installs TensorFlow and starts it eight times"]
 fn real_tensorflow_reports_its_throughput() {
-    let Some(tensorflow) = need("tensorflow-packages") else { return };
+    let tensorflow = need("tensorflow-packages");
     let packages = tensorflow.join("packages");
     let mounted = |host: crate::support::NodeSpec| {
         host.mount(&packages, "/usr/local/lib/python3.11/dist-packages")
     };
-    let Some(site) = Site::with(3, mounted) else { return };
+    let site = Site::with(3, mounted);
     site.copy_example("benchmark");
     site.shell(PIP_WITH_NO_INDEX);
 

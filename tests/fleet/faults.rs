@@ -6,7 +6,7 @@ const PROBE: &str = "command: [python3, /programs/probe.py]";
 
 #[test]
 fn an_unreachable_host_and_a_wrong_password_leave_the_others_alone() {
-    let Some(mut site) = Site::new(3) else { return };
+    let mut site = Site::new(3);
     site.job(3, "setup: ['echo ran >>count']\ncommand: [cat, count]");
     site.hosts[1].kill();
     site.rig.write("password", "wrong");
@@ -35,7 +35,7 @@ fn an_unreachable_host_and_a_wrong_password_leave_the_others_alone() {
 
 #[test]
 fn a_changed_host_key_is_refused_even_where_ssh_would_let_it_pass() {
-    let Some(mut site) = Site::new(1) else { return };
+    let mut site = Site::new(1);
     site.job(1, "");
     site.shell("echo StrictHostKeyChecking yes >~/.ssh/config");
     assert_rows(
@@ -57,7 +57,7 @@ fn a_changed_host_key_is_refused_even_where_ssh_would_let_it_pass() {
 
 #[test]
 fn a_failing_build_is_resumed_at_the_step_that_failed() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.job(2, "setup: ['echo ran >>first', 'cc /opt/main.c -o main']\ncommand: [sh, -c, './main && cat first']");
     site.on(0, "echo 'int main() {}' >/opt/main.c");
     site.on(1, "echo 'int main() { oops }' >/opt/main.c");
@@ -81,7 +81,7 @@ fn a_failing_build_is_resumed_at_the_step_that_failed() {
 #[test]
 fn a_full_disk_is_named_at_every_stage() {
     let small = |host: crate::support::NodeSpec| host.option("--tmpfs=/small:exec,size=256m");
-    let Some(site) = Site::with(2, small) else { return };
+    let site = Site::with(2, small);
     site.job(2, "data: [/shared/work/big]\ncommand: [wc, -c, data/big, big]\nfleet: {dir: /small/job, scripts: scripts}");
     site.write("big", vec![7; 2 << 20]);
     site.write("scripts/big", vec![7; 2 << 20]);
@@ -110,7 +110,7 @@ fn a_full_disk_is_named_at_every_stage() {
 
 #[test]
 fn a_connection_that_breaks_in_mid_run_stops_the_job() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.job(2, PROBE);
     let running = site.start(&["run", "-f", "job.yaml"]);
     running.wait_for_count("probe is up", 2);
@@ -131,7 +131,7 @@ fn a_connection_that_breaks_in_mid_run_stops_the_job() {
 
 #[test]
 fn a_host_that_falls_silent_ends_its_own_share() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.job(1, PROBE);
     site.fleet("init -f job.yaml").assert_success();
     let running = site.start(&["run", "-f", "job.yaml", "--connect-timeout=5s"]);
@@ -150,7 +150,7 @@ fn a_host_that_falls_silent_ends_its_own_share() {
 
 #[test]
 fn an_interrupted_init_leaves_no_step_running_and_no_file_unrecorded() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.job(1, "setup: ['touch half; python3 -u /programs/probe.py']");
     let running = site.start(&["init", "-f", "job.yaml"]);
     running.wait_for("probe is up");

@@ -18,7 +18,7 @@ fn named_folder(finished: &Finished, host: &str) -> String {
 
 #[test]
 fn uncollected_files_outlive_later_runs_and_a_plain_delete() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.write("src/train", "");
     site.write("set", "");
     site.job(2, "data: [/shared/work/set]\nfleet: {dir: w, scripts: src, collect: score}");
@@ -48,7 +48,7 @@ fn uncollected_files_outlive_later_runs_and_a_plain_delete() {
 
 #[test]
 fn a_working_folder_goes_only_if_every_file_has_a_copy() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.write("src/config", "old\n");
     site.write("src/helper.py", "");
     site.write("set", "");
@@ -78,7 +78,7 @@ fn a_working_folder_goes_only_if_every_file_has_a_copy() {
 
 #[test]
 fn a_collection_that_fails_says_where_the_files_are_and_can_be_repeated() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.write("src/train", "");
     site.job(2, "fleet: {dir: w, scripts: src, collect: model.pt}");
     let failed = run(&site, &[], "echo $USER >model.pt; [ $USER = ada ] || chmod 0 model.pt");
@@ -91,7 +91,7 @@ fn a_collection_that_fails_says_where_the_files_are_and_can_be_repeated() {
 
 #[test]
 fn files_that_are_kept_while_a_step_runs_are_not_taken_for_its_products() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.write("src/train", "");
     site.job(1, "fleet: {dir: w, scripts: src}");
     let step = "setup: ['touch /shared/work/began; until [ -e /shared/exit ]; do sleep 0.1; done']";
@@ -110,7 +110,7 @@ fn files_that_are_kept_while_a_step_runs_are_not_taken_for_its_products() {
 
 #[test]
 fn a_product_that_was_edited_on_the_host_is_set_aside() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.job(1, "fleet: {dir: w, build: [{products: config, dest: etc}]}");
     for version in ["one\n", "two\n"] {
         site.write("config", version);

@@ -25,7 +25,7 @@ fn peak(samples: &Path, name: &str) -> f64 {
 
 #[test]
 fn a_container_measures_itself_and_the_row_covers_every_node() {
-    let Some(rig) = Rig::new("image-fleet") else { return };
+    let rig = Rig::new("image-fleet");
     rig.write(
         "train.py",
         "import os, time\nheld = b'x' * (200 << 20)\nwhile not os.path.exists('/shared/go'): pass\n\

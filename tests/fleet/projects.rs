@@ -36,7 +36,7 @@ fn start_as_the_first_release(site: &Site, project: &str) {
 
 #[test]
 fn two_projects_run_side_by_side_and_each_stops_only_its_own() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     ["a", "b"].iter().for_each(|name| project(&site, name, 2, ""));
     site.fleet("run -f a/job.yaml --detach").assert_success();
     let (first, of_a) = (site.probes(2), latest(&site, "-f a/job.yaml"));
@@ -54,7 +54,7 @@ fn two_projects_run_side_by_side_and_each_stops_only_its_own() {
 
 #[test]
 fn a_project_stays_the_same_job_when_it_is_edited_moved_or_checked_out_again() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     project(&site, "a", 1, "");
     site.fleet("run -f a/job.yaml --detach").assert_success();
     for (change, file) in [
@@ -84,7 +84,7 @@ fn a_project_stays_the_same_job_when_it_is_edited_moved_or_checked_out_again() {
 
 #[test]
 fn a_project_removes_neither_the_data_nor_the_results_of_another() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     for name in ["a", "b"] {
         site.write(&format!("{name}.txt"), name);
         let source = format!("/shared/work/{name}.txt");
@@ -107,7 +107,7 @@ fn a_project_removes_neither_the_data_nor_the_results_of_another() {
 
 #[test]
 fn a_run_of_the_first_release_is_found_by_its_project_and_safe_from_others() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.write("set", "");
     ["a", "b"].iter().for_each(|name| project(&site, name, 1, "data: [/shared/work/set]"));
     start_as_the_first_release(&site, "a");
@@ -127,7 +127,7 @@ fn a_run_of_the_first_release_is_found_by_its_project_and_safe_from_others() {
 
 #[test]
 fn a_run_of_the_first_release_is_replaced_by_its_projects_next() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     project(&site, "a", 1, "");
     start_as_the_first_release(&site, "a");
     site.fleet("run -f a/job.yaml --detach").assert_success().assert_stderr_has("stopping the");
@@ -137,7 +137,7 @@ fn a_run_of_the_first_release_is_replaced_by_its_projects_next() {
 
 #[test]
 fn a_project_gets_neither_the_changed_data_nor_the_results_of_another() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.write("set", "rows");
     for name in ["a", "b"] {
         site.job(1, "data: [/shared/work/set]\nfleet: {dir: w, collect: ['*.pt']}");

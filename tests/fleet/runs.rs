@@ -8,7 +8,7 @@ const PROBE: &str = "command: [python3, /programs/probe.py]";
 
 #[test]
 fn folders_and_arguments_arrive_intact_under_every_login_shell() {
-    let Some(site) = Site::new(3) else { return };
+    let site = Site::new(3);
     let odd = r#"a b 'c' "d" $HOME `id` $(id) \n *!;é"#;
     let arguments = [odd, "", "-x", "two\nlines", "3.10", "~"];
     site.write(&format!("s {odd}/f {odd}"), "sent");
@@ -58,7 +58,7 @@ fn folders_and_arguments_arrive_intact_under_every_login_shell() {
 
 #[test]
 fn ctrl_c_and_the_time_limit_stop_the_job_everywhere() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.job(2, PROBE);
     let running = site.start(&["run", "-f", "job.yaml"]);
     running.wait_for_count("probe is up", 2);
@@ -85,7 +85,7 @@ fn ctrl_c_and_the_time_limit_stop_the_job_everywhere() {
 
 #[test]
 fn a_run_stops_its_own_leftovers_and_nothing_else() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.job(2, &format!("{PROBE}\nfleet: {{scripts: .}}"));
     site.fleet("run -f job.yaml --detach --name=other --gang-port=29400").assert_success();
     let bystanders = site.probes(2);
@@ -117,7 +117,7 @@ fn a_run_stops_its_own_leftovers_and_nothing_else() {
 
 #[test]
 fn a_node_that_fails_before_the_join_does_not_leave_the_others_waiting() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.job(2, "command: [/bin/true]\ninterface: wanted0");
     site.fleet("run -f job.yaml --detach").assert_code(2).assert_stderr_has("wanted0");
 
@@ -134,7 +134,7 @@ fn a_node_that_fails_before_the_join_does_not_leave_the_others_waiting() {
 
 #[test]
 fn the_token_is_new_for_each_run_and_in_no_command_line_or_file() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.job(2, PROBE);
     let tokens = [(); 2].map(|()| {
         let running = site.start(&["run", "-f", "job.yaml"]);
@@ -166,7 +166,7 @@ fn the_token_is_new_for_each_run_and_in_no_command_line_or_file() {
 
 #[test]
 fn the_users_ssh_configuration_agent_and_jump_host_apply() {
-    let Some(site) = Site::new(3) else { return };
+    let site = Site::new(3);
     site.shell("ssh-keygen -qp -N \"$(cat /shared/password)\" -a 1 -f ~/.ssh/id_ed25519; mv ~/.ssh/id_ed25519 ~/key");
     site.write(
         "ssh.conf",
@@ -201,7 +201,7 @@ fn the_users_ssh_configuration_agent_and_jump_host_apply() {
 
 #[test]
 fn a_binary_for_another_architecture_is_refused_with_the_remedy() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.job(1, "");
     site.on(0, "printf '#!/bin/sh\\necho Linux riscv64\\n' >/usr/local/bin/uname; chmod +x /usr/local/bin/uname");
     let refused = site.fleet("init -f job.yaml");
@@ -223,7 +223,7 @@ fn a_binary_for_another_architecture_is_refused_with_the_remedy() {
 
 #[test]
 fn a_run_that_another_replaces_fails_and_leaves_the_other_alone() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.job(1, PROBE);
     let first = site.start(&["run", "-f", "job.yaml"]);
     first.wait_for("probe is up");
@@ -240,7 +240,7 @@ fn a_run_that_another_replaces_fails_and_leaves_the_other_alone() {
 
 #[test]
 fn the_record_shows_the_preparation_and_no_command_line_shows_the_data_url() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.write("secret-link", "");
     site.job(1, "setup: ['true']\ncommand: [ps, -eww, -o, args]");
     let shown = site.fleet("run -f job.yaml --data=/shared/work/secret-link");
@@ -255,7 +255,7 @@ fn the_record_shows_the_preparation_and_no_command_line_shows_the_data_url() {
 
 #[test]
 fn one_typed_password_can_serve_every_host() {
-    let Some(site) = Site::new(3) else { return };
+    let site = Site::new(3);
     let host = "{address: node3, user: cleo, ssh-port: 2200}";
     site.write("job.yaml", format!("hosts: [{host}, {host}]"));
     for (flag, prompts) in [("", 2), (" --same-password", 1)] {
@@ -266,7 +266,7 @@ fn one_typed_password_can_serve_every_host() {
 
 #[test]
 fn delete_runs_the_uninstall_command() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.write("tool", "");
     site.job(
         1,

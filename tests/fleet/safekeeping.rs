@@ -7,7 +7,7 @@ const SAVE_AND_BLOCK_THE_STORE: &str =
 
 #[test]
 fn delete_spares_what_a_step_only_moved_and_data_that_others_staged() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.write("ours", "");
     site.write("theirs", "");
     site.job(
@@ -31,7 +31,7 @@ fn delete_spares_what_a_step_only_moved_and_data_that_others_staged() {
 
 #[test]
 fn a_working_folder_with_the_only_copy_of_the_results_is_kept() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.write("scripts/train", format!("#!/bin/sh\n{SAVE_AND_BLOCK_THE_STORE}"));
     for (rest, code) in [("fleet: {collect: modle}", 0), ("output: [out=/var/tmp/store/out]", 65)] {
         site.job(1, rest);
@@ -45,7 +45,7 @@ fn a_working_folder_with_the_only_copy_of_the_results_is_kept() {
 
 #[test]
 fn delete_spares_a_repository_that_a_step_made_and_the_user_committed_to() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.job(1, "setup: ['git init -q used; git init -q unused']\nfleet: {dir: w}");
     site.fleet("init -f job.yaml").assert_success();
     let git = "git -C ~/w/used -c user.name=ada -c user.email=ada@localhost";
@@ -59,7 +59,7 @@ fn delete_spares_a_repository_that_a_step_made_and_the_user_committed_to() {
 
 #[test]
 fn products_with_the_same_pattern_do_not_replace_each_other() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.write("a/dist/a.whl", "");
     site.write("b/dist/b.whl", "");
     let entry = |dir| format!("{{dir: {dir}, products: dist/*.whl, dest: wheels}}");
@@ -71,7 +71,7 @@ fn products_with_the_same_pattern_do_not_replace_each_other() {
 
 #[test]
 fn the_later_source_still_wins_when_an_earlier_one_is_added() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.write("base/both", "base");
     site.write("overlay/both", "overlay");
     for first in ["", "./data=/shared/work/base, "] {
@@ -84,7 +84,7 @@ fn the_later_source_still_wins_when_an_earlier_one_is_added() {
 
 #[test]
 fn the_shards_are_dealt_again_when_the_job_gains_a_host() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.write("parts/a", "");
     site.write("parts/b", "");
     for (hosts, share) in [(1, "a\nb\n"), (2, "a\n")] {
@@ -102,7 +102,7 @@ fn the_shards_are_dealt_again_when_the_job_gains_a_host() {
 
 #[test]
 fn a_record_that_could_not_be_collected_outlives_the_next_run_and_delete() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.job(2, "command: [echo, precious]\nfleet: {dir: w}");
     site.write("trainit-runs", "a file is in the way");
     for command in ["run", "run", "delete"] {
@@ -121,7 +121,7 @@ fn a_record_that_could_not_be_collected_outlives_the_next_run_and_delete() {
 
 #[test]
 fn a_host_that_was_lost_keeps_the_results_that_it_could_not_upload() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     site.write(
         "scripts/train",
         format!("#!/bin/sh\n{SAVE_AND_BLOCK_THE_STORE}; echo saved; exec sleep 600"),
@@ -138,7 +138,7 @@ fn a_host_that_was_lost_keeps_the_results_that_it_could_not_upload() {
 
 #[test]
 fn a_record_that_a_power_cut_left_empty_does_not_block_the_next_run() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.job(1, "command: [echo, precious]\nfleet: {dir: w}");
     site.fleet("run -f job.yaml --detach").assert_success();
     site.assert_hosts_are_idle();

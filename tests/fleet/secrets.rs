@@ -4,7 +4,7 @@ use crate::site::Site;
 
 #[test]
 fn only_the_users_own_command_shows_its_arguments() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     // The first host starts a copy of trainit for each role.
     let hosts = "[{address: node1, user: ada, roles: [ps, worker]}, \
                  {address: node2, user: bob, ssh-port: 2222}]";

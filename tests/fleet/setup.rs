@@ -106,7 +106,7 @@ fn nodes_that_share_a_folder_take_turns() {
 
 #[test]
 fn a_new_container_on_an_old_volume_installs_again_and_a_restarted_one_does_not() {
-    let Some(rig) = Rig::new("image-base") else { return };
+    let rig = Rig::new("image-base");
     rig.write("job.yaml", "workdir: /shared\nsetup: ['echo installing; echo tool >/opt/tool']");
     let start = || rig.node("pod").args(["-f", "/shared/job.yaml", "cat", "/opt/tool"]).start();
     let mut first = start();

@@ -41,12 +41,12 @@ pub struct Probe {
 }
 
 impl Site {
-    pub fn new(hosts: usize) -> Option<Self> {
+    pub fn new(hosts: usize) -> Self {
         Self::with(hosts, |host| host)
     }
 
-    pub fn with(hosts: usize, adapt: impl Fn(NodeSpec) -> NodeSpec) -> Option<Self> {
-        let rig = Rig::new("image-fleet")?;
+    pub fn with(hosts: usize, adapt: impl Fn(NodeSpec) -> NodeSpec) -> Self {
+        let rig = Rig::new("image-fleet");
         rig.write("password", PASSWORD);
         for folder in ["probes", "work"].map(|name| rig.shared().join(name)) {
             fs::create_dir(&folder).unwrap();
@@ -62,7 +62,7 @@ impl Site {
         let mut site = Self { hosts: Vec::new(), operator, rig };
         site.hosts = (0..hosts).map(|index| adapt(site.host(index)).start()).collect();
         site.hosts.iter().for_each(|host| drop(host.wait_for("Server listening")));
-        Some(site)
+        site
     }
 
     pub fn host(&self, index: usize) -> NodeSpec {

@@ -4,7 +4,7 @@ use crate::site::{Site, assert_rows};
 
 #[test]
 fn each_host_expands_with_its_own_variables() {
-    let Some(site) = Site::new(2) else { return };
+    let site = Site::new(2);
     for user in ["ada", "bob"] {
         site.write(&format!("hush-1/{user}/name"), format!("data of {user}\n"));
     }
@@ -34,7 +34,7 @@ fn each_host_expands_with_its_own_variables() {
 
 #[test]
 fn a_hosts_step_follows_its_file_and_stops_at_a_failing_line() {
-    let Some(site) = Site::new(1) else { return };
+    let site = Site::new(1);
     site.job(1, "setup:\n- |\n  cp /shared/work/list installed\n  grep -q good installed\n  true");
     site.write("list", "good 1");
     assert_rows(&site.fleet("init -f job.yaml"), &["changed"]);

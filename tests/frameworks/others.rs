@@ -4,7 +4,7 @@ use crate::support::{free_ports, need};
 use crate::{assert_learned, assert_trained_together, in_examples, run, weights};
 
 fn trains_on_two_nodes(framework: &str, args: &str) {
-    let Some(prefix) = need(framework) else { return };
+    let prefix = need(framework);
     let finished = run(&mut in_examples(&prefix, &format!("local -n 2 {args}")));
     assert_trained_together(&finished.assert_success().stdout, 2);
 }
@@ -30,7 +30,7 @@ fn tensorflow_trains_on_mirrored_workers() {
 #[test]
 #[ignore = "heavy: installs TensorFlow"]
 fn tensorflow_trains_with_a_parameter_server() {
-    let Some(prefix) = need("tensorflow") else { return };
+    let prefix = need("tensorflow");
     let port = free_ports(5);
     let args = format!("-f parameter-server.yaml --gang-port {port} --base-port {}", port + 1);
     let finished = run(&mut in_examples(&prefix, &args));

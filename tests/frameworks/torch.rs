@@ -11,7 +11,7 @@ use crate::{DEADLINE, assert_trained_together, in_examples, run};
 
 #[test]
 fn ddp_trains_on_two_nodes() {
-    let Some(torch) = need("torch") else { return };
+    let torch = need("torch");
     let finished = run(&mut in_examples(&torch, "local -n 2 -- python torch_ddp.py"));
     assert_trained_together(&finished.assert_success().stdout, 2);
 }
@@ -19,7 +19,7 @@ fn ddp_trains_on_two_nodes() {
 #[test]
 #[ignore = "heavy: six processes import PyTorch"]
 fn torchrun_as_the_command_needs_no_options() {
-    let Some(torch) = need("torch") else { return };
+    let torch = need("torch");
     let job = "local -n 2 --nproc-per-node 2 -- torchrun torch_ddp.py";
     assert_trained_together(&run(&mut in_examples(&torch, job)).assert_success().stdout, 4);
 }
@@ -52,7 +52,7 @@ fn variables_under(launcher: impl Fn(u32, u32) -> Command) -> Vec<Texts> {
 
 #[test]
 fn the_variables_are_torchruns() {
-    let Some(torch) = need("torch") else { return };
+    let torch = need("torch");
     let port = free_ports(2);
     let command = |program: &Path, args: String| {
         let mut command = Command::new(program);
@@ -98,7 +98,7 @@ fn the_variables_are_torchruns() {
 #[test]
 #[ignore = "heavy: a PyTorch job in containers for each platform"]
 fn one_script_trains_under_every_platforms_variables() {
-    let (Some(torch), Some(rig)) = (need("torch"), Rig::new("image-base")) else { return };
+    let (torch, rig) = (need("torch"), Rig::new("image-base"));
     // The containers cannot write Python's byte code, and would each compile PyTorch anew.
     run(in_examples(&torch, "--framework torch --base-port")
         .arg(free_ports(1).to_string())

@@ -11,7 +11,7 @@ use crate::support::{Process, free_ports, need, path_with, repo, trainit};
 /// Trains on two nodes of `procs` ranks until one node is stopped. `SCRIPT` in `command` stands for
 /// the example, and `saved` is a file that its checkpoint has.
 fn trains_and_saves(procs: usize, command: &str, example: &str, saved: &str) {
-    let Some(trainers) = need("trainers") else { return };
+    let trainers = need("trainers");
     let (dir, port) = (tempfile::tempdir().unwrap(), free_ports(2));
     let script = format!("{} --until-stopped", repo("examples/frameworks").join(example).display());
     let cluster =

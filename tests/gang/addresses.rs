@@ -21,8 +21,8 @@ struct Machines {
 }
 
 impl Machines {
-    fn new() -> Option<Self> {
-        let mut machines = Self { tools: need("namespaces")?, holders: Vec::new() };
+    fn new() -> Self {
+        let mut machines = Self { tools: need("namespaces"), holders: Vec::new() };
         let hold = |command: &mut Command, name: &str| {
             let script = format!("hostname {name}; echo held; exec sleep 600");
             let holder = Process::spawn(command.args(["--net", "--uts", "sh", "-c", &script]));
@@ -39,7 +39,7 @@ impl Machines {
             let up = "ip link set lo up && ip link set eth0 up";
             machines.shell(machine, &format!("{up} && ip addr add 10.9.0.{last}/24 dev eth0"));
         }
-        Some(machines)
+        machines
     }
 
     fn enter(&self, machine: usize) -> Command {
@@ -74,7 +74,7 @@ fn all_say(nodes: &[Process], text: &str) {
 
 #[test]
 fn a_leader_that_is_told_loopback_hands_out_its_real_address() {
-    let Some(machines) = Machines::new() else { return };
+    let machines = Machines::new();
     for own in ["localhost", "127.0.0.1", "0.0.0.0"] {
         let pod = |rank, master| {
             let vars = format!("MASTER_ADDR={master} RANK={rank} WORLD_SIZE=2");
@@ -86,7 +86,7 @@ fn a_leader_that_is_told_loopback_hands_out_its_real_address() {
 
 #[test]
 fn a_name_that_only_the_leader_knows_stays_with_it() {
-    let Some(machines) = Machines::new() else { return };
+    let machines = Machines::new();
     let nodes = [(0, "one"), (1, "10.9.0.1")].map(|(rank, leader)| {
         machines.start(rank, "", &format!("--leader {leader} --nnodes 2 --node-rank {rank}"), TELL)
     });
@@ -95,7 +95,7 @@ fn a_name_that_only_the_leader_knows_stays_with_it() {
 
 #[test]
 fn a_node_on_the_leaders_machine_is_not_handed_out_as_loopback() {
-    let Some(machines) = Machines::new() else { return };
+    let machines = Machines::new();
     let places = [(0, 0, "localhost"), (1, 1, "10.9.0.1"), (2, 0, "localhost")];
     let nodes = places.map(|(rank, machine, leader)| {
         let options = format!("--leader {leader} --nnodes 3 --node-rank {rank}");
@@ -106,7 +106,7 @@ fn a_node_on_the_leaders_machine_is_not_handed_out_as_loopback() {
 
 #[test]
 fn a_sidecars_address_is_not_taken_for_the_nodes() {
-    let Some(machines) = Machines::new() else { return };
+    let machines = Machines::new();
     for (source, target) in
         [("127.0.0.6", "10.9.0.1"), ("127.0.0.1", "127.0.0.1"), ("10.9.0.1", "10.9.0.1")]
     {
@@ -123,7 +123,7 @@ fn a_sidecars_address_is_not_taken_for_the_nodes() {
 
 #[test]
 fn loopback_among_real_hosts_works_or_is_refused_on_every_node() {
-    let Some(machines) = Machines::new() else { return };
+    let machines = Machines::new();
     let job = |vars, options| [0, 1].map(|machine| machines.start(machine, vars, options, TELL));
     all_say(&job("", "--hosts 10.9.0.1,localhost"), TOLD);
     all_say(&job("MASTER_ADDR=localhost TRAINIT_HOSTS=10.9.0.1,10.9.0.2", ""), TOLD);
@@ -140,7 +140,7 @@ fn loopback_among_real_hosts_works_or_is_refused_on_every_node() {
 
 #[test]
 fn paddle_and_mpich_refuse_an_ipv6_address_that_only_the_join_shows() {
-    let (Some(machines), Some(mpi)) = (Machines::new(), need("mpich")) else { return };
+    let (machines, mpi) = (Machines::new(), need("mpich"));
     machines.shell(0, "ip addr add fd09::1/64 dev eth0 nodad");
     machines.shell(1, "ip addr add fd09::2/64 dev eth0 nodad");
     let leader = "--nnodes 2 --node-rank 0 --trust-network";
@@ -165,7 +165,7 @@ fn paddle_and_mpich_refuse_an_ipv6_address_that_only_the_join_shows() {
 
 #[test]
 fn mpirun_needs_no_srun_under_slurm() {
-    let Some(machines) = Machines::new() else { return };
+    let machines = Machines::new();
     // The last three are what Slurm has set since 23.11.
     let step = "SLURM_JOB_ID=7 SLURM_JOBID=7 SLURM_STEP_NODELIST=10.9.0.[1-2] \
         SLURM_NODELIST=10.9.0.[1-2] SLURM_TASKS_PER_NODE=1(x2) SLURM_JOB_CPUS_PER_NODE=1(x2) \
@@ -177,7 +177,7 @@ fn mpirun_needs_no_srun_under_slurm() {
     // Nothing here resolves the leader's host name, which MPICH would give to its proxies.
     let mpich = "mpirun -n 2 -hosts 10.9.0.1,10.9.0.2 -localhost 10.9.0.1";
     for (flavour, mpirun) in [("openmpi", open_mpi), ("openmpi5", open_mpi), ("mpich", mpich)] {
-        let Some(mpi) = need(flavour) else { return };
+        let mpi = need(flavour);
         for (launcher, script) in [("leader", format!("{mpirun} {sum}")), ("mpi", sum.into())] {
             let nodes = [0, 1].map(|rank| {
                 let options = format!("--launcher {launcher} --remote-shell builtin");

@@ -342,7 +342,7 @@ fn signals_still_count_during_the_upload() {
 #[test]
 #[ignore = "heavy: installs PyTorch"]
 fn a_stop_spares_the_data_loaders_of_a_rank_that_is_saving() {
-    let Some(torch) = crate::support::need("torch") else { return };
+    let torch = crate::support::need("torch");
     let program = "
 import signal, time, torch
 stops = []

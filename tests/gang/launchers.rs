@@ -101,7 +101,7 @@ const MPI_RANK: &str =
     "echo rank ${OMPI_COMM_WORLD_RANK:-$PMI_RANK} of ${OMPI_COMM_WORLD_SIZE:-$PMI_SIZE}";
 
 fn bare_mpirun_spans_the_nodes(recipe: &str) {
-    let Some(mpi) = need(recipe) else { return };
+    let mpi = need(recipe);
     for command in [&["mpirun", "sh", "rank.sh"][..], &["sh", "-c", "true; mpirun sh rank.sh"]] {
         let hidden = if command[0] == "sh" { "--launcher leader" } else { "" };
         let job = Job::new(2, &format!("--nproc-per-node 2 {hidden}"), "");

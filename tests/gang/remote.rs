@@ -23,7 +23,7 @@ fn start_mpi(job: &Job, mpi: &Path, mode: &str) -> Vec<Process> {
 }
 
 fn mpi_ends_truly(flavour: &str, shell: &str) {
-    let (Some(mpi), Some(_)) = (need(flavour), need("openssh")) else { return };
+    let (mpi, _) = (need(flavour), need("openssh"));
     let job = Job::new(2, &format!("--remote-shell {shell}"), "");
 
     let ended = all_end(&start_mpi(&job, &mpi, "succeed"), 0, "");
@@ -69,7 +69,7 @@ fn mpich_over_sshd() {
 
 #[test]
 fn mpirun_that_is_missing_or_fails_is_named() {
-    let Some(mpi) = need("openmpi") else { return };
+    let mpi = need("openmpi");
     let job = Job::new(2, "--launcher mpi", "true");
     let leader = job.start_with(0, |node| node.env("PATH", "/no/such/folder"));
     all_end(&[leader, job.start(1)], 127, "needs `mpirun`");
@@ -81,7 +81,7 @@ fn mpirun_that_is_missing_or_fails_is_named() {
 
 #[test]
 fn the_users_mpi_options_reach_the_ranks() {
-    let Some(mpi) = need("openmpi") else { return };
+    let mpi = need("openmpi");
     let job = Job::new(2, "--launcher mpi --nproc-per-node 2", "echo $RANK $GREETING $(pwd)");
     let options = "--mpi-options=--map-by node -x GREETING='a b' -wdir /usr";
     let nodes = [0, 1]
@@ -93,7 +93,7 @@ fn the_users_mpi_options_reach_the_ranks() {
 
 #[test]
 fn the_death_of_sshd_fails_the_job() {
-    let Some(_) = need("openssh") else { return };
+    let _ = need("openssh");
     let job = Job::new(2, "--launcher leader --remote-shell sshd", "echo up; sleep 600");
     let nodes = job.start_all();
     nodes[0].wait_for("] up");
@@ -104,7 +104,7 @@ fn the_death_of_sshd_fails_the_job() {
 
 #[test]
 fn ssh_reaches_every_node_with_its_streams_and_code() {
-    let Some(_) = need("openssh") else { return };
+    let _ = need("openssh");
     let script = r#"for host in $(cut -d' ' -f1 $TRAINIT_HOSTFILE); do ssh -o BatchMode=yes $host 'echo on $NODE'; done
         ssh -f 127.0.0.2 'exec sleep 600'
         seq 300000 | ssh 127.0.0.2 cat | tail -n 1
@@ -122,7 +122,7 @@ fn ssh_reaches_every_node_with_its_streams_and_code() {
 
 #[test]
 fn a_stop_reaches_the_ranks_of_the_users_own_mpirun_and_spares_it() {
-    let (Some(mpi), Some(_)) = (need("openmpi"), need("openssh")) else { return };
+    let (mpi, _) = (need("openmpi"), need("openssh"));
     let script = format!(
         "exec mpirun --allow-run-as-root --hostfile $TRAINIT_HOSTFILE --bind-to none python3 {} outlast",
         repo("tests/gang/mpi_rank.py").display()
@@ -138,7 +138,7 @@ fn a_stop_reaches_the_ranks_of_the_users_own_mpirun_and_spares_it() {
 #[test]
 #[ignore = "heavy: installs PyTorch"]
 fn a_stop_reaches_torchruns_ranks_once() {
-    let Some(torch) = need("torch") else { return };
+    let torch = need("torch");
     // On one node trainit cannot know how many ranks torchrun will start.
     let mut alone = crate::support::trainit();
     alone.env("PATH", path_with(&torch)).args(["torchrun", "--standalone", "--nproc-per-node=2"]);
@@ -162,7 +162,7 @@ fn a_stop_reaches_torchruns_ranks_once() {
 
 #[test]
 fn nodes_meet_and_log_in_over_ipv6() {
-    let Some(_) = need("openssh") else { return };
+    let _ = need("openssh");
     let script = "ssh $(tail -n 1 $TRAINIT_HOSTFILE | cut -d' ' -f1) 'echo on $NODE'";
     let job = Job {
         hosts: "::1,[::1]".into(),
@@ -173,14 +173,14 @@ fn nodes_meet_and_log_in_over_ipv6() {
     }
     all_end(&job.start_all(), 0, "")[0].assert_stdout_has("] on 1\n");
 
-    let Some(mpi) = need("openmpi") else { return };
+    let mpi = need("openmpi");
     let job = Job { hosts: job.hosts, ..Job::new(2, "", "") };
     all_end(&start_mpi(&job, &mpi, "succeed"), 0, "")[1].assert_stdout_has("sum 6");
 }
 
 #[test]
 fn mpi_gets_the_interface_that_reached_the_peers_unless_the_user_chose() {
-    let Some(mpi) = need("openmpi") else { return };
+    let mpi = need("openmpi");
     let job = Job::new(2, "--launcher mpi", "echo if=$OMPI_MCA_btl_tcp_if_include.");
     let expect = |variables: &[(&str, &str)], shown: &str| {
         let start = |rank| {

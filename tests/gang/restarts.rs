@@ -61,7 +61,7 @@ fn a_stall_is_reported_with_the_state_of_each_process() {
 
 #[test]
 fn a_stall_shows_python_stacks_and_may_restart() {
-    let Some(py_spy) = need("py-spy") else { return };
+    let py_spy = need("py-spy");
     let program = "import os, time\ndef stuck_in_allreduce(): time.sleep(600)\n\
                    if os.environ[\"TRAINIT_ATTEMPT\"] == \"0\": print(); stuck_in_allreduce()";
     let job =

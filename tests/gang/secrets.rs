@@ -40,8 +40,8 @@ fn the_program_that_shows_stacks_gets_no_token() {
 
 #[test]
 fn mpirun_and_ssh_get_no_token_while_the_nodes_still_prove_it() {
-    let Some(mpi) = need("openmpi") else { return };
-    let Some(_) = need("openssh") else { return };
+    let mpi = need("openmpi");
+    let _ = need("openssh");
     let job = Job::new(2, "--launcher mpi --remote-shell sshd", IDLE);
     spy(&job, "mpirun", &format!("exec '{}/bin/mpirun' \"$@\"", mpi.display()));
     spy(&job, "sshd", "exec /usr/sbin/sshd \"$@\"");

@@ -163,7 +163,7 @@ fn relays_outlive_the_ranks_under_each_launcher() {
     let remote = format!("ssh 127.0.0.2 \"cd $PWD; PATH=$PATH; {script}\" | cat & rank | cat");
     Stop::start(2, "--launcher leader --remote-shell builtin", &remote).stop_and_hear_all(2);
 
-    let Some(mpi) = need("openmpi") else { return };
+    let mpi = need("openmpi");
     let options = "--launcher mpi --remote-shell builtin";
     let script = format!("PATH=bin:$PATH; {script}");
     Stop::start_with(2, options, &script, |node| _ = node.env("PATH", path_with(&mpi)))

@@ -83,7 +83,7 @@ fn garbage_and_idle_connections_get_nothing_and_lock_nobody_out() {
 
 #[test]
 fn bad_messages_inside_tls_get_nothing() {
-    let Some(openssl) = need("openssl") else { return };
+    let openssl = need("openssl");
     let job = Job::new(2, "--log-level debug", "true");
     let leader = job.start(0);
     connect(&job);

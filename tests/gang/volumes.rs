@@ -18,8 +18,8 @@ struct Volume {
 }
 
 impl Volume {
-    fn new() -> Option<Self> {
-        let (prefix, dir) = (need("bindfs")?, tempfile::tempdir().unwrap());
+    fn new() -> Self {
+        let (prefix, dir) = (need("bindfs"), tempfile::tempdir().unwrap());
         for name in ["disk/mounted", "mount"] {
             fs::create_dir_all(dir.path().join(name)).unwrap();
         }
@@ -27,7 +27,7 @@ impl Volume {
         server.args(["--mount", "bindfs", "-f", "disk", "mount"]).env("PATH", path_with(&prefix));
         let volume = Self { server: Process::spawn(server.current_dir(&dir)), dir };
         wait_until("it is mounted", || volume.path().join("mounted").exists());
-        Some(volume)
+        volume
     }
 
     fn path(&self) -> PathBuf {
@@ -77,7 +77,7 @@ fn everything_on(volume: &Volume) -> String {
 #[test]
 fn a_volume_that_hangs_early_or_late_costs_neither_the_stop_nor_the_checkpoint() {
     for (hangs_at_once, launcher) in [(true, "process"), (false, "process"), (false, "leader")] {
-        let Some(volume) = Volume::new() else { return };
+        let volume = Volume::new();
         let options =
             format!("{} --launcher {launcher} --remote-shell builtin", everything_on(&volume));
         let script = format!("RANK=$NODE; {SAVES} >/dev/null; touch up$NODE; {IDLE}");
@@ -102,7 +102,7 @@ fn a_volume_that_hangs_early_or_late_costs_neither_the_stop_nor_the_checkpoint()
 
 #[test]
 fn nodes_go_on_and_restart_while_a_volume_hangs_and_it_then_gets_every_line() {
-    let Some(volume) = Volume::new() else { return };
+    let volume = Volume::new();
     let options = format!("{} --max-restarts 1", everything_on(&volume));
     // Each attempt needs both nodes, so each shows that their event loops run.
     let script = format!(
@@ -129,7 +129,7 @@ fn nodes_go_on_and_restart_while_a_volume_hangs_and_it_then_gets_every_line() {
 
 #[test]
 fn a_record_that_starts_late_keeps_its_logs_apart_from_the_earlier_runs() {
-    let Some(volume) = Volume::new() else { return };
+    let volume = Volume::new();
     let start =
         |word| Process::spawn(trainit().arg("--record").arg(volume.path()).args(["echo", word]));
     start("first").wait().assert_success();
@@ -145,7 +145,7 @@ fn a_record_that_starts_late_keeps_its_logs_apart_from_the_earlier_runs() {
 
 #[test]
 fn a_hung_record_leaves_the_results_alone_and_counts_the_values_it_missed() {
-    let Some(volume) = Volume::new() else { return };
+    let volume = Volume::new();
     let options = format!(
         "--run-dir {} --results results.csv --metrics step=^(\\d+)$",
         volume.path().display()
@@ -162,7 +162,7 @@ fn a_hung_record_leaves_the_results_alone_and_counts_the_values_it_missed() {
 
 #[test]
 fn values_that_overflow_the_queue_are_counted_in_the_log_and_the_report() {
-    let Some(volume) = Volume::new() else { return };
+    let volume = Volume::new();
     let options = format!("--run-dir {} --metrics step=^(\\d+)$", volume.path().display());
     let job = Job::new(
         1,

@@ -8,14 +8,14 @@ use std::process::Command;
 use crate::support::{Process, binary, need, path_with, run};
 
 /// `script` as a user without rights, under the tightest umask and with a `TMPDIR` that is root's own.
-fn dropping_root(options: &str, script: &str, dir: &Path) -> Option<Command> {
+fn dropping_root(options: &str, script: &str, dir: &Path) -> Command {
     fs::set_permissions(dir, fs::Permissions::from_mode(0o700)).unwrap();
     let mut command = Command::new("/bin/sh");
-    command.env_clear().env("PATH", path_with(&need("setpriv")?)).env("TMPDIR", dir);
+    command.env_clear().env("PATH", path_with(&need("setpriv"))).env("TMPDIR", dir);
     command.args(["-c", r#"umask 077; exec "$@""#, "sh"]).arg(binary()).args(options.split(' '));
     command.args(["--", "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]);
     command.args(["sh", "-c", script]).current_dir("/");
-    Some(command)
+    command
 }
 
 #[test]
@@ -26,7 +26,7 @@ fn a_rank_that_drops_root_can_touch_its_heartbeat_file_and_leave_its_traceback()
         "set -e; touch $TRAINIT_HEARTBEAT_FILE; echo >$TRAINIT_HEARTBEAT_FILE
          echo '{record}' >$TORCHELASTIC_ERROR_FILE; exit 9"
     );
-    let Some(mut job) = dropping_root("--nproc-per-node 2", &script, dir.path()) else { return };
+    let mut job = dropping_root("--nproc-per-node 2", &script, dir.path());
     run(&mut job).assert_code(9).assert_stderr_has("  | KeyError: 7");
 }
 
@@ -36,7 +36,7 @@ fn other_users_find_and_replace_nothing_and_keys_stay_out_of_reach() {
     fs::set_permissions(&open, fs::Permissions::from_mode(0o755)).unwrap();
     let options = format!("local -n 2 --launcher leader --run-dir {}", open.path().display());
     let script = "echo paths $TRAINIT_NODE_DIR $TRAINIT_HEARTBEAT_FILE; exec sleep 600";
-    let Some(mut job) = dropping_root(&options, script, dir.path()) else { return };
+    let mut job = dropping_root(&options, script, dir.path());
     let job = Process::spawn(&mut job);
     let line = job.wait_for("paths ");
     let (private, heartbeat) = line.split_once("paths ").unwrap().1.split_once(' ').unwrap();

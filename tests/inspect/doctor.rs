@@ -25,7 +25,7 @@ fn expect((code, findings): (i32, String), expected_code: i32, expected: &[&str]
 
 #[test]
 fn a_sound_mpi_job_passes_and_nothing_is_staged() {
-    let (Some(mpi), Some(_)) = (need("openmpi"), need("openssh")) else { return };
+    let (mpi, _) = (need("openmpi"), need("openssh"));
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("source"), "12345").unwrap();
     let options = format!(

@@ -4,7 +4,7 @@ use crate::support::{Rig, TRAINIT, wait_until};
 
 #[test]
 fn status_on_a_worker_shows_the_whole_job_and_a_neighbour_sees_nothing() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     let job = ["--hosts=a,b", "--", "sh", "-c", "echo up; sleep 600"];
     let nodes = ["a", "b"]
         .map(|name| rig.node(name).options(["--user=12345", "--read-only"]).args(job).start());
@@ -19,7 +19,7 @@ fn status_on_a_worker_shows_the_whole_job_and_a_neighbour_sees_nothing() {
 
 #[test]
 fn doctor_finds_what_a_default_container_lacks() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     let doctor = rig.node("a").options(["--read-only", "--shm-size=64m"]);
     let ended = doctor.args(["doctor", "--launcher=mpi", "--data=/bin/sh"]).start().wait();
     ended

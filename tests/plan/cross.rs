@@ -124,7 +124,7 @@ fn real_jobs_agree_on_ranks_size_and_leader() {
     std::thread::scope(|scope| {
         for share in names.chunks(names.len().div_ceil(3)) {
             scope.spawn(move || {
-                let Some(rig) = Rig::new("image-busybox") else { return };
+                let rig = Rig::new("image-busybox");
                 share.iter().for_each(|name| run_and_compare(&rig, name));
             });
         }

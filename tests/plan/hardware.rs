@@ -127,7 +127,7 @@ fn cpus_follow_the_quota_and_the_cpuset() {
 
 #[test]
 fn a_real_containers_limits_are_seen() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     let plan =
         |option: &str, args: [&str; 2]| rig.node("a").option(option).args(args).start().wait();
     for limit in ["--cpus=1.5", "--cpuset-cpus=0"] {
@@ -172,7 +172,7 @@ fn an_interface_leads_to_its_rdma_port() {
 
 #[test]
 fn frameworks_get_the_interface_that_reaches_the_peers() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     // The default route leads into a bridge, whose name begins like the real interface's.
     let script = "ip link add eth00 type bridge && ip addr add 192.0.2.1/24 dev eth00 && ip link set eth00 up \
         && ip route replace default dev eth00 && exec trainit --hosts=a,b -- \

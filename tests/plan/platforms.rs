@@ -244,7 +244,7 @@ fn a_name_from_the_hosts_file_identifies_the_node() {
 
 #[test]
 fn a_node_that_only_dns_names_finds_itself() {
-    let Some(rig) = Rig::new("image-busybox") else { return };
+    let rig = Rig::new("image-busybox");
     let job = ["--hosts=a,b", "--", "echo", "I am %{node_rank}"];
     let nodes = ["a", "b"].map(|name| rig.node(name).option("--hostname=same").args(job).start());
     for (rank, node) in nodes.iter().enumerate() {

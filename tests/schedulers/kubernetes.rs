@@ -28,9 +28,9 @@ struct ApiServer {
 }
 
 impl ApiServer {
-    fn start() -> Option<Self> {
+    fn start() -> Self {
         let (prefix, state, port) =
-            (need("kubernetes")?, tempfile::tempdir().unwrap(), free_ports(3));
+            (need("kubernetes"), tempfile::tempdir().unwrap(), free_ports(3));
         let command = |line: &str| {
             let mut words = line.split_whitespace();
             let mut command = Command::new(prefix.join("bin").join(words.next().unwrap()));
@@ -57,7 +57,7 @@ impl ApiServer {
             server._servers.iter().for_each(|process| assert!(process.is_running(), "{process}"));
             server.kubectl(&["get", "namespace", "default"]).code == 0
         });
-        Some(server)
+        server
     }
 
     fn kubectl(&self, args: &[&str]) -> Finished {
@@ -80,7 +80,7 @@ impl ApiServer {
 #[test]
 #[ignore = "heavy: installs and starts a Kubernetes API server"]
 fn a_real_api_server_accepts_the_manifests() {
-    let Some(server) = ApiServer::start() else { return };
+    let server = ApiServer::start();
     let path = repo("examples/kubernetes/indexed-job.yaml");
     let applied = server.kubectl(&["apply", "--validate=strict", "-f", path.to_str().unwrap()]);
     assert_eq!(applied.assert_success().stdout.matches(" created").count(), 3, "{applied}");
@@ -95,7 +95,7 @@ fn a_real_api_server_accepts_the_manifests() {
 /// Runs a manifest's init container and then its training container, for each pod, as a kubelet
 /// would. Each pod is its DNS name and the variables that its controller sets.
 fn run_pods(name: &str, image: &str, pods: &[(String, String)], ranks: usize) {
-    let Some(rig) = Rig::new(image) else { return };
+    let rig = Rig::new(image);
     let spec = pod_spec(name);
     let words = |value: &Value| serde_json::from_value::<Vec<String>>(value.clone()).unwrap();
     let (init, main) = (&spec["initContainers"][0], &spec["containers"][0]);

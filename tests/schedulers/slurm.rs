@@ -45,7 +45,7 @@ fn assert_ranks(finished: &Finished, nodes: &[&str]) {
 #[test]
 #[ignore = "heavy: builds an image with Slurm"]
 fn jobs_run_under_a_real_slurm() {
-    let Some(rig) = Rig::new("slurm") else { return };
+    let rig = Rig::new("slurm");
     let cluster = start(&rig);
     let shell = |line: &str, script: &str| {
         cluster[0].exec(["sh", "-c", &format!(r#"cd /shared && {line} sh -c "$0""#), script])

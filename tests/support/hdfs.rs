@@ -26,20 +26,20 @@ pub struct Hdfs {
 
 impl Hdfs {
     /// One cluster for this test binary: the one at `TRAINIT_TEST_HDFS`, else a new one.
-    pub fn shared() -> Option<&'static Self> {
+    pub fn shared() -> &'static Self {
         static SHARED: OnceLock<Hdfs> = OnceLock::new();
-        let hadoop = need("hadoop")?;
-        Some(SHARED.get_or_init(|| match std::env::var("TRAINIT_TEST_HDFS") {
+        let hadoop = need("hadoop");
+        SHARED.get_or_init(|| match std::env::var("TRAINIT_TEST_HDFS") {
             Ok(url) => {
                 Self { url: url.trim_end_matches('/').into(), hadoop, dir: None, servers: None }
             }
             Err(_) => Self::launch(hadoop, &[]),
-        }))
+        })
     }
 
     /// A cluster of the caller's own, with these `KEY=VALUE` settings in `hdfs-site.xml`.
-    pub fn start(settings: &[&str]) -> Option<Self> {
-        Some(Self::launch(need("hadoop")?, settings))
+    pub fn start(settings: &[&str]) -> Self {
+        Self::launch(need("hadoop"), settings)
     }
 
     fn launch(hadoop: PathBuf, settings: &[&str]) -> Self {

@@ -11,11 +11,11 @@ type Installed = Result<PathBuf, String>;
 ///
 /// Where it cannot be had the test ends here, as with [`cannot_run`].
 #[track_caller]
-pub fn need(name: &str) -> Option<PathBuf> {
+pub fn need(name: &str) -> PathBuf {
     static TRIED: Mutex<BTreeMap<String, Arc<OnceLock<Installed>>>> = Mutex::new(BTreeMap::new());
     let slot = TRIED.lock().unwrap().entry(name.into()).or_default().clone();
     match slot.get_or_init(|| install(name)) {
-        Ok(prefix) => Some(prefix.clone()),
+        Ok(prefix) => prefix.clone(),
         Err(why) => cannot_run(&format!("`{name}` is needed:\n{why}")),
     }
 }

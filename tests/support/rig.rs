@@ -1,7 +1,7 @@
 //! Jobs in real containers, on a network of their own that reaches nothing else.
 //!
 //! ```ignore
-//! let Some(rig) = Rig::new("image-mpi") else { return };
+//! let rig = Rig::new("image-mpi");
 //! let [a, b] = ["a", "b"].map(|name| rig.node(name).args(["--hosts=a,b", "--", "true"]).start());
 //! b.wait().assert_success();
 //! ```
@@ -25,8 +25,8 @@ pub const TRAINIT: &str = "/usr/local/bin/trainit";
 const LABEL: &str = "--label=trainit-lab";
 
 /// The image that the recipe `scripts/lab/NAME.sh` builds.
-pub fn image(name: &str) -> Option<String> {
-    Some(fs::read_to_string(need(name)?.join("image")).unwrap().trim().into())
+pub fn image(name: &str) -> String {
+    fs::read_to_string(need(name).join("image")).unwrap().trim().into()
 }
 
 pub fn docker<S: AsRef<std::ffi::OsStr>>(args: impl IntoIterator<Item = S>) -> Command {
@@ -51,8 +51,8 @@ struct Network {
 impl Rig {
     /// `recipe` gives the nodes' image: `image-mpi`, `image-mpi-no-ssh`, `image-base`,
     /// `image-busybox`, `image-scratch` or any other that calls `image`.
-    pub fn new(recipe: &str) -> Option<Self> {
-        Some(Self { image: image(recipe)?, network: Arc::new(Network::create()) })
+    pub fn new(recipe: &str) -> Self {
+        Self { image: image(recipe), network: Arc::new(Network::create()) }
     }
 
     /// The address that the node of this name has, or will have.
@@ -112,11 +112,11 @@ impl Rig {
     }
 
     /// Starts HDFS at `hdfs://hdfs:8020`, with a copy of the local `folder` as `/data`.
-    pub fn hdfs(&self, folder: &Path) -> Option<Node> {
+    pub fn hdfs(&self, folder: &Path) -> Node {
         let mut node = self
             .node("hdfs")
-            .image(&image("image-base")?)
-            .mount(need("hadoop")?, "/opt/hadoop")
+            .image(&image("image-base"))
+            .mount(need("hadoop"), "/opt/hadoop")
             .mount(repo("scripts"), "/opt/scripts")
             .mount(folder, "/seed")
             .env("HADOOP_PREFIX", "/opt/hadoop")
@@ -128,7 +128,7 @@ impl Rig {
         node.process.deadline = super::hdfs::START_DEADLINE;
         node.wait_for("ready hdfs://");
         node.exec(["/opt/hadoop/bin/hadoop", "fs", "-put", "/seed", "/data"]).assert_success();
-        Some(node)
+        node
     }
 }
 
@@ -306,7 +306,7 @@ impl Node {
     #[track_caller]
     fn set_link(&self, change: [&str; 4]) {
         self.wait_until_started();
-        let tools = image("image-busybox").expect("cutting a node off needs `image-busybox`");
+        let tools = image("image-busybox");
         let network = format!("--network=container:{}", self.id);
         let mut ip = docker(["run", "--rm", LABEL, "--cap-add=NET_ADMIN", &network, &tools]);
         run(ip.args(["ip", "link", "set", "dev", "eth0"]).args(change)).assert_success();
