@@ -18,6 +18,10 @@ impl<T> Sourced<T> {
         self.origin.starts_with("--")
     }
 
+    pub fn is_from_job_file(&self) -> bool {
+        self.origin.starts_with('`')
+    }
+
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Sourced<U> {
         Sourced { value: convert(self.value), origin: self.origin }
     }

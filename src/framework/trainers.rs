@@ -7,7 +7,8 @@ pub fn set_vars(context: &Context, out: &mut Out) {
     let (local_size, world_size) = match context.scope {
         Scope::Rank(placement) => (placement.local_size, placement.world_size),
         Scope::Node => (layout.me.procs, layout.first.world_size),
-        Scope::Job | Scope::Service => return,
+        Scope::Job => return on_cpus(context, layout.first.world_size, out),
+        Scope::Service => return,
     };
     if let Scope::Rank(_) = context.scope {
         // DeepSpeed's own launcher sets these.
@@ -17,9 +18,13 @@ pub fn set_vars(context: &Context, out: &mut Out) {
     }
     if world_size > 1 {
         lightning(context, local_size, world_size, out);
-        if context.has_only_cpus {
-            out.offer("ACCELERATE_USE_CPU", true);
-        }
+    }
+    on_cpus(context, world_size, out);
+}
+
+fn on_cpus(context: &Context, world_size: u32, out: &mut Out) {
+    if context.has_only_cpus && world_size > 1 {
+        out.offer("ACCELERATE_USE_CPU", true);
     }
 }
 

@@ -11,6 +11,9 @@ use crate::launchers::{Call, Hidden, Shape};
 
 const FOLDER: &str = "launchers";
 const SHAPE_FILE: &str = ".trainit-shape";
+/// Says that a call has been fitted, so a later one may be a job of its own, such as an evaluation.
+const FITTED_FILE: &str = ".trainit-fitted";
+const ONE_NODE: [(&str, &str); 2] = [("PET_NNODES", "1"), ("PET_NODE_RANK", "0")];
 
 pub fn install(
     hidden: &Hidden,
@@ -25,6 +28,8 @@ pub fn install(
     if names.is_empty() {
         return Ok(());
     }
+    // An earlier attempt may have left one.
+    let _ = std::fs::remove_file(folder.join(FITTED_FILE));
     let own = own_path()?;
     let link = |name: &&str| match folder.join(name) {
         link if link.is_symlink() => Ok(()),
@@ -58,10 +63,20 @@ pub fn run(name: &str, arguments: &[OsString]) -> Result<u8> {
     let shape = shape.and_then(|json| serde_json::from_slice::<Shape>(&json).ok());
     if let Some((call, shape)) = Call::find(&words).zip(shape) {
         let given = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let fitted = call.with_config(Path::new("."), &given).fit(&shape, &given)?;
-        write_files(&fitted.files)?;
-        fitted.apply(&mut argv);
-        fitted.vars.into_iter().for_each(|(name, value)| env.set(name, value));
+        let mark = ours[0].join(FITTED_FILE);
+        match call.with_config(Path::new("."), &given).fit(&shape, &given) {
+            Ok(fitted) => {
+                // A user who cannot write here has every call checked.
+                let _ = std::fs::write(mark, "");
+                write_files(&fitted.files)?;
+                fitted.apply(&mut argv);
+                fitted.vars.into_iter().for_each(|(name, value)| env.set(name, value));
+            }
+            Err(_) if mark.exists() => {
+                ONE_NODE.into_iter().for_each(|(name, to)| env.set(name, to))
+            }
+            Err(refusal) => return Err(refusal),
+        }
     }
     let program = Program { name: name.as_ref(), env: &env, dir: None };
     let error = std::process::Command::new(name).args(&argv[1..]).envs(env.iter()).exec();

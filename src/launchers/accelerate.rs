@@ -86,7 +86,8 @@ fn fit(fit: &mut Fit) -> Result<()> {
     let (options, shape, config) = (fit.options, fit.shape, fit.call.config.as_ref());
     let kind = config.map_or("NO", |config| &config.distributed_type);
     // On the leader it may be configured to reach the others through DeepSpeed or MPI.
-    if shape.place == Place::OnTheLeader
+    let has_nodes = options.has(NODES) || config.is_some_and(|it| it.num_machines > Some(1));
+    if (shape.place == Place::OnTheLeader && (has_nodes || kind.is_empty()))
         || spans_nodes(options)
         || options.has(&["tpu"])
         || kind == "XLA"
@@ -98,6 +99,8 @@ fn fit(fit: &mut Fit) -> Result<()> {
     fit.check_nodes(NODES)?;
     fit.check_node_rank(NODE_RANK)?;
     fit.check_leader(ADDRESS)?;
+    fit.check_not_a_worker(ADDRESS)?;
+    fit.check_port(&["main-process-port"])?;
     if let Some((option, total)) = options.get(TOTAL).zip(options.number(TOTAL))
         && (total == 0 || total % nodes != 0)
     {

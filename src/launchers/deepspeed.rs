@@ -49,6 +49,8 @@ fn fit(fit: &mut Fit) -> Result<()> {
         fit.check_nodes(NODES)?;
     }
     fit.check_leader(ADDRESS)?;
+    fit.check_not_a_worker(ADDRESS)?;
+    fit.check_port(&["master-port"])?;
     let names_this_node = |value: &str| is_loopback(value.split(':').next().unwrap_or_default());
     if let Some(option) = options.get(FILTERS).filter(|_| is_needed && !options.has(HOSTS))
         && (!from_the_leader || names_this_node(&option.value))

@@ -7,6 +7,8 @@ const NODES: &[&str] = &["num-nodes"];
 const NODE_RANK: &[&str] = &["node-rank"];
 const PROCS: &[&str] = &["devices"];
 const ADDRESS: &[&str] = &["main-address"];
+/// It takes these after the script too.
+pub const OPTIONS: &[&str] = &["num-nodes", "node-rank", "devices", "main-address", "main-port"];
 
 pub const FABRIC: Known = Known {
     name: "fabric run",
@@ -31,6 +33,7 @@ fn fit(fit: &mut Fit) -> Result<()> {
     fit.check_nodes(NODES)?;
     fit.check_node_rank(NODE_RANK)?;
     fit.check_leader(ADDRESS)?;
+    fit.check_port(&["main-port"])?;
     fit.add(NODES, &[&"--num-nodes", &shape.nodes()], is_needed);
     fit.add(NODE_RANK, &[&"--node-rank", &shape.node_rank], shape.node_rank > 0);
     fit.add(PROCS, &[&"--devices", &here], false);

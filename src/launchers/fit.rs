@@ -22,6 +22,8 @@ pub struct Shape {
     pub procs: Vec<u32>,
     pub node_rank: u32,
     pub leader: String,
+    /// The other hosts.
+    pub workers: Vec<String>,
     pub port: u16,
     pub gpus: u32,
     /// The user chose the ranks of a node, so a launcher's own figure has to agree.
@@ -144,7 +146,9 @@ impl Fit<'_> {
     /// options for them. A job of one node may be a part of a job that only the launcher knows.
     pub fn stands_alone(&self, nodes: &[&str], leader: &[&str]) -> Result<bool> {
         let shape = self.shape;
-        if shape.place == Place::OnTheLeader && shape.nodes() > 1 && shape.is_command {
+        // A script that gives it a number of nodes starts the others itself.
+        let is_alone = shape.is_command || !self.options.has(nodes);
+        if shape.place == Place::OnTheLeader && shape.nodes() > 1 && is_alone {
             let name = self.call.launcher.name;
             let problem =
                 format!("{name} starts one node's ranks, and would run on the leader alone");
@@ -197,6 +201,28 @@ impl Fit<'_> {
         let is_local = |option: &&Opt| is_loopback(&option.value) && !is_loopback(leader);
         match self.options.get(names).filter(is_local).filter(|_| self.shape.nodes() > 1) {
             Some(option) => Err(self.contradiction(option, format!("the leader is {leader}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// For the address at which rank 0 is to listen.
+    pub fn check_not_a_worker(&self, names: &[&str]) -> Result<()> {
+        let Shape { leader, workers, .. } = self.shape;
+        match self.options.get(names).filter(|option| workers.contains(&option.value)) {
+            Some(option) if !self.options.has(&["hostfile"]) => {
+                Err(self.contradiction(option, format!("the leader is {leader}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Port 0 is any free one, so each node would pick its own.
+    pub fn check_port(&self, names: &[&str]) -> Result<()> {
+        let is_any = |option: &&Opt| option.value.rsplit(':').next() == Some("0");
+        match self.options.get(names).filter(is_any).filter(|_| self.shape.nodes() > 1) {
+            Some(option) => {
+                Err(self.contradiction(option, "the other nodes have to know the port"))
+            }
             None => Ok(()),
         }
     }

@@ -20,6 +20,10 @@ use self::options::Options;
 pub use self::scripts::{Hidden, hidden_in};
 use crate::error::Result;
 
+/// Modules that only run another script.
+const OBSERVERS: [&str; 7] =
+    ["cProfile", "profile", "pdb", "trace", "coverage", "debugpy", "memray"];
+
 /// The value of a variable in a launcher's environment.
 pub type Given<'a> = &'a dyn Fn(&str) -> Option<String>;
 
@@ -81,7 +85,10 @@ impl Call {
                 }
                 None => (*spelling == name).then_some(1),
             })?;
-            let options = Options::parse(&words, at + length, launcher.switches);
+            let mut options = Options::parse(&words, at + length, launcher.switches);
+            if launcher.name == fabric::FABRIC.name {
+                options.add_from_script_arguments(&words, fabric::OPTIONS);
+            }
             let program = (!is_module).then(|| words[at].to_owned());
             Some(Self { launcher, program, options, config: None })
         })
@@ -124,6 +131,11 @@ impl Call {
         self.ranks_a_node(1).is_some() || mpi::names_hosts(&self.options)
     }
 
+    /// Whether it is torchrun with no size of its own, which would start one rank whatever the GPUs.
+    pub fn needs_to_be_told(&self) -> bool {
+        self.is(&torchrun::TORCHRUN) && !self.options.has(&["nproc-per-node", "nnodes"])
+    }
+
     /// Whether its ranks may meet elsewhere than at the job's base port.
     pub fn has_own_port(&self) -> bool {
         let names =
@@ -155,7 +167,10 @@ pub fn program_and_script(argv: &[String]) -> Vec<String> {
     };
     let Some(&program) = words.get(start) else { return Vec::new() };
     if is_python(program) {
-        let script = python_target(&words, start).map(|(at, _)| words[at]);
+        let target = python_target(&words, start).map(|(at, _)| at);
+        let observed = target.filter(|&at| OBSERVERS.contains(&words[at]));
+        let observed = observed.and_then(|at| words[at..].iter().find(|it| it.ends_with(".py")));
+        let script = observed.copied().or(target.map(|at| words[at]));
         return ["python"].into_iter().chain(script).map(String::from).collect();
     }
     match scripts::shell_input(&words[start..]) {

@@ -1,7 +1,7 @@
 //! mpirun and horovodrun, which run on the leader and reach the other nodes by `ssh`.
 
 use super::fit::is_loopback;
-use super::options::Options;
+use super::options::{Opt, Options};
 use super::{Call, Fit, Known, Place};
 use crate::error::Result;
 
@@ -62,26 +62,41 @@ pub fn names_hosts(options: &Options) -> bool {
 
 fn ranks_a_node(call: &Call, nodes: u32) -> Option<u32> {
     let total = call.options.number(TOTAL).filter(|_| !names_hosts(&call.options));
-    call.options.number(EACH).or(total.map(|total| total.div_ceil(nodes)))
+    asked_of_each(&call.options).map(|(_, each)| each).or(total.map(|total| total.div_ceil(nodes)))
+}
+
+/// From `-npernode 4` or `--map-by ppr:4:node`.
+fn asked_of_each(options: &Options) -> Option<(&Opt, u32)> {
+    let mapped = options.get(&["map-by"]).and_then(|option| {
+        let (each, _) = option.value.strip_prefix("ppr:")?.split_once(":node")?;
+        Some((option, each.parse().ok()?))
+    });
+    options.get(EACH).zip(options.number(EACH)).or(mapped)
 }
 
 /// Checks the call, and returns whether it is to be given the job's hosts.
 fn wants_hosts(fit: &Fit) -> Result<bool> {
     let (options, shape) = (fit.options, fit.shape);
     let (nodes, ranks) = (shape.nodes(), shape.procs.iter().sum::<u32>());
-    if shape.place != Place::OnTheLeader {
+    if shape.place != Place::OnTheLeader || (nodes == 1 && !shape.procs_are_set && shape.gpus == 0)
+    {
         return Ok(false);
     }
     let size = format!("the job has {ranks} ranks on {nodes} nodes");
     if names_hosts(options) {
-        let stays_here = |list: &str| list.split(',').all(|host| host.starts_with("localhost"));
-        let is_local = |list: &str| stays_here(list) || (!list.contains(',') && is_loopback(list));
+        let has_one_place = |list: &str| {
+            let mut hosts = list.split(',').map(|host| host.split(':').next());
+            hosts.next().is_some_and(|first| hosts.all(|host| host == first))
+        };
+        let is_local = |list: &str| has_one_place(list) && list.split(',').all(is_loopback);
         return match options.get(HOST_LIST).filter(|hosts| is_local(&hosts.value)) {
             Some(option) if shape.is_command && nodes > 1 => Err(fit.contradiction(option, size)),
             _ => Ok(false),
         };
     }
-    match options.get(TOTAL).zip(options.number(TOTAL)).filter(|&(_, total)| total != ranks) {
+    let each = asked_of_each(options).map(|(option, each)| (option, each.saturating_mul(nodes)));
+    let misfits = |&(_, total): &(_, u32)| total < nodes || (shape.procs_are_set && total != ranks);
+    match options.get(TOTAL).zip(options.number(TOTAL)).or(each).filter(misfits) {
         Some((option, _)) if shape.is_command => Err(fit.contradiction(option, size)),
         // A script may run a tool on fewer ranks than the job has.
         Some((_, total)) => Ok(total > 1),

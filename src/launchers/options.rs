@@ -61,6 +61,15 @@ impl Options {
         Self { start, script: (at < words.len()).then_some(at), list }
     }
 
+    /// For a launcher that takes these options wherever they stand.
+    pub fn add_from_script_arguments(&mut self, words: &[&str], names: &[&str]) {
+        for at in self.script.unwrap_or(words.len())..words.len() {
+            let first =
+                Self::parse(&words[..words.len().min(at + 2)], at, &[]).list.into_iter().next();
+            self.list.extend(first.filter(|option| names.contains(&&*option.name)));
+        }
+    }
+
     /// The last of them that is given.
     pub fn get(&self, names: &[&str]) -> Option<&Opt> {
         let is_named = |option: &&Opt| {

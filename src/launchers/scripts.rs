@@ -15,8 +15,10 @@ const MOST_FILES: usize = 16;
 #[derive(Debug, Clone, Default)]
 pub struct Hidden {
     pub calls: Vec<Call>,
-    /// The script is written to be one of several ranks on a node.
-    pub reads_local_rank: bool,
+    reads_local_rank: bool,
+    /// What the launchers run, and what Python runs with none.
+    launched: Vec<Vec<String>>,
+    plain: Vec<Vec<String>>,
 }
 
 pub(super) enum Input<'a> {
@@ -32,6 +34,11 @@ pub fn hidden_in(argv: &[String], dir: &Path) -> Hidden {
 }
 
 impl Hidden {
+    /// Whether the script is written to serve as one rank too, and may not call its launcher.
+    pub fn may_be_a_rank(&self) -> bool {
+        self.reads_local_rank || self.launched.iter().any(|script| self.plain.contains(script))
+    }
+
     /// The launchers that the script looks up on `PATH`.
     pub fn programs(&self) -> impl Iterator<Item = &str> {
         let programs = self.calls.iter().filter_map(|call| call.program.as_deref());
@@ -73,9 +80,16 @@ impl Search<'_> {
             ["$LOCAL_RANK", "${LOCAL_RANK"].iter().any(|it| text.contains(it));
         for command in commands(text) {
             let words: Vec<_> = command.iter().map(String::as_str).collect();
+            let script = super::program_and_script(&command);
             match Call::find(&words) {
-                Some(call) => self.found.calls.extend(Some(call).filter(Call::starts_ranks)),
-                None => self.command(&words),
+                Some(call) => {
+                    self.found.launched.push(script);
+                    self.found.calls.extend(Some(call).filter(Call::starts_ranks));
+                }
+                None => {
+                    self.found.plain.push(script);
+                    self.command(&words);
+                }
             }
         }
     }
@@ -103,14 +117,14 @@ pub(super) fn shell_input<'a>(words: &[&'a str]) -> Option<Input<'a>> {
     Some(if is_text { Input::Text(rest[0]) } else { Input::File(rest[0]) })
 }
 
-/// The script files that a shell command names.
+/// The scripts and modules that a shell command runs.
 pub(super) fn named_in(text: &str) -> Vec<String> {
-    let scripts = |command: Vec<String>| {
-        let found = super::program_and_script(&command);
-        found.into_iter().last().filter(|_| !command.iter().any(|word| word == "-c"))
+    let script = |command: Vec<String>| {
+        let mut found = super::program_and_script(&command);
+        let is_script = found.len() > 1 || Call::find(&command).is_some();
+        found.pop().filter(|word| is_script || word.ends_with(".py") || word.ends_with(".sh"))
     };
-    let scripts = commands(text).into_iter().filter_map(scripts);
-    scripts.filter(|word| word.ends_with(".py") || word.ends_with(".sh")).collect()
+    commands(text).into_iter().filter_map(script).collect()
 }
 
 /// The simple commands of a script, each from its program on.
@@ -122,5 +136,17 @@ fn commands(text: &str) -> Vec<Vec<String>> {
         let words = shlex::split(piece).unwrap_or_else(loose).into_iter();
         words.skip_while(|word| KEYWORDS.contains(&&**word) || word.contains('=')).collect()
     };
-    lines.flat_map(|line| line.split([';', '&', '|', '(', ')'])).map(words_of).collect()
+    lines.flat_map(split_outside_quotes).map(words_of).collect()
+}
+
+fn split_outside_quotes(line: &str) -> impl Iterator<Item = &str> {
+    let mut quote = None;
+    let separates = move |c: char| {
+        quote = match quote {
+            None if matches!(c, '\'' | '"') => Some(c),
+            open => open.filter(|&open| open != c),
+        };
+        quote.is_none() && ";&|()".contains(c)
+    };
+    line.split(separates)
 }

@@ -34,8 +34,10 @@ fn fit(fit: &mut Fit) -> Result<()> {
     }
     fit.check_nodes(NODES)?;
     fit.check_leader(ENDPOINT)?;
+    fit.check_port(&["rdzv-endpoint", "master-port"])?;
     if !options.has(ENDPOINT) {
         fit.check_leader(ADDRESS)?;
+        fit.check_not_a_worker(ADDRESS)?;
     }
     // Only the static rendezvous reads the node rank and the master's address.
     if options.get(&["rdzv-backend"]).is_some_and(|backend| backend.value != "static") {

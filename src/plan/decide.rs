@@ -125,7 +125,7 @@ impl Deciding<'_> {
         let procs_are_set = by_user.value.is_some();
         let nodes = cluster.members.iter().filter(|member| member.role.trains()).count() as u32;
         let may_be_several = cluster.members.len() > 1 || procs_are_set;
-        let sighting = self.sighting(&program, &user_vars, may_be_several);
+        let sighting = self.sighting(&program, &user_vars);
         let asks_for_several = by_user.value.is_some_and(|nproc| nproc != Nproc::Count(1));
         let launcher = self.launcher(&sighting, has_copies, may_be_several, asks_for_several);
         let managed = said.managed || (said.elastic && launcher.value == Launcher::Node);

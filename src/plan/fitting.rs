@@ -22,19 +22,16 @@ pub struct Sighting {
 }
 
 impl Sighting {
-    /// Scripts are read only `for_several` ranks, so that a plain init pays nothing.
-    pub(super) fn of(words: &[String], dir: &Path, given: Given, for_several: bool) -> Self {
+    pub(super) fn of(words: &[String], dir: &Path, given: Given) -> Self {
         match Call::find(words).filter(Call::starts_ranks) {
             Some(call) => Self { call: Some(call.with_config(dir, given)), ..Self::default() },
-            None if for_several => Self { call: None, hidden: launchers::hidden_in(words, dir) },
-            None => Self::default(),
+            None => Self { call: None, hidden: launchers::hidden_in(words, dir) },
         }
     }
 
     /// A launcher of one node's ranks that the command's script calls.
     pub(super) fn hidden_node_launcher(&self) -> Option<&Call> {
-        let Hidden { calls, reads_local_rank } = &self.hidden;
-        calls.iter().find(|call| !call.spans_nodes() && !reads_local_rank)
+        self.hidden.calls.iter().find(|call| !call.spans_nodes() && !self.hidden.may_be_a_rank())
     }
 }
 
@@ -79,7 +76,7 @@ impl Job {
         let env = self.step_env();
         let given = |name: &str| self.given(&env, name);
         let dir = self.workdir.as_deref().unwrap_or(".".as_ref());
-        let sighting = Sighting::of(&lossy(&process.argv), dir, &given, true);
+        let sighting = Sighting::of(&lossy(&process.argv), dir, &given);
         if self.is_default("launcher")
             && self.procs > 1
             && sighting.hidden_node_launcher().is_some()
@@ -113,7 +110,8 @@ impl Job {
             }
             *files = fitted.files;
         }
-        *planned_shape = Some(shape);
+        // Under `mpi`, a watch for launchers would find trainit's own.
+        *planned_shape = Some(shape).filter(|_| self.launcher != Launcher::Mpi);
         Ok(())
     }
 
@@ -121,7 +119,7 @@ impl Job {
         let nodes = || layout.trainers().map(|task| task.peer.procs).collect();
         let alike = |procs| vec![procs; layout.num_nodes as usize];
         let (place, procs) = match self.launcher {
-            Launcher::Mpi => return None,
+            Launcher::Mpi => (Place::AsEachRank, alike(self.procs)),
             Launcher::Leader => (Place::OnTheLeader, nodes()),
             Launcher::Node => (Place::OnEachNode, nodes()),
             Launcher::Process => match layout.first.local_size {
@@ -132,12 +130,14 @@ impl Job {
         // A launcher of one node's ranks may run behind `gosu`.
         let folder =
             if place == Place::OnTheLeader { &attempt.run_dir } else { &attempt.error_dir };
+        let workers = layout.trainers().filter(|task| task.host().ok() != layout.leader().ok());
         let has_addresses = layout.tasks.iter().any(|task| task.peer.address.is_some());
         Some(Shape {
             place,
             procs,
             node_rank: layout.me.member.node_rank,
             leader: given("MASTER_ADDR").or(layout.leader().ok().map(String::from))?,
+            workers: workers.filter_map(|task| task.host().ok().map(String::from)).collect(),
             port: given("MASTER_PORT").and_then(|it| it.parse().ok()).unwrap_or(layout.base_port),
             gpus: self.decided.gpus,
             procs_are_set: self.decided.procs_are_set,

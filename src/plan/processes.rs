@@ -81,8 +81,13 @@ impl Job {
     pub fn plan(&self, roster: &Roster, attempt: &Attempt) -> Result<Plan> {
         let roster = self.with_stand_ins(roster);
         let layout = self.layout(&roster);
-        let node_env = self.node_env(&layout, attempt)?;
+        let mut node_env = self.node_env(&layout, attempt)?;
         let member = &layout.me.member;
+        // The leader's command starts ranks here by `ssh`, and may not pass its variables on.
+        if self.launcher == Launcher::Leader && member.role.trains() && member.node_rank > 0 {
+            let leaders = self.process(&layout, attempt, &node_env, Scope::Job);
+            node_env.extend(leaders.map(|process| process.env).unwrap_or_default());
+        }
         let first = layout.first;
         let world_size = self.mpi.num_procs.filter(|_| self.launcher == Launcher::Mpi);
         let world_size = world_size.unwrap_or(first.world_size);

@@ -1,7 +1,7 @@
 //! Which names of variables, flags and keys suggest a secret value.
 
 const ANYWHERE: &str = "password passwd passphrase secret credential credentials signature bearer";
-const LAST_WORDS: &str = "auth cookie jwt pw";
+const LAST_WORDS: &str = "auth cookie jwt pw dsn";
 /// These count even when they are joined to the word before, as in `PGPASSWORD`.
 const ENDINGS: &str = "password passwd passphrase pwd secret apikey accesskey secretkey privatekey \
     accesstoken apitoken authtoken ugi authorization";
@@ -13,6 +13,9 @@ const OTHER_TOKENS: &str = "bos eos pad unk mask sep cls per stop";
 const OTHER_PASSES: &str = "ask by com encom sur over under tres low high band forward backward \
     fwd bwd single multi one two first second last per num n max start init render";
 const PATTERNS: &str = "file name glob regex";
+/// What ends a name that tells of a token, such as `TOKEN_LIMIT`, and holds none.
+const ABOUT: &str = "id ids count limit budget length len size type types name names index ttl rate \
+    ratio dim mode through thru at k file path dir uri url";
 
 /// It goes by whole words, because training programs are full of `tokenizer`, `max_tokens`,
 /// `num_passes` and `label_key`.
@@ -42,7 +45,13 @@ pub fn is_secret_name(name: &str) -> bool {
     if let Some(last) = words.last_mut() {
         *last = last.trim_end_matches(|c: char| c.is_ascii_digit());
     }
-    !matches!(name, "PWD" | "OLDPWD") && is_secret(&words)
+    // Variables are also named the other way round, as in `PAT_GITHUB` and `GITHUB_TOKEN_CI`.
+    let is_variable = !name.contains(char::is_lowercase);
+    let has_it_inside = is_variable
+        && words.last().is_some_and(|last| !among(ABOUT, last))
+        && (1..words.len())
+            .any(|end| among("token pat pass", words[end - 1]) && is_secret(&words[..end]));
+    !matches!(name, "PWD" | "OLDPWD") && (is_secret(&words) || has_it_inside)
 }
 
 /// The lower-case words of a name in snake, kebab or camel case.
@@ -68,13 +77,14 @@ mod tests {
         let secrets = "HF_TOKEN --api-key PGPASSWORD AWS_SECRET_ACCESS_KEY authToken DATA_FS_UGI \
             SM_HP_DB-PASSWORD DB_PASS --pass SSHPASS dbPass GITHUB_PAT MYSQL_PWD --pwd DB_PW \
             GPG_PASSPHRASE HF_TOKEN_2 DB_PASS_PROD TOKEN2 NGROK_AUTHTOKEN REDISCLI_AUTH \
-            AWS_BEARER_TOKEN_BEDROCK AWS_SSE_CUSTOMER_KEY_BASE64";
+            AWS_BEARER_TOKEN_BEDROCK AWS_SSE_CUSTOMER_KEY_BASE64 GITHUB_TOKEN_CI TOKEN_HF PAT_GITHUB \
+            PASS_DB DB_DSN";
         for name in secrets.split(' ') {
             assert!(is_secret_name(name), "{name}");
         }
         let others = "tokenizer max_tokens --eos_token label_key token-file PWD OLDPWD PATH BYPASS \
             NUM_PASSES PROXY_BYPASS --two-pass GIT_ASKPASS CUDA_COMPAT patience PASS_ID --test \
-            SSH_AUTH_SOCK author";
+            SSH_AUTH_SOCK author MAX_TOKEN_LENGTH HF_TOKEN_PATH EOS_TOKEN_TEXT";
         for name in others.split(' ') {
             assert!(!is_secret_name(name), "{name}");
         }

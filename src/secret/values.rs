@@ -20,7 +20,16 @@ pub fn redact_value(name: &str, value: &str) -> String {
     {
         return json.to_string();
     }
-    redact_pairs(&redact_url(value))
+    redact_pairs(&redact_url(&after_escaped_bearer(value)))
+}
+
+/// The space after `Bearer` may be written for a URL or for a shell.
+fn after_escaped_bearer(text: &str) -> String {
+    let lower = text.to_ascii_lowercase();
+    let end = ["bearer%20", "bearer\\ "].iter().find_map(|it| Some(lower.find(it)? + it.len()));
+    let Some((before, secret)) = end.map(|end| text.split_at(end)) else { return text.into() };
+    let rest = secret.trim_start_matches(|c: char| !c.is_whitespace() && !",;&'\"".contains(c));
+    format!("{before}{HIDDEN}{}", after_escaped_bearer(rest))
 }
 
 pub fn redact_labels(labels: &IndexMap<String, String>) -> IndexMap<String, String> {
@@ -236,6 +245,8 @@ mod tests {
             ("{'password': 'S S', 'user': 'me'}", "{'password': '***', 'user': 'me'}"),
             ("Server=a;Pwd=S", "Server=a;Pwd=***"),
             ("pg://token:S@db/x", "pg://token:***@db/x"),
+            ("a=Bearer%20S,b=1", "a=Bearer%20***,b=1"),
+            ("X:\\ Bearer\\ S", "X:\\ Bearer\\ ***"),
             ("one token a pass", "one token a pass"),
         ] {
             assert_eq!(redact_value("OPTIONS", value), shown);

@@ -148,7 +148,22 @@ impl<'a> Expander<'a> {
     }
 
     pub fn text(&self, text: &Text) -> Result<OsString> {
-        self.or_unset(text)?.map_err(|name| unset(&name))
+        let has =
+            |sign| text.plain_parts().iter().any(|part| part.to_string_lossy().contains(sign));
+        self.quietly(text, has("://") && has("@"))
+    }
+
+    /// What looks like a variable in a password may be a part of it, and is then not named.
+    fn quietly(&self, text: &Text, may_be_password: bool) -> Result<OsString> {
+        self.or_unset(text)?.map_err(|name| {
+            match may_be_password && !secret::is_secret_name(&name) {
+                true => {
+                    Error::settings("a `$` in it starts the name of a variable that is not set")
+                        .hint("write $$ for a dollar in a password, or set the variable")
+                }
+                false => unset(&name),
+            }
+        })
     }
 
     /// The value that the job's `env` gives to one of its names.
@@ -159,8 +174,19 @@ impl<'a> Expander<'a> {
     /// `text` as the value of the variable `name`.
     pub fn value(&self, name: &str, text: &Text) -> Result<OsString> {
         let is_url = |part: &&OsStr| part.to_string_lossy().contains("://");
-        let is_list = name.ends_with("PATH") && !text.plain_parts().iter().any(is_url);
-        let value = if is_list { self.search_path(text) } else { self.text(text) };
+        let plain = text.plain_parts();
+        // `MODEL_PATH: $ROOT/llama` is one path, and would come to nothing.
+        let is_one_path = name.ends_with("_PATH")
+            && !name.ends_with("LIBRARY_PATH")
+            && !plain.is_empty()
+            && !plain.iter().any(|part| part.as_bytes().contains(&b':'));
+        let value = match () {
+            () if name.ends_with("PATH") && !is_one_path && !plain.iter().any(is_url) => {
+                self.search_path(text)
+            }
+            () if secret::is_secret_name(name) && !plain.is_empty() => self.quietly(text, true),
+            () => self.text(text),
+        };
         value.map_err(|why| why.context(name))
     }
 

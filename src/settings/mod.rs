@@ -107,6 +107,7 @@ impl Settings {
         // These have a default to overrule.
         let off = [&mut self.results, &mut self.termination_log].map(|it| (it, Some(OFF.into())));
         for (setting, when_off) in unset.into_iter().chain(off) {
+            problems.check(setting.as_ref().map_or(Ok(()), refuse_variables));
             let Some(Sourced { value, origin }) = setting.take() else { continue };
             let path = switchable_path(value).map_err(|why| Error::settings(why).context(&origin));
             let path = problems.check(path).flatten().or(when_off);
@@ -125,6 +126,16 @@ impl Settings {
             "" => Err(Error::settings(format!("{doing}: it is empty"))),
             token => Ok(Some(Secret::new(token))),
         }
+    }
+}
+
+/// `record: $HOME/runs` would make a folder called `$HOME`.
+fn refuse_variables(path: &Sourced<PathBuf>) -> Result<()> {
+    let is_name = |rest: &str| rest.starts_with(|c: char| c == '{' || c.is_ascii_uppercase());
+    match path.is_from_job_file() && path.value.to_string_lossy().split('$').skip(1).any(is_name) {
+        true => Err(Error::settings(format!("{} expands no variable", path.origin))
+            .hint("give it as a flag or a TRAINIT_ variable")),
+        false => Ok(()),
     }
 }
 

@@ -44,18 +44,20 @@ impl Names {
         depth: usize,
     ) {
         for word in script::words(script) {
-            let (Word::Folder(raw) | Word::Written(raw) | Word::Other(raw)) = word;
+            let (Word::Folder(raw) | Word::Written(raw) | Word::Module(raw) | Word::Other(raw)) =
+                word;
             let variable = |name: &str| assigned.get(name).cloned().or_else(|| inherited(name));
-            let text = unquoted(raw, &variable);
+            let text = unquoted(&raw.replace("$(pwd)", ".").replace("`pwd`", "."), &variable);
             // `sh -c 'pip install -r list'` and `$(cat list)` hold scripts of their own.
             let inner = raw.split_once("$(").or(raw.split_once('`')).map(|(_, inner)| inner);
             let inner = inner.map(|inner| inner.replace(['`', '"'], " "));
-            let inner = inner.or_else(|| text.contains(' ').then(|| text.clone()));
+            let inner = inner.or_else(|| text.contains([' ', '(']).then(|| text.clone()));
             if let Some(inner) = inner.filter(|_| depth < 2) {
                 self.add(&inner, assigned, inherited, depth + 1);
             }
             match word {
                 Word::Written(_) => drop(self.written.insert(text)),
+                Word::Module(_) => self.read.extend([text.replace('.', "/") + ".py", text]),
                 Word::Folder(_) => {
                     let below: Vec<_> = self.folders.iter().map(|dir| dir.join(&text)).collect();
                     self.folders.extend(below.into_iter().rev());

@@ -6,32 +6,65 @@ use std::ops::Range;
 /// Fails exactly if the command before it did, in a way that `set -e` heeds. Where `set -e` does
 /// not apply, as in a condition, it passes the status on.
 const CHECK: &str = "; (exit $?)";
+/// A group, which keeps a check away from the tests before it.
+const OPEN: &str = "{ :; ";
+const CLOSE: &str = "; }";
 
 /// The command that runs `script` and stops at its first failing line.
 pub fn shell_command(script: &str) -> Vec<OsString> {
     let (mut strict, mut copied) = (String::new(), 0);
-    for end in commands(script).iter().filter_map(|command| unheeded_end(script, command)) {
-        strict.extend([&script[copied..end], CHECK]);
-        copied = end;
+    for (at, text) in commands(script).iter().flat_map(|command| checks(script, command)) {
+        strict.extend([&script[copied..at], text]);
+        copied = at;
     }
     vec!["/bin/sh".into(), "-ec".into(), (strict + &script[copied..]).into()]
 }
 
-/// The end of a command whose failure `set -e` lets pass: `cd absent && make`, or `! true`.
-fn unheeded_end(script: &str, command: &Command) -> Option<usize> {
+/// What to insert, and where, in a command whose failure `set -e` lets pass: `cd absent && make`,
+/// or `! true`.
+fn checks(script: &str, command: &Command) -> Vec<(usize, &'static str)> {
     let tokens: Vec<_> = command.tokens.iter().map(|token| &script[token.clone()]).collect();
     let opens =
         |word: &&str| ["if", "elif", "then", "else", "while", "until", "do", "{"].contains(word);
-    let first = *tokens.iter().find(|word| !opens(word))?;
-    let last = tokens.last()?;
-    // `[ -f x ] && rm x` is a choice, and has not failed.
-    let is_choice = matches!(first, "[" | "[[" | "test");
-    let is_unfinished = opens(last)
+    let Some((first, last)) =
+        tokens.iter().position(|word| !opens(word)).zip(command.tokens.last())
+    else {
+        return Vec::new();
+    };
+    let begins_compound = |at: usize| {
+        let is_program =
+            at == 0 || opens(&tokens[at - 1]) || tokens[at - 1].starts_with(is_operator);
+        is_program && (tokens[at] == "for" || tokens[at] == "case" && !tokens[at..].contains(&")"))
+    };
+    let is_unfinished = tokens.last().is_some_and(opens)
         || matches!(tokens[..], [.., "("] | [.., "(", ")"])
-        || tokens.iter().any(|word| matches!(*word, "for" | "case"));
-    let is_unheeded = first == "!" || tokens.contains(&"&&");
-    (command.is_whole && is_unheeded && !is_choice && !is_unfinished)
-        .then_some(command.tokens.last()?.end)
+        || (0..tokens.len()).any(begins_compound);
+    // `[ -f x ] && rm x` is a choice, and has not failed. What follows the tests still can.
+    if tokens[first] == "[["
+        && !tokens.iter().take_while(|word| **word != "&&").any(|it| *it == "]]")
+    {
+        return Vec::new();
+    }
+    let tests = tokens[first..].split(|word| *word == "&&").take_while(|words| is_test(words));
+    let start = first + tests.map(|words| words.len() + 1).sum::<usize>();
+    let rest = tokens.get(start..).unwrap_or_default();
+    let is_unheeded = rest.first() == Some(&"!") || rest.contains(&"&&");
+    let is_plain = !tokens.iter().any(|word| matches!(*word, "||" | "(" | ")" | "{" | "}"));
+    match () {
+        () if !command.is_whole || !is_unheeded || is_unfinished => Vec::new(),
+        () if start == first => vec![(last.end, CHECK)],
+        () if is_plain => {
+            vec![(command.tokens[start].start, OPEN), (last.end, CHECK), (last.end, CLOSE)]
+        }
+        () => Vec::new(),
+    }
+}
+
+fn is_test(words: &[&str]) -> bool {
+    match words {
+        ["[" | "[[" | "test" | "which" | "type" | "hash", ..] | ["command", "-v", ..] => true,
+        _ => words.windows(2).any(|pair| pair[0] == "grep" && pair[1].starts_with("-q")),
+    }
 }
 
 /// What a script does with a word, as far as its form shows.
@@ -41,6 +74,8 @@ pub enum Word<'a> {
     Folder(&'a str),
     /// It follows `>` or `>>`.
     Written(&'a str),
+    /// It follows `-m`.
+    Module(&'a str),
     Other(&'a str),
 }
 
@@ -54,6 +89,7 @@ pub fn words(script: &str) -> Vec<Word<'_>> {
             _ if text.starts_with(is_operator) => return None,
             "cd" | "pushd" | "-C" => Word::Folder(text),
             ">" | ">>" | ">|" => Word::Written(text),
+            "-m" => Word::Module(text),
             _ => Word::Other(text),
         })
     };
@@ -95,8 +131,8 @@ fn commands(script: &str) -> Vec<Command> {
             |is_whole| commands.push(Command { tokens: std::mem::take(&mut tokens), is_whole });
         match text {
             "\n" if matches!(last, "&&" | "||" | "|") => {}
-            "\n" | ";" => end(true),
-            "&" | ";;" => end(false),
+            "\n" | ";" | ";;" => end(true),
+            "&" => end(false),
             " " | "\t" | "\\\n" => {}
             _ if c == '#' => {}
             _ => {
@@ -165,13 +201,33 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn a_line_fails_unless_only_its_test_did() {
+        for (line, goes_on) in [
+            ("[ -d . ] && cd absent && true", false),
+            ("[ -d absent ] && cd absent && true", true),
+            ("if [ -d . ] && false && true; then exit 1; fi", true),
+            ("[[ -d . && -d absent ]] 2>/dev/null && true", true),
+            ("command -v absent >/dev/null && true", true),
+            ("echo a | grep -q b && true", true),
+            ("case a in\n a) cd absent && true ;;\nesac", false),
+            ("case a in a) true && true;; esac", true),
+            ("cd absent && echo for", false),
+            ("true && for a in b; do true; done", true),
+        ] {
+            let argv = shell_command(&format!("{line}\ntrue"));
+            let ended = std::process::Command::new(&argv[0]).args(&argv[1..]).output().unwrap();
+            assert_eq!(ended.status.success(), goes_on, "{argv:?}");
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(12), ..ProptestConfig::default() })]
 
         #[test]
         fn any_text_is_read_and_gains_only_checks(script in r#"([a é\n\t'"`\\#;|&<>(){}$!]|&&|<<|\$\(){0,40}"#) {
             words(&script);
-            prop_assert_eq!(shell_command(&script)[2].to_str().unwrap().replace(CHECK, ""), script);
+            prop_assert_eq!(shell_command(&script)[2].to_str().unwrap().replace(&format!("{CHECK}{CLOSE}"), "").replace(CHECK, "").replace(OPEN, ""), script);
         }
     }
 }

@@ -15,8 +15,8 @@ fn folders_and_arguments_arrive_intact_under_every_login_shell() {
     let script = r#"cp f\ * "$0"; exec python3 /programs/probe.py "$@""#;
     let rest = json!({
         "command": ["sh", "-c", script, format!("out {odd}"), odd],
-        "env": {"ODD": odd},
-        "setup": [{"run": r#"printf %s "$STEP" >step"#, "env": {"STEP": odd}}],
+        "env": {"ODD": odd.replace('$', "$$")},
+        "setup": [{"run": r#"printf %s "$STEP" >step"#, "env": {"STEP": odd.replace('$', "$$")}}],
         "fleet": {
             "dir": format!("~/-{odd}/x"), "scripts": format!("s {odd}"), "collect": "out *",
             "exports": {"EXPORTED": odd}, "paths": {"MY_PATH": "a b/$c'"},

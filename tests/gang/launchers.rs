@@ -23,6 +23,7 @@ fn a_hidden_launcher_is_given_the_job() {
     for (options, name, script, expected) in [
         ("", "torchrun", "true && torchrun t.py", "1/2*1: t.py"),
         ("--nproc-per-node 3", "torchrun", "true && torchrun t.py", "1/2*3: t.py"),
+        ("", "torchrun", "torchrun t.py; torchrun --standalone e.py", "0/1*1: --standalone e.py"),
         // Nothing shows this one before it runs, so each rank is a node to it.
         ("--nproc-per-node 2", "torchrun", "x=torch; ${x}run t.py", "3/4*1: t.py"),
         ("", "accelerate", "cd . && accelerate launch t.py", "--num_machines 2 --machine_rank 1"),
@@ -106,8 +107,11 @@ fn bare_mpirun_spans_the_nodes(recipe: &str) {
         let hidden = if command[0] == "sh" { "--launcher leader" } else { "" };
         let job = Job::new(2, &format!("--nproc-per-node 2 {hidden}"), "");
         // Only the second node has this variable. Open MPI 5 can hang after ranks that end at once.
-        std::fs::write(job.dir.path().join("rank.sh"), format!("{MPI_RANK} $SECOND; sleep 1"))
-            .unwrap();
+        std::fs::write(
+            job.dir.path().join("rank.sh"),
+            format!("{MPI_RANK} ${{MASTER_PORT:+$SECOND}}; sleep 1"),
+        )
+        .unwrap();
         let nodes = [0, 1].map(|rank| {
             let mut node = job.node(rank);
             node.envs((rank == 1).then_some(("SECOND", "there"))).env("PATH", path_with(&mpi));
@@ -161,13 +165,24 @@ fn a_node_that_runs_another_script_is_turned_away() {
         Process::spawn(trainit().current_dir(&dir).args(args.split_whitespace()))
     };
     let leader = node(0, "-- python3 a.py --lr 1");
-    for stranger in ["python3 b.py", "python3 -m a", "cat a.py", "torchrun b.py"] {
+    for stranger in
+        ["python3 b.py", "python3 -m cProfile b.py", "python3 -m a", "cat a.py", "torchrun b.py"]
+    {
         let ended = node(1, &format!("--launcher process -- {stranger}")).wait();
         ended.assert_code(2);
         ended.assert_stderr_has("different programs or scripts").assert_lacks("ran ");
     }
     let own = node(1, &format!("-- python3 -u {}/a.py --lr 2", dir.path().display()));
     all_end(&[leader, own], 0, "");
+    let shell = |rank, module| {
+        let cluster = format!("--leader 127.0.0.1:{} --gang-port {port} --nnodes 2", port + 1);
+        let mut node = trainit();
+        node.current_dir(&dir).args(format!("{cluster} --node-rank {rank}").split(' '));
+        Process::spawn(node.args(["sh", "-c", &format!("python3 -m {module} -c x")]))
+    };
+    let leader = shell(0, "a");
+    shell(1, "b").wait().assert_code(2).assert_stderr_has("different programs or scripts");
+    all_end(&[leader, shell(1, "a")], 0, "");
     let named = [node(0, "--job-id j -- python3 a.py"), node(1, "--job-id j -- python3 b.py")];
     all_end(&named, 0, "")[1].assert_stdout_has("ran b.py");
 }

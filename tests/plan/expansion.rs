@@ -58,6 +58,10 @@ fn an_unset_name_is_an_error_and_so_is_another_notation() {
         ("env: {A: $NONE}", "A: the variable NONE is not set"),
         ("env: {A: $B, B: $A}", "is not set"),
         ("env: {DATA_PATH: 's3://b/$NONE'}", "NONE is not set"),
+        ("env: {MODEL_PATH: $NONE/llama}", "NONE is not set"),
+        ("env: {DB_PASS: a$HUSH}", "write $$ for a dollar in a password"),
+        ("env: {DB: 'pg://me:p$HUSH@db/x'}", "write $$ for a dollar in a password"),
+        ("record: $ROOT/run", "expands no variable"),
         ("command: x ${none}", "the command: the variable none is not set"),
         ("command: x $TRAINIT_TOKEN", "for trainit alone"),
         ("data: [$NONE/x]", "`data` at job.yaml:1: the variable NONE"),
@@ -67,7 +71,12 @@ fn an_unset_name_is_an_error_and_so_is_another_notation() {
         ("env: {A: '${ROOT%/*}'}", "job.yaml:1: `A`: `${ROOT%` is neither"),
         ("env: {A: '${ROOT:-x'}", "is not closed"),
     ] {
-        node().var("TRAINIT_TOKEN", "hush-hush").job(job).refuses("", &[why]).assert_lacks("hush");
+        node()
+            .var("TRAINIT_TOKEN", "hush-hush")
+            .job(job)
+            .refuses("", &[why])
+            .assert_lacks("hush")
+            .assert_lacks("HUSH");
     }
     let doubling = (1..30).map(|n| format!("  V{n}: $V{0}$V{0}\n", n - 1));
     node().job(format!("env:\n  V0: x\n{}", String::from_iter(doubling))).refuses("", &["KiB"]);

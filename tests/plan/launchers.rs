@@ -123,6 +123,11 @@ fn flags_that_contradict_the_job_are_refused() {
         ("accelerate launch --num_processes 3 t.py", ["`--num_processes 3`", "2 equal nodes"]),
         ("deepspeed --num_nodes 1 t.py", ["`--num_nodes 1`", "has 2 nodes"]),
         ("deepspeed --include localhost:0,1 t.py", ["localhost:0,1`", "has 2 nodes"]),
+        ("torchrun --rdzv-endpoint a:0 t.py", ["a:0`", "know the port"]),
+        ("torchrun --master_addr=b t.py", ["=b`", "the leader is a"]),
+        ("fabric run t.py --num-nodes=1", ["`--num-nodes=1`", "has 2 nodes"]),
+        ("mpirun -npernode 1 x", ["`-npernode 1`", "4 ranks on 2 nodes"]),
+        ("mpirun -H 127.0.0.1:2,127.0.0.1:2 x", ["`-H 127", "2 nodes"]),
         ("mpirun -np 2 python t.py", ["`-np 2`", "4 ranks on 2 nodes"]),
         ("horovodrun -np 4 -H localhost:4 python t.py", ["`-H localhost:4`", "2 nodes"]),
     ] {
@@ -130,6 +135,10 @@ fn flags_that_contradict_the_job_are_refused() {
     }
     first().refuses("--launcher node -- mpirun x", &["on every node", "--launcher leader"]);
     first().refuses("--launcher leader -- torchrun t.py", &["on the leader alone"]);
+    first().refuses("--launcher leader -- accelerate launch t.py", &["on the leader alone"]);
+    first().refuses("--launcher mpi -- deepspeed t.py", &["for every rank", "--launcher node"]);
+    assert_eq!(first().plan("-- mpirun --map-by ppr:3:node x")["nproc_per_node"], 3);
+    assert_eq!(first().plan("-- mpirun -np 3 x")["nproc_per_node"], 2);
     let agreeing = "torchrun --nnodes 1:2 --node-rank 0 --nproc 2 t.py --standalone";
     assert_eq!(line(&first(), &format!("--nproc-per-node 2 -- {agreeing}")), agreeing);
     let copies = "torchrun --standalone t.py";
@@ -146,6 +155,9 @@ fn with_no_cluster_a_launcher_keeps_its_own() {
     ] {
         assert_eq!(line(&Machine::new("a").gpus(8), &format!("-- {command}")), command);
     }
+    assert_eq!(Machine::new("a").plan("-- mpirun x")["launcher"], "process");
+    let hidden = Machine::new("a").gpus(4).plan("-- sh -c 'torchrun t.py'");
+    assert_eq!(hidden.var("PET_NPROC_PER_NODE"), "4");
 }
 
 #[test]
@@ -165,6 +177,9 @@ fn a_launcher_is_found_behind_wrappers_and_scripts() {
         ("bash outer.sh", "node"),
         ("./launch", "node"),
         ("bash either.sh", "process"),
+        ("sh -c 'if [ $A ]; then deepspeed t.py; else python t.py; fi'", "process"),
+        ("sh -c 'python prepare.py; deepspeed t.py'", "node"),
+        (r#"sh -c 'echo "usage: (torchrun t.py)"'"#, "process"),
         ("bash -c 'pip install deepspeed; python t.py --deepspeed c.json'", "process"),
     ] {
         let plan = machine.plan(&format!("--nproc-per-node 2 -- {command}"));

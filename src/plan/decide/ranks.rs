@@ -10,17 +10,12 @@ use crate::settings::{Framework, Launcher};
 use crate::sourced::{Sourced, Vars};
 
 impl Deciding<'_> {
-    pub(super) fn sighting(
-        &self,
-        program: &Program,
-        user_vars: &Vars,
-        for_several: bool,
-    ) -> Sighting {
+    pub(super) fn sighting(&self, program: &Program, user_vars: &Vars) -> Sighting {
         let dir = value(&self.settings.workdir).or(self.preset.workdir.clone()).unwrap_or_default();
         let given = |name: &str| {
             user_vars.get(name).map(|set| &*set.value).or(self.facts.var(name)).map(String::from)
         };
-        Sighting::of(&program.words(), &dir, &given, for_several && self.preset.launcher.is_none())
+        Sighting::of(&program.words(), &dir, &given)
     }
 
     /// What a command that is a launcher, or calls one, implies.
@@ -32,15 +27,19 @@ impl Deciding<'_> {
     ) -> Told<Launcher> {
         let Some(call) = &sighting.call else {
             // As a node's only process, a script needs no change: it has a launcher's variables too.
-            let hidden = sighting.hidden_node_launcher().filter(|_| asks_for_several);
+            let hidden = sighting.hidden_node_launcher().filter(|call| {
+                asks_for_several
+                    || (!may_be_several && call.needs_to_be_told() && self.facts.gpus() > 1)
+            });
             let name = hidden.map_or("", |call| call.launcher.name);
             return Told::new(hidden.map(|_| Launcher::Node), format!("the command calls {name}"));
         };
         let has_no_gang = self.said.managed || value(&self.settings.gang) == Some(Switch::Off);
         let launcher = match call.spans_nodes() {
             false => Some(Launcher::Node),
-            // Whoever gives it hosts or a size, and trainit none, wants no more than an init.
-            true if has_no_gang || (!may_be_several && call.has_own_size()) => None,
+            true if has_no_gang => None,
+            // On one node it knows its size better, unless there are GPUs to count.
+            true if !may_be_several && (call.has_own_size() || self.facts.gpus() == 0) => None,
             true => Some(Launcher::Leader),
         };
         Told::new(launcher, format!("the command is {}", call.launcher.name))
