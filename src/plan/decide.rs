@@ -43,6 +43,8 @@ pub struct Decided {
     pub has_only_cpus: bool,
     pub cpus: Option<u32>,
     pub sighting: Sighting,
+    /// Nobody chose the launcher, so it follows from a script that may yet arrive or change.
+    pub launcher_follows_script: bool,
     /// Whether known launchers are completed and checked.
     pub fits_launchers: bool,
     /// The ranks that a launcher should start here, even if the command runs as one process.
@@ -218,6 +220,11 @@ impl Deciding<'_> {
             host_vars: self.host_vars(&site),
             gpus,
             has_only_cpus: distributed && gpus == 0 && !facts.has_other_accelerators(),
+            launcher_follows_script: sighting.call.is_none()
+                && settings.launcher.is_none()
+                && preset.launcher.is_none()
+                && asks_for_several
+                && !has_copies,
             sighting,
             fits_launchers,
             launcher_procs,

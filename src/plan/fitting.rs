@@ -77,11 +77,9 @@ impl Job {
         let given = |name: &str| self.given(&env, name);
         let dir = self.workdir.as_deref().unwrap_or(".".as_ref());
         let sighting = Sighting::of(&lossy(&process.argv), dir, &given);
-        if self.is_default("launcher")
-            && self.procs > 1
-            && sighting.hidden_node_launcher().is_some()
-        {
-            self.launcher = Launcher::Node;
+        if self.decided.launcher_follows_script {
+            let calls_one = sighting.hidden_node_launcher().is_some();
+            self.launcher = if calls_one { Launcher::Node } else { Launcher::Process };
         }
         self.decided.sighting = sighting;
     }

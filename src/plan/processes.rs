@@ -36,7 +36,10 @@ impl Job {
         let roles: Vec<_> = counts.iter().map(|(role, count)| format!("{count} {role}")).collect();
         let members =
             self.decided.open_total.map_or(roles.join(" + "), |all| format!("{all} nodes"));
-        let (launcher, port) = (choice_name(&self.launcher), self.decided.base_port);
+        // One node may have staged the script already, and another not.
+        let launcher =
+            if self.decided.launcher_follows_script { Launcher::Process } else { self.launcher };
+        let (launcher, port) = (choice_name(&launcher), self.decided.base_port);
         let restarts = self.limits.max_restarts;
         format!("{members}, launcher {launcher}, base-port {port}, max-restarts {restarts}")
     }

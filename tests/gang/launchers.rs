@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use crate::support::{Process, free_ports, need, path_with, trainit, write_program};
+use crate::support::{Process, free_ports, need, path_with, trainit, wait_until, write_program};
 use crate::{Job, all_end};
 
 /// A launcher that shows its arguments, and then stays for as long as `$STAY` says.
@@ -55,7 +55,13 @@ fn a_script_that_arrives_with_the_data_is_read_too() {
     fake(&job, "torchrun");
     std::fs::create_dir(job.dir.path().join("source")).unwrap();
     std::fs::write(job.dir.path().join("source/run.sh"), "torchrun t.py\n").unwrap();
-    all_end(&start(&job, job.dir.path()), 0, "")[0].assert_stdout_has("0/2*2: t.py");
+    let start = |rank| job.start_with(rank, |node| node.env("PATH", path_with(job.dir.path())));
+    let first = start(0);
+    // The second finds it there from its start.
+    wait_until("the script is staged", || job.dir.path().join("code/run.sh").exists());
+    let ended = all_end(&[first, start(1)], 0, "");
+    ended[0].assert_stdout_has("0/2*2: t.py");
+    ended[1].assert_stdout_has("1/2*2: t.py");
 }
 
 #[test]
