@@ -24,6 +24,8 @@ pub struct Entry {
     /// A bit for each signal that it has a handler for.
     handled: u64,
     ignored: u64,
+    /// By its first thread.
+    blocked: u64,
 }
 
 impl Entry {
@@ -38,6 +40,10 @@ impl Entry {
 
     pub fn ignores(&self, signal: Signal) -> bool {
         self.ignored >> (signal as u32 - 1) & 1 == 1
+    }
+
+    pub fn blocks(&self, signal: Signal) -> bool {
+        self.blocked >> (signal as u32 - 1) & 1 == 1
     }
 
     /// Empty if the process has ended.
@@ -184,6 +190,7 @@ fn read_entry(pid: &str) -> Option<Entry> {
         terminal_leader: (field(7)? != "0").then_some(session),
         name: name.to_owned(),
         state,
+        blocked: field(32)?.parse().ok()?,
         ignored: field(33)?.parse().ok()?,
         handled: field(34)?.parse().ok()?,
     })

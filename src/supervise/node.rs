@@ -271,7 +271,12 @@ impl Node {
             }
         }
         self.setback = because;
+        let limits = &self.job.limits;
         let halt = Halt {
+            grace: match is_stop && self.workload.is_some() {
+                true => limits.stop_grace,
+                false => Some(limits.failure_grace),
+            },
             signal: Signal::try_from(i32::from(signal)).unwrap_or(Signal::SIGTERM),
             only_leftovers: !has_commands && !is_stop,
             typed: is_stop

@@ -17,6 +17,11 @@ use crate::init::tree::Entry;
 /// How long a process has to pass the signal on.
 pub const HOLD: Duration = Duration::from_secs(10);
 
+/// Most of a short grace period is left for the save.
+pub fn length(grace: Option<Duration>) -> Duration {
+    grace.map_or(HOLD, |grace| HOLD.min(grace / 3))
+}
+
 #[derive(Clone, Copy)]
 pub struct Hold<'a> {
     pub holder: &'a Entry,
@@ -74,27 +79,28 @@ fn is_tied_up(shell: &Entry, child: &Entry, survey: &Survey, notes: &Notes) -> b
 }
 
 impl Hold<'_> {
-    pub fn is_over(&self, entry: &Entry, survey: &Survey, notes: &Notes) -> bool {
+    pub fn is_over(&self, entry: &Entry, length: Duration, survey: &Survey, notes: &Notes) -> bool {
         let above = &notes[self.holder];
         let Some(told_at) = above.told_at else { return false };
         let is_rank = || kinds::is_further_rank(entry, self.holder);
-        if told_at.elapsed() >= HOLD {
+        if told_at.elapsed() >= length {
             // One that passes the signal on to some may be keeping a server up for them.
             let is_in_charge = above.passed_to.is_some_and(|(saver, seen_at)| {
-                survey.get(saver).is_some() || seen_at.elapsed() < HOLD && !above.is_only_waiting()
+                survey.get(saver).is_some()
+                    || seen_at.elapsed() < length && !above.is_only_waiting()
             });
             return !self.is_needed_helper(entry, survey, notes) && (!is_in_charge || is_rank());
         }
         // A script whose trap only waits counts on an init that signals its whole group.
+        let is_unasked = above.passed_to.is_none() && notes[entry].witness.is_some();
         above.is_only_waiting()
-            && above.passed_to.is_none()
-            && notes[entry].witness.is_some()
+            && (is_unasked || above.has_outlasted_its_savers())
             && kinds::is_shell(self.holder)
             && !is_rank()
     }
 
-    /// It would only die of the signal, and the holder talks to it: a pool, a compressor, a source.
-    pub fn is_needed_helper(&self, entry: &Entry, survey: &Survey, notes: &Notes) -> bool {
+    /// It would only die of the signal, and the holder may use it: a pool, a server, a compressor.
+    fn is_needed_helper(&self, entry: &Entry, survey: &Survey, notes: &Notes) -> bool {
         let Self { holder, branch } = *self;
         let (above, below) = (&notes[holder].streams, &notes[branch].streams);
         let is_fed = above.written_pipes.iter().any(|pipe| below.has_as_stdin(pipe));
@@ -102,10 +108,18 @@ impl Hold<'_> {
         let is_run = below.stderr.as_ref().is_some_and(|log| above.reads.contains_key(log));
         let talks = survey.is_loader(branch)
             || !is_run && (above.reads_pipe_from(below) || below.reads_pipe_from(above));
+        // A socket or shared memory shows no link. But a script may be polling for its job's end,
+        // and a wrapper must not outlive its rank and run its next line.
+        let may_serve = || {
+            let is_wrapped = |it: &Entry| notes[it].has_own_handler() && survey.is_above(entry, it);
+            (!is_run || below.has_socket || notes[entry].streams.has_socket)
+                && !kinds::is_shell(holder)
+                && !survey.workers().any(is_wrapped)
+        };
         // As at Python's exit, which waits for processes that nobody has told to end.
         let is_awaited = notes[holder].is_only_waiting();
-        !notes[entry].catches
-            && (is_fed || talks && !is_awaited)
+        !notes[entry].has_own_handler()
+            && (is_fed || !is_awaited && (talks || may_serve()))
             && !kinds::is_further_rank(entry, holder)
     }
 }

@@ -66,7 +66,7 @@ pub fn is_data_loader(entry: &Entry, parent: Option<&Entry>) -> bool {
 
 /// A rank of `torch.multiprocessing.spawn`, which the kernel interrupts when its parent dies.
 pub fn is_spawned_rank(entry: &Entry, parent: &Entry) -> bool {
-    entry.handles(SIGTERM)
+    catches(entry, SIGTERM)
         && !parent.handles(SIGTERM)
         && entry.arguments().last().is_some_and(|word| word == "--multiprocessing-fork")
         && parent.has_loaded("libtorch")
@@ -96,8 +96,13 @@ pub fn heard_as(entry: &Entry, signal: Signal) -> Signal {
 
 /// Whether it would act on the signal, and not just die of it.
 pub fn catches(entry: &Entry, signal: Signal) -> bool {
-    // An init such as tini has no handlers, and waits for its signals.
-    entry.handles(heard_as(entry, signal))
+    entry.handles(heard_as(entry, signal)) || asks_for(entry, signal)
+}
+
+/// Whether it takes the signal with `sigwait` or a signalfd, as tini does, and needs no handler.
+pub fn asks_for(entry: &Entry, signal: Signal) -> bool {
+    // A shell blocks it around every fork. A thread that is in `sigwait` shows it as unblocked.
+    entry.blocks(heard_as(entry, signal)) && !is_shell(entry)
         || entry.waiting_in().is_some_and(|function| function.contains("sigtimedwait"))
 }
 

@@ -12,10 +12,12 @@ mod sequence;
 mod spill;
 mod streams;
 mod survey;
+mod traps;
 mod witness;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill, killpg};
@@ -32,6 +34,8 @@ const LEFTOVER_PATIENCE: Duration = Duration::from_millis(250);
 const LAUNCHER_PATIENCE: Duration = Duration::from_millis(300);
 /// Once the launcher is gone, a pipe behind it gets this long to empty.
 const PIPE_PATIENCE: Duration = Duration::from_secs(2);
+/// A pipe whose reader has gone after a forwarded signal may be full for this long.
+const TENDING_INTERVAL: Duration = Duration::from_millis(500);
 /// A process stuck in the kernel outlasts SIGKILL.
 const KILL_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -48,10 +52,14 @@ pub struct Tree {
     /// It outlives an attempt.
     pub sshd: Cell<Option<Pid>>,
     killed_at: Cell<Option<Instant>>,
+    /// The latest signal that was passed on as it came, and when.
+    forwarded: RefCell<Option<(Sequence, Instant)>>,
 }
 
 pub struct Halt {
     pub signal: Signal,
+    /// How long it is until SIGKILL, if that is known.
+    pub grace: Option<Duration>,
     /// The commands have ended by themselves, so whatever is left may be about to.
     pub only_leftovers: bool,
     /// The terminal has already signalled our own process group.
@@ -68,6 +76,7 @@ impl Tree {
             logins: RefCell::default(),
             sshd: Cell::new(None),
             killed_at: Cell::new(None),
+            forwarded: RefCell::default(),
         }
     }
 
@@ -93,12 +102,31 @@ impl Tree {
     }
 
     /// Passes on a signal that the command may outlive, so nothing follows it.
-    pub fn forward(&self, signal: Signal, typed: bool) {
+    pub fn forward(self: &Rc<Self>, signal: Signal, typed: bool) {
         if !tree::is_visible() {
             self.signal_blindly(Some(signal));
         }
         let survey = self.survey();
-        send(signal, &Sequence::new(signal).only_turn(&survey), &survey, typed);
+        let mut sequence = match self.forwarded.take() {
+            Some((earlier, _)) => earlier.start_over(signal),
+            None => Sequence::new(signal, None),
+        };
+        send(signal, &sequence.only_turn(&survey, typed), &survey, typed);
+        let (tree, sent_at) = (self.clone(), Instant::now());
+        self.forwarded.replace(Some((sequence, sent_at)));
+        tokio::task::spawn_local(async move {
+            while tree.tend_pipes(sent_at) {
+                sleep(TENDING_INTERVAL).await;
+            }
+        });
+    }
+
+    /// False once their readers are gone, or a later signal has taken the pipes over.
+    fn tend_pipes(&self, sent_at: Instant) -> bool {
+        match &mut *self.forwarded.borrow_mut() {
+            Some((sequence, at)) if *at == sent_at => sequence.tend_pipes(&self.survey()),
+            _ => false,
+        }
     }
 
     /// Signals only processes with a handler, as the signal would kill a wrapper script.
@@ -118,14 +146,20 @@ impl Tree {
         if !tree::is_visible() {
             self.signal_blindly(Some(halt.signal));
         }
-        let (mut sequence, mut typed) = (Sequence::new(halt.signal), halt.typed);
+        // A forwarded signal that has just ended the command was a stop. An older one was not.
+        let was_stop =
+            |(_, at): &mut (_, Instant)| halt.only_leftovers && at.elapsed() < holds::HOLD;
+        let mut sequence = match self.forwarded.borrow_mut().take_if(was_stop) {
+            Some((begun, _)) => begun.go_on_with(halt.signal, halt.grace),
+            None => Sequence::new(halt.signal, halt.grace),
+        };
+        let mut typed = halt.typed;
         let mut take_turn = || {
             let survey = self.survey();
             let due = sequence.next_turn(&survey, typed);
             send(halt.signal, &due, &survey, std::mem::take(&mut typed));
-            // A shell starts its background jobs deaf to the terminal's signals.
-            let is_deaf = |entry: &&&Entry| kinds::heard_as(entry, halt.signal) != halt.signal;
-            due.iter().filter(is_deaf).for_each(|entry| entry.signal(Signal::SIGTERM));
+            let deaf = due.iter().filter(|entry| sequence.needs_sigterm(entry));
+            deaf.for_each(|entry| entry.signal(Signal::SIGTERM));
             sequence.is_over(&survey)
         };
         let drained = || {
@@ -164,6 +198,7 @@ impl Tree {
         self.machinery.borrow_mut().retain(|&root| Some(root) == self.sshd.get());
         self.logins.take();
         self.killed_at.take();
+        self.forwarded.take();
     }
 
     /// For when init is dead, and its other descendants can no longer be found.

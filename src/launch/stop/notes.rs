@@ -11,6 +11,7 @@ use super::kinds;
 use super::relays::Relay;
 use super::streams::Streams;
 use super::survey::Survey;
+use super::traps::Traps;
 use super::witness::Witness;
 use crate::init::tree::Entry;
 
@@ -24,12 +25,20 @@ pub struct Note {
     pub streams: Streams,
     /// A daemon or a mount, which a rank may use with no pipe to show it.
     pub is_service: bool,
-    /// It stays true, as a handler often takes itself off while it saves.
+    /// It would act on the signal, and not just die of it.
     pub catches: bool,
+    /// It stays true, as a handler often takes itself off while it saves.
+    had_handler: bool,
+    /// It catches SIGINT and not SIGTERM, as every Python program does.
+    is_only_interruptible: bool,
+    /// For a shell that waits for a rank: whether it catches SIGINT only because it is waiting.
+    lacks_trap: Option<bool>,
     /// When it got the signal, from us or from above.
     pub told_at: Option<Instant>,
     /// One that it has passed the signal on to, and when that was last seen.
     pub passed_to: Option<(Pid, Instant)>,
+    /// When a process below it was last seen that may have been saving.
+    saver_seen_at: Option<Instant>,
     pub reprieve: Option<Reprieve>,
     pub witness: Option<Witness>,
     pub was_refused_a_witness: bool,
@@ -73,6 +82,29 @@ impl Note {
         self.idle_since.is_some_and(|since| since.elapsed() >= LONG_WAIT)
     }
 
+    pub fn has_outlasted_its_savers(&self) -> bool {
+        self.saver_seen_at.is_some_and(|seen_at| seen_at.elapsed() >= LONG_WAIT)
+    }
+
+    pub fn has_own_handler(&self) -> bool {
+        self.catches && !self.is_only_interruptible
+    }
+
+    /// After SIGINT it would run its next line, unless the rank died of that signal.
+    pub fn is_bare_shell(&self) -> bool {
+        self.lacks_trap == Some(true)
+    }
+
+    /// Whether what it starts now may be the work of its handler.
+    fn may_have_heard(&self, entry: &Entry) -> bool {
+        self.told_at.is_some()
+            || match &self.witness {
+                Some(witness) => witness.has_let_it_through(),
+                // It may have been passed the signal unseen. A script would rather start a rank.
+                None => self.catches && self.origin == Origin::Early && !kinds::is_shell(entry),
+            }
+    }
+
     pub fn reprieve_as(&mut self, relay: Relay) {
         self.reprieve = Some(Reprieve { relay, until: Instant::now() + relay.patience() });
     }
@@ -82,8 +114,9 @@ impl Note {
 #[derive(Default)]
 pub struct Notes {
     by_process: HashMap<Pid, Note>,
-    /// For each process group seen, whether it has had a process with a handler.
+    /// For each process group seen, whether a process with a handler has had the signal in it.
     groups: HashMap<Pid, bool>,
+    traps: Traps,
 }
 
 impl Index<&Entry> for Notes {
@@ -111,11 +144,20 @@ impl Notes {
                 let is_service = is_first && (streams.serves_files || survey.is_daemon(entry));
                 *self.edit(entry) = Note { origin, streams, is_service, ..Note::default() };
             }
+            let note = self.edit(entry);
             // Between its fork and its exec, a new process has its parent's handlers.
-            let was_catching = self[entry].catches && self[entry].origin != Origin::Late;
-            let catches = was_catching || kinds::catches(entry, signal);
-            self.edit(entry).catches = catches;
-            *self.groups.entry(entry.group).or_default() |= catches;
+            note.had_handler = note.had_handler && note.origin != Origin::Late
+                || entry.handles(kinds::heard_as(entry, signal));
+            // This is not remembered, as any program may block signals for a moment.
+            note.catches =
+                (note.had_handler || kinds::asks_for(entry, signal)) && !note.is_bare_shell();
+            note.is_only_interruptible =
+                signal == Signal::SIGINT && !kinds::catches(entry, Signal::SIGTERM);
+            let may_be_saving = note.told_at.is_some() || note.witness.is_none() && !is_first;
+            if may_be_saving && !note.is_passed_over() {
+                self.note_saver(entry, survey);
+            }
+            self.groups.entry(entry.group).or_default();
         }
         for entry in survey.all() {
             let is_idle = self[entry].told_at.is_some()
@@ -131,15 +173,66 @@ impl Notes {
         }
     }
 
+    /// It has had the signal, or is about to.
+    pub fn tell(&mut self, entry: &Entry, survey: &Survey) {
+        self.edit(entry).told_at = Some(Instant::now());
+        let catches = self[entry].catches;
+        *self.groups.entry(entry.group).or_default() |= catches;
+        self.note_saver(entry, survey);
+    }
+
+    fn note_saver(&mut self, entry: &Entry, survey: &Survey) {
+        if self[entry].catches {
+            for elder in survey.ancestors(entry) {
+                self.edit(elder).saver_seen_at = Some(Instant::now());
+            }
+        }
+    }
+
+    /// For a stop by SIGINT: such shells count as having no handler.
+    pub fn find_bare_shells(&mut self, survey: &Survey) {
+        for shell in survey.workers() {
+            let note = &self[shell];
+            let is_rank = |job: &Entry| {
+                kinds::catches(job, Signal::SIGINT) && kinds::is_in_foreground(job, shell)
+            };
+            if note.catches
+                && note.is_only_interruptible
+                && note.lacks_trap.is_none()
+                && note.told_at.is_none()
+                && kinds::is_shell(shell)
+                && survey.children(shell).any(is_rank)
+            {
+                let may_trap = self.traps.may_trap_interrupt(shell);
+                let note = self.edit(shell);
+                (note.lacks_trap, note.catches) = (Some(!may_trap), may_trap);
+            }
+        }
+    }
+
+    /// Before another signal, which only those that are acting on the first can do without.
+    pub fn forget_all_but_savers(&mut self) {
+        for note in self.by_process.values_mut() {
+            note.told_at = note.told_at.filter(|_| note.catches);
+            note.had_handler &= note.told_at.is_some();
+        }
+    }
+
     /// For a process that has appeared since the stop came.
     fn origin(&self, entry: &Entry, survey: &Survey) -> Origin {
         let is_checkpoint = match survey.parent(entry) {
             Some(parent) if self[parent].is_checkpoint() => true,
             Some(parent) if survey.is_launcher(parent) || survey.is_spared(parent) => false,
             Some(parent) if self[parent].is_passed_over() => false,
-            Some(parent) => self[parent].catches || parent.ignores(Signal::SIGTERM),
+            Some(parent) => {
+                (self[parent].catches || parent.ignores(Signal::SIGTERM))
+                    && self[parent].may_have_heard(parent)
+            }
             // An orphan's group is all that is left of its parent.
-            None => self.groups.get(&entry.group) != Some(&false),
+            None => match self.groups.get(&entry.group) {
+                Some(&has_heard) => has_heard,
+                None => self.groups.values().any(|&has_heard| has_heard),
+            },
         };
         match is_checkpoint && !kinds::is_data_loader(entry, None) {
             true => Origin::Checkpoint,

@@ -111,8 +111,11 @@ impl Link<'_> {
         let (is_above, on_stdin) =
             (survey.is_above(reader, writer.entry), to.streams.has_as_stdin(channel));
         // Every Python program catches SIGINT, which so says little about it.
+        let is_behind_a_rank =
+            || !is_above && from.has_own_handler() && !kinds::is_shell(writer.entry);
         let is_passive = !to.catches
-            || is_log && !reader.handles(Signal::SIGTERM)
+            || !kinds::catches(reader, Signal::SIGTERM) && is_log
+            || !to.has_own_handler() && is_behind_a_rank()
             || kinds::is_conda_run(reader);
         let carries = if reader.pid == writer.entry.pid {
             false

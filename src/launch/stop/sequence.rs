@@ -1,12 +1,12 @@
 //! One stop, turn by turn: whose turn it is to get the signal.
 
 use std::collections::HashSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getpgrp};
 
-use super::holds::{self, HOLD, Hold};
+use super::holds::{self, Hold};
 use super::kinds;
 use super::notes::{Notes, Origin, Reprieve};
 use super::relays::{self, Relay, Writer};
@@ -17,6 +17,8 @@ use crate::init::tree::Entry;
 
 pub struct Sequence {
     signal: Signal,
+    /// How long a process has to pass the signal on.
+    hold: Duration,
     notes: Notes,
     is_first_turn: bool,
     /// The relays of spared launchers, which are not waited for either.
@@ -25,18 +27,30 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(signal: Signal) -> Self {
+    pub fn new(signal: Signal, grace: Option<Duration>) -> Self {
         let (notes, staying, spill) = Default::default();
-        Self { signal, notes, is_first_turn: true, staying, spill }
+        Self { signal, hold: holds::length(grace), notes, is_first_turn: true, staying, spill }
+    }
+
+    /// The stop that follows an only turn. Whoever is acting on that signal gets no other.
+    pub fn go_on_with(mut self, signal: Signal, grace: Option<Duration>) -> Self {
+        self.notes.forget_all_but_savers();
+        Self { signal, hold: holds::length(grace), ..self }
+    }
+
+    /// For another signal, with the same pipes kept open.
+    pub fn start_over(self, signal: Signal) -> Self {
+        Self { spill: self.spill, ..Self::new(signal, None) }
     }
 
     /// Those that get the signal now. `typed` says that our own process group has had it.
     pub fn next_turn<'a>(&mut self, survey: &'a Survey, typed: bool) -> Vec<&'a Entry> {
         self.notes.update(survey, self.signal, self.is_first_turn);
+        self.notes.find_bare_shells(survey);
         self.reprieve_relays(survey);
         self.shield_launchers(survey);
         match std::mem::take(&mut self.is_first_turn) {
-            true => self.spill = Spill::new(survey, &self.notes),
+            true => self.spill.guard_savers(survey, &self.notes),
             false => self.spill.take_over(survey, &self.notes),
         }
         let holds = holds::find(survey, &self.notes);
@@ -58,24 +72,41 @@ impl Sequence {
             } else {
                 continue;
             }
-            self.notes.edit(entry).told_at = Some(Instant::now());
+            self.notes.tell(entry, survey);
         }
         due
     }
 
-    /// Those that get a signal that is passed on as it comes, with no later turn.
-    pub fn only_turn(mut self, survey: &Survey) -> Vec<&Entry> {
+    /// Those that get a signal that is passed on as it comes, with no later turn. As under any
+    /// init, a process with a handler answers for those below it.
+    pub fn only_turn<'a>(&mut self, survey: &'a Survey, typed: bool) -> Vec<&'a Entry> {
         self.notes.update(survey, self.signal, true);
         self.reprieve_relays(survey);
+        self.spill.guard_savers(survey, &self.notes);
+        self.is_first_turn = false;
         let holds = holds::find(survey, &self.notes);
-        // SIGTERM comes here only when it is repeated, and the stop sees to those that are held.
-        let is_held = |entry: &Entry| {
-            holds.get(&entry.pid).is_some_and(|hold| {
-                self.signal == Signal::SIGTERM || hold.is_needed_helper(entry, survey, &self.notes)
-            })
+        let is_due = |entry: &&Entry| {
+            typed && entry.group == getpgrp()
+                || !self.notes[entry].is_reprieved() && !holds.contains_key(&entry.pid)
         };
-        let is_due = |entry: &&Entry| !self.notes[entry].is_reprieved() && !is_held(entry);
-        survey.workers().filter(is_due).collect()
+        let due: Vec<_> = survey.workers().filter(is_due).collect();
+        for entry in due.iter().filter(|entry| !entry.ignores(self.signal)) {
+            self.notes.tell(entry, survey);
+        }
+        due
+    }
+
+    /// Looks after the pipes that an only turn has kept open, and returns whether any are left.
+    pub fn tend_pipes(&mut self, survey: &Survey) -> bool {
+        self.notes.update(survey, self.signal, false);
+        self.spill.take_over(survey, &self.notes);
+        !self.spill.is_empty()
+    }
+
+    /// Whether the signal alone would not stop it.
+    pub fn needs_sigterm(&self, entry: &Entry) -> bool {
+        // A shell starts its background jobs deaf to the terminal's signals.
+        kinds::heard_as(entry, self.signal) != self.signal || self.notes[entry].is_bare_shell()
     }
 
     pub fn is_over(&self, survey: &Survey) -> bool {
@@ -116,7 +147,7 @@ impl Sequence {
         match note.origin {
             Origin::Early => (note.catches || is_deaf()) && !note.is_passed_over(),
             Origin::Checkpoint => true,
-            Origin::Late => false,
+            Origin::Late => note.has_own_handler() && !note.is_passed_over(),
         }
     }
 
@@ -134,7 +165,7 @@ impl Sequence {
     fn shield_launchers(&mut self, survey: &Survey) {
         for launcher in survey.all().filter(|entry| survey.is_launcher(entry)) {
             if holds::is_below_a_handler(launcher, survey, &self.notes)
-                && !self.watch(launcher, survey, Duty::Shield)
+                && !self.watch(launcher, Duty::Shield)
             {
                 for sender in holds::senders(launcher, survey, &self.notes) {
                     self.notes.edit(sender).reprieve_as(Relay::Runner);
@@ -150,10 +181,11 @@ impl Sequence {
             return false;
         }
         // A launcher signals the other ranks when one has ended with an error.
-        if survey.ancestors(entry).any(|elder| survey.is_launcher(elder))
-            || holds::is_below_a_handler(entry, survey, &self.notes)
-        {
-            self.watch(entry, survey, Duty::Once);
+        let has_senders = survey.ancestors(entry).any(|elder| survey.is_launcher(elder))
+            || holds::is_below_a_handler(entry, survey, &self.notes);
+        // A tracer is not told of a signal that is taken with `sigwait`.
+        if has_senders && entry.handles(kinds::heard_as(entry, self.signal)) {
+            self.watch(entry, Duty::Once);
         }
         match &self.notes[entry].witness {
             Some(witness) => witness.has_let_it_through(),
@@ -166,12 +198,11 @@ impl Sequence {
     }
 
     /// Returns whether it has a witness.
-    fn watch(&mut self, entry: &Entry, survey: &Survey, duty: Duty) -> bool {
+    fn watch(&mut self, entry: &Entry, duty: Duty) -> bool {
         let note = self.notes.edit(entry);
         if note.witness.is_none() && !note.was_refused_a_witness {
-            let above = survey.ancestors(entry).map(|elder| elder.pid).collect();
             let signal = kinds::heard_as(entry, self.signal);
-            note.witness = Witness::attach(entry.pid, signal, above, duty);
+            note.witness = Witness::attach(entry.pid, signal, duty);
             note.was_refused_a_witness = note.witness.is_none();
         }
         note.witness.is_some()
@@ -181,11 +212,11 @@ impl Sequence {
         let note = &self.notes[entry];
         if !survey.is_spared(entry) {
             return !note.is_reprieved()
-                && hold.is_none_or(|hold| hold.is_over(entry, survey, &self.notes));
+                && hold.is_none_or(|hold| hold.is_over(entry, self.hold, survey, &self.notes));
         }
         // A launcher with no ranks may wait for good, and with it a wrapper that we wait for.
         survey.is_launcher(entry)
-            && note.reprieve.is_some_and(|reprieve| reprieve.until.elapsed() >= HOLD)
+            && note.reprieve.is_some_and(|reprieve| reprieve.until.elapsed() >= self.hold)
             && survey.children(entry).all(kinds::is_resource_tracker)
             && survey.ancestors(entry).any(|elder| self.notes[elder].told_at.is_some())
     }

@@ -30,12 +30,14 @@ struct Spare {
 }
 
 impl Spill {
-    pub fn new(survey: &Survey, notes: &Notes) -> Self {
-        let mut spill = Self::default();
+    pub fn guard_savers(&mut self, survey: &Survey, notes: &Notes) {
         for saver in survey.workers().filter(|entry| notes[entry].catches) {
-            spill.guard(saver, survey, notes);
+            self.guard(saver, survey, notes);
         }
-        spill
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.spares.is_empty()
     }
 
     fn guard(&mut self, writer: &Entry, survey: &Survey, notes: &Notes) {

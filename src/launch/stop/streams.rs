@@ -43,6 +43,8 @@ pub struct Streams {
     pub written_pipes: HashSet<Channel>,
     /// It is behind a FUSE mount.
     pub serves_files: bool,
+    /// Besides its standard streams.
+    pub has_socket: bool,
 }
 
 impl Streams {
@@ -68,6 +70,7 @@ impl Streams {
         let channel = Channel(name.clone());
         let mut readable = Vec::new();
         self.serves_files |= name == "/dev/fuse";
+        self.has_socket |= channel.is_socket() && fd > libc::STDERR_FILENO;
         if name.starts_with("/dev/") && name.ends_with("/ptmx") {
             let info = fs::read_to_string(folder.join(format!("fdinfo/{fd}"))).ok()?;
             let index = info.lines().find_map(|line| line.strip_prefix("tty-index:"))?;

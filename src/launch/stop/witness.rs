@@ -32,9 +32,9 @@ pub struct Witness {
 impl Witness {
     /// None where tracing is not allowed. `process` must not be our own child, whose exit status
     /// the tracer would take.
-    pub fn attach(process: Pid, signal: Signal, above: Vec<Pid>, duty: Duty) -> Option<Self> {
+    pub fn attach(process: Pid, signal: Signal, duty: Duty) -> Option<Self> {
         let claimed = Arc::<AtomicBool>::default();
-        let tracer = Tracer { process, signal, above, duty, claimed: claimed.clone() };
+        let tracer = Tracer { process, signal, duty, claimed: claimed.clone() };
         let (attached, answer) = mpsc::sync_channel(0);
         // The thread ends with the process at the latest, and its end always lets the process go.
         let trace = move || {
@@ -64,7 +64,6 @@ impl Witness {
 struct Tracer {
     process: Pid,
     signal: Signal,
-    above: Vec<Pid>,
     duty: Duty,
     claimed: Arc<AtomicBool>,
 }
@@ -105,7 +104,8 @@ impl Tracer {
         }
     }
 
-    /// None for another signal or another sender, such as a handler that raises it again.
+    /// None for another signal, or one that its handler raises again. Any other sender counts as
+    /// above it, since a trap may pass the signal on through `pkill` or `xargs kill`.
     fn is_ours(&self, signal: i32) -> Option<bool> {
         if signal != self.signal as i32 {
             return None;
@@ -118,7 +118,7 @@ impl Tracer {
             libc::ptrace(libc::PTRACE_GETSIGINFO, pid, null_mut::<libc::c_void>(), &raw mut info);
             info.si_pid()
         });
-        (sender == Pid::this() || self.above.contains(&sender)).then_some(sender == Pid::this())
+        (sender != self.process).then_some(sender == Pid::this())
     }
 
     /// None once the process has ended, which this wait hands on to its parent.
