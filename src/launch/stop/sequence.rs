@@ -119,7 +119,8 @@ impl Sequence {
         let staying = relays::find(spared.collect(), survey, &self.notes);
         self.staying = staying.keys().copied().collect();
         // One that the signal ends at once counts only once, for the sake of its last lines.
-        let writers = survey.workers().map(|entry| Writer { entry, lasts: self.lasts(entry) });
+        let writers =
+            survey.workers().map(|entry| Writer { entry, lasts: self.lasts(entry, survey) });
         let writers = writers.filter(|writer| writer.lasts || self.is_first_turn);
         let writers: Vec<_> = writers.collect();
         let savers: Vec<_> = writers.iter().filter(|it| it.lasts).map(|it| it.entry).collect();
@@ -141,13 +142,19 @@ impl Sequence {
     }
 
     /// Whether it may be saving after the signal.
-    fn lasts(&self, entry: &Entry) -> bool {
+    fn lasts(&self, entry: &Entry, survey: &Survey) -> bool {
         let note = &self.notes[entry];
         let is_deaf = || entry.ignores(Signal::SIGTERM) && !kinds::is_resource_tracker(entry);
         match note.origin {
             Origin::Early => (note.catches || is_deaf()) && !note.is_passed_over(),
             Origin::Checkpoint => true,
-            Origin::Late => note.has_own_handler() && !note.is_passed_over(),
+            // Until its exec it shows its parent's handlers, which would keep a looping relay for good.
+            Origin::Late => {
+                note.has_own_handler()
+                    && !note.is_passed_over()
+                    && survey.parent(entry).is_none_or(|it| it.arguments() != entry.arguments())
+                    && !kinds::is_shell(entry)
+            }
         }
     }
 
