@@ -159,7 +159,7 @@ fn a_signal_that_a_trap_sends_through_a_program_counts() {
 
 #[test]
 fn a_short_grace_period_leaves_a_held_rank_time_to_save() {
-    Stop::start(0, "--grace 9", &format!("exec {DRIVER} rank")).stop_and_hear_all(1);
+    Stop::start(1, "--grace 9", &format!("exec {DRIVER} rank")).stop_and_hear_all(1);
 }
 
 #[test]
