@@ -1,7 +1,7 @@
 //! Feeds arbitrary bytes to the control channel's decoder. Whatever it accepts must survive a round
 //! trip, and a failure from a peer must print, fit its limit and never read as success.
 #![no_main]
-#![allow(dead_code)] // The product's files are taken whole.
+#![allow(dead_code, unused_imports)] // The product's files are taken whole.
 
 #[path = "../../src/cluster.rs"]
 mod cluster;
@@ -11,6 +11,8 @@ mod error;
 mod message;
 #[path = "../../src/outcome.rs"]
 mod outcome;
+#[path = "../../src/secret/mod.rs"]
+mod secret;
 #[path = "../../src/gang/status.rs"]
 mod status;
 
