@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
-use super::{Environment, own_path};
+use super::{Environment, own_path, stand_in};
 use crate::cluster::Roster;
 use crate::error::Result;
 use crate::host;
@@ -92,7 +92,10 @@ impl Lookout {
         let (mut has_warned, mut is_last) = (false, false);
         loop {
             if let Some((call, process)) = self.running_launcher() {
-                self.check(call.clone(), &process)?;
+                // The first call may have come and gone between two looks.
+                if !stand_in::has_fitted_one(&self.env) {
+                    self.check(call.clone(), &process)?;
+                }
                 self.shape = None;
                 self.rendezvous.take_if(|_| call.has_own_port());
             }

@@ -43,6 +43,12 @@ pub fn install(
     Ok(())
 }
 
+/// Whether a stand-in on this `PATH` has fitted a call already.
+pub fn has_fitted_one(env: &Environment) -> bool {
+    let mut folders = std::env::split_paths(env.get("PATH").unwrap_or_default());
+    folders.next().is_some_and(|folder| folder.join(FITTED_FILE).exists())
+}
+
 pub fn write_files(files: &[(PathBuf, String)]) -> Result<()> {
     files.iter().try_for_each(|(path, text)| {
         std::fs::write(path, text).or_infrastructure(format_args!("writing {}", path.display()))

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::ops::Index;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::kinds;
@@ -133,7 +134,9 @@ impl Notes {
     }
 
     pub fn update(&mut self, survey: &Survey, signal: Signal, is_first: bool) {
-        self.by_process.retain(|&pid, _| survey.get(pid).is_some());
+        // One that is being re-parented can slip through a survey, and must not come back as new.
+        let exists = |pid| survey.get(pid).is_some() || kill(pid, None) != Err(Errno::ESRCH);
+        self.by_process.retain(|&pid, _| exists(pid));
         // Our own children share nothing with each other, and a rank may have thousands of files.
         let is_flat = survey.all().all(|entry| entry.parent == Pid::this());
         for entry in survey.all() {
