@@ -67,7 +67,7 @@ pub fn run(name: &str, arguments: &[OsString]) -> Result<u8> {
     let words: Vec<_> = argv.iter().map(|word| word.to_string_lossy()).collect();
     let shape = ours.first().and_then(|folder| std::fs::read(folder.join(SHAPE_FILE)).ok());
     let shape = shape.and_then(|json| serde_json::from_slice::<Shape>(&json).ok());
-    if let Some((call, shape)) = Call::find(&words).zip(shape) {
+    if let Some((call, shape)) = Call::find(&words).filter(Call::starts_ranks).zip(shape) {
         let given = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let mark = ours[0].join(FITTED_FILE);
         match call.with_config(Path::new("."), &given).fit(&shape, &given) {

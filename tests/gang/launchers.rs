@@ -73,6 +73,7 @@ fn a_hidden_launcher_that_would_run_copies_ends_the_job() {
         ("accelerate", "STAY=600 bin/accelerate launch t.py", "without `--num_machines 2"),
         ("deepspeed", "STAY=600 bin/deepspeed t.py", "--no_ssh"),
         ("mpirun", "true; mpirun python t.py", "pass --launcher leader"),
+        ("mpirun", "mpirun --version; mpirun python t.py", "pass --launcher leader"),
         ("horovodrun", "STAY=600 bin/horovodrun -np 2 python t.py", "pass --launcher leader"),
     ] {
         let job = Job::new(2, "", script);
