@@ -171,21 +171,26 @@ fn mpirun_needs_no_srun_under_slurm() {
         SLURM_NODELIST=10.9.0.[1-2] SLURM_TASKS_PER_NODE=1(x2) SLURM_JOB_CPUS_PER_NODE=1(x2) \
         SLURM_NNODES=2 TRAINIT_TOKEN=a-token-for-a-test OMPI_MCA_plm_slurm_args=--external-launcher \
         HYDRA_BOOTSTRAP=slurm HYDRA_LAUNCHER_EXTRA_ARGS=--external-launcher";
-    let sum = "python3 -c 'from mpi4py import MPI; import socket; \
-               print(*MPI.COMM_WORLD.allgather(socket.gethostname()))'";
+    // One write: the ranks of one's own mpirun share a stream, and print() sends each word apart.
+    let gather = r#"python3 -c 'from mpi4py import MPI; import os, socket
+names = " ".join(MPI.COMM_WORLD.allgather(socket.gethostname()))
+os.write(1, f"{names}\n".encode())'"#;
     let open_mpi = "mpirun --allow-run-as-root --hostfile $TRAINIT_HOSTFILE";
     // Nothing here resolves the leader's host name, which MPICH would give to its proxies.
     let mpich = "mpirun -n 2 -hosts 10.9.0.1,10.9.0.2 -localhost 10.9.0.1";
     for (flavour, mpirun) in [("openmpi", open_mpi), ("openmpi5", open_mpi), ("mpich", mpich)] {
         let mpi = need(flavour);
-        for (launcher, script) in [("leader", format!("{mpirun} {sum}")), ("mpi", sum.into())] {
+        let own = format!("{mpirun} {gather}");
+        for (launcher, script) in [("leader", own.as_str()), ("mpi", gather)] {
             let nodes = [0, 1].map(|rank| {
                 let options = format!("--launcher {launcher} --remote-shell builtin");
                 let mut node =
                     machines.node(rank, &format!("{step} SLURM_NODEID={rank}"), &options);
-                Process::spawn(node.env("PATH", path_with(&mpi)).args(["sh", "-c", &script]))
+                Process::spawn(node.env("PATH", path_with(&mpi)).args(["sh", "-c", script]))
             });
-            all_end(&nodes, 0, "")[0].assert_stdout_has("one two");
+            let ended = all_end(&nodes, 0, "");
+            let lines = ended.iter().map(|node| node.stdout.matches("] one two\n").count());
+            assert_eq!(lines.sum::<usize>(), 2, "{flavour}, {launcher}: {}", ended[0]);
         }
     }
 }
