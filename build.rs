@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::path::PathBuf;
 
-const SOURCE: &str = "src/launch/hostname.c";
+const SOURCE: &str = "src/node/process/hostname.c";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={SOURCE}");

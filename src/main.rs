@@ -1,39 +1,19 @@
 //! The entrypoint of a distributed training container.
 
+mod base;
 mod cli;
-mod cluster;
-mod crypto;
 mod data;
-mod digest;
-mod duration;
-mod error;
+mod dropin;
 mod fleet;
-mod frame;
-mod framework;
 mod gang;
-mod hidden_args;
-mod host;
-mod init;
 mod inspect;
-mod launch;
-mod launchers;
-mod local;
-mod logs;
-mod monitor;
-mod outcome;
-mod plan;
-mod platform;
-mod python;
+mod job;
+mod node;
+mod os;
 mod record;
-mod secret;
-mod settings;
-mod setup;
-mod sourced;
-mod stored;
-mod supervise;
-mod table;
-mod train;
-mod words;
+
+use self::node::{launcher, logs};
+use self::os::{hidden_args, host, init};
 
 fn main() -> std::process::ExitCode {
     init::hold_signals();
@@ -44,5 +24,5 @@ fn main() -> std::process::ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     // SAFETY: nothing above starts a thread.
     arguments.extend(unsafe { hidden_args::take() });
-    launch::run_helper(&arguments).unwrap_or_else(|| cli::main(arguments)).into()
+    launcher::run_helper(&arguments).unwrap_or_else(|| cli::main(arguments)).into()
 }

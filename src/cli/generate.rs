@@ -10,8 +10,8 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 
 use super::Cli;
-use crate::error::{Context, ErrorKind, Result};
-use crate::settings::{SPECS, schema};
+use crate::base::error::{Context, ErrorKind, Result};
+use crate::job::settings::{SPECS, schema};
 
 pub const NAME: &str = "__generate";
 

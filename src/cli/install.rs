@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, ErrorKind, Result};
+use crate::base::error::{Context, ErrorKind, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -1,10 +1,10 @@
 //! `trainit local`
 
 use super::run::require_command;
-use crate::error::{Error, Result};
-use crate::host::Facts;
-use crate::plan::{Job, Preset};
-use crate::settings::{Flags, Settings};
+use crate::base::error::{Error, Result};
+use crate::job::plan::{Job, Preset};
+use crate::job::settings::{Flags, Settings};
+use crate::os::host::Facts;
 
 /// Every node is a process with its own sockets and pipes.
 const MAX_NODES: i64 = 1024;
@@ -27,7 +27,7 @@ pub fn run(Args { nodes, flags }: Args, facts: &Facts) -> Result<u8> {
         return Err(Error::settings(message));
     }
     // Checked once here, so that a mistake is reported once and not by every node.
-    crate::local::rehearse(nodes, flags.to_args(), |first| {
+    crate::fleet::local::rehearse(nodes, flags.to_args(), |first| {
         let facts = facts.with_env(&first.env);
         let jobs =
             Job::for_each_role(&Settings::load(&flags, &facts)?, &facts, &Preset::default())?;

@@ -13,12 +13,12 @@ use std::io::Write;
 
 use clap::{Parser, Subcommand};
 
+use crate::base::error::{Context, Error, Result};
 use crate::data;
-use crate::error::{Context, Error, Result};
-use crate::host::Facts;
+use crate::dropin;
 use crate::inspect::{report, status};
-use crate::settings::{Flags, Settings};
-use crate::train;
+use crate::job::settings::{Flags, Settings};
+use crate::os::host::Facts;
 
 /// The first two run a job.
 const SUBCOMMANDS: &[&str] =
@@ -97,7 +97,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
     let is_job = !args.get(1).is_some_and(other_subcommand);
     let report = |error: &Error| {
         if is_job {
-            train::report(&Facts::probe(), error);
+            dropin::report(&Facts::probe(), error);
         }
     };
     if let Some(code) = crate::fleet::internal(&args) {
@@ -107,7 +107,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
         Ok(action) => action,
         Err(help_or_error) => {
             let plain = help_or_error.to_string();
-            let text = crate::secret::redact_credentials(&plain);
+            let text = crate::base::secret::redact_credentials(&plain);
             // With nowhere to print, there is nobody to tell.
             let _ = match text == plain || !help_or_error.use_stderr() {
                 true => help_or_error.print(),
@@ -122,7 +122,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
     };
     // A job's init takes over the signals that have been held since start-up.
     if !matches!(action, Action::Run(_) | Action::Train(_) | Action::Fetch(_) | Action::Local(_)) {
-        crate::init::release_signals();
+        crate::os::init::release_signals();
     }
     let facts = Facts::probe();
     let code = match action {

@@ -2,11 +2,11 @@
 
 use super::print_as;
 use super::run::{drop_appended_train, has_command};
-use crate::error::Result;
-use crate::host::Facts;
-use crate::plan::{Job, Preset};
-use crate::settings::{Flags, Settings};
-use crate::train;
+use crate::base::error::Result;
+use crate::dropin;
+use crate::job::plan::{Job, Preset};
+use crate::job::settings::{Flags, Settings};
+use crate::os::host::Facts;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -34,7 +34,7 @@ pub(super) fn jobs(mut flags: Flags, facts: &Facts) -> Result<Vec<Job>> {
     drop_appended_train(&mut flags, facts);
     let settings = Settings::load(&flags, facts)?;
     if wants_train && !has_command(&settings) {
-        Ok(vec![train::job(&settings, facts, train::Purpose::Show)?.0])
+        Ok(vec![dropin::job(&settings, facts, dropin::Purpose::Show)?.0])
     } else {
         Job::for_each_role(&settings, facts, &Preset::default())
     }

@@ -1,20 +1,21 @@
 //! `trainit run` and `trainit train`
 
-use crate::error::{Error, Result};
-use crate::host::Facts;
-use crate::local::{self, Copy};
-use crate::plan::{Job, Preset};
-use crate::platform::sagemaker;
-use crate::settings::{Flags, Settings};
-use crate::{supervise, train};
+use crate::base::error::{Error, Result};
+use crate::dropin;
+use crate::fleet::local::{self, Copy};
+use crate::job::plan::{Job, Preset};
+use crate::job::platform::sagemaker;
+use crate::job::settings::{Flags, Settings};
+use crate::node;
+use crate::os::host::Facts;
 
 pub fn run(mut flags: Flags, facts: &Facts) -> Result<u8> {
-    if train::names_start_script(&flags.command, facts) {
+    if dropin::names_start_script(&flags.command, facts) {
         return train(flags, facts);
     }
     let appended = drop_appended_train(&mut flags, facts);
     if appended {
-        train::clear_reports(facts);
+        dropin::clear_reports(facts);
     }
     let wants_train = appended && flags.command.is_empty();
     start(flags, facts, wants_train)
@@ -23,7 +24,7 @@ pub fn run(mut flags: Flags, facts: &Facts) -> Result<u8> {
 pub fn train(mut flags: Flags, facts: &Facts) -> Result<u8> {
     // An entrypoint of `trainit train` gets the word a second time from SageMaker.
     flags.command.pop_if(|word| word == "train");
-    train::clear_reports(facts);
+    dropin::clear_reports(facts);
     start(flags, facts, true)
 }
 
@@ -31,15 +32,15 @@ pub fn train(mut flags: Flags, facts: &Facts) -> Result<u8> {
 fn start(flags: Flags, facts: &Facts, wants_train: bool) -> Result<u8> {
     let settings = Settings::load(&flags, facts)?;
     if wants_train && !has_command(&settings) {
-        let (job, hooks) = train::job(&settings, facts, train::Purpose::Run)?;
-        return Ok(supervise::run(job, hooks));
+        let (job, hooks) = dropin::job(&settings, facts, dropin::Purpose::Run)?;
+        return Ok(node::run(job, hooks));
     }
     let jobs = Job::for_each_role(&settings, facts, &Preset::default())?;
     jobs.iter().try_for_each(require_command)?;
     Ok(match <[Job; 1]>::try_from(jobs) {
         Ok([job]) => {
-            let hooks = train::hooks_for_command(&job);
-            supervise::run(job, hooks)
+            let hooks = dropin::hooks_for_command(&job);
+            node::run(job, hooks)
         }
         Err(jobs) => {
             local::run_copies(jobs.iter().map(|job| copy_for(job, flags.clone())).collect())

@@ -8,8 +8,8 @@ use clap::{Arg, Command, CommandFactory, FromArgMatches, ValueEnum};
 
 use super::Cli;
 use crate::data::{Unpack, UnsafeEntries};
-use crate::settings::canonical;
-use crate::settings::value::Value;
+use crate::job::settings::canonical;
+use crate::job::settings::value::Value;
 
 /// Only the parser knows which words are trainit's flags and which the command's, so a word is
 /// respelt only once it has been refused.

@@ -1,45 +1,33 @@
 //! Runs another program so that it ends with the transfer and never waits for a keyboard.
 
 use std::ffi::OsStr;
-use std::process::Stdio;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
-use nix::sys::signal::{SigSet, Signal, killpg};
-use nix::unistd::Pid;
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
-use tokio::process::{ChildStdout, Command};
+use tokio::process::ChildStdout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::fault::{Attempt, Fault};
 use super::transfer::within;
-use crate::error::{Context, Error};
-use crate::host::Facts;
+use crate::base::error::{Context, Error};
+use crate::os::host::Facts;
+use crate::os::runner::{self, Group};
 
 /// `hadoop` has a line to say about each of a thousand paths.
 const KEPT_STDERR: usize = 1 << 20;
 
 pub fn command(program: impl AsRef<OsStr>, facts: &Facts) -> Command {
-    let mut command = Command::new(program);
-    command.env_clear().envs(facts.heritable_env());
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    crate::init::open_files::restore_for(command.as_std_mut());
-    // SAFETY: between fork and exec this makes only system calls, and allocates nothing.
-    unsafe {
-        command.pre_exec(|| {
-            // A session of its own has no terminal to prompt on, and can be killed as a whole.
-            nix::unistd::setsid()?;
-            nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-            Ok(SigSet::empty().thread_set_mask()?)
-        });
-    }
-    command
+    runner::command(program, facts.heritable_env())
 }
 
 pub struct Child {
     process: tokio::process::Child,
+    /// `None` once the program has been waited for.
+    group: Option<Group>,
     stdout: ChildStdout,
     stderr: Arc<Mutex<Stderr>>,
     listener: AbortOnDropHandle<()>,
@@ -53,9 +41,10 @@ struct Stderr {
 
 impl Child {
     /// The program may go without writing to either stream for `silence`.
-    pub fn spawn(command: &mut Command, silence: Duration) -> Attempt<Self> {
-        let program = command.as_std().get_program().display().to_string();
-        let mut process = command.spawn().or_infrastructure(format!("cannot run {program}"))?;
+    pub fn spawn(command: Command, silence: Duration) -> Attempt<Self> {
+        let program = command.get_program().display().to_string();
+        let (mut process, group) =
+            runner::spawn(command).or_infrastructure(format!("cannot run {program}"))?;
         let (stdout, mut errors) = (process.stdout.take().zip(process.stderr.take()))
             .ok_or_else(|| Error::infrastructure(format!("cannot read from {program}")))?;
         let stderr = Arc::new(Mutex::new(Stderr { tail: Vec::new(), last_heard: Instant::now() }));
@@ -70,7 +59,14 @@ impl Child {
                 heard.tail.drain(..excess);
             }
         });
-        Ok(Self { process, stdout, stderr, listener: AbortOnDropHandle::new(listener), silence })
+        Ok(Self {
+            process,
+            group: Some(group),
+            stdout,
+            stderr,
+            listener: AbortOnDropHandle::new(listener),
+            silence,
+        })
     }
 
     /// The next output, or `None` once the program has succeeded. If it fails, `judge` gets its stderr.
@@ -87,6 +83,7 @@ impl Child {
         }
         let status = within(self.silence, self.process.wait()).await?;
         let status = status.or_infrastructure("cannot wait for a program")?;
+        self.group.take().into_iter().for_each(Group::has_ended);
         if status.success() {
             return Ok(None);
         }
@@ -102,14 +99,5 @@ impl Child {
             output.extend_from_slice(&bytes);
         }
         Ok(output)
-    }
-}
-
-impl Drop for Child {
-    fn drop(&mut self) {
-        // There is an id only until the process has been waited for, so it cannot be another's.
-        if let Some(id) = self.process.id() {
-            let _ = killpg(Pid::from_raw(id as i32), Signal::SIGKILL);
-        }
     }
 }

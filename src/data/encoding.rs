@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes};
 use flate2::write::MultiGzDecoder;
 
 use super::fault::{Attempt, Fault};
-use crate::error::Error;
+use crate::base::error::Error;
 
 const MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// Decoded bytes are handed on in pieces of about this size, however well they were packed.

@@ -4,8 +4,8 @@ use std::fmt::{self, Display};
 use std::io;
 use std::path::Path;
 
-use crate::error::{Error, ErrorKind};
-use crate::secret::redact_url;
+use crate::base::error::{Error, ErrorKind};
+use crate::base::secret::redact_url;
 
 pub type Attempt<T> = Result<T, Fault>;
 

@@ -10,8 +10,8 @@ use signal_hook::iterator::Signals;
 use tokio_util::sync::CancellationToken;
 
 use super::{Request, Shard, Stager, Unpack, UnsafeEntries, limits, session, stage};
-use crate::error::{Context, Result};
-use crate::host::Facts;
+use crate::base::error::{Context, Result};
+use crate::os::host::Facts;
 
 /// How long a stopped fetch may take to end its child processes and clear the progress bar.
 const WIND_DOWN: Duration = Duration::from_millis(300);

@@ -16,7 +16,7 @@ use super::fault::{Attempt, Fault, OnDisk};
 use super::session::Session;
 use super::source::Item;
 use super::transfer::Transfer;
-use crate::error::Error;
+use crate::base::error::Error;
 
 /// The first range is small, so that work starts early and little is lost if the plan changes.
 const FIRST_RANGE: u64 = 1 << 20;

@@ -8,9 +8,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 use super::fault::Attempt;
-use crate::duration;
-use crate::error::{Error, Result};
-use crate::host::Facts;
+use crate::base::duration;
+use crate::base::error::{Error, Result};
+use crate::os::host::Facts;
 
 pub const MAX_ENTRIES: &str = "TRAINIT_MAX_ENTRIES";
 pub const MAX_UNPACKED_SIZE: &str = "TRAINIT_MAX_UNPACKED_SIZE";

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use crate::error::{Error, Result};
-use crate::secret::{HIDDEN, has_unencoded_password, public_url, redact_url};
+use crate::base::error::{Error, Result};
+use crate::base::secret::{HIDDEN, has_unencoded_password, public_url, redact_url};
 
 const SCHEMES: &str =
     "s3 s3a s3n gs gcs az azure abfs abfss wasb wasbs hdfs viewfs afs http https file";

@@ -6,7 +6,7 @@ use tracing::warn;
 
 use super::fault::{Attempt, shown};
 use super::store::{Kind, Object};
-use crate::error::Error;
+use crate::base::error::Error;
 
 /// A task's output before it is committed, or a copy under way.
 fn is_half_written(path: &Path) -> bool {

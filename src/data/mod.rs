@@ -41,8 +41,8 @@ pub use self::probe::Extent;
 pub use self::progress::progress;
 pub use self::session::let_cancelled_clear_up;
 pub use self::upload::{Mail, Occasion, Output, Party, Reach, Stock};
-use crate::error::Result;
-use crate::host::Facts;
+use crate::base::error::Result;
+use crate::os::host::Facts;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -171,7 +171,7 @@ pub async fn stage(requests: &[Request], facts: &Facts) -> Result<Vec<Staged>> {
 /// Checks that a source can be read, and writes nothing. A git repository has no extent.
 pub async fn probe(request: &Request, facts: &Facts) -> Result<Option<Extent>> {
     let (request, facts) = (request.clone(), facts.with_env(&request.env));
-    let name = crate::secret::redact_url(&request.source);
+    let name = crate::base::secret::redact_url(&request.source);
     let probed = session::detach(move |session| probe::run(session, &request, &facts)).await;
     probed.map_err(|error| error.context(name))
 }

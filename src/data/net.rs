@@ -9,9 +9,9 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::fault::{Fault, explain};
-use crate::crypto::tls_provider;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::host::{Facts, decode_lossy};
+use crate::base::crypto::tls_provider;
+use crate::base::error::{Context, Error, ErrorKind, Result};
+use crate::os::host::{Facts, decode_lossy};
 
 /// Each names a bundle to trust beside the image's, as it does for the tool it comes from.
 const BUNDLES: [&str; 4] =

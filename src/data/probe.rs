@@ -8,7 +8,7 @@ use super::session::Session;
 use super::source::Source;
 use super::store::Kind;
 use super::{Request, git};
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 /// How much a source holds, before any unpacking.
 pub struct Extent {

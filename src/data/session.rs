@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::buffers::Buffers;
 use super::fault::{Attempt, Fault};
 use super::progress::Progress;
-use crate::error::{Context, Result};
+use crate::base::error::{Context, Result};
 
 /// Each detached transfer holds it for reading, until its thread has cleared up.
 static UNDER_WAY: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());

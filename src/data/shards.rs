@@ -8,7 +8,7 @@ use super::archive::parts::Sets;
 use super::fault::Attempt;
 use super::store::{Kind, Object};
 use super::{Shard, markers};
-use crate::error::Error;
+use crate::base::error::Error;
 
 /// Checksums weigh 1/128 of their data. Markers up to twice that cannot skew a deal.
 const DATA_PER_MARKER_BYTE: u64 = 64;

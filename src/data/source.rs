@@ -14,10 +14,10 @@ use super::session::Session;
 use super::store::{self, Listing, Object, Store};
 use super::transfer::retry;
 use super::{Request, markers, shards};
-use crate::digest::Digest;
-use crate::error::Error;
-use crate::host::Facts;
-use crate::secret::redact_url;
+use crate::base::digest::Digest;
+use crate::base::error::Error;
+use crate::base::secret::redact_url;
+use crate::os::host::Facts;
 
 /// Names a source, or one version of one of its objects.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]

@@ -16,8 +16,8 @@ use super::source::{Id, Source};
 use super::store::Kind;
 use super::transfer::retry;
 use super::{Request, Staged, download, git};
-use crate::host::Facts;
-use crate::secret::redact_url;
+use crate::base::secret::redact_url;
+use crate::os::host::Facts;
 
 /// How often a source may be found to have changed under the transfer.
 const LISTINGS: u32 = 3;

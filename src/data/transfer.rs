@@ -13,7 +13,7 @@ use super::limits::{Limits, RETRY_TIMEOUT};
 use super::progress::Progress;
 use super::source::Item;
 use super::store::Body;
-use crate::error::Error;
+use crate::base::error::Error;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);

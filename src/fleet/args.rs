@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use clap::Subcommand;
 
-use crate::settings::Flags;
-use crate::settings::fleet::JobName;
-use crate::settings::value::{OptionalPath, Timer, Value};
+use crate::job::settings::Flags;
+use crate::job::settings::fleet::JobName;
+use crate::job::settings::value::{OptionalPath, Timer, Value};
 
 const HOSTS: &str = "Fleet";
 

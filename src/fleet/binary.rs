@@ -5,8 +5,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use crate::digest::Digest;
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::base::digest::Digest;
+use crate::base::error::{Context, Error, ErrorKind, Result};
 
 const PT_INTERP: u32 = 3;
 /// ELF's machine numbers, as `uname -m` spells them.

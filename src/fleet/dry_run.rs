@@ -3,11 +3,12 @@
 use super::args::Action;
 use super::job::{FleetJob, Host};
 use super::run::Scripts;
-use crate::error::Result;
-use crate::plan::{Attempt, Job};
-use crate::secret::{redact_args, redact_url, redact_value};
-use crate::settings::SetupStep;
-use crate::words::{quoted, shell_line};
+use crate::base::error::Result;
+use crate::base::secret::{redact_args, redact_url, redact_value};
+use crate::base::sourced::Origin;
+use crate::base::words::{quoted, shell_line};
+use crate::job::plan::{Attempt, Job};
+use crate::job::settings::SetupStep;
 
 type Lines = Vec<(&'static str, String)>;
 
@@ -95,11 +96,13 @@ fn provisioning(job: &FleetJob, host: &Host) -> Result<Lines> {
 
 fn processes(task: &Job) -> Result<Vec<String>> {
     let plan = task.plan(&task.provisional_roster(), &Attempt::default())?;
-    let line = |process: &crate::plan::Process| {
+    let line = |process: &crate::job::plan::Process| {
         let mut variables = plan.node_env.clone();
         variables.extend(process.env.clone());
         // The host works these out from its own CPUs.
-        variables.retain(|name, set| !name.ends_with("_THREADS") || set.origin.starts_with("env"));
+        variables.retain(|name, set| {
+            !name.ends_with("_THREADS") || matches!(set.origin, Origin::Env(_))
+        });
         let variables = variables.iter().map(|(name, set)| assignment(name, &set.value) + " ");
         let (me, command) = (task.me(), shell_line(redact_args(&process.argv)));
         format!("{} {}: {}{command}", me.role, me.index, variables.collect::<String>())
@@ -114,7 +117,8 @@ fn step_line(step: &SetupStep) -> String {
 }
 
 fn script(text: &str) -> String {
-    redact_args(&crate::secret::redact_credentials(text).split(' ').collect::<Vec<_>>()).join(" ")
+    redact_args(&crate::base::secret::redact_credentials(text).split(' ').collect::<Vec<_>>())
+        .join(" ")
 }
 
 fn assignment(name: &str, value: &str) -> String {

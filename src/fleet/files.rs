@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use globset::{GlobBuilder, GlobSet};
 
-use crate::digest::Digest;
-use crate::error::{Context, ErrorKind, Result};
+use crate::base::digest::Digest;
+use crate::base::error::{Context, ErrorKind, Result};
 
 /// Patterns over relative paths. `*` stays within one name, and `**` crosses folders.
 pub struct Globs {

@@ -15,11 +15,11 @@ use super::job::FleetJob;
 use super::party::{Party, Seat, unexpected};
 use super::protocol::{End, EndedBy, Reply, Request, RunSpec, RunState, RunStatus};
 use super::{files, print};
-use crate::error::{Context, Error, Result};
-use crate::outcome::{Cause, Failure, Outcome};
+use crate::base::error::{Context, Error, Result};
+use crate::base::outcome::{Cause, Failure, Outcome};
+use crate::base::stored;
+use crate::base::table::table;
 use crate::record::{self, Node, Run, results};
-use crate::stored;
-use crate::table::table;
 
 /// How a run ended as a whole.
 pub struct Verdict(Outcome);

@@ -16,9 +16,9 @@ use super::party::{Party, unexpected};
 use super::ports::Ports;
 use super::protocol::{Reply, Request};
 use super::run::Scripts;
-use crate::digest::Digest;
-use crate::error::{Context, ErrorKind, Result};
-use crate::settings::fleet::JobName;
+use crate::base::digest::Digest;
+use crate::base::error::{Context, ErrorKind, Result};
+use crate::job::settings::fleet::JobName;
 
 const KEY_DIGITS: usize = 8;
 

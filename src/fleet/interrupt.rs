@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::error::{Context, Result};
-use crate::outcome::Exit;
+use crate::base::error::{Context, Result};
+use crate::base::outcome::Exit;
 
 #[derive(Clone)]
 enum Action {

@@ -12,19 +12,19 @@ use super::identity::Project;
 use super::ports::Ports;
 use super::protocol::Env;
 use super::ssh::{self, Target};
+use crate::base::error::{Context, Error, ErrorKind, Result};
+use crate::base::secret::{Secret, TOKEN_VARIABLE};
+use crate::base::sourced::{Origin, Sourced};
+use crate::base::words::quoted;
 use crate::data;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::host::{Facts, read_text};
-use crate::plan::{Job, Preset};
-use crate::secret::{Secret, TOKEN_VARIABLE};
-use crate::settings::fleet::{Fleet, JobName, Login};
-use crate::settings::value::OptionalPath;
-use crate::settings::{
+use crate::job::plan::{Job, Preset};
+use crate::job::settings::fleet::{Fleet, JobName, Login};
+use crate::job::settings::value::OptionalPath;
+use crate::job::settings::{
     self, Expander, FILE_VARIABLE, Flags, Inherited, OFF, Problems, Settings, SetupStep,
     into_string, variable_for,
 };
-use crate::sourced::Sourced;
-use crate::words::quoted;
+use crate::os::host::{Facts, read_text};
 
 const DEFAULT_DIR: &str = "trainit-fleet";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -139,7 +139,7 @@ impl FleetJob {
         let results = match &settings.results {
             None => Some(base.join("results.csv")),
             Some(set) if set.value == Path::new(OFF) => None,
-            Some(set) if set.origin.starts_with('`') => Some(in_file(&set.value)),
+            Some(set) if set.is_from_job_file() => Some(in_file(&set.value)),
             Some(set) => Some(absolute(&set.value)?),
         };
         let text = file.map(read_text).transpose();
@@ -343,8 +343,8 @@ fn build_steps(fleet: &Fleet, facts: &Facts) -> Result<BTreeMap<usize, SetupStep
 
 /// What no node will report, because it never reaches one or is overruled there.
 fn idle_settings(settings: &Settings, facts: &Facts) -> Vec<String> {
-    fn origin<T>(setting: &Option<Sourced<T>>) -> Option<&str> {
-        setting.as_ref().map(|setting| setting.origin.as_str())
+    fn origin<T>(setting: &Option<Sourced<T>>) -> Option<&Origin> {
+        setting.as_ref().map(|setting| &setting.origin)
     }
     let Settings { host_index, node_rank, role, job_id, token_file, record, .. } = settings;
     let ours = [

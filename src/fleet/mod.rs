@@ -11,6 +11,7 @@ mod harvest;
 mod identity;
 mod interrupt;
 mod job;
+pub mod local;
 mod party;
 mod ports;
 mod prepare;
@@ -32,8 +33,8 @@ use self::job::FleetJob;
 use self::party::{Party, unexpected};
 use self::protocol::{Deletion, Occasion, Reply, Request, Stream};
 use self::ssh::{Ssh, Visit, askpass};
-use crate::host::Facts;
-use crate::outcome::{Cause, Failure};
+use crate::base::outcome::{Cause, Failure};
+use crate::os::host::Facts;
 
 /// The operator's side. Returns the exit code.
 pub fn main(args: &Args, facts: &Facts) -> u8 {
@@ -47,12 +48,12 @@ pub fn internal(argv: &[OsString]) -> Option<u8> {
     if !is_askpass && rest.first()? != "__fleet" {
         return None;
     }
-    crate::init::release_signals();
+    crate::os::init::release_signals();
     let done = match rest {
         _ if is_askpass => return Some(askpass::helper(link.as_ref(), rest.first().cloned())),
         [_, part, path] if part == "agent" => agent::serve(path.as_ref()),
         [_, part, path, args @ ..] if part == "keep" => agent::keep(path.as_ref(), args),
-        _ => Err(crate::error::Error::settings("`__fleet` is for trainit's own use")),
+        _ => Err(crate::base::error::Error::settings("`__fleet` is for trainit's own use")),
     };
     Some(conclude(done.map(|()| 0).map_err(Failure::from)))
 }

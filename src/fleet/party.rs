@@ -10,10 +10,10 @@ use super::job::Host;
 use super::print;
 use super::protocol::{Reply, Request, RunStatus};
 use super::ssh::{Link, Ssh, Visit};
-use crate::error::Error;
-use crate::outcome::{Failure, Outcome};
+use crate::base::error::Error;
+use crate::base::outcome::{Failure, Outcome};
+use crate::base::table::table;
 use crate::record::Phase;
-use crate::table::table;
 
 pub struct Party<'a> {
     pub seats: Vec<Seat<'a>>,

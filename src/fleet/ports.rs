@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::plan::Job;
+use crate::job::plan::Job;
 
 /// Tasks count up from the base port, so each job gets this many.
 const BLOCK: u16 = 100;

@@ -9,13 +9,13 @@ use super::identity::Identity;
 use super::job::{FleetJob, Host};
 use super::party::{Party, Seat, unexpected};
 use super::protocol::{Occasion, Product, Provision, Reply, Request};
-use crate::digest::Digest;
-use crate::error::{Context, Error, Result};
-use crate::host::Facts;
-use crate::launch::Step;
-use crate::outcome::{Cause, Exit, Failure, Outcome};
-use crate::settings::fleet::Build;
-use crate::setup::{self, Setup};
+use crate::base::digest::Digest;
+use crate::base::error::{Context, Error, Result};
+use crate::base::outcome::{Cause, Exit, Failure, Outcome};
+use crate::job::settings::fleet::Build;
+use crate::node::process::steps::Step;
+use crate::node::steps::setup::{self, Setup};
+use crate::os::host::Facts;
 
 /// The files that one `build` entry has made.
 pub struct Built<'a> {

@@ -13,12 +13,12 @@ use serde::{Deserialize, Serialize};
 
 use super::identity::{Identity, Likeness, Listed};
 use super::ports::Ports;
+use crate::base::frame::{self, Header, garbled};
+use crate::base::outcome::{Exit, Failure};
 use crate::data;
-use crate::frame::{self, Header, garbled};
-use crate::outcome::{Exit, Failure};
+use crate::job::settings::SetupStep;
+pub use crate::job::settings::fleet::Exports;
 use crate::record::{Node, Phase, Time};
-use crate::settings::SetupStep;
-pub use crate::settings::fleet::Exports;
 
 /// `--binary` may be another release, so the agent states this before anything else.
 pub const VERSION: u32 = 3;

@@ -15,11 +15,12 @@ use super::protocol::{Occasion, Request, RunSpec, RunState, Until};
 use super::ssh::{Ssh, Visit};
 use super::watch::Watch;
 use super::{agent, count, prepare, status};
-use crate::crypto::random_hex;
-use crate::error::{Context, ErrorKind, Result};
-use crate::outcome::{Failure, Outcome};
-use crate::secret::{Secret, TOKEN_VARIABLE};
-use crate::{record, setup};
+use crate::base::crypto::random_hex;
+use crate::base::error::{Context, ErrorKind, Result};
+use crate::base::outcome::{Failure, Outcome};
+use crate::base::secret::{Secret, TOKEN_VARIABLE};
+use crate::node::steps::setup;
+use crate::record;
 
 pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failure> {
     let scripts = job.scripts.clone().map(|folder| Scripts::list(job, folder)).transpose()?;
@@ -60,7 +61,7 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
             fresh_folder: scripts.is_some(),
             keep: options.keep || job.fleet.keep,
             collect: job.fleet.collect.clone(),
-            labels: crate::secret::redact_labels(&job.labels),
+            labels: crate::base::secret::redact_labels(&job.labels),
             time_limit: options.time_limit.or(job.fleet.time_limit).and_then(|timer| timer.0),
             grace: job.grace,
             preparation: seat.preparation.clone(),

@@ -9,11 +9,11 @@ use super::party::{Party, Seat};
 use super::protocol::{EndedBy, RunState, RunStatus, Until};
 use super::watch::Watch;
 use super::{identity, print, run};
-use crate::error::Error;
-use crate::outcome::Failure;
+use crate::base::error::Error;
+use crate::base::outcome::Failure;
+use crate::base::table::table;
+use crate::base::words::shell_line;
 use crate::record::Node;
-use crate::table::table;
-use crate::words::shell_line;
 
 /// Gets the status of the job's latest run. A job with none is shown a run of its name that may
 /// be anybody's. Returns whether the run is known to be the job's, and so may be collected.

@@ -13,7 +13,7 @@ use super::job::FleetJob;
 use super::party::{Party, Seat};
 use super::protocol::{Reply, Request, RunState, Sender, Until};
 use super::status::process_table;
-use crate::outcome::Outcome;
+use crate::base::outcome::Outcome;
 use crate::record::Node;
 
 pub struct Watch {

@@ -16,10 +16,11 @@ use super::net::admission::{Arrival, Door};
 use super::net::awaited_port::AwaitedPort;
 use super::net::{self, Link, Stream};
 use super::rules::Rules;
-use super::{Identity, Input, NodeStatus, SeatStatus};
-use crate::cluster::{is_local_address, is_local_host};
-use crate::crypto::random_hex;
-use crate::error::{Error, Result};
+use super::status::{NodeStatus, SeatStatus};
+use super::{Identity, Input};
+use crate::base::cluster::{is_local_address, is_local_host};
+use crate::base::crypto::random_hex;
+use crate::base::error::{Error, Result};
 
 /// How often the names of missing nodes are looked up, to say why they are missing.
 const DIAGNOSIS_INTERVAL: Duration = Duration::from_secs(2);

@@ -11,8 +11,8 @@ use humantime::format_duration;
 
 use super::message::{Attendee, Down, Entrant, Login, Up, Uploaders};
 use super::rules::{Loss, Reminder, Rules, explains};
-use crate::cluster::Member;
-use crate::outcome::{Cause, Failure, Outcome};
+use crate::base::cluster::Member;
+use crate::base::outcome::{Cause, Failure, Outcome};
 
 /// A scheduler that signals every node means one warning, not one for each.
 const SAME_WARNING_WINDOW: Duration = Duration::from_secs(1);

@@ -7,8 +7,8 @@ use humantime::format_duration;
 
 use super::message::{Attendee, Down, Login, Up, Uploaders};
 use super::rules::{Loss, Reminder, Rules, explains};
-use crate::error::Error;
-use crate::outcome::{Cause, Failure, Outcome};
+use crate::base::error::Error;
+use crate::base::outcome::{Cause, Failure, Outcome};
 
 const SIGTERM: u8 = libc::SIGTERM as u8;
 

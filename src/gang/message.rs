@@ -6,8 +6,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::status::{NodeStatus, SeatStatus};
-use crate::cluster::Peer;
-use crate::outcome::{Failure, Outcome};
+use crate::base::cluster::Peer;
+use crate::base::outcome::{Failure, Outcome};
 
 /// Changes with any change to this file that an older node could misread.
 pub const PROTOCOL: u32 = 2;

@@ -37,9 +37,9 @@ use self::roll_call::Asker;
 pub use self::roll_call::RollCall;
 pub use self::rules::Rules;
 pub use self::status::{NodeStatus, ProcessStatus, SeatStatus, Transfer};
-use crate::cluster;
-use crate::error::{Error, Result};
-use crate::secret::Secret;
+use crate::base::cluster;
+use crate::base::error::{Error, Result};
+use crate::base::secret::Secret;
 
 /// The resolution of every gang timeout.
 const TICK: Duration = Duration::from_millis(100);

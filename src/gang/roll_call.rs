@@ -3,7 +3,8 @@
 use tokio::sync::{mpsc, oneshot};
 
 use super::message::{Up, encode};
-use super::{Gang, Input, SeatStatus, Uplink};
+use super::status::SeatStatus;
+use super::{Gang, Input, Uplink};
 
 pub(super) type Asker = oneshot::Sender<Vec<SeatStatus>>;
 

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 
-use crate::cluster::Member;
-use crate::outcome::{Cause, Failure};
-use crate::plan::Limits;
+use crate::base::cluster::Member;
+use crate::base::outcome::{Cause, Failure};
+use crate::job::plan::Limits;
 
 /// A rank that fails this close to a node's death or stop is taken for its victim, even if its
 /// report arrived first.

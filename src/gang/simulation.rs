@@ -10,10 +10,10 @@ use super::hub::{self, Hub};
 use super::member::{self, Member, Order, Report};
 use super::message::{Down, Entrant, Login, Up};
 use super::rules::Rules;
-use crate::cluster::{self, Peer, Role};
-use crate::error::Error;
-use crate::outcome::{Cause, Exit, Failure, Outcome};
-use crate::plan::Limits;
+use crate::base::cluster::{self, Peer, Role};
+use crate::base::error::Error;
+use crate::base::outcome::{Cause, Exit, Failure, Outcome};
+use crate::job::plan::Limits;
 
 const SCHEDULES: u64 = 10_000;
 const STEP: Duration = Duration::from_millis(100);

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Role;
-use crate::outcome::Exit;
+use crate::base::cluster::Role;
+use crate::base::outcome::Exit;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SeatStatus {

@@ -10,11 +10,11 @@ use bytesize::ByteSize;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Uid;
 
-use crate::error::{Context, Error, Result};
+use crate::base::error::{Context, Error, Result};
+use crate::base::outcome::{Exit, signal_name};
+use crate::base::table::{one_line, table};
 use crate::gang::{NodeStatus, SeatStatus};
-use crate::outcome::{Exit, signal_name};
-use crate::supervise::status::{JobStatus, SOCKET_PREFIX};
-use crate::table::{one_line, table};
+use crate::node::status::{JobStatus, SOCKET_PREFIX};
 
 const ANSWER_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;

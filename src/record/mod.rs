@@ -19,10 +19,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Role;
-use crate::error::{Context, ErrorKind, Result};
-use crate::outcome::{Exit, Failure};
-use crate::stored;
+use crate::base::cluster::Role;
+use crate::base::error::{Context, ErrorKind, Result};
+use crate::base::outcome::{Exit, Failure};
+use crate::base::stored;
 
 /// Covers every file of the record.
 pub const VERSION: u32 = 1;

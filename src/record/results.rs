@@ -12,8 +12,8 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use indexmap::IndexMap;
 
 use super::{Node, Run, VERSION};
-use crate::error::{Context, Result};
-use crate::stored;
+use crate::base::error::{Context, Result};
+use crate::base::stored;
 
 /// Another run holds the lock only while it adds its own row.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);

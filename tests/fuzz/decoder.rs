@@ -3,16 +3,15 @@
 #![no_main]
 #![allow(dead_code, unused_imports)] // The product's files are taken whole.
 
-#[path = "../../src/cluster.rs"]
-mod cluster;
-#[path = "../../src/error.rs"]
-mod error;
+#[path = "../../src/base"]
+mod base {
+    pub mod cluster;
+    pub mod error;
+    pub mod outcome;
+    pub mod secret;
+}
 #[path = "../../src/gang/message.rs"]
 mod message;
-#[path = "../../src/outcome.rs"]
-mod outcome;
-#[path = "../../src/secret/mod.rs"]
-mod secret;
 #[path = "../../src/gang/status.rs"]
 mod status;
 

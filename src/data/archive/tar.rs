@@ -11,9 +11,9 @@ use super::pax::{Pax, number};
 use super::stream::Stream;
 use super::tree::Tree;
 use super::writers::Op;
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, Fault};
 use crate::data::folders::Time;
-use crate::error::Error;
 
 pub const BLOCK: usize = 512;
 const LONGEST_HEADER: u64 = 8 << 20;

@@ -9,10 +9,10 @@ use super::endings::{self, LZ_TAR, TAR, ZIP};
 use super::foreign::Foreign;
 use super::format::Format;
 use super::parts;
+use crate::base::error::Error;
 use crate::data::Unpack;
 use crate::data::fault::{Attempt, Fault};
 use crate::data::source::Item;
-use crate::error::Error;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Treatment {

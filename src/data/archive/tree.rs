@@ -11,13 +11,13 @@ use tracing::warn;
 
 use super::names;
 use super::writers::{Op, Writers, replacing};
+use crate::base::error::Error;
 use crate::data::UnsafeEntries;
 use crate::data::dest::Manner;
 use crate::data::dest::manifest::{self, Entry};
 use crate::data::fault::{Attempt, Fault, OnDisk, shown};
 use crate::data::folders::{Folders, Time};
 use crate::data::source::Item;
-use crate::error::Error;
 
 const LONGEST_NAME: usize = 4096;
 const DEEPEST_NAME: usize = 200;

@@ -12,11 +12,11 @@ use zip::{ExtraField, System, ZipArchive};
 use super::treatment::no_archive;
 use super::tree::Tree;
 use super::writers::{Op, Writer};
+use crate::base::error::Error;
 use crate::data::buffers::read_fully;
 use crate::data::fault::{Attempt, Fault, shown};
 use crate::data::folders::Time;
 use crate::data::session::Session;
-use crate::error::Error;
 
 const MOST_THREADS: usize = 16;
 /// The end record, the longest comment, and as much again for padding.

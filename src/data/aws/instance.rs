@@ -10,10 +10,10 @@ use futures::future::{Either, select};
 use reqwest::{Client, RequestBuilder, StatusCode};
 
 use super::{Grant, providers};
+use crate::base::error::{Error, Result};
 use crate::data::fault::{Attempt, Fault};
 use crate::data::net;
-use crate::error::{Error, Result};
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 const HOST: &str = "http://169.254.169.254";
 const ROLES: &str = "/latest/meta-data/iam/security-credentials/";

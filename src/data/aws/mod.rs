@@ -15,8 +15,8 @@ use tokio::sync::Mutex;
 use self::instance::{Found, Look};
 use self::profiles::Profiles;
 use super::fault::{Attempt, Fault};
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::host::Facts;
+use crate::base::error::{Context, Error, ErrorKind, Result};
+use crate::os::host::Facts;
 
 const RENEWAL_MARGIN: Duration = Duration::from_secs(5 * 60);
 /// How soon a renewal that failed is tried again, while the old keys last.

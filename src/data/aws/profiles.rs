@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use configparser::ini::Ini;
 use indexmap::IndexMap;
 
-use crate::error::{Error, Result};
-use crate::host::{Facts, decode_lossy};
+use crate::base::error::{Error, Result};
+use crate::os::host::{Facts, decode_lossy};
 
 pub struct Profiles {
     chosen: String,

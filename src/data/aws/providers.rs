@@ -8,11 +8,11 @@ use url::Url;
 
 use super::instance::{self, Found, Look};
 use super::{AwsCredential, Credentials, Grant};
+use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::child::{self, Child};
 use crate::data::fault::{Attempt, Fault, OnDisk, scrub};
 use crate::data::{net, xml};
-use crate::error::{Context, Error, ErrorKind};
-use crate::host::{Facts, decode_lossy, read_text};
+use crate::os::host::{Facts, decode_lossy, read_text};
 
 const CONTAINER_HOST: &str = "http://169.254.170.2";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -143,7 +143,9 @@ async fn from_profile(chain: &Credentials, name: &str, depth: u32) -> Attempt<Op
     };
     let (program, args) =
         argv.split_first().ok_or_else(|| broken("has a credential_process that is no command"))?;
-    let child = Child::spawn(child::command(program, facts).args(args), PROCESS_TIMEOUT)?;
+    let mut command = child::command(program, facts);
+    command.args(args);
+    let child = Child::spawn(command, PROCESS_TIMEOUT)?;
     let output = child
         .output(|stderr| broken(&format!("ran {program}, which failed: {}", scrub(stderr))))
         .await?;

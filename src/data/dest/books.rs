@@ -15,11 +15,11 @@ use nix::fcntl::{AT_FDCWD, AtFlags, renameat};
 use nix::unistd::{AccessFlags, faccessat, geteuid};
 
 use super::manifest::{Entry, Line, Reader};
+use crate::base::digest::Digest;
 use crate::data::archive::names::{BOOKKEEPING_PREFIX, is_bookkeeping};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{names_in, open, set_mode};
 use crate::data::source::Id;
-use crate::digest::Digest;
 
 pub const MANIFEST: &str = "manifest";
 pub const RECORD: &str = "record";

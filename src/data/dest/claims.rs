@@ -9,12 +9,13 @@ use std::path::Path;
 
 use nix::fcntl::{FcntlArg, fcntl};
 
+use super::Dest;
 use super::books::{Books, CLAIMS, LOCK, identity, same_volume};
-use super::{Asked, Dest};
+use super::sources::Asked;
+use crate::base::error::Error;
 use crate::data::Stager;
 use crate::data::fault::{Attempt, Fault, OnDisk};
 use crate::data::source::Id;
-use crate::error::Error;
 
 /// Claims lie below this byte.
 pub const END: i64 = 1 << 60;

@@ -10,12 +10,12 @@ use super::books::PLAN;
 use super::manifest::{Entry, Reader};
 use super::overlaps::Overlaps;
 use super::plan::Plan;
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, Fault, OnDisk, shown};
 use crate::data::folders::Folders;
 use crate::data::git;
 use crate::data::session::Session;
 use crate::data::source::Id;
-use crate::error::Error;
 
 /// Stands for a git checkout, which is no object of the plan.
 const CHECKOUT: usize = usize::MAX;

@@ -14,8 +14,8 @@ use tracing::{info, warn};
 
 use super::books::{Books, LOCK};
 use super::claims::{END, mark, marked, unmark};
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, OnDisk};
-use crate::error::Error;
 
 const POLL: Duration = Duration::from_millis(25);
 const HEARTBEAT: Duration = Duration::from_millis(500);

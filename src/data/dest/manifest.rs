@@ -13,10 +13,10 @@ use cap_std::fs::Dir;
 use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
 
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Folders, Time};
 use crate::data::source::Id;
-use crate::error::Error;
 
 const VERSION: &[u8] = b"trainit-manifest 2\0";
 /// It has no times of files and no targets of links.

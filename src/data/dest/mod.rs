@@ -44,7 +44,7 @@ pub use self::work::{Manner, Work};
 use super::fault::{Attempt, OnDisk};
 use super::folders::{Folders, open};
 use super::source::{Id, Item};
-use crate::host::boot_id;
+use crate::os::host::boot_id;
 
 /// What a destination should hold, in order: an overlay replaces what comes before it.
 pub type Wanted = IndexMap<Id, Item>;

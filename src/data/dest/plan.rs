@@ -10,8 +10,10 @@ use cap_std::fs::Dir;
 
 use super::books::{MANIFEST, PLAN};
 use super::manifest::{Entry, Line, Writer};
+use super::sources::Asked;
 use super::survey::{Fate, Survey};
-use super::{Asked, Dest, Wanted, Work};
+use super::work::Work;
+use super::{Dest, Wanted};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Folders, Time, open_folder};
 use crate::data::source::{Id, Item};

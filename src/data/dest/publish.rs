@@ -9,15 +9,17 @@ use cap_std::fs::Dir;
 use nix::errno::Errno;
 use nix::fcntl::renameat;
 
-use super::aside::same_bytes;
+use super::aside::{Aside, same_bytes};
 use super::books::{MANIFEST, PLAN, holds_data};
 use super::claims::in_use;
 use super::clashes::{Ruling, Verdict};
 use super::manifest::{Entry, Line, Writer};
 use super::plan::{Place, Plan};
 use super::removal::{CHANGED, Going};
+use super::sources::Asked;
 use super::survey::{Fate, Survey};
-use super::{Aside, Asked, Dest, Wanted, Work};
+use super::work::Work;
+use super::{Dest, Wanted};
 use crate::data::archive::writers::replacing;
 use crate::data::fault::{Attempt, OnDisk, shown};
 use crate::data::folders::{

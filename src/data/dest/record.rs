@@ -9,11 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::books::{Books, LOCK, MANIFEST, RECORD, holds_data, identity};
 use super::manifest::Entry;
-use super::{Dest, is_destination, root_of};
+use super::nesting::root_of;
+use super::{Dest, is_destination};
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::source::Id;
-use crate::error::Error;
-use crate::host::boot_id;
+use crate::os::host::boot_id;
 
 const VERSION: u32 = 2;
 /// The first version kept the shard in a file of its own.

@@ -7,10 +7,13 @@ use std::time::Duration;
 use cap_std::fs::MetadataExt;
 use tracing::info;
 
-use super::books::{CLAIMS, DRAFT, LOCK, MANIFEST, PLAN, RECORD, SETUP};
+use super::Dest;
+use super::aside::Aside;
+use super::books::{Books, CLAIMS, DRAFT, LOCK, MANIFEST, PLAN, RECORD, SETUP};
 use super::manifest::{Entry, Line, Writer};
+use super::nesting::root_of;
 use super::overlaps::Overlaps;
-use super::{Aside, Asked, Books, Dest, root_of};
+use super::sources::Asked;
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Folders, set_mode};
 use crate::data::source::Id;

@@ -5,16 +5,17 @@ use std::path::{Path, PathBuf};
 
 use tracing::warn;
 
+use super::Dest;
 use super::books::holds_data;
 use super::claims::in_use;
+use super::nesting::nested;
 use super::record::Origin;
-use super::{Dest, nested};
+use crate::base::error::Error;
+use crate::base::secret::redact_url;
 use crate::data::fault::Attempt;
 use crate::data::location::Location;
 use crate::data::source::{Id, Item};
 use crate::data::{Request, Stager, git};
-use crate::error::Error;
-use crate::secret::redact_url;
 
 const FETCH: &str = "fetch";
 

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use super::books::{DRAFT, MANIFEST, PLAN};
 use super::manifest::{Entry, Line};
-use super::{Asked, Dest, Wanted};
+use super::sources::Asked;
+use super::{Dest, Wanted};
 use crate::data::fault::Attempt;
 use crate::data::folders::Folders;
 use crate::data::session::Session;

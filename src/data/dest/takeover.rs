@@ -6,14 +6,15 @@ use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::Dest;
 use super::books::{
     Books, CLAIMS, DRAFT, LOCK, MANIFEST, PLAN, RECORD, SETUP, WORK, holds_data, identity,
 };
 use super::lock::Waiting;
 use super::manifest::{Entry, Line, Writer};
+use super::nesting::nested;
 use super::overlaps::Overlaps;
 use super::record::{FIRST_SHARD, NAMELESS, Origin, Record};
-use super::{Dest, nested};
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Folders, Time, names_in};
 use crate::data::source::Id;

@@ -14,11 +14,11 @@ use nix::fcntl::renameat;
 use super::books::WORK;
 use super::manifest::{Reader, Writer};
 use super::{Dest, Wanted};
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, OnDisk};
 use crate::data::folders::{Modes, Time, make_folder, names_in, open_folder, set_mode};
 use crate::data::source::{Id, Item};
-use crate::error::Error;
-use crate::host::boot_id;
+use crate::os::host::boot_id;
 
 const WRITEBACK_STEP: u64 = 8 << 20;
 const INSIDE: &str = ".trainit-work";

@@ -24,9 +24,9 @@ use super::location::Location;
 use super::session::Session;
 use super::source::Id;
 use super::transfer::retry;
-use crate::error::Error;
-use crate::host::Facts;
-use crate::secret::redact_url;
+use crate::base::error::Error;
+use crate::base::secret::redact_url;
+use crate::os::host::Facts;
 
 const VERSION: u32 = 2;
 /// Both lie in `.git`, so they go wherever it goes. The first version had them beside `.git`.
@@ -162,7 +162,7 @@ pub fn probe(session: &Session, url: &str, facts: &Facts) -> Attempt<()> {
     // By a variable, as the URL may hold a password.
     command.args(["--config-env=remote.probe.url=TRAINIT_GIT_URL", "ls-remote", "probe", "HEAD"]);
     command.env("TRAINIT_GIT_URL", url).env("GIT_TERMINAL_PROMPT", "0");
-    let child = Child::spawn(&mut command, Limits::from(facts)?.idle_timeout)?;
+    let child = Child::spawn(command, Limits::from(facts)?.idle_timeout)?;
     session.block_on(child.output(|said| Fault::data(scrub(said)))).map(drop)
 }
 
@@ -461,8 +461,7 @@ impl<'a> Git<'a> {
                     .env(format!("GIT_CONFIG_KEY_{index}"), key)
                     .env(format!("GIT_CONFIG_VALUE_{index}"), value);
             }
-            let output =
-                Child::spawn(&mut command, 4 * self.limits.idle_timeout)?.output(judge).await;
+            let output = Child::spawn(command, 4 * self.limits.idle_timeout)?.output(judge).await;
             if matches!(output, Err(Fault::Passing(_))) {
                 remove_locks(&self.folder.join(".git"));
             }

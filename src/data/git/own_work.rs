@@ -8,7 +8,7 @@ use super::Git;
 use crate::data::dest::Dest;
 use crate::data::fault::Attempt;
 use crate::data::session::{self, Session};
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 /// Why the checkout must not be removed. One that git cannot vouch for stays too.
 pub fn reason_to_keep(dest: &Dest, under: &Path) -> Option<String> {

@@ -10,12 +10,12 @@ use tempfile::NamedTempFile;
 use tracing::info;
 
 use super::hdfs_faults::{complaints, judge, says_absent};
+use crate::base::error::Error;
 use crate::data::child::{self, Child};
 use crate::data::fault::{Attempt, Fault, OnDisk};
 use crate::data::limits::Limits;
 use crate::data::location::Address;
-use crate::error::Error;
-use crate::host::{Facts, is_executable};
+use crate::os::host::{Facts, is_executable};
 
 /// `user,secret` for the vendors' forks that log in with `hadoop.job.ugi`.
 const UGI: &str = "HADOOP_JOB_UGI";
@@ -80,7 +80,8 @@ impl HadoopCommand {
         {
             command.env("LC_ALL", "C.UTF-8");
         }
-        Child::spawn(command.args(verb).args(paths), self.silence() + extra_time)
+        command.args(verb).args(paths);
+        Child::spawn(command, self.silence() + extra_time)
     }
 
     pub async fn run(&self, verb: &[&str], paths: Vec<String>) -> Attempt<Vec<u8>> {

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::host::{Facts, decode_lossy};
+use crate::base::error::{Context, Error, ErrorKind, Result};
+use crate::os::host::{Facts, decode_lossy};
 
 const DEEPEST_INCLUDE: u32 = 8;
 /// Hadoop's own limit.

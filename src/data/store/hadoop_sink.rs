@@ -14,9 +14,9 @@ use super::hdfs_faults::{draft_gone, not_a_folder};
 use super::hdfs_path::{folder_for_draft, hidden_in, upwards};
 use super::sink::{Draft, Outgoing, Pace, Sink};
 use super::{Object, below, split_key};
+use crate::base::error::Error;
 use crate::data::fault::Attempt;
 use crate::data::transfer::within;
-use crate::error::Error;
 
 const TRANSFERS_AT_ONCE: usize = 4;
 /// In bytes. A JVM writes its files in turn and waits for each, so many are shared among several.

@@ -19,12 +19,12 @@ use super::mount_table::MountTable;
 use super::namenodes::NameNodes;
 use super::sink::{Draft, Outgoing, Pace, Sink};
 use super::{Body, Listing, Object, Store, viewfs};
+use crate::base::error::Error;
 use crate::data::Request;
 use crate::data::fault::{Attempt, Fault};
 use crate::data::limits::Limits;
 use crate::data::location::{Address, Location};
-use crate::error::Error;
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 const CLIENT_CHOICE: &str = "TRAINIT_HDFS_CLIENT";
 const KERBEROS: &str = "the cluster requires Kerberos, which a static binary cannot load";

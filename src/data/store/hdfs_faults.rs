@@ -2,8 +2,8 @@
 
 use hdfs_native::HdfsError;
 
+use crate::base::error::Error;
 use crate::data::fault::{Fault, scrub};
-use crate::error::Error;
 
 const REFUSED: [&str; 7] = [
     "Permission denied",

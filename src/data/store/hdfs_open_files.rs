@@ -13,11 +13,11 @@ use tracing::info;
 use super::Object;
 use super::hdfs_faults::fault;
 use super::namenodes::{GREETING, NameNodes};
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, Fault, shown};
 use crate::data::limits::Limits;
 use crate::data::source::Id;
 use crate::data::transfer::within;
-use crate::error::Error;
 
 const PROTOCOL: &str = "org.apache.hadoop.hdfs.protocol.ClientProtocol";
 /// Well within a NameNode's queue.

@@ -13,6 +13,7 @@ use reqwest::{Client, StatusCode};
 use url::Url;
 
 use super::{Body, Listing, Object, Store, link_name, web_page};
+use crate::base::error::Error;
 use crate::data::archive::format::{Format, Sniffer};
 use crate::data::encoding::{self, Decoder};
 use crate::data::fault::{Attempt, Fault, shown};
@@ -20,8 +21,7 @@ use crate::data::folders::Time;
 use crate::data::limits::Limits;
 use crate::data::transfer::within;
 use crate::data::{Request, Unpack, net};
-use crate::error::Error;
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 /// Enough of the first bytes to tell a page from data.
 const HEAD: usize = 2048;

@@ -10,11 +10,11 @@ use async_trait::async_trait;
 use tracing::warn;
 
 use super::{Body, Kind, Listing, Object, Store};
+use crate::base::error::Error;
 use crate::data::Request;
 use crate::data::archive::names;
 use crate::data::fault::{Attempt, Fault, OnDisk, shown};
 use crate::data::folders::Time;
-use crate::error::Error;
 
 /// What a file system keeps at its top, for root alone.
 const LOST_AND_FOUND: &str = "lost+found";

@@ -12,9 +12,9 @@ use tokio::task::spawn_blocking;
 
 use super::sink::{Draft, Outgoing, Sink};
 use super::{Object, local};
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, OnDisk, shown};
 use crate::data::folders::{Time, set_mode};
-use crate::error::Error;
 
 const COPY_STEP: u64 = 8 << 20;
 

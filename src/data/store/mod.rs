@@ -40,8 +40,8 @@ use super::fault::Attempt;
 use super::folders::Time;
 use super::limits::Limits;
 use super::location::Location;
-use crate::error::Error;
-use crate::host::Facts;
+use crate::base::error::Error;
+use crate::os::host::Facts;
 
 pub type Body = BoxStream<'static, Attempt<Bytes>>;
 

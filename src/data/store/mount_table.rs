@@ -5,9 +5,9 @@ use percent_encoding::percent_decode_str;
 
 use super::hadoop_config::Site;
 use super::hdfs_path::{WILDCARDS, names, normalised};
+use crate::base::error::Error;
 use crate::data::fault::Attempt;
 use crate::data::location::{Address, Location};
-use crate::error::Error;
 
 pub struct MountTable {
     name: String,

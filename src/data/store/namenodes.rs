@@ -12,12 +12,12 @@ use tokio::net::TcpStream;
 
 use super::hadoop_config::Site;
 use super::hdfs_faults::fault;
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, Fault};
 use crate::data::limits::Limits;
 use crate::data::location::Address;
 use crate::data::transfer::within;
-use crate::error::Error;
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 const DEFAULT_PORT: &str = "8020";
 const HA_LIST: &str = "dfs.ha.namenodes.";

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::{Object, local};
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, Fault, OnDisk};
 use crate::data::folders::Time;
-use crate::error::Error;
 
 /// Each call makes one attempt and sets its own deadlines; the caller retries. Names are relative
 /// to the sink's URL, and an empty name is the URL itself. Many nodes write to one URL at once.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use url::Url;
 
-use crate::host::decode_lossy;
+use crate::os::host::decode_lossy;
 
 const PAGE_ENDINGS: [&str; 4] = ["html", "htm", "xhtml", "shtml"];
 /// Only a page begins with one of these.

@@ -9,9 +9,9 @@ use tracing::{info, warn};
 use super::Output;
 use super::shipping::Shipping;
 use super::talk::{Name, path_of};
+use crate::base::secret::redact_url;
 use crate::data::fault::{Attempt, Fault, shown};
 use crate::data::progress::Report;
-use crate::secret::redact_url;
 
 /// How many files one message names.
 const NAMED: usize = 10;

@@ -12,8 +12,8 @@ use super::older_saves;
 use super::party::{Crew, Hand};
 use super::saves::{Files, Saves};
 use super::talk::{Candidate, Company, Entry, Name, Reply, Standing, Task, Terms};
+use crate::base::error::Error;
 use crate::data::fault::Attempt;
-use crate::error::Error;
 
 /// So many of the newest saves go up each on its own. Older ones go together, up to these sizes.
 const SAVES_IN_TURN: usize = 8;

@@ -11,11 +11,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::markers;
 use super::talk::{Entry, Moment, name_of};
+use crate::base::digest::Digest;
 use crate::data::fault::{Attempt, Fault, OnDisk};
 use crate::data::folders::Time;
 use crate::data::store::sink::Outgoing;
 use crate::data::store::{Kind, Object, local};
-use crate::digest::Digest;
 
 /// The kernel dates files by a clock that moves in steps of up to 10 ms.
 const CLOCK_STEP: Duration = Duration::from_millis(12);

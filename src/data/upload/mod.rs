@@ -35,9 +35,9 @@ use super::fault::Attempt;
 use super::location::Location;
 use super::session::Session;
 use super::store::{self, sink::Outgoing};
-use crate::error::Error;
-use crate::host::Facts;
-use crate::secret::redact_url;
+use crate::base::error::Error;
+use crate::base::secret::redact_url;
+use crate::os::host::Facts;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Output {

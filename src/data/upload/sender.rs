@@ -16,11 +16,11 @@ use super::talk::{
     Candidate, Company, Name, Offer, Reply, Standing, Task, Terms, name_of, path_of,
 };
 use super::{Occasion, Output, Reach, folder};
+use crate::base::error::{Error, ErrorKind};
 use crate::data::fault::{Attempt, Fault};
 use crate::data::folders::Time;
 use crate::data::store::Object;
 use crate::data::store::sink::{Draft, Outgoing};
-use crate::error::{Error, ErrorKind};
 
 /// How often a file may be found to have changed under its upload, and the pause after each time.
 const TRIES: u32 = 4;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::base::secret::redact_url;
 use crate::data::Request;
 use crate::data::fault::Attempt;
 use crate::data::limits::Limits;
@@ -13,8 +14,7 @@ use crate::data::session::Session;
 use crate::data::store::sink::{Draft, Outgoing, Sink};
 use crate::data::store::{self, Kind, Listing, Object};
 use crate::data::transfer::{Patience, retry, within};
-use crate::host::Facts;
-use crate::secret::redact_url;
+use crate::os::host::Facts;
 
 pub struct Shipping {
     /// Fit for a log.

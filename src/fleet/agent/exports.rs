@@ -4,10 +4,10 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
+use crate::base::stored;
+use crate::base::words::quoted;
 use crate::fleet::files;
 use crate::fleet::protocol::{Env, Exports, Occasion};
-use crate::stored;
-use crate::words::quoted;
 
 pub const FILE: &str = "trainit.env";
 /// The host's folder, for a job that runs in a fresh one.

@@ -18,10 +18,11 @@ use signal_hook::iterator::Signals;
 
 use super::STATE_VERSION;
 use super::runs::RunDir;
-use crate::error::{Context, Result};
+use crate::base::error::{Context, Result};
+use crate::base::outcome::Exit;
+use crate::base::stored;
 use crate::fleet::protocol::{End, EndedBy};
-use crate::outcome::Exit;
-use crate::{hidden_args, stored};
+use crate::os::hidden_args;
 
 /// Every process of a run inherits this, so leftovers are found whatever they are called.
 pub const MARKER: &str = "__TRAINIT_FLEET_RUN";
@@ -64,7 +65,7 @@ pub fn keep(path: &Path, args: &[OsString]) -> Result<()> {
         let [stdout, stderr] = run.output_files().map(File::create);
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("run").arg("--file").arg(run.job_file()).arg("--record").arg(run.record());
-        command.envs(hidden_args::variables(args)).envs(crate::host::token::variable());
+        command.envs(hidden_args::variables(args)).envs(crate::os::host::token::variable());
         command.stdin(Stdio::null()).stdout(stdout?).stderr(stderr?);
         command.spawn().map(|node| (lock, status_file, node))
     };

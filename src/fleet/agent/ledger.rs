@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use super::runs::is_kept_folder;
 use super::{Folder, STATE_VERSION};
-use crate::error::{Context, Result};
+use crate::base::error::{Context, Result};
+use crate::base::stored;
 use crate::fleet::files;
 use crate::fleet::protocol::Exports;
-use crate::stored;
 
 const LEDGER_FILE: &str = "ledger.json";
 const MADE_FILE: &str = "made.json";

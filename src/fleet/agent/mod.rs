@@ -24,10 +24,11 @@ use self::session::Session;
 use super::protocol::{Env, Reply, Request, RunSpec};
 use super::ssh::Target;
 use super::ssh::diagnosis::{DISK_FULL_HINT, is_disk_full};
-use crate::error::{Context, Error, Result};
-use crate::host::Facts;
-use crate::outcome::Failure;
-use crate::{secret, stored};
+use crate::base::error::{Context, Error, Result};
+use crate::base::outcome::Failure;
+use crate::base::secret;
+use crate::base::stored;
+use crate::os::host::Facts;
 
 const STATE_ROOT: &str = ".trainit-fleet";
 /// Of every file that the fleet keeps on a host.
@@ -213,7 +214,7 @@ impl Folder {
         let _ = fs::remove_dir(&self.state);
         if fs::remove_dir(self.dir.join(STATE_ROOT)).is_ok() {
             // No other host shares the folder, so only its locks can be left.
-            let _ = fs::remove_dir_all(self.dir.join(crate::setup::STATE_DIR));
+            let _ = fs::remove_dir_all(self.dir.join(crate::node::steps::setup::STATE_DIR));
         }
         let created = self.dir.ancestors().take(made.unwrap_or(0));
         created.take_while(|dir| fs::remove_dir(dir).is_ok()).count() > 0

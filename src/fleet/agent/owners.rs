@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::runs::RunDir;
 use super::{Folder, STATE_VERSION};
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::base::stored;
 use crate::fleet::identity::{Identity, Listed, Project};
-use crate::stored;
 
 pub const FILE: &str = "owners.json";
 

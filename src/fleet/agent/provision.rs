@@ -15,18 +15,19 @@ use super::owners::{Owner, Owners};
 use super::runs::RunDir;
 use super::session::{Session, gone};
 use super::{Folder, exports};
+use crate::base::digest::Digest;
+use crate::base::error::{Context, Error, Result};
+use crate::base::outcome::{Cause, Failure};
+use crate::base::secret;
 use crate::data::Staged;
-use crate::digest::Digest;
-use crate::error::{Context, Error, Result};
 use crate::fleet::identity::Identity;
 use crate::fleet::protocol::{Env, Product, Provision, Reply};
 use crate::fleet::{count, files};
-use crate::host::Facts;
-use crate::launch::Step;
-use crate::outcome::{Cause, Failure};
-use crate::setup::{self, Setup};
-use crate::supervise::Phase;
-use crate::{record, secret};
+use crate::node::Phase;
+use crate::node::process::steps::Step;
+use crate::node::steps::setup::{self, Setup};
+use crate::os::host::Facts;
+use crate::record;
 
 /// One request's work. The agent's working directory is the host's folder.
 struct Work<'a> {

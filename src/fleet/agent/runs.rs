@@ -18,11 +18,13 @@ use super::ledger::Ledger;
 use super::owners::Owners;
 use super::session::Session;
 use super::{Folder, STATE_ROOT, STATE_VERSION};
-use crate::error::{Context, Error, Result};
+use crate::base::error::{Context, Error, Result};
+use crate::base::stored;
 use crate::fleet::files::{self, Globs};
 use crate::fleet::identity::Likeness;
 use crate::fleet::protocol::{EndedBy, Env, Reply, RunSpec, RunState, RunStatus};
-use crate::{hidden_args, record, stored};
+use crate::os::hidden_args;
+use crate::record;
 
 const JOB_FILE: &str = "job.yaml";
 /// The two folders in the tar of a finished run.

@@ -18,9 +18,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::Folder;
 use super::runs::RunDir;
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::base::error::{Context, Error, ErrorKind, Result};
+use crate::base::outcome::Exit;
 use crate::fleet::protocol::{self, CHUNK, EndedBy, Frame, MARK, Reply, Request, Sender, Stream};
-use crate::outcome::Exit;
 
 const QUEUED_FRAMES: usize = 16;
 const FIRST_PING: Duration = Duration::from_secs(60);

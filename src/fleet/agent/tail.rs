@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use super::runs::RunDir;
 use super::session::{Session, gone};
-use crate::error::{Context, Result};
+use crate::base::error::{Context, Result};
 use crate::fleet::protocol::{CHUNK, Reply, Stream, Until};
 
 const DOING: &str = "cannot read the job's output";

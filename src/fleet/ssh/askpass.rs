@@ -16,9 +16,9 @@ use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use crate::error::{Context, Result};
+use crate::base::error::{Context, Result};
+use crate::base::secret::Secret;
 use crate::fleet::interrupt::{self, Registered};
-use crate::secret::Secret;
 
 /// ssh passes its helper no argument but the prompt, so the name of a link tells us our part.
 pub const PROGRAM_NAME: &str = "trainit-askpass";

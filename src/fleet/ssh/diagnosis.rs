@@ -1,6 +1,6 @@
 //! Turns what a failed ssh said into a cause and a remedy.
 
-use crate::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind};
 
 /// How far a session had come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

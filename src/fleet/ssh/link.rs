@@ -14,12 +14,12 @@ use nix::unistd::Pid;
 
 use super::diagnosis::{Stage, diagnose};
 use super::{Ssh, Target, Visit};
-use crate::error::{Context, Error, Result};
+use crate::base::error::{Context, Error, Result};
+use crate::base::outcome::Failure;
 use crate::fleet::agent;
 use crate::fleet::console::Console;
 use crate::fleet::interrupt::{self, Registered};
 use crate::fleet::protocol::{self, Frame, MARK, Reply, Request, Sender, Stream};
-use crate::outcome::Failure;
 
 /// A jump host's ssh or a shared connection's master may keep stderr open after ssh has ended.
 const LAST_WORDS: Duration = Duration::from_secs(1);

@@ -15,8 +15,8 @@ use parking_lot::{Condvar, Mutex};
 use self::askpass::Askpass;
 pub use self::link::Link;
 use super::binary::Binaries;
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::secret::Secret;
+use crate::base::error::{Context, Error, ErrorKind, Result};
+use crate::base::secret::Secret;
 
 /// sshd starts to drop connections once ten have yet to log in, and a jump host gets them all.
 const LOGINS_THROUGH_A_JUMP_HOST: usize = 8;

@@ -3,8 +3,8 @@
 use humantime::format_duration;
 
 use super::{Hub, Occupant, Phase};
-use crate::error::Error;
-use crate::outcome::Failure;
+use crate::base::error::Error;
+use crate::base::outcome::Failure;
 
 /// How many nodes a message names.
 const NAMED_NODES: usize = 5;

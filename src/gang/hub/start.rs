@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use humantime::format_duration;
 
 use super::{Action, Hub, Occupant, Phase};
-use crate::cluster::{Role, is_local_address, is_local_host};
+use crate::base::cluster::{Role, is_local_address, is_local_host};
 use crate::gang::message::{Attendee, Down, Entrant};
 
 impl Occupant {

@@ -17,10 +17,11 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::link::Stream;
 use super::tls::{self, Binding, Prover};
-use super::{CONNECT_DEADLINE, HANDSHAKE_DEADLINE, Stream, connect, link, resolve};
-use crate::cluster::{Role, is_local_address};
-use crate::error::{Context, Result};
+use super::{CONNECT_DEADLINE, HANDSHAKE_DEADLINE, connect, link, resolve};
+use crate::base::cluster::{Role, is_local_address};
+use crate::base::error::{Context, Result};
 use crate::gang::Identity;
 use crate::gang::message::{Answer, Entrant, Hello, MAX_OPENING_BYTES, Opening, PROTOCOL, Purpose};
 
@@ -198,7 +199,7 @@ fn differ(one: &[String], other: &[String]) -> bool {
 fn behind_relay(source: IpAddr, claimed: Option<IpAddr>) -> IpAddr {
     let is_here = || {
         is_local_address(source)
-            || crate::host::interfaces().iter().any(|own| own.addresses.contains(&source))
+            || crate::os::host::interfaces().iter().any(|own| own.addresses.contains(&source))
     };
     let claimed = claimed.filter(|&claimed| claimed != source && !is_local_address(claimed));
     claimed.filter(|_| is_here()).unwrap_or(source)

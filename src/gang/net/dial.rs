@@ -10,9 +10,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
+use super::link::Stream;
 use super::tls::{self, Binding, Prover};
-use super::{HANDSHAKE_DEADLINE, Stream, connect, link, listen, resolve};
-use crate::error::Error;
+use super::{HANDSHAKE_DEADLINE, connect, link, listen, resolve};
+use crate::base::error::Error;
 use crate::gang::Identity;
 use crate::gang::message::{Answer, Entrant, Hello, MAX_OPENING_BYTES, Opening, PROTOCOL, Purpose};
 

@@ -16,9 +16,9 @@ use rustls::{ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme}
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::Stream;
-use crate::crypto::tls_provider;
-use crate::secret::Secret;
+use super::link::Stream;
+use crate::base::crypto::tls_provider;
+use crate::base::secret::Secret;
 
 pub fn acceptor() -> Result<TlsAcceptor, rustls::Error> {
     let provider = tls_provider();

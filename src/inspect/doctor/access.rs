@@ -6,12 +6,12 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 use super::{Findings, Verdict};
+use crate::base::error::{Error, Result};
+use crate::base::secret::redact_url;
 use crate::data;
-use crate::error::{Error, Result};
-use crate::host::shortages::Space;
-use crate::launch::RunDir;
-use crate::plan::Job;
-use crate::secret::redact_url;
+use crate::job::plan::Job;
+use crate::node::process::run_dir::RunDir;
+use crate::os::host::shortages::Space;
 
 /// A job retries for minutes; someone at a prompt wants to hear sooner.
 const STORE_DEADLINE: Duration = Duration::from_secs(20);

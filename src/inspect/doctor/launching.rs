@@ -1,9 +1,12 @@
 //! Whether the command, mpirun and sshd can be started.
 
 use super::{Findings, Verdict};
-use crate::launch::{self, Environment, Mpirun, Program};
-use crate::plan::Job;
-use crate::settings::{Launcher, RemoteShell};
+use crate::job::plan::Job;
+use crate::job::settings::{Launcher, RemoteShell};
+use crate::node::launcher::{self};
+use crate::node::mpi::Mpirun;
+use crate::node::process::environment::Environment;
+use crate::node::process::program::Program;
 
 fn environment(job: &Job) -> Environment {
     Environment::inherited(&job.facts).with(&job.step_env())
@@ -49,7 +52,7 @@ pub async fn check_tools(job: &Job, found: &mut Findings) {
         Err(_) => found.ok("mpi", "no usable mpirun, which only --launcher mpi needs"),
     }
 
-    match launch::try_sshd(job, &env).await {
+    match launcher::try_sshd(job, &env).await {
         Ok(()) => found.ok("sshd", "it starts, and a test login works"),
         Err(error)
             if job.remote_shell == RemoteShell::Sshd && job.launcher.needs_remote_shell() =>

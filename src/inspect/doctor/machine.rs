@@ -3,8 +3,8 @@
 use bytesize::ByteSize;
 
 use super::{Findings, Verdict};
-use crate::host::shortages::{LOW_MEMLOCK, MEMLOCK_REMEDY, SHM_REMEDY, SMALL_SHM};
-use crate::plan::Job;
+use crate::job::plan::Job;
+use crate::os::host::shortages::{LOW_MEMLOCK, MEMLOCK_REMEDY, SHM_REMEDY, SMALL_SHM};
 
 pub fn check(job: &Job, found: &mut Findings) {
     let facts = &job.facts;

@@ -9,10 +9,10 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
-use crate::error::{Context, Error, Result};
-use crate::host::Facts;
-use crate::plan::{Job, Preset};
-use crate::settings::{Flags, Settings};
+use crate::base::error::{Context, Error, Result};
+use crate::job::plan::{Job, Preset};
+use crate::job::settings::{Flags, Settings};
+use crate::os::host::Facts;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -7,7 +7,7 @@ use futures::stream::{self, StreamExt};
 
 use super::{Findings, Verdict};
 use crate::gang;
-use crate::plan::Job;
+use crate::job::plan::Job;
 
 const LOOK_UP_DEADLINE: Duration = Duration::from_secs(10);
 const LOOK_UPS_AT_ONCE: usize = 64;

@@ -17,7 +17,7 @@ impl<T: Display> Display for Text<T> {
 }
 
 pub fn duration(seconds: f64) -> String {
-    crate::supervise::rounded(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+    crate::node::rounded(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
 /// Three significant digits.

@@ -13,11 +13,11 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 
 use self::plot::Series;
-use crate::error::{Context, Error, Result};
+use crate::base::error::{Context, Error, Result};
+use crate::base::stored;
 use crate::record::{
     self, LOGS_DIR, METRICS_FILE, Node, RUN_FILE, Reading, Run, SAMPLES_FILE, Sample, Time, VERSION,
 };
-use crate::stored;
 
 const LOG_TAIL_BYTES: u64 = 8 << 10;
 /// Keeps the page of a very large job small enough to open.

@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use super::html::{Text, duration};
 use super::plot::{self, Series};
 use super::{Story, name_of, timeline};
-use crate::outcome::Failure;
+use crate::base::outcome::Failure;
 
 const STYLE: &str = include_str!("style.css");
 /// Even if some text escaped its escaping, it could neither run nor load anything.

@@ -2,8 +2,8 @@
 
 use super::html::{Text, duration, time_ticks};
 use super::{Story, name_of};
+use crate::node::Phase;
 use crate::record::{Node, Time};
-use crate::supervise::Phase;
 
 /// A shorter lead than this is no reason to look at a node.
 const STRAGGLER_LEAD: f64 = 0.5;

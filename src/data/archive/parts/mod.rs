@@ -18,11 +18,11 @@ use super::foreign::Foreign;
 use super::format::Format;
 use super::tar::BLOCK;
 use super::zip;
+use crate::base::error::Error;
 use crate::data::Unpack;
 use crate::data::fault::{Attempt, Fault, shown};
 use crate::data::source::Item;
 use crate::data::store::{Kind, Object};
-use crate::error::Error;
 
 const SETS_AT_ONCE: usize = 8;
 /// A part may begin as an archive does by chance, but hardly this many in a row.

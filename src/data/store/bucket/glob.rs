@@ -2,9 +2,9 @@
 
 use regex::Regex;
 
+use crate::base::error::Error;
 use crate::data::fault::Attempt;
 use crate::data::store::split_key;
-use crate::error::Error;
 
 const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
 /// Each alternative of a group at the start costs a listing.

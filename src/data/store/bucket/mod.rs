@@ -24,13 +24,13 @@ use self::wire::Entry;
 use super::clouds::{Call, Client, Refusal, header_text, refuse_dots};
 use super::http::cut;
 use super::{Body, Listing, Object, Store, split_key};
+use crate::base::error::{Error, ErrorKind};
 use crate::data::fault::{Attempt, Fault};
 use crate::data::folders::Time;
 use crate::data::limits::Limits;
 use crate::data::location::{Address, Cloud};
 use crate::data::{encoding, net};
-use crate::error::{Error, ErrorKind};
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 /// Ends the version of one object that is decoded, so that an encoded copy is not taken for it.
 const DECODED: &str = " decoded";

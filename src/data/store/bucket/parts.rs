@@ -12,12 +12,12 @@ use reqwest::{Method, StatusCode};
 use serde::Serialize;
 
 use super::wire::{self, Entry, bare_tag};
+use crate::base::error::{Context, Error};
 use crate::data::fault::{Attempt, Fault};
 use crate::data::location::Cloud;
 use crate::data::store::clouds::{Call, Client, Refusal, header_text, read_text};
 use crate::data::transfer::within;
 use crate::data::xml;
-use crate::error::{Context, Error};
 
 /// S3 allows 10,000.
 const MOST_PARTS: u64 = 9_000;

@@ -17,6 +17,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::parts::{self, STAMP, Unreachable, Upload};
 use super::wire::{self, Entry};
 use super::{stock, tree};
+use crate::base::error::Error;
 use crate::data::archive::names::BOOKKEEPING_PREFIX;
 use crate::data::fault::{Attempt, Fault};
 use crate::data::limits::Limits;
@@ -27,8 +28,7 @@ use crate::data::store::sink::{Draft, Outgoing, Sink};
 use crate::data::store::{Object, below};
 use crate::data::transfer::{Patience, within};
 use crate::data::xml;
-use crate::error::Error;
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 /// The smallest part, and the largest file that is sent in one request.
 pub const PART: u64 = 8 << 20;

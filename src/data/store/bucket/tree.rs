@@ -7,9 +7,9 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::wire::Entry;
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, shown};
 use crate::data::store::{Kind, Object};
-use crate::error::Error;
 
 /// How Hadoop and EMR mark a folder.
 const FOLDER_SUFFIX: &str = "_$folder$";

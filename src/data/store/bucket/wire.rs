@@ -7,12 +7,12 @@ use reqwest::header::HeaderMap;
 use reqwest::{Method, Response, StatusCode};
 use serde::Deserialize;
 
+use crate::base::error::Error;
 use crate::data::fault::{Attempt, Fault, scrub};
 use crate::data::folders::Time;
 use crate::data::location::Cloud;
 use crate::data::store::clouds::{Call, Client, Refusal, header_text};
 use crate::data::xml;
-use crate::error::Error;
 
 /// One object in a bucket.
 #[derive(Debug, Clone, Default)]

@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 use ring::digest;
 
 use super::{Call, Refusal, encode_path, is_on, unsigned};
+use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::aws::Credentials;
 use crate::data::fault::Attempt;
-use crate::error::{Context, Error, ErrorKind};
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 /// Our own code, for the denial of a request that went without credentials.
 pub const NOT_PUBLIC: &str = "NotPublic";

@@ -14,9 +14,9 @@ use url::{Host, Url};
 
 use super::tokens::{self, Transport};
 use super::{Call, encode_path, is_on, settings, unsigned};
+use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::fault::Attempt;
-use crate::error::{Context, Error, ErrorKind};
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 const CONNECTION_STRING: &str = "AZURE_STORAGE_CONNECTION_STRING";
 const API_VERSION: &str = "2023-11-03";

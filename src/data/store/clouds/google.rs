@@ -7,7 +7,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use super::tokens::{self, Transport};
 use super::{Call, is_on, settings, unsigned};
 use crate::data::fault::Attempt;
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 pub struct Google {
     pub bucket: String,

@@ -22,14 +22,14 @@ use ring::digest::Digest;
 use self::amazon::Amazon;
 use self::azure::Azure;
 use self::google::Google;
+use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::fault::{Attempt, Fault, scrub, shown};
 use crate::data::limits::Limits;
 use crate::data::location::{Address, Cloud};
 use crate::data::progress::Progress;
 use crate::data::transfer::{retry, within};
 use crate::data::{net, xml};
-use crate::error::{Context, Error, ErrorKind};
-use crate::host::Facts;
+use crate::os::host::Facts;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');

@@ -8,10 +8,10 @@ use object_store::client::{
 };
 use object_store::{ClientOptions, RetryConfig};
 
+use crate::base::error::{Error, Result};
 use crate::data::fault::{Attempt, Fault, explain, scrub};
 use crate::data::net;
 use crate::data::transfer::within;
-use crate::error::{Error, Result};
 
 /// A metadata service is next door, so it connects at once. Its answer may take longer.
 const METADATA_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);

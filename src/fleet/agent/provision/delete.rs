@@ -7,8 +7,9 @@ use tracing::info;
 
 use super::sources::place;
 use super::{Work, shell_step};
+use crate::base::error::{Context, Error, Result};
+use crate::base::outcome::{Failure, Outcome};
 use crate::data;
-use crate::error::{Context, Error, Result};
 use crate::fleet::agent::ledger::{Ledger, Made};
 use crate::fleet::agent::owners::{Owner, Owners};
 use crate::fleet::agent::runs::{RunDir, remove_tree};
@@ -17,8 +18,7 @@ use crate::fleet::agent::{Folder, exports};
 use crate::fleet::count;
 use crate::fleet::identity::Identity;
 use crate::fleet::protocol::{Deletion, Env, Exports};
-use crate::outcome::{Failure, Outcome};
-use crate::setup;
+use crate::node::steps::setup;
 
 pub(in crate::fleet::agent) fn delete(
     folder: &Folder,

@@ -5,15 +5,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::Work;
+use crate::base::digest::Digest;
+use crate::base::error::{Error, Result};
 use crate::data::{self, Request, Staged, Stager};
-use crate::digest::Digest;
-use crate::error::{Error, Result};
 use crate::fleet::agent::ledger::{Made, Source};
 use crate::fleet::agent::owners::{Owner, Owners};
 use crate::fleet::agent::runs::RunDir;
 use crate::fleet::protocol::Occasion;
-use crate::host::Facts;
-use crate::setup;
+use crate::node::steps::setup;
+use crate::os::host::Facts;
 
 /// A source that is to be asked.
 struct Due<'a> {

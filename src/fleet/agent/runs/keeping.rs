@@ -15,11 +15,11 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::{OWN_NAMES, RunDir, remove_tree};
-use crate::digest::Digest;
-use crate::error::{Context, Result};
+use crate::base::digest::Digest;
+use crate::base::error::{Context, Result};
+use crate::base::stored;
 use crate::fleet::agent::STATE_VERSION;
 use crate::fleet::protocol::RunState;
-use crate::stored;
 
 /// In a kept folder: the record, if it was not collected, and what the run wrote to `..`.
 const KEPT_RECORD: &str = "trainit-record";

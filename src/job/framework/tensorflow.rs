@@ -1,0 +1,51 @@
+//! TensorFlow: `TF_CONFIG`.
+
+use indexmap::IndexMap;
+use serde_json::json;
+
+use super::{Context, Out, Scope};
+use crate::base::cluster::{Role, is_local_host};
+use crate::base::error::Result;
+use crate::job::settings::Address;
+use crate::job::settings::value::Value;
+
+pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
+    let Context { layout, task: own, .. } = *context;
+    if context.scope == Scope::Job || own.role() == Role::Controller {
+        return Ok(());
+    }
+    let mut cluster: IndexMap<Role, Vec<String>> = IndexMap::new();
+    let mut own_task = None;
+    for task in layout.tasks.iter().filter(|task| task.role() != Role::Controller) {
+        // There is one chief, however many processes its node has.
+        let role =
+            if task.role() == Role::Chief && task.index > 0 { Role::Worker } else { task.role() };
+        let entries = cluster.entry(role).or_default();
+        if (task.role(), task.index) == (own.role(), own.index) {
+            own_task = Some(json!({"type": role, "index": entries.len()}));
+        }
+        entries.push(task.endpoint()?);
+    }
+    // The platform's own has one task a pod.
+    let multiplied = layout.trainers().count() > layout.num_nodes as usize;
+    let config = json!({"cluster": cluster, "task": own_task});
+    let is_stale = multiplied
+        || context.cluster_is_set
+        || context.leader_is_set
+        || has_stray_loopback(context);
+    out.offer_unless(is_stale, "TF_CONFIG", config);
+    Ok(())
+}
+
+/// Whether the given `TF_CONFIG` lists loopback, in a job that has other hosts.
+fn has_stray_loopback(context: &Context) -> bool {
+    let given = (context.given)("TF_CONFIG").unwrap_or_default();
+    let is_local =
+        |text| Address::parse(text).is_ok_and(|at| at.port.is_some() && is_local_host(&at.host));
+    given.split('"').any(is_local)
+        && context
+            .layout
+            .tasks
+            .iter()
+            .any(|task| task.host().is_ok_and(|host| !is_local_host(host)))
+}

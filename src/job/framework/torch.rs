@@ -1,0 +1,74 @@
+//! PyTorch: all that torchrun sets, and what it reads.
+
+use super::{Context, Out, Scope, trainers};
+use crate::base::cluster::Placement;
+use crate::base::error::Result;
+
+pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
+    let Context { layout, .. } = context;
+    if context.scope == Scope::Service {
+        return Ok(());
+    }
+    out.offer_unless(context.leader_is_set, "MASTER_ADDR", layout.leader()?);
+    out.offer_unless(context.port_is_set, "MASTER_PORT", layout.base_port);
+    match context.scope {
+        Scope::Rank(placement) => for_rank(context, placement, out),
+        Scope::Node => for_launcher(context, out),
+        Scope::Job | Scope::Service => {}
+    }
+    if !context.is_drop_in {
+        trainers::set_vars(context, out);
+    }
+    Ok(())
+}
+
+fn for_rank(context: &Context, placement: Placement, out: &mut Out) {
+    let Placement { rank, world_size, local_rank, local_size } = placement;
+    let (node_rank, num_nodes) = (context.layout.me.member.node_rank, context.layout.num_nodes);
+    out.set("RANK", rank);
+    out.set("WORLD_SIZE", world_size);
+    // Whoever starts one container for each GPU picks the GPU by this.
+    out.offer_unless(local_size > 1, "LOCAL_RANK", context.layout.device(local_rank, context.gpus));
+    out.set("LOCAL_WORLD_SIZE", local_size);
+    out.set("GROUP_RANK", node_rank);
+    out.set("GROUP_WORLD_SIZE", num_nodes);
+    out.set("ROLE_NAME", "default");
+    out.set("ROLE_RANK", rank);
+    out.set("ROLE_WORLD_SIZE", world_size);
+    out.offer("TORCHELASTIC_RUN_ID", context.job_id.unwrap_or("none"));
+    out.set("TORCHELASTIC_RESTART_COUNT", context.attempt);
+    out.set("TORCHELASTIC_MAX_RESTARTS", context.max_restarts);
+    // `True` would make every rank wait for a store in the launcher. Rank 0 hosts it instead.
+    out.set("TORCHELASTIC_USE_AGENT_STORE", "False");
+    if let Some(path) = context.error_file {
+        out.set("TORCHELASTIC_ERROR_FILE", path.display());
+    }
+    out.offer("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1);
+    if local_size > 1 {
+        out.offer("OMP_NUM_THREADS", 1);
+    }
+    // The process may be a script that calls torchrun. One of several is then a node of one rank.
+    if !context.is_drop_in {
+        let procs = if local_size > 1 { 1 } else { context.launcher_procs };
+        for_torchrun(world_size, rank, procs, out);
+    }
+}
+
+/// Lightning starts its own processes when it finds `NODE_RANK` and no `LOCAL_RANK`.
+fn for_launcher(context: &Context, out: &mut Out) {
+    let layout = context.layout;
+    for_torchrun(layout.num_nodes, layout.me.member.node_rank, layout.me.procs, out);
+    out.set("NODE_RANK", layout.me.member.node_rank);
+    out.set("WORLD_SIZE", layout.first.world_size);
+}
+
+/// torchrun takes its options from `PET_` variables.
+fn for_torchrun(nodes: u32, node_rank: u32, procs: u32, out: &mut Out) {
+    for name in ["MASTER_ADDR", "MASTER_PORT"] {
+        let value = out.vars[name].value.clone();
+        out.set(&format!("PET_{name}"), value);
+    }
+    out.set("PET_NNODES", nodes);
+    out.set("PET_NODE_RANK", node_rank);
+    out.set("PET_NPROC_PER_NODE", procs);
+}

@@ -1,0 +1,41 @@
+//! PaddlePaddle's launcher, which takes the job from its `PADDLE_` variables.
+
+use super::Known;
+use super::fit::Fit;
+use crate::base::error::Result;
+
+const NODES: &[&str] = &["nnodes"];
+const PROCS: &[&str] = &["nproc-per-node"];
+/// Each of these describes the cluster.
+const CLUSTER: &[&str] = &["master", "ips", "servers", "workers", "trainers"];
+
+pub const PADDLE: Known = Known {
+    name: "paddle.distributed.launch",
+    programs: &["fleetrun"],
+    modules: &["paddle.distributed.launch"],
+    switches: &[],
+    spans_nodes: |_| false,
+    ranks_a_node: |call, _| {
+        let listed = call.options.get(&["devices", "gpus"]);
+        call.options.number(PROCS).or(listed.map(|ids| ids.value.split(',').count() as u32))
+    },
+    fit,
+};
+
+fn fit(fit: &mut Fit) -> Result<()> {
+    if fit.stands_alone(NODES, CLUSTER)? || fit.shape.nodes() == 1 {
+        return Ok(());
+    }
+    let (shape, here) = (fit.shape, fit.ranks_here(PROCS)?);
+    fit.check_nodes(NODES)?;
+    fit.check_node_rank(&["rank"])?;
+    fit.check_leader(&["master"])?;
+    let has_servers = (fit.given)("PADDLE_PSERVERS_IP_PORT_LIST").is_some();
+    if !fit.options.has(CLUSTER) && !has_servers {
+        fit.offer("PADDLE_MASTER", shape.endpoint(), true);
+        fit.offer("PADDLE_NNODES", shape.nodes(), true);
+        fit.offer("PADDLE_RANK", shape.node_rank, false);
+        fit.offer("PADDLE_NPROC_PER_NODE", here, false);
+    }
+    Ok(())
+}

@@ -1,0 +1,133 @@
+//! What is allowed, but is probably not what the user wants.
+
+use bytesize::ByteSize;
+
+use super::job::Job;
+use super::placeholders::{NAMES, names_in};
+use super::program::Arg;
+use crate::base::error::{Error, Result};
+use crate::base::sourced::Sourced;
+use crate::job::settings::{Launcher, Settings, Text};
+use crate::os::host::shortages::{LOW_MEMLOCK, MEMLOCK_REMEDY, SHM_REMEDY};
+
+/// Docker's and Kubernetes' default, too little for NCCL or for PyTorch's data loaders.
+const DEFAULT_SHM: u64 = 64 << 20;
+
+impl Job {
+    pub(super) fn resource_warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let uses_shm = self.procs > 1 || self.decided.gpus > 0;
+        if let Some(size) = self.facts.shm_bytes().filter(|&size| uses_shm && size <= DEFAULT_SHM) {
+            warnings.push(format!(
+                "/dev/shm holds only {}, and ranks and data loaders share memory through it; \
+                 {SHM_REMEDY}",
+                ByteSize(size)
+            ));
+        }
+        if self.cluster.members.len() > 1
+            && let Some(limit) = self.facts.memlock_bytes().filter(|&limit| limit < LOW_MEMLOCK)
+            && !self.facts.rdma_devices().is_empty()
+        {
+            warnings.push(format!(
+                "this node has RDMA devices, but may lock only {} of memory; {MEMLOCK_REMEDY}",
+                ByteSize(limit)
+            ));
+        }
+        warnings
+    }
+
+    /// Unknown names reach the program unchanged, so a slip of the finger deserves a word.
+    pub(super) fn spelling_warnings(&self) -> Vec<String> {
+        let templates = self.program.command.iter().flat_map(|arg| match arg {
+            Arg::Template(text) => vec![text.as_os_str()],
+            Arg::WithVariables { text, .. } => text.plain_parts(),
+            Arg::Literal(_) => Vec::new(),
+        });
+        let role = &self.decided.role;
+        let added = role.args.iter().chain(&role.first_args).flat_map(Text::plain_parts);
+        let mut names: Vec<_> = templates.chain(added).flat_map(names_in).collect();
+        names.retain(|name| !self.is_placeholder(name));
+        let warn = |name: &String| {
+            let meant = nearest_placeholder(name)?;
+            Some(format!(
+                "%{{{name}}} is no placeholder and stays as it is; did you mean %{{{meant}}}?"
+            ))
+        };
+        names.iter().filter_map(warn).collect()
+    }
+
+    /// Variables and keys that were given and change nothing in this job.
+    pub(super) fn idle_settings(&self, settings: &Settings) -> Vec<String> {
+        fn idle<T>(setting: &Option<Sourced<T>>, needs: &str, has: bool) -> Option<String> {
+            let origin = &setting.as_ref().filter(|_| !has)?.origin;
+            Some(format!("{origin} has no effect without {needs}"))
+        }
+        let monitor = self.monitor.as_ref();
+        let is_recorded = monitor.is_some_and(|it| it.record.is_some() || it.results.is_some());
+        let has_shell = self.launcher.needs_remote_shell();
+        let mut warnings = settings.idle_variables(&self.facts);
+        let keys = [
+            idle(&settings.mpi_options, "the launcher `mpi`", self.launcher == Launcher::Mpi),
+            idle(&settings.remote_shell, "the launcher `mpi` or `leader`", has_shell),
+            idle(&settings.hyperparameter_style, "`trainit train`", self.decided.is_drop_in),
+            idle(&settings.labels, "`results` or `record`", is_recorded),
+            idle(&settings.sample_interval, "`record`", is_recorded),
+        ];
+        warnings.extend(keys.into_iter().flatten());
+        // A platform's job may be of any shape, but the file's own hosts are all that it has.
+        if let Some((roles, hosts)) = settings.roles.as_ref().zip(settings.hosts.as_ref()) {
+            for role in roles.value.keys() {
+                let is_held = hosts.value.iter().any(|host| host.roles.contains(role));
+                let warning = format!("{}: no host has the role `{role}`", roles.origin);
+                warnings.extend((!is_held).then_some(warning));
+            }
+        }
+        warnings
+    }
+
+    /// In a path that trainit writes to, an unknown name would send every node to one place.
+    pub(super) fn refuse_unknown_names(&self, path: &Text) -> Result<()> {
+        let mut parts = path.plain_parts().into_iter();
+        parts.try_for_each(|part| self.refuse_unknown_names_in(&part.to_string_lossy()))
+    }
+
+    fn refuse_unknown_names_in(&self, path: &str) -> Result<()> {
+        let names = names_in(path.as_ref());
+        let Some(name) = names.iter().find(|name| !self.is_placeholder(name)) else {
+            return refuse_malformed_names(path);
+        };
+        let remedy = match nearest_placeholder(name) {
+            Some(meant) => format!("did you mean %{{{meant}}}?"),
+            None => format!("use one of {}, or write %%{{ for the text itself", NAMES.join(", ")),
+        };
+        Err(Error::settings(format!("%{{{name}}} is no placeholder")).hint(remedy))
+    }
+
+    fn is_placeholder(&self, name: &str) -> bool {
+        let has_parameter = name.starts_with("port+") || name.starts_with("endpoints.");
+        has_parameter || NAMES.contains(&name) || self.decided.host_vars.contains_key(name)
+    }
+}
+
+/// Such as `{node_rank}`, `$node_rank` and `%{node_rank`.
+fn refuse_malformed_names(path: &str) -> Result<()> {
+    let is_malformed = |name: &&&str| {
+        let rest = path.replace(&format!("%{{{name}}}"), "");
+        let forms = [format!("{{{name}}}"), format!("%({name})")];
+        let mut starts = ["%{", "%", "$"].iter().map(|sign| format!("{sign}{name}"));
+        // `%{role_index}` begins as `%{role` does.
+        let ends_there = |start: String| {
+            let mut after = rest.split(&start).skip(1);
+            after.any(|text| !text.starts_with(|c: char| c.is_alphanumeric() || "_+.".contains(c)))
+        };
+        forms.iter().any(|form| rest.contains(form)) || starts.any(ends_there)
+    };
+    let Some(name) = NAMES.iter().find(is_malformed) else { return Ok(()) };
+    Err(Error::settings(format!("`{name}` is not written as a placeholder"))
+        .hint(format!("write %{{{name}}}")))
+}
+
+fn nearest_placeholder(name: &str) -> Option<&'static str> {
+    let distance = |known: &&str| strsim::osa_distance(&name.to_lowercase(), known);
+    NAMES.iter().copied().min_by_key(distance).filter(|known| distance(known) <= 2)
+}

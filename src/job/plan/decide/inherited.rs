@@ -1,0 +1,129 @@
+//! Corrects the container's own variables where they contradict the job. Ranks and launchers
+//! inherit them, also those of a framework that trainit was not asked to set up.
+
+use std::ffi::OsStr;
+
+use crate::base::cluster::{Cluster, is_local_host};
+use crate::job::framework::endpoint;
+use crate::job::plan::job::Job;
+use crate::job::platform::sets_port;
+use crate::job::settings::value::Value;
+use crate::job::settings::{Address, Launcher, Settings, is_service_link};
+
+/// The ports that frameworks read, and that a Kubernetes Service may be named after.
+const PORTS: [&str; 8] = [
+    "MASTER_PORT",
+    "PET_MASTER_PORT",
+    "PADDLE_PORT",
+    "PADDLE_PSERVER_PORT",
+    "COORDINATOR_PORT",
+    "JAX_COORDINATOR_PORT",
+    "DMLC_TRACKER_PORT",
+    "DMLC_PS_ROOT_PORT",
+];
+/// With these, torchrun finds its peers by itself and ignores the leader and the node's rank.
+const RENDEZVOUS: [&str; 3] = ["PET_RDZV_ENDPOINT", "PET_RDZV_BACKEND", "PET_STANDALONE"];
+
+/// A variable, and the value that it gets if the container has it.
+type Correction = (&'static str, Option<String>);
+
+impl Job {
+    pub(super) fn correct_inherited(&mut self, settings: &Settings) {
+        let corrections = [
+            self.service_links(),
+            self.slurm_tasks(),
+            self.counts(settings),
+            self.addresses(settings),
+        ];
+        for (name, value) in corrections.concat() {
+            if self.facts.env.remove(OsStr::new(name)).is_some() {
+                self.facts.env.extend(value.map(|value| (name.into(), value.into())));
+            }
+        }
+    }
+
+    fn service_links(&self) -> Vec<Correction> {
+        // A command that is told of no framework may well mean the Service.
+        let trains = !self.is_bare_command() || !self.decided.frameworks.is_empty();
+        let is_link = |name: &&str| self.facts.var(name).is_some_and(|v| is_service_link(name, v));
+        PORTS.into_iter().filter(|name| trains && is_link(name)).map(|name| (name, None)).collect()
+    }
+
+    /// With this variable Lightning takes Slurm's tasks for its ranks, and starts none of its own.
+    fn slurm_tasks(&self) -> Vec<Correction> {
+        let sighting = self.sighting();
+        let is_own_launcher = sighting.call.is_none() && sighting.hidden.calls.is_empty();
+        let misleads = self.launcher == Launcher::Node && self.procs > 1 && is_own_launcher;
+        misleads.then_some(("SLURM_NTASKS", None)).into_iter().collect()
+    }
+
+    fn counts(&self, settings: &Settings) -> Vec<Correction> {
+        let Self { cluster, decided, .. } = self;
+        let trainers = || cluster.members.iter().filter(|member| member.role.trains());
+        let nodes = trainers().map(|member| member.node_rank + 1).max().unwrap_or(1);
+        let sized = settings.nnodes.is_some() || settings.hosts.is_some();
+        let placed = (decided.cluster_is_set || settings.leader.is_some()) && !decided.managed;
+        let counted = settings.nproc_per_node.is_some() || decided.role.nproc_per_node.is_some();
+        let a_copy_a_node = trainers().count() == nodes as usize;
+        let counts = [
+            ("PET_NNODES", sized, nodes),
+            ("PET_NODE_RANK", placed, self.me().node_rank),
+            ("PET_NPROC_PER_NODE", counted, self.procs.max(1)),
+            ("NODE_RANK", placed, self.me().node_rank),
+            ("RANK", placed && a_copy_a_node, self.me().node_rank),
+            ("WORLD_SIZE", sized && placed && a_copy_a_node, nodes * self.procs.max(1)),
+        ];
+        let overruled = counts.into_iter().filter(|(_, is_set, _)| *is_set);
+        overruled.map(|(name, _, value)| (name, Some(value.to_string()))).collect()
+    }
+
+    fn addresses(&self, settings: &Settings) -> Vec<Correction> {
+        let Self { cluster, decided, facts, .. } = self;
+        // Where only the join can tell, the variable goes, and its framework sets it afresh.
+        let first = cluster.members.iter().find(|m| m.role.trains() && m.node_rank == 0);
+        let leader = first.and_then(|first| first.host.as_deref());
+        let leader = leader.filter(|host| self.gang.is_none() || !is_local_host(host));
+        let leader = leader.or((cluster.members.len() == 1).then_some("127.0.0.1"));
+        let replaced = decided.leader_is_set && settings.hosts.is_some();
+        let is_wrong = |host: &str| replaced || names_wrong_leader(host, settings, cluster);
+        let mut corrections = Vec::new();
+        for name in ["MASTER_ADDR", "PET_MASTER_ADDR"] {
+            if facts.var(name).is_some_and(is_wrong) {
+                corrections.push((name, leader.map(String::from)));
+            }
+        }
+        for name in ["MASTER_PORT", "PET_MASTER_PORT"].into_iter().filter(|_| sets_port(settings)) {
+            corrections.push((name, Some(decided.base_port.to_string())));
+        }
+        let host_in =
+            |name| Some(Address::parse(facts.var(name)?).map(|at| at.host).unwrap_or_default());
+        // An elastic job still needs its rendezvous, at the place that the settings name.
+        let rendezvous = decided.managed.then_some(RENDEZVOUS[0]);
+        for name in ["JAX_COORDINATOR_ADDRESS", "PADDLE_MASTER"].into_iter().chain(rendezvous) {
+            let Some(own) = host_in(name) else { continue };
+            if is_wrong(&own) || sets_port(settings) {
+                let host = if is_wrong(&own) || own.is_empty() { leader } else { Some(&*own) };
+                corrections.push((name, host.map(|host| endpoint(host, decided.base_port))));
+            }
+        }
+        let is_redrawn = decided.cluster_is_set || settings.leader.is_some() || sets_port(settings);
+        let is_local = host_in(RENDEZVOUS[0]).is_some_and(|host| is_local_host(&host));
+        if !decided.managed && (is_redrawn || (is_local && self.gang.is_some())) {
+            corrections.extend(RENDEZVOUS.map(|name| (name, None)));
+        }
+        corrections
+    }
+}
+
+/// Whether an inherited address cannot be the leader's. Any other may be its name on a faster network.
+pub(super) fn names_wrong_leader(host: &str, settings: &Settings, cluster: &Cluster) -> bool {
+    let by_flag = settings.hosts.as_ref().is_some_and(|hosts| hosts.is_from_flag());
+    let alone = settings.nnodes.as_ref().is_some_and(|nnodes| nnodes.value == 1);
+    let spans_nodes = cluster.members.iter().any(|m| m.node_rank > 0 || !m.role.trains());
+    let listed_at = cluster.members.iter().position(|m| m.host.as_deref() == Some(host));
+    settings.leader.is_some()
+        || by_flag
+        || alone
+        || (spans_nodes && is_local_host(host))
+        || (settings.hosts.is_some() && listed_at.is_some_and(|place| place > 0))
+}

@@ -1,0 +1,248 @@
+//! Which data this node stages, which steps it runs, and which folders it uploads.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::Duration;
+
+use super::job::Job;
+use super::placeholders::names_in;
+use crate::base::cluster::{Member, Role};
+use crate::base::digest::Digest;
+use crate::base::error::{Error, Result};
+use crate::base::sourced::{Origin, Sourced};
+use crate::data::{Output, Reach, Request, Shard, Stager, Stock, check_output, check_url, limits};
+use crate::job::settings::{
+    DEFAULT_DEST, Env, Inherited, Problems, Settings, SetupStep, Source, Text, TextEnv, Upload,
+    canonical, excerpt,
+};
+
+impl Job {
+    pub(super) fn requests(&self, settings: &Settings, problems: &mut Problems) -> Vec<Request> {
+        let Some(sources) = unless_prepared(&settings.data, settings) else { return Vec::new() };
+        let origin = &sources.origin;
+        let mut requests = Vec::new();
+        for source in sources.value.iter().filter(|source| takes(source, self.me().role)) {
+            if source.shard && self.decided.open_total.is_some() {
+                let message = format!("{}: a shard needs the number of workers", sources.origin);
+                problems.push(Error::settings(message).hint("pass --nnodes N"));
+            }
+            // A source is left alone: it fails by itself if it is misspelt.
+            let spelt =
+                self.refuse_unknown_names(&source.dest).and_then(|()| refuse_boolean(&source.dest));
+            problems.check(spelt.map_err(|why| why.context(&sources.origin)));
+            let node = |member: &Member| (member.role, member.node_rank);
+            let takers = self.cluster.members.iter().filter(|member| takes(source, member.role));
+            let takers: BTreeSet<_> = takers.map(node).collect();
+            let index = takers.range(..node(self.me())).count() as u32;
+            let parts = self.dest_and_source(source).map_err(|why| why.context(origin));
+            let Some((dest, url)) = problems.check(parts) else { continue };
+            if let Some(url) = self.checkable(&source.source, &url) {
+                problems.check(check_url(&url).map_err(|why| why.context(origin)));
+            }
+            let env = self.node_vars(&source.env, origin, problems);
+            requests.push(Request {
+                source: url,
+                dest: self.in_workdir(dest),
+                unpack: source
+                    .unpack
+                    .or(settings.unpack.as_ref().map(|u| u.value))
+                    .unwrap_or_default(),
+                sha256: source.sha256.clone(),
+                shard: source.shard.then_some(Shard { index, count: takers.len() as u32 }),
+                overlay: source.overlay,
+                env: transfer_limits(settings).into_iter().chain(env).collect(),
+                unsafe_entries: settings
+                    .unsafe_entries
+                    .as_ref()
+                    .map(|u| u.value)
+                    .unwrap_or_default(),
+                ..Request::default()
+            });
+        }
+        requests
+    }
+
+    fn dest_and_source(&self, source: &Source) -> Result<(String, String)> {
+        let whole = source.whole.as_ref().and_then(|whole| self.node_path(whole).ok());
+        match whole.filter(|path| Path::new(path).exists()) {
+            Some(path) => Ok((DEFAULT_DEST.into(), path)),
+            None => Ok((self.node_path(&source.dest)?, self.node_path(&source.source)?)),
+        }
+    }
+
+    pub(super) fn setup_steps(
+        &self,
+        settings: &Settings,
+        problems: &mut Problems,
+    ) -> Vec<SetupStep> {
+        let Some(Sourced { value: steps, origin }) = unless_prepared(&settings.setup, settings)
+        else {
+            return Vec::new();
+        };
+        let role = self.me().role;
+        let own = steps.iter().filter(|step| step.roles.is_empty() || step.roles.contains(&role));
+        let steps = own.map(|step| {
+            let run = self.expand(&step.run).map_err(|why| why.context(origin));
+            SetupStep {
+                run: problems.check(run).unwrap_or_default(),
+                dir: step.dir.clone(),
+                env: self.node_vars(&step.env, origin, problems),
+                inputs: step.inputs.clone(),
+            }
+        });
+        steps.collect()
+    }
+
+    /// Tells staging which files on a shared volume are those of this job's other nodes.
+    pub(super) fn stager(&self, settings: &Settings) -> Stager {
+        let (members, me) = (&self.cluster.members, self.me());
+        let sources = settings.data.as_ref().map_or(&[][..], |sources| &sources.value);
+        let mut key = Digest::default();
+        for Source { source, dest, roles, .. } in sources {
+            key.add(source.to_string()).add(dest.to_string()).add(format!("{roles:?}"));
+        }
+        key.add(members.first().and_then(|first| first.host.as_deref()).unwrap_or(""));
+        key.add(self.decided.base_port.to_le_bytes());
+        let has_peers = members.len() > 1 || self.decided.open_total.is_some();
+        let others = sources.iter().filter(|source| {
+            !takes(source, me.role) && members.iter().any(|member| takes(source, member.role))
+        });
+        let others = others.filter_map(|source| {
+            let (dest, source) = self.dest_and_source(source).ok()?;
+            Some((self.in_workdir(dest), source))
+        });
+        Stager::Job { key: has_peers.then(|| key.finish()), others: others.collect() }
+    }
+
+    pub(super) fn uploads(&self, settings: &Settings, problems: &mut Problems) -> Vec<Output> {
+        let Some(uploads) = &settings.output else { return Vec::new() };
+        let me = self.me();
+        let same_node = |other: &Member| (other.role, other.node_rank) == (me.role, me.node_rank);
+        let first_copy = !self.cluster.members[..self.cluster.me].iter().any(same_node);
+        let joining = self.cluster.members.iter().filter(|member| member.joins).count();
+        let has_peers = joining > 1 || self.decided.open_total.is_some();
+        let mut outputs = Vec::new();
+        for (number, Upload { dir, url }) in uploads.value.iter().enumerate() {
+            let names: Vec<_> = url.plain_parts().into_iter().flat_map(names_in).collect();
+            let mut path = |text| {
+                let path = self.node_path(text).map_err(|why| why.context(&uploads.origin));
+                problems.check(path).unwrap_or_default()
+            };
+            let has = |name: &str| names.iter().any(|found| found == name);
+            let has_own_url = has("node_rank") || (has("role") && has("role_index"));
+            let output = Output {
+                dir: self.in_workdir(path(dir)),
+                url: path(url),
+                env: transfer_limits(settings),
+                number,
+                before: Stock::default(),
+                reach: match () {
+                    () if !has_peers => Reach::NoOthers,
+                    () if has_own_url => Reach::OwnUrls,
+                    () => Reach::OneUrl,
+                },
+            };
+            // Found now, and not after hours of training.
+            let checked =
+                [dir, url].into_iter().try_for_each(|text| self.refuse_unknown_names(text));
+            let checked = checked.and_then(|()| refuse_shell_notation(dir));
+            let checked = checked.and_then(|()| refuse_boolean(url));
+            let checked = checked.and_then(|()| match self.checkable(url, &output.url) {
+                Some(url) if !url.is_empty() => check_output(&Output { url, ..output.clone() }),
+                _ => Ok(()),
+            });
+            problems.check(checked.map_err(|why| why.context(&uploads.origin)));
+            // A server's %{node_rank} would give it a training node's URL.
+            if first_copy && (me.role.trains() || has("role") || !has_own_url) {
+                outputs.push(output);
+            }
+        }
+        outputs
+    }
+
+    /// The text with the placeholders that have one value for the whole node filled in.
+    pub fn expand(&self, text: &str) -> Result<String> {
+        self.with_node_values(|values| values.expand_str(text)).unwrap_or_else(|| Ok(text.into()))
+    }
+
+    fn node_path(&self, text: &Text) -> Result<String> {
+        let path = self.expand_for_node(None, text)?;
+        if path.is_empty() && text.as_plain().is_none() {
+            let message = format!("{} comes to nothing", excerpt(&text.to_string()));
+            return Err(Error::settings(message).hint("give the variable a value or a default"));
+        }
+        Ok(path)
+    }
+
+    fn node_vars(&self, env: &TextEnv, origin: &Origin, problems: &mut Problems) -> Env {
+        let expand = |(name, text): (&String, &Text)| {
+            let value = self.expand_for_node(Some(name), text).map_err(|why| why.context(origin));
+            Some((name.clone(), problems.check(value)?))
+        };
+        env.iter().filter_map(expand).collect()
+    }
+
+    /// The URL for the checks that look for slips, or `None` while its variables are unknown. A
+    /// dollar that comes from `$$` or from a value is no slip.
+    fn checkable(&self, text: &Text, url: &str) -> Option<String> {
+        let is_written = text.plain_parts().iter().any(|part| part.to_string_lossy().contains('$'));
+        match self.decided.variables.inherited {
+            Inherited::Unknown if !text.variables().is_empty() => None,
+            _ => Some(if is_written { url.into() } else { url.replace('$', "_") }),
+        }
+    }
+
+    /// A relative path means the same to trainit as to the command.
+    fn in_workdir(&self, path: String) -> std::path::PathBuf {
+        self.workdir.clone().unwrap_or_default().join(path)
+    }
+}
+
+/// A node that is prepared needs none of the variables that its data and steps name.
+fn unless_prepared<'a, T>(setting: &'a Option<T>, settings: &Settings) -> Option<&'a T> {
+    setting.as_ref().filter(|_| !settings.prepared.as_ref().is_some_and(|is| is.value))
+}
+
+/// There is nothing to switch here. `no` passes, as it may be the folder of a language.
+fn refuse_boolean(path: &Text) -> Result<()> {
+    let path = path.to_string();
+    if !["true", "false", "off"].contains(&canonical(&path).as_str()) {
+        return Ok(());
+    }
+    Err(Error::settings(format!("expected a path, found `{path}`"))
+        .hint(format!("write ./{path} for a folder of that name")))
+}
+
+fn refuse_shell_notation(text: &Text) -> Result<()> {
+    let dir = text.to_string();
+    let has_dollar = dir.starts_with('$') && text.as_plain().is_some();
+    if dir.starts_with("./") || !(dir.starts_with("~/") || has_dollar || dir.contains('*')) {
+        return Ok(());
+    }
+    Err(Error::settings(format!("no shell has expanded `{dir}`"))
+        .hint("name one folder or file in full; for a path of that very name, start with ./"))
+}
+
+fn takes(source: &Source, role: Role) -> bool {
+    match &source.roles[..] {
+        // A share that went to a server would be trained on by nobody.
+        [] => role.trains() || !source.shard,
+        roles => roles.contains(&role),
+    }
+}
+
+/// Staging reads its limits as variables, so that one source's `env` can overrule them.
+pub fn transfer_limits(settings: &Settings) -> Vec<(String, String)> {
+    let time = |time: &Option<Sourced<Duration>>| {
+        time.as_ref().map(|time| humantime::format_duration(time.value).to_string())
+    };
+    let size = settings.max_unpacked_size.as_ref().map(|size| size.value.as_u64().to_string());
+    let values = [
+        (limits::MAX_ENTRIES, settings.max_entries.as_ref().map(|n| n.value.to_string())),
+        (limits::MAX_UNPACKED_SIZE, size),
+        (limits::IDLE_TIMEOUT, time(&settings.idle_timeout)),
+        (limits::RETRY_TIMEOUT, time(&settings.retry_timeout)),
+        (limits::CONNECTIONS, settings.connections.as_ref().map(|n| n.value.to_string())),
+    ];
+    values.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+}

@@ -1,0 +1,228 @@
+//! A plan as `trainit plan` shows it, with every secret hidden.
+
+use std::fmt::{self, Display};
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use super::job::Job;
+use super::{Attempt, Process};
+use crate::base::cluster::Role;
+use crate::base::error::Result;
+use crate::base::secret::{HIDDEN, redact_args, redact_script, redact_url, redact_value};
+use crate::base::sourced::{Origin, Vars};
+use crate::base::words::{quoted, shell_line};
+use crate::data::{Shard, Unpack};
+use crate::job::settings::value::choice_name;
+use crate::job::settings::{Ending, Launcher};
+
+/// Raised when a field of the JSON form changes its meaning.
+const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    version: u32,
+    platform: Option<&'static str>,
+    job_id: Option<String>,
+    role: Role,
+    node_rank: u32,
+    num_nodes: Option<u32>,
+    leader: Option<String>,
+    launcher: Launcher,
+    nproc_per_node: u32,
+    frameworks: Vec<String>,
+    base_port: u16,
+    /// Null with no gang.
+    gang_port: Option<u16>,
+    token: bool,
+    interface: Option<String>,
+    ending: Ending,
+    workdir: Option<String>,
+    mpi_options: Vec<String>,
+    limits: IndexMap<&'static str, Option<String>>,
+    origins: IndexMap<&'static str, String>,
+    data: Vec<Staging>,
+    outputs: Vec<Upload>,
+    setup: Vec<String>,
+    processes: Vec<Launch>,
+    warnings: Vec<String>,
+    /// The plans of this host's further roles.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_roles: Vec<Summary>,
+}
+
+#[derive(Debug, Serialize)]
+struct Staging {
+    source: String,
+    dest: String,
+    unpack: Unpack,
+    shard: Option<Shard>,
+    overlay: bool,
+}
+
+#[derive(Debug, Serialize)]
+struct Upload {
+    dir: String,
+    url: String,
+}
+
+#[derive(Debug, Serialize)]
+struct Launch {
+    name: String,
+    argv: Vec<String>,
+    env: IndexMap<String, String>,
+    origins: IndexMap<String, String>,
+}
+
+impl Job {
+    pub fn summary(&self) -> Result<Summary> {
+        let plan = self.plan(&self.provisional_roster(), &Attempt::default())?;
+        let Self { cluster, decided, limits, .. } = self;
+        let trainers = || cluster.members.iter().filter(|member| member.role.trains());
+        let token = self.facts.var(crate::base::secret::TOKEN_VARIABLE);
+        let token =
+            self.gang.as_ref().and_then(|gang| gang.token.as_ref()).map(|t| t.expose()).or(token);
+        // A very short one would match by chance.
+        let hide = |text: String| {
+            token.filter(|t| t.len() > 3).map_or(text.clone(), |t| text.replace(t, HIDDEN))
+        };
+        let launch = |process: &Process| {
+            let vars: Vars = plan.node_env.clone().into_iter().chain(process.env.clone()).collect();
+            Launch {
+                name: process.name.clone(),
+                argv: redact_args(&process.argv).into_iter().map(hide).collect(),
+                env: vars
+                    .iter()
+                    .map(|(k, set)| (k.clone(), hide(redact_value(k, &set.value))))
+                    .collect(),
+                origins: vars
+                    .into_iter()
+                    .map(|(name, set)| (name, set.origin.to_string()))
+                    .collect(),
+            }
+        };
+        let time = |time: Option<_>| time.map(|time| humantime::format_duration(time).to_string());
+        Ok(Summary {
+            version: VERSION,
+            platform: cluster.platform,
+            job_id: cluster.job_id.clone(),
+            role: self.me().role,
+            node_rank: self.me().node_rank,
+            num_nodes: trainers()
+                .map(|member| member.node_rank + 1)
+                .max()
+                .filter(|_| decided.size_known),
+            leader: trainers()
+                .find(|member| member.node_rank == 0)
+                .and_then(|member| member.host.clone()),
+            launcher: self.launcher,
+            nproc_per_node: self.procs,
+            frameworks: decided
+                .frameworks
+                .iter()
+                .map(|framework| choice_name(&framework.value))
+                .collect(),
+            base_port: decided.base_port,
+            gang_port: self.gang.as_ref().map(|gang| gang.port),
+            token: token.is_some(),
+            interface: self.interface.clone(),
+            ending: self.ending,
+            workdir: self.workdir.as_ref().map(|dir| dir.display().to_string()),
+            mpi_options: redact_args(&self.mpi.options),
+            limits: IndexMap::from([
+                ("join_timeout", time(Some(limits.join_timeout))),
+                ("peer_timeout", time(Some(limits.peer_timeout))),
+                ("stall_timeout", time(limits.stall_timeout)),
+                ("max_restarts", Some(limits.max_restarts.to_string())),
+                ("stop_grace", time(limits.stop_grace)),
+                ("failure_grace", time(Some(limits.failure_grace))),
+                ("keep_alive", time(limits.keep_alive)),
+            ]),
+            origins: decided
+                .origins
+                .iter()
+                .filter(|(_, origin)| *origin != Origin::Nowhere)
+                .map(|(name, origin)| (*name, origin.to_string()))
+                .collect(),
+            data: Vec::from_iter(self.data.iter().map(|request| Staging {
+                source: redact_url(&request.source),
+                dest: redact_url(&request.dest.to_string_lossy()),
+                unpack: request.unpack,
+                shard: request.shard,
+                overlay: request.overlay,
+            })),
+            outputs: Vec::from_iter(self.outputs.iter().map(|output| Upload {
+                dir: redact_url(&output.dir.to_string_lossy()),
+                url: redact_url(&output.url),
+            })),
+            setup: Vec::from_iter(self.setup.iter().map(|step| hide(redact_script(&step.run)))),
+            processes: plan.processes.iter().map(launch).collect(),
+            warnings: self.warnings.clone(),
+            other_roles: Vec::new(),
+        })
+    }
+}
+
+impl Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut row = |name: &str, value: &dyn Display| {
+            let origin = self.origins.get(name).map(|origin| format!("# {origin}"));
+            let line =
+                format!("{name:<16}{:<24}  {}", value.to_string(), origin.unwrap_or_default());
+            writeln!(f, "{}", line.trim_end())
+        };
+        row("platform", &self.platform.unwrap_or("none"))?;
+        self.job_id.iter().try_for_each(|id| row("job_id", id))?;
+        row("role", &self.role)?;
+        row("node_rank", &self.node_rank)?;
+        row("num_nodes", &self.num_nodes.map_or("unknown".into(), |count| count.to_string()))?;
+        self.leader.iter().try_for_each(|leader| row("leader", leader))?;
+        row("launcher", &choice_name(&self.launcher))?;
+        row("nproc_per_node", &self.nproc_per_node)?;
+        if !self.frameworks.is_empty() {
+            row("frameworks", &self.frameworks.join(","))?;
+            row("base_port", &self.base_port)?;
+        }
+        self.gang_port.iter().try_for_each(|port| row("gang_port", port))?;
+        self.interface.iter().try_for_each(|interface| row("interface", interface))?;
+        self.workdir.iter().try_for_each(|dir| row("workdir", dir))?;
+        if self.ending == Ending::Stopped {
+            row("ending", &"stopped once training has finished")?;
+        }
+        if !self.mpi_options.is_empty() {
+            row("mpi_options", &shell_line(&self.mpi_options))?;
+        }
+        for Staging { source, dest, shard, overlay, .. } in &self.data {
+            let share =
+                shard.map(|shard| format!(" (share {} of {})", shard.index + 1, shard.count));
+            let overlay = if *overlay { " (overlay)" } else { "" };
+            row("data", &format_args!("{source} -> {dest}{}{overlay}", share.unwrap_or_default()))?;
+        }
+        self.setup.iter().try_for_each(|step| row("setup", step))?;
+        self.outputs
+            .iter()
+            .try_for_each(|Upload { dir, url }| row("output", &format_args!("{dir} -> {url}")))?;
+        self.warnings.iter().try_for_each(|warning| row("warning", warning))?;
+
+        let mut previous: Option<&Launch> = None;
+        for launch in &self.processes {
+            let command = if launch.argv.is_empty() {
+                "(no command)".into()
+            } else {
+                shell_line(&launch.argv)
+            };
+            writeln!(f, "\nprocess {}: {command}", launch.name)?;
+            if let Some(previous) = previous.filter(|previous| !previous.env.is_empty()) {
+                writeln!(f, "  as process {}, but for:", previous.name)?;
+            }
+            for (name, value) in &launch.env {
+                if previous.is_none_or(|previous| previous.env.get(name) != Some(value)) {
+                    let assignment = format!("{name}={}", quoted(value));
+                    writeln!(f, "  {assignment:<38}  # {}", launch.origins[name])?;
+                }
+            }
+            previous = Some(launch);
+        }
+        self.other_roles.iter().try_for_each(|other| write!(f, "\n{other}"))
+    }
+}

@@ -1,0 +1,109 @@
+//! `TF_CONFIG` as input, and Vertex AI's `CLUSTER_SPEC`, which has the same shape.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+
+use super::Probe;
+use super::description::{Description, Task, Told};
+use crate::base::cluster::{Role, is_local_host};
+use crate::base::sourced::Origin;
+use crate::job::settings::value::Value;
+use crate::job::settings::{Address, Framework, excerpt};
+
+#[derive(Deserialize)]
+struct Config {
+    #[serde(default)]
+    cluster: IndexMap<String, Entries>,
+    task: Option<OwnTask>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a list of `host:port` texts for each task type")]
+enum Entries {
+    All(Vec<String>),
+    /// With dynamic workers, a pod is told only of itself.
+    Some(#[expect(dead_code, reason = "only its shape is checked")] BTreeMap<String, String>),
+}
+
+#[derive(Deserialize)]
+struct OwnTask {
+    #[serde(rename = "type")]
+    kind: String,
+    #[serde(default)]
+    index: u32,
+}
+
+pub fn describe(probe: &mut Probe, variable: &str) -> Description {
+    let text = probe.facts.var(variable).unwrap_or("{}");
+    read(text, variable).unwrap_or_else(|why| {
+        probe.problems.add(format!("{variable}: {why}"));
+        Description::one_node()
+    })
+}
+
+fn role(kind: &str) -> Result<Role, String> {
+    match kind {
+        "chief" | "master" | "workerpool0" => Ok(Role::Chief),
+        "worker" | "workerpool1" => Ok(Role::Worker),
+        "ps" | "workerpool2" => Ok(Role::Ps),
+        "evaluator" | "workerpool3" => Ok(Role::Evaluator),
+        _ => Err(format!("unknown task type {}", excerpt(kind))),
+    }
+}
+
+fn read(text: &str, variable: &str) -> Result<Description, String> {
+    let config: Config = serde_json::from_str(text).map_err(|error| error.to_string())?;
+    let mut tasks = Vec::new();
+    let mut dynamic = false;
+    for (kind, entries) in &config.cluster {
+        match entries {
+            Entries::All(entries) => {
+                for entry in entries {
+                    tasks.push(Task::at(role(kind)?, Address::parse(entry)?));
+                }
+            }
+            Entries::Some(_) => dynamic = true,
+        }
+    }
+    if tasks.is_empty() && !dynamic {
+        return match config.task.filter(|task| task.index > 0) {
+            Some(task) => Err(format!("`task.index` is {}, but there is no `cluster`", task.index)),
+            None => Ok(Description::one_node()),
+        };
+    }
+    let task = config.task.ok_or("it has a `cluster` but no `task`")?;
+    let own = role(&task.kind)?;
+    let count = |role| tasks.iter().filter(|task| task.role == role).count() as u32;
+    // An evaluator is outside the training group, so the cluster need not list it.
+    let unlisted = (dynamic && own == Role::Worker) || (own == Role::Evaluator && count(own) == 0);
+    if task.index >= count(own) && !unlisted {
+        let (index, count) = (task.index, count(own));
+        return Err(format!("`task.index` is {index}, but `cluster` lists {count} of type {own}"));
+    }
+    let chiefs = if own == Role::Worker { count(Role::Chief) } else { 0 };
+    // TensorFlow lets a job have servers and no listed trainers, as with dynamic workers.
+    let managed = dynamic || !tasks.iter().any(|task| task.role.trains());
+    let first = tasks.iter().filter(|task| task.role.trains()).min_by_key(|task| task.role);
+    let leader = first.and_then(|t| Some(Address { host: t.host.clone()?, port: t.port }));
+    if managed {
+        tasks.retain(|task| !task.role.trains());
+    }
+    // Its own text would send every node to itself, so it is written anew once they have met.
+    let local = tasks.iter().filter(|task| task.host.as_deref().is_some_and(is_local_host)).count();
+    let is_mixed = (1..tasks.len()).contains(&local);
+    Ok(Description {
+        frameworks: Vec::from_iter(is_mixed.then_some(Framework::Tensorflow)),
+        base_port: Told::new(
+            leader.as_ref().and_then(|leader| leader.port),
+            Origin::variable(variable),
+        ),
+        leader: Told::new(leader, Origin::variable(variable)),
+        tasks: Told::known(tasks, Origin::variable(variable)),
+        role: Some(own),
+        node_rank: Told::known(task.index.saturating_add(chiefs), Origin::variable(variable)),
+        managed,
+        ..Description::default()
+    })
+}

@@ -1,0 +1,303 @@
+//! Gives the job file's variables their values. A value is text: nothing in it is read again.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use indexmap::IndexMap;
+
+use super::sections::RoleSettings;
+use super::table::Settings;
+use super::text::{Piece, Text};
+use crate::base::error::{Error, Result};
+use crate::base::secret::{self, TOKEN_VARIABLE};
+use crate::os::host::Facts;
+
+/// Of `env` entries that name each other.
+const MAX_DEPTH: usize = 32;
+/// Linux passes on no longer argument or variable. The limit stops entries that double each other.
+const MAX_BYTES: usize = 128 << 10;
+
+/// Whose environment lies beneath the job's `env`.
+#[derive(Debug, Clone, Default)]
+pub enum Inherited {
+    /// This process's.
+    #[default]
+    Own,
+    /// That of a host that has not been asked yet. Each variable stands for itself.
+    Unknown,
+    /// What a host has told.
+    Told(IndexMap<String, String>),
+}
+
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub name: String,
+    pub text: Text,
+    pub is_of_role: bool,
+}
+
+/// What variables mean on a node of one role.
+#[derive(Debug, Clone)]
+pub struct Variables {
+    /// The job's `env`, then the role's.
+    pub entries: Vec<Entry>,
+    pub inherited: Inherited,
+}
+
+impl Settings {
+    pub fn variables(&self, role: &RoleSettings) -> Variables {
+        let of_job = self.env.iter().flat_map(|env| &env.value).map(|pair| (pair, false));
+        let entry = |((name, text), is_of_role): ((&String, &Text), _)| Entry {
+            name: name.clone(),
+            text: text.clone(),
+            is_of_role,
+        };
+        let entries = of_job.chain(role.env.iter().map(|pair| (pair, true))).map(entry).collect();
+        Variables { entries, inherited: self.inherited.clone() }
+    }
+
+    /// The job's own value of a variable, as `Variables::preview` gives it.
+    pub fn env_value(&self, name: &str, facts: &Facts) -> Option<String> {
+        self.variables(&RoleSettings::default()).preview_of(name, facts)
+    }
+
+    /// Every variable that the job file names.
+    pub fn variables_named(&self) -> Vec<&str> {
+        let mut texts = Vec::from_iter(&self.command);
+        texts.extend(self.env.iter().flat_map(|env| env.value.values()));
+        for role in self.roles.iter().flat_map(|roles| roles.value.values()) {
+            let words = role.command.iter().flatten().chain(&role.args).chain(&role.first_args);
+            texts.extend(words.chain(role.env.values()));
+        }
+        for source in self.data.iter().flat_map(|data| &data.value) {
+            texts.extend([&source.source, &source.dest].into_iter().chain(source.env.values()));
+        }
+        texts.extend(self.output.iter().flat_map(|all| &all.value).flat_map(|o| [&o.dir, &o.url]));
+        texts.extend(self.setup.iter().flat_map(|all| &all.value).flat_map(|s| s.env.values()));
+        let names: indexmap::IndexSet<_> = texts.into_iter().flat_map(Text::variables).collect();
+        names.into_iter().collect()
+    }
+}
+
+impl Variables {
+    pub fn inherited(&self, name: &str, facts: &Facts) -> Option<OsString> {
+        match &self.inherited {
+            // No process that trainit starts gets it.
+            _ if name == TOKEN_VARIABLE => None,
+            Inherited::Own => facts.env.get(OsStr::new(name)).cloned(),
+            Inherited::Unknown => Some(format!("${{{name}}}").into()),
+            Inherited::Told(values) => values.get(name).map(Into::into),
+        }
+    }
+
+    pub fn entry(&self, name: &str) -> Option<&Entry> {
+        self.entries.iter().rfind(|entry| entry.name == name)
+    }
+
+    /// The text as far as it is known before the job is decided, for judging it by. Placeholders
+    /// stay, and a variable that trainit may yet set looks like one.
+    pub fn preview(&self, text: &Text, facts: &Facts) -> OsString {
+        self.previewing(facts, |expander| expander.text(text))
+    }
+
+    /// `None` for a name that no `env` has.
+    pub fn preview_of(&self, name: &str, facts: &Facts) -> Option<String> {
+        self.entry(name)?;
+        let value = self.previewing(facts, |expander| expander.entry(name));
+        Some(value.to_string_lossy().into_owned())
+    }
+
+    fn previewing(&self, facts: &Facts, read: impl Fn(&Expander) -> Result<OsString>) -> OsString {
+        let beneath = |name: &str| {
+            let is_replaced = ["RANK", "WORLD_SIZE", "PROCESS_ID", "TRAINER_ID"];
+            let is_replaced = is_replaced.iter().any(|end| name.ends_with(end));
+            if is_replaced || matches!(self.inherited, Inherited::Unknown) {
+                return Some(pending(name));
+            }
+            self.inherited(name, facts)
+        };
+        let expander = Expander::new(&self.entries, &|text| Ok(text.into()), &beneath);
+        // The plan reports the mistake.
+        read(&Expander { is_preview: true, ..expander }).unwrap_or_else(|_| pending(""))
+    }
+}
+
+fn pending(name: &str) -> OsString {
+    format!("%{{${name}}}").into()
+}
+
+pub struct Expander<'a> {
+    entries: &'a [Entry],
+    fill_placeholders: &'a dyn Fn(&OsStr) -> Result<OsString>,
+    beneath: &'a dyn Fn(&str) -> Option<OsString>,
+    is_preview: bool,
+    /// The entries that are being expanded. To each of them, its name means what lies beneath.
+    open: RefCell<Vec<usize>>,
+    done: RefCell<HashMap<usize, Result<OsString>>>,
+}
+
+impl<'a> Expander<'a> {
+    pub fn new(
+        entries: &'a [Entry],
+        fill_placeholders: &'a dyn Fn(&OsStr) -> Result<OsString>,
+        beneath: &'a dyn Fn(&str) -> Option<OsString>,
+    ) -> Self {
+        let (open, done) = Default::default();
+        Self { entries, fill_placeholders, beneath, is_preview: false, open, done }
+    }
+
+    pub fn text(&self, text: &Text) -> Result<OsString> {
+        let has =
+            |sign| text.plain_parts().iter().any(|part| part.to_string_lossy().contains(sign));
+        self.quietly(text, has("://") && has("@"))
+    }
+
+    /// What looks like a variable in a password may be a part of it, and is then not named.
+    fn quietly(&self, text: &Text, may_be_password: bool) -> Result<OsString> {
+        self.or_unset(text)?.map_err(|name| {
+            match may_be_password && !secret::is_secret_name(&name) {
+                true => {
+                    Error::settings("a `$` in it starts the name of a variable that is not set")
+                        .hint("write $$ for a dollar in a password, or set the variable")
+                }
+                false => unset(&name),
+            }
+        })
+    }
+
+    /// The value that the job's `env` gives to one of its names.
+    pub fn entry(&self, name: &str) -> Result<OsString> {
+        self.variable(name)?.ok_or_else(|| unset(name))
+    }
+
+    /// `text` as the value of the variable `name`.
+    pub fn value(&self, name: &str, text: &Text) -> Result<OsString> {
+        let is_url = |part: &&OsStr| part.to_string_lossy().contains("://");
+        let plain = text.plain_parts();
+        // `MODEL_PATH: $ROOT/llama` is one path, and would come to nothing.
+        let is_one_path = name.ends_with("_PATH")
+            && !name.ends_with("LIBRARY_PATH")
+            && !plain.is_empty()
+            && !plain.iter().any(|part| part.as_bytes().contains(&b':'));
+        let value = match () {
+            () if name.ends_with("PATH") && !is_one_path && !plain.iter().any(is_url) => {
+                self.search_path(text)
+            }
+            () if secret::is_secret_name(name) && !plain.is_empty() => self.quietly(text, true),
+            () => self.text(text),
+        };
+        value.map_err(|why| why.context(name))
+    }
+
+    /// The inner error is the first name that is not set.
+    fn or_unset(&self, text: &Text) -> Result<Result<OsString, String>> {
+        let mut value = OsString::new();
+        for piece in &text.0 {
+            match self.piece(piece)? {
+                Ok(part) => value.push(part),
+                Err(name) => return Ok(Err(name)),
+            }
+            check_length(text, value.len())?;
+        }
+        Ok(Ok(value))
+    }
+
+    fn piece(&self, piece: &Piece) -> Result<Result<OsString, String>> {
+        let (name, default) = match piece {
+            Piece::Plain(text) => return (self.fill_placeholders)(text).map(Ok),
+            Piece::Dollar => return Ok(Ok("$".into())),
+            Piece::Variable { name, default } => (name, default),
+        };
+        let value = match (self.variable(name)?, default) {
+            (Some(value), Some(default)) if value.is_empty() => self.or_unset(default)?,
+            (Some(value), _) => Ok(value),
+            (None, Some(default)) => self.or_unset(default)?,
+            (None, None) if self.is_preview => Ok(pending(name)),
+            (None, None) => Err(name.clone()),
+        };
+        value.iter().for_each(|value| secret::withhold(name, &value.to_string_lossy()));
+        Ok(value)
+    }
+
+    fn variable(&self, name: &str) -> Result<Option<OsString>> {
+        let mut named = self.entries.iter().enumerate().filter(|(_, entry)| entry.name == name);
+        let Some((index, entry)) = named.rfind(|(index, _)| !self.open.borrow().contains(index))
+        else {
+            return Ok((self.beneath)(name));
+        };
+        if let Some(done) = self.done.borrow().get(&index) {
+            return done.clone().map(Some);
+        }
+        if self.open.borrow().len() == MAX_DEPTH {
+            return Err(Error::settings(format!("over {MAX_DEPTH} variables name each other")));
+        }
+        self.open.borrow_mut().push(index);
+        let value = self.value(name, &entry.text);
+        self.open.borrow_mut().pop();
+        self.done.borrow_mut().insert(index, value.clone());
+        value.map(Some)
+    }
+
+    /// An element with an unset name goes whole: an empty one would mean the current folder, and
+    /// `$CUDA_HOME/lib` would become `/lib`.
+    fn search_path(&self, text: &Text) -> Result<OsString> {
+        #[derive(Default)]
+        struct Element {
+            bytes: Vec<u8>,
+            has_variable: bool,
+            has_unset: bool,
+        }
+        let (mut elements, mut last, mut length) = (Vec::new(), Element::default(), 0);
+        for piece in &text.0 {
+            let part = self.piece(piece)?;
+            let bytes = part.as_ref().map_or(&[][..], |part| part.as_bytes());
+            length += bytes.len();
+            check_length(text, length)?;
+            if let Piece::Variable { .. } = piece {
+                last.bytes.extend(bytes);
+                last.has_variable = true;
+                last.has_unset |= part.is_err();
+                continue;
+            }
+            for &byte in bytes {
+                match byte {
+                    b':' => elements.push(std::mem::take(&mut last)),
+                    _ => last.bytes.push(byte),
+                }
+            }
+        }
+        elements.push(last);
+        elements.retain(|it| !(it.has_unset || it.has_variable && it.bytes.is_empty()));
+        let elements: Vec<_> = elements.into_iter().map(|element| element.bytes).collect();
+        Ok(OsString::from_vec(elements.join(&b':')))
+    }
+}
+
+fn check_length(text: &Text, length: usize) -> Result<()> {
+    if length <= MAX_BYTES || text.as_plain().is_some() {
+        return Ok(());
+    }
+    Err(Error::settings(format!("it expands to over {} KiB", MAX_BYTES >> 10))
+        .hint("pass so much text in a file"))
+}
+
+fn unset(name: &str) -> Error {
+    let hint = match name {
+        TOKEN_VARIABLE => "the job's token is for trainit alone".into(),
+        _ if name.ends_with("RANK") => format!(
+            "trainit sets it only for the ranks of a distributed job; write ${{{name}:-0}}, or \
+             %{{node_rank}} for one value a node"
+        ),
+        _ => format!("set it, write ${{{name}:-default}}, or write $$ for a dollar"),
+    };
+    Error::settings(format!("the variable {name} is not set")).hint(hint)
+}
+
+/// For values that have to be text.
+pub fn into_string(value: OsString) -> Result<String> {
+    let not_text =
+        |_| Error::settings("a variable in it is not UTF-8").hint("give it another value");
+    value.into_string().map_err(not_text)
+}

@@ -1,0 +1,71 @@
+//! Collects mistakes, so that one run reports them all.
+
+use crate::base::error::{Error, Result};
+
+/// More than this many say nothing new.
+const SHOWN: usize = 20;
+
+#[derive(Debug, Default)]
+pub struct Problems(Vec<Error>);
+
+impl Problems {
+    pub fn push(&mut self, problem: Error) {
+        if self.0.len() > SHOWN || !self.0.contains(&problem) {
+            self.0.push(problem);
+        }
+    }
+
+    pub fn add(&mut self, message: impl Into<String>) {
+        self.push(Error::settings(message));
+    }
+
+    pub fn append(&mut self, others: Self) {
+        others.0.into_iter().for_each(|problem| self.push(problem));
+    }
+
+    /// The value, or `None` with the error kept for later.
+    pub fn check<T>(&mut self, result: Result<T>) -> Option<T> {
+        result.map_err(|problem| self.push(problem)).ok()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Fails with everything collected so far, if there is anything.
+    pub fn finish(&mut self) -> Result<()> {
+        if self.is_empty() { Ok(()) } else { Err(self.take()) }
+    }
+
+    /// Everything collected so far, as one error.
+    pub fn take(&mut self) -> Error {
+        let mut problems = std::mem::take(&mut self.0);
+        if problems.len() == 1 {
+            return problems.remove(0);
+        }
+        let mut message = format!("{} problems:", problems.len());
+        for problem in problems.iter().take(SHOWN) {
+            message += &format!("\n  - {}", problem.to_string().replace('\n', "\n    "));
+        }
+        if problems.len() > SHOWN {
+            message += &format!("\n  and {} more", problems.len() - SHOWN);
+        }
+        Error::settings(message)
+    }
+}
+
+/// The known word that is closest to a misspelt one.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.chars().take(64).collect::<String>().to_lowercase().replace('_', "-");
+    let likeness = |known: &&str| strsim::jaro_winkler(&word, known);
+    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// Someone's text, cut short enough to quote in a message.
+pub fn excerpt(text: &str) -> String {
+    const LENGTH: usize = 60;
+    let shown: String =
+        crate::base::secret::redact_value("", text).chars().take(LENGTH + 1).collect();
+    let cut: String = shown.chars().take(LENGTH).collect();
+    format!("`{}{}`", cut.replace(char::is_control, " "), if cut == shown { "" } else { "..." })
+}

@@ -1,0 +1,195 @@
+//! Every setting, defined once. A line here gives it its flag, its variable and its job-file key.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use indexmap::IndexMap;
+
+use super::choices::{Frameworks, HyperparameterStyle, Launcher, LogFormat, LogLevel, RemoteShell};
+use super::command::Words;
+use super::expand::Inherited;
+use super::fleet::Fleet;
+use super::schema::Key;
+use super::sections::{Address, Env, EnvFlag, Host, Roles, Setup, Source, TextEnv, Upload};
+use super::text::Text;
+use super::value::{Nproc, Ranks, Restarts, Switch, Timer, Value};
+use super::{Layers, Spec};
+use crate::base::cluster::Role;
+use crate::base::sourced::Sourced;
+use crate::data::{Unpack, UnsafeEntries};
+
+macro_rules! settings {
+    (
+        $($heading:literal {
+            $(#[doc = $help:literal] $field:ident: $type:ty = $name:literal $value:literal;)*
+        })*
+        job file only {
+            $(#[doc = $key_help:literal] $key_field:ident: $key_type:ty = $key:literal;)*
+        }
+    ) => {
+        /// What the user asked for. `None` leaves the choice to the platform, then to the default.
+        #[derive(Debug, Clone, Default)]
+        pub struct Settings {
+            $($(#[doc = $help] pub $field: Option<Sourced<$type>>,)*)*
+            $(#[doc = $key_help] pub $key_field: Option<Sourced<$key_type>>,)*
+            /// The command: from the command line, else from the job file.
+            pub command: Vec<Text>,
+            /// Where the job file's variables get their values.
+            pub inherited: Inherited,
+            /// From `TRAINIT_TOKEN` or the token file.
+            pub token: Option<crate::base::secret::Secret>,
+        }
+
+        pub const SPECS: &[Spec] = &[$($(Spec {
+            name: $name,
+            value_name: $value,
+            heading: $heading,
+            help: $help,
+            switch: <$type as Value>::SWITCH,
+            schema: <$type as Value>::schema,
+        },)*)*];
+
+        /// The keys that have no flag, each with its help.
+        pub const FILE_ONLY_KEYS: &[(Key, &str)] = &[$((
+            Key { name: $key, required: false, schema: <$key_type as Value>::schema },
+            $key_help,
+        ),)*];
+
+        impl Settings {
+            pub(super) fn gather(layers: &mut Layers) -> Self {
+                Self {
+                    $($($field: layers.get($name),)*)*
+                    $($key_field: layers.in_file($key),)*
+                    ..Self::default()
+                }
+            }
+        }
+    };
+}
+
+settings! {
+    "Processes" {
+        /// Who starts the ranks: process, node, mpi or leader [default: process]
+        launcher: Launcher = "launcher" "KIND";
+        /// Ranks on this node: a number, auto, gpu or cpu [default: 1 for process, else auto]
+        nproc_per_node: Nproc = "nproc-per-node" "N";
+        /// Whose variables to set: torch, jax, tensorflow, paddle or none [default: torch,jax]
+        framework: Frameworks = "framework" "NAME,...";
+        /// The framework's first port, and %{port} [default: the platform's, else 29500]
+        base_port: u16 = "base-port" "PORT";
+        /// Set a variable for the command; repeatable
+        env: TextEnv = "env" "NAME=VALUE";
+        /// Add FLAG and the variable's value to the command, if it is not empty; repeatable
+        flags_from_env: IndexMap<String, EnvFlag> = "flags-from-env" "NAME=FLAG";
+        /// How `train` passes SageMaker's hyperparameters: toolkit, json, bare-flags, key-value or hydra
+        hyperparameter_style: HyperparameterStyle = "hyperparameter-style" "STYLE";
+        /// Where the command runs [default: the current folder]
+        workdir: PathBuf = "workdir" "DIR";
+        /// Options for mpirun, split as a shell would; each replaces the default of its name
+        mpi_options: Words = "mpi-options" "OPTIONS";
+        /// How mpi and leader reach the workers: auto, sshd or builtin [default: auto]
+        remote_shell: RemoteShell = "remote-shell" "KIND";
+    }
+    "Cluster" {
+        /// Read this platform's variables instead of detecting one; none reads none
+        platform: String = "platform" "NAME";
+        /// Every node, leader first, each as [ROLE=]HOST[:PORT]
+        hosts: Vec<Host> = "hosts" "A,B";
+        /// The first training node, where the platform does not name it
+        leader: Address = "leader" "HOST";
+        /// The number of training nodes, where the platform does not give it
+        nnodes: u32 = "nnodes" "N";
+        /// This node's place among the training nodes, or within its role
+        node_rank: u32 = "node-rank" "I";
+        /// This node's role: worker, chief, ps, controller or evaluator
+        role: Role = "role" "ROLE";
+        /// This machine's place in the host list; it then runs every role listed there
+        host_index: u32 = "host-index" "I";
+        /// This node's name, where the host name is not the one the platform knows it by
+        node_name: String = "node-name" "NAME";
+        /// Nodes join only a job of the same id [default: the platform's]
+        job_id: String = "job-id" "ID";
+        /// The control channel between nodes: auto, on or off [default: auto]
+        gang: Switch = "gang" "WHEN";
+        /// The control channel's port [default: 29300; under Slurm, from the job id]
+        gang_port: u16 = "gang-port" "PORT";
+        /// The network interface for traffic between nodes [default: the one that reaches them]
+        interface: String = "interface" "NAME";
+        /// A file with a secret that every node must prove it has; or set TRAINIT_TOKEN
+        token_file: PathBuf = "token-file" "FILE";
+        /// Allow remote execution with no token, though addresses prove nothing
+        trust_network: bool = "trust-network" "BOOL";
+    }
+    "Data" {
+        /// Stage a file, folder or archive before the command starts; repeatable
+        data: Vec<Source> = "data" "[DEST=]SOURCE";
+        /// Which archives to unpack: auto, always or never [default: auto]
+        unpack: Unpack = "unpack" "WHEN";
+        /// Upload a folder when the ranks have ended; repeatable
+        output: Vec<Upload> = "output" "DIR=URL";
+        /// Devices, and names and links that leave DEST: refuse, skip or keep-links [default: refuse]
+        unsafe_entries: UnsafeEntries = "unsafe-entries" "HOW";
+        /// The most entries that a source's archives may unpack to [default: 50000000]
+        max_entries: u32 = "max-entries" "N";
+        /// The most that a source's archives may unpack to [default: 16TiB]
+        max_unpacked_size: bytesize::ByteSize = "max-unpacked-size" "SIZE";
+        /// Replace a transfer's connection when it is silent for this long [default: 30s]
+        idle_timeout: Duration = "idle-timeout" "TIME";
+        /// Give up a transfer after retrying for this long without progress [default: 3m]
+        retry_timeout: Duration = "retry-timeout" "TIME";
+        /// The most requests that a transfer has under way at once [default: 32]
+        connections: u32 = "connections" "N";
+        /// Skip the data and the setup steps, because this node has them already
+        prepared: bool = "prepared" "BOOL";
+    }
+    "Deadlines and failures" {
+        /// How long to wait for every node to join [default: 15m]
+        join_timeout: Duration = "join-timeout" "TIME";
+        /// How long a node may be silent before it counts as lost [default: 30s]
+        peer_timeout: Duration = "peer-timeout" "TIME";
+        /// Fail when no rank shows activity for this long [default: off]
+        stall_timeout: Timer = "stall-timeout" "TIME";
+        /// How often the whole job restarts after a failure [default: 0]
+        max_restarts: Restarts = "max-restarts" "N";
+        /// From SIGTERM to SIGKILL [default: 30s after a failure; no limit after a stop]
+        grace: Duration = "grace" "TIME";
+        /// Keep a failed container up for this long, for debugging [default: off]
+        keep_alive: Timer = "keep-alive" "TIME";
+    }
+    "Output and state" {
+        /// Also write each rank's output to a file in this folder
+        log_dir: PathBuf = "log-dir" "DIR";
+        /// Start each line with its host and rank: auto, on or off [default: auto]
+        log_prefix: Switch = "log-prefix" "WHEN";
+        /// text or json [default: text]
+        log_format: LogFormat = "log-format" "FORMAT";
+        /// Show only these ranks' output, such as 0,4-7 [default: all]
+        log_ranks: Ranks = "log-ranks" "RANKS";
+        /// trainit's own messages: error, warn, info or debug [default: info]
+        log_level: LogLevel = "log-level" "LEVEL";
+        /// A writable folder for this node's runtime files
+        run_dir: PathBuf = "run-dir" "DIR";
+        /// Where to write the cause of a failure [default: /dev/termination-log in a pod]
+        termination_log: PathBuf = "termination-log" "FILE";
+    }
+    "Monitoring" {
+        /// Leave a record in this folder: phases, resource samples, metrics and a log per process
+        record: PathBuf = "record" "DIR";
+        /// Pick a figure out of the output with the first group of a pattern; repeatable
+        metrics: Env = "metrics" "NAME=REGEX";
+        /// How often the record samples CPU, memory, network, RDMA and GPUs [default: 5s]
+        sample_interval: Timer = "sample-interval" "TIME";
+        /// Add a row for the run to this CSV file, or off [default: off; results.csv for fleet]
+        results: PathBuf = "results" "FILE";
+        /// Add a column of your own to that row; repeatable
+        labels: Env = "labels" "NAME=VALUE";
+    }
+    job file only {
+        /// Each role's own command, arguments, variables and ending
+        roles: Roles = "roles";
+        /// Shell commands that prepare each node
+        setup: Vec<Setup> = "setup";
+        /// How `trainit fleet` reaches the hosts, and what it copies to and from them
+        fleet: Fleet = "fleet";
+    }
+}

@@ -1,0 +1,6 @@
+//! Being init, and everything that reads or calls the host.
+
+pub mod hidden_args;
+pub mod host;
+pub mod init;
+pub mod runner;
