@@ -1,7 +1,7 @@
 //! Decides what the job is. It writes no file and starts none of the job's processes.
 
 pub mod framework;
-pub mod launchers;
 pub mod plan;
 pub mod platform;
+pub mod programs;
 pub mod settings;

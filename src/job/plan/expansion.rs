@@ -11,7 +11,7 @@ use super::program::Arg;
 use crate::base::error::Result;
 use crate::base::sourced::{Sourced, Vars};
 use crate::job::framework::Scope;
-use crate::job::launchers::HOSTFILE;
+use crate::job::programs::HOSTFILE;
 use crate::job::settings::{Expander, Launcher, Problems, Text, into_string};
 
 impl Job {

@@ -9,7 +9,7 @@ use super::{Attempt, Plan};
 use crate::base::error::Result;
 use crate::base::sourced::Sourced;
 use crate::job::framework::Layout;
-use crate::job::launchers::{self, Call, Given, Hidden, Place, Shape};
+use crate::job::programs::{self, Call, Given, Hidden, Place, Shape};
 use crate::job::settings::{Framework, Launcher};
 
 /// Stands for the run directory in a plan.
@@ -27,7 +27,7 @@ impl Sighting {
     pub(super) fn of(words: &[String], dir: &Path, given: Given) -> Self {
         match Call::find(words).filter(Call::starts_ranks) {
             Some(call) => Self { call: Some(call.with_config(dir, given)), ..Self::default() },
-            None => Self { call: None, hidden: launchers::hidden_in(words, dir) },
+            None => Self { call: None, hidden: programs::hidden_in(words, dir) },
         }
     }
 
@@ -51,7 +51,7 @@ impl Job {
 
     /// What nodes of one role and one job have in common.
     pub fn program_and_script(&self) -> Vec<String> {
-        launchers::program_and_script(&self.program.words())
+        programs::program_and_script(&self.program.words())
     }
 
     /// Whether ranks that form one job would show it by opening `MASTER_PORT`.

@@ -20,9 +20,9 @@ use std::path::PathBuf;
 pub use self::job::*;
 pub use self::program::*;
 pub use self::staging::transfer_limits;
+use super::programs::Shape;
 use crate::base::cluster::Placement;
 use crate::base::sourced::Vars;
-use crate::job::launchers::Shape;
 
 /// What is known only once the nodes have met.
 #[derive(Debug, Clone, Default)]

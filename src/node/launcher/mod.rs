@@ -21,7 +21,7 @@ pub fn run_helper(arguments: &[OsString]) -> Option<u8> {
     let program = Path::new(arguments.first()?).file_name()?.to_str()?;
     let result: Result<u8> = match (program, arguments.get(1).and_then(|word| word.to_str())) {
         (ssh::AGENT | "ssh", _) => Ok(ssh::run_agent(&arguments[1..])),
-        _ if crate::job::launchers::is_program(program) => stand_in::run(program, arguments),
+        _ if crate::job::programs::is_program(program) => stand_in::run(program, arguments),
         (_, Some("__rank")) => mpi::run_shim(),
         (_, Some("__login")) => ssh::run_login(arguments.get(2)),
         _ => return None,

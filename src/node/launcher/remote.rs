@@ -15,7 +15,7 @@ use super::tools::Tools;
 use super::workload::{CULPRIT_WAIT, Event, Shared};
 use crate::base::error::{Error, Result};
 use crate::base::outcome::{Cause, Exit};
-use crate::job::launchers::{HOSTFILE, HYDRA_HOSTFILE};
+use crate::job::programs::{HOSTFILE, HYDRA_HOSTFILE};
 use crate::job::settings::Launcher;
 use crate::node::helper_socket::{self, Reply, Request};
 use crate::node::mpi::{self, Layout, Mpirun, variables};

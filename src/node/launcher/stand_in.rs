@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
 use crate::base::error::{Context, Result};
-use crate::job::launchers::{Call, Hidden, Shape};
+use crate::job::programs::{Call, Hidden, Shape};
 use crate::node::process::environment::Environment;
 use crate::node::process::program::Program;
 use crate::node::process::run_dir::{RunDir, own_path};

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGINT, SIGQUIT, SIGSEGV, SIGTERM};
 
-use crate::job::launchers::Call;
+use crate::job::programs::Call;
 use crate::node::ssh::AGENT;
 use crate::os::init::tree::Entry;
 
