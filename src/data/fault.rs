@@ -7,12 +7,12 @@ use std::path::Path;
 use crate::base::error::{Error, ErrorKind};
 use crate::base::secret::redact_url;
 
-pub type Attempt<T> = Result<T, Fault>;
+pub type Fallible<T> = Result<T, Fault>;
 
 #[derive(Debug, Clone)]
 pub enum Fault {
     /// The network or a server failed; the same request may succeed later.
-    Passing(String),
+    Retryable(String),
     /// The source is no longer what was listed, so the listing must be repeated.
     Changed,
     Cancelled,
@@ -43,7 +43,7 @@ impl Fault {
 
     pub fn into_error(self) -> Error {
         match self {
-            Self::Passing(cause) => Error::infrastructure(cause),
+            Self::Retryable(cause) => Error::infrastructure(cause),
             Self::Changed => Error::infrastructure("the source kept changing while it was read")
                 .hint("wait until whatever writes it has finished"),
             Self::Cancelled => Error::infrastructure("the transfer was cancelled"),
@@ -86,7 +86,7 @@ impl From<tokio::task::JoinError> for Fault {
 impl Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Passing(cause) => f.write_str(cause),
+            Self::Retryable(cause) => f.write_str(cause),
             Self::Changed => f.write_str("the source changed"),
             Self::Cancelled => f.write_str("cancelled"),
             Self::Fatal(error) => error.fmt(f),
@@ -98,12 +98,12 @@ impl std::error::Error for Fault {}
 
 /// Explains a failure of the local file system.
 pub trait OnDisk<T> {
-    fn writing(self, path: impl AsRef<Path>) -> Attempt<T>;
-    fn reading(self, path: impl AsRef<Path>) -> Attempt<T>;
+    fn writing(self, path: impl AsRef<Path>) -> Fallible<T>;
+    fn reading(self, path: impl AsRef<Path>) -> Fallible<T>;
 }
 
 impl<T, E: Into<io::Error>> OnDisk<T> for Result<T, E> {
-    fn writing(self, path: impl AsRef<Path>) -> Attempt<T> {
+    fn writing(self, path: impl AsRef<Path>) -> Fallible<T> {
         self.map_err(|cause| {
             let (cause, path) = (cause.into(), shown(path.as_ref()));
             let message = format!("cannot write {path}: {cause}");
@@ -126,7 +126,7 @@ impl<T, E: Into<io::Error>> OnDisk<T> for Result<T, E> {
         })
     }
 
-    fn reading(self, path: impl AsRef<Path>) -> Attempt<T> {
+    fn reading(self, path: impl AsRef<Path>) -> Fallible<T> {
         self.map_err(|cause| {
             let cause = cause.into();
             let message = format!("cannot read {}: {cause}", shown(path.as_ref()));

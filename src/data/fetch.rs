@@ -9,7 +9,9 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tokio_util::sync::CancellationToken;
 
-use super::{Request, Shard, Stager, Unpack, UnsafeEntries, limits, session, stage};
+use super::request::{Request, Shard, Stager, Unpack, UnsafeEntries};
+use super::stage;
+use super::transfer::{limits, session};
 use crate::base::error::{Context, Result};
 use crate::os::host::Facts;
 

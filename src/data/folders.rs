@@ -165,3 +165,18 @@ impl<'a> Folders<'a> {
 fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
     path.parent().zip(path.file_name()).ok_or_else(|| Errno::EISDIR.into())
 }
+
+/// Runs `create`, and again after clearing the way if the name is taken.
+pub fn replacing<T>(
+    folder: &Dir,
+    name: &OsStr,
+    create: impl Fn() -> io::Result<T>,
+) -> io::Result<T> {
+    match create() {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            folder.remove_file(name).or_else(|_| folder.remove_dir(name))?;
+            create()
+        }
+        result => result,
+    }
+}

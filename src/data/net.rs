@@ -79,14 +79,14 @@ pub fn connection_fault(error: &(dyn StdError + 'static), cause: String) -> Faul
         }
     });
     if !causes.any(|it| matches!(it.downcast_ref(), Some(rustls::Error::InvalidCertificate(_)))) {
-        return Fault::Passing(cause);
+        return Fault::Retryable(cause);
     }
     Error::settings(cause).hint("for a private CA, name its certificate in SSL_CERT_FILE").into()
 }
 
 pub fn status_fault(status: StatusCode, cause: String) -> Fault {
     match status.as_u16() {
-        408 | 425 | 429 | 500 | 502.. => Fault::Passing(cause),
+        408 | 425 | 429 | 500 | 502.. => Fault::Retryable(cause),
         412 | 416 => Fault::Changed,
         404 | 410 => Error::data(cause).hint("check the address").into(),
         401 | 403 => Error::settings(format!("access was refused: {cause}"))

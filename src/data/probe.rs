@@ -2,12 +2,13 @@
 
 use futures::StreamExt;
 
-use super::fault::Attempt;
+use super::fault::Fallible;
+use super::git;
 use super::location::Location;
-use super::session::Session;
+use super::request::Request;
 use super::source::Source;
 use super::store::Kind;
-use super::{Request, git};
+use super::transfer::session::Session;
 use crate::os::host::Facts;
 
 /// How much a source holds, before any unpacking.
@@ -16,10 +17,10 @@ pub struct Extent {
     pub bytes: u64,
 }
 
-pub fn run(session: &Session, request: &Request, facts: &Facts) -> Attempt<Option<Extent>> {
+pub fn run(session: &Session, request: &Request, facts: &Facts) -> Fallible<Option<Extent>> {
     let location = Location::parse(&request.source)?;
     if let Location::Git { url, .. } = &location {
-        return git::probe(session, url, facts).map(|()| None);
+        return git::probe(&session.limited_by(facts)?, url, facts).map(|()| None);
     }
     let source = Source::list(session, request, &location, facts)?;
     let files = || source.objects.iter().filter(|object| object.kind == Kind::File);

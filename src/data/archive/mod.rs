@@ -3,13 +3,6 @@
 //! One thread decompresses and walks the entries without copying their content; `tree` decides
 //! what each may become, and `writers` make the system calls.
 
-mod codec;
-mod endings;
-mod foreign;
-pub mod format;
-mod lz4;
-pub mod names;
-pub mod parts;
 mod pax;
 mod stream;
 mod tar;
@@ -20,15 +13,15 @@ mod zip;
 
 use std::fs::File;
 
-use self::codec::Codec;
 use self::stream::Stream;
 use self::tree::Tree;
 use self::writers::Writers;
 use super::dest::Work;
-use super::fault::Attempt;
-use super::input::Input;
-use super::session::Session;
+use super::fault::Fallible;
+use super::format::codec::Codec;
 use super::source::Item;
+use super::source::input::Input;
+use super::transfer::session::Session;
 
 /// How much of the machine one archive may use.
 #[derive(Debug, Clone, Copy)]
@@ -45,7 +38,7 @@ pub fn unpack_tar(
     share: Share,
     codec: Option<Codec>,
     input: &mut Input,
-) -> Attempt<()> {
+) -> Fallible<()> {
     let (root, list) = work.create_tree(item)?;
     let mut stream = Stream::new(session, codec, input)?;
     std::thread::scope(|scope| {
@@ -62,7 +55,7 @@ pub fn unpack_zip(
     item: &Item,
     share: Share,
     file: &File,
-) -> Attempt<()> {
+) -> Fallible<()> {
     let (root, list) = work.create_tree(item)?;
     let mut tree = Tree::new(&root, item, work.manner, list, Writers::inline(&root, work.manner));
     zip::unpack(session, file, &mut tree, share.cores)?;

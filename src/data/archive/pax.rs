@@ -1,6 +1,6 @@
 //! The extended headers of a tar entry.
 
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
 
 #[derive(Debug, Clone, Default)]
@@ -19,7 +19,7 @@ pub struct Pax {
 
 impl Pax {
     /// Takes in records of the form `LENGTH KEY=VALUE\n`. A value may hold any byte.
-    pub fn read(&mut self, mut text: &[u8]) -> Attempt<()> {
+    pub fn read(&mut self, mut text: &[u8]) -> Fallible<()> {
         while text.first().is_some_and(|&byte| byte != 0) {
             let space = memchr::memchr(b' ', text).ok_or_else(damaged)?;
             let length = usize::try_from(number(&text[..space])?).map_err(|_| damaged())?;
@@ -32,7 +32,7 @@ impl Pax {
         Ok(())
     }
 
-    fn set(&mut self, key: &[u8], value: &[u8]) -> Attempt<()> {
+    fn set(&mut self, key: &[u8], value: &[u8]) -> Fallible<()> {
         match key {
             _ if value.is_empty() => {}
             b"path" => self.path = Some(value.into()),
@@ -57,7 +57,7 @@ impl Pax {
     }
 }
 
-pub fn number(digits: &[u8]) -> Attempt<u64> {
+pub fn number(digits: &[u8]) -> Fallible<u64> {
     str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok()).ok_or_else(damaged)
 }
 

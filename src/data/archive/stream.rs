@@ -4,13 +4,13 @@ use std::io::Read;
 
 use bytes::Bytes;
 
-use crate::data::archive::codec::Codec;
-use crate::data::buffers::read_fully;
-use crate::data::fault::{Attempt, Fault};
-use crate::data::input::Input;
-use crate::data::session::Session;
+use crate::data::fault::{Fallible, Fault};
+use crate::data::format::codec::Codec;
+use crate::data::source::input::Input;
+use crate::data::transfer::buffers::read_fully;
+use crate::data::transfer::session::Session;
 
-type NextChunk<'a> = Box<dyn FnMut() -> Attempt<Option<Bytes>> + 'a>;
+type NextChunk<'a> = Box<dyn FnMut() -> Fallible<Option<Bytes>> + 'a>;
 
 pub struct Stream<'a> {
     next_chunk: NextChunk<'a>,
@@ -18,7 +18,7 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    pub fn new(session: &'a Session, codec: Option<Codec>, input: &'a mut Input) -> Attempt<Self> {
+    pub fn new(session: &'a Session, codec: Option<Codec>, input: &'a mut Input) -> Fallible<Self> {
         let next_chunk: NextChunk = match codec {
             None => Box::new(move || input.next_chunk()),
             Some(codec) => {
@@ -40,7 +40,7 @@ impl<'a> Stream<'a> {
     }
 
     /// At least one byte and at most `most`, unless the stream has ended.
-    pub fn take(&mut self, most: u64) -> Attempt<Option<Bytes>> {
+    pub fn take(&mut self, most: u64) -> Fallible<Option<Bytes>> {
         if self.chunk.is_empty() {
             let Some(chunk) = (self.next_chunk)()? else { return Ok(None) };
             self.chunk = chunk;

@@ -2,8 +2,6 @@
 //! crate's own copies all content, reads extended headers of any size, accepts a missing end, and
 //! knows none of the sparse formats that bsdtar and `tar --posix` write.
 
-use std::ops::Range;
-
 use bytes::Bytes;
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
@@ -12,27 +10,16 @@ use super::stream::Stream;
 use super::tree::Tree;
 use super::writers::Op;
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
+use crate::data::format::sniff::{BLOCK, is_header};
 
-pub const BLOCK: usize = 512;
 const LONGEST_HEADER: u64 = 8 << 20;
 const MOST_SPARSE_RUNS: usize = 1 << 20;
 
-pub fn is_header(block: &[u8; BLOCK]) -> bool {
-    const FIELD: Range<usize> = 148..156;
-    let Ok(expected) = Header::from_byte_slice(block).cksum() else { return false };
-    let sum = |value: fn(u8) -> i32| {
-        let of = |bytes: &[u8]| bytes.iter().map(|&byte| value(byte)).sum::<i32>();
-        of(block) - of(&block[FIELD]) + of(b"        ")
-    };
-    // Some old programs summed signed bytes.
-    sum(i32::from) == expected as i32 || sum(|byte| (byte as i8).into()) == expected as i32
-}
-
 /// What follows the end is ignored, as tar ignores it, unless the stream was `joined` from
 /// several files: then it may be a file that was no part.
-pub fn unpack(stream: &mut Stream, tree: &mut Tree, joined: bool) -> Attempt<()> {
+pub fn unpack(stream: &mut Stream, tree: &mut Tree, joined: bool) -> Fallible<()> {
     let mut walk = Walk { stream, tree };
     let (mut global, mut extended) = (Pax::default(), None);
     // After the end marker the stream is read on, to reach the checksum and any further tar.
@@ -76,7 +63,7 @@ struct Walk<'w, 's, 't> {
 }
 
 impl Walk<'_, '_, '_> {
-    fn take(&mut self, most: u64) -> Attempt<Option<Bytes>> {
+    fn take(&mut self, most: u64) -> Fallible<Option<Bytes>> {
         if self.stream.is_drained() {
             // So each batch holds on to one chunk, and the writers' queues bound the memory.
             self.tree.writers.send_batches()?;
@@ -87,8 +74,8 @@ impl Walk<'_, '_, '_> {
     fn pass(
         &mut self,
         mut length: u64,
-        mut to: impl FnMut(&mut Tree, Bytes) -> Attempt<()>,
-    ) -> Attempt<()> {
+        mut to: impl FnMut(&mut Tree, Bytes) -> Fallible<()>,
+    ) -> Fallible<()> {
         while length > 0 {
             let bytes = self.take(length)?.ok_or_else(Fault::cut_short)?;
             length -= bytes.len() as u64;
@@ -97,11 +84,11 @@ impl Walk<'_, '_, '_> {
         Ok(())
     }
 
-    fn skip(&mut self, length: u64) -> Attempt<()> {
+    fn skip(&mut self, length: u64) -> Fallible<()> {
         self.pass(length, |_, _| Ok(()))
     }
 
-    fn block(&mut self) -> Attempt<Option<[u8; BLOCK]>> {
+    fn block(&mut self) -> Fallible<Option<[u8; BLOCK]>> {
         let (mut block, mut filled) = ([0; BLOCK], 0);
         while filled < BLOCK {
             let Some(bytes) = self.take((BLOCK - filled) as u64)? else {
@@ -118,7 +105,7 @@ impl Walk<'_, '_, '_> {
         Ok(Some(block))
     }
 
-    fn extension(&mut self, header: &Header) -> Attempt<Vec<u8>> {
+    fn extension(&mut self, header: &Header) -> Fallible<Vec<u8>> {
         let size = header.entry_size().map_err(Fault::corrupt)?;
         if size > LONGEST_HEADER {
             return Err(Fault::corrupt("an extended header is longer than 8 MiB"));
@@ -133,7 +120,7 @@ impl Walk<'_, '_, '_> {
         Ok(text)
     }
 
-    fn entry(&mut self, header: &Header, mut pax: Pax) -> Attempt<()> {
+    fn entry(&mut self, header: &Header, mut pax: Pax) -> Fallible<()> {
         let name = pax.sparse_name.take().or(pax.path.take());
         let name = name.map_or_else(|| header.path_bytes(), Into::into);
         let link =
@@ -177,7 +164,7 @@ impl Walk<'_, '_, '_> {
         stored: u64,
         mode: u32,
         time: Time,
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let mut left = stored;
         let sparse = self.sparse_map(header, pax, &mut left)?;
         let whole = [0, stored];
@@ -209,7 +196,7 @@ impl Walk<'_, '_, '_> {
         header: &Header,
         pax: Pax,
         left: &mut u64,
-    ) -> Attempt<Option<(u64, Vec<u64>)>> {
+    ) -> Fallible<Option<(u64, Vec<u64>)>> {
         if let Some(gnu) = header.as_gnu().filter(|_| header.entry_type().is_gnu_sparse()) {
             let mut map = Vec::new();
             add_runs(&mut map, &gnu.sparse)?;
@@ -250,7 +237,7 @@ impl Walk<'_, '_, '_> {
 }
 
 /// A volume label leaves the field blank.
-fn stated_size(header: &Header) -> Attempt<u64> {
+fn stated_size(header: &Header) -> Fallible<u64> {
     let is_blank = header.as_old().size.iter().all(|byte| matches!(byte, 0 | b' '));
     if is_blank { Ok(0) } else { header.entry_size().map_err(Fault::corrupt) }
 }
@@ -261,7 +248,7 @@ pub fn multi_volume() -> Fault {
         .into()
 }
 
-fn add_runs(map: &mut Vec<u64>, runs: &[GnuSparseHeader]) -> Attempt<()> {
+fn add_runs(map: &mut Vec<u64>, runs: &[GnuSparseHeader]) -> Fallible<()> {
     for run in runs.iter().filter(|run| !run.is_empty()) {
         map.extend([run.offset().map_err(Fault::corrupt)?, run.length().map_err(Fault::corrupt)?]);
     }

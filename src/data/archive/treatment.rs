@@ -4,15 +4,15 @@ use std::path::Path;
 
 use tracing::warn;
 
-use super::codec::Codec;
-use super::endings::{self, LZ_TAR, TAR, ZIP};
-use super::foreign::Foreign;
-use super::format::Format;
-use super::parts;
 use crate::base::error::Error;
-use crate::data::Unpack;
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
+use crate::data::format::codec::Codec;
+use crate::data::format::endings::{self, TAR, ZIP};
+use crate::data::format::foreign::Foreign;
+use crate::data::format::sniff::Format;
+use crate::data::request::Unpack;
 use crate::data::source::Item;
+use crate::data::source::parts;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Treatment {
@@ -22,7 +22,7 @@ pub enum Treatment {
 }
 
 impl Treatment {
-    pub fn of(item: &Item, found: Format) -> Attempt<Self> {
+    pub fn of(item: &Item, found: Format) -> Fallible<Self> {
         let insisted = item.source.single && item.source.request.unpack == Unpack::Always;
         let promised = insisted || item.is_joined() || has_archive_name(item);
         let part = parts::Name::of_archive(name(item));
@@ -39,13 +39,11 @@ impl Treatment {
         // A zip is known by its end, and anything may precede it.
         let may_be_zip = endings::has(archive, ZIP) || (insisted && found == Format::Other);
         match found {
-            Format::Tar(codec) if codec.is_some() || promised || unpacks_all(item) => {
+            Format::Tar(codec) if codec.is_some() || promised || item.source.unpacks_all() => {
                 Ok(Self::Tar(codec))
             }
             Format::Zip if promised || is_lone_part => Ok(Self::Zip),
-            _ if is_lone_part && part.is_some_and(|part| part.is_later()) => {
-                Err(parts::lone_part())
-            }
+            _ if is_lone_part && part.is_some_and(|part| part.is_later()) => Err(lone_part()),
             _ if promised && may_be_zip => Ok(Self::Zip),
             Format::Doubtful(codec) if promised => Ok(Self::Tar(codec)),
             Format::Doubtful(codec @ Some(_)) if is_lone_part => Ok(Self::Tar(codec)),
@@ -59,22 +57,19 @@ fn name(item: &Item) -> &Path {
     &item.object().name
 }
 
-fn unpacks_all(item: &Item) -> bool {
-    item.source.single || item.source.request.unpack == Unpack::Always
-}
-
 /// Whether the name promises an archive of a kind that this source unpacks.
 pub fn has_archive_name(item: &Item) -> bool {
     let name = name(item);
     endings::is_compressed_tar(name)
-        || (unpacks_all(item) && (endings::has(name, TAR) || endings::has(name, ZIP)))
+        || (item.source.unpacks_all() && (endings::has(name, TAR) || endings::has(name, ZIP)))
 }
 
 /// An error where a tar or zip in its place would have been unpacked.
-fn refuse_or_copy(item: &Item, name: &Path, kind: &Foreign, promised: bool) -> Attempt<Treatment> {
+fn refuse_or_copy(item: &Item, name: &Path, kind: &Foreign, promised: bool) -> Fallible<Treatment> {
     let what = format!("it is {}, which trainit cannot unpack", kind.what);
     let holds_many = kind.is_archiver || (item.source.single && name.extension().is_none());
-    if promised || endings::has(name, kind.tar_endings) || (holds_many && unpacks_all(item)) {
+    if promised || endings::has(name, kind.tar_endings) || (holds_many && item.source.unpacks_all())
+    {
         let hint = "repack it as a tar or zip, or copy it as it is with `unpack: never`";
         return Err(Error::data(what).hint(hint).into());
     }
@@ -87,18 +82,38 @@ fn refuse_or_copy(item: &Item, name: &Path, kind: &Foreign, promised: bool) -> A
     Ok(Treatment::Copy)
 }
 
-/// Whether version 0.1.0 copied what is now unpacked or refused, so that its copy must not count.
-pub fn was_once_copied(item: &Item) -> bool {
-    let name = name(item);
-    let is_refused = |kind: &Foreign| unpacks_all(item) || endings::has(name, kind.tar_endings);
-    item.source.request.unpack != Unpack::Never
-        && (item.is_joined()
-            || endings::has(name, LZ_TAR)
-            || Foreign::named(name).is_some_and(is_refused))
-}
-
 pub fn no_archive() -> Fault {
     Error::data("it is neither a tar nor a zip archive, or is cut short or corrupt")
         .hint("check that it is not an error page; `unpack: never` copies it as it is")
         .into()
+}
+
+fn lone_part() -> Fault {
+    Error::data("it is only one part of a split archive")
+        .hint("name the folder that holds all the parts; `unpack: never` copies it as it is")
+        .into()
+}
+
+/// Nothing in a listing shows that the last parts are missing: the archive just ends early.
+pub fn explain(item: &Item, fault: Fault) -> Fault {
+    let is_part = item.is_joined() || parts::Name::of_archive(&item.object().name).is_some();
+    match fault {
+        Fault::Fatal(error) if is_part && error == Fault::cut_short().into_error() => {
+            if item.source.single {
+                return lone_part();
+            }
+            Error::data("the split archive is cut short: its last part is missing or incomplete")
+                .hint("upload all its parts; `unpack: never` copies the files as they are")
+                .into()
+        }
+        // The usual advice for a corrupt archive is not enough here.
+        Fault::Fatal(error)
+            if item.is_joined() && error.hint == Fault::corrupt("").into_error().hint =>
+        {
+            let hint = "if these files are not the parts of one archive, rename them or set \
+                        `unpack: never`; otherwise split and upload it again";
+            error.hint(hint).into()
+        }
+        fault => fault,
+    }
 }

@@ -9,14 +9,15 @@ use std::path::{Component, Path, PathBuf};
 use cap_std::fs::Dir;
 use tracing::warn;
 
-use super::names;
-use super::writers::{Op, Writers, replacing};
+use super::writers::{Op, Writers};
 use crate::base::error::Error;
-use crate::data::UnsafeEntries;
 use crate::data::dest::Manner;
 use crate::data::dest::manifest::{self, Entry};
-use crate::data::fault::{Attempt, Fault, OnDisk, shown};
+use crate::data::fault::{Fallible, Fault, OnDisk, shown};
+use crate::data::folders::replacing;
 use crate::data::folders::{Folders, Time};
+use crate::data::names;
+use crate::data::request::UnsafeEntries;
 use crate::data::source::Item;
 
 const LONGEST_NAME: usize = 4096;
@@ -62,25 +63,25 @@ impl<'a> Tree<'a> {
         }
     }
 
-    pub fn count(&self, entries: u64, bytes: u64) -> Attempt<()> {
+    pub fn count(&self, entries: u64, bytes: u64) -> Fallible<()> {
         self.item.source.tally.add(entries, bytes, &self.item.source.limits)
     }
 
     /// Where to write the file, unless it is to be left out.
-    pub fn file(&mut self, name: &[u8], size: u64, time: Time) -> Attempt<Option<PathBuf>> {
+    pub fn file(&mut self, name: &[u8], size: u64, time: Time) -> Fallible<Option<PathBuf>> {
         let Some(path) = self.claim(name)? else { return Ok(None) };
         self.list.entry(Entry::file(size, time), &path)?;
         Ok(Some(path))
     }
 
-    pub fn folder(&mut self, name: &[u8], mode: u32, time: Time) -> Attempt<()> {
+    pub fn folder(&mut self, name: &[u8], mode: u32, time: Time) -> Fallible<()> {
         let Some(path) = self.claim(name)? else { return Ok(()) };
         // Its mode and time are set once everything is in place.
         self.list.entry(Entry::Folder(Some((self.manner.modes.apply(mode), time))), &path)?;
         self.writers.push(Op::Folder(path))
     }
 
-    pub fn symlink(&mut self, name: &[u8], target: &[u8], time: Time) -> Attempt<()> {
+    pub fn symlink(&mut self, name: &[u8], target: &[u8], time: Time) -> Fallible<()> {
         let Some(path) = self.claim(name)? else { return Ok(()) };
         if target.is_empty() || target.len() >= LONGEST_NAME || target.contains(&0) {
             return Err(Fault::corrupt(format!("the link {} has no usable target", shown(&path))));
@@ -88,7 +89,7 @@ impl<'a> Tree<'a> {
         self.add_symlink(path, as_path(target).to_owned(), time)
     }
 
-    pub fn hard_link(&mut self, name: &[u8], target: &[u8]) -> Attempt<()> {
+    pub fn hard_link(&mut self, name: &[u8], target: &[u8]) -> Fallible<()> {
         let target = self.locate(target)?;
         let Some((path, target)) = self.locate(name)?.zip(target).filter(|(a, b)| a != b) else {
             return Ok(());
@@ -102,11 +103,11 @@ impl<'a> Tree<'a> {
         if self.hard_links.len() >= MOST_WAITING_LINKS { self.make_hard_links() } else { Ok(()) }
     }
 
-    pub fn device(&mut self, name: &[u8]) -> Attempt<()> {
+    pub fn device(&mut self, name: &[u8]) -> Fallible<()> {
         self.unsafe_entry(format!("{} is a device or a pipe", shown(as_path(name))))
     }
 
-    pub fn finish(mut self) -> Attempt<()> {
+    pub fn finish(mut self) -> Fallible<()> {
         self.make_hard_links()?;
         let mut symlinks: Vec<_> = self.symlinks.iter().collect();
         symlinks.sort_unstable_by_key(|&(path, _)| path);
@@ -133,7 +134,7 @@ impl<'a> Tree<'a> {
         self.item.source.request.unsafe_entries
     }
 
-    fn unsafe_entry(&self, what: String) -> Attempt<()> {
+    fn unsafe_entry(&self, what: String) -> Fallible<()> {
         if self.policy() == UnsafeEntries::Skip {
             warn!("{}: {what}; skipped", self.item.name());
             return Ok(());
@@ -147,7 +148,7 @@ impl<'a> Tree<'a> {
         path: &Path,
         target: &Path,
         is_folder: impl Fn(&Path) -> bool,
-    ) -> Attempt<bool> {
+    ) -> Fallible<bool> {
         if self.policy() == UnsafeEntries::KeepLinks
             || names::link_target(path, target, is_folder).is_some()
         {
@@ -158,7 +159,7 @@ impl<'a> Tree<'a> {
         Ok(false)
     }
 
-    fn add_symlink(&mut self, path: PathBuf, target: PathBuf, time: Time) -> Attempt<()> {
+    fn add_symlink(&mut self, path: PathBuf, target: PathBuf, time: Time) -> Fallible<()> {
         if self.allows_link(&path, &target, |_| true)? {
             self.clear_folder = None;
             self.symlinks.insert(path, (target, time));
@@ -166,14 +167,14 @@ impl<'a> Tree<'a> {
         Ok(())
     }
 
-    fn claim(&mut self, name: &[u8]) -> Attempt<Option<PathBuf>> {
+    fn claim(&mut self, name: &[u8]) -> Fallible<Option<PathBuf>> {
         let path = self.locate(name)?;
         path.iter().try_for_each(|path| self.displace(path))?;
         Ok(path)
     }
 
     /// A later entry replaces an earlier one of the same name.
-    fn displace(&mut self, path: &Path) -> Attempt<()> {
+    fn displace(&mut self, path: &Path) -> Fallible<()> {
         if !self.symlinks.is_empty() {
             self.symlinks.remove(path);
         }
@@ -181,7 +182,7 @@ impl<'a> Tree<'a> {
     }
 
     /// The entry's path below the root, or `None` for one that is left out.
-    fn locate(&mut self, name: &[u8]) -> Attempt<Option<PathBuf>> {
+    fn locate(&mut self, name: &[u8]) -> Fallible<Option<PathBuf>> {
         let name = as_path(name);
         let bytes = name.as_os_str().as_bytes();
         if bytes.len() > LONGEST_NAME || bytes.contains(&0) {
@@ -218,7 +219,7 @@ impl<'a> Tree<'a> {
     }
 
     /// An entry may be named through an earlier link to a folder.
-    fn follow_links(&mut self, mut path: PathBuf) -> Attempt<PathBuf> {
+    fn follow_links(&mut self, mut path: PathBuf) -> Fallible<PathBuf> {
         if self.symlinks.is_empty() || path.parent() == self.clear_folder.as_deref() {
             return Ok(path);
         }
@@ -240,7 +241,7 @@ impl<'a> Tree<'a> {
         )))
     }
 
-    fn make_hard_links(&mut self) -> Attempt<()> {
+    fn make_hard_links(&mut self) -> Fallible<()> {
         self.writers.wait()?;
         self.hard_linked.clear();
         let (mut from, mut to) = (Folders::new(self.root), Folders::new(self.root));

@@ -1,9 +1,7 @@
 //! Creates the files of an archive, on the calling thread or on several others.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, SyncSender};
@@ -14,7 +12,8 @@ use cap_std::fs::Dir;
 
 use super::Share;
 use crate::data::dest::Manner;
-use crate::data::fault::{Attempt, Fault, OnDisk};
+use crate::data::fault::{Fallible, Fault, OnDisk};
+use crate::data::folders::replacing;
 use crate::data::folders::{Folders, Time};
 
 /// Creating files contends for the file system's locks; more threads than this gain nothing.
@@ -51,7 +50,7 @@ impl<'a> Writer<'a> {
         Self { folders: Folders::new(root), manner, open: None }
     }
 
-    pub fn apply(&mut self, op: Op) -> Attempt<()> {
+    pub fn apply(&mut self, op: Op) -> Fallible<()> {
         match (op, &self.open) {
             (Op::Folder(path), _) => drop(self.folders.make(&path).writing(&path)?),
             (Op::Create { path, mode }, _) => {
@@ -76,25 +75,10 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// Runs `create`, and again after clearing the way if the name is taken.
-pub fn replacing<T>(
-    folder: &Dir,
-    name: &OsStr,
-    create: impl Fn() -> io::Result<T>,
-) -> io::Result<T> {
-    match create() {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            folder.remove_file(name).or_else(|_| folder.remove_dir(name))?;
-            create()
-        }
-        result => result,
-    }
-}
-
 struct Lane<'a> {
     batch: Vec<Op>,
     queue: SyncSender<Vec<Op>>,
-    thread: Option<ScopedJoinHandle<'a, Attempt<()>>>,
+    thread: Option<ScopedJoinHandle<'a, Fallible<()>>>,
 }
 
 pub struct Writers<'a> {
@@ -129,7 +113,7 @@ impl<'a> Writers<'a> {
         Self { lanes: lanes.collect(), ..Self::inline(root, manner) }
     }
 
-    pub fn push(&mut self, op: Op) -> Attempt<()> {
+    pub fn push(&mut self, op: Op) -> Fallible<()> {
         if self.lanes.is_empty() {
             return self.inline.apply(op);
         }
@@ -147,12 +131,12 @@ impl<'a> Writers<'a> {
         Ok(())
     }
 
-    pub fn send_batches(&mut self) -> Attempt<()> {
+    pub fn send_batches(&mut self) -> Fallible<()> {
         self.lanes.iter_mut().filter(|lane| !lane.batch.is_empty()).try_for_each(Lane::send)
     }
 
     /// Waits until everything pushed so far has been written.
-    pub fn wait(&mut self) -> Attempt<()> {
+    pub fn wait(&mut self) -> Fallible<()> {
         self.send_batches()?;
         self.lanes.iter_mut().try_for_each(|lane| {
             let (mark, answer) = mpsc::channel();
@@ -164,7 +148,7 @@ impl<'a> Writers<'a> {
 }
 
 impl Lane<'_> {
-    fn send(&mut self) -> Attempt<()> {
+    fn send(&mut self) -> Fallible<()> {
         self.queue.send(std::mem::take(&mut self.batch)).map_err(|_| self.fault())
     }
 

@@ -13,23 +13,16 @@ use super::treatment::no_archive;
 use super::tree::Tree;
 use super::writers::{Op, Writer};
 use crate::base::error::Error;
-use crate::data::buffers::read_fully;
-use crate::data::fault::{Attempt, Fault, shown};
+use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::folders::Time;
-use crate::data::session::Session;
+use crate::data::format::sniff::{LONGEST_TAIL, end_record};
+use crate::data::transfer::buffers::read_fully;
+use crate::data::transfer::session::Session;
 
 const MOST_THREADS: usize = 16;
-/// The end record, the longest comment, and as much again for padding.
-pub const LONGEST_TAIL: u64 = 128 << 10;
-const END_RECORD: usize = 22;
-
-/// The record that ends a zip, among a file's last bytes.
-pub fn end_record(tail: &[u8]) -> Option<&[u8; END_RECORD]> {
-    memchr::memmem::rfind_iter(tail, b"PK\x05\x06").find_map(|start| tail[start..].first_chunk())
-}
 
 /// Anything may precede the first entry, as a program does in a self-extracting zip.
-fn open(file: &File) -> Attempt<ZipArchive<Cursor<'_>>> {
+fn open(file: &File) -> Fallible<ZipArchive<Cursor<'_>>> {
     let size = file.metadata().map_err(Fault::corrupt)?.len();
     let read = |start, length: u64| {
         let mut bytes = vec![0; length as usize];
@@ -56,7 +49,7 @@ fn open(file: &File) -> Attempt<ZipArchive<Cursor<'_>>> {
     }
 }
 
-pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> Attempt<()> {
+pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> Fallible<()> {
     let mut archive = open(file)?;
     let mut files = Vec::new();
     for index in 0..archive.len() {

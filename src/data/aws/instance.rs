@@ -11,7 +11,7 @@ use reqwest::{Client, RequestBuilder, StatusCode};
 
 use super::{Grant, providers};
 use crate::base::error::{Error, Result};
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::net;
 use crate::os::host::Facts;
 
@@ -59,7 +59,7 @@ struct Service<'a> {
     last_timeout: Duration,
 }
 
-pub async fn find(facts: &Facts, look: Look) -> Attempt<Found> {
+pub async fn find(facts: &Facts, look: Look) -> Fallible<Found> {
     if facts.var("AWS_EC2_METADATA_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
         return Ok(Found::Nothing(None));
     }
@@ -82,7 +82,7 @@ pub async fn find(facts: &Facts, look: Look) -> Attempt<Found> {
     loop {
         left -= 1;
         match service.ask(look).await {
-            Ok(Found::Doubt) | Err(Fault::Passing(_)) if left > 0 => {
+            Ok(Found::Doubt) | Err(Fault::Retryable(_)) if left > 0 => {
                 tokio::time::sleep(PAUSE).await
             }
             Ok(Found::Doubt) if look == Look::Patient => return Ok(Found::Nothing(None)),
@@ -108,7 +108,7 @@ fn setting<T>(facts: &Facts, name: &str, parse: impl Fn(&str) -> Option<T>) -> R
 }
 
 impl Service<'_> {
-    async fn ask(&self, look: Look) -> Attempt<Found> {
+    async fn ask(&self, look: Look) -> Fallible<Found> {
         let token = match self.token(self.first_timeout).await {
             // The token cannot reach a container that is one hop too far. The older protocol may.
             Reply::Silent => {
@@ -151,7 +151,7 @@ impl Service<'_> {
         }
     }
 
-    async fn keys(&self, role: Reply, token: Option<&str>) -> Attempt<Found> {
+    async fn keys(&self, role: Reply, token: Option<&str>) -> Fallible<Found> {
         let role = match role {
             Reply::Text(roles) => roles.lines().next().unwrap_or_default().trim().to_owned(),
             Reply::Refused(StatusCode::UNAUTHORIZED) if token.is_some() => return Err(silent()),
@@ -202,12 +202,12 @@ async fn reply(request: RequestBuilder, limit: Duration) -> Reply {
         502 | 504 => Reply::Unreachable,
         503 if from_mesh => Reply::Unreachable,
         408 | 429 | 500.. => {
-            Reply::Busy(Fault::Passing(format!("the metadata service answered {status}")))
+            Reply::Busy(Fault::Retryable(format!("the metadata service answered {status}")))
         }
         _ => Reply::Refused(status),
     }
 }
 
 fn silent() -> Fault {
-    Fault::Passing("the metadata service does not answer".into())
+    Fault::Retryable("the metadata service does not answer".into())
 }

@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 
 use self::instance::{Found, Look};
 use self::profiles::Profiles;
-use super::fault::{Attempt, Fault};
+use super::fault::{Fallible, Fault};
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::os::host::Facts;
 
@@ -84,16 +84,16 @@ impl Credentials {
     }
 
     /// `None` only if there are surely none.
-    pub(super) async fn current(&self) -> Attempt<Option<Arc<AwsCredential>>> {
+    pub(super) async fn current(&self) -> Fallible<Option<Arc<AwsCredential>>> {
         self.get(Look::Patient).await
     }
 
     /// Does not wait long for a metadata service that may not exist.
-    pub(super) async fn for_public_data(&self) -> Attempt<Option<Arc<AwsCredential>>> {
+    pub(super) async fn for_public_data(&self) -> Fallible<Option<Arc<AwsCredential>>> {
         self.get(Look::Hasty).await
     }
 
-    async fn get(&self, look: Look) -> Attempt<Option<Arc<AwsCredential>>> {
+    async fn get(&self, look: Look) -> Fallible<Option<Arc<AwsCredential>>> {
         let mut cached = self.cached.lock().await;
         let now = SystemTime::now();
         let (mut look, mut still_good) = (look, None);
@@ -119,7 +119,7 @@ impl Credentials {
             }
             Err(fault) => return Err(fault.context("cannot get AWS credentials")),
             Ok(_) if had_keys => {
-                return Err(Fault::Passing("the AWS credentials could not be renewed".into()));
+                return Err(Fault::Retryable("the AWS credentials could not be renewed".into()));
             }
             Ok(Found::Nothing(why)) => {
                 why.map(|why| self.why_absent.get_or_init(|| why));

@@ -9,8 +9,8 @@ use url::Url;
 use super::instance::{self, Found, Look};
 use super::{AwsCredential, Credentials, Grant};
 use crate::base::error::{Context, Error, ErrorKind};
-use crate::data::child::{self, Child};
-use crate::data::fault::{Attempt, Fault, OnDisk, scrub};
+use crate::data::fault::{Fallible, Fault, OnDisk, scrub};
+use crate::data::transfer::child::{self, Child};
 use crate::data::{net, xml};
 use crate::os::host::{Facts, decode_lossy, read_text};
 
@@ -30,14 +30,14 @@ const HICCUPS: [&str; 7] = [
     "retrieve verification key",
 ];
 
-pub async fn find(chain: &Credentials, look: Look) -> Attempt<Found> {
+pub async fn find(chain: &Credentials, look: Look) -> Fallible<Found> {
     match configured(chain).await? {
         Some(grant) => Ok(Found::Keys(grant)),
         None => instance::find(&chain.facts, look).await,
     }
 }
 
-async fn configured(chain: &Credentials) -> Attempt<Option<Grant>> {
+async fn configured(chain: &Credentials) -> Fallible<Option<Grant>> {
     let facts = &chain.facts;
     if let Some(grant) = from_variables(facts)? {
         return Ok(Some(grant));
@@ -53,7 +53,7 @@ async fn configured(chain: &Credentials) -> Attempt<Option<Grant>> {
     from_container(facts).await
 }
 
-fn keys(id: Option<&str>, secret: Option<&str>, token: Option<&str>) -> Attempt<Option<Grant>> {
+fn keys(id: Option<&str>, secret: Option<&str>, token: Option<&str>) -> Fallible<Option<Grant>> {
     let (id, secret) = match (id, secret) {
         (None, None) => return Ok(None),
         (Some(id), Some(secret)) => (id.trim(), secret.trim()),
@@ -81,7 +81,7 @@ fn keys(id: Option<&str>, secret: Option<&str>, token: Option<&str>) -> Attempt<
     )))
 }
 
-fn from_variables(facts: &Facts) -> Attempt<Option<Grant>> {
+fn from_variables(facts: &Facts) -> Fallible<Option<Grant>> {
     keys(
         facts.var("AWS_ACCESS_KEY_ID"),
         facts.var("AWS_SECRET_ACCESS_KEY"),
@@ -89,7 +89,7 @@ fn from_variables(facts: &Facts) -> Attempt<Option<Grant>> {
     )
 }
 
-async fn from_profile(chain: &Credentials, name: &str, depth: u32) -> Attempt<Option<Grant>> {
+async fn from_profile(chain: &Credentials, name: &str, depth: u32) -> Fallible<Option<Grant>> {
     let (facts, get) = (&chain.facts, |key| chain.profiles.get(name, key));
     let own_keys =
         || keys(get("aws_access_key_id"), get("aws_secret_access_key"), get("aws_session_token"));
@@ -152,7 +152,7 @@ async fn from_profile(chain: &Credentials, name: &str, depth: u32) -> Attempt<Op
     from_json(&decode_lossy(&output)).map(Some)
 }
 
-fn sts_url(chain: &Credentials) -> Attempt<Url> {
+fn sts_url(chain: &Credentials) -> Fallible<Url> {
     let region = chain.region();
     let usual = format!(
         "https://sts.{region}.amazonaws.com{}/",
@@ -180,7 +180,7 @@ async fn web_identity(
     file: &str,
     role: &str,
     session: Option<&str>,
-) -> Attempt<Grant> {
+) -> Fallible<Grant> {
     let token = read_token(file)?;
     let form = url::form_urlencoded::Serializer::new(String::new())
         .extend_pairs(role_parameters("AssumeRoleWithWebIdentity", role, session))
@@ -197,14 +197,14 @@ async fn web_identity(
 }
 
 /// Read at each renewal, since the platform replaces the file.
-fn read_token(file: &str) -> Attempt<String> {
+fn read_token(file: &str) -> Fallible<String> {
     let token = read_text(file.as_ref()).reading(file);
     token
         .map(|token| token.trim().into())
         .map_err(|fault| Error { kind: ErrorKind::Settings, ..fault.into_error() }.into())
 }
 
-async fn from_container(facts: &Facts) -> Attempt<Option<Grant>> {
+async fn from_container(facts: &Facts) -> Fallible<Option<Grant>> {
     let relative = facts
         .var("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
         .map(|path| format!("{CONTAINER_HOST}{path}"));
@@ -226,7 +226,7 @@ async fn from_container(facts: &Facts) -> Attempt<Option<Grant>> {
     from_json(&text(request, limit).await?).map(Some)
 }
 
-async fn text(request: RequestBuilder, limit: Duration) -> Attempt<String> {
+async fn text(request: RequestBuilder, limit: Duration) -> Fallible<String> {
     let response = request.timeout(limit).send().await.map_err(net::request_fault)?;
     let status = response.status();
     let text = response.text().await.map_err(net::request_fault)?;
@@ -239,19 +239,19 @@ async fn text(request: RequestBuilder, limit: Duration) -> Attempt<String> {
         || matches!(status.as_u16(), 408 | 429)
         || HICCUPS.iter().any(|words| text.contains(words))
     {
-        true => Err(Fault::Passing(cause)),
+        true => Err(Fault::Retryable(cause)),
         false => Err(Error::settings(cause).hint("check the role and its trust policy").into()),
     }
 }
 
-fn from_xml(answer: &str) -> Attempt<Grant> {
+fn from_xml(answer: &str) -> Fallible<Grant> {
     let [id, secret, token, expiry] =
         ["AccessKeyId", "SecretAccessKey", "SessionToken", "Expiration"]
             .map(|name| xml::text_of(answer, name));
     expiring(keys(id.as_deref(), secret.as_deref(), token.as_deref())?, expiry.as_deref())
 }
 
-pub fn from_json(json: &str) -> Attempt<Grant> {
+pub fn from_json(json: &str) -> Fallible<Grant> {
     #[derive(Deserialize, Default)]
     #[serde(rename_all = "PascalCase")]
     struct Answer {
@@ -271,7 +271,7 @@ pub fn from_json(json: &str) -> Attempt<Grant> {
     expiring(keys, answer.expiration.as_deref())
 }
 
-fn expiring(keys: Option<Grant>, expiry: Option<&str>) -> Attempt<Grant> {
+fn expiring(keys: Option<Grant>, expiry: Option<&str>) -> Fallible<Grant> {
     let (credential, _) =
         keys.ok_or_else(|| Error::settings("the credential source's answer holds no keys"))?;
     Ok((

@@ -10,7 +10,7 @@ use tracing::warn;
 
 use super::Dest;
 use super::books::ASIDE;
-use crate::data::fault::{Attempt, OnDisk, shown};
+use crate::data::fault::{Fallible, OnDisk, shown};
 use crate::data::folders::{Folders, make_folder, move_file, open_folder, set_mode};
 
 const MOST_NAMED: usize = 10;
@@ -28,7 +28,7 @@ impl<'a> Aside<'a> {
     }
 
     /// `why` ends the sentence that starts with the file's name.
-    pub fn take(&mut self, path: &Path, why: &str) -> Attempt<()> {
+    pub fn take(&mut self, path: &Path, why: &str) -> Fallible<()> {
         self.dest.refuse_if_strangers_use(path)?;
         let is_free = |(folder, _): &(Dir, _)| {
             let found =

@@ -16,10 +16,10 @@ use nix::unistd::{AccessFlags, faccessat, geteuid};
 
 use super::manifest::{Entry, Line, Reader};
 use crate::base::digest::Digest;
-use crate::data::archive::names::{BOOKKEEPING_PREFIX, is_bookkeeping};
-use crate::data::fault::{Attempt, OnDisk};
+use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{names_in, open, set_mode};
-use crate::data::source::Id;
+use crate::data::id::Id;
+use crate::data::names::{BOOKKEEPING_PREFIX, is_bookkeeping};
 
 pub const MANIFEST: &str = "manifest";
 pub const RECORD: &str = "record";
@@ -120,7 +120,7 @@ impl Books {
         self.dir.read(self.name(name))
     }
 
-    pub fn list(&self, name: &str) -> Attempt<Reader> {
+    pub fn list(&self, name: &str) -> Fallible<Reader> {
         Reader::open(&self.dir, &self.name(name))
     }
 
@@ -129,7 +129,7 @@ impl Books {
         &self,
         places: &[PathBuf],
         of_interest: impl Fn(Id) -> bool,
-    ) -> Attempt<bool> {
+    ) -> Fallible<bool> {
         let (mut manifest, mut counts) = (self.list(MANIFEST)?, false);
         while let Some(line) = manifest.next()?.filter(|_| !places.is_empty()) {
             match line {
@@ -145,7 +145,7 @@ impl Books {
         Ok(false)
     }
 
-    pub fn remove(&self, name: &str) -> Attempt<()> {
+    pub fn remove(&self, name: &str) -> Fallible<()> {
         match self.dir.remove_file(self.name(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             result => result.writing(self.path(name)),
@@ -170,7 +170,7 @@ impl Books {
         }
     }
 
-    pub(super) fn create(&self, name: &str) -> Attempt<File> {
+    pub(super) fn create(&self, name: &str) -> Fallible<File> {
         use cap_std::fs::OpenOptionsExt;
         self.remove(name)?;
         let mut options = OpenOptions::new();
@@ -178,12 +178,12 @@ impl Books {
         Ok(self.dir.open_with(self.name(name), &options).writing(self.path(name))?.into_std())
     }
 
-    pub fn draft(&self) -> Attempt<File> {
+    pub fn draft(&self) -> Fallible<File> {
         self.create(DRAFT)
     }
 
     /// Replaces the file `name` with the draft, in one step.
-    pub fn adopt_draft(&self, draft: File, name: &str, flush: bool) -> Attempt<()> {
+    pub fn adopt_draft(&self, draft: File, name: &str, flush: bool) -> Fallible<()> {
         if flush {
             draft.sync_all().writing(self.path(name))?;
         }
@@ -191,7 +191,7 @@ impl Books {
         self.rename(DRAFT, name)
     }
 
-    pub(super) fn rename(&self, from: &str, to: &str) -> Attempt<()> {
+    pub(super) fn rename(&self, from: &str, to: &str) -> Fallible<()> {
         self.dir.rename(self.name(from), &self.dir, self.name(to)).writing(self.path(to))
     }
 
@@ -200,7 +200,7 @@ impl Books {
         name: &str,
         value: &impl serde::Serialize,
         flush: bool,
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let (mut draft, path) = (self.draft()?, self.path(name));
         let text = serde_json::to_vec_pretty(value).writing(&path)?;
         draft.write_all(&text).writing(&path)?;

@@ -13,9 +13,9 @@ use super::Dest;
 use super::books::{Books, CLAIMS, LOCK, identity, same_volume};
 use super::sources::Asked;
 use crate::base::error::Error;
-use crate::data::Stager;
-use crate::data::fault::{Attempt, Fault, OnDisk};
-use crate::data::source::Id;
+use crate::data::fault::{Fallible, Fault, OnDisk};
+use crate::data::id::Id;
+use crate::data::request::Stager;
 
 /// Claims lie below this byte.
 pub const END: i64 = 1 << 60;
@@ -57,7 +57,7 @@ impl Dest {
     }
 
     /// What these books do not list may be the data of a job with other books.
-    pub(super) fn refuse_if_strangers_use(&self, path: &Path) -> Attempt<()> {
+    pub(super) fn refuse_if_strangers_use(&self, path: &Path) -> Fallible<()> {
         let root = self.path.canonicalize().reading(&self.path)?;
         let outer = root.ancestors().skip(1).take_while(|outer| same_volume(&root, outer));
         let inner = path.ancestors().map(|inner| root.join(inner));

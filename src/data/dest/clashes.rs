@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use super::Dest;
 use super::aside::same_bytes;
 use super::books::PLAN;
+use super::checkout;
 use super::manifest::{Entry, Reader};
 use super::overlaps::Overlaps;
 use super::plan::Plan;
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, Fault, OnDisk, shown};
+use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::folders::Folders;
-use crate::data::git;
-use crate::data::session::Session;
-use crate::data::source::Id;
+use crate::data::id::Id;
+use crate::data::transfer::session::Session;
 
 /// Stands for a git checkout, which is no object of the plan.
 const CHECKOUT: usize = usize::MAX;
@@ -58,7 +58,7 @@ struct Offer {
 }
 
 impl Dest {
-    pub(super) fn settle_clashes(&self, session: &Session, plan: &Plan) -> Attempt<Verdict> {
+    pub(super) fn settle_clashes(&self, session: &Session, plan: &Plan) -> Fallible<Verdict> {
         let mut verdict = Verdict::default();
         let has_checkout = self.list_tracked(plan)?;
         if plan.objects.len() < 2 && !has_checkout {
@@ -94,18 +94,19 @@ impl Dest {
         Ok(verdict)
     }
 
-    fn list_tracked(&self, plan: &Plan) -> Attempt<bool> {
+    fn list_tracked(&self, plan: &Plan) -> Fallible<bool> {
         let parts = plan.asked.parts.iter().map(|part| part.under.as_path());
         let inner = self.record.origins.values().map(|origin| origin.under.as_path());
         let folders = parts.chain(inner).collect::<HashSet<_>>().into_iter();
-        let checkouts: Vec<_> = folders.filter(|at| git::is_ours(&self.path.join(at))).collect();
+        let checkouts: Vec<_> =
+            folders.filter(|at| checkout::is_ours(&self.path.join(at))).collect();
         if checkouts.is_empty() {
             return Ok(false);
         }
         let file = plan.work.dir.create(TRACKED).writing(&self.path)?;
         let mut list = super::manifest::Writer::new(file.into_std())?;
         for under in checkouts {
-            let mut tracked = git::tracked_files(&self.path.join(under))?;
+            let mut tracked = checkout::tracked_files(&self.path.join(under))?;
             while let Some((_, entry, path)) = tracked.next_entry()? {
                 list.entry(entry, &under.join(path))?;
             }
@@ -119,7 +120,7 @@ impl Dest {
         path: &Path,
         offers: Vec<Offer>,
         overlays: &mut HashSet<Id>,
-    ) -> Attempt<Ruling> {
+    ) -> Fallible<Ruling> {
         let found = Entry::at(&mut Folders::new(&self.dir), path).reading(self.path.join(path))?;
         // An object that is in place has what lies there now, or else has lost the path.
         let (mut live, mut covered) = (Vec::new(), Vec::new());

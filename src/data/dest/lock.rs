@@ -15,7 +15,7 @@ use tracing::{info, warn};
 use super::books::{Books, LOCK};
 use super::claims::{END, mark, marked, unmark};
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, OnDisk};
+use crate::data::fault::{Fallible, OnDisk};
 
 const POLL: Duration = Duration::from_millis(25);
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -37,11 +37,11 @@ pub struct Waiting<'a> {
     pub path: &'a Path,
     /// How long to wait for a holder that shows no sign of life.
     pub patience: Duration,
-    pub check: &'a dyn Fn() -> Attempt<()>,
+    pub check: &'a dyn Fn() -> Fallible<()>,
 }
 
 impl Waiting<'_> {
-    pub fn lock(&self) -> Attempt<(Books, Lock)> {
+    pub fn lock(&self) -> Fallible<(Books, Lock)> {
         let root = self.path.canonicalize().writing(self.path)?;
         let turn = self.lock_folder()?;
         loop {
@@ -58,7 +58,7 @@ impl Waiting<'_> {
     }
 
     /// A folder takes only shared marks, so the turn is his who finds no other beside his own.
-    fn lock_folder(&self) -> Attempt<Held> {
+    fn lock_folder(&self) -> Fallible<Held> {
         let folder = File::open(self.path).writing(self.path)?;
         self.wait(|| {
             let theirs = marked(&folder, TURN, 1).or_else(|| {
@@ -70,7 +70,7 @@ impl Waiting<'_> {
         Ok(Held::beating(folder, |folder, beats| mark(folder, TURN, 1 + beats)))
     }
 
-    pub fn lock_books(&self, books: &Books) -> Attempt<Held> {
+    pub fn lock_books(&self, books: &Books) -> Fallible<Held> {
         let file = books.open_shared(LOCK).writing(self.path)?;
         self.wait(|| match file.try_lock() {
             Ok(()) => None,
@@ -88,7 +88,7 @@ impl Waiting<'_> {
     }
 
     /// `take` gives the holder's latest sign of life, or nothing once the lock is ours.
-    fn wait<Beat: PartialEq>(&self, take: impl Fn() -> Option<Beat>) -> Attempt<()> {
+    fn wait<Beat: PartialEq>(&self, take: impl Fn() -> Option<Beat>) -> Fallible<()> {
         let (path, mut last_beat) = (self.path.display(), None::<(Beat, Instant)>);
         while let Some(beat) = take() {
             (self.check)()?;

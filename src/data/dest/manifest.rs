@@ -14,9 +14,9 @@ use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
 
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, OnDisk};
+use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{Folders, Time};
-use crate::data::source::Id;
+use crate::data::id::Id;
 
 const VERSION: &[u8] = b"trainit-manifest 2\0";
 /// It has no times of files and no targets of links.
@@ -120,17 +120,17 @@ pub enum Line {
 pub struct Writer(BufWriter<File>);
 
 impl Writer {
-    pub fn new(file: File) -> Attempt<Self> {
+    pub fn new(file: File) -> Fallible<Self> {
         let mut writer = BufWriter::with_capacity(64 << 10, file);
         writer.write_all(VERSION).writing(WHAT)?;
         Ok(Self(writer))
     }
 
-    pub fn object(&mut self, source: Id, id: Id) -> Attempt<()> {
+    pub fn object(&mut self, source: Id, id: Id) -> Fallible<()> {
         write!(self.0, "object {source} {id} - \0").writing(WHAT)
     }
 
-    pub fn entry(&mut self, entry: Entry, path: &Path) -> Attempt<()> {
+    pub fn entry(&mut self, entry: Entry, path: &Path) -> Fallible<()> {
         match entry {
             Entry::File { size, time: None, .. } => write!(self.0, "file {size} - - "),
             Entry::File { size, time: Some(at), own } => {
@@ -150,7 +150,7 @@ impl Writer {
         .writing(WHAT)
     }
 
-    pub fn finish(self) -> Attempt<File> {
+    pub fn finish(self) -> Fallible<File> {
         self.0.into_inner().writing(WHAT)
     }
 }
@@ -164,7 +164,7 @@ pub struct Reader {
 
 impl Reader {
     /// A manifest that does not exist is empty.
-    pub fn open(dir: &Dir, name: &str) -> Attempt<Self> {
+    pub fn open(dir: &Dir, name: &str) -> Fallible<Self> {
         let file = match dir.open(name) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             file => Some(BufReader::with_capacity(64 << 10, file.reading(name)?.into_std())),
@@ -183,7 +183,7 @@ impl Reader {
     }
 
     /// The source and the id of each object.
-    pub fn objects(mut self) -> Attempt<Vec<(Id, Id)>> {
+    pub fn objects(mut self) -> Fallible<Vec<(Id, Id)>> {
         let mut objects = Vec::new();
         while let Some(line) = self.next()? {
             if let Line::Object { source, id } = line {
@@ -193,7 +193,7 @@ impl Reader {
         Ok(objects)
     }
 
-    fn read_line(&mut self) -> Attempt<()> {
+    fn read_line(&mut self) -> Fallible<()> {
         self.line.clear();
         self.file
             .as_mut()
@@ -214,13 +214,13 @@ impl Reader {
         line
     }
 
-    pub fn next(&mut self) -> Attempt<Option<Line>> {
+    pub fn next(&mut self) -> Fallible<Option<Line>> {
         self.read_line()?;
         Ok(self.parse_line())
     }
 
     /// The next path, with the number of the object that it came from.
-    pub fn next_entry(&mut self) -> Attempt<Option<(usize, Entry, PathBuf)>> {
+    pub fn next_entry(&mut self) -> Fallible<Option<(usize, Entry, PathBuf)>> {
         while let Some(line) = self.next()? {
             if let Line::Entry(entry, path) = line {
                 return Ok(Some((self.objects.saturating_sub(1), entry, path)));
@@ -230,7 +230,7 @@ impl Reader {
     }
 
     /// The next folder that has a mode and a time. The files' lines, which are most, stay unparsed.
-    pub fn next_folder(&mut self) -> Attempt<Option<(PathBuf, u32, Time)>> {
+    pub fn next_folder(&mut self) -> Fallible<Option<(PathBuf, u32, Time)>> {
         loop {
             self.read_line()?;
             if self.line.starts_with(b"file ") {
@@ -265,5 +265,5 @@ fn parse(line: &[u8]) -> Option<Line> {
         _ => return None,
     };
     let path = Path::new(OsStr::from_bytes(fields.next()?));
-    crate::data::archive::names::is_plain(path).then(|| Line::Entry(entry, path.to_owned()))
+    crate::data::names::is_plain(path).then(|| Line::Entry(entry, path.to_owned()))
 }

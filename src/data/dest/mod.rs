@@ -8,6 +8,7 @@
 
 mod aside;
 mod books;
+pub mod checkout;
 mod claims;
 mod clashes;
 mod lock;
@@ -41,9 +42,10 @@ pub use self::record::flush_later;
 pub use self::removal::remove;
 pub use self::sources::{Asked, Part};
 pub use self::work::{Manner, Work};
-use super::fault::{Attempt, OnDisk};
+use super::fault::{Fallible, OnDisk};
 use super::folders::{Folders, open};
-use super::source::{Id, Item};
+use super::id::Id;
+use super::source::Item;
 use crate::os::host::boot_id;
 
 /// What a destination should hold, in order: an overlay replaces what comes before it.
@@ -67,8 +69,8 @@ impl Dest {
         path: &Path,
         flush: bool,
         patience: Duration,
-        check: impl Fn() -> Attempt<()>,
-    ) -> Attempt<Self> {
+        check: impl Fn() -> Fallible<()>,
+    ) -> Fallible<Self> {
         let dir = open(path).writing(path)?;
         let waiting = lock::Waiting { path, patience, check: &check };
         let (books, lock) = waiting.lock()?;

@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::books::{Books, is_writable, same_volume};
-use crate::data::archive::names::{is_bookkeeping, is_plain};
-use crate::data::source::Id;
+use crate::data::id::Id;
+use crate::data::names::{is_bookkeeping, is_plain};
 
 /// How far a destination is searched for inner ones. It may hold millions of files.
 const MOST_SEARCHED: usize = 10_000;

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
 use super::manifest::{Entry, Reader};
-use crate::data::fault::Attempt;
+use crate::data::fault::Fallible;
 
 /// Longer lists are read several times, for a share of their paths each time.
 const MOST_AT_ONCE: usize = 2 << 20;
@@ -20,11 +20,11 @@ pub struct Overlaps {
 
 impl Overlaps {
     /// Each file or link that another line gives too, or needs as a folder.
-    pub fn among(lists: impl Fn() -> Attempt<Vec<Reader>>) -> Attempt<Self> {
+    pub fn among(lists: impl Fn() -> Fallible<Vec<Reader>>) -> Fallible<Self> {
         Self::in_shares(lists, MOST_AT_ONCE)
     }
 
-    fn in_shares(lists: impl Fn() -> Attempt<Vec<Reader>>, most: usize) -> Attempt<Self> {
+    fn in_shares(lists: impl Fn() -> Fallible<Vec<Reader>>, most: usize) -> Fallible<Self> {
         let (mut overlaps, mut hashes) = (Self::default(), Vec::new());
         let (mut share, mut shares) = (0, 1);
         while share < shares {
@@ -48,7 +48,7 @@ impl Overlaps {
         Ok(overlaps)
     }
 
-    fn hash_all(&self, lists: Vec<Reader>, mut add: impl FnMut(u64)) -> Attempt<()> {
+    fn hash_all(&self, lists: Vec<Reader>, mut add: impl FnMut(u64)) -> Fallible<()> {
         let mut last_parent = PathBuf::new();
         for mut list in lists {
             while let Some((_, entry, path)) = list.next_entry()? {

@@ -14,9 +14,10 @@ use super::sources::Asked;
 use super::survey::{Fate, Survey};
 use super::work::Work;
 use super::{Dest, Wanted};
-use crate::data::fault::{Attempt, OnDisk};
+use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{Folders, Time, open_folder};
-use crate::data::source::{Id, Item};
+use crate::data::id::Id;
+use crate::data::source::Item;
 use crate::data::store::Kind;
 
 pub struct Plan<'a> {
@@ -68,7 +69,7 @@ impl Plan<'_> {
         file.map(cap_std::fs::File::into_std)
     }
 
-    fn list_new(&self, item: &Item, list: &mut Writer) -> Attempt<Place> {
+    fn list_new(&self, item: &Item, list: &mut Writer) -> Fallible<Place> {
         let (object, work, name) = (item.object(), self.work, item.id.to_string());
         let under = &self.asked.part_of(item).under;
         let mut add = |entry: Entry, path: &Path| {
@@ -112,7 +113,7 @@ impl Dest {
         survey: &'a Survey,
         wanted: &'a Wanted,
         work: &'a Work,
-    ) -> Attempt<Plan<'a>> {
+    ) -> Fallible<Plan<'a>> {
         let mut plan = Plan { asked, survey, wanted, work, objects: Vec::new() };
         let mut list = Writer::new(self.books.create(PLAN)?)?;
         self.copy_manifest(|number| survey.fate(number) != Fate::Drop, &mut list)?;
@@ -141,7 +142,7 @@ impl Dest {
         &self,
         stays: impl Fn(usize) -> bool,
         list: &mut Writer,
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let (mut manifest, mut numbers, mut copying) = (self.books.list(MANIFEST)?, 0.., false);
         while let Some(line) = manifest.next()? {
             match line {

@@ -20,14 +20,15 @@ use super::sources::Asked;
 use super::survey::{Fate, Survey};
 use super::work::Work;
 use super::{Dest, Wanted};
-use crate::data::archive::writers::replacing;
-use crate::data::fault::{Attempt, OnDisk, shown};
+use crate::data::fault::{Fallible, OnDisk, shown};
+use crate::data::folders::replacing;
 use crate::data::folders::{
     Folders, Time, make_folder, move_file, names_in, open_folder, set_mode,
 };
-use crate::data::session::Session;
-use crate::data::source::{Id, Item};
+use crate::data::id::Id;
+use crate::data::source::Item;
 use crate::data::store::Kind;
+use crate::data::transfer::session::Session;
 
 const IN_THE_WAY: &str = "is in the way of staged data";
 
@@ -39,7 +40,7 @@ impl Dest {
         survey: &Survey,
         wanted: &Wanted,
         work: &Work,
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let plan = self.plan(asked, survey, wanted, work)?;
         let verdict = self.settle_clashes(session, &plan)?;
         let planned = plan.objects.iter().enumerate();
@@ -94,7 +95,7 @@ impl Dest {
         plan: &Plan,
         verdict: &Verdict,
         going: &Going,
-    ) -> Attempt<BTreeSet<PathBuf>> {
+    ) -> Fallible<BTreeSet<PathBuf>> {
         let sources = self.record.origins().map(|(id, _)| id);
         let busy: Vec<_> = sources.filter(|&id| self.is_in_use(id)).collect();
         let (mut at_stake, mut equal) = (BTreeMap::new(), BTreeSet::new());
@@ -129,7 +130,7 @@ impl Dest {
         plan: &Plan,
         verdict: &Verdict,
         mut visit: impl FnMut(usize, Entry, PathBuf),
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let mut list = self.books.list(PLAN)?;
         while let Some((object, entry, path)) = list.next_entry()? {
             if plan.is_new(object) && !entry.is_folder() && verdict.cover(object, &path).is_none() {
@@ -165,7 +166,7 @@ impl Dest {
         verdict: &Verdict,
         going: &Going,
         spared: &BTreeSet<PathBuf>,
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let mut aside = Aside::new(self);
         let mut remains = self.remove_listed(going, spared, || session.check())?;
         // A file that has a successor may only have been touched, which a comparison will tell.
@@ -212,7 +213,7 @@ impl Dest {
         self.books.remove(PLAN)
     }
 
-    fn move_in(&self, session: &Session, plan: &Plan, verdict: &Verdict) -> Attempt<()> {
+    fn move_in(&self, session: &Session, plan: &Plan, verdict: &Verdict) -> Fallible<()> {
         let mut folders = Folders::new(&self.dir);
         for object in (0..plan.objects.len()).filter(|&object| plan.is_new(object)) {
             let Some(item) = plan.item(object) else { continue };
@@ -247,7 +248,7 @@ impl Dest {
     }
 
     /// Sets the folders' modes and times, now that nothing more is put into them.
-    pub(super) fn finish_folders(&self) -> Attempt<()> {
+    pub(super) fn finish_folders(&self) -> Fallible<()> {
         let (mut manifest, mut folders) = (self.books.list(MANIFEST)?, Folders::new(&self.dir));
         let mut finish = |path: &Path, mode, time: Time| {
             if let Ok(folder) = folders.find(path) {
@@ -280,7 +281,7 @@ struct Way<'a> {
 
 impl Way<'_> {
     /// What lies at `path`. A file or link where a folder above it must be is set aside.
-    fn look(&mut self, path: &Path) -> Attempt<Option<Entry>> {
+    fn look(&mut self, path: &Path) -> Fallible<Option<Entry>> {
         if self.free.as_ref().is_some_and(|free| path.starts_with(free)) {
             return Ok(None);
         }
@@ -329,7 +330,7 @@ fn move_object(work: &Work, folders: &mut Folders, item: &Item, path: &Path) -> 
 }
 
 /// Moves everything in `from` into `to`. A folder that is not there yet moves as a whole.
-fn merge(from: &Dir, to: &Dir, shown: &Path) -> Attempt<()> {
+fn merge(from: &Dir, to: &Dir, shown: &Path) -> Fallible<()> {
     // Some file systems skip names when a folder changes while it is read.
     loop {
         let names: Vec<_> = names_in(from).take(4096).collect();

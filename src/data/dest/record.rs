@@ -12,8 +12,8 @@ use super::manifest::Entry;
 use super::nesting::root_of;
 use super::{Dest, is_destination};
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, OnDisk};
-use crate::data::source::Id;
+use crate::data::fault::{Fallible, OnDisk};
+use crate::data::id::Id;
 use crate::os::host::boot_id;
 
 const VERSION: u32 = 2;
@@ -93,7 +93,7 @@ pub const NAMELESS: &str = "an earlier source";
 
 impl Books {
     /// One that is missing or damaged vouches for nothing.
-    pub(super) fn record(&self) -> Attempt<Record> {
+    pub(super) fn record(&self) -> Fallible<Record> {
         #[derive(Default, Deserialize)]
         struct Header {
             version: u32,
@@ -128,7 +128,7 @@ impl Books {
 }
 
 impl Dest {
-    pub(super) fn save_record(&mut self, flush: bool) -> Attempt<()> {
+    pub(super) fn save_record(&mut self, flush: bool) -> Fallible<()> {
         self.record.version = VERSION;
         self.books.write_json(RECORD, &self.record, flush)?;
         if flush {
@@ -139,12 +139,12 @@ impl Dest {
     }
 
     /// Must precede any change to the staged files.
-    pub(super) fn withdraw_record(&mut self) -> Attempt<()> {
+    pub(super) fn withdraw_record(&mut self) -> Fallible<()> {
         let was_complete = std::mem::take(&mut self.record.complete);
         self.save_record(was_complete)
     }
 
-    pub(super) fn complete_record(&mut self) -> Attempt<()> {
+    pub(super) fn complete_record(&mut self) -> Fallible<()> {
         if self.flush {
             self.flush_data()?;
         }
@@ -153,7 +153,7 @@ impl Dest {
         self.save_record(self.flush)
     }
 
-    pub(super) fn flush_if_owed(&mut self) -> Attempt<()> {
+    pub(super) fn flush_if_owed(&mut self) -> Fallible<()> {
         let is_owed = self.record.is_trusted() && self.record.unflushed_in_boot.is_some();
         if self.flush && is_owed && self.books.is_writable() {
             self.complete_record()
@@ -162,11 +162,11 @@ impl Dest {
         }
     }
 
-    pub fn flush_all(&self) -> Attempt<()> {
+    pub fn flush_all(&self) -> Fallible<()> {
         syncfs(&self.dir).writing(&self.path)
     }
 
-    fn flush_data(&self) -> Attempt<()> {
+    fn flush_data(&self) -> Fallible<()> {
         let mut paths = BTreeSet::new();
         let mut manifest = self.books.list(MANIFEST)?;
         while let Some((_, entry, path)) = manifest.next_entry()? {
@@ -198,7 +198,7 @@ impl Dest {
 
 /// A job does not wait for the disk, but if it lasts, its data is flushed and then trusted for good.
 pub fn flush_later(dests: Vec<PathBuf>) {
-    let flush = |path: &PathBuf| -> Attempt<()> {
+    let flush = |path: &PathBuf| -> Fallible<()> {
         if !is_destination(path) {
             return Ok(());
         }

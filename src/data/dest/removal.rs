@@ -10,19 +10,23 @@ use tracing::info;
 use super::Dest;
 use super::aside::Aside;
 use super::books::{Books, CLAIMS, DRAFT, LOCK, MANIFEST, PLAN, RECORD, SETUP};
+use super::checkout;
 use super::manifest::{Entry, Line, Writer};
 use super::nesting::root_of;
 use super::overlaps::Overlaps;
 use super::sources::Asked;
-use crate::data::fault::{Attempt, OnDisk};
+use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{Folders, set_mode};
-use crate::data::source::Id;
-use crate::data::{Removal, git};
+use crate::data::id::Id;
+use crate::data::request::Removal;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 pub const CHANGED: &str = "has changed since it was staged";
 
-pub fn remove(path: &Path) -> Attempt<Removal> {
+/// Says why the checkout at a place in the destination must stay, if it must.
+type ReasonToKeep = fn(&Dest, &Path) -> Option<String>;
+
+pub fn remove(path: &Path, reason_to_keep: ReasonToKeep) -> Fallible<Removal> {
     let Ok(folder) = path.canonicalize() else { return remove_orphans(path) };
     let (root, under) = root_of(&folder, &[]);
     let books = Books::of(&root).reading(path)?;
@@ -36,9 +40,9 @@ pub fn remove(path: &Path) -> Attempt<Removal> {
     if sources.iter().any(|&source| dest.is_in_use(source)) {
         return Ok(Removal::Kept { reason: "a running job uses it".into() });
     }
-    git::take_over(&folder);
-    if git::is_ours(&folder) {
-        if let Some(reason) = git::reason_to_keep(&dest, &under) {
+    checkout::take_over(&folder);
+    if checkout::is_ours(&folder) {
+        if let Some(reason) = reason_to_keep(&dest, &under) {
             return Ok(Removal::Kept { reason });
         }
         dest.remove_checkout(&under, None)?;
@@ -55,13 +59,13 @@ pub fn remove(path: &Path) -> Attempt<Removal> {
 }
 
 /// The destination is gone, but its books may still lie beside where it was.
-fn remove_orphans(path: &Path) -> Attempt<Removal> {
+fn remove_orphans(path: &Path) -> Fallible<Removal> {
     let books = std::path::absolute(path).ok().and_then(|path| Books::left_by(&path));
     books.filter(Books::is_writable).map_or(Ok(()), |books| remove_books(&books))?;
     Ok(Removal::Done)
 }
 
-fn remove_books(books: &Books) -> Attempt<()> {
+fn remove_books(books: &Books) -> Fallible<()> {
     books.remove_folder(SETUP);
     books.remove_folder(super::books::WORK);
     [MANIFEST, RECORD, DRAFT, PLAN, CLAIMS, LOCK].iter().try_for_each(|name| books.remove(name))
@@ -107,12 +111,13 @@ impl Dest {
         &mut self,
         unnamed: &mut HashSet<Id>,
         all: bool,
-        check: impl Fn() -> Attempt<()>,
-    ) -> Attempt<()> {
+        reason_to_keep: ReasonToKeep,
+        check: impl Fn() -> Fallible<()>,
+    ) -> Fallible<()> {
         let mut now = HashSet::new();
         for (id, origin) in self.record.origins().filter(|(id, _)| unnamed.contains(id)) {
-            if origin.is_checkout && git::is_ours(&self.path.join(&origin.under)) {
-                let reason = git::reason_to_keep(self, &origin.under);
+            if origin.is_checkout && checkout::is_ours(&self.path.join(&origin.under)) {
+                let reason = reason_to_keep(self, &origin.under);
                 self.remove_checkout(&origin.under, reason)?;
             }
             now.extend((all || origin.is_checkout).then_some(id));
@@ -128,8 +133,8 @@ impl Dest {
         &mut self,
         asked: &Asked,
         unnamed: &mut HashSet<Id>,
-        check: impl Fn() -> Attempt<()>,
-    ) -> Attempt<()> {
+        check: impl Fn() -> Fallible<()>,
+    ) -> Fallible<()> {
         let is_outer = |&id: &Id| self.record.origin(id).is_some_and(|it| !asked.is_in_scope(it));
         let outer: HashSet<_> = unnamed.extract_if(is_outer).collect();
         if outer.is_empty() {
@@ -161,12 +166,12 @@ impl Dest {
     }
 
     /// Removes the staged files that lie on a checkout's paths. Their sources put them back.
-    pub fn uncover(&self, is_tracked: impl Fn(&Path) -> bool) -> Attempt<()> {
+    pub fn uncover(&self, is_tracked: impl Fn(&Path) -> bool) -> Fallible<()> {
         let goes = |_, path: &Path| is_tracked(path);
         self.remove_listed(&self.going(&goes, false)?, &BTreeSet::new(), || Ok(())).map(drop)
     }
 
-    fn clear(&self, going: &Going, check: impl Fn() -> Attempt<()>) -> Attempt<()> {
+    fn clear(&self, going: &Going, check: impl Fn() -> Fallible<()>) -> Fallible<()> {
         let (remains, mut aside) =
             (self.remove_listed(going, &BTreeSet::new(), check)?, Aside::new(self));
         remains.changed.iter().try_for_each(|path| aside.take(path, CHANGED))?;
@@ -185,8 +190,8 @@ impl Dest {
     fn remove_sources(
         &mut self,
         sources: &HashSet<Id>,
-        check: impl Fn() -> Attempt<()>,
-    ) -> Attempt<()> {
+        check: impl Fn() -> Fallible<()>,
+    ) -> Fallible<()> {
         if sources.is_empty() {
             return Ok(());
         }
@@ -207,13 +212,13 @@ impl Dest {
     }
 
     /// With a reason to keep it, the checkout is set aside instead. Untracked files stay.
-    fn remove_checkout(&self, under: &Path, reason: Option<String>) -> Attempt<()> {
+    fn remove_checkout(&self, under: &Path, reason: Option<String>) -> Fallible<()> {
         let (mut aside, mut remains) = (Aside::new(self), Remains::default());
         let why =
             reason.map(|reason| format!("is of a checkout that is not named now, and {reason}"));
         let (mut tracked, mut folders) =
-            (git::tracked_files(&self.path.join(under))?, Folders::new(&self.dir));
-        let shared = self.files_among(git::tracked_files(&self.path.join(under))?, under)?;
+            (checkout::tracked_files(&self.path.join(under))?, Folders::new(&self.dir));
+        let shared = self.files_among(checkout::tracked_files(&self.path.join(under))?, under)?;
         while let Some((_, entry, path)) = tracked.next_entry()? {
             let path = under.join(path);
             remains.note_folders_of(entry, &path);
@@ -238,7 +243,7 @@ impl Dest {
         &self,
         mut tracked: super::manifest::Reader,
         under: &Path,
-    ) -> Attempt<HashSet<PathBuf>> {
+    ) -> Fallible<HashSet<PathBuf>> {
         let (mut names, mut shared) = (HashSet::new(), HashSet::new());
         while let Some((_, _, path)) = tracked.next_entry()? {
             names.insert(under.join(path));
@@ -254,7 +259,7 @@ impl Dest {
         &self,
         goes: &'a dyn Fn(usize, &Path) -> bool,
         some_stay: bool,
-    ) -> Attempt<Going<'a>> {
+    ) -> Fallible<Going<'a>> {
         let mut needed = HashSet::new();
         if some_stay {
             let overlaps = Overlaps::among(|| Ok(vec![self.books.list(MANIFEST)?]))?;
@@ -275,8 +280,8 @@ impl Dest {
         &self,
         going: &Going,
         spared: &BTreeSet<PathBuf>,
-        check: impl Fn() -> Attempt<()>,
-    ) -> Attempt<Remains> {
+        check: impl Fn() -> Fallible<()>,
+    ) -> Fallible<Remains> {
         let mut folders = Folders::new(&self.dir);
         let mut entries = self.books.list(MANIFEST)?;
         while let Some((_, entry, path)) = entries.next_entry()? {
@@ -313,7 +318,7 @@ impl Dest {
         Ok(remains)
     }
 
-    fn unlink(&self, folders: &mut Folders, path: &Path) -> Attempt<()> {
+    fn unlink(&self, folders: &mut Folders, path: &Path) -> Fallible<()> {
         let removed = folders.find_parent(path).and_then(|(folder, name)| folder.remove_file(name));
         removed.writing(self.path.join(path))
     }

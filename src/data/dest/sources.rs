@@ -7,15 +7,17 @@ use tracing::warn;
 
 use super::Dest;
 use super::books::holds_data;
+use super::checkout;
 use super::claims::in_use;
 use super::nesting::nested;
 use super::record::Origin;
 use crate::base::error::Error;
 use crate::base::secret::redact_url;
-use crate::data::fault::Attempt;
+use crate::data::fault::Fallible;
+use crate::data::id::Id;
 use crate::data::location::Location;
-use crate::data::source::{Id, Item};
-use crate::data::{Request, Stager, git};
+use crate::data::request::{Request, Stager};
+use crate::data::source::Item;
 
 const FETCH: &str = "fetch";
 
@@ -38,7 +40,7 @@ pub struct Part<'a> {
 }
 
 impl Part<'_> {
-    pub fn id_of(source: &str, under: &Path) -> Attempt<Id> {
+    pub fn id_of(source: &str, under: &Path) -> Fallible<Id> {
         let identity = match Location::parse(source)? {
             // A folder holds one checkout, whichever repository it is of.
             Location::Git { .. } => "checkout".into(),
@@ -89,7 +91,7 @@ impl Asked<'_> {
 impl Dest {
     /// Refuses to take away a shard that another node needs. A job holds its claim until it
     /// ends, so the next job may be sharded differently; `fetch` cannot know who reads after it.
-    pub fn refuse_other_shards(&self, asked: &Asked) -> Attempt<()> {
+    pub fn refuse_other_shards(&self, asked: &Asked) -> Fallible<()> {
         for part in &asked.parts {
             let (ours, folder) = (part.shard(), self.path.join(&part.under));
             let is_at_odds = |&(id, origin): &(Id, &Origin)| {
@@ -115,7 +117,7 @@ impl Dest {
     }
 
     /// A folder holds one checkout, and the one that `fetch` made must stay.
-    pub fn refuse_to_replace_fetched_checkout(&self, asked: &Asked) -> Attempt<()> {
+    pub fn refuse_to_replace_fetched_checkout(&self, asked: &Asked) -> Fallible<()> {
         let repository = |source: &str| match Location::parse(source) {
             Ok(Location::Git { url, .. }) => Some(url),
             _ => None,
@@ -125,7 +127,7 @@ impl Dest {
             if let Some(origin) = self.record.origin(part.id)
                 && origin.keepers.contains(FETCH)
                 && repository(&origin.name) != repository(&ours)
-                && git::is_ours(&self.path.join(&part.under))
+                && checkout::is_ours(&self.path.join(&part.under))
             {
                 let (folder, theirs) = (part.request.dest.display(), &origin.name);
                 let message = format!("{folder} holds {theirs}, which `trainit fetch` put there");
@@ -141,7 +143,7 @@ impl Dest {
     }
 
     /// The sources that must go, since the job that is starting does not name them.
-    pub fn unnamed(&self, asked: &Asked) -> Attempt<HashSet<Id>> {
+    pub fn unnamed(&self, asked: &Asked) -> Fallible<HashSet<Id>> {
         let (keeper, mut unnamed) = (asked.keeper(), HashSet::new());
         for (id, origin) in self.record.origins() {
             let is_ours =
@@ -177,7 +179,7 @@ impl Dest {
         for part in parts {
             let is_checkout = part.request.is_checkout();
             let origin = origins.entry(part.id.to_string()).or_insert_with(|| {
-                match is_checkout && git::is_ours(&self.path.join(&part.under)) {
+                match is_checkout && checkout::is_ours(&self.path.join(&part.under)) {
                     true => Origin::of_unknown_keeper(""),
                     false => Origin::default(),
                 }
@@ -196,7 +198,7 @@ impl Dest {
         &mut self,
         asked: &Asked,
         parts: impl Iterator<Item = &'a Part<'a>>,
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let origins = self.origins_with(asked, parts);
         if origins == self.record.origins || !self.books.is_writable() {
             return Ok(());

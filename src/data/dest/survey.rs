@@ -7,10 +7,10 @@ use super::books::{DRAFT, MANIFEST, PLAN};
 use super::manifest::{Entry, Line};
 use super::sources::Asked;
 use super::{Dest, Wanted};
-use crate::data::fault::Attempt;
+use crate::data::fault::Fallible;
 use crate::data::folders::Folders;
-use crate::data::session::Session;
-use crate::data::source::Id;
+use crate::data::id::Id;
+use crate::data::transfer::session::Session;
 
 /// What becomes of an object in the manifest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,7 +59,7 @@ impl Dest {
         asked: &Asked,
         wanted: &Wanted,
         unnamed: &HashSet<Id>,
-    ) -> Attempt<Survey> {
+    ) -> Fallible<Survey> {
         let (present, unnamed) = (vec![false; wanted.len()], unnamed.clone());
         let mut survey = Survey { listed: Vec::new(), unnamed, present };
         let covers = self.inspect(session, asked, wanted, &mut survey)?;
@@ -80,7 +80,7 @@ impl Dest {
         asked: &Asked,
         wanted: &Wanted,
         survey: &mut Survey,
-    ) -> Attempt<HashSet<(usize, Id)>> {
+    ) -> Fallible<HashSet<(usize, Id)>> {
         let (mut manifest, mut folders) = (self.books.list(MANIFEST)?, Folders::new(&self.dir));
         let is_trusted = self.record.is_trusted();
         // What the other nodes of this job have done to their files is the job's own business.
@@ -172,7 +172,7 @@ impl Dest {
     }
 
     /// Leaves the data as it is, flushing it if that is still owed.
-    pub fn keep(&mut self, asked: &Asked) -> Attempt<()> {
+    pub fn keep(&mut self, asked: &Asked) -> Fallible<()> {
         // What an interrupted run left is never read, so it may stay on a read-only volume.
         self.remove_work();
         let _ = (self.books.remove(DRAFT), self.books.remove(PLAN));

@@ -15,14 +15,14 @@ use super::manifest::{Entry, Line, Writer};
 use super::nesting::nested;
 use super::overlaps::Overlaps;
 use super::record::{FIRST_SHARD, NAMELESS, Origin, Record};
-use crate::data::fault::{Attempt, OnDisk};
+use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{Folders, Time, names_in};
-use crate::data::source::Id;
+use crate::data::id::Id;
 
 const FIRST_WORK_PREFIX: &str = ".trainit-work-";
 
 impl Dest {
-    pub(super) fn open_books(&mut self, waiting: &Waiting) -> Attempt<()> {
+    pub(super) fn open_books(&mut self, waiting: &Waiting) -> Fallible<()> {
         let root = self.path.canonicalize().reading(&self.path)?;
         let stored = if holds_data(&root) { self.books.record()? } else { Record::default() };
         if !self.books.is_writable() {
@@ -66,15 +66,15 @@ impl Dest {
         &mut self,
         under: &Path,
         patience: std::time::Duration,
-        check: impl Fn() -> Attempt<()>,
-    ) -> Attempt<()> {
+        check: impl Fn() -> Fallible<()>,
+    ) -> Fallible<()> {
         if under.as_os_str().is_empty() || !self.books.is_writable() {
             return Ok(());
         }
         self.take_over(under, &Waiting { path: &self.path.join(under), patience, check: &check })
     }
 
-    fn take_over(&mut self, under: &Path, waiting: &Waiting) -> Attempt<()> {
+    fn take_over(&mut self, under: &Path, waiting: &Waiting) -> Fallible<()> {
         let folder = self.path.join(under).canonicalize().reading(&self.path)?;
         for other in [Books::inside(&folder).ok(), Books::beside(&folder)].into_iter().flatten() {
             let is_there = [LOCK, RECORD, MANIFEST].iter().any(|name| other.has(name));
@@ -102,7 +102,7 @@ impl Dest {
         Ok(())
     }
 
-    fn absorb(&mut self, other: &Books, theirs: &Record, under: &Path) -> Attempt<()> {
+    fn absorb(&mut self, other: &Books, theirs: &Record, under: &Path) -> Fallible<()> {
         let ours = self.books.list(MANIFEST)?.objects()?;
         let known = ours.iter().map(|&(_, id)| id).filter(|&id| id != Id::default()).collect();
         let mut plan = Writer::new(self.books.create(PLAN)?)?;
@@ -135,7 +135,7 @@ impl Dest {
         under: &Path,
         known: &HashSet<Id>,
         list: &mut Writer,
-    ) -> Attempt<HashMap<String, Origin>> {
+    ) -> Fallible<HashMap<String, Origin>> {
         let objects = books.list(MANIFEST)?.objects()?;
         let is_trusted = record.is_trusted();
         let vouched = |id| match is_trusted && id != Id::default() {
@@ -190,7 +190,7 @@ impl Dest {
 }
 
 /// In the first version, of the objects that list one path the last has its file there.
-fn last_writers(books: &Books, objects: usize) -> Attempt<HashMap<PathBuf, (usize, Entry)>> {
+fn last_writers(books: &Books, objects: usize) -> Fallible<HashMap<PathBuf, (usize, Entry)>> {
     let mut last = HashMap::new();
     if objects > 1 {
         let overlaps = Overlaps::among(|| Ok(vec![books.list(MANIFEST)?]))?;
@@ -204,7 +204,7 @@ fn last_writers(books: &Books, objects: usize) -> Attempt<HashMap<PathBuf, (usiz
     Ok(last)
 }
 
-fn remove_first_version(inside: &Books) -> Attempt<()> {
+fn remove_first_version(inside: &Books) -> Fallible<()> {
     let is_work = |name: &str| name.starts_with(FIRST_WORK_PREFIX);
     for name in names_in(&inside.dir).filter(|name| name.to_str().is_some_and(is_work)) {
         // It is never read, so it only wastes room.

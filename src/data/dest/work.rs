@@ -15,9 +15,10 @@ use super::books::WORK;
 use super::manifest::{Reader, Writer};
 use super::{Dest, Wanted};
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, OnDisk};
+use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{Modes, Time, make_folder, names_in, open_folder, set_mode};
-use crate::data::source::{Id, Item};
+use crate::data::id::Id;
+use crate::data::source::Item;
 use crate::os::host::boot_id;
 
 const WRITEBACK_STEP: u64 = 8 << 20;
@@ -64,7 +65,7 @@ fn this_boot() -> String {
 }
 
 impl Dest {
-    pub fn work(&self, wanted: &Wanted) -> Attempt<Work> {
+    pub fn work(&self, wanted: &Wanted) -> Fallible<Work> {
         self.discard_unfinished(wanted);
         let home = self.work_home().map_or_else(|| self.make_work_home(), Ok);
         let (home, name) = (home.writing(&self.path)?, this_boot());
@@ -130,7 +131,7 @@ impl Work {
         !self.fresh && self.dir.exists(item.id.to_string())
     }
 
-    pub fn create_file(&self, item: &Item) -> Attempt<File> {
+    pub fn create_file(&self, item: &Item) -> Fallible<File> {
         let object = item.object();
         self.manner
             .modes
@@ -138,7 +139,7 @@ impl Work {
             .writing(&object.name)
     }
 
-    pub fn finish_file(&self, item: &Item, file: &File) -> Attempt<()> {
+    pub fn finish_file(&self, item: &Item, file: &File) -> Fallible<()> {
         item.source.store.time(item.object()).inspect(|time| time.stamp(file));
         if self.manner.flush {
             // NFS reports a failed write when any descriptor of the file is closed, and only then.
@@ -150,23 +151,23 @@ impl Work {
     }
 
     /// A tree that mirrors the destination, and the list of what is in it.
-    pub fn create_tree(&self, item: &Item) -> Attempt<(Dir, Writer)> {
+    pub fn create_tree(&self, item: &Item) -> Fallible<(Dir, Writer)> {
         let root = make_folder(&self.dir, partial(item).as_ref()).writing(&item.object().name)?;
         let list = self.dir.create(list_name(item)).writing(&item.object().name)?;
         Ok((root, Writer::new(list.into_std())?))
     }
 
-    pub fn finish_tree(&self, item: &Item) -> Attempt<()> {
+    pub fn finish_tree(&self, item: &Item) -> Fallible<()> {
         renameat(&self.dir, &*partial(item), &self.dir, &*item.id.to_string())
             .writing(&item.object().name)
     }
 
-    pub(super) fn list(&self, item: &Item) -> Attempt<Reader> {
+    pub(super) fn list(&self, item: &Item) -> Fallible<Reader> {
         Reader::open(&self.dir, &list_name(item))
     }
 
     /// Marks an object as no longer whole, since its files are about to be moved out.
-    pub(super) fn take_apart(&self, item: &Item) -> Attempt<String> {
+    pub(super) fn take_apart(&self, item: &Item) -> Fallible<String> {
         let name = partial(item);
         renameat(&self.dir, &*item.id.to_string(), &self.dir, &*name)
             .writing(&item.object().name)?;
@@ -174,7 +175,7 @@ impl Work {
     }
 
     /// A file without a name, which disappears when it is closed.
-    pub fn scratch_file(&self) -> Attempt<File> {
+    pub fn scratch_file(&self) -> Fallible<File> {
         let name = format!("{}.scratch", Id::random());
         let file =
             self.dir.open_with(&name, OpenOptions::new().read(true).write(true).create_new(true));
@@ -182,7 +183,7 @@ impl Work {
     }
 
     /// A file must not become a staged copy of itself, which could later be removed as stale.
-    pub fn refuse_to_replace(&self, item: &Item, source: &File) -> Attempt<()> {
+    pub fn refuse_to_replace(&self, item: &Item, source: &File) -> Fallible<()> {
         let place = item.source.request.dest.join(&item.object().name);
         let both = place.symlink_metadata().ok().zip(source.metadata().ok());
         if both.is_some_and(|(a, b)| (a.dev(), a.ino()) == (b.dev(), b.ino())) {

@@ -8,10 +8,10 @@ use std::path::Path;
 
 use super::Git;
 use crate::data::dest::Aside;
-use crate::data::fault::{Attempt, OnDisk};
+use crate::data::fault::{Fallible, OnDisk};
 
 impl Git<'_> {
-    pub(super) fn clear_the_way(&self, commit: &str) -> Attempt<()> {
+    pub(super) fn clear_the_way(&self, commit: &str) -> Fallible<()> {
         let index = self.run(&["ls-files", "-z"])?;
         let tracked = index.split(|&byte| byte == 0).map(|name| Path::new(OsStr::from_bytes(name)));
         let tracked: HashSet<_> = tracked.flat_map(Path::ancestors).collect();

@@ -14,24 +14,22 @@ use tracing::info;
 use url::Url;
 
 pub use self::own_work::reason_to_keep;
-use super::Staged;
-use super::child::{self, Child};
-use super::dest::manifest::{Entry, Reader, Writer};
+use super::dest::checkout::{MANIFEST, RECORD, books, is_ours};
+use super::dest::manifest::{Entry, Writer};
 use super::dest::{Asked, Books, Dest, Part, in_use};
-use super::fault::{Attempt, Fault, OnDisk, scrub};
-use super::limits::Limits;
+use super::fault::{Fallible, Fault, OnDisk, scrub};
+use super::id::Id;
 use super::location::Location;
-use super::session::Session;
-use super::source::Id;
-use super::transfer::retry;
+use super::request::Staged;
+use super::transfer::child::{self, Child};
+use super::transfer::limits::Limits;
+use super::transfer::retry::retry;
+use super::transfer::session::Session;
 use crate::base::error::Error;
 use crate::base::secret::redact_url;
 use crate::os::host::Facts;
 
 const VERSION: u32 = 2;
-/// Both lie in `.git`, so they go wherever it goes. The first version had them beside `.git`.
-const RECORD: &str = "git-record";
-const MANIFEST: &str = "git-manifest";
 /// git itself knows what a tracked file should hold.
 const TRACKED: Entry = Entry::File { size: 0, time: None, own: false };
 /// So many of the longest names fit on a command line.
@@ -60,7 +58,7 @@ impl Record {
     }
 }
 
-pub fn refuse_several<'a>(mut checkouts: impl Iterator<Item = &'a Part<'a>>) -> Attempt<()> {
+pub fn refuse_several<'a>(mut checkouts: impl Iterator<Item = &'a Part<'a>>) -> Fallible<()> {
     let mut folders = HashSet::new();
     let Some(second) = checkouts.find(|part| !folders.insert(&part.under)) else { return Ok(()) };
     let dest = second.request.dest.display();
@@ -68,34 +66,8 @@ pub fn refuse_several<'a>(mut checkouts: impl Iterator<Item = &'a Part<'a>>) -> 
     Err(Error::settings(message).hint("give each a destination of its own").into())
 }
 
-/// Whether the folder holds a checkout that trainit made.
-pub fn is_ours(folder: &Path) -> bool {
-    books(folder).is_ok_and(|books| books.has(RECORD))
-}
-
-pub fn tracked_files(folder: &Path) -> Attempt<Reader> {
-    books(folder)?.list(MANIFEST)
-}
-
-fn books(folder: &Path) -> Attempt<Books> {
-    Books::inside(&folder.join(".git")).reading(folder.join(".git"))
-}
-
-/// Moves the first version's files into `.git`. Where that fails, the checkout is not trainit's
-/// to change.
-pub fn take_over(folder: &Path) {
-    let Ok(old) = Books::inside(folder) else { return };
-    for name in [MANIFEST, RECORD].into_iter().filter(|name| old.has(name)) {
-        if !folder.join(".git").exists() {
-            let _ = old.remove(name);
-        } else if let Ok(new) = books(folder) {
-            let _ = std::fs::rename(old.path(name), new.path(name));
-        }
-    }
-}
-
 /// Brings back the tracked files that went with a source that had them too.
-pub fn restore_missing(session: &Session, dest: &Dest, part: &Part, facts: &Facts) -> Attempt<()> {
+pub fn restore_missing(session: &Session, dest: &Dest, part: &Part, facts: &Facts) -> Fallible<()> {
     Git::new(session, dest, &part.under, facts, String::new())?.restore_missing().map(drop)
 }
 
@@ -105,7 +77,7 @@ pub fn stage(
     asked: &Asked,
     part: &Part,
     facts: &Facts,
-) -> Attempt<Staged> {
+) -> Fallible<Staged> {
     let request = part.request;
     let Location::Git { url, reference } = Location::parse(&request.source)? else {
         return Err(Error::settings("it is no git URL").into());
@@ -157,12 +129,12 @@ pub fn stage(
     Ok(record.staged(commit))
 }
 
-pub fn probe(session: &Session, url: &str, facts: &Facts) -> Attempt<()> {
+pub fn probe(session: &Session, url: &str, facts: &Facts) -> Fallible<()> {
     let mut command = child::command(find(facts)?, facts);
     // By a variable, as the URL may hold a password.
     command.args(["--config-env=remote.probe.url=TRAINIT_GIT_URL", "ls-remote", "probe", "HEAD"]);
     command.env("TRAINIT_GIT_URL", url).env("GIT_TERMINAL_PROMPT", "0");
-    let child = Child::spawn(command, Limits::from(facts)?.idle_timeout)?;
+    let child = Child::spawn(command, session.limits.idle_timeout)?;
     session.block_on(child.output(|said| Fault::data(scrub(said)))).map(drop)
 }
 
@@ -192,8 +164,8 @@ impl<'a> Git<'a> {
         under: &'a Path,
         facts: &'a Facts,
         url: String,
-    ) -> Attempt<Self> {
-        let (program, limits) = (find(facts)?, Limits::from(facts)?);
+    ) -> Fallible<Self> {
+        let (program, limits) = (find(facts)?, session.limits);
         let folder = dest.path.join(under).canonicalize().reading(&dest.path)?;
         Ok(Self {
             session,
@@ -208,12 +180,12 @@ impl<'a> Git<'a> {
         })
     }
 
-    fn save(&self, record: &Record) -> Attempt<()> {
+    fn save(&self, record: &Record) -> Fallible<()> {
         self.books.write_json(RECORD, record, self.dest.flush)
     }
 
     /// Returns whether any file was missing.
-    fn restore_missing(&self) -> Attempt<bool> {
+    fn restore_missing(&self) -> Fallible<bool> {
         let missing = self.run(&["ls-files", "-z", "--deleted"])?;
         let missing = missing.split(|&byte| byte == 0).filter(|name| !name.is_empty());
         let missing: Vec<_> = missing.map(OsStr::from_bytes).collect();
@@ -227,7 +199,7 @@ impl<'a> Git<'a> {
         Ok(!missing.is_empty())
     }
 
-    fn record(&self) -> Attempt<Record> {
+    fn record(&self) -> Fallible<Record> {
         let path = self.folder.display();
         let text = self.books.read(RECORD).reading(self.books.path(RECORD))?;
         let record: Record = serde_json::from_slice(&text).unwrap_or_default();
@@ -243,7 +215,7 @@ impl<'a> Git<'a> {
         reference: Option<&str>,
         record: &mut Record,
         is_in_use: bool,
-    ) -> Attempt<String> {
+    ) -> Fallible<String> {
         self.run(&["init", "--quiet"])?;
         self.run(&["config", "remote.origin.url", &self.public_url()])?;
         self.run(&["config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"])?;
@@ -322,7 +294,7 @@ impl<'a> Git<'a> {
         submodules.map(|()| commit)
     }
 
-    fn refuse_to_abandon(&self, tip: &str, next: &str, place: &str) -> Attempt<()> {
+    fn refuse_to_abandon(&self, tip: &str, next: &str, place: &str) -> Fallible<()> {
         if self.run(&["rev-list", "-n1", tip, "--not", next, "--remotes", "--tags"])?.is_empty() {
             return Ok(());
         }
@@ -331,7 +303,7 @@ impl<'a> Git<'a> {
     }
 
     /// The commit that the ref names, and the branch, if it is one.
-    fn fetch(&self, reference: Option<&str>) -> Attempt<(String, Option<String>)> {
+    fn fetch(&self, reference: Option<&str>) -> Fallible<(String, Option<String>)> {
         self.run(&[
             "fetch",
             "--progress",
@@ -371,7 +343,7 @@ impl<'a> Git<'a> {
         Ok((commit.ok_or_else(|| Fault::data(format!("`{name}` names no commit")))?, None))
     }
 
-    fn resolve(&self, name: &str) -> Attempt<Option<String>> {
+    fn resolve(&self, name: &str) -> Fallible<Option<String>> {
         match self.run(&["rev-parse", "--verify", "--quiet", &format!("{name}^{{commit}}")]) {
             Ok(output) => Ok(Some(String::from_utf8_lossy(&output).trim().to_owned())),
             Err(Fault::Fatal(_)) => Ok(None),
@@ -380,7 +352,7 @@ impl<'a> Git<'a> {
     }
 
     /// So that the checkout can be removed without the files that were added to it.
-    fn list_files(&self) -> Attempt<()> {
+    fn list_files(&self) -> Fallible<()> {
         let mut list = Writer::new(self.books.draft()?)?;
         let tracked = self.run(&["ls-files", "-z", "--recurse-submodules"])?;
         let added = self.run(&[
@@ -420,7 +392,7 @@ impl<'a> Git<'a> {
         stripped.unwrap_or_else(|| self.url.clone())
     }
 
-    fn run(&self, args: &[impl AsRef<OsStr>]) -> Attempt<Vec<u8>> {
+    fn run(&self, args: &[impl AsRef<OsStr>]) -> Fallible<Vec<u8>> {
         let mut settings =
             vec![("safe.directory".to_owned(), self.folder.to_string_lossy().into_owned())];
         settings.extend([
@@ -462,7 +434,7 @@ impl<'a> Git<'a> {
                     .env(format!("GIT_CONFIG_VALUE_{index}"), value);
             }
             let output = Child::spawn(command, 4 * self.limits.idle_timeout)?.output(judge).await;
-            if matches!(output, Err(Fault::Passing(_))) {
+            if matches!(output, Err(Fault::Retryable(_))) {
                 remove_locks(&self.folder.join(".git"));
             }
             output
@@ -512,7 +484,7 @@ fn judge(stderr: &str) -> Fault {
         "unreachable",
         "no route to host",
     ]) {
-        return Fault::Passing(message);
+        return Fault::Retryable(message);
     } else {
         Error::data(message).hint("check the repository's URL and the ref")
     };

@@ -6,15 +6,18 @@ use tokio_util::sync::CancellationToken;
 
 use super::Git;
 use crate::data::dest::Dest;
-use crate::data::fault::Attempt;
-use crate::data::session::{self, Session};
+use crate::data::fault::Fallible;
+use crate::data::transfer::session::{self, Session};
 use crate::os::host::Facts;
 
 /// Why the checkout must not be removed. One that git cannot vouch for stays too.
 pub fn reason_to_keep(dest: &Dest, under: &Path) -> Option<String> {
     let facts = Facts { env: std::env::vars_os().collect(), ..Facts::default() };
-    let look =
-        || session::run(CancellationToken::new(), |session| look(session, dest, under, &facts));
+    let look = || {
+        session::run(CancellationToken::new(), |session| {
+            look(&session.limited_by(&facts)?, dest, under, &facts)
+        })
+    };
     // The caller's thread may belong to another runtime.
     match std::thread::scope(|scope| scope.spawn(look).join()) {
         Ok(Ok(work)) => work.map(|work| format!("it has {work}")),
@@ -28,7 +31,7 @@ fn look(
     dest: &Dest,
     under: &Path,
     facts: &Facts,
-) -> Attempt<Option<&'static str>> {
+) -> Fallible<Option<&'static str>> {
     let git = Git::new(session, dest, under, facts, String::new())?;
     let record = git.record()?;
 

@@ -11,10 +11,10 @@ use tracing::info;
 
 use super::hdfs_faults::{complaints, judge, says_absent};
 use crate::base::error::Error;
-use crate::data::child::{self, Child};
-use crate::data::fault::{Attempt, Fault, OnDisk};
-use crate::data::limits::Limits;
+use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::location::Address;
+use crate::data::transfer::child::{self, Child};
+use crate::data::transfer::limits::Limits;
 use crate::os::host::{Facts, is_executable};
 
 /// `user,secret` for the vendors' forks that log in with `hadoop.job.ugi`.
@@ -41,7 +41,7 @@ pub struct Row {
 }
 
 impl HadoopCommand {
-    pub fn find(at: &Address, facts: &Facts, limits: Limits, why: &str) -> Attempt<Self> {
+    pub fn find(at: &Address, facts: &Facts, limits: Limits, why: &str) -> Fallible<Self> {
         let in_home = facts.var("HADOOP_HOME").map(|home| Path::new(home).join("bin/hadoop"));
         let program =
             in_home.filter(|path| is_executable(path)).or_else(|| facts.program("hadoop"));
@@ -59,7 +59,12 @@ impl HadoopCommand {
         })
     }
 
-    pub fn start(&self, verb: &[&str], paths: Vec<String>, extra_time: Duration) -> Attempt<Child> {
+    pub fn start(
+        &self,
+        verb: &[&str],
+        paths: Vec<String>,
+        extra_time: Duration,
+    ) -> Fallible<Child> {
         if self.login.get().is_none() {
             let login =
                 self.facts.var(UGI).map(login_file).transpose().writing(std::env::temp_dir())?;
@@ -84,7 +89,7 @@ impl HadoopCommand {
         Child::spawn(command, self.silence() + extra_time)
     }
 
-    pub async fn run(&self, verb: &[&str], paths: Vec<String>) -> Attempt<Vec<u8>> {
+    pub async fn run(&self, verb: &[&str], paths: Vec<String>) -> Fallible<Vec<u8>> {
         self.start(verb, paths, Duration::ZERO)?.output(judge).await
     }
 
@@ -97,7 +102,7 @@ impl HadoopCommand {
     }
 
     /// What is at each of these paths that exists.
-    pub async fn look_at(&self, paths: &[String]) -> Attempt<HashMap<String, Row>> {
+    pub async fn look_at(&self, paths: &[String]) -> Fallible<HashMap<String, Row>> {
         let mut rows = HashMap::new();
         for paths in paths.chunks(ARGUMENTS_AT_ONCE) {
             let mut child = self.start(&["-ls", "-d"], self.literals(paths), Duration::ZERO)?;
@@ -117,7 +122,7 @@ impl HadoopCommand {
             if found.len() + absent < paths.len() {
                 // Otherwise a command that died would say that the rest is absent.
                 ending.map_err(|fault| match fault.is_about_data() {
-                    true => Fault::Passing("`hadoop fs -ls` left out files".into()),
+                    true => Fault::Retryable("`hadoop fs -ls` left out files".into()),
                     false => fault,
                 })?;
             }

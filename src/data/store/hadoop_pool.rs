@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 
 /// Calls are gathered until none has come for this long. A JVM takes far longer to start.
 const LULL: Duration = Duration::from_millis(40);
@@ -23,7 +23,7 @@ pub struct Pool<Q, A> {
 struct Call<Q, A> {
     question: Q,
     bytes: u64,
-    caller: oneshot::Sender<Attempt<A>>,
+    caller: oneshot::Sender<Fallible<A>>,
 }
 
 impl<Q: Send + 'static, A: Send + 'static> Pool<Q, A> {
@@ -37,9 +37,9 @@ impl<Q: Send + 'static, A: Send + 'static> Pool<Q, A> {
         question: Q,
         bytes: u64,
         run: impl FnOnce(Vec<Q>) -> F + Send + 'static,
-    ) -> Attempt<A>
+    ) -> Fallible<A>
     where
-        F: Future<Output = Attempt<Vec<Attempt<A>>>> + Send,
+        F: Future<Output = Fallible<Vec<Fallible<A>>>> + Send,
     {
         let (caller, answer) = oneshot::channel();
         self.waiting.lock().push_back(Call { question, bytes, caller });
@@ -63,7 +63,7 @@ impl<Q: Send + 'static, A: Send + 'static> Pool<Q, A> {
 
 async fn gather<Q, A>(
     waiting: &Mutex<VecDeque<Call<Q, A>>>,
-) -> (Vec<Q>, Vec<oneshot::Sender<Attempt<A>>>) {
+) -> (Vec<Q>, Vec<oneshot::Sender<Fallible<A>>>) {
     let mut seen = 0;
     while seen < MOST_CALLS && waiting.lock().len() > seen {
         seen = waiting.lock().len();
@@ -80,6 +80,6 @@ async fn gather<Q, A>(
     waiting.drain(..count).map(|call| (call.question, call.caller)).unzip()
 }
 
-pub fn for_all<A>(fault: &Fault, count: usize) -> Vec<Attempt<A>> {
+pub fn for_all<A>(fault: &Fault, count: usize) -> Vec<Fallible<A>> {
     (0..count).map(|_| Err(fault.clone())).collect()
 }

@@ -15,8 +15,8 @@ use super::hdfs_path::{folder_for_draft, hidden_in, upwards};
 use super::sink::{Draft, Outgoing, Pace, Sink};
 use super::{Object, below, split_key};
 use crate::base::error::Error;
-use crate::data::fault::Attempt;
-use crate::data::transfer::within;
+use crate::data::fault::Fallible;
+use crate::data::transfer::retry::within;
 
 const TRANSFERS_AT_ONCE: usize = 4;
 /// In bytes. A JVM writes its files in turn and waits for each, so many are shared among several.
@@ -61,7 +61,7 @@ impl CommandSink {
         }
     }
 
-    async fn size_at(&self, path: String) -> Attempt<Option<u64>> {
+    async fn size_at(&self, path: String) -> Fallible<Option<u64>> {
         let writing = self.writing.clone();
         let look = |paths: Vec<String>| async move {
             let rows = writing.command.look_at(&paths).await?;
@@ -70,7 +70,7 @@ impl CommandSink {
         self.looks.call(path, 0, look).await
     }
 
-    async fn carry_out(&self, step: Move) -> Attempt<Moved> {
+    async fn carry_out(&self, step: Move) -> Fallible<Moved> {
         let writing = self.writing.clone();
         self.moves.call(step, 0, |steps| async move { Ok(writing.move_all(steps).await) }).await
     }
@@ -86,7 +86,7 @@ impl CommandSink {
 #[async_trait]
 impl Sink for CommandSink {
     /// Tries the folders that are missing too, but inside a hidden one.
-    async fn try_writing(&self) -> Attempt<()> {
+    async fn try_writing(&self) -> Fallible<()> {
         refuse_colon(&self.root)?;
         let paths: Vec<_> = upwards(&self.root).map(String::from).collect();
         let rows = self.writing.command.look_at(&paths).await?;
@@ -100,7 +100,7 @@ impl Sink for CommandSink {
         result
     }
 
-    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>> {
+    async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
         let stored = |index: usize| async move {
             // Such a name fails when its own file is sent.
             let path =
@@ -113,7 +113,7 @@ impl Sink for CommandSink {
         futures::future::try_join_all((0..names.len()).map(stored)).await
     }
 
-    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool> {
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool> {
         let writing = self.writing.clone();
         let compare = |pairs| async move { writing.compare(pairs).await };
         self.comparisons.call((stored.key(), file.clone()), file.size, compare).await
@@ -124,7 +124,7 @@ impl Sink for CommandSink {
         file: &Arc<Outgoing>,
         name: &Path,
         sent: &(dyn Fn(u64) + Sync),
-    ) -> Attempt<Box<dyn Draft + 'a>> {
+    ) -> Fallible<Box<dyn Draft + 'a>> {
         let to = below(&self.root, name)?;
         refuse_colon(&to)?;
         let (writing, folder) =
@@ -142,12 +142,12 @@ impl Sink for CommandSink {
         Ok(Box::new(CommandDraft { sink: self, shipment, step, size: file.size }))
     }
 
-    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()> {
+    async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
         let (from, to) = (below(&self.root, name)?, below(&self.root, to)?);
         self.carry_out(Move { from, to }).await.map(drop)
     }
 
-    async fn remove(&self, name: &Path) -> Attempt<()> {
+    async fn remove(&self, name: &Path) -> Fallible<()> {
         let writing = self.writing.clone();
         let remove = |paths| async move { writing.remove(&[], paths).await };
         self.removals.call(below(&self.root, name)?, 0, remove).await
@@ -169,7 +169,7 @@ impl CommandDraft<'_> {
 
 #[async_trait]
 impl Draft for CommandDraft<'_> {
-    async fn publish(&mut self) -> Attempt<()> {
+    async fn publish(&mut self) -> Fallible<()> {
         match self.sink.carry_out(self.step.clone()).await? {
             Moved::Now => {}
             // An earlier call may have succeeded, and only its answer been lost.
@@ -186,7 +186,7 @@ impl Draft for CommandDraft<'_> {
 }
 
 /// The command would give up on all the files that share its JVM.
-fn refuse_colon(path: &str) -> Attempt<()> {
+fn refuse_colon(path: &str) -> Fallible<()> {
     match path.contains(':') {
         true => Err(Error::settings("Hadoop takes no `:` in a name").hint("rename it").into()),
         false => Ok(()),

@@ -18,9 +18,9 @@ use super::hdfs_open_files::OpenFiles;
 use super::hdfs_path::{glob_base, with_slash};
 use super::namenodes::NameNodes;
 use super::{Body, Kind, Listing, Object, Store, split_key};
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
-use crate::data::limits::Limits;
+use crate::data::transfer::limits::Limits;
 
 const BATCH_BYTES: u64 = 24 << 20;
 /// A vendor's NameNode may speak another protocol, and never answer ours.
@@ -45,7 +45,7 @@ impl CommandSource {
     }
 
     /// `-ls` gives times only to the minute.
-    async fn times(&self, keys: Vec<String>) -> Attempt<Vec<i64>> {
+    async fn times(&self, keys: Vec<String>) -> Fallible<Vec<i64>> {
         let mut times = Vec::new();
         for keys in keys.chunks(ARGUMENTS_AT_ONCE) {
             let output = self
@@ -62,11 +62,11 @@ impl CommandSource {
         if times.len() == keys.len() {
             Ok(times)
         } else {
-            Err(Fault::Passing("`hadoop fs -stat` left out files".into()))
+            Err(Fault::Retryable("`hadoop fs -stat` left out files".into()))
         }
     }
 
-    async fn load(&self, batch: &Batch) -> Attempt<HashMap<String, Bytes>> {
+    async fn load(&self, batch: &Batch) -> Fallible<HashMap<String, Bytes>> {
         let paths = self.command.literals(batch.files.iter().map(|(key, _)| key));
         let mut all = Bytes::from(
             self.command.run(&["-cat"], paths).await.map_err(Fault::changed_if_absent)?,
@@ -83,7 +83,7 @@ impl CommandSource {
 
     /// The command cannot say which files are open, but `-cat` gives more of such a file than `-ls`
     /// shows. Every read checks that, so only the files that seem empty are left to try.
-    async fn refuse_open_files(&self, objects: &[&Object]) -> Attempt<()> {
+    async fn refuse_open_files(&self, objects: &[&Object]) -> Fallible<()> {
         if let Some(namenodes) = &self.namenodes {
             let limits = Limits { idle_timeout: NAMENODE_PATIENCE, ..self.command.limits };
             let open_files = OpenFiles::new(namenodes, limits);
@@ -108,7 +108,7 @@ impl CommandSource {
 
 #[async_trait]
 impl Store for CommandSource {
-    async fn list(&self) -> Attempt<Listing> {
+    async fn list(&self) -> Fallible<Listing> {
         let pattern = format!("{}{}", self.command.root, self.path);
         let output = self.command.run(&["-ls", "-R"], vec![pattern]).await?;
         let output = String::from_utf8_lossy(&output);
@@ -141,7 +141,7 @@ impl Store for CommandSource {
     }
 
     /// Groups the small files in the order in which they will be read: largest first.
-    async fn expect(&self, objects: &[&Object]) -> Attempt<()> {
+    async fn expect(&self, objects: &[&Object]) -> Fallible<()> {
         self.refuse_open_files(objects).await?;
         let mut objects = objects.to_vec();
         objects.retain(|object| object.size.is_some_and(|size| size > 0 && size < BATCH_BYTES / 2));
@@ -158,7 +158,7 @@ impl Store for CommandSource {
         Ok(())
     }
 
-    async fn read(&self, object: &Object, _range: Range<u64>) -> Attempt<Body> {
+    async fn read(&self, object: &Object, _range: Range<u64>) -> Fallible<Body> {
         let key = object.key();
         let batch = self.batches.lock().remove(&key);
         if let Some(batch) = batch {
@@ -172,7 +172,7 @@ impl Store for CommandSource {
         Ok(body.map_err(Fault::changed_if_absent).boxed())
     }
 
-    async fn confirm_all(&self, objects: &[Object]) -> Attempt<()> {
+    async fn confirm_all(&self, objects: &[Object]) -> Fallible<()> {
         let times = self.times(files(objects).map(Object::key).collect()).await?;
         let same = files(objects)
             .zip(times)

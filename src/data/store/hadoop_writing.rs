@@ -17,8 +17,8 @@ use super::hdfs_faults::{is_a_folder, judge};
 use super::hdfs_path::parent;
 use super::sink::Outgoing;
 use super::split_key;
-use crate::data::buffers::read_fully;
-use crate::data::fault::{Attempt, Fault, OnDisk};
+use crate::data::fault::{Fallible, Fault, OnDisk};
+use crate::data::transfer::buffers::read_fully;
 
 /// An upload slower than this, in bytes a second, counts as stalled.
 const SLOWEST_UPLOAD: u64 = 256 << 10;
@@ -58,7 +58,7 @@ impl Writing {
         &self,
         hidden: &str,
         files: Vec<(String, Arc<Outgoing>)>,
-    ) -> Attempt<Vec<Attempt<String>>> {
+    ) -> Fallible<Vec<Fallible<String>>> {
         self.make_folders([parent(hidden)]).await?;
         let links = tempfile::tempdir().writing(std::env::temp_dir())?;
         let places = link(links.path(), &files).writing(links.path())?;
@@ -79,7 +79,7 @@ impl Writing {
     }
 
     /// Writes one byte below `folders` in the new folder `hidden`.
-    pub async fn send_probe(&self, hidden: &str, folders: &str) -> Attempt<()> {
+    pub async fn send_probe(&self, hidden: &str, folders: &str) -> Fallible<()> {
         let local = tempfile::tempdir().writing(std::env::temp_dir())?;
         let folder = local.path().join(folders.trim_start_matches('/'));
         std::fs::create_dir_all(&folder).writing(&folder)?;
@@ -87,7 +87,7 @@ impl Writing {
         self.copy_folder(local.path(), hidden, 1, 1).await
     }
 
-    async fn copy_folder(&self, local: &Path, to: &str, files: usize, bytes: u64) -> Attempt<()> {
+    async fn copy_folder(&self, local: &Path, to: &str, files: usize, bytes: u64) -> Fallible<()> {
         let from = format!("file://{}", escaped(&local.to_string_lossy()));
         loop {
             let dated = self.keeps_times.load(Relaxed);
@@ -103,14 +103,20 @@ impl Writing {
     }
 
     /// `-put -p` would set the owner too, which only a superuser may.
-    async fn copy(&self, paths: Vec<String>, dated: bool, files: usize, bytes: u64) -> Attempt<()> {
+    async fn copy(
+        &self,
+        paths: Vec<String>,
+        dated: bool,
+        files: usize,
+        bytes: u64,
+    ) -> Fallible<()> {
         let verb = [PATIENT_CLOSE, "-cp", "-f", "-pt"];
         let time = LONGEST_CLOSE + Duration::from_secs(bytes / SLOWEST_UPLOAD + files as u64);
         let judge = |stderr: &str| {
             let objections = ["option -pt", "`-pt'", "Access time", "setTimes"];
             if dated && objections.iter().any(|words| stderr.contains(words)) {
                 self.keeps_times.store(false, Relaxed);
-                return Fault::Passing("times cannot be kept there".into());
+                return Fault::Retryable("times cannot be kept there".into());
             }
             judge(stderr)
         };
@@ -118,7 +124,7 @@ impl Writing {
         self.command.start(verb, paths, time)?.output(judge).await.map(drop)
     }
 
-    async fn make_folders(&self, folders: impl IntoIterator<Item = &str>) -> Attempt<()> {
+    async fn make_folders(&self, folders: impl IntoIterator<Item = &str>) -> Fallible<()> {
         let is_new = |folder: &&str| *folder != "/" && !self.folders_made.lock().contains(*folder);
         let folders: HashSet<_> = folders.into_iter().filter(is_new).collect();
         if !folders.is_empty() {
@@ -129,7 +135,7 @@ impl Writing {
     }
 
     /// One run moves any number of files, if they go into one folder and keep their names.
-    pub async fn move_all(&self, moves: Vec<Move>) -> Vec<Attempt<Moved>> {
+    pub async fn move_all(&self, moves: Vec<Move>) -> Vec<Fallible<Moved>> {
         let mut groups = IndexMap::<&str, Vec<usize>>::new();
         for (index, step) in moves.iter().enumerate() {
             groups.entry(step.target()).or_default().push(index);
@@ -150,7 +156,7 @@ impl Writing {
         results.into_iter().map(|(_, result)| result).collect()
     }
 
-    async fn move_group(&self, group: &[&Move]) -> Attempt<Vec<Attempt<Moved>>> {
+    async fn move_group(&self, group: &[&Move]) -> Fallible<Vec<Fallible<Moved>>> {
         let (folder, target) = (parent(&group[0].to), group[0].target());
         let paths = |moves: &[&Move]| {
             self.command.literals(moves.iter().map(|step| &*step.from).chain([target]))
@@ -196,7 +202,11 @@ impl Writing {
         Ok(group.iter().map(result).collect())
     }
 
-    pub async fn remove(&self, options: &[&str], paths: Vec<String>) -> Attempt<Vec<Attempt<()>>> {
+    pub async fn remove(
+        &self,
+        options: &[&str],
+        paths: Vec<String>,
+    ) -> Fallible<Vec<Fallible<()>>> {
         let verb = [&["-rm", "-f", "-skipTrash"], options].concat();
         self.command.run(&verb, self.command.literals(&paths)).await?;
         Ok(paths.iter().map(|_| Ok(())).collect())
@@ -206,7 +216,7 @@ impl Writing {
     pub async fn compare(
         &self,
         pairs: Vec<(String, Arc<Outgoing>)>,
-    ) -> Attempt<Vec<Attempt<bool>>> {
+    ) -> Fallible<Vec<Fallible<bool>>> {
         let paths = self.command.literals(pairs.iter().map(|(path, _)| path));
         let mut cat = self.command.start(&["-cat"], paths, Duration::ZERO)?;
         let (mut same, mut stored) = (Vec::new(), bytes::Bytes::new());

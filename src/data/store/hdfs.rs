@@ -20,10 +20,10 @@ use super::namenodes::NameNodes;
 use super::sink::{Draft, Outgoing, Pace, Sink};
 use super::{Body, Listing, Object, Store, viewfs};
 use crate::base::error::Error;
-use crate::data::Request;
-use crate::data::fault::{Attempt, Fault};
-use crate::data::limits::Limits;
+use crate::data::fault::{Fallible, Fault};
 use crate::data::location::{Address, Location};
+use crate::data::request::Request;
+use crate::data::transfer::limits::Limits;
 use crate::os::host::Facts;
 
 const CLIENT_CHOICE: &str = "TRAINIT_HDFS_CLIENT";
@@ -41,7 +41,7 @@ pub fn open(
     request: &Request,
     facts: &Facts,
     limits: Limits,
-) -> Attempt<Box<dyn Store>> {
+) -> Fallible<Box<dyn Store>> {
     let path = normalised(&at.path);
     Ok(match route(at, facts, limits)? {
         Route::Native(namenodes) => {
@@ -59,7 +59,7 @@ pub fn open(
     })
 }
 
-pub fn sink(at: &Address, facts: &Facts, limits: Limits) -> Attempt<Box<dyn Sink>> {
+pub fn sink(at: &Address, facts: &Facts, limits: Limits) -> Fallible<Box<dyn Sink>> {
     let path = normalised(&at.path);
     Ok(match route(at, facts, limits)? {
         Route::Native(namenodes) => {
@@ -73,7 +73,7 @@ pub fn sink(at: &Address, facts: &Facts, limits: Limits) -> Attempt<Box<dyn Sink
     })
 }
 
-fn route(at: &Address, facts: &Facts, limits: Limits) -> Attempt<Route> {
+fn route(at: &Address, facts: &Facts, limits: Limits) -> Fallible<Route> {
     let command = |why: &str, namenodes| {
         HadoopCommand::find(at, facts, limits, why)
             .map(|found| Route::Command(found.into(), namenodes))
@@ -119,12 +119,12 @@ struct Either<T: ?Sized> {
 }
 
 impl<T: ?Sized> Either<T> {
-    fn new(namenodes: Arc<NameNodes>, native: Box<T>, command: Attempt<Box<T>>) -> Self {
+    fn new(namenodes: Arc<NameNodes>, native: Box<T>, command: Fallible<Box<T>>) -> Self {
         let command = command.map_err(Fault::into_error);
         Self { namenodes, native, command, needs_kerberos: OnceCell::new() }
     }
 
-    async fn chosen(&self) -> Attempt<&T> {
+    async fn chosen(&self) -> Fallible<&T> {
         match self.needs_kerberos.get_or_try_init(|| self.namenodes.need_kerberos()).await? {
             true => self.command.as_deref().map_err(|error| error.clone().into()),
             false => Ok(&self.native),
@@ -141,23 +141,23 @@ impl<T: ?Sized> Either<T> {
 
 #[async_trait]
 impl Store for Either<dyn Store> {
-    async fn list(&self) -> Attempt<Listing> {
+    async fn list(&self) -> Fallible<Listing> {
         self.chosen().await?.list().await
     }
 
-    async fn expect(&self, objects: &[&Object]) -> Attempt<()> {
+    async fn expect(&self, objects: &[&Object]) -> Fallible<()> {
         self.so_far().expect(objects).await
     }
 
-    async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body> {
+    async fn read(&self, object: &Object, range: Range<u64>) -> Fallible<Body> {
         self.so_far().read(object, range).await
     }
 
-    async fn confirm(&self, object: &Object) -> Attempt<()> {
+    async fn confirm(&self, object: &Object) -> Fallible<()> {
         self.so_far().confirm(object).await
     }
 
-    async fn confirm_all(&self, objects: &[Object]) -> Attempt<()> {
+    async fn confirm_all(&self, objects: &[Object]) -> Fallible<()> {
         self.so_far().confirm_all(objects).await
     }
 
@@ -172,15 +172,15 @@ impl Store for Either<dyn Store> {
 
 #[async_trait]
 impl Sink for Either<dyn Sink> {
-    async fn try_writing(&self) -> Attempt<()> {
+    async fn try_writing(&self) -> Fallible<()> {
         self.chosen().await?.try_writing().await
     }
 
-    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>> {
+    async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
         self.chosen().await?.stored(names).await
     }
 
-    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool> {
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool> {
         self.chosen().await?.holds(stored, file).await
     }
 
@@ -189,15 +189,15 @@ impl Sink for Either<dyn Sink> {
         file: &Arc<Outgoing>,
         name: &Path,
         sent: &(dyn Fn(u64) + Sync),
-    ) -> Attempt<Box<dyn Draft + 'a>> {
+    ) -> Fallible<Box<dyn Draft + 'a>> {
         self.chosen().await?.send(file, name, sent).await
     }
 
-    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()> {
+    async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
         self.chosen().await?.set_aside(name, to).await
     }
 
-    async fn remove(&self, name: &Path) -> Attempt<()> {
+    async fn remove(&self, name: &Path) -> Fallible<()> {
         self.chosen().await?.remove(name).await
     }
 

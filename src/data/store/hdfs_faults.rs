@@ -97,14 +97,14 @@ pub fn fault(error: HdfsError) -> Fault {
             match class {
                 "FileNotFoundException" => absent(),
                 "SafeModeException" | "RetriableException" | "StandbyException" => {
-                    Fault::Passing(cause)
+                    Fault::Retryable(cause)
                 }
-                _ => lasting(&cause).unwrap_or(Fault::Passing(cause)),
+                _ => lasting(&cause).unwrap_or(Fault::Retryable(cause)),
             }
         }
         HdfsError::DataTransferError(cause) if cause.starts_with("All DataNodes failed") => {
             let advice = "if their addresses cannot be reached from here, set dfs.client.use.datanode.hostname";
-            Fault::Passing(format!("no DataNode that holds the block answered ({advice})"))
+            Fault::Retryable(format!("no DataNode that holds the block answered ({advice})"))
         }
         HdfsError::SASLError(_)
         | HdfsError::NoSASLMechanism
@@ -117,8 +117,8 @@ pub fn fault(error: HdfsError) -> Fault {
         | HdfsError::UrlParseError(_)
         | HdfsError::AlreadyExists(_)
         | HdfsError::IsADirectoryError(_) => Error::settings(first_line(&error.to_string())).into(),
-        HdfsError::IOError(cause) => Fault::Passing(format!("cannot talk to HDFS: {cause}")),
-        _ => Fault::Passing(first_line(&error.to_string())),
+        HdfsError::IOError(cause) => Fault::Retryable(format!("cannot talk to HDFS: {cause}")),
+        _ => Fault::Retryable(first_line(&error.to_string())),
     }
 }
 
@@ -188,7 +188,7 @@ pub fn judge(stderr: &str) -> Fault {
     let cause = format!("hadoop: {}", scrub(line));
     match lasting(&cause) {
         Some(fault) if !line.contains("UnknownHost") => fault,
-        _ if says(words, &PASSING) => Fault::Passing(cause),
+        _ if says(words, &PASSING) => Fault::Retryable(cause),
         _ => {
             Error::settings(cause).hint("check that `hadoop fs -ls URL` works in the image").into()
         }

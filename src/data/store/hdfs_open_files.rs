@@ -14,10 +14,10 @@ use super::Object;
 use super::hdfs_faults::fault;
 use super::namenodes::{GREETING, NameNodes};
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, Fault, shown};
-use crate::data::limits::Limits;
-use crate::data::source::Id;
-use crate::data::transfer::within;
+use crate::data::fault::{Fallible, Fault, shown};
+use crate::data::id::Id;
+use crate::data::transfer::limits::Limits;
+use crate::data::transfer::retry::within;
 
 const PROTOCOL: &str = "org.apache.hadoop.hdfs.protocol.ClientProtocol";
 /// Well within a NameNode's queue.
@@ -38,7 +38,7 @@ impl<'a> OpenFiles<'a> {
     }
 
     /// Fails if any is open, and with `Changed` if they were closed while it waited.
-    pub async fn refuse(&self, objects: &[&Object]) -> Attempt<()> {
+    pub async fn refuse(&self, objects: &[&Object]) -> Fallible<()> {
         let open = self.among(objects).await?;
         if open.is_empty() { Ok(()) } else { Err(self.wait_for(open).await) }
     }
@@ -62,24 +62,24 @@ impl<'a> OpenFiles<'a> {
             tokio::time::sleep(PAUSE).await;
             match self.among(&open).await {
                 Ok(still) => open = still,
-                Err(Fault::Passing(_)) => {}
+                Err(Fault::Retryable(_)) => {}
                 Err(fault) => return fault,
             }
         }
         Fault::Changed
     }
 
-    pub async fn among<'o>(&self, objects: &[&'o Object]) -> Attempt<Vec<&'o Object>> {
+    pub async fn among<'o>(&self, objects: &[&'o Object]) -> Fallible<Vec<&'o Object>> {
         if objects.is_empty() {
             return Ok(Vec::new());
         }
-        let mut result = Err(Fault::Passing("no NameNode has an address".into()));
+        let mut result = Err(Fault::Retryable("no NameNode has an address".into()));
         for name in self.namenodes.addresses() {
             // One name may stand for all NameNodes of a service.
             let found = within(self.limits.idle_timeout, lookup_host(name)).await;
             for address in found.into_iter().flatten().flatten() {
                 result = self.ask(TcpStream::connect(address), objects).await;
-                if !matches!(result, Err(Fault::Passing(_))) {
+                if !matches!(result, Err(Fault::Retryable(_))) {
                     return result;
                 }
             }
@@ -91,7 +91,7 @@ impl<'a> OpenFiles<'a> {
         &self,
         connecting: impl Future<Output = std::io::Result<TcpStream>>,
         objects: &[&'o Object],
-    ) -> Attempt<Vec<&'o Object>> {
+    ) -> Fallible<Vec<&'o Object>> {
         let limit = self.limits.idle_timeout;
         let opening = async { Connection::open(connecting.await?, &self.namenodes.user).await };
         let mut connection = within(limit, opening).await?.map_err(fault)?;

@@ -17,12 +17,12 @@ use super::hdfs_source::{IDLE_TIMEOUTS_OF_A_BLOCK, object};
 use super::namenodes::NameNodes;
 use super::sink::{Draft, Outgoing, Sink};
 use super::{Object, below};
-use crate::data::buffers::read_fully;
-use crate::data::fault::{Attempt, Fault, OnDisk};
+use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::Time;
-use crate::data::limits::Limits;
-use crate::data::progress::Progress;
-use crate::data::transfer::{Patience, within};
+use crate::data::transfer::buffers::read_fully;
+use crate::data::transfer::limits::Limits;
+use crate::data::transfer::progress::Progress;
+use crate::data::transfer::retry::{Backoff, within};
 
 const PIECE: u64 = 1 << 20;
 /// Less is sent again sooner than a NameNode takes a broken file back.
@@ -52,25 +52,25 @@ impl NativeSink {
         Self { namenodes, root, limits }
     }
 
-    async fn find(&self, path: &str) -> Attempt<Option<FileStatus>> {
+    async fn find(&self, path: &str) -> Fallible<Option<FileStatus>> {
         match self.namenodes.status(path).await {
             Err(fault) if fault.is_about_data() => Ok(None),
             found => found.map(Some),
         }
     }
 
-    async fn create(&self, path: &str) -> Attempt<FileWriter> {
+    async fn create(&self, path: &str) -> Fallible<FileWriter> {
         let create =
             |client: Client| async move { client.create(path, WriteOptions::default()).await };
         self.namenodes.call(create).await
     }
 
-    async fn write(&self, writer: &mut FileWriter, bytes: Bytes) -> Attempt<()> {
+    async fn write(&self, writer: &mut FileWriter, bytes: Bytes) -> Fallible<()> {
         let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.limits.idle_timeout;
         within(limit, writer.write_bytes(bytes)).await?.map(drop).map_err(fault)
     }
 
-    async fn close(&self, mut writer: FileWriter) -> Attempt<()> {
+    async fn close(&self, mut writer: FileWriter) -> Fallible<()> {
         let closing = async {
             loop {
                 match writer.close().await {
@@ -85,13 +85,13 @@ impl NativeSink {
     }
 
     /// Takes back a file whose writing broke off, and tells how much of it is there.
-    async fn reopen(&self, path: &str) -> Attempt<(FileWriter, u64)> {
+    async fn reopen(&self, path: &str) -> Fallible<(FileWriter, u64)> {
         let began = Instant::now();
         // Each request starts the recovery anew, so they must leave it time to finish.
         while !self.namenodes.call(|client| async move { client.recover_lease(path).await }).await?
         {
             if began.elapsed() > self.limits.idle_timeout {
-                return Err(Fault::Passing("the NameNode has not yet recovered the file".into()));
+                return Err(Fault::Retryable("the NameNode has not yet recovered the file".into()));
             }
             tokio::time::sleep(Duration::from_secs(4)).await;
         }
@@ -105,7 +105,7 @@ impl NativeSink {
         (mut writer, start): (FileWriter, u64),
         file: &Outgoing,
         mut reached: impl FnMut(u64),
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         for offset in (start..file.size).step_by(PIECE as usize) {
             let end = file.size.min(offset + PIECE);
             self.write(&mut writer, read(file, offset, (end - offset) as usize)?.into()).await?;
@@ -119,8 +119,8 @@ impl NativeSink {
         file: &Outgoing,
         path: &str,
         sent: &(dyn Fn(u64) + Sync),
-    ) -> Attempt<()> {
-        let (mut patience, progress) = (Patience::new(&self.limits), Progress::default());
+    ) -> Fallible<()> {
+        let (mut patience, progress) = (Backoff::new(&self.limits), Progress::default());
         let (mut opened, mut furthest) = (Ok((self.create(path).await?, 0)), 0);
         loop {
             let before = furthest;
@@ -133,42 +133,42 @@ impl NativeSink {
                     Ok(()) => return Ok(()),
                     Err(fault) => fault,
                 },
-                Err(fault @ Fault::Passing(_)) => fault,
+                Err(fault @ Fault::Retryable(_)) => fault,
                 // Where nothing can be appended, the caller starts again.
-                Err(fault) => return Err(Fault::Passing(fault.to_string())),
+                Err(fault) => return Err(Fault::Retryable(fault.to_string())),
             };
             if furthest < WORTH_RESUMING {
                 return Err(fault);
             }
             if furthest > before {
-                patience = Patience::new(&self.limits);
+                patience = Backoff::new(&self.limits);
             }
             patience.pause(fault, &file.path.display().to_string(), &progress).await?;
             opened = self.reopen(path).await;
         }
     }
 
-    async fn set_time(&self, path: &str, time: u64) -> Attempt<()> {
+    async fn set_time(&self, path: &str, time: u64) -> Fallible<()> {
         let set =
             |client: Client| async move { client.set_times(path, time, UNCHANGED_TIME).await };
         self.namenodes.call(set).await
     }
 
     /// Staging knows a version by its time and size, so other bytes must not come with the same.
-    async fn date(&self, path: &str, target: &str, file: &Outgoing) -> Attempt<u64> {
+    async fn date(&self, path: &str, target: &str, file: &Outgoing) -> Fallible<u64> {
         let own = millis(file.time);
         let replaced = self.find(target).await?.map(|found| found.modification_time);
         let time =
             replaced.filter(|time| (own..own + 1000).contains(time)).map_or(own, |it| it + 1);
         match self.set_time(path, time).await {
-            Err(fault @ Fault::Passing(_)) => Err(fault),
+            Err(fault @ Fault::Retryable(_)) => Err(fault),
             // The content is what matters.
             _ => Ok(time),
         }
     }
 
     /// Returns false if there is nothing at `from`.
-    async fn rename(&self, from: &str, to: &str) -> Attempt<bool> {
+    async fn rename(&self, from: &str, to: &str) -> Fallible<bool> {
         let rename = |client: Client| async move { client.rename(from, to, true).await };
         match self.namenodes.call(rename).await {
             Err(fault) if fault.is_about_data() => {}
@@ -192,7 +192,7 @@ impl NativeSink {
 #[async_trait]
 impl Sink for NativeSink {
     /// Tries the folders that are missing too, but inside a hidden one.
-    async fn try_writing(&self) -> Attempt<()> {
+    async fn try_writing(&self) -> Fallible<()> {
         let mut nearest = "/";
         for path in upwards(&self.root) {
             let Some(found) = self.find(path).await? else { continue };
@@ -216,7 +216,7 @@ impl Sink for NativeSink {
         result
     }
 
-    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>> {
+    async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
         let base: Arc<str> = with_slash(&self.root).into();
         let base = &base;
         let stored = |index: usize| async move {
@@ -228,12 +228,12 @@ impl Sink for NativeSink {
         stream::iter(0..names.len()).map(stored).buffered(QUESTIONS_AT_ONCE).try_collect().await
     }
 
-    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool> {
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool> {
         let key = &stored.key();
         let reader = match self.namenodes.call(|client| async move { client.read(key).await }).await
         {
             Ok(reader) if reader.file_length() as u64 == file.size => reader,
-            Err(fault @ Fault::Passing(_)) => return Err(fault),
+            Err(fault @ Fault::Retryable(_)) => return Err(fault),
             _ => return Ok(false),
         };
         let (mut body, mut offset) = (reader.read_range_stream(0, file.size as usize).boxed(), 0);
@@ -253,7 +253,7 @@ impl Sink for NativeSink {
         file: &Arc<Outgoing>,
         name: &Path,
         sent: &(dyn Fn(u64) + Sync),
-    ) -> Attempt<Box<dyn Draft + 'a>> {
+    ) -> Fallible<Box<dyn Draft + 'a>> {
         let target = below(&self.root, name)?;
         let path = hidden_in(folder_for_draft(&self.root, &target));
         let sending = async {
@@ -271,11 +271,11 @@ impl Sink for NativeSink {
         }
     }
 
-    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()> {
+    async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
         self.rename(&below(&self.root, name)?, &below(&self.root, to)?).await.map(drop)
     }
 
-    async fn remove(&self, name: &Path) -> Attempt<()> {
+    async fn remove(&self, name: &Path) -> Fallible<()> {
         let path = &below(&self.root, name)?;
         self.namenodes
             .call(|client| async move { client.delete(path, false).await })
@@ -287,7 +287,7 @@ impl Sink for NativeSink {
         let date = |index: usize| async move {
             let (name, time) = &folders[index];
             match async { self.set_time(&below(&self.root, name)?, millis(*time)).await }.await {
-                Err(Fault::Passing(_)) => Err(()),
+                Err(Fault::Retryable(_)) => Err(()),
                 // A folder with no files is not there.
                 _ => Ok(()),
             }
@@ -299,7 +299,7 @@ impl Sink for NativeSink {
 
 #[async_trait]
 impl Draft for NativeDraft<'_> {
-    async fn publish(&mut self) -> Attempt<()> {
+    async fn publish(&mut self) -> Fallible<()> {
         if self.sink.rename(&self.path, &self.target).await? {
             return Ok(());
         }
@@ -320,7 +320,7 @@ impl Draft for NativeDraft<'_> {
 }
 
 /// A file that has become shorter has changed.
-fn read(file: &Outgoing, offset: u64, length: usize) -> Attempt<Vec<u8>> {
+fn read(file: &Outgoing, offset: u64, length: usize) -> Fallible<Vec<u8>> {
     let mut bytes = vec![0; length];
     let found = read_fully(&mut file.reader(offset), &mut bytes).reading(&file.path)?;
     if found == length { Ok(bytes) } else { Err(Fault::Changed) }

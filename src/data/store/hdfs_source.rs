@@ -17,9 +17,9 @@ use super::hdfs_open_files::OpenFiles;
 use super::hdfs_path::{glob_base, with_slash};
 use super::namenodes::NameNodes;
 use super::{Body, Kind, Listing, Object, Store, split_key};
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
-use crate::data::limits::Limits;
+use crate::data::transfer::limits::Limits;
 
 /// Each read may queue 6 MiB inside the library.
 const MOST_CONNECTIONS: usize = 16;
@@ -40,7 +40,7 @@ impl NativeSource {
         Self { namenodes, path, limits, readers: Arc::default() }
     }
 
-    async fn children(&self, folder: String) -> Attempt<Vec<FileStatus>> {
+    async fn children(&self, folder: String) -> Fallible<Vec<FileStatus>> {
         let listing = self.namenodes.client()?.list_status_iter(&folder, false);
         let mut children = Vec::new();
         while let Some(child) =
@@ -54,7 +54,7 @@ impl NativeSource {
 
 #[async_trait]
 impl Store for NativeSource {
-    async fn list(&self) -> Attempt<Listing> {
+    async fn list(&self) -> Fallible<Listing> {
         let (base, found) = match (self.namenodes.status(&self.path).await, glob_base(&self.path)) {
             (Ok(status), _) if !status.isdir => {
                 return Ok(Listing::One(object(&split_key(&self.path).0.into(), &status)));
@@ -87,11 +87,11 @@ impl Store for NativeSource {
         Ok(Listing::Folder(objects))
     }
 
-    async fn expect(&self, objects: &[&Object]) -> Attempt<()> {
+    async fn expect(&self, objects: &[&Object]) -> Fallible<()> {
         OpenFiles::new(&self.namenodes, self.limits).refuse(objects).await
     }
 
-    async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body> {
+    async fn read(&self, object: &Object, range: Range<u64>) -> Fallible<Body> {
         let key = &object.key();
         let known = self.readers.lock().get(key).cloned();
         let reader = match known {
@@ -120,7 +120,7 @@ impl Store for NativeSource {
             .boxed())
     }
 
-    async fn confirm(&self, listed: &Object) -> Attempt<()> {
+    async fn confirm(&self, listed: &Object) -> Fallible<()> {
         self.readers.lock().remove(&listed.key());
         let now = object(
             &listed.base,

@@ -14,13 +14,14 @@ use url::Url;
 
 use super::{Body, Listing, Object, Store, link_name, web_page};
 use crate::base::error::Error;
-use crate::data::archive::format::{Format, Sniffer};
-use crate::data::encoding::{self, Decoder};
-use crate::data::fault::{Attempt, Fault, shown};
+use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::folders::Time;
-use crate::data::limits::Limits;
-use crate::data::transfer::within;
-use crate::data::{Request, Unpack, net};
+use crate::data::format::encoding::{self, Decoder};
+use crate::data::format::sniff::{Format, Sniffer};
+use crate::data::net;
+use crate::data::request::{Request, Unpack};
+use crate::data::transfer::limits::Limits;
+use crate::data::transfer::retry::within;
 use crate::os::host::Facts;
 
 /// Enough of the first bytes to tell a page from data.
@@ -53,7 +54,7 @@ struct Answer {
 }
 
 impl Http {
-    pub fn new(url: &Url, request: &Request, facts: &Facts, limits: Limits) -> Attempt<Self> {
+    pub fn new(url: &Url, request: &Request, facts: &Facts, limits: Limits) -> Fallible<Self> {
         Ok(Self {
             client: net::http_client(facts)?,
             url: url.clone(),
@@ -66,7 +67,7 @@ impl Http {
         })
     }
 
-    async fn get(&self, range: Option<Range<u64>>) -> Attempt<Answer> {
+    async fn get(&self, range: Option<Range<u64>>) -> Fallible<Answer> {
         let mut request =
             self.client.get(self.url.clone()).header(header::ACCEPT_ENCODING, "identity");
         if let Some(range) = range {
@@ -85,7 +86,7 @@ impl Http {
     }
 
     /// The first bytes, decoded. They stay in the answer's body.
-    async fn head(&self, answer: &mut Answer) -> Attempt<Vec<u8>> {
+    async fn head(&self, answer: &mut Answer) -> Fallible<Vec<u8>> {
         let mut body = std::mem::replace(&mut answer.body, stream::empty().boxed()).fuse();
         let mut head = Vec::new();
         while head.len() < HEAD
@@ -111,7 +112,7 @@ impl Http {
         offered.and_then(|header| link_name::offered(header.as_bytes())).unwrap_or(name)
     }
 
-    fn refuse_page(&self, answer: &Answer, head: &[u8], name: &Path) -> Attempt<()> {
+    fn refuse_page(&self, answer: &Answer, head: &[u8], name: &Path) -> Fallible<()> {
         let content_type = answer.text(header::CONTENT_TYPE).unwrap_or_default();
         let page = web_page::Answer { asked: &self.url, reached: &answer.url, content_type, head };
         if self.has_digest || !page.is_stray_page(name) {
@@ -132,7 +133,7 @@ impl Http {
 #[async_trait]
 impl Store for Http {
     /// Asks for the first bytes, because a signed link is good for GET alone.
-    async fn list(&self) -> Attempt<Listing> {
+    async fn list(&self) -> Fallible<Listing> {
         let mut answer = self.get(Some(0..HEAD as u64)).await?;
         let ranged = answer.is_true_range() && answer.version().is_some();
         if !ranged
@@ -168,7 +169,7 @@ impl Store for Http {
         Ok(Listing::One(Object { name, size, version, ranged, time, ..Object::default() }))
     }
 
-    async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body> {
+    async fn read(&self, object: &Object, range: Range<u64>) -> Fallible<Body> {
         let first_answer = self.first_answer.lock().take();
         let listed = first_answer.is_some();
         let mut answer = match first_answer {
@@ -190,7 +191,9 @@ impl Store for Http {
         let start = answer.content_range().map_or(0, |(range, _)| range.start);
         let wanted = if object.ranged { range } else { 0..u64::MAX };
         if start > wanted.start {
-            return Err(Fault::Passing("the server sent another range than was asked for".into()));
+            return Err(Fault::Retryable(
+                "the server sent another range than was asked for".into(),
+            ));
         }
         if object.size.is_none() && answer.ends_unmarked() && encoding::is_gzip(answer.encoding()) {
             return Ok(up_to_gzip_trailer(answer.body));
@@ -204,7 +207,7 @@ impl Store for Http {
 }
 
 impl Answer {
-    fn successful(self) -> Attempt<Self> {
+    fn successful(self) -> Fallible<Self> {
         match self.status {
             StatusCode::OK
             | StatusCode::NON_AUTHORITATIVE_INFORMATION
@@ -267,7 +270,7 @@ fn is_tar(head: &[u8], name: &Path) -> bool {
     }
 }
 
-fn refuse_other_encodings(content_encoding: &str, name: &Path) -> Attempt<()> {
+fn refuse_other_encodings(content_encoding: &str, name: &Path) -> Fallible<()> {
     for (encoding, ending) in OTHER_ENCODINGS {
         let sent_so =
             content_encoding.split(',').any(|it| it.trim().eq_ignore_ascii_case(encoding));
@@ -297,7 +300,7 @@ pub fn cut(body: Body, start: u64, wanted: Range<u64>) -> Body {
 fn up_to_gzip_trailer(body: Body) -> Body {
     let pieces = stream::try_unfold((body, Decoder::default()), |(mut body, mut decoder)| async {
         let Some(bytes) = body.try_next().await? else {
-            let early = |_| Fault::Passing("the connection closed early".into());
+            let early = |_| Fault::Retryable("the connection closed early".into());
             return decoder.finish().map(|_| None).map_err(early);
         };
         decoder.feed(bytes.clone());

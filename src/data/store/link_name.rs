@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use crate::data::archive::names;
+use crate::data::names;
 
 /// These name the program that serves the file, and say nothing of the file.
 const PROGRAM_ENDINGS: [&str; 8] = ["php", "asp", "aspx", "ashx", "jsp", "cgi", "do", "action"];

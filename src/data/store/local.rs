@@ -11,10 +11,10 @@ use tracing::warn;
 
 use super::{Body, Kind, Listing, Object, Store};
 use crate::base::error::Error;
-use crate::data::Request;
-use crate::data::archive::names;
-use crate::data::fault::{Attempt, Fault, OnDisk, shown};
+use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::folders::Time;
+use crate::data::names;
+use crate::data::request::Request;
 
 /// What a file system keeps at its top, for root alone.
 const LOST_AND_FOUND: &str = "lost+found";
@@ -51,7 +51,7 @@ impl Local {
 
 #[async_trait]
 impl Store for Local {
-    async fn list(&self) -> Attempt<Listing> {
+    async fn list(&self) -> Fallible<Listing> {
         if !self.root.is_dir() {
             return single(&self.root).map(Listing::One);
         }
@@ -61,7 +61,7 @@ impl Store for Local {
         Ok(Listing::Folder(objects))
     }
 
-    fn refuse_to_overwrite(&self, path: &Path) -> Attempt<()> {
+    fn refuse_to_overwrite(&self, path: &Path) -> Fallible<()> {
         if !self.inside.as_ref().is_some_and(|inside| path.starts_with(inside)) {
             return Ok(());
         }
@@ -71,11 +71,11 @@ impl Store for Local {
             .into())
     }
 
-    async fn read(&self, _object: &Object, _range: Range<u64>) -> Attempt<Body> {
+    async fn read(&self, _object: &Object, _range: Range<u64>) -> Fallible<Body> {
         Err(Error::infrastructure("a local file is read directly").into())
     }
 
-    fn open_local(&self, object: &Object) -> Attempt<Option<File>> {
+    fn open_local(&self, object: &Object) -> Fallible<Option<File>> {
         let path = self.path(object);
         match File::open(&path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Fault::Changed),
@@ -83,7 +83,7 @@ impl Store for Local {
         }
     }
 
-    async fn confirm(&self, object: &Object) -> Attempt<()> {
+    async fn confirm(&self, object: &Object) -> Fallible<()> {
         let now = fs::metadata(self.path(object)).ok().and_then(|found| version(&found));
         if now == object.version { Ok(()) } else { Err(Fault::Changed) }
     }
@@ -117,7 +117,7 @@ pub fn describe(name: PathBuf, found: &Metadata) -> Object {
 }
 
 /// A file, or a pipe.
-pub fn single(path: &Path) -> Attempt<Object> {
+pub fn single(path: &Path) -> Fallible<Object> {
     Ok(describe(path.file_name().unwrap_or_default().into(), &fs::metadata(path).reading(path)?))
 }
 
@@ -127,8 +127,8 @@ pub fn walk(
     root: &Path,
     dest: Option<&Path>,
     links: Links,
-    unreadable: &mut dyn FnMut(&Path, Fault) -> Attempt<()>,
-) -> Attempt<Vec<Object>> {
+    unreadable: &mut dyn FnMut(&Path, Fault) -> Fallible<()>,
+) -> Fallible<Vec<Object>> {
     let identity = |found: &Metadata| (found.dev(), found.ino());
     let dest = dest.and_then(|dest| fs::metadata(dest).ok()).map(|found| identity(&found));
     let top = identity(&fs::metadata(root).reading(root)?);

@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use super::sink::{Draft, Outgoing, Sink};
 use super::{Object, local};
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, OnDisk, shown};
+use crate::data::fault::{Fallible, OnDisk, shown};
 use crate::data::folders::{Time, set_mode};
 
 const COPY_STEP: u64 = 8 << 20;
@@ -35,14 +35,14 @@ fn draft_in(folder: &Path) -> io::Result<NamedTempFile> {
     tempfile::Builder::new().prefix(".trainit-upload-").tempfile_in(folder)
 }
 
-fn make_parent(path: &Path) -> Attempt<&Path> {
+fn make_parent(path: &Path) -> Fallible<&Path> {
     let folder = path.parent().unwrap_or(Path::new(""));
     fs::create_dir_all(folder).writing(folder).map(|()| folder)
 }
 
 #[async_trait]
 impl Sink for LocalSink {
-    async fn try_writing(&self) -> Attempt<()> {
+    async fn try_writing(&self) -> Fallible<()> {
         let root = std::path::absolute(&self.0).writing(&self.0)?;
         let nearest =
             root.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&root);
@@ -53,7 +53,7 @@ impl Sink for LocalSink {
         draft_in(nearest).map(drop).writing(nearest)
     }
 
-    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>> {
+    async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
         let look = |name: &&Path| match fs::metadata(self.path(name)) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
@@ -68,7 +68,7 @@ impl Sink for LocalSink {
         names.iter().map(look).collect()
     }
 
-    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool> {
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool> {
         let (copy, file) = (self.path(&stored.name), file.clone());
         let compare = move || {
             let (copy, own) = (File::open(&copy).reading(&copy)?, file.reader(0));
@@ -82,7 +82,7 @@ impl Sink for LocalSink {
         file: &Arc<Outgoing>,
         name: &Path,
         sent: &(dyn Fn(u64) + Sync),
-    ) -> Attempt<Box<dyn Draft + 'a>> {
+    ) -> Fallible<Box<dyn Draft + 'a>> {
         let target = self.path(name);
         let (copy, draft) = draft_in(make_parent(&target)?).writing(&target)?.into_parts();
         let (copy, mut done) = (Arc::new(copy), 0);
@@ -100,14 +100,14 @@ impl Sink for LocalSink {
         Ok(Box::new(LocalDraft { file: Some(draft), target }))
     }
 
-    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()> {
+    async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
         let (from, to) = (self.path(name), self.path(to));
         make_parent(&to)?;
         // A link leaves the name in place until it is replaced, but not every mount has links.
         fs::hard_link(&from, &to).or_else(|_| fs::rename(&from, &to)).writing(&to)
     }
 
-    async fn remove(&self, name: &Path) -> Attempt<()> {
+    async fn remove(&self, name: &Path) -> Fallible<()> {
         match fs::remove_file(self.path(name)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed.writing(self.path(name)),
@@ -143,7 +143,7 @@ fn copy_step(from: &Outgoing, mut to: &File, done: u64) -> io::Result<u64> {
 
 #[async_trait]
 impl Draft for LocalDraft {
-    async fn publish(&mut self) -> Attempt<()> {
+    async fn publish(&mut self) -> Fallible<()> {
         self.file.take().map_or(Ok(()), |file| file.persist(&self.target).writing(&self.target))
     }
 

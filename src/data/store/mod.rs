@@ -35,15 +35,15 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 
-use super::Request;
-use super::fault::Attempt;
+use super::fault::Fallible;
 use super::folders::Time;
-use super::limits::Limits;
 use super::location::Location;
+use super::request::Request;
+use super::transfer::limits::Limits;
 use crate::base::error::Error;
 use crate::os::host::Facts;
 
-pub type Body = BoxStream<'static, Attempt<Bytes>>;
+pub type Body = BoxStream<'static, Fallible<Bytes>>;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Kind {
@@ -92,10 +92,10 @@ pub enum Listing {
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Sets its own deadlines, as a long listing takes many requests.
-    async fn list(&self) -> Attempt<Listing>;
+    async fn list(&self) -> Fallible<Listing>;
 
     /// The bytes of `range`, or all bytes if the object is not `ranged`.
-    async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body>;
+    async fn read(&self, object: &Object, range: Range<u64>) -> Fallible<Body>;
 
     /// Whether what `read` yields has a gzip encoding to undo. Asked once a read has answered.
     fn is_encoded(&self, _object: &Object) -> bool {
@@ -114,27 +114,27 @@ pub trait Store: Send + Sync {
     }
 
     /// Notices a change after the transfer, where the reads themselves cannot.
-    async fn confirm(&self, _object: &Object) -> Attempt<()> {
+    async fn confirm(&self, _object: &Object) -> Fallible<()> {
         Ok(())
     }
 
     /// The same for all objects together, where one question takes seconds.
-    async fn confirm_all(&self, _objects: &[Object]) -> Attempt<()> {
+    async fn confirm_all(&self, _objects: &[Object]) -> Fallible<()> {
         Ok(())
     }
 
     /// A source may lie inside its destination, as long as no file lands in it.
-    fn refuse_to_overwrite(&self, _path_in_dest: &Path) -> Attempt<()> {
+    fn refuse_to_overwrite(&self, _path_in_dest: &Path) -> Fallible<()> {
         Ok(())
     }
 
     /// Announces which objects will be read. Fails for one that cannot be had whole.
-    async fn expect(&self, _objects: &[&Object]) -> Attempt<()> {
+    async fn expect(&self, _objects: &[&Object]) -> Fallible<()> {
         Ok(())
     }
 
     /// The object as a file, in which case `read` is not used.
-    fn open_local(&self, _object: &Object) -> Attempt<Option<File>> {
+    fn open_local(&self, _object: &Object) -> Fallible<Option<File>> {
         Ok(None)
     }
 
@@ -153,7 +153,7 @@ pub fn open(
     request: &Request,
     facts: &Facts,
     limits: Limits,
-) -> Attempt<Box<dyn Store>> {
+) -> Fallible<Box<dyn Store>> {
     Ok(match location {
         Location::Local(path) => Box::new(local::Local::new(path, request)),
         Location::Bucket(cloud, at) => Box::new(bucket::Bucket::new(*cloud, at, facts, limits)?),
@@ -163,7 +163,7 @@ pub fn open(
     })
 }
 
-pub fn sink(location: &Location, facts: &Facts, limits: Limits) -> Attempt<Box<dyn sink::Sink>> {
+pub fn sink(location: &Location, facts: &Facts, limits: Limits) -> Fallible<Box<dyn sink::Sink>> {
     Ok(match location {
         Location::Local(path) => Box::new(local_sink::LocalSink(path.clone())),
         Location::Bucket(cloud, at) => {
@@ -180,7 +180,7 @@ pub fn read_only() -> Error {
 }
 
 /// `name` below `root`, or `root` itself if `name` is empty.
-fn below(root: &str, name: &Path) -> Attempt<String> {
+fn below(root: &str, name: &Path) -> Fallible<String> {
     let name =
         name.to_str().ok_or_else(|| Error::data("its name is not UTF-8").hint("rename it"))?;
     let slash = if name.is_empty() || root.is_empty() || root.ends_with('/') { "" } else { "/" };

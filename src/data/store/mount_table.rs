@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use super::hadoop_config::Site;
 use super::hdfs_path::{WILDCARDS, names, normalised};
 use crate::base::error::Error;
-use crate::data::fault::Attempt;
+use crate::data::fault::Fallible;
 use crate::data::location::{Address, Location};
 
 pub struct MountTable {
@@ -78,7 +78,7 @@ impl MountTable {
         self.mounts.iter().map(|(mount, _)| mount.as_str()).rfind(holds)
     }
 
-    pub fn shares(&self, path: &str) -> Attempt<Vec<Share>> {
+    pub fn shares(&self, path: &str) -> Fallible<Vec<Share>> {
         let owner = self.owner(path).unwrap_or("/");
         let mounts = self.mounts.iter().filter(|(mount, _)| meets(mount, path));
         let share = |(mount, at): &(String, Address)| {
@@ -97,7 +97,7 @@ impl MountTable {
     }
 
     /// Where files below `path` are written to.
-    pub fn only_target(&self, path: &str) -> Attempt<Location> {
+    pub fn only_target(&self, path: &str) -> Fallible<Location> {
         let mut shares = self.shares(path).unwrap_or_default();
         match shares.pop() {
             Some(share) if shares.is_empty() && self.owner(path).is_some() => Ok(share.target),

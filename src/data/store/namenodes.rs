@@ -13,10 +13,10 @@ use tokio::net::TcpStream;
 use super::hadoop_config::Site;
 use super::hdfs_faults::fault;
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, Fault};
-use crate::data::limits::Limits;
+use crate::data::fault::{Fallible, Fault};
 use crate::data::location::Address;
-use crate::data::transfer::within;
+use crate::data::transfer::limits::Limits;
+use crate::data::transfer::retry::within;
 use crate::os::host::Facts;
 
 const DEFAULT_PORT: &str = "8020";
@@ -35,7 +35,7 @@ pub struct NameNodes {
 }
 
 impl NameNodes {
-    pub fn new(at: &Address, site: Site, facts: &Facts, limits: Limits) -> Attempt<Self> {
+    pub fn new(at: &Address, site: Site, facts: &Facts, limits: Limits) -> Fallible<Self> {
         let authority =
             match (at.authority.as_str(), site.default_fs().and_then(|fs| fs.split_once("://"))) {
                 ("", Some(("hdfs", authority))) => authority.trim_end_matches('/'),
@@ -85,7 +85,7 @@ impl NameNodes {
         })
     }
 
-    pub fn client(&self) -> Attempt<Client> {
+    pub fn client(&self) -> Fallible<Client> {
         let mut current = self.current.lock();
         if let Some(client) = &current.1 {
             return Ok(client.clone());
@@ -106,7 +106,7 @@ impl NameNodes {
         Ok(current.1.insert(client.map_err(fault)?).clone())
     }
 
-    pub async fn call<T, F>(&self, call: impl FnOnce(Client) -> F) -> Attempt<T>
+    pub async fn call<T, F>(&self, call: impl FnOnce(Client) -> F) -> Fallible<T>
     where
         F: Future<Output = hdfs_native::Result<T>>,
     {
@@ -117,7 +117,7 @@ impl NameNodes {
         &self,
         limit: Duration,
         call: impl FnOnce(Client) -> F,
-    ) -> Attempt<T>
+    ) -> Fallible<T>
     where
         F: Future<Output = hdfs_native::Result<T>>,
     {
@@ -130,7 +130,7 @@ impl NameNodes {
         answer?.map_err(fault)
     }
 
-    pub async fn status(&self, path: &str) -> Attempt<FileStatus> {
+    pub async fn status(&self, path: &str) -> Fallible<FileStatus> {
         self.call(|client| async move { client.get_file_info(path).await }).await
     }
 
@@ -144,10 +144,10 @@ impl NameNodes {
     }
 
     /// Such a cluster just hangs up on the library, so after a failure it is asked why.
-    pub async fn need_kerberos(&self) -> Attempt<bool> {
+    pub async fn need_kerberos(&self) -> Fallible<bool> {
         match self.status("/").await {
-            Err(Fault::Passing(_)) if self.refuse_simple_authentication().await => Ok(true),
-            Err(fault @ Fault::Passing(_)) => Err(fault),
+            Err(Fault::Retryable(_)) if self.refuse_simple_authentication().await => Ok(true),
+            Err(fault @ Fault::Retryable(_)) => Err(fault),
             _ => Ok(false),
         }
     }

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 
 use super::{Object, local};
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, Fault, OnDisk};
+use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::Time;
 
 /// Each call makes one attempt and sets its own deadlines; the caller retries. Names are relative
@@ -18,13 +18,13 @@ use crate::data::folders::Time;
 #[async_trait]
 pub trait Sink: Send + Sync {
     /// Fails unless files can be written below the URL. Leaves nothing behind, if it may delete.
-    async fn try_writing(&self) -> Attempt<()>;
+    async fn try_writing(&self) -> Fallible<()>;
 
     /// The file that lies at each name, if any. Fails where the store will not say.
-    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>>;
+    async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>>;
 
     /// Whether `stored`, which has the size of `file`, is known to have its bytes too.
-    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool>;
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool>;
 
     /// Tells `sent` of each step, in bytes. A store that takes parts retries each part itself.
     async fn send<'a>(
@@ -32,13 +32,13 @@ pub trait Sink: Send + Sync {
         file: &Arc<Outgoing>,
         name: &Path,
         sent: &(dyn Fn(u64) + Sync),
-    ) -> Attempt<Box<dyn Draft + 'a>>;
+    ) -> Fallible<Box<dyn Draft + 'a>>;
 
     /// Keeps the file at `name` under `to`, as it is about to be replaced. It may stay at `name` too.
-    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()>;
+    async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()>;
 
     /// Removes one file, if it is there.
-    async fn remove(&self, name: &Path) -> Attempt<()>;
+    async fn remove(&self, name: &Path) -> Fallible<()>;
 
     /// Gives folders their times, if the store keeps those and has the folders.
     async fn date_folders(&self, _folders: &[(PathBuf, Time)]) {}
@@ -53,7 +53,7 @@ pub trait Sink: Send + Sync {
 pub trait Draft: Send {
     /// Puts it at its name, whole, in place of what was there. May be called again after a failure.
     /// A draft that reads its file only now must `confirm` it before the bytes leave.
-    async fn publish(&mut self) -> Attempt<()>;
+    async fn publish(&mut self) -> Fallible<()>;
 
     /// Clears it away, as well as it can within a moment.
     async fn discard(self: Box<Self>);
@@ -81,13 +81,13 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    pub fn open(path: &Path) -> Attempt<Arc<Self>> {
+    pub fn open(path: &Path) -> Fallible<Arc<Self>> {
         // Opening a pipe would wait for its writer.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
         Self::of(file.reading(path)?, path)
     }
 
-    pub fn of(file: File, path: &Path) -> Attempt<Arc<Self>> {
+    pub fn of(file: File, path: &Path) -> Fallible<Arc<Self>> {
         let found = file.metadata().reading(path)?;
         let version = local::version(&found).ok_or_else(|| Error::data("it is not a file"))?;
         Ok(Arc::new(Self {
@@ -105,7 +105,7 @@ impl Outgoing {
     }
 
     /// Fails with `Changed` if the file was written to since it was opened.
-    pub fn confirm(&self) -> Attempt<()> {
+    pub fn confirm(&self) -> Fallible<()> {
         let found = self.file.metadata().reading(&self.path)?;
         let stamp = local::version(&found).map(|version| format!("{:x} {version}", found.ino()));
         if stamp.as_ref() == Some(&self.stamp) { Ok(()) } else { Err(Fault::Changed) }

@@ -12,7 +12,7 @@ use super::hdfs_faults::absent;
 use super::hdfs_path::glob_base;
 use super::mount_table::{MountTable, Share};
 use super::{Body, Kind, Listing, Object, Store};
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::location::{Address, Location};
 
 struct View {
@@ -33,8 +33,8 @@ struct Part {
 pub fn open(
     table: MountTable,
     path: &str,
-    open: impl Fn(&Location) -> Attempt<Box<dyn Store>>,
-) -> Attempt<Box<dyn Store>> {
+    open: impl Fn(&Location) -> Fallible<Box<dyn Store>>,
+) -> Fallible<Box<dyn Store>> {
     let shares = table.shares(path)?;
     if let [share] = &shares[..]
         && !share.rest.is_empty()
@@ -44,7 +44,7 @@ pub fn open(
     }
     let part =
         |share: Share| Ok(Part { store: open(&share.target)?, share, place: OnceLock::new() });
-    let parts = shares.into_iter().map(part).collect::<Attempt<_>>()?;
+    let parts = shares.into_iter().map(part).collect::<Fallible<_>>()?;
     Ok(Box::new(View { table, path: path.into(), base: OnceLock::new(), parts }))
 }
 
@@ -59,7 +59,7 @@ pub fn native_location(at: Address) -> Location {
 
 impl Part {
     /// The objects, each named by its whole path in the view.
-    async fn list(&self) -> Attempt<Vec<Object>> {
+    async fn list(&self) -> Fallible<Vec<Object>> {
         let Share { mount, rest, .. } = &self.share;
         let place = Path::new(mount).join(glob_base(rest).unwrap_or(rest));
         match self.store.list().await {
@@ -82,7 +82,7 @@ impl Part {
 
 impl View {
     /// Which part has the object, and the object as that store knows it.
-    fn find(&self, object: &Object) -> Attempt<(usize, Object)> {
+    fn find(&self, object: &Object) -> Fallible<(usize, Object)> {
         let found = self.base.get().and_then(|base| {
             let path = base.join(&object.name);
             let index = self.parts.iter().rposition(|part| path.starts_with(&part.share.mount))?;
@@ -96,7 +96,7 @@ impl View {
     }
 
     /// The files that each part has.
-    fn deal<'a>(&self, objects: impl Iterator<Item = &'a Object>) -> Attempt<Vec<Vec<Object>>> {
+    fn deal<'a>(&self, objects: impl Iterator<Item = &'a Object>) -> Fallible<Vec<Vec<Object>>> {
         let mut dealt = vec![Vec::new(); self.parts.len()];
         for file in objects.filter(|object| object.kind == Kind::File) {
             let (index, object) = self.find(file)?;
@@ -112,7 +112,7 @@ impl View {
 
 #[async_trait]
 impl Store for View {
-    async fn list(&self) -> Attempt<Listing> {
+    async fn list(&self) -> Fallible<Listing> {
         let mut objects = Vec::new();
         for part in &self.parts {
             // A mount hides what the file system around it has at that place.
@@ -138,7 +138,7 @@ impl Store for View {
         })
     }
 
-    async fn expect(&self, objects: &[&Object]) -> Attempt<()> {
+    async fn expect(&self, objects: &[&Object]) -> Fallible<()> {
         let dealt = self.deal(objects.iter().copied())?;
         for (part, objects) in self.parts.iter().zip(dealt) {
             part.store.expect(&Vec::from_iter(&objects)).await?;
@@ -146,12 +146,12 @@ impl Store for View {
         Ok(())
     }
 
-    async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body> {
+    async fn read(&self, object: &Object, range: Range<u64>) -> Fallible<Body> {
         let (index, object) = self.find(object)?;
         self.parts[index].store.read(&object, range).await
     }
 
-    fn open_local(&self, object: &Object) -> Attempt<Option<File>> {
+    fn open_local(&self, object: &Object) -> Fallible<Option<File>> {
         let (index, object) = self.find(object)?;
         self.parts[index].store.open_local(&object)
     }
@@ -160,12 +160,12 @@ impl Store for View {
         self.find(object).is_ok_and(|(index, object)| self.parts[index].store.is_encoded(&object))
     }
 
-    async fn confirm(&self, object: &Object) -> Attempt<()> {
+    async fn confirm(&self, object: &Object) -> Fallible<()> {
         let (index, object) = self.find(object)?;
         self.parts[index].store.confirm(&object).await
     }
 
-    async fn confirm_all(&self, objects: &[Object]) -> Attempt<()> {
+    async fn confirm_all(&self, objects: &[Object]) -> Fallible<()> {
         let dealt = self.deal(objects.iter())?;
         for (part, objects) in self.parts.iter().zip(dealt) {
             part.store.confirm_all(&objects).await?;
@@ -173,7 +173,7 @@ impl Store for View {
         Ok(())
     }
 
-    fn refuse_to_overwrite(&self, path_in_dest: &Path) -> Attempt<()> {
+    fn refuse_to_overwrite(&self, path_in_dest: &Path) -> Fallible<()> {
         self.stores().try_for_each(|store| store.refuse_to_overwrite(path_in_dest))
     }
 

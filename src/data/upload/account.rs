@@ -10,8 +10,8 @@ use super::Output;
 use super::shipping::Shipping;
 use super::talk::{Name, path_of};
 use crate::base::secret::redact_url;
-use crate::data::fault::{Attempt, Fault, shown};
-use crate::data::progress::Report;
+use crate::data::fault::{Fallible, Fault, shown};
+use crate::data::transfer::progress::Report;
 
 /// How many files one message names.
 const NAMED: usize = 10;
@@ -129,7 +129,7 @@ impl<'a> Account<'a> {
         }
     }
 
-    pub fn result(&self) -> Attempt<()> {
+    pub fn result(&self) -> Fallible<()> {
         let failed = std::mem::take(&mut self.books.borrow_mut().failed);
         let (untried, tried): (BTreeMap<_, _>, BTreeMap<_, _>) =
             failed.into_iter().partition(|(_, fault)| matches!(fault, Fault::Cancelled));

@@ -13,7 +13,7 @@ use super::party::{Crew, Hand};
 use super::saves::{Files, Saves};
 use super::talk::{Candidate, Company, Entry, Name, Reply, Standing, Task, Terms};
 use crate::base::error::Error;
-use crate::data::fault::Attempt;
+use crate::data::fault::Fallible;
 
 /// So many of the newest saves go up each on its own. Older ones go together, up to these sizes.
 const SAVES_IN_TURN: usize = 8;
@@ -59,7 +59,7 @@ impl<'a, 's> Chair<'a, 's> {
     }
 
     /// Uploads what the nodes have in common, and leaves to each what has a URL of its own.
-    pub async fn meet(mut self) -> Attempt<()> {
+    pub async fn meet(mut self) -> Fallible<()> {
         let (hands, all_answered) = self.crew.hands().await;
         if !all_answered {
             self.company = Company::Reduced;
@@ -84,7 +84,7 @@ impl<'a, 's> Chair<'a, 's> {
         judges: bool,
         url: &str,
         nested: &mut NestedUrls,
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let ((hands, _), others) = (self.crew.hands().await, nested.files_at(url));
         nested.note(url, self.upload(&hands, &others).await);
         if self.company.is_apart() && hands.iter().any(|hand| hand.offer.exists) {
@@ -358,7 +358,7 @@ impl Agenda<'_> {
 }
 
 /// An output that no node has is a misspelt name, more often than not.
-fn require_folders(hands: &[Hand]) -> Attempt<()> {
+fn require_folders(hands: &[Hand]) -> Fallible<()> {
     let mut exists = BTreeMap::<usize, (bool, &Hand)>::new();
     for hand in hands {
         exists.entry(hand.offer.number).or_insert((false, hand)).0 |= hand.offer.exists;

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use super::markers;
 use super::talk::{Entry, Moment, name_of};
 use crate::base::digest::Digest;
-use crate::data::fault::{Attempt, Fault, OnDisk};
+use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::Time;
 use crate::data::store::sink::Outgoing;
 use crate::data::store::{Kind, Object, local};
@@ -47,8 +47,8 @@ impl Stock {
 fn walk(
     dir: &Path,
     store: Option<&Path>,
-    unreadable: &mut dyn FnMut(&Path, Fault) -> Attempt<()>,
-) -> Attempt<Vec<Object>> {
+    unreadable: &mut dyn FnMut(&Path, Fault) -> Fallible<()>,
+) -> Fallible<Vec<Object>> {
     match dir.is_dir() {
         true => local::walk(dir, store, local::Links::Follow, unreadable),
         false => local::single(dir).map(|file| vec![file]),
@@ -125,7 +125,7 @@ pub fn hash(path: &Path) -> Option<String> {
 }
 
 /// Opens a file once any further write is sure to change its date.
-pub async fn open(path: &Path) -> Attempt<Arc<Outgoing>> {
+pub async fn open(path: &Path) -> Fallible<Arc<Outgoing>> {
     let changed = changed_at(&fs::metadata(path).reading(path)?);
     if moment(SystemTime::now()).abs_diff(changed) < CLOCK_STEP.as_nanos() as u64 {
         let file = Outgoing::open(path);
@@ -137,7 +137,7 @@ pub async fn open(path: &Path) -> Attempt<Arc<Outgoing>> {
 
 /// A log that something still appends to never holds still. This is a copy of it as it stood, if
 /// the file has only grown meanwhile. Blocks.
-pub fn as_it_stood(file: &Outgoing) -> Attempt<Arc<Outgoing>> {
+pub fn as_it_stood(file: &Outgoing) -> Fallible<Arc<Outgoing>> {
     let copy = tempfile::NamedTempFile::new().writing(std::env::temp_dir())?;
     let start = || File::open(&file.path).map(|opened| opened.take(file.size)).reading(&file.path);
     io::copy(&mut start()?, &mut copy.as_file()).writing(copy.path())?;

@@ -31,10 +31,10 @@ pub use self::party::{Mail, Party};
 use self::sender::Sender;
 use self::shipping::Shipping;
 use self::talk::Company;
-use super::fault::Attempt;
+use super::fault::Fallible;
 use super::location::Location;
-use super::session::Session;
 use super::store::{self, sink::Outgoing};
+use super::transfer::session::Session;
 use crate::base::error::Error;
 use crate::base::secret::redact_url;
 use crate::os::host::Facts;
@@ -108,7 +108,7 @@ pub fn take_stock(output: &Output) -> Stock {
     Stock::of(&output.dir, store.as_deref())
 }
 
-pub fn try_writing(session: &Session, outputs: &[Output], facts: &Facts) -> Attempt<()> {
+pub fn try_writing(session: &Session, outputs: &[Output], facts: &Facts) -> Fallible<()> {
     let tries = outputs.iter().map(|output| async move {
         let shipping = Shipping::open(session, &output.url, &facts.with_env(&output.env));
         let tried = async { shipping?.try_writing().await }.await;
@@ -118,7 +118,7 @@ pub fn try_writing(session: &Session, outputs: &[Output], facts: &Facts) -> Atte
     session.block_on(futures::future::try_join_all(tries)).map(drop)
 }
 
-pub fn file(session: &Session, path: &Path, url: &str, facts: &Facts) -> Attempt<()> {
+pub fn file(session: &Session, path: &Path, url: &str, facts: &Facts) -> Fallible<()> {
     let put = async {
         let (shipping, file) = (Shipping::open(session, url, facts)?, Outgoing::open(path)?);
         let draft = shipping.send(&file, Path::new("")).await?;
@@ -135,7 +135,7 @@ pub fn outputs(
     facts: &Facts,
     occasion: &Occasion,
     party: Party,
-) -> Attempt<()> {
+) -> Fallible<()> {
     let (mut stores, mut result) = (Vec::new(), Ok(()));
     for output in outputs {
         match Shipping::open(session, &output.url, &facts.with_env(&output.env)) {
@@ -159,7 +159,7 @@ pub fn outputs(
     senders.iter().map(|sender| sender.account.result()).fold(result, Result::and).and(directed)
 }
 
-async fn direct(senders: &[&Sender<'_>], mut party: Party) -> Attempt<()> {
+async fn direct(senders: &[&Sender<'_>], mut party: Party) -> Fallible<()> {
     let company = party.company;
     let (has_met, mut result) = match party.is_chair() {
         true => (true, Chair::new(Crew::new(senders, Some(&mut party)), company).meet().await),

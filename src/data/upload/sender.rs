@@ -17,7 +17,7 @@ use super::talk::{
 };
 use super::{Occasion, Output, Reach, folder};
 use crate::base::error::{Error, ErrorKind};
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
 use crate::data::store::Object;
 use crate::data::store::sink::{Draft, Outgoing};
@@ -27,7 +27,7 @@ const TRIES: u32 = 4;
 const PAUSE: Duration = Duration::from_millis(250);
 const TOKEN_PREFIX: &str = ".trainit-node-";
 
-type Sent<'a> = Attempt<(Arc<Outgoing>, Box<dyn Draft + 'a>)>;
+type Sent<'a> = Fallible<(Arc<Outgoing>, Box<dyn Draft + 'a>)>;
 type Order<'a> = (Name, oneshot::Sender<Sent<'a>>);
 
 /// Where a file is to go, and what lies there now.
@@ -296,7 +296,7 @@ impl<'a> Sender<'a> {
     }
 
     /// Keeps what lies at `to`, if it has to be kept.
-    async fn spare(&self, to: &Path) -> Attempt<()> {
+    async fn spare(&self, to: &Path) -> Fallible<()> {
         let Terms { keeps: true, stamp, .. } = self.terms.borrow().clone() else { return Ok(()) };
         let folder = PathBuf::from(format!(".trainit-replaced-{stamp}"));
         let aside = folder.join(to);
@@ -379,7 +379,7 @@ impl<'a> Sender<'a> {
     }
 
     /// Fails with `Changed` if the file has to be sent again.
-    async fn put(&self, name: &Name, as_it_stood: bool) -> Attempt<()> {
+    async fn put(&self, name: &Name, as_it_stood: bool) -> Fallible<()> {
         let ahead = self.ahead.borrow_mut().remove(name);
         let (file, draft) = match ahead {
             Some(awaited) => awaited.await.map_err(|_| Fault::Cancelled)??,
@@ -401,7 +401,7 @@ impl<'a> Sender<'a> {
     }
 
     /// The last look before a draft is published. Returns whether it is still needed.
-    async fn make_way(&self, name: &Name, file: &Outgoing) -> Attempt<bool> {
+    async fn make_way(&self, name: &Name, file: &Outgoing) -> Fallible<bool> {
         if self.is_down.get() {
             return Err(Fault::Cancelled);
         }

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::base::secret::redact_url;
-use crate::data::Request;
-use crate::data::fault::Attempt;
-use crate::data::limits::Limits;
+use crate::data::fault::Fallible;
 use crate::data::location::Location;
-use crate::data::progress::Progress;
-use crate::data::session::Session;
+use crate::data::request::Request;
 use crate::data::store::sink::{Draft, Outgoing, Sink};
 use crate::data::store::{self, Kind, Listing, Object};
-use crate::data::transfer::{Patience, retry, within};
+use crate::data::transfer::limits::Limits;
+use crate::data::transfer::progress::Progress;
+use crate::data::transfer::retry::{Backoff, retry, within};
+use crate::data::transfer::session::Session;
 use crate::os::host::Facts;
 
 pub struct Shipping {
@@ -30,7 +30,7 @@ pub struct Shipping {
 }
 
 impl Shipping {
-    pub fn open(session: &Session, url: &str, facts: &Facts) -> Attempt<Self> {
+    pub fn open(session: &Session, url: &str, facts: &Facts) -> Fallible<Self> {
         let (limits, location) = (Limits::from(facts)?, Location::parse(url)?);
         Ok(Self {
             name: redact_url(url),
@@ -56,24 +56,24 @@ impl Shipping {
         }
     }
 
-    pub async fn retry<T, F: Future<Output = Attempt<T>>>(
+    pub async fn retry<T, F: Future<Output = Fallible<T>>>(
         &self,
         attempt: impl FnMut() -> F,
-    ) -> Attempt<T> {
+    ) -> Fallible<T> {
         retry(&self.name, &self.limits, &self.progress, attempt).await
     }
 
-    pub async fn try_writing(&self) -> Attempt<()> {
+    pub async fn try_writing(&self) -> Fallible<()> {
         self.retry(|| self.sink.try_writing()).await
     }
 
-    pub async fn stored(&self, name: &Path) -> Attempt<Option<Object>> {
+    pub async fn stored(&self, name: &Path) -> Fallible<Option<Object>> {
         let names = [name];
         Ok(self.retry(|| self.sink.stored(&names)).await?.pop().flatten())
     }
 
     /// The names of all stored files. It gives up early, as a stopped job has little time.
-    pub async fn list(&self) -> Attempt<Vec<PathBuf>> {
+    pub async fn list(&self) -> Fallible<Vec<PathBuf>> {
         let store = store::open(&self.location, &Request::default(), &self.facts, self.limits)?;
         let listing = within(self.limits.idle_timeout, self.retry(|| store.list())).await??;
         let Listing::Folder(objects) = listing else { return Ok(Vec::new()) };
@@ -81,8 +81,8 @@ impl Shipping {
     }
 
     /// An attempt that gets further than any before it renews the allowance.
-    pub async fn send(&self, file: &Arc<Outgoing>, name: &Path) -> Attempt<Box<dyn Draft + '_>> {
-        let (mut patience, mut furthest) = (Patience::new(&self.limits), 0);
+    pub async fn send(&self, file: &Arc<Outgoing>, name: &Path) -> Fallible<Box<dyn Draft + '_>> {
+        let (mut patience, mut furthest) = (Backoff::new(&self.limits), 0);
         loop {
             let total = AtomicU64::new(0);
             let sent = |bytes| {
@@ -103,14 +103,14 @@ impl Shipping {
             // A file that was cut short under the reader is no fault of the disk's.
             file.confirm()?;
             if reached > furthest {
-                (patience, furthest) = (Patience::new(&self.limits), reached);
+                (patience, furthest) = (Backoff::new(&self.limits), reached);
             }
             patience.pause(fault, &self.name, &self.progress).await?;
         }
     }
 
-    pub async fn publish(&self, mut draft: Box<dyn Draft + '_>) -> Attempt<()> {
-        let mut patience = Patience::new(&self.limits);
+    pub async fn publish(&self, mut draft: Box<dyn Draft + '_>) -> Fallible<()> {
+        let mut patience = Backoff::new(&self.limits);
         while let Err(fault) = draft.publish().await {
             if let Err(fault) = patience.pause(fault, &self.name, &self.progress).await {
                 draft.discard().await;

@@ -3,7 +3,7 @@
 use regex::Regex;
 
 use crate::base::error::Error;
-use crate::data::fault::Attempt;
+use crate::data::fault::Fallible;
 use crate::data::store::split_key;
 
 const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
@@ -20,7 +20,7 @@ pub struct Glob {
 
 impl Glob {
     /// `None` if the path has no wildcard.
-    pub fn new(path: &str) -> Attempt<Option<Self>> {
+    pub fn new(path: &str) -> Fallible<Option<Self>> {
         let Some(first) = path.find(WILDCARDS) else { return Ok(None) };
         let pattern = path.trim_end_matches('/');
         // A folder that matches comes with all that is in it.

@@ -25,11 +25,12 @@ use super::clouds::{Call, Client, Refusal, header_text, refuse_dots};
 use super::http::cut;
 use super::{Body, Listing, Object, Store, split_key};
 use crate::base::error::{Error, ErrorKind};
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
-use crate::data::limits::Limits;
+use crate::data::format::encoding;
 use crate::data::location::{Address, Cloud};
-use crate::data::{encoding, net};
+use crate::data::net;
+use crate::data::transfer::limits::Limits;
 use crate::os::host::Facts;
 
 /// Ends the version of one object that is decoded, so that an encoded copy is not taken for it.
@@ -49,7 +50,7 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    pub fn new(cloud: Cloud, at: &Address, facts: &Facts, limits: Limits) -> Attempt<Self> {
+    pub fn new(cloud: Cloud, at: &Address, facts: &Facts, limits: Limits) -> Fallible<Self> {
         let (client, path) = Client::open(cloud, at, facts, limits)?;
         refuse_dots(&path)?;
         Ok(Self {
@@ -64,7 +65,7 @@ impl Bucket {
     }
 
     /// The object, the folder or the matches at `path`, whichever is found first.
-    async fn find(&self, path: &str) -> Attempt<Option<Listing>> {
+    async fn find(&self, path: &str) -> Fallible<Option<Listing>> {
         let (mut exact, mut refused) = (None, false);
         // The key itself comes first, as that needs no permission to list.
         if !path.is_empty() && !path.ends_with('/') {
@@ -118,7 +119,7 @@ impl Bucket {
         tree: &mut Tree,
         prefix: &str,
         wanted: impl Fn(&str) -> bool,
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let mut token = None;
         loop {
             let page = wire::page(&self.client, prefix, token.as_deref()).await?;
@@ -131,14 +132,18 @@ impl Bucket {
         }
     }
 
-    fn folder(&self, tree: Tree) -> Attempt<Listing> {
+    fn folder(&self, tree: Tree) -> Fallible<Listing> {
         let (objects, odd_keys) = tree.finish()?;
         *self.odd_keys.lock() = odd_keys;
         Ok(Listing::Folder(objects))
     }
 
     /// Asks for an object's bytes as they are stored, which have the size that was `listed`.
-    async fn ask(&self, mut call: Call, listed: Option<u64>) -> Attempt<Result<Response, Refusal>> {
+    async fn ask(
+        &self,
+        mut call: Call,
+        listed: Option<u64>,
+    ) -> Fallible<Result<Response, Refusal>> {
         call.accepts_gzip = self.accepts_gzip.load(Relaxed);
         let answer = self.client.ask(&call).await?;
         let looks_decoded = answer.as_ref().is_ok_and(|answer| {
@@ -156,7 +161,7 @@ impl Bucket {
 
 #[async_trait]
 impl Store for Bucket {
-    async fn list(&self) -> Attempt<Listing> {
+    async fn list(&self) -> Fallible<Listing> {
         // `s3://bucket//key` is most often a slip, but a key may start with a slash.
         let mut found = self.find(self.path.strip_prefix('/').unwrap_or(&self.path)).await?;
         if found.is_none() && self.path.starts_with('/') {
@@ -165,7 +170,7 @@ impl Store for Bucket {
         Ok(found.unwrap_or(Listing::Folder(Vec::new())))
     }
 
-    async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Body> {
+    async fn read(&self, object: &Object, range: Range<u64>) -> Fallible<Body> {
         let name = &object.name;
         let key = self.odd_keys.lock().get(name).cloned().unwrap_or_else(|| object.key());
         let was_streamed = !object.ranged || self.is_streamed(object);
@@ -201,7 +206,7 @@ impl Store for Bucket {
         let from_the_start = was_streamed || range.start == 0;
         let is_stream = !partial && (!whole || decoded || found.size.is_none());
         if start > range.start || (partial && was_streamed) || (decoded && !from_the_start) {
-            return Err(Fault::Passing("the store sent another range than was asked for".into()));
+            return Err(Fault::Retryable("the store sent another range than was asked for".into()));
         }
         // Where nothing marks the end, a dropped connection looks like it.
         let marked = found.size.is_some() || answer.headers().contains_key("transfer-encoding");
@@ -263,7 +268,7 @@ fn at_least(size: u64, body: Body) -> Body {
                 let left = left.saturating_sub(bytes.len() as u64);
                 Ok(Some((bytes, (body, left))))
             }
-            None if left > 0 => Err(Fault::Passing("the connection closed early".into())),
+            None if left > 0 => Err(Fault::Retryable("the connection closed early".into())),
             None => Ok(None),
         }
     });

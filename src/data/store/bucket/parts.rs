@@ -13,10 +13,10 @@ use serde::Serialize;
 
 use super::wire::{self, Entry, bare_tag};
 use crate::base::error::{Context, Error};
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::location::Cloud;
 use crate::data::store::clouds::{Call, Client, Refusal, header_text, read_text};
-use crate::data::transfer::within;
+use crate::data::transfer::retry::within;
 use crate::data::xml;
 
 /// S3 allows 10,000.
@@ -96,7 +96,7 @@ pub async fn wait_for(
     client: &Client,
     mut call: Call,
     result: &str,
-) -> Attempt<Result<String, Refusal>> {
+) -> Fallible<Result<String, Refusal>> {
     call.patience = JOINING_PATIENCE;
     let answer = async {
         let answer = match client.ask(&call).await? {
@@ -110,7 +110,7 @@ pub async fn wait_for(
         }
         match xml::closes(&body, result) || client.cloud == Cloud::Azure {
             true => Ok(Ok(body)),
-            false => Err(Fault::Passing("the answer ended before its result".into())),
+            false => Err(Fault::Retryable("the answer ended before its result".into())),
         }
     };
     within(LONGEST_JOIN, answer).await?
@@ -124,7 +124,7 @@ impl Upload {
         size: u64,
         metadata: Vec<(String, String)>,
         unreachable: &Unreachable,
-    ) -> Attempt<Self> {
+    ) -> Fallible<Self> {
         let id = if client.cloud == Cloud::Azure {
             format!("{:016x}", rand::random::<u64>())
         } else {
@@ -132,7 +132,7 @@ impl Upload {
             call.creates = true;
             let answer = client.text(client.send(&call).await?).await?;
             let id = xml::text_of(&answer, "UploadId");
-            id.ok_or_else(|| Fault::Passing("the store named no upload".into()))?
+            id.ok_or_else(|| Fault::Retryable("the store named no upload".into()))?
         };
         Ok(Self {
             client: client.clone(),
@@ -158,7 +158,7 @@ impl Upload {
     }
 
     /// May be called again after a failure.
-    pub async fn complete(&mut self) -> Attempt<()> {
+    pub async fn complete(&mut self) -> Fallible<()> {
         // After a stop in mid-request the store may still finish, which an abort would prevent.
         let open = std::mem::take(&mut self.open);
         let result = self.join().await;
@@ -166,7 +166,7 @@ impl Upload {
         result
     }
 
-    async fn join(&self) -> Attempt<()> {
+    async fn join(&self) -> Fallible<()> {
         let completion = self.completion()?;
         // The answer may be lost on the way although the object is there.
         let watch = async {
@@ -189,7 +189,7 @@ impl Upload {
             if !self.has_landed().await? {
                 // An earlier request may still be at work on it.
                 let cause = "the store no longer has the parts that were sent";
-                return Err(if self.in_doubt { Fault::Passing(cause.into()) } else { lost() });
+                return Err(if self.in_doubt { Fault::Retryable(cause.into()) } else { lost() });
             }
         }
         Ok(())
@@ -213,7 +213,7 @@ impl Upload {
         BASE64_STANDARD.encode(format!("{}{index:016x}", self.id))
     }
 
-    fn completion(&self) -> Attempt<Call> {
+    fn completion(&self) -> Fallible<Call> {
         let (mut call, body) = if self.client.cloud == Cloud::Azure {
             let latest = (0..self.tags.len()).map(|index| self.block(index)).collect();
             let call = Call::new(Method::PUT, &self.key).query("comp", "blocklist");
@@ -232,7 +232,7 @@ impl Upload {
     }
 
     /// Whether the key holds what this upload sent.
-    async fn has_landed(&self) -> Attempt<bool> {
+    async fn has_landed(&self) -> Fallible<bool> {
         let Some(answer) = wire::head(&self.client, &self.key).await? else { return Ok(false) };
         let found = Entry::answered(&self.key, &answer);
         let stamp = self.metadata.iter().find(|(name, _)| name.ends_with(STAMP));

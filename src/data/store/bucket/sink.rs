@@ -18,15 +18,15 @@ use super::parts::{self, STAMP, Unreachable, Upload};
 use super::wire::{self, Entry};
 use super::{stock, tree};
 use crate::base::error::Error;
-use crate::data::archive::names::BOOKKEEPING_PREFIX;
-use crate::data::fault::{Attempt, Fault};
-use crate::data::limits::Limits;
+use crate::data::fault::{Fallible, Fault};
+use crate::data::id::Id;
 use crate::data::location::{Address, Cloud};
-use crate::data::source::Id;
+use crate::data::names::BOOKKEEPING_PREFIX;
 use crate::data::store::clouds::{Call, Client, Refusal, header_text};
 use crate::data::store::sink::{Draft, Outgoing, Sink};
 use crate::data::store::{Object, below};
-use crate::data::transfer::{Patience, within};
+use crate::data::transfer::limits::Limits;
+use crate::data::transfer::retry::{Backoff, within};
 use crate::data::xml;
 use crate::os::host::Facts;
 
@@ -52,7 +52,7 @@ pub struct BucketSink {
 }
 
 impl BucketSink {
-    pub fn new(cloud: Cloud, at: &Address, facts: &Facts, limits: Limits) -> Attempt<Self> {
+    pub fn new(cloud: Cloud, at: &Address, facts: &Facts, limits: Limits) -> Fallible<Self> {
         let (client, path) = Client::open(cloud, at, facts, limits)?;
         Ok(Self {
             client,
@@ -64,7 +64,7 @@ impl BucketSink {
         })
     }
 
-    fn key(&self, name: &Path) -> Attempt<String> {
+    fn key(&self, name: &Path) -> Fallible<String> {
         let key = below(&self.root, name)?;
         if key.is_empty() || key.ends_with('/') {
             return Err(Error::settings("the URL names a folder, not a file").into());
@@ -101,7 +101,7 @@ impl BucketSink {
         mut call: Call,
         file: &Arc<Outgoing>,
         range: Range<u64>,
-    ) -> Attempt<(Call, Option<String>, SemaphorePermit<'_>)> {
+    ) -> Fallible<(Call, Option<String>, SemaphorePermit<'_>)> {
         let length = range.end - range.start;
         let mebibytes = length.div_ceil(1 << 20).min(MEMORY_MIB) as u32;
         let memory = self.memory.acquire_many(mebibytes).await.map_err(|_| Fault::Cancelled)?;
@@ -124,12 +124,12 @@ impl BucketSink {
     }
 
     /// Retries for as long as this part or any other makes progress.
-    async fn persist<T, F>(&self, mut attempt: impl FnMut(u32) -> F) -> Attempt<T>
+    async fn persist<T, F>(&self, mut attempt: impl FnMut(u32) -> F) -> Fallible<T>
     where
-        F: Future<Output = Attempt<T>>,
+        F: Future<Output = Fallible<T>>,
     {
         let Client { name, limits, warnings, .. } = &*self.client;
-        let (mut allowance, mut seen, mut patience) = (Patience::new(limits), None, 1);
+        let (mut allowance, mut seen, mut patience) = (Backoff::new(limits), None, 1);
         loop {
             let fault = match attempt(patience).await {
                 Ok(value) => {
@@ -153,7 +153,7 @@ impl BucketSink {
         call: Call,
         file: &Arc<Outgoing>,
         range: Range<u64>,
-    ) -> Attempt<String> {
+    ) -> Fallible<String> {
         let (call, md5, _memory) = self.load(call, file, range).await?;
         let (call, md5) = (&call, &md5);
         self.persist(|patience| async move {
@@ -174,7 +174,7 @@ impl BucketSink {
     }
 
     /// Reads an answer to its end, so that its connection is used again.
-    async fn settle(&self, answer: Response) -> Attempt<()> {
+    async fn settle(&self, answer: Response) -> Fallible<()> {
         let body = self.client.text(answer).await?;
         match xml::opens(&body, "Error") {
             true => Err(Refusal::new(StatusCode::OK, &Default::default(), &body).into()),
@@ -188,7 +188,7 @@ impl BucketSink {
         source: &str,
         to: &str,
         size: u64,
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let kept = from.headers().iter().filter(|(name, _)| {
             let name = name.as_str();
             name.starts_with("x-amz-meta-") || matches!(name, "content-type" | "content-encoding")
@@ -218,7 +218,7 @@ impl BucketSink {
         let copies = futures::stream::iter(copies.collect::<Vec<_>>());
         upload.tags = copies.buffered(self.client.limits.connections).try_collect().await?;
         let Client { name, limits, warnings, .. } = &*self.client;
-        let mut allowance = Patience::new(limits);
+        let mut allowance = Backoff::new(limits);
         while let Err(fault) = upload.complete().await {
             allowance.pause(fault, name, warnings).await?;
         }
@@ -226,23 +226,23 @@ impl BucketSink {
     }
 
     /// Azure may go on copying after it has answered.
-    async fn copy_blob(&self, call: Call, to: &str) -> Attempt<()> {
+    async fn copy_blob(&self, call: Call, to: &str) -> Fallible<()> {
         let mut answer = self.client.send(&call).await?;
         loop {
             match header_text(answer.headers(), "x-ms-copy-status") {
                 None | Some("success") => return Ok(()),
                 Some("pending") => tokio::time::sleep(COPY_POLL).await,
-                Some(other) => return Err(Fault::Passing(format!("the copy has {other}"))),
+                Some(other) => return Err(Fault::Retryable(format!("the copy has {other}"))),
             }
             let found = self.client.retry(|| wire::head(&self.client, to)).await?;
-            answer = found.ok_or_else(|| Fault::Passing("the copy is gone".into()))?;
+            answer = found.ok_or_else(|| Fault::Retryable("the copy is gone".into()))?;
         }
     }
 }
 
 #[async_trait]
 impl Sink for BucketSink {
-    async fn try_writing(&self) -> Attempt<()> {
+    async fn try_writing(&self) -> Fallible<()> {
         let name = Path::new(&self.probe);
         let mut call = self.put(&self.key(name)?);
         if self.client.wants_checksums() {
@@ -256,7 +256,7 @@ impl Sink for BucketSink {
         }
     }
 
-    async fn stored(&self, names: &[&Path]) -> Attempt<Vec<Option<Object>>> {
+    async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
         // A name that can be no key fails when it is sent, and holds back no other.
         let keys: Vec<_> = names.iter().map(|name| self.key(name).ok()).collect();
         let found =
@@ -269,7 +269,7 @@ impl Sink for BucketSink {
         Ok(objects.collect())
     }
 
-    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Attempt<bool> {
+    async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool> {
         if stored.size != Some(file.size) {
             return Ok(false);
         }
@@ -286,7 +286,7 @@ impl Sink for BucketSink {
         file: &Arc<Outgoing>,
         name: &Path,
         sent: &(dyn Fn(u64) + Sync),
-    ) -> Attempt<Box<dyn Draft + 'a>> {
+    ) -> Fallible<Box<dyn Draft + 'a>> {
         let key = self.key(name)?;
         if file.size <= PART {
             sent(file.size);
@@ -319,7 +319,7 @@ impl Sink for BucketSink {
         }
     }
 
-    async fn set_aside(&self, name: &Path, to: &Path) -> Attempt<()> {
+    async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
         let (from, to) = (self.key(name)?, self.key(to)?);
         let Some(found) = wire::head(&self.client, &from).await? else { return Ok(()) };
         let source = self.client.copy_source(&from).await?;
@@ -336,7 +336,7 @@ impl Sink for BucketSink {
         }
     }
 
-    async fn remove(&self, name: &Path) -> Attempt<()> {
+    async fn remove(&self, name: &Path) -> Fallible<()> {
         match self.client.ask(&Call::new(Method::DELETE, &self.key(name)?)).await? {
             Err(refusal) if refusal.status == StatusCode::NOT_FOUND => Ok(()),
             answer => self.settle(answer?).await,
@@ -354,7 +354,7 @@ struct Small<'a> {
 
 #[async_trait]
 impl Draft for Small<'_> {
-    async fn publish(&mut self) -> Attempt<()> {
+    async fn publish(&mut self) -> Fallible<()> {
         let Self { sink, file, key, patience } = self;
         let call = sink.put(key).headers(&sink.metadata(file));
         let (mut call, _, _memory) = sink.load(call, file, 0..file.size).await?;
@@ -367,7 +367,7 @@ impl Draft for Small<'_> {
 
 #[async_trait]
 impl Draft for Upload {
-    async fn publish(&mut self) -> Attempt<()> {
+    async fn publish(&mut self) -> Fallible<()> {
         self.complete().await
     }
 

@@ -11,7 +11,7 @@ use md5::{Digest, Md5};
 use super::parts::{self, PARTS_TAG, STAMP};
 use super::sink::PART;
 use super::wire::{self, Entry};
-use crate::data::fault::{Attempt, Fault, OnDisk};
+use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::store::clouds::Client;
 use crate::data::store::sink::Outgoing;
 
@@ -23,7 +23,7 @@ const KEYS_PER_PAGE: usize = 100;
 const OTHER_PARTS: [u64; 6] = [5, 15, 16, 50, 64, 100];
 
 /// The entries of those `keys` that exist.
-pub async fn find(client: &Client, mut keys: Vec<&str>) -> Attempt<HashMap<String, Entry>> {
+pub async fn find(client: &Client, mut keys: Vec<&str>) -> Fallible<HashMap<String, Entry>> {
     keys.sort_unstable();
     keys.dedup();
     let (mut found, mut groups, mut singles) = (HashMap::new(), vec![&keys[..]], Vec::new());
@@ -63,7 +63,7 @@ async fn list(
     prefix: &str,
     keys: &[&str],
     found: &mut HashMap<String, Entry>,
-) -> Attempt<bool> {
+) -> Fallible<bool> {
     let mut token = None;
     for _ in 0..keys.len().div_ceil(KEYS_PER_PAGE) {
         let page = wire::page(client, prefix, token.as_deref()).await?;
@@ -88,7 +88,7 @@ pub async fn holds(
     key: &str,
     version: &str,
     file: &Arc<Outgoing>,
-) -> Attempt<bool> {
+) -> Fallible<bool> {
     // Reading a small file is quicker than asking.
     let small = file.size <= PART;
     if file.size == 0 || (small && has_tag(file, version).await?) {
@@ -107,7 +107,7 @@ pub async fn holds(
 }
 
 /// Whether `tag` is the file's MD5, or that of its parts' MD5s. Under KMS it is neither.
-async fn has_tag(file: &Arc<Outgoing>, tag: &str) -> Attempt<bool> {
+async fn has_tag(file: &Arc<Outgoing>, tag: &str) -> Fallible<bool> {
     let (digest, count) = tag.split_once('-').map_or((tag, None), |(it, count)| (it, Some(count)));
     if digest.len() != 32 || hex::decode(digest).is_err() {
         return Ok(false);
@@ -123,7 +123,7 @@ async fn has_tag(file: &Arc<Outgoing>, tag: &str) -> Attempt<bool> {
     Ok(parts::joined_tag(&digests).is_some_and(|own| own.eq_ignore_ascii_case(tag)))
 }
 
-async fn md5(file: &Arc<Outgoing>, range: Range<u64>) -> Attempt<String> {
+async fn md5(file: &Arc<Outgoing>, range: Range<u64>) -> Fallible<String> {
     const STEP: u64 = 1 << 20;
     let mut md5 = Md5::new();
     // In steps, so that a stop need not wait for a whole file.
@@ -139,7 +139,7 @@ async fn md5(file: &Arc<Outgoing>, range: Range<u64>) -> Attempt<String> {
 }
 
 /// Fails with `Changed` unless the bytes are those of the file as it was opened.
-pub fn read(file: &Outgoing, start: u64, length: usize) -> Attempt<Vec<u8>> {
+pub fn read(file: &Outgoing, start: u64, length: usize) -> Fallible<Vec<u8>> {
     let mut bytes = vec![0; length];
     let read = file.file.read_exact_at(&mut bytes, start);
     file.confirm()?;

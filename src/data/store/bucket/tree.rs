@@ -8,7 +8,7 @@ use tracing::warn;
 
 use super::wire::Entry;
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, shown};
+use crate::data::fault::{Fallible, shown};
 use crate::data::store::{Kind, Object};
 
 /// How Hadoop and EMR mark a folder.
@@ -81,7 +81,7 @@ impl Tree {
     }
 
     /// The objects, and the keys of those whose names do not spell them.
-    pub fn finish(mut self) -> Attempt<(Vec<Object>, HashMap<PathBuf, String>)> {
+    pub fn finish(mut self) -> Fallible<(Vec<Object>, HashMap<PathBuf, String>)> {
         if let Some(flaw) = self.flaw {
             return Err(flaw.into());
         }
@@ -120,7 +120,7 @@ impl Tree {
     }
 
     /// The files that land where an equal one does. Fails if they are not equal.
-    fn twins(&self) -> Attempt<HashSet<usize>> {
+    fn twins(&self) -> Fallible<HashSet<usize>> {
         let odd: HashSet<_> = self.odd_keys.keys().map(|&at| &self.objects[at].name).collect();
         let key = |at: usize| self.odd_keys.get(&at).cloned().unwrap_or(self.objects[at].key());
         let (mut first, mut twins) = (HashMap::new(), HashSet::new());

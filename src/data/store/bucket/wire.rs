@@ -8,7 +8,7 @@ use reqwest::{Method, Response, StatusCode};
 use serde::Deserialize;
 
 use crate::base::error::Error;
-use crate::data::fault::{Attempt, Fault, scrub};
+use crate::data::fault::{Fallible, Fault, scrub};
 use crate::data::folders::Time;
 use crate::data::location::Cloud;
 use crate::data::store::clouds::{Call, Client, Refusal, header_text};
@@ -98,7 +98,7 @@ fn hex_of_base64(text: &str) -> Option<String> {
 }
 
 /// The answer to a HEAD, or `None` if no such object is there.
-pub async fn head(client: &Client, key: &str) -> Attempt<Option<Response>> {
+pub async fn head(client: &Client, key: &str) -> Fallible<Option<Response>> {
     let mut call = Call::new(Method::HEAD, key);
     call.accepts_gzip = client.cloud == Cloud::Google;
     match client.ask(&call).await? {
@@ -108,7 +108,7 @@ pub async fn head(client: &Client, key: &str) -> Attempt<Option<Response>> {
 }
 
 /// One page of the keys that start with `prefix`. Retries.
-pub async fn page(client: &Client, prefix: &str, token: Option<&str>) -> Attempt<Page> {
+pub async fn page(client: &Client, prefix: &str, token: Option<&str>) -> Fallible<Page> {
     let call = Call::new(Method::GET, "");
     let (mut call, token_name) = match client.cloud {
         // XML cannot hold control characters, which S3 allows in a key.
@@ -135,7 +135,7 @@ fn unfit(why: &str) -> Fault {
     Error::settings(cause).hint("check the endpoint").into()
 }
 
-fn parse(cloud: Cloud, answer: &str) -> Attempt<Page> {
+fn parse(cloud: Cloud, answer: &str) -> Fallible<Page> {
     let root = xml::root(answer).unwrap_or_default();
     let page = match cloud {
         Cloud::Azure if root == "EnumerationResults" => {
@@ -157,7 +157,7 @@ fn parse(cloud: Cloud, answer: &str) -> Attempt<Page> {
 }
 
 fn cut_short() -> Fault {
-    Fault::Passing("the listing was cut short".into())
+    Fault::Retryable("the listing was cut short".into())
 }
 
 #[derive(Deserialize)]
@@ -180,7 +180,7 @@ struct S3Entry {
 }
 
 impl S3Page {
-    fn into_page(self) -> Attempt<Page> {
+    fn into_page(self) -> Fallible<Page> {
         let token = self.next_continuation_token.filter(|token| !token.is_empty());
         if token.is_none() && self.is_truncated.as_deref() == Some("true") {
             return Err(unfit("it is incomplete, and does not say how to go on"));
@@ -242,7 +242,7 @@ struct Properties {
 }
 
 impl AzurePage {
-    fn into_page(self) -> Attempt<Page> {
+    fn into_page(self) -> Fallible<Page> {
         let entries = self.blobs.all.into_iter().map(|Blob { name, properties: found }| {
             let time = found.time.as_deref().and_then(parse_time);
             Entry {
@@ -293,7 +293,7 @@ mod tests {
     fn a_part_of_a_listing_is_never_taken_for_all() {
         let entry = "<Contents><Key>a</Key><Size>1</Size></Contents>";
         for cut in [&format!("<ListBucketResult>{entry}"), "<ListBucketResult xml"] {
-            assert!(matches!(parse(Cloud::S3, cut), Err(Fault::Passing(_))), "{cut}");
+            assert!(matches!(parse(Cloud::S3, cut), Err(Fault::Retryable(_))), "{cut}");
         }
         let old =
             format!("<ListBucketResult><IsTruncated>true</IsTruncated>{entry}</ListBucketResult>");

@@ -10,7 +10,7 @@ use ring::digest;
 use super::{Call, Refusal, encode_path, is_on, unsigned};
 use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::aws::Credentials;
-use crate::data::fault::Attempt;
+use crate::data::fault::Fallible;
 use crate::os::host::Facts;
 
 /// Our own code, for the denial of a request that went without credentials.
@@ -47,7 +47,7 @@ pub struct Signed {
 }
 
 impl Amazon {
-    pub fn new(bucket: &str, facts: &Facts) -> Attempt<Self> {
+    pub fn new(bucket: &str, facts: &Facts) -> Fallible<Self> {
         let credentials = Credentials::new(facts)?;
         let payer = facts.var("AWS_REQUEST_PAYER").unwrap_or_default().trim();
         let (encryption, customer_key) = encryption(facts)?;
@@ -66,7 +66,7 @@ impl Amazon {
         })
     }
 
-    pub async fn sign(&self, call: &Call) -> Attempt<(HttpRequest, Signed)> {
+    pub async fn sign(&self, call: &Call) -> Fallible<(HttpRequest, Signed)> {
         let credential = match (self.signs, call.method.is_safe()) {
             (false, _) => None,
             (true, true) => self.credentials.for_public_data().await?,
@@ -87,7 +87,7 @@ impl Amazon {
     }
 
     /// Whether the request would now be sent differently.
-    pub async fn learn_from(&self, refusal: &Refusal, signed: &Signed) -> Attempt<bool> {
+    pub async fn learn_from(&self, refusal: &Refusal, signed: &Signed) -> Fallible<bool> {
         let is_name = |region: &&String| {
             !region.is_empty() && region.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
         };
@@ -145,7 +145,7 @@ impl Amazon {
     }
 }
 
-fn host(bucket: &str, credentials: &Credentials, facts: &Facts) -> Attempt<Host> {
+fn host(bucket: &str, credentials: &Credentials, facts: &Facts) -> Fallible<Host> {
     let endpoint =
         credentials.endpoint("s3").or(facts.var("S3_ENDPOINT_URL")).or(facts.var("AWS_ENDPOINT"));
     let Some(endpoint) = endpoint.map(|url| url.trim().trim_end_matches('/')) else {
@@ -165,7 +165,7 @@ fn host(bucket: &str, credentials: &Credentials, facts: &Facts) -> Attempt<Host>
 
 type Headers = Vec<(String, String)>;
 
-fn encryption(facts: &Facts) -> Attempt<(Headers, Headers)> {
+fn encryption(facts: &Facts) -> Fallible<(Headers, Headers)> {
     let var = |name| facts.var(name).map(str::trim);
     let headers = |values: [(&str, Option<&str>); 3]| -> Headers {
         let named = |(ending, value): (&str, Option<&str>)| {

@@ -15,7 +15,7 @@ use url::{Host, Url};
 use super::tokens::{self, Transport};
 use super::{Call, encode_path, is_on, settings, unsigned};
 use crate::base::error::{Context, Error, ErrorKind};
-use crate::data::fault::Attempt;
+use crate::data::fault::Fallible;
 use crate::os::host::Facts;
 
 const CONNECTION_STRING: &str = "AZURE_STORAGE_CONNECTION_STRING";
@@ -58,7 +58,7 @@ impl Azure {
         sas: Option<&str>,
         facts: &Facts,
         transport: Transport,
-    ) -> Attempt<Self> {
+    ) -> Fallible<Self> {
         let (container, host) =
             authority.split_once('@').map_or((authority, None), |(name, host)| (name, Some(host)));
         let mut builder = MicrosoftAzureBuilder::new();
@@ -108,7 +108,7 @@ impl Azure {
         })
     }
 
-    pub async fn sign(&self, call: &Call) -> Attempt<HttpRequest> {
+    pub async fn sign(&self, call: &Call) -> Fallible<HttpRequest> {
         let headers = if call.touches_content() { &self.customer_key[..] } else { &[] };
         let mut request = unsigned(call, self.url(&call.key), headers)?;
         request.headers_mut().insert("x-ms-version", HeaderValue::from_static(API_VERSION));
@@ -127,7 +127,7 @@ impl Azure {
     }
 
     /// A blob's URL, with the shared access signature if one is in use.
-    pub async fn signed_url(&self, key: &str) -> Attempt<String> {
+    pub async fn signed_url(&self, key: &str) -> Fallible<String> {
         Ok(self.sign(&Call::new(reqwest::Method::GET, key)).await?.uri().to_string())
     }
 
@@ -137,7 +137,7 @@ impl Azure {
 }
 
 /// The settings for the account on `host`, or for the configured one if the URL names none.
-fn choose(host: Option<&str>, facts: &Facts, has_other_credentials: bool) -> Attempt<Account> {
+fn choose(host: Option<&str>, facts: &Facts, has_other_credentials: bool) -> Fallible<Account> {
     let all = [Account::in_variables, Account::in_connection, Account::in_cli_variables];
     let all = all.map(|read| read(facts));
     let Some(host) = host.map(|host| host.to_ascii_lowercase().replacen(".dfs.", ".blob.", 1))

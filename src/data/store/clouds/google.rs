@@ -6,7 +6,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::tokens::{self, Transport};
 use super::{Call, is_on, settings, unsigned};
-use crate::data::fault::Attempt;
+use crate::data::fault::Fallible;
 use crate::os::host::Facts;
 
 pub struct Google {
@@ -16,7 +16,7 @@ pub struct Google {
 }
 
 impl Google {
-    pub fn new(bucket: &str, facts: &Facts, transport: Transport) -> Attempt<Self> {
+    pub fn new(bucket: &str, facts: &Facts, transport: Transport) -> Fallible<Self> {
         let mut builder = GoogleCloudStorageBuilder::new();
         let mut token =
             facts.var("GOOGLE_OAUTH_ACCESS_TOKEN").or(facts.var("CLOUDSDK_AUTH_ACCESS_TOKEN"));
@@ -44,7 +44,7 @@ impl Google {
         Ok(Self { bucket: bucket.into(), url, credentials })
     }
 
-    pub async fn sign(&self, call: &Call) -> Attempt<HttpRequest> {
+    pub async fn sign(&self, call: &Call) -> Fallible<HttpRequest> {
         let mut headers = Vec::new();
         if let Some(credentials) = &self.credentials {
             let token = &credentials.get_credential().await.map_err(tokens::fault)?.bearer;

@@ -23,11 +23,11 @@ use self::amazon::Amazon;
 use self::azure::Azure;
 use self::google::Google;
 use crate::base::error::{Context, Error, ErrorKind};
-use crate::data::fault::{Attempt, Fault, scrub, shown};
-use crate::data::limits::Limits;
+use crate::data::fault::{Fallible, Fault, scrub, shown};
 use crate::data::location::{Address, Cloud};
-use crate::data::progress::Progress;
-use crate::data::transfer::{retry, within};
+use crate::data::transfer::limits::Limits;
+use crate::data::transfer::progress::Progress;
+use crate::data::transfer::retry::{retry, within};
 use crate::data::{net, xml};
 use crate::os::host::Facts;
 
@@ -135,7 +135,7 @@ impl Client {
         at: &Address,
         facts: &Facts,
         limits: Limits,
-    ) -> Attempt<(Arc<Self>, String)> {
+    ) -> Fallible<(Arc<Self>, String)> {
         let (path, sas) = match at.path.split_once('?') {
             Some((path, query)) if cloud == Cloud::Azure && query.contains("sig=") => {
                 (path, Some(query))
@@ -163,7 +163,7 @@ impl Client {
     }
 
     /// How a copy names its source. For Azure this may hold a signature.
-    pub async fn copy_source(&self, key: &str) -> Attempt<String> {
+    pub async fn copy_source(&self, key: &str) -> Fallible<String> {
         match &self.service {
             Service::Amazon(amazon) => Ok(format!("{}/{}", amazon.bucket, encode_path(key))),
             Service::Google(google) => Ok(format!("{}/{}", google.bucket, encode_path(key))),
@@ -177,15 +177,15 @@ impl Client {
     }
 
     /// Retries one request of many, so that its failure does not cost the others.
-    pub async fn retry<T, F>(&self, attempt: impl FnMut() -> F) -> Attempt<T>
+    pub async fn retry<T, F>(&self, attempt: impl FnMut() -> F) -> Fallible<T>
     where
-        F: Future<Output = Attempt<T>>,
+        F: Future<Output = Fallible<T>>,
     {
         retry(&self.name, &self.limits, &self.warnings, attempt).await
     }
 
     /// The outer error is for a request that got no answer.
-    pub async fn ask(&self, call: &Call) -> Attempt<Result<Response, Refusal>> {
+    pub async fn ask(&self, call: &Call) -> Fallible<Result<Response, Refusal>> {
         refuse_dots(&call.key)?;
         let mut may_repeat = 2;
         loop {
@@ -207,12 +207,12 @@ impl Client {
         }
     }
 
-    pub async fn send(&self, call: &Call) -> Attempt<Response> {
+    pub async fn send(&self, call: &Call) -> Fallible<Response> {
         Ok(self.ask(call).await??)
     }
 
     /// The body of an answer, for as long as it keeps coming.
-    pub async fn text(&self, response: Response) -> Attempt<String> {
+    pub async fn text(&self, response: Response) -> Fallible<String> {
         read_text(response, self.limits.idle_timeout).await
     }
 
@@ -220,7 +220,7 @@ impl Client {
         if let Service::Amazon(amazon) = &self.service { Some(amazon) } else { None }
     }
 
-    async fn request(&self, call: &Call) -> Attempt<(reqwest::Request, Option<amazon::Signed>)> {
+    async fn request(&self, call: &Call) -> Fallible<(reqwest::Request, Option<amazon::Signed>)> {
         let (mut request, signed) = match &self.service {
             Service::Amazon(amazon) => amazon.sign(call).await.map(|(it, how)| (it, Some(how)))?,
             Service::Google(google) => (google.sign(call).await?, None),
@@ -239,7 +239,7 @@ impl Client {
 const NO_URL: &str = "the store's endpoint is no URL";
 
 /// The call as a request for `url`, without its body and not yet signed.
-fn unsigned(call: &Call, mut url: String, more: &[(String, String)]) -> Attempt<HttpRequest> {
+fn unsigned(call: &Call, mut url: String, more: &[(String, String)]) -> Fallible<HttpRequest> {
     for (index, (name, value)) in call.query.iter().enumerate() {
         let separator = if index == 0 { '?' } else { '&' };
         url += &format!("{separator}{name}={}", utf8_percent_encode(value, RESERVED));
@@ -267,7 +267,7 @@ fn encode_path(key: &str) -> String {
 }
 
 /// HTTP clients and proxies resolve such parts, and would ask for another key.
-pub fn refuse_dots(key: &str) -> Attempt<()> {
+pub fn refuse_dots(key: &str) -> Fallible<()> {
     if !key.split('/').any(|part| matches!(part, "." | "..")) {
         return Ok(());
     }
@@ -275,7 +275,7 @@ pub fn refuse_dots(key: &str) -> Attempt<()> {
     Err(Error::settings(cause).hint("name it without such parts").into())
 }
 
-pub async fn read_text(mut response: Response, silence: Duration) -> Attempt<String> {
+pub async fn read_text(mut response: Response, silence: Duration) -> Fallible<String> {
     /// A page of 5,000 of the longest keys fits.
     const LONGEST: usize = 64 << 20;
     let mut body = Vec::new();
@@ -317,7 +317,7 @@ impl Refusal {
 impl From<Refusal> for Fault {
     fn from(Refusal { status, code, summary, .. }: Refusal) -> Self {
         match code.as_str() {
-            code if PASSING_CODES.contains(&code) => Self::Passing(summary),
+            code if PASSING_CODES.contains(&code) => Self::Retryable(summary),
             amazon::NOT_PUBLIC => crate::data::aws::no_credentials().context(summary).into(),
             "InvalidObjectState" | "BlobArchived" => {
                 Error::settings(summary).hint("restore it from the archive tier first").into()
@@ -328,7 +328,7 @@ impl From<Refusal> for Fault {
 }
 
 /// A variable that is on or off.
-fn is_on(facts: &Facts, name: &str) -> Attempt<bool> {
+fn is_on(facts: &Facts, name: &str) -> Fallible<bool> {
     match facts.var(name).map(|value| value.trim().to_ascii_lowercase()).as_deref() {
         Some("1" | "true" | "on" | "yes" | "y") => Ok(true),
         None | Some("0" | "false" | "off" | "no" | "n") => Ok(false),

@@ -9,9 +9,9 @@ use object_store::client::{
 use object_store::{ClientOptions, RetryConfig};
 
 use crate::base::error::{Error, Result};
-use crate::data::fault::{Attempt, Fault, explain, scrub};
+use crate::data::fault::{Fallible, Fault, explain, scrub};
 use crate::data::net;
-use crate::data::transfer::within;
+use crate::data::transfer::retry::within;
 
 /// A metadata service is next door, so it connects at once. Its answer may take longer.
 const METADATA_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -30,7 +30,7 @@ impl Transport {
         Ok(Self { usual: usual.clone(), direct, timeout: idle_timeout.max(SHORTEST_TIMEOUT) })
     }
 
-    async fn exchange(&self, request: HttpRequest) -> Attempt<HttpResponse> {
+    async fn exchange(&self, request: HttpRequest) -> Fallible<HttpResponse> {
         let headers = request.headers();
         let for_identity = headers.contains_key("metadata");
         let for_metadata = request.uri().scheme_str() == Some("http")
@@ -55,10 +55,10 @@ impl Transport {
         let cause =
             format!("the credential service answered {} {}", head.status, why.unwrap_or(""));
         Err(match head.status.as_u16() {
-            408 | 429 | 500.. => Fault::Passing(scrub(&cause)),
+            408 | 429 | 500.. => Fault::Retryable(scrub(&cause)),
             // Azure's service answers so while it is being updated.
-            404 | 410 if for_identity => Fault::Passing(scrub(&cause)),
-            _ if said["error"] == "temporarily_unavailable" => Fault::Passing(scrub(&cause)),
+            404 | 410 if for_identity => Fault::Retryable(scrub(&cause)),
+            _ if said["error"] == "temporarily_unavailable" => Fault::Retryable(scrub(&cause)),
             _ => Error::settings(scrub(&cause))
                 .hint("check the credentials, or the identity that the machine was given")
                 .into(),
@@ -90,7 +90,7 @@ pub fn fault(error: object_store::Error) -> Fault {
         std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
     match causes.find_map(|cause| cause.downcast_ref::<Fault>()) {
         Some(Fault::Fatal(error)) => error.clone().into(),
-        Some(other) => Fault::Passing(other.to_string()),
+        Some(other) => Fault::Retryable(other.to_string()),
         None => bad_settings(error).into(),
     }
 }

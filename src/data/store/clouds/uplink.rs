@@ -10,9 +10,9 @@ use futures::StreamExt;
 use reqwest::{Body, Client, Request, Response};
 
 use super::Call;
-use crate::data::fault::{Attempt, Fault};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::net;
-use crate::data::transfer::within;
+use crate::data::transfer::retry::within;
 
 const PIECE: usize = 128 << 10;
 const LOOKS_PER_SILENCE: u32 = 4;
@@ -23,7 +23,7 @@ pub async fn send(
     mut request: Request,
     call: &Call,
     silence: Duration,
-) -> Attempt<Response> {
+) -> Fallible<Response> {
     let body = call.body.clone();
     if body.len() <= PIECE / 8 {
         *request.body_mut() = (!body.is_empty()).then(|| body.into());
@@ -47,7 +47,7 @@ pub async fn send(
             (state, since) = (now, Instant::now());
         } else if since.elapsed() >= silence {
             let silence = humantime::format_duration(silence);
-            return Err(Fault::Passing(format!("nothing was taken or answered for {silence}")));
+            return Err(Fault::Retryable(format!("nothing was taken or answered for {silence}")));
         }
     }
 }

@@ -1,5 +1,8 @@
 //! The order of staging: list, lock, see what is there already, download the rest, publish.
 
+mod download;
+mod ranges;
+
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,23 +10,25 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use tracing::{info, warn};
 
-use super::dest::{Asked, Dest, Part, Wanted, inner_destinations, nested, root_of};
-use super::fault::{Attempt, Fault, OnDisk};
-use super::limits::Limits;
+use super::dest::{Asked, Dest, Part, Wanted, checkout, inner_destinations, nested, root_of};
+use super::fault::{Fallible, Fault, OnDisk};
+use super::git;
+use super::id::Id;
 use super::location::Location;
-use super::session::Session;
-use super::source::{Id, Source};
+use super::request::{Request, Staged};
+use super::source::Source;
 use super::store::Kind;
-use super::transfer::retry;
-use super::{Request, Staged, download, git};
+use super::transfer::limits::Limits;
+use super::transfer::retry::retry;
+use super::transfer::session::Session;
 use crate::base::secret::redact_url;
 use crate::os::host::Facts;
 
 /// How often a source may be found to have changed under the transfer.
 const LISTINGS: u32 = 3;
 
-pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Vec<Staged>> {
-    let list = |request: &Request| -> Attempt<Option<Arc<Source>>> {
+pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Fallible<Vec<Staged>> {
+    let list = |request: &Request| -> Fallible<Option<Arc<Source>>> {
         let location = Location::parse(&request.source)?;
         if matches!(location, Location::Git { .. }) {
             return Ok(None);
@@ -32,7 +37,7 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
         listed.map(Some).map_err(|fault| fault.context(redact_url(&request.source)))
     };
     // A mistake in the last source should not wait for the download of the first.
-    let mut sources = requests.iter().map(list).collect::<Attempt<Vec<_>>>()?;
+    let mut sources = requests.iter().map(list).collect::<Fallible<Vec<_>>>()?;
     let mut staged = vec![Staged { fingerprint: String::new() }; requests.len()];
     for Group { path, asked, indices } in group(requests)? {
         let flush = asked.parts.iter().any(|part| part.request.flush);
@@ -42,7 +47,7 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
         let named = asked.parts.iter().map(|part| part.under.clone());
         for under in named.chain(inner_destinations(&path)) {
             dest.take_over_inner(&under, patience, check)?;
-            git::take_over(&path.join(&under));
+            checkout::take_over(&path.join(&under));
         }
         let (listed, checkouts): (Vec<_>, Vec<_>) =
             indices.into_iter().zip(&asked.parts).partition(|&(index, _)| sources[index].is_some());
@@ -52,11 +57,11 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
         let mut unnamed = dest.unnamed(&asked)?;
         dest.vacate(&asked, &mut unnamed, check)?;
         // Files go only once their successors have arrived, unless git needs their places.
-        dest.remove_unnamed(&mut unnamed, !checkouts.is_empty(), check)?;
+        dest.remove_unnamed(&mut unnamed, !checkouts.is_empty(), git::reason_to_keep, check)?;
         dest.enter(&asked, checkouts.iter().map(|&(_, part)| part))?;
         for &(index, part) in &checkouts {
             let facts = facts.with_env(&part.request.env);
-            staged[index] = git::stage(session, &dest, &asked, part, &facts)
+            staged[index] = git::stage(&session.limited_by(&facts)?, &dest, &asked, part, &facts)
                 .map_err(|fault| fault.context(redact_url(&part.request.source)))?;
         }
         for listing in 1..=LISTINGS {
@@ -83,7 +88,8 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Attempt<Ve
             }
         }
         for (_, part) in checkouts.iter().filter(|_| !listed.is_empty()) {
-            git::restore_missing(session, &dest, part, &facts.with_env(&part.request.env))?;
+            let facts = facts.with_env(&part.request.env);
+            git::restore_missing(&session.limited_by(&facts)?, &dest, part, &facts)?;
         }
         dest.claim(&asked);
     }
@@ -98,10 +104,10 @@ struct Group<'a> {
     indices: Vec<usize>,
 }
 
-fn group(requests: &[Request]) -> Attempt<Vec<Group<'_>>> {
+fn group(requests: &[Request]) -> Fallible<Vec<Group<'_>>> {
     let make = |dest: &Path| std::fs::create_dir_all(dest).and_then(|()| dest.canonicalize());
     let places = requests.iter().map(|request| make(&request.dest).writing(&request.dest));
-    let mut places = places.collect::<Attempt<Vec<_>>>()?;
+    let mut places = places.collect::<Fallible<Vec<_>>>()?;
     let others = requests.iter().take(1).flat_map(|request| request.stager.others());
     // A destination that does not exist holds nothing to spare.
     let others = others.filter_map(|(dest, source)| Some((dest.canonicalize().ok()?, source)));
@@ -145,7 +151,7 @@ fn bring(
     asked: &Asked,
     sources: &[Arc<Source>],
     unnamed: &HashSet<Id>,
-) -> Attempt<Vec<Id>> {
+) -> Fallible<Vec<Id>> {
     if sources.is_empty() {
         return Ok(Vec::new());
     }

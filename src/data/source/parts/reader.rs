@@ -5,12 +5,12 @@ use std::os::unix::fs::FileExt;
 
 use futures::StreamExt;
 
-use crate::data::archive::format::{Format, LONGEST_HEAD, Sniffer};
-use crate::data::fault::{Attempt, Fault, OnDisk};
-use crate::data::limits::Limits;
-use crate::data::session::Session;
+use crate::data::fault::{Fallible, Fault, OnDisk};
+use crate::data::format::sniff::{Format, LONGEST_HEAD, Sniffer};
 use crate::data::store::{Object, Store};
-use crate::data::transfer::{retry, within};
+use crate::data::transfer::limits::Limits;
+use crate::data::transfer::retry::{retry, within};
+use crate::data::transfer::session::Session;
 
 /// Settles the format of all but bzip2.
 const SHORT_HEAD: u64 = 32 << 10;
@@ -25,7 +25,7 @@ pub struct Reader<'a> {
 
 impl Reader<'_> {
     /// What the objects are when joined, and their first bytes.
-    pub async fn head(&self, objects: &[&Object]) -> Attempt<(Format, Vec<u8>)> {
+    pub async fn head(&self, objects: &[&Object]) -> Fallible<(Format, Vec<u8>)> {
         let mut sniffer = Sniffer::default();
         for object in objects {
             let end = object.size.unwrap_or(0).min(LONGEST_HEAD as u64);
@@ -38,12 +38,12 @@ impl Reader<'_> {
         Ok((sniffer.finish(), sniffer.into_head()))
     }
 
-    pub async fn tail(&self, object: &Object, length: u64) -> Attempt<Vec<u8>> {
+    pub async fn tail(&self, object: &Object, length: u64) -> Fallible<Vec<u8>> {
         let size = object.size.unwrap_or(0);
         self.read(object, size.saturating_sub(length)..size).await
     }
 
-    async fn read(&self, object: &Object, range: Range<u64>) -> Attempt<Vec<u8>> {
+    async fn read(&self, object: &Object, range: Range<u64>) -> Fallible<Vec<u8>> {
         if range.is_empty() {
             return Ok(Vec::new());
         }
@@ -55,7 +55,7 @@ impl Reader<'_> {
         file.read_exact_at(&mut bytes, range.start).reading(&object.name).map(|()| bytes)
     }
 
-    async fn read_remote(&self, object: &Object, range: Range<u64>) -> Attempt<Vec<u8>> {
+    async fn read_remote(&self, object: &Object, range: Range<u64>) -> Fallible<Vec<u8>> {
         let silence = self.store.silence(self.limits.idle_timeout);
         let mut body = within(silence, self.store.read(object, range.clone())).await??;
         let ranged = object.ranged && !self.store.is_streamed(object);
@@ -63,7 +63,7 @@ impl Reader<'_> {
         while at < range.end {
             let bytes = within(silence, body.next()).await?;
             let bytes =
-                bytes.ok_or_else(|| Fault::Passing("the connection closed early".into()))??;
+                bytes.ok_or_else(|| Fault::Retryable("the connection closed early".into()))??;
             let index = |edge: u64| edge.saturating_sub(at).min(bytes.len() as u64) as usize;
             wanted.extend_from_slice(&bytes[index(range.start)..index(range.end)]);
             at += bytes.len() as u64;

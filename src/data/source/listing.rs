@@ -4,40 +4,23 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Once};
 
-use super::archive::parts::{self, Sets};
-use super::archive::{names, treatment};
-use super::fault::{Attempt, Fault, shown};
-use super::limits::{Limits, Tally};
-use super::location::Location;
-use super::progress::Progress;
-use super::session::Session;
-use super::store::{self, Listing, Object, Store};
-use super::transfer::retry;
-use super::{Request, markers, shards};
-use crate::base::digest::Digest;
+use super::parts::{self, Sets};
+use super::{markers, shards};
 use crate::base::error::Error;
 use crate::base::secret::redact_url;
+use crate::data::fault::{Fallible, Fault, shown};
+use crate::data::format::endings::{self, LZ_TAR};
+use crate::data::format::foreign::Foreign;
+use crate::data::id::Id;
+use crate::data::location::Location;
+use crate::data::names;
+use crate::data::request::{Request, Unpack, UnsafeEntries};
+use crate::data::store::{self, Listing, Object, Store};
+use crate::data::transfer::limits::{Limits, Tally};
+use crate::data::transfer::progress::Progress;
+use crate::data::transfer::retry::retry;
+use crate::data::transfer::session::Session;
 use crate::os::host::Facts;
-
-/// Names a source, or one version of one of its objects.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Id(pub u128);
-
-impl Id {
-    pub fn of<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> Self {
-        Self(Digest::over(parts).number())
-    }
-
-    pub fn random() -> Self {
-        Self(rand::random::<u64>().into())
-    }
-}
-
-impl std::fmt::Display for Id {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:032x}", self.0)
-    }
-}
 
 pub struct Source {
     pub id: Id,
@@ -74,7 +57,7 @@ impl Source {
         request: &Request,
         location: &Location,
         facts: &Facts,
-    ) -> Attempt<Arc<Self>> {
+    ) -> Fallible<Arc<Self>> {
         let name = redact_url(request.source.trim());
         let limits = Limits::from(facts)?;
         let sha256 = request.sha256.as_deref().map(parse_sha256).transpose()?;
@@ -117,16 +100,31 @@ impl Source {
         }))
     }
 
+    /// Whether any archive is unpacked, and not only the compressed tars.
+    pub fn unpacks_all(&self) -> bool {
+        self.single || self.request.unpack == Unpack::Always
+    }
+
     /// Tells the store which items are about to be read.
-    pub async fn expect(&self, items: &[Item], progress: &Progress) -> Attempt<()> {
+    pub async fn expect(&self, items: &[Item], progress: &Progress) -> Fallible<()> {
         let objects: Vec<_> = items.iter().map(Item::object).collect();
         let expected = retry(&self.name, &self.limits, progress, || self.store.expect(&objects));
         expected.await.map_err(|fault| fault.context(&self.name))
     }
 
     pub fn items(self: &Arc<Self>) -> impl Iterator<Item = Item> {
-        let Request { unpack, unsafe_entries, .. } = self.request;
-        let manner = format!("{} {unpack:?} {unsafe_entries:?} {}", self.id, self.single);
+        // These words are part of stored ids: changing one makes users fetch their data again.
+        let unpack = match self.request.unpack {
+            Unpack::Auto => "Auto",
+            Unpack::Always => "Always",
+            Unpack::Never => "Never",
+        };
+        let unsafe_entries = match self.request.unsafe_entries {
+            UnsafeEntries::Refuse => "Refuse",
+            UnsafeEntries::Skip => "Skip",
+            UnsafeEntries::KeepLinks => "KeepLinks",
+        };
+        let manner = format!("{} {unpack} {unsafe_entries} {}", self.id, self.single);
         self.sets.units(&self.objects).map(move |unit| {
             let (index, first) = (unit.start, &self.objects[unit.start]);
             let parts = self.sets.parts_from(first);
@@ -135,7 +133,7 @@ impl Source {
             for part in &self.objects[unit][1..] {
                 version += &format!(" {}", self.version(part));
             }
-            if treatment::was_once_copied(&item) {
+            if was_once_copied(&item) {
                 version += " unpacked";
             }
             let name = first.name.as_os_str().as_bytes();
@@ -147,7 +145,10 @@ impl Source {
     fn version(&self, object: &Object) -> String {
         match (&self.sha256, &object.version) {
             (Some(sha256), _) => hex::encode(sha256),
-            (None, Some(version)) => format!("{version} {:?}", object.size),
+            (None, Some(version)) => match object.size {
+                Some(size) => format!("{version} Some({size})"),
+                None => format!("{version} None"),
+            },
             // Nothing could tell whether such an object has changed.
             (None, None) => Id::random().to_string(),
         }
@@ -201,7 +202,7 @@ impl Item {
     }
 
     /// Fails with `Changed` unless the object is still the one that was listed.
-    pub async fn confirm(&self, progress: &Progress) -> Attempt<()> {
+    pub async fn confirm(&self, progress: &Progress) -> Fallible<()> {
         let Source { name, limits, store, .. } = &*self.source;
         for object in self.objects() {
             retry(name, limits, progress, || store.confirm(object)).await?;
@@ -210,7 +211,18 @@ impl Item {
     }
 }
 
-fn parse_sha256(text: &str) -> Attempt<[u8; 32]> {
+/// Whether version 0.1.0 copied what is now unpacked or refused, so that its copy must not count.
+fn was_once_copied(item: &Item) -> bool {
+    let name = &item.object().name;
+    let is_refused =
+        |kind: &Foreign| item.source.unpacks_all() || endings::has(name, kind.tar_endings);
+    item.source.request.unpack != Unpack::Never
+        && (item.is_joined()
+            || endings::has(name, LZ_TAR)
+            || Foreign::named(name).is_some_and(is_refused))
+}
+
+fn parse_sha256(text: &str) -> Fallible<[u8; 32]> {
     let mut digest = [0; 32];
     let digits = text.trim().trim_start_matches("sha256:");
     hex::decode_to_slice(digits, &mut digest).map_err(|_| {
@@ -220,7 +232,7 @@ fn parse_sha256(text: &str) -> Attempt<[u8; 32]> {
 }
 
 /// The objects of a folder that are to be staged, in order.
-fn tidy(mut objects: Vec<Object>, name: &str) -> Attempt<Vec<Object>> {
+fn tidy(mut objects: Vec<Object>, name: &str) -> Fallible<Vec<Object>> {
     objects.retain(|object| !names::is_bookkeeping(&object.name));
     if let Some(object) = objects.iter().find(|object| !names::is_plain(&object.name)) {
         return Err(Fault::data(format!("{} leads outside the destination", shown(&object.name))));

@@ -9,14 +9,14 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
-use super::Unpack;
-use super::archive::format::Sniffer;
-use super::archive::treatment::Treatment;
-use super::dest::Work;
-use super::fault::{Attempt, Fault, OnDisk};
-use super::session::Session;
-use super::source::Item;
-use super::transfer::Transfer;
+use crate::data::archive::treatment::Treatment;
+use crate::data::dest::Work;
+use crate::data::fault::{Fallible, Fault, OnDisk};
+use crate::data::format::sniff::Sniffer;
+use crate::data::request::Unpack;
+use crate::data::source::Item;
+use crate::data::source::transfer::Transfer;
+use crate::data::transfer::session::Session;
 
 /// Long enough to hide a request's latency at the speed of one connection to S3.
 const PART: u64 = 16 << 20;
@@ -29,7 +29,7 @@ struct Lane {
 }
 
 /// Downloads objects of one source. Returns those that turned out to be archives to unpack.
-pub fn download(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Attempt<Vec<Item>> {
+pub fn download(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Fallible<Vec<Item>> {
     let Some(source) = items.first().map(|item| &item.source) else { return Ok(items) };
     let connections = Arc::new(Semaphore::new(source.store.connections(source.limits.connections)));
     let lane = Lane { session: session.clone(), work: work.clone(), connections };
@@ -59,7 +59,7 @@ pub fn download(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Attemp
 }
 
 impl Lane {
-    async fn connection(&self) -> Attempt<OwnedSemaphorePermit> {
+    async fn connection(&self) -> Fallible<OwnedSemaphorePermit> {
         self.connections.clone().acquire_owned().await.map_err(|_| Fault::Cancelled)
     }
 
@@ -68,7 +68,7 @@ impl Lane {
     }
 
     /// Returns false, having written nothing, if the object is to be unpacked or decoded instead.
-    async fn file(&self, item: &Item, connection: OwnedSemaphorePermit) -> Attempt<bool> {
+    async fn file(&self, item: &Item, connection: OwnedSemaphorePermit) -> Fallible<bool> {
         let mut first = self.transfer(item, 0..item.size().min(PART));
         first.open().await?;
         if item.comes_in_order() {
@@ -99,8 +99,8 @@ impl Lane {
         Ok(true)
     }
 
-    async fn later_parts(&self, item: &Item, file: &Arc<File>) -> Attempt<()> {
-        let mut parts = JoinSet::<Attempt<()>>::new();
+    async fn later_parts(&self, item: &Item, file: &Arc<File>) -> Fallible<()> {
+        let mut parts = JoinSet::<Fallible<()>>::new();
         for start in (PART..item.size()).step_by(PART as usize) {
             let connection = self.connection().await?;
             while let Some(result) = parts.try_join_next() {
@@ -123,7 +123,7 @@ impl Lane {
         file: &File,
         start: u64,
         _connection: OwnedSemaphorePermit,
-    ) -> Attempt<()> {
+    ) -> Fallible<()> {
         let mut offset = start;
         while let Some(bytes) = transfer.next().await? {
             // The runtime is the transfer's own, so a slow disk holds up nothing else.

@@ -2,78 +2,16 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flate2::Crc;
 use futures::StreamExt;
 
-use super::fault::{Attempt, Fault};
-use super::limits::{Limits, RETRY_TIMEOUT};
-use super::progress::Progress;
-use super::source::Item;
-use super::store::Body;
-use crate::base::error::Error;
-
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-
-/// The allowance for retries. Progress renews it.
-pub struct Patience {
-    allowance: Duration,
-    /// When the present run of failures began, and the next pause.
-    failing: Option<(Instant, Duration)>,
-}
-
-impl Patience {
-    pub fn new(limits: &Limits) -> Self {
-        Self { allowance: limits.retry_timeout, failing: None }
-    }
-
-    pub fn renew(&mut self) {
-        self.failing = None;
-    }
-
-    /// Waits before the next try, or gives up.
-    pub async fn pause(&mut self, fault: Fault, name: &str, progress: &Progress) -> Attempt<()> {
-        let Fault::Passing(cause) = fault else { return Err(fault) };
-        let (since, pause) = self.failing.unwrap_or((Instant::now(), FIRST_PAUSE));
-        let Some(left) = self.allowance.checked_sub(since.elapsed()).filter(|left| !left.is_zero())
-        else {
-            let allowance = humantime::format_duration(self.allowance);
-            return Err(Error::infrastructure(format!("no progress for {allowance}: {cause}"))
-                .hint(format!("check the address and the network, or raise {RETRY_TIMEOUT}"))
-                .into());
-        };
-        progress.warn_of_retry(name, &cause);
-        self.failing = Some((since, (pause * 2).min(LONGEST_PAUSE)));
-        // Jitter keeps the nodes of a job from returning to a busy server in step.
-        let jitter = rand::random_range(0.5..1.5);
-        tokio::time::sleep(pause.mul_f64(jitter).min(left)).await;
-        Ok(())
-    }
-}
-
-pub async fn retry<T, F: Future<Output = Attempt<T>>>(
-    name: &str,
-    limits: &Limits,
-    progress: &Progress,
-    mut attempt: impl FnMut() -> F,
-) -> Attempt<T> {
-    let mut patience = Patience::new(limits);
-    loop {
-        match attempt().await {
-            Ok(value) => return Ok(value),
-            Err(fault) => patience.pause(fault, name, progress).await?,
-        }
-    }
-}
-
-pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Attempt<T> {
-    tokio::time::timeout(limit, work)
-        .await
-        .map_err(|_| Fault::Passing(format!("no answer for {}", humantime::format_duration(limit))))
-}
+use super::listing::Item;
+use crate::data::fault::{Fallible, Fault};
+use crate::data::store::Body;
+use crate::data::transfer::progress::Progress;
+use crate::data::transfer::retry::{Backoff, within};
 
 pub struct Transfer {
     item: Item,
@@ -83,7 +21,7 @@ pub struct Transfer {
     body: Option<Body>,
     /// What `open` has read.
     first: Option<Bytes>,
-    patience: Patience,
+    patience: Backoff,
     /// Whether the store sends all of the object, whatever is asked for.
     streamed: bool,
     /// A store without ranges starts again from the first byte. These notice if that differs.
@@ -94,7 +32,7 @@ pub struct Transfer {
 
 impl Transfer {
     pub fn new(item: Item, wanted: Range<u64>, progress: Arc<Progress>) -> Self {
-        let patience = Patience::new(&item.source.limits);
+        let patience = Backoff::new(&item.source.limits);
         let (delivered, replayed) = (Crc::new(), Crc::new());
         let (body, first, streamed, to_replay) = (None, None, false, 0);
         Self {
@@ -112,12 +50,12 @@ impl Transfer {
     }
 
     /// Waits for the first bytes, by which time the store knows how they are encoded.
-    pub async fn open(&mut self) -> Attempt<()> {
+    pub async fn open(&mut self) -> Fallible<()> {
         self.first = self.next().await?;
         Ok(())
     }
 
-    pub async fn next(&mut self) -> Attempt<Option<Bytes>> {
+    pub async fn next(&mut self) -> Fallible<Option<Bytes>> {
         if self.first.is_some() {
             return Ok(self.first.take());
         }
@@ -135,7 +73,7 @@ impl Transfer {
         }
     }
 
-    async fn attempt(&mut self) -> Attempt<Option<Bytes>> {
+    async fn attempt(&mut self) -> Fallible<Option<Bytes>> {
         let (store, object) = (&self.item.source.store, self.item.object());
         let silence = store.silence(self.item.source.limits.idle_timeout);
         loop {
@@ -158,7 +96,7 @@ impl Transfer {
                 let whole = self.wanted.is_empty() || object.size.is_none() || self.streamed;
                 return match whole && self.to_replay == 0 {
                     true => Ok(None),
-                    false => Err(Fault::Passing("the connection closed early".into())),
+                    false => Err(Fault::Retryable("the connection closed early".into())),
                 };
             };
             if self.to_replay > 0 {

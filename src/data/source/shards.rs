@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet};
 use std::ops::Range;
 
-use super::archive::parts::Sets;
-use super::fault::Attempt;
-use super::store::{Kind, Object};
-use super::{Shard, markers};
+use super::markers;
+use super::parts::Sets;
 use crate::base::error::Error;
+use crate::data::fault::Fallible;
+use crate::data::request::Shard;
+use crate::data::store::{Kind, Object};
 
 /// Checksums weigh 1/128 of their data. Markers up to twice that cannot skew a deal.
 const DATA_PER_MARKER_BYTE: u64 = 64;
@@ -25,7 +26,7 @@ pub fn size(objects: &[Object]) -> u64 {
 }
 
 /// Keeps the folders and this node's files. Fails on every node if any would get no data.
-pub fn keep_share(objects: &mut Vec<Object>, sets: &Sets, shard: Shard) -> Attempt<()> {
+pub fn keep_share(objects: &mut Vec<Object>, sets: &Sets, shard: Shard) -> Fallible<()> {
     let mut cards = cards(objects, sets);
     let files = cards.iter().filter(|card| card.is_data).count();
     if files < shard.count as usize {

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::fault::Attempt;
 use crate::base::duration;
 use crate::base::error::{Error, Result};
+use crate::data::fault::Fallible;
 use crate::os::host::Facts;
 
 pub const MAX_ENTRIES: &str = "TRAINIT_MAX_ENTRIES";
@@ -78,7 +78,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn add(&self, entries: u64, bytes: u64, limits: &Limits) -> Attempt<()> {
+    pub fn add(&self, entries: u64, bytes: u64, limits: &Limits) -> Fallible<()> {
         let exceeds = |sum: &AtomicU64, more: u64, most: u64| {
             more > most || sum.fetch_add(more, Relaxed).saturating_add(more) > most
         };

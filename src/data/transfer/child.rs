@@ -11,9 +11,9 @@ use tokio::io::AsyncReadExt;
 use tokio::process::ChildStdout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::fault::{Attempt, Fault};
-use super::transfer::within;
+use super::retry::within;
 use crate::base::error::{Context, Error};
+use crate::data::fault::{Fallible, Fault};
 use crate::os::host::Facts;
 use crate::os::runner::{self, Group};
 
@@ -41,7 +41,7 @@ struct Stderr {
 
 impl Child {
     /// The program may go without writing to either stream for `silence`.
-    pub fn spawn(command: Command, silence: Duration) -> Attempt<Self> {
+    pub fn spawn(command: Command, silence: Duration) -> Fallible<Self> {
         let program = command.get_program().display().to_string();
         let (mut process, group) =
             runner::spawn(command).or_infrastructure(format!("cannot run {program}"))?;
@@ -70,7 +70,7 @@ impl Child {
     }
 
     /// The next output, or `None` once the program has succeeded. If it fails, `judge` gets its stderr.
-    pub async fn next(&mut self, judge: impl FnOnce(&str) -> Fault) -> Attempt<Option<Bytes>> {
+    pub async fn next(&mut self, judge: impl FnOnce(&str) -> Fault) -> Fallible<Option<Bytes>> {
         let mut buffer = BytesMut::with_capacity(64 << 10);
         let length = loop {
             match within(self.silence, self.stdout.read_buf(&mut buffer)).await {
@@ -93,7 +93,7 @@ impl Child {
         Err(judge(&if stderr.trim().is_empty() { status.to_string() } else { stderr }))
     }
 
-    pub async fn output(mut self, judge: impl Fn(&str) -> Fault) -> Attempt<Vec<u8>> {
+    pub async fn output(mut self, judge: impl Fn(&str) -> Fault) -> Fallible<Vec<u8>> {
         let mut output = Vec::new();
         while let Some(bytes) = self.next(&judge).await? {
             output.extend_from_slice(&bytes);

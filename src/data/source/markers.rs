@@ -4,9 +4,9 @@ use std::path::Path;
 
 use tracing::warn;
 
-use super::fault::{Attempt, shown};
-use super::store::{Kind, Object};
 use crate::base::error::Error;
+use crate::data::fault::{Fallible, shown};
+use crate::data::store::{Kind, Object};
 
 /// A task's output before it is committed, or a copy under way.
 fn is_half_written(path: &Path) -> bool {
@@ -31,7 +31,7 @@ pub fn is_data(object: &Object) -> bool {
     object.kind != Kind::Folder && !is_marker(&object.name) && !is_half_written(&object.name)
 }
 
-pub fn require_data(objects: &[Object]) -> Attempt<()> {
+pub fn require_data(objects: &[Object]) -> Fallible<()> {
     if objects.iter().any(is_data) {
         return Ok(());
     }

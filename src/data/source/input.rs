@@ -9,14 +9,14 @@ use ring::digest;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::archive::format::{Format, Sniffer};
-use super::buffers::read_fully;
-use super::encoding::Decoder;
-use super::fault::{Attempt, Fault, OnDisk};
-use super::session::Session;
-use super::source::Item;
+use super::listing::Item;
 use super::transfer::Transfer;
 use crate::base::error::Error;
+use crate::data::fault::{Fallible, Fault, OnDisk};
+use crate::data::format::encoding::Decoder;
+use crate::data::format::sniff::{Format, Sniffer};
+use crate::data::transfer::buffers::read_fully;
+use crate::data::transfer::session::Session;
 
 /// The first range is small, so that work starts early and little is lost if the plan changes.
 const FIRST_RANGE: u64 = 1 << 20;
@@ -54,7 +54,7 @@ impl<'a> Input<'a> {
     }
 
     /// Looks at the first bytes without using them up.
-    pub fn sniff(&mut self) -> Attempt<Format> {
+    pub fn sniff(&mut self) -> Fallible<Format> {
         let mut sniffer = Sniffer::default();
         loop {
             let Some(bytes) = self.pull()? else { return Ok(sniffer.finish()) };
@@ -66,7 +66,7 @@ impl<'a> Input<'a> {
         }
     }
 
-    pub fn next_chunk(&mut self) -> Attempt<Option<Bytes>> {
+    pub fn next_chunk(&mut self) -> Fallible<Option<Bytes>> {
         match self.pending.pop_front() {
             Some(bytes) => Ok(Some(bytes)),
             None => self.pull(),
@@ -79,7 +79,7 @@ impl<'a> Input<'a> {
     }
 
     /// Reads what is left, and checks the digest.
-    pub fn finish(mut self) -> Attempt<()> {
+    pub fn finish(mut self) -> Fallible<()> {
         while self.pull()?.is_some() {}
         let Some((hash, expected)) = self.hash.zip(self.item.source.sha256) else { return Ok(()) };
         let sent = hash.finish();
@@ -93,7 +93,7 @@ impl<'a> Input<'a> {
             .into())
     }
 
-    fn pull(&mut self) -> Attempt<Option<Bytes>> {
+    fn pull(&mut self) -> Fallible<Option<Bytes>> {
         let decoded = loop {
             if let Some(decoder) = &mut self.decoder
                 && let Some(bytes) = decoder.next()?
@@ -119,7 +119,7 @@ impl<'a> Input<'a> {
         Ok(decoded)
     }
 
-    fn pull_as_sent(&mut self) -> Attempt<Option<Bytes>> {
+    fn pull_as_sent(&mut self) -> Fallible<Option<Bytes>> {
         self.session.check()?;
         let bytes = match &mut self.origin {
             Origin::Local(file, later) => loop {
@@ -169,7 +169,7 @@ impl Read for Input<'_> {
     }
 }
 
-type Piece = Attempt<Option<Bytes>>;
+type Piece = Fallible<Option<Bytes>>;
 
 /// Consecutive ranges that arrive at the same time and are handed on in order.
 struct Ranges {

@@ -7,7 +7,7 @@ use std::ops::{Range, RangeInclusive};
 use lz4_flex::frame::FrameDecoder;
 
 use super::codec::{skip_zeros, something_follows};
-use crate::data::buffers::read_fully;
+use crate::data::transfer::buffers::read_fully;
 
 const FRAME: u32 = 0x184d_2204;
 const FRAME_BYTES: &[u8] = &FRAME.to_le_bytes();

@@ -1,13 +1,21 @@
 //! Tells an archive's format from its content.
 
+use std::ops::Range;
+
+use tar::Header;
+
 use super::codec::Codec;
 use super::foreign::Foreign;
 use super::lz4;
-use super::tar::{BLOCK, is_header};
-use crate::data::buffers::read_fully;
+use crate::data::transfer::buffers::read_fully;
 
 /// A bzip2 block yields nothing until all of it, under 1 MiB, has arrived.
 pub const LONGEST_HEAD: usize = 2 << 20;
+/// The unit of a tar.
+pub const BLOCK: usize = 512;
+/// A zip's end record, the longest comment, and as much again for padding.
+pub const LONGEST_TAIL: u64 = 128 << 10;
+const END_RECORD: usize = 22;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -74,4 +82,20 @@ fn sniff(head: &[u8]) -> (Format, bool) {
             }
         }
     }
+}
+
+pub fn is_header(block: &[u8; BLOCK]) -> bool {
+    const FIELD: Range<usize> = 148..156;
+    let Ok(expected) = Header::from_byte_slice(block).cksum() else { return false };
+    let sum = |value: fn(u8) -> i32| {
+        let of = |bytes: &[u8]| bytes.iter().map(|&byte| value(byte)).sum::<i32>();
+        of(block) - of(&block[FIELD]) + of(b"        ")
+    };
+    // Some old programs summed signed bytes.
+    sum(i32::from) == expected as i32 || sum(|byte| (byte as i8).into()) == expected as i32
+}
+
+/// The record that ends a zip, among a file's last bytes.
+pub fn end_record(tail: &[u8]) -> Option<&[u8; END_RECORD]> {
+    memchr::memmem::rfind_iter(tail, b"PK\x05\x06").find_map(|start| tail[start..].first_chunk())
 }

@@ -3,8 +3,8 @@
 
 use std::path::Path;
 
-use crate::data::archive::endings::{self, COMPRESSED_TAR, LZ_TAR, TAR, ZIP};
-use crate::data::archive::foreign::Foreign;
+use crate::data::format::endings::{self, COMPRESSED_TAR, LZ_TAR, TAR, ZIP};
+use crate::data::format::foreign::Foreign;
 
 const SEPARATORS: [char; 3] = ['.', '_', '-'];
 const LABELS: [&str; 4] = ["part", "split", "chunk", "vol"];

@@ -5,14 +5,15 @@ use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::sync::Arc;
 
-use super::archive::treatment::{Treatment, has_archive_name};
-use super::archive::{self, Share, parts};
-use super::dest::Work;
-use super::fault::{Attempt, Fault, OnDisk};
-use super::input::Input;
-use super::session::Session;
-use super::source::Item;
-use super::{Unpack, ranges};
+use super::ranges;
+use crate::data::archive::treatment::{self, Treatment, has_archive_name};
+use crate::data::archive::{self, Share};
+use crate::data::dest::Work;
+use crate::data::fault::{Fallible, Fault, OnDisk};
+use crate::data::request::Unpack;
+use crate::data::source::Item;
+use crate::data::source::input::Input;
+use crate::data::transfer::session::Session;
 
 /// What all archives together may read ahead of their decompressors.
 const READ_AHEAD: u64 = 80 << 20;
@@ -24,7 +25,7 @@ const LARGE: u64 = 16 << 20;
 const SMALL: u64 = 1 << 20;
 
 /// Downloads files of one source.
-pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Attempt<()> {
+pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Fallible<()> {
     let (plain, mut ordered): (Vec<_>, Vec<_>) = items.into_iter().partition(|item| {
         let likely_archive = item.source.request.unpack != Unpack::Never
             && (item.source.single || item.is_joined() || has_archive_name(item));
@@ -61,7 +62,7 @@ fn in_any_order(item: &Item) -> bool {
     item.object().ranged && item.source.sha256.is_none() && !item.comes_in_order()
 }
 
-fn in_order(session: &Session, work: &Arc<Work>, item: &Item, share: Share) -> Attempt<()> {
+fn in_order(session: &Session, work: &Arc<Work>, item: &Item, share: Share) -> Fallible<()> {
     let named = |fault: Fault| fault.context(item.name());
     let confirm = || session.block_on(item.confirm(&session.progress));
     match read(session, work, item, share) {
@@ -75,7 +76,7 @@ fn in_order(session: &Session, work: &Arc<Work>, item: &Item, share: Share) -> A
         // What looks corrupt may only have been replaced in mid-transfer.
         Err(fault) if fault.is_about_data() => match confirm() {
             Err(Fault::Changed) => Err(Fault::Changed),
-            _ => Err(named(parts::explain(item, fault))),
+            _ => Err(named(treatment::explain(item, fault))),
         },
         Err(fault) => Err(named(fault)),
     }
@@ -87,7 +88,7 @@ enum Arrived {
     BetterInRanges,
 }
 
-fn read(session: &Session, work: &Work, item: &Item, share: Share) -> Attempt<Arrived> {
+fn read(session: &Session, work: &Work, item: &Item, share: Share) -> Fallible<Arrived> {
     let (object, name) = (item.object(), &item.object().name);
     let local = item.source.store.open_local(object)?;
     let reader = local.as_ref().map(File::try_clone).transpose().reading(name)?;
@@ -127,7 +128,7 @@ fn read(session: &Session, work: &Work, item: &Item, share: Share) -> Attempt<Ar
     }
 }
 
-fn copy(work: &Work, item: &Item, mut input: Input, mut file: File) -> Attempt<File> {
+fn copy(work: &Work, item: &Item, mut input: Input, mut file: File) -> Fallible<File> {
     let mut length = 0;
     while let Some(bytes) = input.next_chunk()? {
         file.write_all(&bytes).writing(&item.object().name)?;
@@ -139,7 +140,7 @@ fn copy(work: &Work, item: &Item, mut input: Input, mut file: File) -> Attempt<F
 }
 
 /// Shares the blocks where the file system can.
-fn copy_in_kernel(session: &Session, work: &Work, item: &Item, mut from: File) -> Attempt<File> {
+fn copy_in_kernel(session: &Session, work: &Work, item: &Item, mut from: File) -> Fallible<File> {
     let (mut file, name) = (work.create_file(item)?, &item.object().name);
     from.rewind().reading(name)?;
     let mut length = 0;

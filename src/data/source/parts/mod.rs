@@ -13,15 +13,13 @@ use futures::{StreamExt, TryStreamExt, stream};
 use self::name::Digits;
 pub use self::name::Name;
 pub use self::reader::Reader;
-use super::endings::{self, ZIP};
-use super::foreign::Foreign;
-use super::format::Format;
-use super::tar::BLOCK;
-use super::zip;
 use crate::base::error::Error;
-use crate::data::Unpack;
-use crate::data::fault::{Attempt, Fault, shown};
-use crate::data::source::Item;
+use crate::data::fault::{Fallible, Fault, shown};
+use crate::data::format::endings::{self, ZIP};
+use crate::data::format::foreign::Foreign;
+use crate::data::format::sniff::Format;
+use crate::data::format::sniff::{BLOCK, LONGEST_TAIL, end_record};
+use crate::data::request::Unpack;
 use crate::data::store::{Kind, Object};
 
 const SETS_AT_ONCE: usize = 8;
@@ -48,7 +46,7 @@ impl Sets {
 }
 
 /// Finds the sets in a sorted listing, and moves the parts of each together.
-pub fn gather(objects: &mut Vec<Object>, unpack: Unpack, reader: &Reader) -> Attempt<Sets> {
+pub fn gather(objects: &mut Vec<Object>, unpack: Unpack, reader: &Reader) -> Fallible<Sets> {
     if unpack == Unpack::Never {
         return Ok(Sets::default());
     }
@@ -134,7 +132,7 @@ impl Run<'_> {
     }
 
     /// Fails if it is one archive, but not all of it.
-    async fn is_one_archive(&self, reader: &Reader<'_>) -> Attempt<bool> {
+    async fn is_one_archive(&self, reader: &Reader<'_>) -> Fallible<bool> {
         let (first, is_named) = (self.names[0], self.names[0].names_archive());
         let (format, head) = reader.head(&self.objects).await?;
         let starts_archive = match format {
@@ -160,7 +158,7 @@ impl Run<'_> {
     }
 
     /// Whether each file is an archive of its own.
-    async fn stand_alone(&self, format: Format, reader: &Reader<'_>) -> Attempt<bool> {
+    async fn stand_alone(&self, format: Format, reader: &Reader<'_>) -> Fallible<bool> {
         let (first, later) = (self.objects[0], &self.objects[1..]);
         match format {
             _ if !later.is_empty() => {}
@@ -178,15 +176,15 @@ impl Run<'_> {
         // `split` cuts a plain tar between blocks, and so often right before a header.
         Ok(match format {
             Format::Tar(None) => reader.tail(first, 2 * BLOCK as u64).await? == [0; 2 * BLOCK],
-            Format::Zip => zip::end_record(&reader.tail(first, zip::LONGEST_TAIL).await?).is_some(),
+            Format::Zip => end_record(&reader.tail(first, LONGEST_TAIL).await?).is_some(),
             _ => true,
         })
     }
 
     /// Whether these are the parts of a zip that has something before its first entry.
-    async fn ends_zip(&self, reader: &Reader<'_>) -> Attempt<bool> {
+    async fn ends_zip(&self, reader: &Reader<'_>) -> Fallible<bool> {
         let last = self.objects[self.objects.len() - 1];
-        Ok(zip::end_record(&reader.tail(last, zip::LONGEST_TAIL).await?).is_some())
+        Ok(end_record(&reader.tail(last, LONGEST_TAIL).await?).is_some())
     }
 
     /// What is left of a plain tar without its part `00` may look whole. Few count from `01`, so
@@ -216,35 +214,5 @@ impl Run<'_> {
             "{present} is a part of a split archive, and its part {missing} is missing"
         ))
         .hint("upload that part; `unpack: never` copies the files as they are")
-    }
-}
-
-pub fn lone_part() -> Fault {
-    Error::data("it is only one part of a split archive")
-        .hint("name the folder that holds all the parts; `unpack: never` copies it as it is")
-        .into()
-}
-
-/// Nothing in a listing shows that the last parts are missing: the archive just ends early.
-pub fn explain(item: &Item, fault: Fault) -> Fault {
-    let is_part = item.is_joined() || Name::of_archive(&item.object().name).is_some();
-    match fault {
-        Fault::Fatal(error) if is_part && error == Fault::cut_short().into_error() => {
-            if item.source.single {
-                return lone_part();
-            }
-            Error::data("the split archive is cut short: its last part is missing or incomplete")
-                .hint("upload all its parts; `unpack: never` copies the files as they are")
-                .into()
-        }
-        // The usual advice for a corrupt archive is not enough here.
-        Fault::Fatal(error)
-            if item.is_joined() && error.hint == Fault::corrupt("").into_error().hint =>
-        {
-            let hint = "if these files are not the parts of one archive, rename them or set \
-                        `unpack: never`; otherwise split and upload it again";
-            error.hint(hint).into()
-        }
-        fault => fault,
     }
 }

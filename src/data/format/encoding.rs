@@ -7,8 +7,8 @@ use std::path::Path;
 use bytes::{Buf, Bytes};
 use flate2::write::MultiGzDecoder;
 
-use super::fault::{Attempt, Fault};
 use crate::base::error::Error;
+use crate::data::fault::{Fallible, Fault};
 
 const MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// Decoded bytes are handed on in pieces of about this size, however well they were packed.
@@ -55,7 +55,7 @@ impl Decoder {
     }
 
     /// The next decoded piece, or `None` until more is fed.
-    pub fn next(&mut self) -> Attempt<Option<Bytes>> {
+    pub fn next(&mut self) -> Fallible<Option<Bytes>> {
         let piece = match &mut self.state {
             State::Undecided => Bytes::new(),
             State::Plain => std::mem::take(&mut self.sent),
@@ -75,7 +75,7 @@ impl Decoder {
     }
 
     /// What is left once everything was fed and taken. Fails if the end is missing.
-    pub fn finish(self) -> Attempt<Option<Bytes>> {
+    pub fn finish(self) -> Fallible<Option<Bytes>> {
         let rest = match self.state {
             State::Gzip(gzip) => gzip.finish().map_err(damaged)?.into(),
             _ => self.sent,
@@ -97,7 +97,7 @@ mod tests {
 
     use super::*;
 
-    fn decode(sent: &[u8], step: usize) -> Attempt<Vec<u8>> {
+    fn decode(sent: &[u8], step: usize) -> Fallible<Vec<u8>> {
         let (mut decoder, mut plain) = (Decoder::default(), Vec::new());
         for bytes in sent.chunks(step) {
             decoder.feed(Bytes::copy_from_slice(bytes));

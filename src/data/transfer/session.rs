@@ -9,9 +9,11 @@ use tokio::runtime::{Builder, Handle};
 use tokio_util::sync::CancellationToken;
 
 use super::buffers::Buffers;
-use super::fault::{Attempt, Fault};
+use super::limits::Limits;
 use super::progress::Progress;
 use crate::base::error::{Context, Result};
+use crate::data::fault::{Fallible, Fault};
+use crate::os::host::Facts;
 
 /// Each detached transfer holds it for reading, until its thread has cleared up.
 static UNDER_WAY: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
@@ -22,12 +24,13 @@ pub struct Session {
     pub progress: Arc<Progress>,
     pub buffers: Buffers,
     pub cores: usize,
+    pub limits: Limits,
     cancel: CancellationToken,
 }
 
 /// Runs `work` on a thread of its own, and cancels it if the future is dropped.
 pub async fn detach<T: Send + 'static>(
-    work: impl FnOnce(&Session) -> Attempt<T> + Send + 'static,
+    work: impl FnOnce(&Session) -> Fallible<T> + Send + 'static,
 ) -> Result<T> {
     let cancel = CancellationToken::new();
     let _cancel_on_drop = cancel.clone().drop_guard();
@@ -53,7 +56,7 @@ pub async fn let_cancelled_clear_up() {
 }
 
 /// Runs `work` on this thread.
-pub fn run<T>(cancel: CancellationToken, work: impl FnOnce(&Session) -> Attempt<T>) -> Result<T> {
+pub fn run<T>(cancel: CancellationToken, work: impl FnOnce(&Session) -> Fallible<T>) -> Result<T> {
     prepare_heap();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = Builder::new_multi_thread()
@@ -67,6 +70,7 @@ pub fn run<T>(cancel: CancellationToken, work: impl FnOnce(&Session) -> Attempt<
         progress: Arc::default(),
         buffers: Buffers::default(),
         cores,
+        limits: Limits::from(&Facts::default())?,
         cancel,
     };
     let result = {
@@ -79,11 +83,16 @@ pub fn run<T>(cancel: CancellationToken, work: impl FnOnce(&Session) -> Attempt<
 }
 
 impl Session {
-    pub fn check(&self) -> Attempt<()> {
+    /// The same session, under the limits that these variables set.
+    pub fn limited_by(&self, facts: &Facts) -> Result<Self> {
+        Ok(Self { limits: Limits::from(facts)?, ..self.clone() })
+    }
+
+    pub fn check(&self) -> Fallible<()> {
         if self.cancel.is_cancelled() { Err(Fault::Cancelled) } else { Ok(()) }
     }
 
-    pub fn block_on<T>(&self, work: impl Future<Output = Attempt<T>>) -> Attempt<T> {
+    pub fn block_on<T>(&self, work: impl Future<Output = Fallible<T>>) -> Fallible<T> {
         self.runtime.block_on(self.cancel.run_until_cancelled(work)).ok_or(Fault::Cancelled)?
     }
 
@@ -93,9 +102,9 @@ impl Session {
         &self,
         items: &[T],
         threads: usize,
-        state: impl Fn() -> Attempt<S> + Sync,
-        work: impl Fn(&Session, &mut S, &T) -> Attempt<()> + Sync,
-    ) -> Attempt<()> {
+        state: impl Fn() -> Fallible<S> + Sync,
+        work: impl Fn(&Session, &mut S, &T) -> Fallible<()> + Sync,
+    ) -> Fallible<()> {
         let session = Self { cancel: self.cancel.child_token(), ..self.clone() };
         let (next, first_fault) = (AtomicUsize::new(0), Mutex::new(None));
         let take_turns = || {

@@ -1,0 +1,8 @@
+//! Tells kinds of archive and compression apart, by name and by content.
+
+pub mod codec;
+pub mod encoding;
+pub mod endings;
+pub mod foreign;
+pub mod lz4;
+pub mod sniff;
