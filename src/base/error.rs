@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::secret::redact_credentials;
+use crate::base::secret::{redact_credentials, redact_value};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -101,4 +101,13 @@ impl<T, E: Display> Context<T> for Result<T, E> {
     fn or_error(self, kind: ErrorKind, doing: impl Display) -> Result<T> {
         self.map_err(|cause| Error::new(kind, format!("{doing}: {cause}")))
     }
+}
+
+/// The user's text in backticks, without secrets and short enough to quote in a message.
+pub fn excerpt(text: &str) -> String {
+    const LENGTH: usize = 60;
+    let redacted = redact_value("", text);
+    let start: String = redacted.chars().take(LENGTH).collect();
+    let ellipsis = if start.len() < redacted.len() { "..." } else { "" };
+    format!("`{}{ellipsis}`", start.replace(char::is_control, " "))
 }

@@ -3,7 +3,7 @@
 
 use std::fmt::{self, Display};
 
-use super::{Object, Value};
+use super::value::{Object, Value};
 
 /// How deep lists and objects may nest. Python itself gives up near 1000.
 const MAX_DEPTH: usize = 256;
@@ -30,7 +30,7 @@ pub fn parse(text: &str) -> Result<Value, Fault> {
     Parser { text, at: 0, trailing_commas: false }.document()
 }
 
-/// Also forgives the trailing commas that people leave in a file.
+/// Also accepts trailing commas, which people leave in files that they write by hand.
 pub fn parse_file(text: &str) -> Result<Value, Fault> {
     Parser { text, at: 0, trailing_commas: true }.document()
 }
@@ -140,7 +140,7 @@ impl<'a> Parser<'a> {
         if count > 0 { Ok(()) } else { Err(self.expected(expected)) }
     }
 
-    /// Reads on from just after the opening quote.
+    /// Starts just after the opening quote.
     fn string(&mut self) -> Result<Value, Fault> {
         let mut points = Vec::new();
         while !self.eat("\"") {

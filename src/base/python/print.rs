@@ -3,7 +3,7 @@
 use icu_properties::CodePointMapData;
 use icu_properties::props::{GeneralCategory, GeneralCategoryGroup};
 
-use super::{Object, Value};
+use super::value::{Object, Value};
 
 impl Value {
     /// `str(value)`.
@@ -65,7 +65,7 @@ impl Value {
     }
 }
 
-/// The fields by code point, which is also the order of UTF-8 bytes.
+/// The fields in Python's order, by code point. UTF-8 bytes sort in the same way.
 pub fn sorted(fields: &Object) -> impl Iterator<Item = (&String, &Value)> {
     let mut pairs: Vec<_> = fields.iter().collect();
     pairs.sort_by_key(|(name, _)| *name);
@@ -162,7 +162,7 @@ fn json_string(points: &[u32]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::super::parse;
+    use super::super::parse::parse;
 
     #[test]
     fn floats_are_spelled_as_python_spells_them() {

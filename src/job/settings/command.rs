@@ -3,12 +3,12 @@
 use super::problems::Problems;
 use super::schema::{self, Schema};
 use super::text::{Piece, Place, Text};
-use super::value::Value;
+use super::value::{Fields, Form, Value};
 use super::yaml::{Node, Shape};
 
 const OPERATORS: [&str; 9] = ["&&", "||", ";", "|", "&", ">", ">>", "<", "2>&1"];
 const USE_A_SHELL: &str = "write [sh, -c, \"...\"], or move the first steps to `setup`";
-/// Keeps a variable's place while the words are split. No setting holds one.
+/// Keeps a variable's place while the words are split. No setting may hold this character.
 const MARK: char = '\0';
 
 /// Options: a list in the job file, or one string split as a shell would split it.
@@ -17,16 +17,16 @@ pub struct Words(pub Vec<String>);
 
 impl Value for Words {
     fn parse(text: &str) -> Result<Self, String> {
-        Line::scan(text, Manner::default())?.words().map(Self)
+        Line::scan(text, Syntax::default())?.words().map(Self)
     }
 
     fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
         if let Shape::List(_) = node.shape {
             return Vec::read(node, key, problems).map(Self);
         }
-        let manner = Manner { is_folded: node.is_folded, has_variables: false };
-        let words = Line::scan(problems.check(node.text())?, manner).and_then(|line| line.words());
-        problems.check(words.map_err(|why| node.error(format!("`{key}`: {why}")))).map(Self)
+        let syntax = Syntax { is_folded: node.is_folded, has_variables: false };
+        let words = Line::scan(problems.check(node.text())?, syntax).and_then(|line| line.words());
+        problems.check(words.map_err(|why| node.invalid(key, why))).map(Self)
     }
 
     fn repeat(&mut self, later: Self) {
@@ -52,9 +52,9 @@ impl Value for Arguments {
             let Words(words) = Words::read(node, key, problems)?;
             return Some(Self(words.into_iter().map(Text::plain).collect()));
         }
-        let manner = Manner { is_folded: node.is_folded, has_variables: true };
-        let invalid = |why| node.error(format!("`{key}`: {why}"));
-        let line = Line::scan(problems.check(node.text())?, manner);
+        let syntax = Syntax { is_folded: node.is_folded, has_variables: true };
+        let invalid = |why| node.invalid(key, why);
+        let line = Line::scan(problems.check(node.text())?, syntax);
         let line = problems.check(line.map_err(invalid))?;
         if key == "command" && has_several_commands(&line.text) {
             let problem = node.error("`command` holds several lines, and is one command");
@@ -79,8 +79,29 @@ impl Value for Arguments {
     }
 }
 
+/// What a variable that is not empty adds to the command line.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum EnvFlag {
+    /// The flag and the value: two arguments, or one if the flag ends in `=`.
+    Valued(String),
+    /// The flag alone.
+    Switch(String),
+}
+
+impl Value for EnvFlag {
+    const FORM: Form = Form::Either;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        (!text.is_empty()).then(|| Self::Valued(text.into())).ok_or("the flag is empty".into())
+    }
+
+    fn from_fields(fields: &mut Fields) -> Option<Self> {
+        fields.require("switch").map(Self::Switch)
+    }
+}
+
 #[derive(Clone, Copy, Default)]
-struct Manner {
+struct Syntax {
     /// YAML has turned its line breaks into spaces, also those after a backslash.
     is_folded: bool,
     has_variables: bool,
@@ -91,13 +112,13 @@ struct Manner {
 struct Line {
     /// With a `MARK` for each of the variables.
     text: String,
-    /// With a `_` for whatever is quoted.
+    /// The same with a `_` for each quoted character, for finding operators.
     bare: String,
     variables: Vec<Piece>,
 }
 
 impl Line {
-    fn scan(text: &str, manner: Manner) -> Result<Self, String> {
+    fn scan(text: &str, syntax: Syntax) -> Result<Self, String> {
         let text = String::parse(text)?.replace("\r\n", "\n");
         let (mut line, mut rest, mut quote) = (Self::default(), text.as_str(), None);
         while let Some(c) = rest.chars().next() {
@@ -105,10 +126,10 @@ impl Line {
             let starts_word = line.bare.chars().next_back().is_none_or(|c| " \t\n".contains(c));
             match (c, quote) {
                 ('\\', None | Some('"')) => {
-                    // Spaces after the backslash cannot be seen, so they are not meant.
+                    // Spaces between a backslash and the line end are invisible, so they are ignored.
                     let blanks = if quote.is_none() { &[' ', '\t'][..] } else { &[] };
                     let next = after.trim_start_matches(blanks);
-                    let was_break = manner.is_folded
+                    let was_break = syntax.is_folded
                         && next.len() < after.len()
                         && (starts_word || next.starts_with('-'));
                     if let Some(next_line) = next.strip_prefix('\n') {
@@ -130,7 +151,7 @@ impl Line {
                 ('#', None) if starts_word => {
                     after = &after[after.find('\n').unwrap_or(after.len())..]
                 }
-                ('$', None) if manner.has_variables => match Piece::starting(rest, Place::COMMAND)?
+                ('$', None) if syntax.has_variables => match Piece::starting(rest, Place::COMMAND)?
                 {
                     Some((piece, beyond)) => {
                         line.variables.push(piece);
@@ -154,7 +175,7 @@ impl Line {
 
     fn words(&self) -> Result<Vec<String>, String> {
         let words = shlex::split(&self.text).ok_or("a quote is not closed")?;
-        // One that stands alone or ends a word.
+        // An operator counts if it stands alone, and `;` also at the end of a word.
         let operator = self.bare.split_whitespace().find_map(|word| {
             let alone = OPERATORS.into_iter().find(|&known| known == word);
             alone.or(word.ends_with(';').then_some(";"))

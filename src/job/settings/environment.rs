@@ -1,14 +1,15 @@
 //! The `TRAINIT_` variables: which are settings, and which have no effect.
 
-use super::table::{FILE_ONLY_KEYS, SPECS, Settings};
-use super::{Spec, canonical};
+use super::layers::Given;
+use super::spelling::canonical;
+use super::table::{FILE_ONLY_KEYS, SPECS, Settings, Spec};
 use crate::base::secret::TOKEN_VARIABLE;
 use crate::os::host::Facts;
 
 const PREFIX: &str = "TRAINIT_";
 pub const FILE_VARIABLE: &str = "TRAINIT_FILE";
-/// After the prefix: what other modules read, what trainit sets for its children, and what its
-/// own scripts and tests read.
+/// `TRAINIT_` variables that are not settings and earn no warning. Other modules, trainit's
+/// children, or its own scripts and tests read them.
 const NO_SETTINGS: [&str; 13] = [
     "HDFS_CLIENT",
     "SYSROOT",
@@ -41,14 +42,7 @@ fn spec_of(variable: &str) -> Option<&'static Spec> {
     SPECS.iter().find(|spec| spec.name == key)
 }
 
-/// A variable that gives a setting.
-pub struct Given<'a> {
-    pub setting: &'static str,
-    pub variable: &'a str,
-    pub text: &'a str,
-}
-
-/// One for each setting. Of several spellings, that in capitals counts.
+/// At most one variable for each setting. Of several spellings, the one in capitals wins.
 pub fn given_by_variables(facts: &Facts) -> Vec<Given<'_>> {
     let given = facts.vars().filter_map(|(variable, text)| {
         let setting = spec_of(variable).filter(|_| !is_service_link(variable, text))?.name;
@@ -60,7 +54,7 @@ pub fn given_by_variables(facts: &Facts) -> Vec<Given<'_>> {
     given
 }
 
-/// What Kubernetes sets for a Service called `trainit`, `trainit-gang` and so on.
+/// Whether Kubernetes made the variable from the name of a Service, such as `trainit` or `master`.
 pub fn is_service_link(name: &str, value: &str) -> bool {
     let is_address = ["tcp://", "udp://", "sctp://"].iter().any(|start| value.starts_with(start));
     let words: Vec<_> = name.split('_').collect();
@@ -108,7 +102,7 @@ fn why_idle(name: &str, key: &str) -> String {
     if let Some(spec) = spec_of(name) {
         return format!("{name} is ignored, because another variable sets `{}`", spec.name);
     }
-    if key == "command" || FILE_ONLY_KEYS.iter().any(|(known, _)| known.name == key) {
+    if key == "command" || FILE_ONLY_KEYS.iter().any(|(known, ..)| *known == key) {
         return format!("{name} is ignored; give `{key}` in the job file");
     }
     let known = SPECS.iter().map(|spec| spec.name).chain(["file", "token"]);

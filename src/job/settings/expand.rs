@@ -1,4 +1,4 @@
-//! Gives the job file's variables their values. A value is text: nothing in it is read again.
+//! Gives the job file's variables their values. A value is never expanded a second time.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -7,19 +7,17 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use indexmap::IndexMap;
 
-use super::sections::RoleSettings;
-use super::table::Settings;
 use super::text::{Piece, Text};
 use crate::base::error::{Error, Result};
 use crate::base::secret::{self, TOKEN_VARIABLE};
 use crate::os::host::Facts;
 
-/// Of `env` entries that name each other.
+/// How long a chain of `env` entries that name each other may be.
 const MAX_DEPTH: usize = 32;
-/// Linux passes on no longer argument or variable. The limit stops entries that double each other.
+/// Linux's limit for one argument or variable. It also stops entries that double each other.
 const MAX_BYTES: usize = 128 << 10;
 
-/// Whose environment lies beneath the job's `env`.
+/// The environment that gives a variable its value if the job's `env` does not.
 #[derive(Debug, Clone, Default)]
 pub enum Inherited {
     /// This process's.
@@ -27,7 +25,7 @@ pub enum Inherited {
     Own,
     /// That of a host that has not been asked yet. Each variable stands for itself.
     Unknown,
-    /// What a host has told.
+    /// That which a host has reported.
     Told(IndexMap<String, String>),
 }
 
@@ -46,45 +44,10 @@ pub struct Variables {
     pub inherited: Inherited,
 }
 
-impl Settings {
-    pub fn variables(&self, role: &RoleSettings) -> Variables {
-        let of_job = self.env.iter().flat_map(|env| &env.value).map(|pair| (pair, false));
-        let entry = |((name, text), is_of_role): ((&String, &Text), _)| Entry {
-            name: name.clone(),
-            text: text.clone(),
-            is_of_role,
-        };
-        let entries = of_job.chain(role.env.iter().map(|pair| (pair, true))).map(entry).collect();
-        Variables { entries, inherited: self.inherited.clone() }
-    }
-
-    /// The job's own value of a variable, as `Variables::preview` gives it.
-    pub fn env_value(&self, name: &str, facts: &Facts) -> Option<String> {
-        self.variables(&RoleSettings::default()).preview_of(name, facts)
-    }
-
-    /// Every variable that the job file names.
-    pub fn variables_named(&self) -> Vec<&str> {
-        let mut texts = Vec::from_iter(&self.command);
-        texts.extend(self.env.iter().flat_map(|env| env.value.values()));
-        for role in self.roles.iter().flat_map(|roles| roles.value.values()) {
-            let words = role.command.iter().flatten().chain(&role.args).chain(&role.first_args);
-            texts.extend(words.chain(role.env.values()));
-        }
-        for source in self.data.iter().flat_map(|data| &data.value) {
-            texts.extend([&source.source, &source.dest].into_iter().chain(source.env.values()));
-        }
-        texts.extend(self.output.iter().flat_map(|all| &all.value).flat_map(|o| [&o.dir, &o.url]));
-        texts.extend(self.setup.iter().flat_map(|all| &all.value).flat_map(|s| s.env.values()));
-        let names: indexmap::IndexSet<_> = texts.into_iter().flat_map(Text::variables).collect();
-        names.into_iter().collect()
-    }
-}
-
 impl Variables {
     pub fn inherited(&self, name: &str, facts: &Facts) -> Option<OsString> {
         match &self.inherited {
-            // No process that trainit starts gets it.
+            // No process that trainit starts may get the token.
             _ if name == TOKEN_VARIABLE => None,
             Inherited::Own => facts.env.get(OsStr::new(name)).cloned(),
             Inherited::Unknown => Some(format!("${{{name}}}").into()),
@@ -96,8 +59,8 @@ impl Variables {
         self.entries.iter().rfind(|entry| entry.name == name)
     }
 
-    /// The text as far as it is known before the job is decided, for judging it by. Placeholders
-    /// stay, and a variable that trainit may yet set looks like one.
+    /// The text as far as it is known before the job is decided. Placeholders stay as they are,
+    /// and a variable that trainit may yet set is written as a placeholder.
     pub fn preview(&self, text: &Text, facts: &Facts) -> OsString {
         self.previewing(facts, |expander| expander.text(text))
     }
@@ -110,7 +73,7 @@ impl Variables {
     }
 
     fn previewing(&self, facts: &Facts, read: impl Fn(&Expander) -> Result<OsString>) -> OsString {
-        let beneath = |name: &str| {
+        let inherited = |name: &str| {
             let is_replaced = ["RANK", "WORLD_SIZE", "PROCESS_ID", "TRAINER_ID"];
             let is_replaced = is_replaced.iter().any(|end| name.ends_with(end));
             if is_replaced || matches!(self.inherited, Inherited::Unknown) {
@@ -118,8 +81,8 @@ impl Variables {
             }
             self.inherited(name, facts)
         };
-        let expander = Expander::new(&self.entries, &|text| Ok(text.into()), &beneath);
-        // The plan reports the mistake.
+        let expander = Expander::new(&self.entries, &|text| Ok(text.into()), &inherited);
+        // A mistake is reported later, when the plan expands the same text.
         read(&Expander { is_preview: true, ..expander }).unwrap_or_else(|_| pending(""))
     }
 }
@@ -131,9 +94,9 @@ fn pending(name: &str) -> OsString {
 pub struct Expander<'a> {
     entries: &'a [Entry],
     fill_placeholders: &'a dyn Fn(&OsStr) -> Result<OsString>,
-    beneath: &'a dyn Fn(&str) -> Option<OsString>,
+    inherited: &'a dyn Fn(&str) -> Option<OsString>,
     is_preview: bool,
-    /// The entries that are being expanded. To each of them, its name means what lies beneath.
+    /// The entries that are being expanded. Inside one, its own name means the earlier value.
     open: RefCell<Vec<usize>>,
     done: RefCell<HashMap<usize, Result<OsString>>>,
 }
@@ -142,20 +105,20 @@ impl<'a> Expander<'a> {
     pub fn new(
         entries: &'a [Entry],
         fill_placeholders: &'a dyn Fn(&OsStr) -> Result<OsString>,
-        beneath: &'a dyn Fn(&str) -> Option<OsString>,
+        inherited: &'a dyn Fn(&str) -> Option<OsString>,
     ) -> Self {
         let (open, done) = Default::default();
-        Self { entries, fill_placeholders, beneath, is_preview: false, open, done }
+        Self { entries, fill_placeholders, inherited, is_preview: false, open, done }
     }
 
     pub fn text(&self, text: &Text) -> Result<OsString> {
         let has =
             |sign| text.plain_parts().iter().any(|part| part.to_string_lossy().contains(sign));
-        self.quietly(text, has("://") && has("@"))
+        self.expand(text, has("://") && has("@"))
     }
 
-    /// What looks like a variable in a password may be a part of it, and is then not named.
-    fn quietly(&self, text: &Text, may_be_password: bool) -> Result<OsString> {
+    /// An unset name that may be part of a password is left out of the error.
+    fn expand(&self, text: &Text, may_be_password: bool) -> Result<OsString> {
         self.or_unset(text)?.map_err(|name| {
             match may_be_password && !secret::is_secret_name(&name) {
                 true => {
@@ -176,7 +139,7 @@ impl<'a> Expander<'a> {
     pub fn value(&self, name: &str, text: &Text) -> Result<OsString> {
         let is_url = |part: &&OsStr| part.to_string_lossy().contains("://");
         let plain = text.plain_parts();
-        // `MODEL_PATH: $ROOT/llama` is one path, and would come to nothing.
+        // `MODEL_PATH: $ROOT/llama` is one path. As a search path it would silently become empty.
         let is_one_path = name.ends_with("_PATH")
             && !name.ends_with("LIBRARY_PATH")
             && !plain.is_empty()
@@ -185,7 +148,7 @@ impl<'a> Expander<'a> {
             () if name.ends_with("PATH") && !is_one_path && !plain.iter().any(is_url) => {
                 self.search_path(text)
             }
-            () if secret::is_secret_name(name) && !plain.is_empty() => self.quietly(text, true),
+            () if secret::is_secret_name(name) && !plain.is_empty() => self.expand(text, true),
             () => self.text(text),
         };
         value.map_err(|why| why.context(name))
@@ -225,7 +188,7 @@ impl<'a> Expander<'a> {
         let mut named = self.entries.iter().enumerate().filter(|(_, entry)| entry.name == name);
         let Some((index, entry)) = named.rfind(|(index, _)| !self.open.borrow().contains(index))
         else {
-            return Ok((self.beneath)(name));
+            return Ok((self.inherited)(name));
         };
         if let Some(done) = self.done.borrow().get(&index) {
             return done.clone().map(Some);
@@ -240,7 +203,7 @@ impl<'a> Expander<'a> {
         value.map(Some)
     }
 
-    /// An element with an unset name goes whole: an empty one would mean the current folder, and
+    /// Drops each element that has an unset name: an empty one would mean the current folder, and
     /// `$CUDA_HOME/lib` would become `/lib`.
     fn search_path(&self, text: &Text) -> Result<OsString> {
         #[derive(Default)]

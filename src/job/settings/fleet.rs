@@ -6,12 +6,8 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::problems::Problems;
-use super::sections::Setup;
-use super::value::{Item, OptionalPath, Timer, Value, expected, is_off, lines};
-use super::yaml::{Fields, Node};
-
-const FILE_ONLY: &str = "expected a mapping of `key: value` lines";
+use super::setup::Setup;
+use super::value::{Fields, Form, OptionalPath, Separator, Timer, Value, expected, is_off};
 
 /// Paths on the operator's machine are relative to the job file.
 #[derive(Debug, Clone, Default)]
@@ -77,7 +73,7 @@ pub struct Exports {
 /// A step on the operator's machine, and what hosts do with the files it makes.
 #[derive(Debug, Clone)]
 pub struct Build {
-    /// With none, the files are simply copied.
+    /// `None` if the files exist already and are only copied.
     pub step: Option<Setup>,
     pub dir: Option<PathBuf>,
     pub products: Vec<String>,
@@ -87,75 +83,58 @@ pub struct Build {
 }
 
 impl Value for Fleet {
-    fn parse(_: &str) -> Result<Self, String> {
-        Err(FILE_ONLY.into())
-    }
+    const FORM: Form = Form::Mapping;
 
-    fn read(node: &Node, _: &str, problems: &mut Problems) -> Option<Self> {
-        node.fields(problems, |fields| {
-            let paths: IndexMap<String, Vec<Line>> = fields.or_default("paths");
-            let paths = paths.into_iter().map(|(name, folders)| (name, texts(folders))).collect();
-            let exports = Exports { values: fields.or_default("exports"), paths };
-            for name in exports.values.keys().chain(exports.paths.keys()) {
-                let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-                if !is_plain || name.starts_with(|c: char| c.is_ascii_digit()) {
-                    fields.problems.push(node.error(expected("a shell variable's name", name)));
-                }
+    fn from_fields(fields: &mut Fields) -> Option<Self> {
+        let paths: IndexMap<String, Vec<Line>> = fields.or_default("paths");
+        let paths = paths.into_iter().map(|(name, folders)| (name, texts(folders))).collect();
+        let exports = Exports { values: fields.or_default("exports"), paths };
+        for name in exports.values.keys().chain(exports.paths.keys()) {
+            let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+            if !is_plain || name.starts_with(|c: char| c.is_ascii_digit()) {
+                fields.refuse(expected("a shell variable's name", name));
             }
-            Self {
-                name: fields.get("name"),
-                login: Login::read(fields),
-                ssh_config: path(fields, "ssh-config"),
-                ssh_options: fields.or_default("ssh-options"),
-                connect_timeout: fields.get("connect-timeout"),
-                binaries: fields.or_default("binary"),
-                build: fields.or_default("build"),
-                exports,
-                scripts: path(fields, "scripts"),
-                exclude: patterns(fields, "exclude"),
-                collect: patterns(fields, "collect"),
-                keep: fields.or_default("keep"),
-                time_limit: fields.get("time-limit"),
-                runs: fields.get("runs").map(|RecordsDir(dir)| dir),
-            }
+        }
+        Some(Self {
+            name: fields.get("name"),
+            login: Login::read(fields),
+            ssh_config: path(fields, "ssh-config"),
+            ssh_options: fields.or_default("ssh-options"),
+            connect_timeout: fields.get("connect-timeout"),
+            binaries: fields.or_default("binary"),
+            build: fields.or_default("build"),
+            exports,
+            scripts: path(fields, "scripts"),
+            exclude: patterns(fields, "exclude"),
+            collect: patterns(fields, "collect"),
+            keep: fields.or_default("keep"),
+            time_limit: fields.get("time-limit"),
+            runs: fields.get("runs").map(|RecordsDir(dir)| dir),
         })
     }
 }
 
 impl Value for Build {
-    fn parse(_: &str) -> Result<Self, String> {
-        Err(FILE_ONLY.into())
-    }
+    const FORM: Form = Form::Mapping;
+    const SEPARATOR: Separator = Separator::Lines;
 
-    fn read(node: &Node, _: &str, problems: &mut Problems) -> Option<Self> {
-        node.fields(problems, |fields| {
-            let (dir, env): (Option<PathBuf>, _) = (fields.get("dir"), fields.or_default("env"));
-            let inputs = fields.or_default("inputs");
-            let build = Self {
-                step: fields.get("run").map(|run| Setup {
-                    run,
-                    dir: dir.clone(),
-                    env,
-                    inputs,
-                    roles: Vec::new(),
-                }),
-                dir,
-                products: patterns(fields, "products"),
-                dest: path(fields, "dest"),
-                install: fields.get("install"),
-                uninstall: fields.get("uninstall"),
-            };
-            if build.products.is_empty() == (build.dest.is_some() || build.install.is_some()) {
-                let problem = node.error("`products` goes with `dest`, `install` or both");
-                fields.problems.push(problem);
-            }
-            build
-        })
+    fn from_fields(fields: &mut Fields) -> Option<Self> {
+        let (dir, env): (Option<PathBuf>, _) = (fields.get("dir"), fields.or_default("env"));
+        let inputs = fields.or_default("inputs");
+        let step = |run| Setup { run, dir: dir.clone(), env, inputs, roles: Vec::new() };
+        let build = Self {
+            step: fields.get("run").map(step),
+            dir,
+            products: patterns(fields, "products"),
+            dest: path(fields, "dest"),
+            install: fields.get("install"),
+            uninstall: fields.get("uninstall"),
+        };
+        if build.products.is_empty() == (build.dest.is_some() || build.install.is_some()) {
+            fields.refuse("`products` goes with `dest`, `install` or both");
+        }
+        Some(build)
     }
-}
-
-impl Item for Build {
-    const OPTIONAL: bool = true;
 }
 
 fn path(fields: &mut Fields, key: &'static str) -> Option<PathBuf> {
@@ -172,17 +151,14 @@ impl Value for RecordsDir {
     }
 }
 
-/// They name files inside one folder.
+/// Globs that name files inside one folder.
 fn patterns(fields: &mut Fields, key: &'static str) -> Vec<String> {
     let patterns = texts(fields.or_default(key));
-    if let Some(node) = fields.node(key) {
-        let leaves = |text: &&String| text.starts_with('/') || text.split('/').any(|p| p == "..");
-        let outside =
-            patterns.iter().find(leaves).map(|text| expected("a path inside the folder", text));
-        let why = outside.or_else(|| {
-            patterns.iter().find_map(|text| Some(globset::Glob::new(text).err()?.to_string()))
-        });
-        why.into_iter().for_each(|why| fields.problems.push(node.error(format!("`{key}`: {why}"))));
+    let leaves = |text: &&String| text.starts_with('/') || text.split('/').any(|part| part == "..");
+    let outside = patterns.iter().find(leaves).map(|it| expected("a path inside the folder", it));
+    let malformed = patterns.iter().find_map(|it| Some(globset::Glob::new(it).err()?.to_string()));
+    if let Some((node, why)) = fields.node(key).zip(outside.or(malformed)) {
+        fields.problems.push(node.invalid(key, why));
     }
     patterns
 }
@@ -196,6 +172,8 @@ fn texts(lines: Vec<Line>) -> Vec<String> {
 }
 
 impl Value for Line {
+    const SEPARATOR: Separator = Separator::Lines;
+
     fn parse(text: &str) -> Result<Self, String> {
         match text.is_empty() || text.contains(char::is_control) {
             true => Err(expected("one line of text", text)),
@@ -204,15 +182,7 @@ impl Value for Line {
     }
 }
 
-impl Item for Line {
-    const OPTIONAL: bool = true;
-
-    fn split(text: &str) -> Vec<&str> {
-        lines(text)
-    }
-}
-
-/// It becomes the name of a folder.
+/// A job's name, which has to be usable as a folder's.
 #[derive(Debug, Clone)]
 pub struct JobName(pub String);
 

@@ -8,56 +8,50 @@ mod environment;
 mod expand;
 mod flags;
 pub mod fleet;
+mod hosts;
+mod layers;
 mod pairs;
 mod problems;
 mod rehearsal;
+mod roles;
 pub mod schema;
-mod sections;
+mod setup;
+mod spelling;
 mod table;
 mod text;
+mod transfers;
 pub mod value;
-pub mod yaml;
+mod yaml;
 
 use std::path::{Path, PathBuf};
 
 pub use self::choices::*;
 use self::command::Arguments;
-use self::environment::Given;
+pub use self::command::EnvFlag;
 pub use self::environment::{FILE_VARIABLE, given_by_variables, is_service_link, variable_for};
 pub use self::expand::{Expander, Inherited, Variables, into_string};
 pub use self::flags::Flags;
-pub use self::problems::{Problems, excerpt, nearest};
+pub use self::hosts::{Address, Host};
+use self::layers::Layers;
+pub use self::problems::Problems;
 pub use self::rehearsal::Rehearsal;
-pub use self::sections::*;
+pub use self::roles::RoleSettings;
+pub use self::setup::{Setup, SetupStep};
+pub use self::spelling::{canonical, nearest};
+use self::table::FILE_VERSION;
 pub use self::table::{SPECS, Settings};
-pub use self::text::Text;
-use self::value::{Value, is_off, switchable_path};
-use self::yaml::{Fields, Node};
+pub use self::text::{Env, Text, TextEnv};
+pub use self::transfers::{DEFAULT_DEST, Source, Upload};
+use self::value::{Fields, is_off, switchable_path};
+use self::yaml::Node;
+pub use crate::base::error::excerpt; // FORWARD: use base::error::excerpt instead
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::base::secret::{Secret, TOKEN_VARIABLE};
-use crate::base::sourced::{Origin, Sourced};
+use crate::base::sourced::Sourced;
 use crate::os::host::{Facts, read_text};
-
-/// The only version of the job file so far, and what a file with no `version` is taken to be.
-const FILE_VERSION: u32 = 1;
-
-/// One setting as the command line shows it.
-pub struct Spec {
-    pub name: &'static str,
-    pub value_name: &'static str,
-    pub heading: &'static str,
-    pub help: &'static str,
-    pub switch: bool,
-    pub schema: fn() -> schema::Schema,
-}
 
 /// What `results` and `termination-log` hold when they are switched off.
 pub const OFF: &str = "off";
-
-/// A name or a choice as trainit spells it: `join-timeout` for `JOIN_TIMEOUT`.
-pub fn canonical(word: &str) -> String {
-    word.trim().to_ascii_lowercase().replace('_', "-")
-}
 
 impl Settings {
     pub fn load(flags: &Flags, facts: &Facts) -> Result<Self> {
@@ -67,7 +61,7 @@ impl Settings {
         let file = file.filter(|file| problems.check(file.entries().map(drop)).is_some());
         let file = file.unwrap_or_else(Node::empty);
 
-        let settings = file.fields(&mut problems, |file| {
+        let settings = Fields::read(&file, &mut problems, |file| {
             if file.get("version").is_some_and(|version: u32| version != FILE_VERSION) {
                 file.problems
                     .add(format!("this trainit reads job files of version {FILE_VERSION}"));
@@ -76,9 +70,11 @@ impl Settings {
             if !flags.command.is_empty() {
                 command = flags.command.iter().map(Text::plain).collect();
             }
-            let mut layers = Layers { flags, variables: given_by_variables(facts), file };
+            let variables = given_by_variables(facts);
+            let mut layers = Layers { flags: &flags.given, variables, file };
             let mut settings = Self { command, ..Self::gather(&mut layers) };
             for role in settings.roles.iter_mut().flat_map(|roles| roles.value.values_mut()) {
+                role.command.take_if(|_| !flags.command.is_empty());
                 layers.overrule(role);
             }
             settings
@@ -100,11 +96,11 @@ impl Settings {
         problems.finish().map(|()| settings)
     }
 
-    /// `record: false` names no folder.
+    /// Lets a word such as `false` switch a path off, as in `record: false`.
     fn switch_off_paths(&mut self, problems: &mut Problems) {
         let Self { workdir, token_file, log_dir, run_dir, record, .. } = self;
         let unset = [workdir, token_file, log_dir, run_dir, record].map(|setting| (setting, None));
-        // These have a default to overrule.
+        // These have a default, so `off` has to be kept to overrule it.
         let off = [&mut self.results, &mut self.termination_log].map(|it| (it, Some(OFF.into())));
         for (setting, when_off) in unset.into_iter().chain(off) {
             problems.check(setting.as_ref().map_or(Ok(()), refuse_variables));
@@ -143,73 +139,4 @@ fn read_job_file(path: &Path) -> Result<Node> {
     let name = path.display().to_string();
     let doing = format!("cannot read the job file {name}");
     yaml::parse(&name, &read_text(path).or_error(ErrorKind::Settings, doing)?)
-}
-
-/// The three places that a setting can come from.
-struct Layers<'a, 'file> {
-    flags: &'a Flags,
-    variables: Vec<Given<'a>>,
-    file: &'a mut Fields<'file>,
-}
-
-impl Layers<'_, '_> {
-    /// Every layer is read, so a mistake shows even while a stronger layer covers it.
-    fn get<T: Value>(&mut self, name: &'static str) -> Option<Sourced<T>> {
-        let layers = [self.in_file(name), self.in_variable(name), self.in_flags(name)];
-        layers.into_iter().flatten().reduce(|mut weaker: Sourced<T>, stronger| {
-            weaker.value.overlay(stronger.value);
-            Sourced::new(weaker.value, stronger.origin)
-        })
-    }
-
-    /// A role's values are part of the file, so flags and variables outrank them too.
-    fn overrule(&mut self, role: &mut RoleSettings) {
-        if !self.flags.command.is_empty() {
-            role.command = None;
-        }
-        // Their mistakes have been reported once already.
-        let reported = std::mem::take(self.file.problems);
-        if self.above_file::<value::Nproc>("nproc-per-node").next().is_some() {
-            role.nproc_per_node = None;
-        }
-        for given in self.above_file::<TextEnv>("env") {
-            role.env.retain(|name, _| !given.contains_key(name));
-        }
-        *self.file.problems = reported;
-    }
-
-    fn above_file<T: Value>(&mut self, name: &str) -> impl Iterator<Item = T> + use<T> {
-        [self.in_variable(name), self.in_flags(name)].into_iter().flatten().map(|given| given.value)
-    }
-
-    fn in_file<T: Value>(&mut self, name: &'static str) -> Option<Sourced<T>> {
-        let node = self.file.node(name)?;
-        let origin = Origin::JobFile { key: name, place: node.origin() };
-        Some(Sourced::new(T::read(node, name, self.file.problems)?, origin))
-    }
-
-    fn in_variable<T: Value>(&mut self, name: &str) -> Option<Sourced<T>> {
-        let &Given { variable, text, .. } = self.variables.iter().find(|it| it.setting == name)?;
-        self.parse(Origin::Variable(variable.into()), [text])
-    }
-
-    fn in_flags<T: Value>(&mut self, name: &str) -> Option<Sourced<T>> {
-        let uses = self.flags.given.iter().filter(|(given, _)| *given == name);
-        let texts: Vec<_> = uses.map(|(_, text)| text.as_str()).collect();
-        if texts.is_empty() { None } else { self.parse(Origin::Flag(name.into()), texts) }
-    }
-
-    fn parse<'t, T: Value>(
-        &mut self,
-        origin: Origin,
-        texts: impl IntoIterator<Item = &'t str>,
-    ) -> Option<Sourced<T>> {
-        let parse = |text| T::parse(text).map_err(|why| Error::settings(why).context(&origin));
-        let values = texts.into_iter().filter_map(|text| self.file.problems.check(parse(text)));
-        let value = values.reduce(|mut all, later| {
-            all.repeat(later);
-            all
-        });
-        Some(Sourced::new(value?, origin))
-    }
 }

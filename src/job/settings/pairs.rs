@@ -1,18 +1,18 @@
-//! Finds the `=` that parts `DIR=URL` or `DEST=SOURCE`, though paths such as `lr=0.1` hold one too.
+//! Finds the `=` that splits `DIR=URL` or `DEST=SOURCE`, though paths such as `lr=0.1` hold one too.
 
 use std::path::Path;
 
-use super::problems::excerpt;
+use crate::base::error::excerpt;
 
 pub type Pair<'a> = (&'a str, &'a str);
 
-/// Every way to part the text in front of any URL in it.
+/// Every way to split the text at an `=` that comes before any URL.
 fn readings(text: &str) -> Vec<Pair<'_>> {
     let before_url = &text[..text.find("://").unwrap_or(text.len())];
     before_url.match_indices('=').map(|(at, _)| (&text[..at], &text[at + 1..])).collect()
 }
 
-/// The reading whose second part starts as only a URL or a whole path does.
+/// The reading whose second part can only be a URL or a rooted path.
 fn evident<'a>(readings: &[Pair<'a>]) -> Option<Pair<'a>> {
     let has_scheme = |part: &str| {
         let in_schemes = |c: char| c.is_ascii_alphanumeric() || "+-.".contains(c);
@@ -23,13 +23,13 @@ fn evident<'a>(readings: &[Pair<'a>]) -> Option<Pair<'a>> {
     readings.iter().copied().find(|(_, second)| has_scheme(second) || is_rooted(second))
 }
 
-/// `None` if there is no `=` to part it at.
+/// `None` if there is no `=` to split it at.
 pub fn dir_and_url(text: &str) -> Result<Option<Pair<'_>>, String> {
     let mut readings = readings(text);
     if let Some(pair) = evident(&readings) {
         return Ok(Some(pair));
     }
-    // `0.1` is a value: it is neither a key nor a store.
+    // A part that starts with a digit is the value in `lr=0.1`, rather than a URL.
     let is_value = |part: &str| part.starts_with(|c: char| c.is_ascii_digit());
     if readings.iter().any(|(_, url)| !is_value(url)) {
         readings.retain(|(_, url)| !is_value(url));
@@ -50,7 +50,7 @@ pub fn dir_and_url(text: &str) -> Result<Option<Pair<'_>>, String> {
     }
 }
 
-/// `None` if all of the text is the source. What lies on this machine settles a doubt.
+/// `None` if all of the text is the source. If it is ambiguous, the files that exist decide.
 pub fn dest_and_source(text: &str) -> Result<Option<Pair<'_>>, String> {
     let readings = readings(text);
     let Some(&first) = readings.first() else { return Ok(None) };

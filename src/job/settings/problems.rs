@@ -2,7 +2,7 @@
 
 use crate::base::error::{Error, Result};
 
-/// More than this many say nothing new.
+/// A longer list would bury the first mistakes, which often cause the rest.
 const SHOWN: usize = 20;
 
 #[derive(Debug, Default)]
@@ -52,20 +52,4 @@ impl Problems {
         }
         Error::settings(message)
     }
-}
-
-/// The known word that is closest to a misspelt one.
-pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word: String = word.chars().take(64).collect::<String>().to_lowercase().replace('_', "-");
-    let likeness = |known: &&str| strsim::jaro_winkler(&word, known);
-    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
-}
-
-/// Someone's text, cut short enough to quote in a message.
-pub fn excerpt(text: &str) -> String {
-    const LENGTH: usize = 60;
-    let shown: String =
-        crate::base::secret::redact_value("", text).chars().take(LENGTH + 1).collect();
-    let cut: String = shown.chars().take(LENGTH).collect();
-    format!("`{}{}`", cut.replace(char::is_control, " "), if cut == shown { "" } else { "..." })
 }

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::sections::{Address, Host};
+use super::hosts::{Address, Host};
 use super::table::Settings;
 use crate::base::cluster::Role;
 use crate::base::error::{Error, Result};
@@ -62,12 +62,12 @@ impl Rehearsal {
         settings.hosts = ours(listed.iter().cycle().take(self.nodes as usize).map(here).collect());
         settings.host_index = ours(self.index);
         settings.platform = ours("hosts".into());
-        settings.leader = ours(Address { host: loopback, port: None });
+        settings.leader = ours(Address::without_port(loopback));
         settings.nnodes = None;
-        // As flags, these tell a host's roles apart.
+        // These stay if they are flags, which is how the copies for a host's roles are told apart.
         settings.role.take_if(|role| !role.is_from_flag());
         settings.node_rank.take_if(|rank| !rank.is_from_flag());
-        // The job's own may be in use by another rehearsal, or by the job itself.
+        // The job's own port may be in use by another rehearsal, or by the real job.
         let by_flag = settings.gang_port.take().filter(|port| port.is_from_flag());
         settings.gang_port = by_flag.or(ours(self.port));
         settings.base_port = settings.base_port.take().or(ours(self.port.saturating_add(1)));

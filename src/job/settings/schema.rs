@@ -1,17 +1,11 @@
-//! The job file's JSON Schema, for editors and linters.
-//!
-//! A section's keys are not listed a second time: its reader is run on an empty mapping, and the
-//! keys that it asks for are noted. The schema checks form; only `trainit plan` checks meaning.
+//! The parts of the job file's JSON Schema, which is for editors and linters.
+//! The schema checks form; only `trainit plan` checks meaning.
 
 use clap::ValueEnum;
 use serde_json::{Map, json};
 
-use super::FILE_VERSION;
-use super::command::Words;
-use super::problems::Problems;
-use super::table::{FILE_ONLY_KEYS, SPECS};
-use super::value::{OFF_WORDS, ON_WORDS, Value};
-use super::yaml::{Node, Shape};
+use super::spelling::{OFF_WORDS, ON_WORDS};
+pub use super::table::job_file_schema as job_file; // FORWARD: use settings::job_file_schema instead
 
 pub type Schema = serde_json::Value;
 
@@ -19,7 +13,7 @@ const NUMBER: &str = r"[0-9]+(\.[0-9]+)?";
 const TIME_UNITS: &str = "nanos|nsec|ns|usec|us|µs|millis|msec|ms|seconds?|secs?|s|minutes?|mins?|m|\
     hours?|hrs?|h|days?|d|weeks?|wks?|w|months?|years?|yrs?|y";
 
-/// A key that a reader asked for.
+/// One key of a mapping with fixed keys.
 #[derive(Debug, Clone, Copy)]
 pub struct Key {
     pub name: &'static str,
@@ -27,19 +21,14 @@ pub struct Key {
     pub schema: fn() -> Schema,
 }
 
-pub fn job_file() -> Schema {
-    let own = [
-        ("version", "The version of this format", json!({"enum": [FILE_VERSION]})),
-        ("command", "The command: a list, or one string split as a shell would", Words::schema()),
-    ];
-    let settings = SPECS.iter().map(|spec| (spec.name, spec.help, (spec.schema)()));
-    let sections = FILE_ONLY_KEYS.iter().map(|(key, help)| (key.name, *help, (key.schema)()));
-    let properties = own.into_iter().chain(settings).chain(sections).map(|(name, help, schema)| {
+/// The whole file's schema, from each key's name, help and own schema.
+pub fn document<'a>(keys: impl Iterator<Item = (&'a str, &'a str, Schema)>) -> Schema {
+    let properties = keys.map(|(name, help, schema)| {
         (name.to_owned(), union(json!({"description": help.trim()}), optional(schema)))
     });
     let head = json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
-        "$comment": "Generated from src/settings by `make schema`.",
+        "$comment": "Generated from src/job/settings by `make schema`.",
         "title": "trainit job file",
     });
     let mut schema = union(head, optional(closed_mapping(properties.collect())));
@@ -47,7 +36,8 @@ pub fn job_file() -> Schema {
     schema
 }
 
-/// Lets each fixed key be spelt in any way, by a reference to its schema. `pointer` leads here.
+/// Lets each fixed key be spelt in any way, by a reference to its schema. `pointer` is
+/// the JSON Pointer of `schema`.
 fn add_spellings(schema: &mut Schema, pointer: &str) {
     let keys =
         Vec::from_iter(schema["properties"].as_object().into_iter().flat_map(Map::keys).cloned());
@@ -73,18 +63,8 @@ pub fn any_spelling(pattern: &str) -> String {
     pattern.chars().map(either).collect()
 }
 
-/// What `T::read` takes, as far as running it shows: a single value, fixed keys, or either.
-pub fn observed<T: Value>() -> Schema {
-    let keys = |shape| Node::keys_asked(shape, |node| T::read(node, "", &mut Problems::default()));
-    match keys(Shape::Map(Vec::new())) {
-        in_mapping if in_mapping.is_empty() => text(),
-        // A reader with a short form takes a blank for that form, and so asks for no key.
-        in_mapping if keys(Shape::Null).is_empty() => union(text(), section(&in_mapping)),
-        in_mapping => section(&in_mapping),
-    }
-}
-
-fn section(keys: &[Key]) -> Schema {
+/// A mapping with these keys and no others.
+pub fn section(keys: &[Key]) -> Schema {
     let property = |key: &Key| {
         let schema = (key.schema)();
         (key.name.to_owned(), if key.required { schema } else { optional(schema) })
@@ -106,7 +86,7 @@ fn closed_mapping(properties: Map<String, Schema>) -> Schema {
     })
 }
 
-/// trainit reads every scalar as it was typed, where other readers see `3` and `true` as typed data.
+/// trainit reads every scalar as text, but other readers see `3` as a number and `true` as a boolean.
 pub fn text() -> Schema {
     json!({"type": ["string", "number", "boolean"]})
 }
@@ -138,7 +118,7 @@ fn or_words(schema: Schema, words: &[&str], other_types: Schema) -> Schema {
     union(union(schema, matching(&pattern)), other_types)
 }
 
-/// What `matching` was given.
+/// The pattern from which `matching` made the schema.
 fn alternatives(schema: &Schema) -> &str {
     let pattern = schema["pattern"].as_str().and_then(|pattern| pattern.strip_prefix("^("));
     pattern.and_then(|pattern| pattern.strip_suffix(")$")).unwrap_or_default()
@@ -207,8 +187,8 @@ fn optional(mut schema: Schema) -> Schema {
     schema
 }
 
-/// Joins schemas of different types, each keyword applying to its own type alone. With `anyOf`,
-/// validators could say only that no alternative fits.
+/// Merges schemas of different types, which works because each keyword applies to one type.
+/// `anyOf` would give worse messages: validators could say only that no alternative fits.
 pub fn union(mut all: Schema, more: Schema) -> Schema {
     for (keyword, value) in more.as_object().into_iter().flatten() {
         match (&mut all[keyword], value) {
@@ -222,7 +202,7 @@ pub fn union(mut all: Schema, more: Schema) -> Schema {
     all
 }
 
-/// The words worth offering for a value, as a shell's completion does.
+/// The words that a shell's completion offers for a value.
 pub fn suggestions(schema: &Schema) -> Vec<String> {
     let words = schema["examples"].as_array().into_iter().flatten();
     words.filter_map(Schema::as_str).map(Into::into).collect()

@@ -5,18 +5,35 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
-use super::choices::{Frameworks, HyperparameterStyle, Launcher, LogFormat, LogLevel, RemoteShell};
-use super::command::Words;
-use super::expand::Inherited;
+use super::choices::*;
+use super::command::{EnvFlag, Words};
+use super::expand::{Entry, Inherited, Variables};
 use super::fleet::Fleet;
-use super::schema::Key;
-use super::sections::{Address, Env, EnvFlag, Host, Roles, Setup, Source, TextEnv, Upload};
-use super::text::Text;
-use super::value::{Nproc, Ranks, Restarts, Switch, Timer, Value};
-use super::{Layers, Spec};
+use super::hosts::{Address, Host};
+use super::layers::Layers;
+use super::roles::{RoleSettings, Roles};
+use super::schema::{self, Schema};
+use super::setup::Setup;
+use super::text::{Env, Text, TextEnv};
+use super::transfers::{Source, Upload};
+use super::value::{Choice, Nproc, Ranks, Restarts, Switch, Timer, Value};
 use crate::base::cluster::Role;
 use crate::base::sourced::Sourced;
 use crate::data::{Unpack, UnsafeEntries};
+use crate::os::host::Facts;
+
+/// The only version of the job file so far, and what a file with no `version` is taken to be.
+pub const FILE_VERSION: u32 = 1;
+
+/// One setting as the command line shows it.
+pub struct Spec {
+    pub name: &'static str,
+    pub value_name: &'static str,
+    pub heading: &'static str,
+    pub help: &'static str,
+    pub switch: bool,
+    pub schema: fn() -> Schema,
+}
 
 macro_rules! settings {
     (
@@ -49,17 +66,15 @@ macro_rules! settings {
             schema: <$type as Value>::schema,
         },)*)*];
 
-        /// The keys that have no flag, each with its help.
-        pub const FILE_ONLY_KEYS: &[(Key, &str)] = &[$((
-            Key { name: $key, required: false, schema: <$key_type as Value>::schema },
-            $key_help,
-        ),)*];
+        /// The name, help and schema of each key that has no flag.
+        pub const FILE_ONLY_KEYS: &[(&str, &str, fn() -> Schema)] =
+            &[$(($key, $key_help, <$key_type as Value>::schema),)*];
 
         impl Settings {
             pub(super) fn gather(layers: &mut Layers) -> Self {
                 Self {
                     $($($field: layers.get($name),)*)*
-                    $($key_field: layers.in_file($key),)*
+                    $($key_field: layers.file.sourced($key),)*
                     ..Self::default()
                 }
             }
@@ -191,5 +206,53 @@ settings! {
         setup: Vec<Setup> = "setup";
         /// How `trainit fleet` reaches the hosts, and what it copies to and from them
         fleet: Fleet = "fleet";
+    }
+}
+
+impl Choice for Ending {}
+impl Choice for HyperparameterStyle {}
+impl Choice for Launcher {}
+impl Choice for LogFormat {}
+impl Choice for LogLevel {}
+impl Choice for RemoteShell {}
+
+pub fn job_file_schema() -> Schema {
+    let own = [
+        ("version", "The version of this format", serde_json::json!({"enum": [FILE_VERSION]})),
+        ("command", "The command: a list, or one string split as a shell would", Words::schema()),
+    ];
+    let settings = SPECS.iter().map(|spec| (spec.name, spec.help, (spec.schema)()));
+    let sections = FILE_ONLY_KEYS.iter().map(|&(name, help, schema)| (name, help, schema()));
+    schema::document(own.into_iter().chain(settings).chain(sections))
+}
+
+impl Settings {
+    pub fn variables(&self, role: &RoleSettings) -> Variables {
+        let of_job = self.env.iter().flat_map(|env| env.value.clone()).map(|pair| (pair, false));
+        let all = of_job.chain(role.env.clone().into_iter().map(|pair| (pair, true)));
+        let entries = all.map(|((name, text), is_of_role)| Entry { name, text, is_of_role });
+        Variables { entries: entries.collect(), inherited: self.inherited.clone() }
+    }
+
+    /// The job's own value of a variable, as `Variables::preview` gives it.
+    pub fn env_value(&self, name: &str, facts: &Facts) -> Option<String> {
+        self.variables(&RoleSettings::default()).preview_of(name, facts)
+    }
+
+    /// Every variable that the job file names.
+    pub fn variables_named(&self) -> Vec<&str> {
+        let mut texts = Vec::from_iter(&self.command);
+        texts.extend(self.env.iter().flat_map(|env| env.value.values()));
+        for role in self.roles.iter().flat_map(|roles| roles.value.values()) {
+            let words = role.command.iter().flatten().chain(&role.args).chain(&role.first_args);
+            texts.extend(words.chain(role.env.values()));
+        }
+        for source in self.data.iter().flat_map(|data| &data.value) {
+            texts.extend([&source.source, &source.dest].into_iter().chain(source.env.values()));
+        }
+        texts.extend(self.output.iter().flat_map(|all| &all.value).flat_map(|o| [&o.dir, &o.url]));
+        texts.extend(self.setup.iter().flat_map(|all| &all.value).flat_map(|s| s.env.values()));
+        let names: indexmap::IndexSet<_> = texts.into_iter().flat_map(Text::variables).collect();
+        names.into_iter().collect()
     }
 }

@@ -2,10 +2,16 @@
 
 use std::ffi::{OsStr, OsString};
 
-use super::problems::excerpt;
-use super::value::Value;
+use indexmap::IndexMap;
 
-/// Of defaults inside defaults.
+use super::value::Value;
+use crate::base::error::excerpt;
+
+pub type Env = IndexMap<String, String>;
+/// Variables whose values may name others.
+pub type TextEnv = IndexMap<String, Text>;
+
+/// How deep defaults may nest.
 const MAX_DEPTH: usize = 8;
 
 /// Only the job file names variables. From anywhere else, text is one plain piece.
@@ -34,7 +40,7 @@ impl Text {
         Self(vec![Piece::Plain(start.into()), Piece::Variable { name: name.into(), default: None }])
     }
 
-    /// All of it, if it has nothing to expand but placeholders.
+    /// The whole text, if it has nothing to expand but placeholders.
     pub fn as_plain(&self) -> Option<&OsStr> {
         match &self.0[..] {
             [] => Some(OsStr::new("")),
@@ -96,7 +102,7 @@ impl Text {
     }
 }
 
-/// The same on every node, whatever its variables hold.
+/// Variables stay unexpanded, so the result is the same on every node.
 impl std::fmt::Display for Text {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.iter().try_for_each(|piece| match piece {
@@ -121,7 +127,7 @@ impl Value for Text {
 /// Where a variable is written.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Place {
-    /// There, quotes around a default are no part of it.
+    /// In a command, quotes around a default are not part of it.
     in_command: bool,
     depth: usize,
 }
@@ -131,7 +137,7 @@ impl Place {
 }
 
 impl Piece {
-    /// What the `$` at the start of `text` begins, and the text after that. `None` for a mere `$`.
+    /// The piece that `text` starts with, and the rest. `None` if its leading `$` is only a dollar.
     pub(super) fn starting(text: &str, place: Place) -> Result<Option<(Self, &str)>, String> {
         if let Some(after) = text.strip_prefix("$$") {
             return Ok(Some((Self::Dollar, after)));
@@ -190,7 +196,7 @@ fn closing_brace(text: &str) -> Option<usize> {
     })
 }
 
-/// Of the same length, with no `=` left inside a `${...}`.
+/// Replaces each `=` inside a `${...}`, and keeps the length so that offsets still apply.
 pub(super) fn hide_inner_equals(text: &str) -> String {
     let (mut shown, mut rest) = (String::new(), text);
     while let Some((before, inside)) = rest.split_once("${") {

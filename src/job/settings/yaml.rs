@@ -3,20 +3,16 @@
 //! Deserialising straight into types would stop at the first mistake, and would turn an argument
 //! such as `3.10` or `007` into a number.
 
-use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
 use std::rc::Rc;
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
-use super::canonical;
-use super::problems::{Problems, excerpt, nearest};
-use super::schema::Key;
-use super::value::Value;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, Result, excerpt};
 
 const MAX_DEPTH: usize = 16;
-/// Both count what aliases repeat, so that a small file cannot stand for a huge one.
+/// Both limits count what aliases repeat, so that a small file cannot expand to a huge tree.
 const MAX_NODES: usize = 500_000;
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
@@ -26,13 +22,11 @@ pub struct Node {
     line: usize,
     pub shape: Shape,
     /// An unquoted `null` or `~`: no value for a key, but text in a list or a variable.
-    spells_null: bool,
+    pub spells_null: bool,
     /// Text whose line breaks YAML has turned into spaces.
     pub is_folded: bool,
-    /// A key that `<<` brought.
-    is_merged: bool,
-    /// Set only by `keys_asked`.
-    asked: Option<Rc<RefCell<Vec<Key>>>>,
+    /// A key that a `<<` merge copied from another mapping.
+    pub is_merged: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -40,7 +34,7 @@ pub enum Shape {
     Null,
     Text(String),
     List(Vec<Node>),
-    /// Each key is a `Text` node.
+    /// Each key is a single value. Merged keys come last.
     Map(Vec<(Node, Node)>),
 }
 
@@ -50,31 +44,21 @@ impl Node {
     }
 
     fn new(file: Rc<str>, line: usize, shape: Shape) -> Self {
-        Self {
-            file,
-            line,
-            shape,
-            spells_null: false,
-            is_folded: false,
-            is_merged: false,
-            asked: None,
-        }
-    }
-
-    /// The keys that `read` asks of a node of this shape.
-    pub fn keys_asked<T>(shape: Shape, read: impl FnOnce(&Self) -> T) -> Vec<Key> {
-        let asked = Rc::new(RefCell::default());
-        read(&Self { shape, asked: Some(Rc::clone(&asked)), ..Self::empty() });
-        asked.take()
+        Self { file, line, shape, spells_null: false, is_folded: false, is_merged: false }
     }
 
     /// Such as `job.yaml:12`.
-    pub fn origin(&self) -> String {
+    pub fn place(&self) -> String {
         format!("{}:{}", self.file, self.line)
     }
 
-    pub fn error(&self, message: impl std::fmt::Display) -> Error {
-        Error::settings(format!("{}: {message}", self.origin()))
+    pub fn error(&self, message: impl Display) -> Error {
+        Error::settings(format!("{}: {message}", self.place()))
+    }
+
+    /// Says why this is no valid value of `key`.
+    pub fn invalid(&self, key: &str, why: impl Display) -> Error {
+        self.error(format_args!("`{key}`: {why}"))
     }
 
     pub fn text(&self) -> Result<&str> {
@@ -88,43 +72,12 @@ impl Node {
         }
     }
 
+    /// A mapping's values, each with the text of its key.
     pub fn entries(&self) -> Result<impl Iterator<Item = (&str, &Node)>> {
         Ok(self.pairs()?.iter().map(|(key, value)| (key.text().unwrap_or_default(), value)))
     }
 
-    /// Reads a mapping with a fixed set of keys. Any key that `read` does not ask for is a problem.
-    pub fn fields<T>(
-        &self,
-        problems: &mut Problems,
-        read: impl FnOnce(&mut Fields) -> T,
-    ) -> Option<T> {
-        let pairs = problems.check(self.pairs())?;
-        let spelt = |(key, value)| (canonical(Node::text(key).unwrap_or_default()), value);
-        let values = pairs.iter().map(|(key, value)| spelt((key, value))).collect();
-        let mut fields = Fields { node: self, values, known: Vec::new(), problems };
-        let value = read(&mut fields);
-        let mut seen = HashSet::new();
-        for ((key, _), (spelt, _)) in pairs.iter().zip(&fields.values) {
-            let name = key.text().unwrap_or_default();
-            // `x-` keys hold anchors, as in Compose files.
-            if spelt.starts_with("x-") {
-                continue;
-            }
-            if !seen.insert(spelt) && !key.is_merged {
-                fields
-                    .problems
-                    .push(key.error(format!("the key {} is given twice", excerpt(spelt))));
-            } else if !fields.known.contains(&spelt.as_str()) {
-                let mut problem = key.error(format!("unknown key {}", excerpt(name)));
-                let guess = nearest(name, fields.known.iter().copied());
-                problem.hint = guess.map(|guess| format!("the nearest known key is `{guess}`"));
-                fields.problems.push(problem);
-            }
-        }
-        Some(value)
-    }
-
-    fn pairs(&self) -> Result<&[(Node, Node)]> {
+    pub fn pairs(&self) -> Result<&[(Node, Node)]> {
         match &self.shape {
             Shape::Map(pairs) => Ok(pairs),
             Shape::Null => Ok(&[]),
@@ -147,50 +100,10 @@ impl Node {
     }
 }
 
-pub struct Fields<'a> {
-    node: &'a Node,
-    /// By their keys as trainit spells them. Merged ones come last.
-    values: Vec<(String, &'a Node)>,
-    known: Vec<&'static str>,
-    pub problems: &'a mut Problems,
-}
-
-impl<'a> Fields<'a> {
-    /// A key with no value counts as absent.
-    pub fn node(&mut self, key: &'static str) -> Option<&'a Node> {
-        self.known.push(key);
-        let &(_, value) = self.values.iter().find(|(name, _)| name == key)?;
-        let is_home = matches!(key, "dir" | "dest") && value.text() == Ok("~");
-        Some(value)
-            .filter(|value| !matches!(value.shape, Shape::Null) && (is_home || !value.spells_null))
-    }
-
-    pub fn get<T: Value>(&mut self, key: &'static str) -> Option<T> {
-        self.read(key, false)
-    }
-
-    fn read<T: Value>(&mut self, key: &'static str, required: bool) -> Option<T> {
-        if let Some(asked) = &self.node.asked {
-            asked.borrow_mut().push(Key { name: key, required, schema: T::schema });
-        }
-        T::read(self.node(key)?, key, self.problems)
-    }
-
-    pub fn or_default<T: Value + Default>(&mut self, key: &'static str) -> T {
-        self.get(key).unwrap_or_default()
-    }
-
-    pub fn require<T: Value>(&mut self, key: &'static str) -> Option<T> {
-        if self.node(key).is_none() {
-            self.problems.push(self.node.error(format!("`{key}` is missing")));
-        }
-        self.read(key, true)
-    }
-}
-
 pub fn parse(file: &str, text: &str) -> Result<Node> {
     let file: Rc<str> = file.into();
     let node = |line, shape| Node::new(file.clone(), line, shape);
+    // Each unfinished list or mapping, with its anchor and its children so far.
     let mut open: Vec<(Node, usize, Vec<Node>)> = Vec::new();
     let mut anchors: HashMap<usize, Node> = HashMap::new();
     let mut root = None;

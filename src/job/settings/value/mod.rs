@@ -1,0 +1,12 @@
+//! How each type of setting is read, from a flag or variable and from the job file.
+
+mod choice;
+mod collections;
+mod read;
+mod scalars;
+
+pub use self::choice::{Choice, Switch, choice_name, parse_choice};
+pub use self::collections::Ranks;
+pub use self::read::{Fields, Form, Separator, Value, expected};
+pub use self::scalars::*;
+pub use super::spelling::{is_off, words};
