@@ -3,10 +3,14 @@
 use std::process::Command;
 
 use crate::kit::{Scratch, sha256};
-use crate::support::{need, repo, run};
+use crate::support::{binary, need, released, repo, run};
 
 fn unpack(s: &Scratch) {
-    let fixture = repo("tests/data/released/staged.tar.gz");
+    unpack_fixture(s, "staged");
+}
+
+fn unpack_fixture(s: &Scratch, name: &str) {
+    let fixture = repo(&format!("tests/data/released/{name}.tar.gz"));
     s.sh(&format!("rm -rf -- * .trainit-*; tar --no-same-owner -xzf {}", fixture.display()));
 }
 
@@ -31,6 +35,52 @@ fn its_data_is_taken_over_without_a_download() {
     s.sh("echo 3 >one/both");
     s.stage(&one).assert_success();
     assert_eq!((s.text("one/both"), s.set_aside("one")), ("1\n".into(), "both=3".into()));
+}
+
+/// The id of `local.txt`, given what `stat` says of its size and times.
+fn local_id(stat: &str) -> String {
+    let numbers = stat.split([' ', '.']).map(|number| number.trim().parse().unwrap());
+    let [size, modified, m_nanos, changed, c_nanos]: [u64; 5] =
+        numbers.collect::<Vec<_>>().try_into().unwrap();
+    let version = format!("{size:x} {modified:x}.{m_nanos:x} {changed:x}.{c_nanos:x} Some({size})");
+    let source = released::digest(16, &["/proc/self/cwd/local.txt"]);
+    released::digest(16, &[&format!("{source} Auto Refuse true"), "local.txt", &version])
+}
+
+#[test]
+fn no_kind_of_source_is_fetched_again() {
+    let s = Scratch::new();
+    unpack_fixture(&s, "kinds");
+    let then = local_id(&s.text("local.stat"));
+    let now = local_id(&s.sh("stat -c '%s %.9Y %.9Z' local.txt"));
+    s.sh(&format!("sed -i s/{then}/{now}/ $(grep -l {then} */.trainit-manifest)"));
+    let files = "find kind-* ! -type d ! -name '.trainit-*' -printf '%p %i %s\\n' | sort";
+    let (before, kinds) = (s.sh(files), s.sh("ls -d kind-*").lines().count());
+
+    let mut fetch_all = Command::new(repo("tests/data/released/stores.py"));
+    fetch_all.arg(repo("tests/data/released/kinds.sh")).arg(binary()).current_dir(s.path(""));
+    let fetched = run(&mut fetch_all);
+    let current = fetched.assert_success().stderr.matches("is up to date").count();
+    assert_eq!((kinds, current), (34, 34), "{fetched}");
+    assert_eq!(s.sh(files), before);
+}
+
+#[test]
+fn its_setup_steps_do_not_run_again() {
+    let s = Scratch::new();
+    unpack_fixture(&s, "set-up");
+    let machine = s.sh("cd .trainit-setup; basename -s .lock ????????????????????????.lock");
+    let [old, new] =
+        [machine, released::machine()].map(|machine| released::setup_record(&machine, "worker 0"));
+    s.sh(&format!("cd .trainit-setup; [ {old} = {new} ] || mv {old} {new}"));
+    let job = || run(s.trainit().args(["-f", "job.yaml"]));
+    for _ in 0..2 {
+        job().assert_success().assert_stderr_has("up to date").assert_lacks("running setup");
+        assert_eq!(s.sh("xargs <steps"), "plain plain inputs");
+    }
+    s.sh("echo 2 >lib/src/deep/file");
+    job().assert_success();
+    assert_eq!(s.sh("xargs <steps"), "plain plain inputs inputs");
 }
 
 #[test]
@@ -65,6 +115,16 @@ fn its_checkout_is_taken_over_and_stays() {
     assert_eq!(s.sh("ls -A code | xargs; git -C code status --porcelain"), ".git version");
     s.stage("code=parts").assert_success();
     assert_eq!(s.sh("ls -A code | xargs"), ".git a b version");
+}
+
+#[test]
+fn its_checkout_of_a_tag_is_taken_over() {
+    let s = Scratch::new();
+    unpack(&s);
+    let before = s.sh("stat -c %i tagged/version tagged/.git");
+    s.stage("tagged=git+origin@v1").assert_success();
+    assert_eq!(s.sh("stat -c %i tagged/version tagged/.git"), before);
+    assert_eq!(s.sh("ls -A tagged | xargs; git -C tagged describe --tags"), ".git version\nv1");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod leftovers;
 mod monitoring;
 mod offline;
 mod projects;
+mod released;
 mod runs;
 mod safekeeping;
 mod secrets;

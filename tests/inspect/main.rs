@@ -6,5 +6,6 @@ mod support;
 mod doctor;
 mod in_containers;
 mod metrics;
+mod released;
 mod report;
 mod status;

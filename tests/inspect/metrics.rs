@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{repo, run, trainit};
+use crate::support::{run, trainit};
 
 #[test]
 fn numbers_are_recorded_whole_and_nan_and_inf_as_such() {
@@ -39,12 +39,4 @@ fn numbers_are_recorded_whole_and_nan_and_inf_as_such() {
     let page = run(trainit().current_dir(&dir).args(["report", "record", "-o", "-"]));
     page.assert_success().assert_stdout_has("<b>rank 0: nan</b> (1&times;");
     page.assert_stdout_has("<b>rank 0: -inf</b>").assert_lacks("NaN");
-}
-
-#[test]
-fn a_record_in_the_released_format_still_opens() {
-    run(trainit().arg("report").arg(repo("tests/inspect/released")).args(["-o", "-"]))
-        .assert_success()
-        .assert_stdout_has(">succeeded<")
-        .assert_stdout_has("<figcaption>loss<");
 }

@@ -13,6 +13,7 @@ mod job_file;
 mod launchers;
 mod machine;
 mod platforms;
+mod released;
 mod roles;
 mod spelling;
 mod variables;

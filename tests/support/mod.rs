@@ -5,6 +5,7 @@ mod hdfs;
 mod need;
 mod ports;
 mod process;
+pub mod released;
 mod rig;
 
 use std::ffi::OsString;

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Makes staged.tar.gz: sources, and destinations with the records that trainit 0.1.0 wrote for them.
+# Makes the archives beside it: sources, and what trainit 0.1.0 staged from them and set up.
 # Usage: make.sh TRAINIT-0.1.0
 set -euo pipefail
 trainit=$(realpath "$1")
@@ -30,6 +30,43 @@ git init -qb main origin
 echo 1 >origin/version
 git -C origin add version
 git -C origin commit -qm first
+git -C origin tag v1
 "$trainit" fetch git+origin code
+"$trainit" fetch git+origin@v1 tagged
+# git notes where it fetched from.
+sed -i "s|$PWD|/fixture|" {code,tagged}/.git/{config,FETCH_HEAD}
 
 tar --owner=0 --group=0 -czf "$here/staged.tar.gz" -- *
+rm -rf -- *
+
+mkdir -p store/folder/sub store/links/sub
+echo 1 | tee a b c local.txt store/folder/sub/{one,two}.csv >/dev/null
+tar --owner=0 --group=0 -czf store/folder/packed.tar.gz a
+tar --owner=0 --group=0 -cf store/folder/plain.tar b
+python3 -m zipfile -c store/folder/plain.zip c
+rm a b c
+chmod 755 store/links/sub
+ln -s sub store/links/link
+"$here/stores.py" "$here/kinds.sh" "$trainit"
+# No archive can restore these times, and they are a part of a local file's id.
+stat -c '%s %.9Y %.9Z' local.txt >local.stat
+tar --owner=0 --group=0 -czf "$here/kinds.tar.gz" -- *
+rm -rf -- *
+
+mkdir -p lib/src/deep
+echo 1 | tee lib/src/deep/file lib/src/deep.txt lib/src/z a >/dev/null
+ln -s z lib/src/link
+tar --owner=0 --group=0 -czf a.tgz a
+cat >job.yaml <<END
+command: "true"
+env: {SEED: 1}
+data: [{source: /proc/self/cwd/a.tgz, sha256: "$(sha256sum <a.tgz | cut -c-64)"}]
+setup:
+  - echo plain >>steps
+  - echo plain >>steps
+  - {run: echo inputs >>../steps, dir: lib, env: {CC: gcc, AR: ar}, inputs: [src, absent]}
+END
+env -i PATH="$PATH" "$trainit" -f job.yaml
+# A job does not wait for the disk, so only this makes its record outlast the boot.
+fetch a.tgz data
+tar --owner=0 --group=0 -czf "$here/set-up.tar.gz" -- * .trainit-setup
