@@ -8,6 +8,7 @@ mod job;
 
 mod demos;
 mod faults;
+mod getting_started;
 mod images;
 mod mpi;
 mod pid1;

@@ -1,0 +1,5 @@
+FROM your-pytorch-image
+COPY trainit /usr/local/bin/
+COPY train.py /job/
+WORKDIR /job
+ENTRYPOINT ["trainit"]
