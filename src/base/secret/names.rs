@@ -6,14 +6,14 @@ const LAST_WORDS: &str = "auth cookie jwt pw dsn";
 const ENDINGS: &str = "password passwd passphrase pwd secret apikey accesskey secretkey privatekey \
     accesstoken apitoken authtoken ugi authorization";
 const KEY_KINDS: &str = "api access private account auth storage wandb";
-/// Says which of several secrets it is, as in `HF_TOKEN_2`.
+/// These say which of several secrets is meant, as in `DB_PASS_PROD`.
 const QUALIFIERS: &str = "prod production staging dev test ro rw read write old new b64 base64";
-/// What stands before a `token`, `pass` or `pat` that is no secret.
+/// After the words of these three lists, a `token`, `pass` or `pat` is no secret.
 const OTHER_TOKENS: &str = "bos eos pad unk mask sep cls per stop";
 const OTHER_PASSES: &str = "ask by com encom sur over under tres low high band forward backward \
     fwd bwd single multi one two first second last per num n max start init render";
 const PATTERNS: &str = "file name glob regex";
-/// What ends a name that tells of a token, such as `TOKEN_LIMIT`, and holds none.
+/// A name that ends in one of these describes a token and holds none, as in `TOKEN_LIMIT`.
 const ABOUT: &str = "id ids count limit budget length len size type types name names index ttl rate \
     ratio dim mode through thru at k file path dir uri url";
 

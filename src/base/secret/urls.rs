@@ -5,7 +5,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::HIDDEN;
+use super::opaque::HIDDEN;
 use super::withheld::redact_withheld;
 
 /// The text with the credentials and the query of every URL in it hidden.
@@ -13,7 +13,7 @@ pub fn redact_url(text: &str) -> String {
     public_url(&redact_withheld(text))
 }
 
-/// The same, but it depends on the text alone, so that an id can be made of it.
+/// Like `redact_url`, but leaves withheld values, so that an id made of the result never varies.
 pub fn public_url(text: &str) -> String {
     let text = redact_credentials(text);
     let (mut shown, mut rest) = (String::new(), &*text);
@@ -28,7 +28,7 @@ pub fn public_url(text: &str) -> String {
     shown + rest
 }
 
-/// The same, but with the queries left.
+/// Hides the credentials of every URL in the text, and leaves the queries.
 pub fn redact_credentials(text: &str) -> String {
     let (mut shown, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("://") {
@@ -43,7 +43,7 @@ pub fn redact_credentials(text: &str) -> String {
             None => shown += credentials,
         }
         rest = &after[credentials.len()..];
-        // If that `@` was one in a query, the rest of the query follows.
+        // That `@` may have been inside a query, whose remainder has to be hidden too.
         if credentials.split_once('?').is_some_and(|(_, query)| query.contains('=')) {
             rest = &rest[up_to(rest, ends_url).len()..];
         }
@@ -93,7 +93,7 @@ impl<'a> Url<'a> {
         let Some((_, password)) = head.split_once(':').filter(|_| !is_surely_a_host) else {
             return in_head;
         };
-        let (before, after) = self.reach(password).rsplit_once('@')?;
+        let (before, after) = self.extent(password).rsplit_once('@')?;
         let has_host = host.split_once(':').is_none_or(|(_, port)| port.parse::<u16>().is_ok());
         let is_git_ref = self.scheme.starts_with("git+")
             && has_host
@@ -104,8 +104,8 @@ impl<'a> Url<'a> {
         if is_git_ref { Some(before.rsplit_once('@')?.0) } else { Some(before) }
     }
 
-    /// As much as may be the URL, if its password holds spaces or quotes.
-    fn reach(&self, password: &str) -> &'a str {
+    /// The longest text that may be this URL, since its password may hold spaces or quotes.
+    fn extent(&self, password: &str) -> &'a str {
         let Some(opener) = self.opener else { return self.rest };
         let (word, line) = (up_to(self.rest, char::is_whitespace), up_to(self.rest, |c| c == '\n'));
         let may_be_port = |c: char| c.is_ascii_digit() || matches!(c, '$' | '{');
@@ -120,7 +120,7 @@ impl<'a> Url<'a> {
     }
 }
 
-/// As opposed to a branch, such as `feature/x`.
+/// Whether the text after an `@` is a host and a path, and not a branch such as `feature/x`.
 fn is_repository(text: &str) -> bool {
     text.split_once('/').is_some_and(|(host, path)| {
         host.contains(['.', ':']) || host == "localhost" || path.ends_with(".git")

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use indexmap::IndexMap;
+use serde_json::Value;
 
-use super::HIDDEN;
 use super::names::is_secret_name;
+use super::opaque::HIDDEN;
 use super::urls::{redact_credentials, redact_url};
 use super::withheld::redact_withheld;
 
@@ -18,10 +19,11 @@ pub fn redact_value(name: &str, value: &str) -> String {
         return HIDDEN.into();
     }
     if value.starts_with(['{', '['])
-        && let Ok(mut json) = serde_json::from_str(value)
-        && redact_json(&mut json)
+        && let Ok(json) = serde_json::from_str(value)
+        && let shown = redact_json("", &json)
+        && shown != json
     {
-        return json.to_string();
+        return shown.to_string();
     }
     redact_pairs(&redact_url(&after_escaped_bearer(value)))
 }
@@ -63,7 +65,7 @@ fn redact_pairs(text: &str) -> String {
     shown + rest
 }
 
-/// Where the value that starts the text is, inside its quotes.
+/// The range of the value at the start of `text`, without its quotes.
 fn first_value(text: &str) -> Range<usize> {
     if let Some(quote) = text.chars().next().filter(|c| matches!(c, '\'' | '"')) {
         return 1..text[1..].find(quote).map_or(text.len(), |at| at + 1);
@@ -83,46 +85,27 @@ fn precedes_secret(word: &str) -> bool {
         || (word.starts_with('-') && is_name(word) && is_secret_name(word))
 }
 
-/// Returns whether anything was hidden.
-fn redact_json(json: &mut serde_json::Value) -> bool {
-    use serde_json::Value;
-    let mut changed = false;
-    let mut replace = |value: &mut Value, shown: String| {
-        if value.as_str() != Some(&shown) {
-            *value = shown.into();
-            changed = true;
-        }
-    };
-    let mut nested = false;
+/// `key` is the name of the field that holds `json`.
+fn redact_json(key: &str, json: &Value) -> Value {
     match json {
+        Value::String(text) => redact_value(key, text).into(),
+        Value::Number(_) if is_secret_name(key) => HIDDEN.into(),
         Value::Object(fields) => {
-            for (key, value) in fields {
-                match value {
-                    Value::String(text) => {
-                        let shown = redact_value(key, text);
-                        replace(value, shown);
-                    }
-                    Value::Number(_) if is_secret_name(key) => replace(value, HIDDEN.into()),
-                    _ => nested |= redact_json(value),
-                }
-            }
+            fields.iter().map(|(key, it)| (key, redact_json(key, it))).collect()
         }
+        // A list may be a command line.
         Value::Array(items) => {
             let words: Vec<_> = items.iter().map(|item| item.as_str().unwrap_or("")).collect();
-            for (shown, item) in redact_args(&words).into_iter().zip(items) {
-                if item.is_string() {
-                    replace(item, shown);
-                } else {
-                    nested |= redact_json(item);
-                }
-            }
+            let pairs = items.iter().zip(redact_args(&words));
+            pairs
+                .map(|(it, word)| if it.is_string() { word.into() } else { redact_json("", it) })
+                .collect()
         }
-        _ => {}
+        _ => json.clone(),
     }
-    changed || nested
 }
 
-/// A command line as it may be shown: `--password X`, `--api-key=X` and `token=X` lose their values.
+/// A command line as it may be shown: `--password X` and `token=X` lose their values.
 pub fn redact_args(args: &[impl AsRef<std::ffi::OsStr>]) -> Vec<String> {
     let words = args.iter().map(|arg| redact_withheld(&arg.as_ref().to_string_lossy()));
     redact_words(words, redact_argument)
@@ -183,7 +166,7 @@ pub fn redact_script(script: &str) -> String {
         };
         in_quotes('\'').or_else(|| in_quotes('"')).unwrap_or_else(|| redact_assignment(word))
     };
-    // First, since a password may hold what would part a script's words.
+    // URLs come first, since a password may hold a space or a `;`.
     let script = &redact_credentials(script);
     let places = words_of_script(script);
     let words = redact_words(places.iter().map(|place| &script[place.clone()]), show);
@@ -195,7 +178,8 @@ pub fn redact_script(script: &str) -> String {
     shown + &script[end..]
 }
 
-/// Where each word is, with its quotes.
+/// Where each word is, with its quotes. `base::shell` will not do here: secrets also stand in
+/// comments and here-documents, and in text that no shell would take.
 fn words_of_script(script: &str) -> Vec<Range<usize>> {
     let (mut words, mut start, mut quote) = (Vec::new(), 0, None);
     let (mut is_url, mut is_escaped) = (false, false);

@@ -2,13 +2,13 @@
 
 use parking_lot::RwLock;
 
-use super::HIDDEN;
 use super::names::is_secret_name;
+use super::opaque::HIDDEN;
 
-/// A shorter one would match by chance.
+/// A shorter value would match by chance.
 const SHORTEST: usize = 4;
 
-/// The longest first, as it may hold another.
+/// The longest comes first, as it may contain a shorter one.
 static WITHHELD: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
 /// From now on this process hides the value wherever it shows, if the name is that of a secret.
