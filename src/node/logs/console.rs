@@ -12,8 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::fstat;
 use parking_lot::{Condvar, Mutex};
 
-use super::Stream;
-use super::patience::{Patience, RECHECK, patience};
+use super::mode::{Mode, RECHECK, mode};
 
 /// Ranks wait for the reader once this much is queued.
 const QUEUE_BYTES: usize = 512 << 10;
@@ -24,7 +23,7 @@ const WRITE_BYTES: usize = 64 << 10;
 const SLOW_WRITE_BYTES: usize = 4 << 10;
 const SLOW_WRITE: Duration = Duration::from_millis(20);
 
-/// Until the exit, the ranks of a job that is running wait for their reader for ever.
+/// Until this is set, a running job drops no output, however long its reader takes.
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 static STDOUT: Queue = Queue::new(Stream::Stdout);
 static STDERR: Queue = Queue::new(Stream::Stderr);
@@ -35,6 +34,21 @@ static MERGED: LazyLock<bool> =
         (Ok(out), Ok(err)) => (out.st_dev, out.st_ino) == (err.st_dev, err.st_ino),
         _ => false,
     });
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+        }
+    }
+}
 
 pub(super) struct Queue {
     stream: Stream,
@@ -53,8 +67,8 @@ struct State {
 }
 
 impl State {
-    fn is_blocked_for(&self, patience: Duration) -> bool {
-        self.writing_since.is_some_and(|since| since.elapsed() >= patience)
+    fn is_blocked_for(&self, time: Duration) -> bool {
+        self.writing_since.is_some_and(|since| since.elapsed() >= time)
     }
 }
 
@@ -77,9 +91,9 @@ impl Queue {
     pub(super) fn push(&'static self, lines: &[u8]) {
         let mut state = self.state.lock();
         while state.waiting.len() >= QUEUE_BYTES {
-            let patience = patience();
-            let may_drop = patience != Patience::Running || IS_EXITING.load(Relaxed);
-            if may_drop && state.is_blocked_for(patience.limit()) {
+            let mode = mode();
+            let may_drop = mode != Mode::Running || IS_EXITING.load(Relaxed);
+            if may_drop && state.is_blocked_for(mode.timeout()) {
                 state.dropped_bytes += lines.len();
                 return;
             }
@@ -164,7 +178,7 @@ pub(super) fn open_for_messages() {
 /// Whether a reader that still reads has more to come.
 pub(super) fn holds_up_exit() -> bool {
     IS_EXITING.store(true, Relaxed);
-    let limit = patience().limit();
+    let limit = mode().timeout();
     [&STDOUT, &STDERR].iter().any(|queue| {
         let state = queue.state.lock();
         let has_work = state.writing_since.is_some() || !state.waiting.is_empty();

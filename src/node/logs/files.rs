@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tracing::warn;
 
-use super::patience::{Patience, RECHECK, patience};
+use super::mode::{Mode, RECHECK, mode};
 use super::volume;
 
 /// What all files together may fall behind by, before ranks wait or output is dropped.
@@ -22,11 +22,11 @@ const CHUNK_BYTES: usize = 64 << 10;
 /// How long the exit of a stopped job waits for a file, even one that makes progress.
 const AFTER_A_STOP: Duration = Duration::from_secs(1);
 
-/// One queue a path keeps the output of successive attempts in order.
+/// Each path has one queue, which keeps the output of successive attempts in order.
 static FILES: Mutex<BTreeMap<PathBuf, Arc<Queue>>> = Mutex::new(BTreeMap::new());
 static BACKLOG: AtomicUsize = AtomicUsize::new(0);
 
-/// The file is closed once these are dropped and all is written.
+/// The file is closed once every handle to it is dropped and all is written.
 pub struct LogFile(Arc<Queue>);
 
 struct Queue {
@@ -42,7 +42,7 @@ struct State {
     unwritten_bytes: usize,
     handles: usize,
     has_thread: bool,
-    /// `None` while the thread has nothing to do.
+    /// How long the thread has had work. `None` while it has none.
     lag: Option<Lag>,
     dropped_bytes: usize,
     is_given_up: bool,
@@ -75,7 +75,7 @@ impl LogFile {
                 queue.serve();
             })?;
             state.has_thread = true;
-            state.fall_behind();
+            state.start_lag();
         }
         state.handles += 1;
         drop(state);
@@ -88,7 +88,7 @@ impl LogFile {
         let mut state = state.lock();
         while state.is_full() && state.is_worth_waiting_for() {
             while_waiting();
-            let (started, is_ending) = (Instant::now(), patience() != Patience::Running);
+            let (started, is_ending) = (Instant::now(), mode() != Mode::Running);
             changed.wait_for(&mut state, RECHECK);
             let held_up_for = state.held_up_for + started.elapsed();
             state.held_up_for = if is_ending { held_up_for } else { Duration::ZERO };
@@ -101,7 +101,7 @@ impl LogFile {
         } else {
             state.append(bytes);
         }
-        state.fall_behind();
+        state.start_lag();
         changed.notify_all();
     }
 }
@@ -110,7 +110,7 @@ impl Drop for LogFile {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         state.handles -= 1;
-        state.fall_behind();
+        state.start_lag();
         self.0.changed.notify_all();
     }
 }
@@ -122,14 +122,13 @@ impl State {
     }
 
     fn is_worth_waiting_for(&self) -> bool {
-        let answers = |lag: Lag| lag.last_progress.elapsed() < Patience::Running.limit();
-        // In all, and not for each write: a slow volume would cost the checkpoint as a hung one does.
-        let has_time =
-            patience() == Patience::Running || self.held_up_for < Patience::Stopped.limit();
+        let answers = |lag: Lag| lag.last_progress.elapsed() < Mode::Running.timeout();
+        // The limit is on the total wait, since a slow volume can cost the checkpoint too.
+        let has_time = mode() == Mode::Running || self.held_up_for < Mode::Stopped.timeout();
         has_time && self.lag.is_some_and(answers)
     }
 
-    fn fall_behind(&mut self) {
+    fn start_lag(&mut self) {
         let now = Instant::now();
         self.lag.get_or_insert(Lag { since: now, last_progress: now });
     }
@@ -153,8 +152,8 @@ impl State {
         self.dropped_bytes += bytes;
     }
 
-    /// Takes bytes off the books, unless `give_up` has done so.
-    fn settle(&mut self, bytes: usize, were_written: bool) {
+    /// Takes bytes out of the backlog, unless `give_up` has done so.
+    fn release(&mut self, bytes: usize, were_written: bool) {
         let bytes = bytes.min(self.unwritten_bytes);
         self.unwritten_bytes -= bytes;
         BACKLOG.fetch_sub(bytes, Relaxed);
@@ -165,7 +164,7 @@ impl State {
     fn give_up(&mut self) {
         self.is_given_up = true;
         self.chunks.clear();
-        self.settle(self.unwritten_bytes, false);
+        self.release(self.unwritten_bytes, false);
     }
 }
 
@@ -199,7 +198,7 @@ impl Queue {
                 }
                 Chunk::Output(output) => output.chunks(step).for_each(|part| {
                     let was_written = write(part);
-                    self.state.lock().settle(part.len(), was_written);
+                    self.state.lock().release(part.len(), was_written);
                     self.changed.notify_all();
                 }),
             }
@@ -232,11 +231,11 @@ pub(super) fn are_behind() -> bool {
     FILES.lock().values().any(|queue| queue.state.lock().lag.is_some())
 }
 
-/// Whether an exit that has waited since `ended` should wait on. Files that are too slow are given up.
+/// Whether an exit that has waited since `ended` should wait on. This gives up on slow files.
 pub(super) fn hold_up_exit(ended: Instant) -> bool {
-    let is_too_slow = |lag: Lag| match patience() {
-        Patience::Stopped => lag.since.max(ended).elapsed() >= AFTER_A_STOP,
-        patience => lag.last_progress.max(ended).elapsed() >= patience.limit(),
+    let is_too_slow = |lag: Lag| match mode() {
+        Mode::Stopped => lag.since.max(ended).elapsed() >= AFTER_A_STOP,
+        mode => lag.last_progress.max(ended).elapsed() >= mode.timeout(),
     };
     let mut holds_up = false;
     for queue in FILES.lock().values() {

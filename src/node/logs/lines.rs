@@ -1,8 +1,6 @@
-//! Cuts a byte stream into lines and dresses them for the console.
+//! Cuts a byte stream into lines and formats them for the console.
 
 use std::time::Duration;
-
-use super::timestamp;
 
 /// A longer line is cut, which bounds memory when a program never ends one.
 const MAX_LINE_BYTES: usize = 1 << 20;
@@ -25,7 +23,7 @@ pub(super) struct Splitter {
     unfinished: Vec<u8>,
     /// A carriage return has ended a line, so a newline that follows ends none.
     after_return: bool,
-    /// The last read was a whole number of blocks, as when a program's own buffer fills in mid-line.
+    /// The last read was whole blocks, as when a program's own buffer fills in mid-line.
     after_block: bool,
 }
 
@@ -51,17 +49,17 @@ impl Splitter {
         }
         self.unfinished.extend_from_slice(rest);
         if self.unfinished.len() > MAX_LINE_BYTES {
-            self.give_up_waiting(emit);
+            self.flush(emit);
         }
     }
 
-    /// How long the rest of the current line is waited for. A progress bar's never comes.
-    pub(super) fn patience(&self) -> Option<Duration> {
-        let patience = Duration::from_millis(if self.after_return { 100 } else { 2000 });
-        (!self.unfinished.is_empty() && !self.after_block).then_some(patience)
+    /// How long to wait for the rest of the current line. A progress bar never ends its line.
+    pub(super) fn timeout(&self) -> Option<Duration> {
+        let timeout = Duration::from_millis(if self.after_return { 100 } else { 2000 });
+        (!self.unfinished.is_empty() && !self.after_block).then_some(timeout)
     }
 
-    pub(super) fn give_up_waiting(&mut self, mut emit: impl FnMut(&[u8], bool)) {
+    pub(super) fn flush(&mut self, mut emit: impl FnMut(&[u8], bool)) {
         if !self.unfinished.is_empty() {
             emit(&self.unfinished, self.after_return);
             self.unfinished.clear();
@@ -111,6 +109,10 @@ impl Style {
     }
 }
 
+pub(super) fn timestamp() -> String {
+    humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -123,7 +125,7 @@ mod tests {
         for chunk in chunks {
             splitter.feed(chunk, |lines, after| style.render(lines, after, &mut out));
         }
-        splitter.give_up_waiting(|lines, after| style.render(lines, after, &mut out));
+        splitter.flush(|lines, after| style.render(lines, after, &mut out));
         out
     }
 

@@ -9,10 +9,10 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata};
 
-use super::console::queue;
-use super::{Stream, timestamp};
+use super::console::{Stream, queue};
+use super::lines::timestamp;
 
-struct Manner {
+struct Config {
     level: Level,
     /// The host to name in each record, when records are JSON.
     json_host: Option<String>,
@@ -21,8 +21,8 @@ struct Manner {
     queued: bool,
 }
 
-static MANNER: Mutex<Manner> =
-    Mutex::new(Manner { level: Level::INFO, json_host: None, speaker: None, queued: false });
+static CONFIG: Mutex<Config> =
+    Mutex::new(Config { level: Level::INFO, json_host: None, speaker: None, queued: false });
 
 pub fn install() {
     // Fails only on a second call, which would change nothing.
@@ -30,23 +30,23 @@ pub fn install() {
 }
 
 pub fn set_level(level: Level) {
-    MANNER.lock().level = level;
+    CONFIG.lock().level = level;
 }
 
 pub fn write_json(host: &str) {
-    MANNER.lock().json_host = Some(host.to_owned());
+    CONFIG.lock().json_host = Some(host.to_owned());
 }
 
 pub fn speak_as(speaker: String) {
-    MANNER.lock().speaker = Some(speaker);
+    CONFIG.lock().speaker = Some(speaker);
 }
 
 /// From now on a message never blocks. The process must await `logs::flush` before it exits.
 pub fn queue_from_now_on() {
-    MANNER.lock().queued = true;
+    CONFIG.lock().queued = true;
 }
 
-impl Manner {
+impl Config {
     fn render(&self, level: Level, message: &str) -> String {
         let severity = match level {
             Level::ERROR => "error",
@@ -79,7 +79,7 @@ impl tracing::Subscriber for Messages {
     }
 
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() <= MANNER.lock().level
+        *metadata.level() <= CONFIG.lock().level
     }
 
     fn event(&self, event: &Event<'_>) {
@@ -91,12 +91,12 @@ impl tracing::Subscriber for Messages {
             };
         });
         let message = crate::base::secret::redact_withheld(&message);
-        let manner = MANNER.lock();
-        let line = manner.render(*event.metadata().level(), &message);
-        if manner.queued {
+        let config = CONFIG.lock();
+        let line = config.render(*event.metadata().level(), &message);
+        if config.queued {
             queue(Stream::Stderr).push_without_waiting(line.as_bytes());
         } else {
-            drop(manner);
+            drop(config);
             // With stderr gone there is nowhere to complain.
             let _ = std::io::stderr().write_all(line.as_bytes());
         }

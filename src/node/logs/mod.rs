@@ -4,41 +4,28 @@ mod console;
 mod files;
 mod lines;
 pub mod messages;
-mod patience;
+mod mode;
 mod pump;
 pub mod volume;
 
 use std::time::{Duration, Instant};
 
+pub use self::console::Stream;
 pub use self::files::LogFile;
 pub use self::lines::Style;
-pub use self::patience::{Patience, patience, set_patience};
+// FORWARD: use `Mode`, `mode` and `set_mode` instead
+pub use self::mode::{Mode as Patience, mode as patience, set_mode as set_patience};
 pub use self::pump::{Activity, Observer, Pump, Tail};
 
 /// Only a process outside the job can still hold a pipe open.
 const OPEN_PIPE_DEADLINE: Duration = Duration::from_millis(500);
 const CATCH_UP_DEADLINE: Duration = Duration::from_millis(500);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stream {
-    Stdout,
-    Stderr,
-}
-
-impl Stream {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Stdout => "stdout",
-            Self::Stderr => "stderr",
-        }
-    }
-}
-
 /// Waits until all output is written, for as long as readers and volumes keep taking it, and says
 /// what was dropped.
 pub async fn flush() {
     let started = Instant::now();
-    // In the order in which output flows, so that none slips between two looks.
+    // Each stage is asked in the order in which output flows, so that none is missed on its way.
     wait_while(|| {
         let pumping = pump::any_has_more(started.elapsed() < OPEN_PIPE_DEADLINE);
         pumping | files::hold_up_exit(started) | console::holds_up_exit()
@@ -60,8 +47,4 @@ async fn wait_while(condition: impl Fn() -> bool) {
     while condition() {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
-}
-
-fn timestamp() -> String {
-    humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string()
 }

@@ -9,17 +9,17 @@ use nix::fcntl::{SpliceFFlags, tee};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 
-use super::Stream;
-use super::console::queue;
+use super::console::{Stream, queue};
 use super::files::LogFile;
 use super::lines::{Splitter, Style, for_each_line};
 
 const READ_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 8 << 10;
 const TAIL_LINES: usize = 20;
-/// How long a failure report waits for a dead process's last words to be logged before it.
+/// How long a failure report waits for a dead process's last lines to be logged before it.
 const TAIL_DEADLINE: Duration = Duration::from_millis(100);
 
+/// The streams that have not ended, which the exit waits for.
 static OPEN: Mutex<Vec<Arc<Source>>> = Mutex::new(Vec::new());
 
 /// Sees every line of a stream, without its ending.
@@ -33,7 +33,7 @@ pub struct Activity {
 }
 
 impl Activity {
-    /// One that also counts for this one.
+    /// A new one, whose output also counts as output of `self`.
     pub fn part(&self) -> Self {
         Self { last: Arc::default(), whole: Some(Box::new(self.clone())) }
     }
@@ -71,11 +71,14 @@ impl Pump {
     pub fn start(self) -> io::Result<(PipeWriter, Tail)> {
         let (pipe, writer) = io::pipe()?;
         let source = Arc::new(Source { pipe, tail: Mutex::default() });
-        let (tail, open) = (Tail(source.clone()), OpenPump::new(&source));
+        let tail = Tail(source.clone());
+        // The lock keeps the thread from removing its source before that is added.
+        let mut open = OPEN.lock();
         std::thread::Builder::new().spawn(move || {
             self.carry(&source);
-            drop(open);
+            OPEN.lock().retain(|other| !Arc::ptr_eq(other, &source));
         })?;
+        open.push(tail.0.clone());
         Ok((writer, tail))
     }
 
@@ -87,10 +90,9 @@ impl Pump {
         let mut show_unfinished_at: Option<Instant> = None;
         let mut is_in_a_line = false;
         loop {
-            let patience =
-                show_unfinished_at.map(|at| at.saturating_duration_since(Instant::now()));
-            if !source.wait(patience).has_news {
-                splitter.give_up_waiting(&mut show);
+            let timeout = show_unfinished_at.map(|at| at.saturating_duration_since(Instant::now()));
+            if source.wait(timeout).is_empty() {
+                splitter.flush(&mut show);
                 show_unfinished_at = None;
                 continue;
             }
@@ -115,14 +117,14 @@ impl Pump {
             });
             // Counted from the line's first byte, so that a trickle of dots shows too.
             show_unfinished_at = splitter
-                .patience()
-                .map(|patience| show_unfinished_at.unwrap_or(Instant::now() + patience));
+                .timeout()
+                .map(|timeout| show_unfinished_at.unwrap_or(Instant::now() + timeout));
         }
         if is_in_a_line && matches!(self.style, Style::Plain) {
             // Another process's line would otherwise go on where this one ends.
             splitter.feed(b"\n", &mut show);
         }
-        splitter.give_up_waiting(show);
+        splitter.flush(show);
     }
 
     fn show(&self, lines: &[u8], after_return: bool, out: &mut Vec<u8>) {
@@ -137,46 +139,23 @@ impl Pump {
     }
 }
 
-/// Keeps the exit waiting for as long as it lives.
-struct OpenPump(Arc<Source>);
-
-impl OpenPump {
-    fn new(source: &Arc<Source>) -> Self {
-        OPEN.lock().push(source.clone());
-        Self(source.clone())
-    }
-}
-
-impl Drop for OpenPump {
-    fn drop(&mut self) {
-        OPEN.lock().retain(|source| !Arc::ptr_eq(source, &self.0));
-    }
-}
-
-/// Whether a pump has yet to reach the end of its stream. One that is still being written to may
-/// have no end, and counts only if asked for.
+/// Whether a pump has yet to reach the end of its stream. A stream that still has a writer may
+/// never end, so it counts only if `counts_endless`.
 pub(super) fn any_has_more(counts_endless: bool) -> bool {
-    OPEN.lock().iter().any(|source| counts_endless || source.wait(Some(Duration::ZERO)).has_end)
-}
-
-struct Readiness {
-    /// Bytes, or the end of the stream.
-    has_news: bool,
-    has_bytes: bool,
-    has_end: bool,
+    OPEN.lock().iter().any(|source| counts_endless || source.has(PollFlags::POLLHUP))
 }
 
 impl Source {
-    fn wait(&self, patience: Option<Duration>) -> Readiness {
-        let timeout = patience.and_then(|time| time.try_into().ok()).unwrap_or(PollTimeout::NONE);
+    /// No flags means that the time ran out.
+    fn wait(&self, timeout: Option<Duration>) -> PollFlags {
+        let timeout = timeout.and_then(|time| time.try_into().ok()).unwrap_or(PollTimeout::NONE);
         let mut watched = [PollFd::new(self.pipe.as_fd(), PollFlags::POLLIN)];
         while poll(&mut watched, timeout) == Err(nix::Error::EINTR) {}
-        let events = watched[0].revents().unwrap_or(PollFlags::POLLERR);
-        Readiness {
-            has_news: !events.is_empty(),
-            has_bytes: events.contains(PollFlags::POLLIN),
-            has_end: events.contains(PollFlags::POLLHUP),
-        }
+        watched[0].revents().unwrap_or(PollFlags::POLLERR)
+    }
+
+    fn has(&self, event: PollFlags) -> bool {
+        self.wait(Some(Duration::ZERO)).contains(event)
     }
 
     /// Reads under the lock, so that whatever has left the pipe is in the tail.
@@ -211,7 +190,7 @@ impl Tail {
     /// The last lines, including those still in the pipe.
     pub async fn lines(&self) -> Vec<String> {
         let deadline = Instant::now() + TAIL_DEADLINE;
-        while self.0.wait(Some(Duration::ZERO)).has_bytes && Instant::now() < deadline {
+        while self.0.has(PollFlags::POLLIN) && Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         let text = String::from_utf8_lossy(&self.0.last_bytes()).into_owned();

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::SigSet;
 
-use super::patience::{Patience, patience};
+use super::mode::{Mode, mode};
 
 /// How long the start of a job waits to hear whether a folder can be used.
 pub const FIRST_ANSWER: Duration = Duration::from_secs(1);
-/// After a stop the platform's clock is running, and no errand gets longer.
+/// After a stop the platform's clock is running, and no task gets longer.
 const AFTER_A_STOP: Duration = Duration::from_secs(2);
 
 static THREADS: AtomicUsize = AtomicUsize::new(0);
@@ -21,10 +21,13 @@ pub fn is_in_use() -> bool {
     THREADS.load(Relaxed) > 0
 }
 
-/// Work that is left behind if it takes too long.
-pub struct Errand<T>(io::Result<Receiver<T>>);
+// FORWARD: use `Task` instead
+pub use self::Task as Errand;
 
-impl<T: Send + 'static> Errand<T> {
+/// Work on a volume, which is abandoned if it takes too long.
+pub struct Task<T>(io::Result<Receiver<T>>);
+
+impl<T: Send + 'static> Task<T> {
     /// `work` has none of the process's descriptors. So it may log, but must not be given an open
     /// file, start a program or wake the runtime.
     pub fn start(work: impl FnOnce() -> T + Send + 'static) -> Self {
@@ -36,7 +39,7 @@ impl<T: Send + 'static> Errand<T> {
     pub async fn within(self, limit: Duration) -> io::Result<T> {
         let (result, started) = (self.0?, Instant::now());
         loop {
-            let is_stopped = patience() == Patience::Stopped;
+            let is_stopped = mode() == Mode::Stopped;
             let limit = if is_stopped { limit.min(AFTER_A_STOP) } else { limit };
             match result.try_recv() {
                 Ok(value) => return Ok(value),
@@ -47,7 +50,7 @@ impl<T: Send + 'static> Errand<T> {
         }
     }
 
-    /// For before the event loop and after it.
+    /// Like `within`, for when the event loop is not running.
     pub fn block_for(self, limit: Duration) -> io::Result<T> {
         self.0?.recv_timeout(limit).map_err(|_| no_answer())
     }
@@ -57,9 +60,9 @@ fn no_answer() -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, "its volume did not answer in time")
 }
 
-/// Starts a thread under the rules of `Errand::start`.
+/// Starts a thread under the rules of `Task::start`.
 pub(super) fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    // Started from the new thread, the console's would have no stderr.
+    // The console's thread must start first, or it would inherit the empty table of descriptors.
     super::console::open_for_messages();
     THREADS.fetch_add(1, Relaxed);
     let started = std::thread::Builder::new().name("volume".into()).spawn(|| {

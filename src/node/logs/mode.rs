@@ -1,20 +1,20 @@
-//! How long output waits for a reader or a volume, which depends on how the job is doing.
+//! How the job is doing, which decides how long output waits for a reader or a volume.
 
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
+pub enum Mode {
     Running,
     Failed,
     /// The platform's clock is running, and a blocked log must not cost the checkpoint.
     Stopped,
 }
 
-impl Patience {
+impl Mode {
     /// How long a reader may take nothing before output is given up.
-    pub(super) fn limit(self) -> Duration {
+    pub(super) fn timeout(self) -> Duration {
         Duration::from_millis(match self {
             Self::Running => 30_000,
             Self::Failed => 5_000,
@@ -26,16 +26,16 @@ impl Patience {
 /// How often a waiting pump looks whether it should still wait.
 pub(super) const RECHECK: Duration = Duration::from_millis(100);
 
-static PATIENCE: Mutex<Patience> = Mutex::new(Patience::Running);
+static MODE: Mutex<Mode> = Mutex::new(Mode::Running);
 
-pub fn patience() -> Patience {
-    *PATIENCE.lock()
+pub fn mode() -> Mode {
+    *MODE.lock()
 }
 
 /// A stop is never taken back.
-pub fn set_patience(patience: Patience) {
-    let mut current = PATIENCE.lock();
-    if *current != Patience::Stopped {
-        *current = patience;
+pub fn set_mode(mode: Mode) {
+    let mut current = MODE.lock();
+    if *current != Mode::Stopped {
+        *current = mode;
     }
 }
