@@ -9,6 +9,7 @@ pub mod frame;
 pub mod outcome;
 pub mod python;
 pub mod secret;
+pub mod shell;
 pub mod sourced;
 pub mod stored;
 pub mod table;

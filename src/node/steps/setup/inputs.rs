@@ -16,7 +16,7 @@ pub fn add(digest: &mut Digest, dir: &Path, inputs: &[PathBuf]) -> Result<()> {
     })
 }
 
-/// By content, because a copy or a checkout changes times without changing anything.
+/// Files count by content, because a copy or a checkout changes times without changing anything.
 fn add_tree(digest: &mut Digest, path: &Path, follow_link: bool) -> io::Result<()> {
     let metadata = if follow_link { path.metadata() } else { path.symlink_metadata() };
     let kind = match metadata {

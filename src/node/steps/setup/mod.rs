@@ -2,8 +2,8 @@
 
 mod inputs;
 mod named;
-mod notes;
 mod script;
+mod state;
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -13,10 +13,10 @@ use std::time::Duration;
 use tracing::info;
 
 pub use self::inputs::is_incidental;
-use self::named::{Files, Names, Sight};
-pub use self::notes::STATE_DIR;
-use self::notes::{Done, Lock, Notes};
+use self::named::{Files, Names, Snapshot};
 pub use self::script::shell_command;
+pub use self::state::STATE_DIR;
+use self::state::{Done, Lock, StateFiles};
 use crate::base::digest::Digest;
 use crate::base::error::{Context, Error, Result};
 use crate::base::outcome::Failure;
@@ -46,13 +46,13 @@ pub async fn run(job: &Job, staged: &[Staged], steps: &Steps) -> Result<(), Fail
 pub struct Setup<'a> {
     /// What a step's `dir` is relative to.
     pub base: &'a Path,
-    /// Tells apart those who run steps in one folder on one machine.
+    /// Keeps apart the records of nodes that share a folder and a machine.
     pub scope: &'a str,
     pub steps: &'a [SetupStep],
     pub staged: &'a [Staged],
     /// The job's own variables, which every step gets.
     pub env: &'a [(String, String)],
-    /// For the other variables that steps inherit.
+    /// Has the other variables, which steps inherit.
     pub facts: &'a Facts,
     /// What messages call a step, given its number.
     pub name: &'a dyn Fn(usize, &SetupStep) -> String,
@@ -68,36 +68,36 @@ impl Setup<'_> {
             return Ok(0);
         }
         let (base, scope) = (self.base.to_owned(), self.scope.to_owned());
-        let notes = aside(move || Notes::of(&base, &scope)).await?;
-        let machine_lock = lock(&notes.machine_lock).await?;
+        let state = off_loop(move || StateFiles::of(&base, &scope)).await?;
+        let machine_lock = lock(&state.machine_lock).await?;
 
         let identities = self.identities();
-        let reader = notes.clone();
-        let mut done = aside(move || reader.read()).await?;
+        let reader = state.clone();
+        let mut done = off_loop(move || reader.read()).await?;
         // A step that was edited and then changed back has to run again.
         done.steps.retain(|identity, _| identities.contains(identity));
         done.files.retain(|identity, _| done.steps.contains_key(identity));
 
         let mut ran = 0;
         for (position, (step, identity)) in self.steps.iter().zip(&identities).enumerate() {
-            if self.is_up_to_date(step, identity, &notes, &mut done).await? {
+            if self.is_up_to_date(step, identity, &state, &mut done).await? {
                 continue;
             }
             let name = (self.name)(position + 1, step);
             let dir = self.dir_of(step);
-            if let Some(dir) = aside(move || Some(dir).filter(|dir| !dir.is_dir())).await? {
+            if let Some(dir) = off_loop(move || Some(dir).filter(|dir| !dir.is_dir())).await? {
                 let message = format!("{name}: its folder {} does not exist", dir.display());
                 let hint = "`dir` is relative to the job's folder; create it with `data` or a step";
                 return Err(Error::settings(message).hint(hint).into());
             }
             // Nodes that share a volume must not build in one folder at the same time.
             let folders_lock = match step.dir {
-                Some(_) => Some(lock(&notes.folders_lock).await?),
+                Some(_) => Some(lock(&state.folders_lock).await?),
                 None => None,
             };
             done.steps.remove(identity);
-            remember(&notes, &done).await?;
-            let before = self.look(step).await?;
+            save(&state, &done).await?;
+            let before = self.snapshot(step).await?;
             info!("running {name}");
             execute(Step {
                 name,
@@ -107,17 +107,19 @@ impl Setup<'_> {
             })
             .await?;
             // Measured again, because a build may write among its own inputs.
-            done.steps.insert(identity.clone(), self.state_of(step).await?);
-            done.files.insert(identity.clone(), Files::between(&before, &self.look(step).await?));
-            // What a later step does to an earlier one's files is a part of the same set-up.
+            done.steps.insert(identity.clone(), self.digest_of(step).await?);
+            let after = self.snapshot(step).await?;
+            done.files.insert(identity.clone(), Files::between(&before, &after));
+            // A step that changes an earlier step's files must not make that one run again.
             for (earlier, identity) in self.steps.iter().zip(&identities).take(position) {
-                done.files.entry(identity.clone()).or_default().accept(&self.look(earlier).await?);
+                let now = self.snapshot(earlier).await?;
+                done.files.entry(identity.clone()).or_default().accept(&now);
             }
-            remember(&notes, &done).await?;
-            aside(move || folders_lock.map(Lock::release)).await?;
+            save(&state, &done).await?;
+            off_loop(move || folders_lock.map(Lock::release)).await?;
             ran += 1;
         }
-        aside(move || machine_lock.release()).await?;
+        off_loop(move || machine_lock.release()).await?;
         Ok(ran)
     }
 
@@ -125,24 +127,24 @@ impl Setup<'_> {
         &self,
         step: &SetupStep,
         identity: &str,
-        notes: &Notes,
+        state: &StateFiles,
         done: &mut Done,
     ) -> Result<bool> {
-        let Some(state) = done.steps.get(identity) else { return Ok(false) };
-        if *state != self.state_of(step).await? {
+        let Some(digest) = done.steps.get(identity) else { return Ok(false) };
+        if *digest != self.digest_of(step).await? {
             return Ok(false);
         }
-        let now = self.look(step).await?;
+        let now = self.snapshot(step).await?;
         if let Some(files) = done.files.get(identity) {
             return Ok(!files.have_changed(&now, done.files.values()));
         }
         done.files.entry(identity.into()).or_default().accept(&now);
-        remember(notes, done).await?;
+        save(state, done).await?;
         Ok(true)
     }
 
-    /// At the files that the step names.
-    async fn look(&self, step: &SetupStep) -> Result<Sight> {
+    /// The files that the step names, as they are now.
+    async fn snapshot(&self, step: &SetupStep) -> Result<Snapshot> {
         let variable = |name: &str| {
             let of_job =
                 || self.env.iter().find(|(given, _)| given == name).map(|(_, value)| value);
@@ -153,14 +155,14 @@ impl Setup<'_> {
         let names =
             Names::in_script(&step.run, step.dir.as_deref().unwrap_or("".as_ref()), &variable);
         let base = self.base.to_owned();
-        aside(move || names.look(&base)).await
+        off_loop(move || names.snapshot(&base)).await
     }
 
     fn dir_of(&self, step: &SetupStep) -> PathBuf {
         step.dir.as_ref().map_or_else(|| self.base.to_owned(), |dir| self.base.join(dir))
     }
 
-    /// Independent of a step's position, so that inserting one does not rerun the others.
+    /// An identity leaves out the step's position, so that inserting one does not rerun the others.
     fn identities(&self) -> Vec<String> {
         let identity = |(position, step): (usize, &SetupStep)| {
             let twins = self.steps[..position].iter().filter(|earlier| *earlier == step).count();
@@ -175,7 +177,7 @@ impl Setup<'_> {
         self.steps.iter().enumerate().map(identity).collect()
     }
 
-    async fn state_of(&self, step: &SetupStep) -> Result<String> {
+    async fn digest_of(&self, step: &SetupStep) -> Result<String> {
         let mut digest = Digest::default();
         for staged in self.staged {
             digest.add(&staged.fingerprint);
@@ -184,19 +186,19 @@ impl Setup<'_> {
             digest.add(name).add(value);
         }
         let (dir, paths) = (self.dir_of(step), step.inputs.clone());
-        aside(move || inputs::add(&mut digest, &dir, &paths).map(|()| digest.finish())).await?
+        off_loop(move || inputs::add(&mut digest, &dir, &paths).map(|()| digest.finish())).await?
     }
 }
 
 /// Makes every step of the scope out of date.
 pub fn forget(base: &Path, scope: &str) {
-    Notes::of(base, scope).forget();
+    StateFiles::of(base, scope).forget();
 }
 
 /// Only the program is named: the rest of the text may hold a secret.
 pub fn step_name(number: usize, step: &SetupStep) -> String {
     let words = shlex::split(&step.run).unwrap_or_default();
-    // A substitution's words are a part of the value before them.
+    // The words after `$(` are part of a value, so none of them is the program.
     let mut plain = words.iter().take_while(|word| !word.contains(['(', '`']));
     match plain.find(|word| !word.contains('=')) {
         Some(program) if program.len() <= NAME_LENGTH => format!("setup step {number} ({program})"),
@@ -209,7 +211,7 @@ async fn lock(path: &Path) -> Result<Lock> {
     let mut has_waited = false;
     loop {
         let path = path.to_owned();
-        if let Some(lock) = aside(move || Lock::try_take(&path)).await? {
+        if let Some(lock) = off_loop(move || Lock::try_take(&path)).await? {
             return Ok(lock);
         }
         if !std::mem::replace(&mut has_waited, true) {
@@ -219,12 +221,12 @@ async fn lock(path: &Path) -> Result<Lock> {
     }
 }
 
-async fn remember(notes: &Notes, done: &Done) -> Result<()> {
-    let (notes, done) = (notes.clone(), done.clone());
-    aside(move || notes.write(&done)).await
+async fn save(state: &StateFiles, done: &Done) -> Result<()> {
+    let (state, done) = (state.clone(), done.clone());
+    off_loop(move || state.write(&done)).await
 }
 
-/// For all that touches a file: a volume may be slow, and the caller has heartbeats to send.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+/// All file I/O goes through this: a volume may be slow, and the caller has heartbeats to send.
+async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.or_infrastructure("cannot check the setup steps")
 }

@@ -8,19 +8,19 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::script::{self, Word};
 use crate::base::digest::Digest;
+use crate::base::shell;
 
-/// A larger file goes by its size and time, so that no start waits for a data set to be read.
+/// A larger file is compared by size and time, so that no start waits for a data set to be read.
 const LARGEST_HASHED: u64 = 64 << 20;
 /// A pattern with more matches names a data set, and not what a step is built from.
 const MOST_MATCHES: usize = 1000;
-/// Bounds the folders that words are looked up in, of which each `cd` could double the number.
+/// Words are looked up in every folder that the script may be in, and each `cd` doubles those.
 const MOST_FOLDERS: usize = 32;
-/// What is in them changes by itself.
-const NO_FILES: [&str; 3] = ["/proc", "/sys", "/dev"];
+/// Their files change by themselves.
+const VIRTUAL_ROOTS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
-/// Every path that a script may mean. Most words name no file, which only a look can tell.
+/// Every path that a script may mean. Only the disk can tell which of them are files.
 pub struct Names {
     folders: Vec<PathBuf>,
     read: BTreeSet<String>,
@@ -43,9 +43,10 @@ impl Names {
         inherited: &dyn Fn(&str) -> Option<String>,
         depth: usize,
     ) {
-        for word in script::words(script) {
-            let (Word::Folder(raw) | Word::Written(raw) | Word::Module(raw) | Word::Other(raw)) =
-                word;
+        let commands = shell::commands(script);
+        let tokens: Vec<_> = commands.iter().flat_map(|command| command.texts(script)).collect();
+        let pairs = [""].iter().chain(&tokens).zip(&tokens);
+        for (&before, &raw) in pairs.filter(|(_, raw)| !raw.starts_with(shell::is_operator)) {
             let variable = |name: &str| assigned.get(name).cloned().or_else(|| inherited(name));
             let text = unquoted(&raw.replace("$(pwd)", ".").replace("`pwd`", "."), &variable);
             // `sh -c 'pip install -r list'` and `$(cat list)` hold scripts of their own.
@@ -55,16 +56,16 @@ impl Names {
             if let Some(inner) = inner.filter(|_| depth < 2) {
                 self.add(&inner, assigned, inherited, depth + 1);
             }
-            match word {
-                Word::Written(_) => drop(self.written.insert(text)),
-                Word::Module(_) => self.read.extend([text.replace('.', "/") + ".py", text]),
-                Word::Folder(_) => {
+            match before {
+                ">" | ">>" | ">|" => drop(self.written.insert(text)),
+                "-m" => self.read.extend([text.replace('.', "/") + ".py", text]),
+                "cd" | "pushd" | "-C" => {
                     let below: Vec<_> = self.folders.iter().map(|dir| dir.join(&text)).collect();
                     self.folders.extend(below.into_iter().rev());
                     self.folders.truncate(MOST_FOLDERS);
                     self.read.insert(text);
                 }
-                Word::Other(_) => {
+                _ => {
                     // `--requirement=list`, `LIST=list` and `-rlist`
                     if let Some((name, value)) = text.split_once('=') {
                         assigned.insert(name.into(), value.into());
@@ -79,17 +80,17 @@ impl Names {
     }
 
     /// The files among them, as they are now.
-    pub fn look(&self, base: &Path) -> Sight {
+    pub fn snapshot(&self, base: &Path) -> Snapshot {
         let paths = |names: &BTreeSet<String>| -> BTreeSet<_> {
             let pairs =
                 self.folders.iter().flat_map(|dir| names.iter().map(move |name| (dir, name)));
             pairs.flat_map(|(dir, name)| matches(&base.join(dir), name)).collect()
         };
         let written = paths(&self.written);
-        let seen = |path: PathBuf| {
+        let state_of = |path: PathBuf| {
             let metadata = path.metadata().ok().filter(Metadata::is_file)?;
             let real = path.canonicalize().ok()?;
-            if NO_FILES.iter().any(|root| real.starts_with(root)) {
+            if VIRTUAL_ROOTS.iter().any(|root| real.starts_with(root)) {
                 return None;
             }
             let stamp =
@@ -97,13 +98,11 @@ impl Names {
             let is_written = written.contains(&path);
             let hash = (!is_written && metadata.len() <= LARGEST_HASHED).then(|| hash(&path));
             let content = hash.flatten().unwrap_or_else(|| stamp.clone());
-            // Relative to the job's folder, which may move. A digest, as a word may be a secret.
+            // The key is relative, as the folder may move, and hashed, as a word may be a secret.
             let key = Digest::of([path.strip_prefix(base).unwrap_or(&path).as_os_str().as_bytes()]);
-            Some((key, Seen { content, stamp: (metadata.ino(), stamp), is_written }))
+            Some((key, Version { content, stamp: (metadata.ino(), stamp), is_written }))
         };
-        Sight(
-            paths(&self.read).into_iter().chain(written.iter().cloned()).filter_map(seen).collect(),
-        )
+        paths(&self.read).union(&written).cloned().filter_map(state_of).collect()
     }
 }
 
@@ -158,7 +157,7 @@ fn matches(dir: &Path, name: &str) -> Vec<PathBuf> {
 }
 
 #[derive(Clone, PartialEq, Eq)]
-struct Seen {
+pub struct Version {
     content: String,
     /// Changes whenever the file is written, even with the same content.
     stamp: (u64, String),
@@ -167,7 +166,7 @@ struct Seen {
 }
 
 /// The named files that exist at one moment.
-pub struct Sight(BTreeMap<String, Seen>);
+pub type Snapshot = BTreeMap<String, Version>;
 
 /// What is remembered of the files that a step names.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -179,33 +178,33 @@ pub struct Files {
 }
 
 impl Files {
-    /// From the sights before and after a step.
-    pub fn between(before: &Sight, after: &Sight) -> Self {
+    /// From the snapshots before and after a step.
+    pub fn between(before: &Snapshot, after: &Snapshot) -> Self {
         let mut files = Self::default();
-        for (key, seen) in before.0.iter().chain(&after.0) {
-            if seen.is_written || before.0.get(key) != after.0.get(key) {
+        for (key, file) in before.iter().chain(after) {
+            if file.is_written || before.get(key) != after.get(key) {
                 files.written.insert(key.clone());
             } else {
-                files.read.insert(key.clone(), seen.content.clone());
+                files.read.insert(key.clone(), file.content.clone());
             }
         }
         files
     }
 
-    /// Takes the files as they are now for those that the step has had.
-    pub fn accept(&mut self, now: &Sight) {
+    /// Counts the step as up to date with the files as they are now.
+    pub fn accept(&mut self, now: &Snapshot) {
         self.read =
-            self.inputs(now).map(|(key, seen)| (key.clone(), seen.content.clone())).collect();
+            self.inputs(now).map(|(key, file)| (key.clone(), file.content.clone())).collect();
     }
 
-    /// A file that one of the `steps` made may go, as from `/tmp`: a rerun could only miss it.
-    pub fn have_changed<'a>(&self, now: &Sight, steps: impl Iterator<Item = &'a Self>) -> bool {
+    /// The loss of a file that one of the `steps` made is no change, as a rerun would lack it too.
+    pub fn have_changed<'a>(&self, now: &Snapshot, steps: impl Iterator<Item = &'a Self>) -> bool {
         let made: BTreeSet<_> = steps.flat_map(|files| &files.written).collect();
-        self.inputs(now).any(|(key, seen)| self.read.get(key) != Some(&seen.content))
-            || self.read.keys().any(|key| !now.0.contains_key(key) && !made.contains(key))
+        self.inputs(now).any(|(key, file)| self.read.get(key) != Some(&file.content))
+            || self.read.keys().any(|key| !now.contains_key(key) && !made.contains(key))
     }
 
-    fn inputs<'a>(&'a self, now: &'a Sight) -> impl Iterator<Item = (&'a String, &'a Seen)> {
-        now.0.iter().filter(|(key, seen)| !seen.is_written && !self.written.contains(*key))
+    fn inputs<'a>(&'a self, now: &'a Snapshot) -> impl Iterator<Item = (&'a String, &'a Version)> {
+        now.iter().filter(|(key, file)| !file.is_written && !self.written.contains(*key))
     }
 }

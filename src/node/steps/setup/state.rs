@@ -17,18 +17,18 @@ use crate::os::host::root_identity;
 pub const STATE_DIR: &str = ".trainit-setup";
 const VERSION: u32 = 1;
 
-/// Both maps go by a step's identity.
+/// The steps that have succeeded, by their identity.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Done {
-    /// The state of its data, variables and `inputs`.
+    /// A digest of its data, variables and `inputs`.
     pub steps: BTreeMap<String, String>,
-    /// A step with no entry takes its files as it next finds them.
+    /// Older records have no entry here, and their steps count as up to date with their files.
     #[serde(default)]
     pub files: BTreeMap<String, Files>,
 }
 
 #[derive(Clone)]
-pub struct Notes {
+pub struct StateFiles {
     record: PathBuf,
     /// Held by whoever runs steps on this machine.
     pub machine_lock: PathBuf,
@@ -36,7 +36,7 @@ pub struct Notes {
     pub folders_lock: PathBuf,
 }
 
-impl Notes {
+impl StateFiles {
     /// A step's effects, such as an installed package, live in the root file system, and the record
     /// may outlive that on a volume. So each root has a record of its own.
     pub fn of(base: &Path, scope: &str) -> Self {
@@ -73,13 +73,13 @@ fn state_dir(base: &Path) -> PathBuf {
     let inside = base.join(STATE_DIR);
     let Some(outside) = data::setup_notes(base) else { return inside };
     if inside.exists() {
-        // Where the notes cannot be moved, the steps run again, which is always safe.
+        // Where the state cannot be moved, the steps run again, which is always safe.
         let _ = fs::create_dir_all(&outside).and_then(|()| fs::rename(&inside, &outside));
     }
     outside
 }
 
-/// Holds no file where none can be made.
+/// Where no lock file can be made, it is taken and locks nothing.
 pub struct Lock(Option<File>);
 
 impl Lock {
@@ -98,7 +98,7 @@ impl Lock {
     }
 }
 
-/// After a failure or a stop. Even closing a file waits for a slow volume.
+/// After a failure or a stop the file is closed on a thread, as even that waits for a slow volume.
 impl Drop for Lock {
     fn drop(&mut self) {
         if let Some(file) = self.0.take() {
