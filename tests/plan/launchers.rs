@@ -179,6 +179,10 @@ fn a_launcher_is_found_behind_wrappers_and_scripts() {
         ("bash either.sh", "process"),
         ("sh -c 'if [ $A ]; then deepspeed t.py; else python t.py; fi'", "process"),
         ("sh -c 'python prepare.py; deepspeed t.py'", "node"),
+        ("sh -c 'deepspeed --num_gpus $(nvidia-smi -L | wc -l) t.py'", "node"),
+        ("sh -c 'loss=$(torchrun t.py)'", "node"),
+        ("sh -c 'torchrun --help > usage; python t.py'", "process"),
+        ("sh -c 'bash <<END\ntorchrun t.py\nEND'", "node"),
         (r#"sh -c 'echo "usage: (torchrun t.py)"'"#, "process"),
         ("bash -c 'pip install deepspeed; python t.py --deepspeed c.json'", "process"),
     ] {

@@ -1,4 +1,4 @@
-//! Fits a launcher's call to the job: adds what it lacks, and refuses what contradicts the job.
+//! The means to fit a call to the job: to add what it lacks, and refuse what contradicts the job.
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -8,13 +8,15 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::options::{Opt, Options};
-use super::{Call, Given};
 use crate::base::cluster::is_local_host;
 use crate::base::error::{Error, Result};
 
-const COPIES_REMEDY: &str = "for independent copies, pass --launcher process";
+pub const COPIES_REMEDY: &str = "for independent copies, pass --launcher process";
 
-/// The job, as a launcher on this node has to see it.
+/// Gives the value of a variable in the program's environment.
+pub type Given<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// The job, as a known program on this node has to see it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape {
     pub place: Place,
@@ -26,19 +28,19 @@ pub struct Shape {
     pub workers: Vec<String>,
     pub port: u16,
     pub gpus: u32,
-    /// The user chose the ranks of a node, so a launcher's own figure has to agree.
+    /// The user chose the ranks of a node, so the program's own figure has to agree.
     pub procs_are_set: bool,
     /// The user chose the nodes, even if there is only one.
     pub nodes_are_set: bool,
     /// The nodes have met. Before that, a node that refused alone would leave the others waiting.
     pub has_met: bool,
-    /// The launcher is the job's command, and not something that the command calls.
+    /// The program is the job's command, and not something that the command calls.
     pub is_command: bool,
     /// Where the host files are.
     pub folder: PathBuf,
 }
 
-/// How often the command runs.
+/// Where the job's launcher runs the command.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Place {
     OnTheLeader,
@@ -47,8 +49,10 @@ pub enum Place {
     AsEachRank,
 }
 
+/// The changes that fit a call to the job.
 #[derive(Debug, Default)]
 pub struct Fitted {
+    /// Where the flags go in the command line.
     start: usize,
     flags: Vec<String>,
     dropped: Vec<Range<usize>>,
@@ -56,15 +60,18 @@ pub struct Fitted {
     /// Files to write first.
     pub files: Vec<(PathBuf, String)>,
     /// What the call needed to form one job, and did not have.
-    lacks: Vec<String>,
+    pub(super) lacks: Vec<String>,
 }
 
+/// One call while it is being fitted.
 pub(super) struct Fit<'a> {
-    pub call: &'a Call,
+    pub name: &'static str,
     pub options: &'a Options,
     pub shape: &'a Shape,
     pub given: Given<'a>,
-    fitted: Fitted,
+    /// The ranks a node that the call itself asks for.
+    pub own_ranks: Option<u32>,
+    pub fitted: Fitted,
 }
 
 impl Shape {
@@ -81,34 +88,11 @@ impl Shape {
     }
 }
 
-impl Call {
-    pub fn fit(&self, shape: &Shape, given: Given) -> Result<Fitted> {
-        let fitted = Fitted { start: self.options.start, ..Fitted::default() };
-        let mut fit = Fit { call: self, options: &self.options, shape, given, fitted };
-        if self.starts_ranks() {
-            fit.check_place()?;
-            (self.launcher.fit)(&mut fit)?;
-        }
-        Ok(fit.fitted)
-    }
-
-    /// For a launcher that is already running: whether it forms one job as it was called.
-    pub fn check(&self, shape: &Shape, given: Given) -> Result<()> {
-        let lacks = self.fit(shape, given)?.lacks;
-        if lacks.is_empty() {
-            return Ok(());
-        }
-        let (name, lacks) = (self.launcher.name, lacks.join(" "));
-        let problem =
-            format!("the command runs {name} without `{lacks}`, so the ranks are not one job");
-        Err(Error::settings(problem).hint(format!(
-            "make {name} itself the command, or call it by its bare name without changing PATH \
-             first, and trainit adds that; {COPIES_REMEDY}"
-        )))
-    }
-}
-
 impl Fitted {
+    pub(super) fn at(start: usize) -> Self {
+        Self { start, ..Self::default() }
+    }
+
     /// `argv` is the command line in which the call was found.
     pub fn apply(&self, argv: &mut Vec<OsString>) {
         let mut places = 0..;
@@ -120,56 +104,31 @@ impl Fitted {
 }
 
 impl Fit<'_> {
-    fn check_place(&self) -> Result<()> {
-        let (name, shape) = (self.call.launcher.name, self.shape);
-        let (runs, remedy) = match shape.place {
-            // The one node that has a list of hosts may be meant to reach the others by itself.
-            Place::OnEachNode if self.call.spans_nodes() && shape.nodes() > 1 => {
-                if (shape.node_rank == 0 || !shape.has_met) && super::mpi::names_hosts(self.options)
-                {
-                    return Ok(());
-                }
-                ("on every node", "leader")
-            }
-            Place::AsEachRank if self.call.spans_nodes() => ("for every rank", "leader"),
-            Place::AsEachRank if !super::torchrun::can_be_one_rank(self) => {
-                ("for every rank", "node")
-            }
-            _ => return Ok(()),
-        };
-        let problem =
-            format!("the command runs {name} {runs}, and each would start a job of its own");
-        Err(Error::settings(problem).hint(format!("pass --launcher {remedy}; {COPIES_REMEDY}")))
-    }
-
-    /// Whether a launcher of one node's ranks is to be left as it is. `nodes` and `leader` name its
-    /// options for them. A job of one node may be a part of a job that only the launcher knows.
+    /// Whether to leave a call that starts one node's ranks as it is. A job of one node may be part
+    /// of a job that only the program knows. `nodes` and `leader` are names of its options.
     pub fn stands_alone(&self, nodes: &[&str], leader: &[&str]) -> Result<bool> {
-        let shape = self.shape;
+        let Self { name, shape, options, .. } = *self;
         // A script that gives it a number of nodes starts the others itself.
-        let is_alone = shape.is_command || !self.options.has(nodes);
+        let is_alone = shape.is_command || !options.has(nodes);
         if shape.place == Place::OnTheLeader && shape.nodes() > 1 && is_alone {
-            let name = self.call.launcher.name;
             let problem =
                 format!("{name} starts one node's ranks, and would run on the leader alone");
             return Err(Error::settings(problem).hint("leave --launcher out"));
         }
-        let asks_for_more = self.options.get(nodes).filter(|nodes| least(&nodes.value) > Some(1));
-        match asks_for_more.filter(|_| shape.nodes() == 1) {
-            Some(option) if shape.nodes_are_set && !self.options.has(leader) => {
-                Err(self.contradiction(option, "the job has 1 node"))
-            }
-            Some(_) => Ok(true),
-            None => {
-                Ok(shape.place != Place::OnEachNode || (shape.nodes() == 1 && !shape.procs_are_set))
-            }
-        }
+        let more = options.get(nodes).filter(|it| shape.nodes() == 1 && least(&it.value) > Some(1));
+        self.refuse(
+            more.filter(|_| shape.nodes_are_set && !options.has(leader)),
+            "the job has 1 node",
+        )?;
+        let has_no_size = shape.nodes() == 1 && !shape.procs_are_set;
+        Ok(more.is_some() || has_no_size || shape.place != Place::OnEachNode)
     }
 
-    pub fn contradiction(&self, option: &Opt, fact: impl Display) -> Error {
-        let name = self.call.launcher.name;
-        Error::settings(format!("{name} is given `{}`, but {fact}", option.text))
-            .hint(format!("remove it, as trainit tells {name} of the job; {COPIES_REMEDY}"))
+    /// Fails if there is an `option`, which contradicts `fact`.
+    pub fn refuse(&self, option: Option<&Opt>, fact: impl Display) -> Result<()> {
+        let (Some(option), name) = (option, self.name) else { return Ok(()) };
+        Err(Error::settings(format!("{name} is given `{}`, but {fact}", option.text))
+            .hint(format!("remove it, as trainit tells {name} of the job; {COPIES_REMEDY}")))
     }
 
     /// Checks the number of nodes, which may be a range such as `2:4`.
@@ -179,67 +138,51 @@ impl Fit<'_> {
             let most = option.value.rsplit(':').next().and_then(|most| most.trim().parse().ok());
             least(&option.value).zip(most).is_some_and(|(min, max)| !(min..=max).contains(&nodes))
         };
-        match self.options.get(names).filter(excludes) {
-            Some(option) => Err(self.contradiction(option, format!("the job has {nodes} nodes"))),
-            None => Ok(()),
-        }
+        self.refuse(self.options.get(names).filter(excludes), format!("the job has {nodes} nodes"))
     }
 
     pub fn check_node_rank(&self, names: &[&str]) -> Result<()> {
         let Shape { node_rank, has_met, .. } = *self.shape;
-        match self.options.get(names).zip(self.options.number(names)) {
-            Some((option, rank)) if rank != node_rank && has_met => {
-                Err(self.contradiction(option, format!("this is node {node_rank}")))
-            }
-            _ => Ok(()),
-        }
+        let differs = has_met && self.options.number(names).is_some_and(|rank| rank != node_rank);
+        self.refuse(
+            self.options.get(names).filter(|_| differs),
+            format!("this is node {node_rank}"),
+        )
     }
 
-    /// Every node would take a loopback address for itself.
+    /// Refuses a loopback address, which every node would take for itself.
     pub fn check_leader(&self, names: &[&str]) -> Result<()> {
-        let Shape { leader, .. } = self.shape;
-        let is_local = |option: &&Opt| is_loopback(&option.value) && !is_loopback(leader);
-        match self.options.get(names).filter(is_local).filter(|_| self.shape.nodes() > 1) {
-            Some(option) => Err(self.contradiction(option, format!("the leader is {leader}"))),
-            None => Ok(()),
-        }
+        let leader = &self.shape.leader;
+        let is_remote = self.shape.nodes() > 1 && !is_loopback(leader);
+        let local = self.options.get(names).filter(|it| is_remote && is_loopback(&it.value));
+        self.refuse(local, format!("the leader is {leader}"))
     }
 
-    /// For the address at which rank 0 is to listen.
+    /// Refuses a worker's name as the address at which rank 0 is to listen.
     pub fn check_not_a_worker(&self, names: &[&str]) -> Result<()> {
         let Shape { leader, workers, .. } = self.shape;
-        match self.options.get(names).filter(|option| workers.contains(&option.value)) {
-            Some(option) if !self.options.has(&["hostfile"]) => {
-                Err(self.contradiction(option, format!("the leader is {leader}")))
-            }
-            _ => Ok(()),
-        }
+        let worker = self.options.get(names).filter(|option| workers.contains(&option.value));
+        let has_own_hosts = self.options.has(&["hostfile"]);
+        self.refuse(worker.filter(|_| !has_own_hosts), format!("the leader is {leader}"))
     }
 
     /// Port 0 is any free one, so each node would pick its own.
     pub fn check_port(&self, names: &[&str]) -> Result<()> {
-        let is_any = |option: &&Opt| option.value.rsplit(':').next() == Some("0");
-        match self.options.get(names).filter(is_any).filter(|_| self.shape.nodes() > 1) {
-            Some(option) => {
-                Err(self.contradiction(option, "the other nodes have to know the port"))
-            }
-            None => Ok(()),
-        }
+        let any = self.options.get(names).filter(|it| it.value.rsplit(':').next() == Some("0"));
+        self.refuse(any.filter(|_| self.shape.nodes() > 1), "the other nodes have to know the port")
     }
 
-    /// The ranks of this node: the launcher's own figure, unless the user chose another.
+    /// The ranks of this node: the call's own figure, unless the user chose another.
     pub fn ranks_here(&self, names: &[&str]) -> Result<u32> {
-        let (here, own) = (self.shape.here(), self.call.ranks_a_node(self.shape.nodes()));
-        match (self.shape.procs_are_set, self.options.get(names), own) {
-            (true, Some(option), Some(own)) if own != here => {
-                Err(self.contradiction(option, format!("--nproc-per-node gives this node {here}")))
-            }
-            (false, _, Some(own)) => Ok(own),
-            _ => Ok(here),
-        }
+        let here = self.shape.here();
+        let own = self.own_ranks.unwrap_or(here);
+        let other = self.options.get(names).filter(|_| self.shape.procs_are_set && own != here);
+        self.refuse(other, format!("--nproc-per-node gives this node {here}"))?;
+        Ok(if self.shape.procs_are_set { here } else { own })
     }
 
-    /// Adds a flag unless one of `names` is given. The job is not one without it, if `is_needed`.
+    /// Adds a flag unless one of `names` is given. `is_needed` says that the ranks would not be one
+    /// job without it.
     pub fn add(&mut self, names: &[&str], words: &[&dyn Display], is_needed: bool) {
         if !self.options.has(names) {
             let words: Vec<_> = words.iter().map(ToString::to_string).collect();
@@ -256,16 +199,12 @@ impl Fit<'_> {
         self.fitted.vars.push((name, value.to_string()));
     }
 
-    /// Sets a variable unless the user has. The job is not one without it, if `is_needed`.
+    /// Sets a variable unless the user has. `is_needed` is as for `add`.
     pub fn offer(&mut self, name: &'static str, value: impl Display, is_needed: bool) {
         if (self.given)(name).is_none() {
             self.fitted.lacks.extend(is_needed.then(|| format!("{name}={value}")));
             self.set(name, value);
         }
-    }
-
-    pub fn lack(&mut self, what: &str) {
-        self.fitted.lacks.push(what.to_owned());
     }
 
     pub fn write(&mut self, name: &str, text: String) -> String {

@@ -1,95 +1,75 @@
-//! Finds the launchers that a shell command or script file calls. It reads the text and runs
-//! nothing, so it may miss one; what really runs is watched as well.
+//! Finds what a shell command or script file calls. It only reads the text, so it may miss a call;
+//! the processes that really run are watched as well.
 
 use std::io::Read;
 use std::path::Path;
 
-use super::{Call, file_name, wrappers};
+use super::call::Call;
+use super::wrappers::{end_of, python_target};
+use crate::base::shell::{self, Input, OPENERS, is_python, is_shell};
 
-const SHELLS: [&str; 6] = ["sh", "bash", "dash", "ash", "zsh", "ksh"];
-const KEYWORDS: [&str; 10] =
-    ["if", "then", "else", "elif", "while", "until", "do", "!", "{", "eval"];
+/// Python modules that only run another script.
+const OBSERVERS: [&str; 7] =
+    ["cProfile", "profile", "pdb", "trace", "coverage", "debugpy", "memray"];
 /// Scripts that call scripts are followed, up to this many files.
 const MOST_FILES: usize = 16;
 
+/// The calls of known programs in a command's scripts.
 #[derive(Debug, Clone, Default)]
 pub struct Hidden {
     pub calls: Vec<Call>,
     reads_local_rank: bool,
-    /// What the launchers run, and what Python runs with none.
+    /// The `program_and_script` of those calls, and of all other commands.
     launched: Vec<Vec<String>>,
     plain: Vec<Vec<String>>,
-}
-
-pub(super) enum Input<'a> {
-    Text(&'a str),
-    File(&'a str),
+    files_read: usize,
 }
 
 /// `dir` is where the command runs.
 pub fn hidden_in(argv: &[String], dir: &Path) -> Hidden {
-    let mut search = Search { dir, files_left: MOST_FILES, found: Hidden::default() };
-    search.command(&argv.iter().map(String::as_str).collect::<Vec<_>>());
-    search.found
+    let mut found = Hidden::default();
+    found.search_command(argv, dir);
+    found
 }
 
 impl Hidden {
-    /// Whether the script is written to serve as one rank too, and may not call its launcher.
+    /// Whether the script is written to serve as one rank too, and then skips its call.
     pub fn may_be_a_rank(&self) -> bool {
         self.reads_local_rank || self.launched.iter().any(|script| self.plain.contains(script))
     }
 
-    /// The launchers that the script looks up on `PATH`.
+    /// The known programs that the script looks up on `PATH`.
     pub fn programs(&self) -> impl Iterator<Item = &str> {
-        let programs = self.calls.iter().filter_map(|call| call.program.as_deref());
+        let programs = self.calls.iter().filter_map(|call| call.executable.as_deref());
         programs.filter(|program| !program.contains('/'))
     }
-}
 
-struct Search<'a> {
-    dir: &'a Path,
-    files_left: usize,
-    found: Hidden,
-}
-
-impl Search<'_> {
-    fn command(&mut self, words: &[&str]) {
-        let words = &words[wrappers::end_of(words)..];
-        match (shell_input(words), words) {
-            (Some(Input::Text(text)), _) => self.text(text),
-            (Some(Input::File(path)), _) | (_, &["source" | ".", path, ..]) => {
-                self.file(path, true)
-            }
-            (None, [path, ..]) if path.contains('/') => self.file(path, path.ends_with(".sh")),
-            _ => {}
+    fn search_command(&mut self, argv: &[String], dir: &Path) {
+        let words: Vec<_> = argv.iter().map(String::as_str).collect();
+        let words = &words[end_of(&words)..];
+        let (path, is_script) = match (shell::input(words), words) {
+            (Some(Input::Text(text)), _) => return self.search_text(text, dir),
+            (Some(Input::File(path)), _) | (_, &["source" | ".", path, ..]) => (path, true),
+            (None, &[path, ..]) if path.contains('/') => (path, path.ends_with(".sh")),
+            _ => return,
+        };
+        let path = dir.join(path);
+        if self.files_read < MOST_FILES && path.is_file() && (is_script || names_a_shell(&path)) {
+            self.files_read += 1;
+            // What cannot be read is for the command itself to report.
+            self.search_text(&crate::os::host::read_text(&path).unwrap_or_default(), dir);
         }
     }
 
-    fn file(&mut self, path: &str, is_for_a_shell: bool) {
-        let path = self.dir.join(path);
-        if self.files_left == 0 || !path.is_file() || !(is_for_a_shell || names_a_shell(&path)) {
-            return;
-        }
-        self.files_left -= 1;
-        // What cannot be read is for the command itself to report.
-        self.text(&crate::os::host::read_text(&path).unwrap_or_default());
-    }
-
-    fn text(&mut self, text: &str) {
-        self.found.reads_local_rank |=
-            ["$LOCAL_RANK", "${LOCAL_RANK"].iter().any(|it| text.contains(it));
-        for command in commands(text) {
-            let words: Vec<_> = command.iter().map(String::as_str).collect();
-            let script = super::program_and_script(&command);
-            match Call::find(&words) {
-                Some(call) => {
-                    self.found.launched.push(script);
-                    self.found.calls.extend(Some(call).filter(Call::starts_ranks));
-                }
-                None => {
-                    self.found.plain.push(script);
-                    self.command(&words);
-                }
+    fn search_text(&mut self, text: &str, dir: &Path) {
+        self.reads_local_rank |= text.contains("$LOCAL_RANK") || text.contains("${LOCAL_RANK");
+        for command in simple_commands(text) {
+            if let Some(call) = Call::find(&command) {
+                self.launched.push(program_and_script(&command));
+                self.calls.extend(Some(call).filter(Call::starts_ranks));
+            } else {
+                self.plain.push(program_and_script(&command));
+                self.search_command(&command, dir);
             }
         }
     }
@@ -101,52 +81,64 @@ fn names_a_shell(path: &Path) -> bool {
     let _ = std::fs::File::open(path).and_then(|file| file.take(128).read_to_end(&mut start));
     let start = String::from_utf8_lossy(&start);
     let line = start.strip_prefix("#!").and_then(|rest| rest.lines().next()).unwrap_or_default();
-    line.split_whitespace().any(|word| SHELLS.contains(&file_name(word)))
+    line.split_whitespace().any(is_shell)
 }
 
-/// What a shell is to run, if `words` call one.
-pub(super) fn shell_input<'a>(words: &[&'a str]) -> Option<Input<'a>> {
-    let (shell, mut rest) = words.split_first()?;
-    SHELLS.contains(&file_name(shell)).then_some(())?;
-    let mut is_text = false;
-    while let Some(letters) = rest.first()?.strip_prefix(['-', '+']) {
-        let is_short = !letters.starts_with('-');
-        is_text |= is_short && letters.contains('c');
-        rest = rest.get(if is_short && letters.ends_with('o') { 2 } else { 1 }..)?;
+/// The program of a command line and the script or module that it runs, without their arguments.
+pub fn program_and_script(argv: &[String]) -> Vec<String> {
+    let words: Vec<&str> = argv.iter().map(String::as_str).collect();
+    let start = Call::find(argv).and_then(|call| call.options.script).unwrap_or(end_of(&words));
+    let Some(&program) = words.get(start) else { return Vec::new() };
+    if is_python(program) {
+        let target = python_target(&words, start).map(|(at, _)| at);
+        let observed = target.filter(|&at| OBSERVERS.contains(&words[at]));
+        let observed = observed.and_then(|at| words[at..].iter().find(|it| it.ends_with(".py")));
+        let script = observed.copied().or(target.map(|at| words[at]));
+        return ["python"].into_iter().chain(script).map(String::from).collect();
     }
-    Some(if is_text { Input::Text(rest[0]) } else { Input::File(rest[0]) })
+    match shell::input(&words[start..]) {
+        Some(Input::File(script)) => vec![script.to_owned()],
+        Some(Input::Text(text)) => named_in(text),
+        None if program.ends_with(".py") => vec!["python".to_owned(), program.to_owned()],
+        None => vec![program.to_owned()],
+    }
 }
 
 /// The scripts and modules that a shell command runs.
-pub(super) fn named_in(text: &str) -> Vec<String> {
+fn named_in(text: &str) -> Vec<String> {
     let script = |command: Vec<String>| {
-        let mut found = super::program_and_script(&command);
+        let mut found = program_and_script(&command);
         let is_script = found.len() > 1 || Call::find(&command).is_some();
         found.pop().filter(|word| is_script || word.ends_with(".py") || word.ends_with(".sh"))
     };
-    commands(text).into_iter().filter_map(script).collect()
+    simple_commands(text).into_iter().filter_map(script).collect()
 }
 
-/// The simple commands of a script, each from its program on.
-fn commands(text: &str) -> Vec<Vec<String>> {
+/// The simple commands of a script, each from its program on, and without redirections.
+fn simple_commands(text: &str) -> Vec<Vec<String>> {
     let joined = text.replace("\\\r\n", " ").replace("\\\n", " ");
-    let lines = joined.lines().filter(|line| !line.trim_start().starts_with('#'));
-    let words_of = |piece: &str| {
-        let loose = || piece.split_whitespace().map(String::from).collect();
-        let words = shlex::split(piece).unwrap_or_else(loose).into_iter();
-        words.skip_while(|word| KEYWORDS.contains(&&**word) || word.contains('=')).collect()
-    };
-    lines.flat_map(split_outside_quotes).map(words_of).collect()
+    // Each line is read by itself, as a here-document or a long string may be a script too.
+    let (mut lines, mut found): (Vec<_>, _) = (joined.lines().rev().collect(), Vec::new());
+    while let Some(line) = lines.pop() {
+        for tokens in shell::commands(line).iter().map(|command| command.texts(line)) {
+            let substitutions = tokens.iter().filter_map(|token| token.split_once("$("));
+            lines.extend(substitutions.filter(|it| !it.0.contains(['\'', '"'])).map(|it| it.1));
+            found.extend(tokens.split(|it| it.starts_with(['&', '|', '(', ')'])).map(words_of));
+        }
+    }
+    found
 }
 
-fn split_outside_quotes(line: &str) -> impl Iterator<Item = &str> {
-    let mut quote = None;
-    let separates = move |c: char| {
-        quote = match quote {
-            None if matches!(c, '\'' | '"') => Some(c),
-            open => open.filter(|&open| open != c),
-        };
-        quote.is_none() && ";&|()".contains(c)
-    };
-    line.split(separates)
+fn words_of(tokens: &[&str]) -> Vec<String> {
+    let pairs = [""].iter().chain(tokens).zip(tokens);
+    let kept =
+        pairs.filter(|(before, it)| ![before, it].iter().any(|it| it.starts_with(['<', '>'])));
+    let words = kept.flat_map(|(_, token)| match shlex::split(token) {
+        Some(parts) => vec![parts.join(" ")],
+        // Its quote ends on another line.
+        None => token.split_whitespace().map(String::from).collect(),
+    });
+    let is_prefix =
+        |it: &str| OPENERS.contains(&it) || matches!(it, "!" | "eval") || it.contains('=');
+    words.skip_while(|word| is_prefix(word)).collect()
 }

@@ -1,8 +1,8 @@
 //! Programs that only run the rest of their command line.
 
-use super::file_name;
+use crate::base::shell::file_name;
 
-/// Each with the number of plain words that it takes first, and its options that take a value.
+/// Their names, how many plain words they take before the command, and their options with a value.
 #[rustfmt::skip]
 const WRAPPERS: [(&[&str], usize, &[&str]); 8] = [
     (&["exec", "command", "nohup", "time", "setsid", "tini", "dumb-init"], 0, &[]),
@@ -42,4 +42,17 @@ pub fn end_of(words: &[&str]) -> usize {
         }
     }
     at.min(words.len())
+}
+
+/// For a call of Python at `start`: where its script or module is, and whether that is a module.
+pub fn python_target(words: &[&str], start: usize) -> Option<(usize, bool)> {
+    let mut at = start + 1;
+    loop {
+        let Some(letters) = words.get(at)?.strip_prefix('-') else { return Some((at, false)) };
+        match letters.chars().last().filter(|_| !letters.starts_with(['-', 'W', 'X'])) {
+            Some('m') => return words.get(at + 1).map(|_| (at + 1, true)),
+            Some('c') => return None,
+            _ => at += if matches!(letters, "W" | "X") { 2 } else { 1 },
+        }
+    }
 }

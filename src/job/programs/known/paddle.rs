@@ -1,25 +1,24 @@
 //! PaddlePaddle's launcher, which takes the job from its `PADDLE_` variables.
 
-use super::Known;
-use super::fit::Fit;
 use crate::base::error::Result;
+use crate::job::programs::fit::Fit;
+use crate::job::programs::program::KnownProgram;
+use crate::job::settings::Framework;
 
 const NODES: &[&str] = &["nnodes"];
 const PROCS: &[&str] = &["nproc-per-node"];
 /// Each of these describes the cluster.
 const CLUSTER: &[&str] = &["master", "ips", "servers", "workers", "trainers"];
 
-pub const PADDLE: Known = Known {
-    name: "paddle.distributed.launch",
-    programs: &["fleetrun"],
+pub const PADDLE: KnownProgram = KnownProgram {
+    executables: &["fleetrun"],
     modules: &["paddle.distributed.launch"],
-    switches: &[],
-    spans_nodes: |_| false,
-    ranks_a_node: |call, _| {
-        let listed = call.options.get(&["devices", "gpus"]);
-        call.options.number(PROCS).or(listed.map(|ids| ids.value.split(',').count() as u32))
+    framework: Some(Framework::Paddle),
+    ranks_a_node: |options, _| {
+        let listed = options.get(&["devices", "gpus"]);
+        options.number(PROCS).or(listed.map(|ids| ids.value.split(',').count() as u32))
     },
-    fit,
+    ..KnownProgram::new("paddle.distributed.launch", fit)
 };
 
 fn fit(fit: &mut Fit) -> Result<()> {

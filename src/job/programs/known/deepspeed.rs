@@ -1,10 +1,10 @@
 //! DeepSpeed's launcher. With `--no_ssh` it runs once a node, and needs neither ssh nor pdsh.
 
-use super::Known;
-use super::fit::{Fit, Place, is_loopback};
 use super::mpi::HOSTFILE;
-use super::options::Options;
 use crate::base::error::Result;
+use crate::job::programs::fit::{Fit, Place, is_loopback};
+use crate::job::programs::options::{Options, Syntax};
+use crate::job::programs::program::KnownProgram;
 
 const HOSTS: &[&str] = &["hostfile", "H"];
 const NODES: &[&str] = &["num-nodes"];
@@ -14,22 +14,18 @@ const ADDRESS: &[&str] = &["master-addr"];
 const FILTERS: &[&str] = &["include", "i", "exclude", "e"];
 const NO_SSH: &[&str] = &["no-ssh"];
 
-pub const DEEPSPEED: Known = Known {
-    name: "deepspeed",
-    programs: &["deepspeed", "deepspeed.pt", "ds"],
+pub const DEEPSPEED: KnownProgram = KnownProgram {
+    executables: &["deepspeed", "deepspeed.pt", "ds"],
     modules: &["deepspeed.launcher.runner"],
-    switches: &[
-        "module",
-        "force-multi",
-        "save-pid",
-        "bind-cores-to-rank",
-        "q",
-        "quiet",
-        "elastic-training",
-    ],
+    syntax: Syntax::with_switches(
+        "module force-multi save-pid bind-cores-to-rank q quiet elastic-training",
+    ),
+    daemon_module: Some("deepspeed.launcher.launch"),
     spans_nodes,
-    ranks_a_node: |call, _| call.options.number(PROCS),
-    fit,
+    names_hosts: |options| options.has(HOSTS),
+    has_own_port: |options| options.has(&["master-port"]),
+    ranks_a_node: |options, _| options.number(PROCS),
+    ..KnownProgram::new("deepspeed", fit)
 };
 
 fn spans_nodes(options: &Options) -> bool {
@@ -53,11 +49,9 @@ fn fit(fit: &mut Fit) -> Result<()> {
     fit.check_not_a_worker(ADDRESS)?;
     fit.check_port(&["master-port"])?;
     let names_this_node = |value: &str| is_loopback(value.split(':').next().unwrap_or_default());
-    if let Some(option) = options.get(FILTERS).filter(|_| is_needed && !options.has(HOSTS))
-        && (!from_the_leader || names_this_node(&option.value))
-    {
-        return Err(fit.contradiction(option, format!("the job has {} nodes", shape.nodes())));
-    }
+    let filter = options.get(FILTERS).filter(|it| !from_the_leader || names_this_node(&it.value));
+    let size = format!("the job has {} nodes", shape.nodes());
+    fit.refuse(filter.filter(|_| is_needed && !options.has(HOSTS)), size)?;
     let here = fit.ranks_here(PROCS)?;
     if from_the_leader {
         fit.add(HOSTS, &[&"--hostfile", &shape.folder.join(HOSTFILE).display()], is_needed);
@@ -72,8 +66,8 @@ fn fit(fit: &mut Fit) -> Result<()> {
     Ok(())
 }
 
-/// DeepSpeed replaces `CUDA_VISIBLE_DEVICES` with the numbers of a node's slots. So where that
-/// variable chooses GPUs, the node is given slots up to the highest, and those are picked.
+/// Writes a host file. DeepSpeed overwrites `CUDA_VISIBLE_DEVICES` with a node's slot numbers. So
+/// if that variable chooses GPUs, the node gets slots up to the highest, for `--include` to pick.
 fn list_nodes(fit: &mut Fit, here: u32) {
     let (options, shape) = (fit.options, fit.shape);
     if options.has(HOSTS) {

@@ -1,14 +1,16 @@
 //! mpirun and horovodrun, which run on the leader and reach the other nodes by `ssh`.
 
-use super::fit::{Fit, Place, is_loopback};
-use super::options::{Opt, Options};
-use super::{Call, Known};
 use crate::base::error::Result;
+use crate::job::programs::fit::{Fit, Place, is_loopback};
+use crate::job::programs::options::{Opt, Options, Syntax};
+use crate::job::programs::program::KnownProgram;
 
 /// `HOST slots=N` lines, as Open MPI, DeepSpeed and Horovod read them.
 pub const HOSTFILE: &str = "hostfile";
 /// `HOST:N` lines, for MPICH and Intel MPI.
 pub const HYDRA_HOSTFILE: &str = "hydra-hostfile";
+/// The name under which mpirun finds trainit's replacement for `ssh`.
+pub const REMOTE_SHELL: &str = "trainit-rsh";
 
 const TOTAL: &[&str] = &["np", "n", "c", "num-proc"];
 const EACH: &[&str] = &["npernode", "N", "ppn", "perhost"];
@@ -19,53 +21,54 @@ const HOST_FILES: &[&str] = &[
     "host-discovery-script",
 ];
 
-pub const MPIRUN: Known = Known {
-    name: "mpirun",
+pub const MPIRUN: KnownProgram = KnownProgram {
     #[rustfmt::skip]
-    programs: &[
+    executables: &[
         "mpirun", "mpirun.openmpi", "mpirun.mpich", "mpiexec", "mpiexec.openmpi", "mpiexec.mpich",
         "mpiexec.hydra", "orterun", "prterun",
     ],
-    modules: &[],
-    #[rustfmt::skip]
-    switches: &[
-        "allow-run-as-root", "oversubscribe", "nooversubscribe", "tag-output", "timestamp-output",
-        "merge-stderr-to-stdout", "report-bindings", "display-map", "display-allocation", "nolocal",
-        "use-hwthread-cpus", "pernode", "bynode", "byslot", "bycore", "v", "verbose", "q", "quiet",
-        "l", "prepend-rank", "genvall", "genvnone", "envall", "envnone", "print-rank-map", "rr",
-        "leave-session-attached", "debug-daemons", "d", "version", "V",
-    ],
+    daemons: &["orted", "prte", "prted", "hydra_pmi_proxy", "hydra_bstrap_pr"],
+    syntax: Syntax {
+        switches: "allow-run-as-root oversubscribe nooversubscribe tag-output timestamp-output \
+            merge-stderr-to-stdout report-bindings display-map display-allocation nolocal version \
+            use-hwthread-cpus pernode bynode byslot bycore v verbose q quiet l prepend-rank d V rr \
+            genvall genvnone envall envnone print-rank-map leave-session-attached debug-daemons",
+        pairs: "mca gmca omca gomca prtemca pmixmca gpmixmca genv env",
+        anywhere: "",
+    },
     spans_nodes: |_| true,
+    names_hosts,
     ranks_a_node,
-    fit: fit_mpirun,
+    ..KnownProgram::new("mpirun", fit_mpirun)
 };
 
-pub const HOROVODRUN: Known = Known {
-    name: "horovodrun",
-    programs: &["horovodrun"],
+pub const HOROVODRUN: KnownProgram = KnownProgram {
+    executables: &["horovodrun"],
     modules: &["horovod.runner.launch"],
-    #[rustfmt::skip]
-    switches: &[
-        "verbose", "disable-cache", "gloo", "mpi", "jsrun", "autotune", "hierarchical-allreduce",
-        "hierarchical-allgather", "timeline-mark-cycles", "stall-check", "tcp", "cb", "check-build",
-        "mpi-threads-disable", "log-with-timestamp", "log-without-timestamp", "log-hide-timestamp",
-        "prefix-output-with-timestamp", "t",
-    ],
+    syntax: Syntax {
+        switches: "verbose disable-cache gloo mpi jsrun autotune hierarchical-allreduce \
+            hierarchical-allgather timeline-mark-cycles stall-check tcp cb check-build t \
+            mpi-threads-disable log-with-timestamp log-without-timestamp log-hide-timestamp \
+            prefix-output-with-timestamp",
+        pairs: "blacklist-cooldown-range",
+        anywhere: "",
+    },
     spans_nodes: |_| true,
+    names_hosts,
     ranks_a_node,
-    fit: fit_horovodrun,
+    ..KnownProgram::new("horovodrun", fit_horovodrun)
 };
 
-pub fn names_hosts(options: &Options) -> bool {
+fn names_hosts(options: &Options) -> bool {
     options.has(HOST_LIST) || options.has(HOST_FILES)
 }
 
-fn ranks_a_node(call: &Call, nodes: u32) -> Option<u32> {
-    let total = call.options.number(TOTAL).filter(|_| !names_hosts(&call.options));
-    asked_of_each(&call.options).map(|(_, each)| each).or(total.map(|total| total.div_ceil(nodes)))
+fn ranks_a_node(options: &Options, nodes: u32) -> Option<u32> {
+    let total = options.number(TOTAL).filter(|_| !names_hosts(options));
+    asked_of_each(options).map(|(_, each)| each).or(total.map(|total| total.div_ceil(nodes)))
 }
 
-/// From `-npernode 4` or `--map-by ppr:4:node`.
+/// The ranks a node, from `-npernode 4` or `--map-by ppr:4:node`.
 fn asked_of_each(options: &Options) -> Option<(&Opt, u32)> {
     let mapped = options.get(&["map-by"]).and_then(|option| {
         let (each, _) = option.value.strip_prefix("ppr:")?.split_once(":node")?;
@@ -89,22 +92,18 @@ fn wants_hosts(fit: &Fit) -> Result<bool> {
             hosts.next().is_some_and(|first| hosts.all(|host| host == first))
         };
         let is_local = |list: &str| has_one_place(list) && list.split(',').all(is_loopback);
-        return match options.get(HOST_LIST).filter(|hosts| is_local(&hosts.value)) {
-            Some(option) if shape.is_command && nodes > 1 => Err(fit.contradiction(option, size)),
-            _ => Ok(false),
-        };
+        let local = options.get(HOST_LIST).filter(|hosts| is_local(&hosts.value));
+        return fit.refuse(local.filter(|_| shape.is_command && nodes > 1), size).map(|()| false);
     }
     let each = asked_of_each(options).map(|(option, each)| (option, each.saturating_mul(nodes)));
     let misfits = |&(_, total): &(_, u32)| total < nodes || (shape.procs_are_set && total != ranks);
-    match options.get(TOTAL).zip(options.number(TOTAL)).or(each).filter(misfits) {
-        Some((option, _)) if shape.is_command => Err(fit.contradiction(option, size)),
-        // A script may run a tool on fewer ranks than the job has.
-        Some((_, total)) => Ok(total > 1),
-        None => Ok(true),
-    }
+    let misfit = options.get(TOTAL).zip(options.number(TOTAL)).or(each).filter(misfits);
+    // A script may run a tool on fewer ranks than the job has.
+    fit.refuse(misfit.map(|(option, _)| option).filter(|_| shape.is_command), size)?;
+    Ok(misfit.is_none_or(|(_, total)| total > 1))
 }
 
-/// By variables, since the flavours agree on neither the flag nor the file's form.
+/// This sets variables, since the MPI flavours agree on neither the flag nor the file's form.
 fn fit_mpirun(fit: &mut Fit) -> Result<()> {
     if fit.shape.place == Place::OnTheLeader {
         fit.offer("OMPI_ALLOW_RUN_AS_ROOT", 1, false);
@@ -121,7 +120,7 @@ fn fit_mpirun(fit: &mut Fit) -> Result<()> {
         ("I_MPI_HYDRA_HOST_FILE", &hydra),
     ];
     if fit.shape.nodes() > 1 && files.iter().all(|(name, _)| (fit.given)(name).is_none()) {
-        fit.lack("--hostfile $TRAINIT_HOSTFILE");
+        fit.fitted.lacks.push("--hostfile $TRAINIT_HOSTFILE".into());
     }
     files.into_iter().for_each(|(name, file)| fit.offer(name, file.display(), false));
     // A rank that is bound to one core would share it with its data loaders.

@@ -1,28 +1,28 @@
 //! Lightning's `fabric run`, which hands its own flags to torchrun.
 
-use super::Known;
-use super::fit::Fit;
 use crate::base::error::Result;
+use crate::job::programs::fit::Fit;
+use crate::job::programs::options::Syntax;
+use crate::job::programs::program::KnownProgram;
 
 const NODES: &[&str] = &["num-nodes"];
 const NODE_RANK: &[&str] = &["node-rank"];
 const PROCS: &[&str] = &["devices"];
 const ADDRESS: &[&str] = &["main-address"];
-/// It takes these after the script too.
-pub const OPTIONS: &[&str] = &["num-nodes", "node-rank", "devices", "main-address", "main-port"];
 
-pub const FABRIC: Known = Known {
-    name: "fabric run",
-    programs: &["fabric run"],
-    modules: &[],
-    switches: &[],
-    spans_nodes: |_| false,
-    ranks_a_node: |call, _| {
-        let listed = call.options.get(PROCS).filter(|devices| devices.value.contains(','));
-        let listed = listed.map(|devices| devices.value.split_terminator(',').count() as u32);
-        listed.or(call.options.number(PROCS))
+pub const FABRIC: KnownProgram = KnownProgram {
+    executables: &["fabric run"],
+    syntax: Syntax {
+        anywhere: "num-nodes node-rank devices main-address main-port",
+        ..Syntax::with_switches("")
     },
-    fit,
+    has_own_port: |options| options.has(&["main-port"]),
+    ranks_a_node: |options, _| {
+        let listed = options.get(PROCS).filter(|devices| devices.value.contains(','));
+        let listed = listed.map(|devices| devices.value.split_terminator(',').count() as u32);
+        listed.or(options.number(PROCS))
+    },
+    ..KnownProgram::new("fabric run", fit)
 };
 
 fn fit(fit: &mut Fit) -> Result<()> {

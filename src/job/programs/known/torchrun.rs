@@ -1,8 +1,9 @@
 //! torchrun takes the job from its `PET_` variables, so its flags are mostly only checked.
 
-use super::Known;
-use super::fit::Fit;
 use crate::base::error::Result;
+use crate::job::programs::fit::Fit;
+use crate::job::programs::options::Syntax;
+use crate::job::programs::program::KnownProgram;
 
 const NODES: &[&str] = &["nnodes"];
 const NODE_RANK: &[&str] = &["node-rank"];
@@ -11,14 +12,16 @@ const ADDRESS: &[&str] = &["master-addr"];
 const ENDPOINT: &[&str] = &["rdzv-endpoint"];
 const STANDALONE: &[&str] = &["standalone"];
 
-pub const TORCHRUN: Known = Known {
-    name: "torchrun",
-    programs: &["torchrun"],
+pub const TORCHRUN: KnownProgram = KnownProgram {
+    executables: &["torchrun"],
     modules: &["torch.distributed.run", "torch.distributed.launch"],
-    switches: &["standalone", "m", "module", "run-path", "use-env", "virtual-local-rank"],
-    spans_nodes: |_| false,
-    ranks_a_node: |call, _| call.options.number(PROCS),
-    fit,
+    syntax: Syntax::with_switches("standalone m module run-path use-env virtual-local-rank"),
+    daemons: &["pt_elastic"],
+    has_own_port: |options| options.has(&["master-port", "rdzv-endpoint", "standalone"]),
+    needs_to_be_told: |options| !options.has(PROCS) && !options.has(NODES),
+    can_be_one_rank,
+    ranks_a_node: |options, _| options.number(PROCS),
+    ..KnownProgram::new("torchrun", fit)
 };
 
 fn fit(fit: &mut Fit) -> Result<()> {
@@ -26,13 +29,11 @@ fn fit(fit: &mut Fit) -> Result<()> {
         return Ok(());
     }
     let (options, shape) = (fit.options, fit.shape);
-    fit.ranks_here(PROCS)?;
+    let procs = fit.ranks_here(PROCS)?;
     if shape.nodes() == 1 {
         return Ok(());
     }
-    if let Some(option) = options.get(STANDALONE) {
-        return Err(fit.contradiction(option, format!("the job has {} nodes", shape.nodes())));
-    }
+    fit.refuse(options.get(STANDALONE), format!("the job has {} nodes", shape.nodes()))?;
     fit.check_nodes(NODES)?;
     fit.check_leader(ENDPOINT)?;
     fit.check_port(&["rdzv-endpoint", "master-port"])?;
@@ -50,7 +51,6 @@ fn fit(fit: &mut Fit) -> Result<()> {
     // `sudo`, `env -i` and `--framework` can each keep the variables from it.
     if (fit.given)("PET_NNODES").is_none() {
         let is_static = !options.has(&["rdzv-backend"]);
-        let procs = fit.ranks_here(PROCS)?;
         fit.add(NODES, &[&"--nnodes", &shape.nodes()], true);
         fit.add(NODE_RANK, &[&"--node_rank", &shape.node_rank], is_static && shape.node_rank > 0);
         fit.add(PROCS, &[&"--nproc_per_node", &procs], false);
@@ -60,12 +60,11 @@ fn fit(fit: &mut Fit) -> Result<()> {
     Ok(())
 }
 
-/// Started for each rank, torchrun is told that each is a node of one rank. That is one job, but
-/// every rank would take the first GPU.
-pub fn can_be_one_rank(fit: &Fit) -> bool {
+/// When it runs for each rank, torchrun is told that each is a node of one rank. That is one job,
+/// but with several GPUs every rank would take the first.
+fn can_be_one_rank(fit: &Fit) -> bool {
     let options = fit.options;
-    fit.call.is(&TORCHRUN)
-        && fit.shape.gpus <= 1
+    fit.shape.gpus <= 1
         && !options.has(&[NODES, NODE_RANK, STANDALONE, &["rdzv-backend"]].concat())
         && options.get(PROCS).is_none_or(|procs| procs.value == "1")
 }
