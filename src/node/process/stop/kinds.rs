@@ -4,25 +4,16 @@ use std::path::Path;
 
 use nix::sys::signal::Signal::{self, SIGBUS, SIGFPE, SIGINT, SIGQUIT, SIGSEGV, SIGTERM};
 
-use crate::job::programs::Call;
-use crate::node::ssh::AGENT;
+use crate::base::shell;
+use crate::job::programs::{self, Call, REMOTE_SHELL};
 use crate::os::init::tree::Entry;
 
-/// What the known launchers start in their turn, or rename themselves to, by kernel name.
-#[rustfmt::skip]
-const DAEMONS: &[&str] = &[
-    "orted", "prte", "prted", "hydra_pmi_proxy", "hydra_bstrap_pr", "pt_elastic",
-];
-const DEEPSPEED_DAEMON: &str = "deepspeed.launcher.launch";
 /// They carry a launcher's commands to other nodes, and its ranks' output back.
-const REMOTE_SHELLS: &[&str] = &["ssh", "sshd", "sshd-auth", "sshd-session", "pdsh", AGENT];
-const SHELLS: &[&str] = &["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh"];
+const REMOTE_SHELLS: &[&str] = &["ssh", "sshd", "sshd-auth", "sshd-session", "pdsh", REMOTE_SHELL];
 
 pub fn is_launcher(entry: &Entry) -> bool {
     let arguments = entry.arguments();
-    DAEMONS.contains(&entry.name.as_str())
-        || Call::running(&arguments).is_some()
-        || arguments.iter().take(4).any(|word| word == DEEPSPEED_DAEMON)
+    programs::is_daemon(&entry.name, &arguments) || Call::running(&arguments).is_some()
 }
 
 /// `conda run` holds its command's output back, and drops it when it is signalled.
@@ -37,7 +28,7 @@ pub fn is_remote_shell(entry: &Entry) -> bool {
 
 pub fn is_shell(entry: &Entry) -> bool {
     // The kernel names a script after its file, and a login shell's first word starts with a dash.
-    program(entry).is_some_and(|program| SHELLS.contains(&program.trim_start_matches('-')))
+    program(entry).is_some_and(|program| shell::is_shell(program.trim_start_matches('-')))
 }
 
 pub fn program(entry: &Entry) -> Option<String> {
@@ -46,15 +37,16 @@ pub fn program(entry: &Entry) -> Option<String> {
 
 /// A shell runs no trap until such a child has ended. bash's `(…) &` looks the same.
 pub fn is_in_foreground(child: &Entry, shell: &Entry) -> bool {
-    // Background jobs start deaf to both. Programs often take SIGINT back, and bash never hears SIGQUIT.
-    let is_deaf = child.ignores(SIGINT) || child.ignores(SIGQUIT) && !is_shell(child);
-    // With job control, which ignores SIGTSTP, every job hears them and has a group of its own.
-    !is_deaf && (child.group == shell.group || !shell.ignores(Signal::SIGTSTP))
+    // A background job starts with SIGINT and SIGQUIT ignored. Programs often catch SIGINT again,
+    // and bash always ignores SIGQUIT.
+    let is_ignoring = child.ignores(SIGINT) || child.ignores(SIGQUIT) && !is_shell(child);
+    // A shell with job control ignores SIGTSTP. Its jobs ignore neither, and have their own groups.
+    !is_ignoring && (child.group == shell.group || !shell.ignores(Signal::SIGTSTP))
 }
 
 /// PyTorch raises an exception in a rank whose loader process dies, which would end its checkpoint.
 pub fn is_data_loader(entry: &Entry, parent: Option<&Entry>) -> bool {
-    // Before version 2.4 a loader has no name of its own, but it adds these handlers to its parent's.
+    // Before version 2.4 a loader has no name of its own, but has these handlers.
     let guards = |process: &Entry| {
         [SIGBUS, SIGSEGV, SIGFPE, SIGTERM].iter().all(|&signal| process.handles(signal))
     };
@@ -90,19 +82,19 @@ fn has_own(variable: &str, entry: &Entry, parent: &Entry) -> bool {
 }
 
 /// The signal that stops it: SIGTERM stands in for one that it ignores.
-pub fn heard_as(entry: &Entry, signal: Signal) -> Signal {
+pub fn effective_signal(entry: &Entry, signal: Signal) -> Signal {
     if entry.ignores(signal) { SIGTERM } else { signal }
 }
 
 /// Whether it would act on the signal, and not just die of it.
 pub fn catches(entry: &Entry, signal: Signal) -> bool {
-    entry.handles(heard_as(entry, signal)) || asks_for(entry, signal)
+    entry.handles(effective_signal(entry, signal)) || waits_for(entry, signal)
 }
 
 /// Whether it takes the signal with `sigwait` or a signalfd, as tini does, and needs no handler.
-pub fn asks_for(entry: &Entry, signal: Signal) -> bool {
+pub fn waits_for(entry: &Entry, signal: Signal) -> bool {
     // A shell blocks it around every fork. A thread that is in `sigwait` shows it as unblocked.
-    entry.blocks(heard_as(entry, signal)) && !is_shell(entry)
+    entry.blocks(effective_signal(entry, signal)) && !is_shell(entry)
         || entry.waiting_in().is_some_and(|function| function.contains("sigtimedwait"))
 }
 

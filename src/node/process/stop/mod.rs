@@ -1,19 +1,28 @@
-//! Signals the job's processes, each once and in an order that lets the ranks save, and waits
-//! until none is left.
+//! Stops the job's processes so that each gets the signal once, and the ranks can still save.
 //!
-//! `survey` says who is there, `relays` who has to outlive whom, `holds` who leaves the signal to
-//! its parent, and `sequence` whose turn it is.
+//! A *saver* is a process that catches the signal, and so may be writing a checkpoint. A stop
+//! repeats these steps (`Sequence::next_round`) until no process is left:
+//!
+//! 1. List the processes (`scan`, `kinds`), and update what is known of each (`state`).
+//! 2. Delay the signal for what a saver needs (`relays`): the readers of its output, its launcher,
+//!    and services. Keep its pipes open in case their reader goes all the same (`pipes`).
+//! 3. Below a process with a handler, give that process time to pass the signal on (`handlers`).
+//!    See whether it does, and drop a second signal (`tracer`).
+//! 4. Signal the rest, except for what a handler has started since, which is only waited for.
+//!
+//! So ranks come first, then their helpers, then the relays. `Tree::kill` ends the wait with
+//! SIGKILL. Launchers that serve other nodes stay until `Tree::let_relays_finish`.
 
-mod holds;
+mod handlers;
 mod kinds;
-mod notes;
+mod pipes;
 mod relays;
+mod scan;
 mod sequence;
-mod spill;
+mod state;
 mod streams;
-mod survey;
+mod tracer;
 mod traps;
-mod witness;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
@@ -24,35 +33,36 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getpgrp};
 use tokio::time::sleep;
 
+use self::scan::Scan;
 use self::sequence::Sequence;
-use self::survey::Survey;
 use crate::os::init::tree::{self, Entry, Family};
 
 /// A command's leftovers, such as a `tee`, get this long to finish before they are signalled.
-const LEFTOVER_PATIENCE: Duration = Duration::from_millis(250);
+const LEFTOVER_WAIT: Duration = Duration::from_millis(250);
 /// A user's launcher gets this long to pass on its ranks' last lines.
-const LAUNCHER_PATIENCE: Duration = Duration::from_millis(300);
+const LAUNCHER_WAIT: Duration = Duration::from_millis(300);
 /// Once the launcher is gone, a pipe behind it gets this long to empty.
-const PIPE_PATIENCE: Duration = Duration::from_secs(2);
-/// A pipe whose reader has gone after a forwarded signal may be full for this long.
-const TENDING_INTERVAL: Duration = Duration::from_millis(500);
+const PIPE_WAIT: Duration = Duration::from_secs(2);
+/// After a forwarded signal, how often to look for pipes whose reader has gone.
+const PIPE_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// A process stuck in the kernel outlasts SIGKILL.
 const KILL_DEADLINE: Duration = Duration::from_secs(5);
 
+/// The job's processes on this node.
 pub struct Tree {
     family: Family,
     /// Launchers may serve ranks on other nodes, so they stay until the whole job has ended.
     spares_launchers: bool,
     /// Our own children, for a system whose `/proc` shows nothing.
     children: RefCell<Vec<Pid>>,
-    /// Passed over with all their descendants: our mpirun and its daemons.
-    machinery: RefCell<HashSet<Pid>>,
-    /// Shells that run a remote command; one is passed over while a launcher runs below it.
+    /// trainit's own mpirun and daemons, which a stop leaves out with all their descendants.
+    internal: RefCell<HashSet<Pid>>,
+    /// Shells that run a remote command. One is spared while a launcher runs below it.
     logins: RefCell<HashSet<Pid>>,
-    /// It outlives an attempt.
+    /// sshd's listener, which outlives an attempt.
     pub sshd: Cell<Option<Pid>>,
     killed_at: Cell<Option<Instant>>,
-    /// The latest signal that was passed on as it came, and when.
+    /// The sequence of the latest `forward`, and its time.
     forwarded: RefCell<Option<(Sequence, Instant)>>,
 }
 
@@ -72,7 +82,7 @@ impl Tree {
             family,
             spares_launchers,
             children: RefCell::default(),
-            machinery: RefCell::default(),
+            internal: RefCell::default(),
             logins: RefCell::default(),
             sshd: Cell::new(None),
             killed_at: Cell::new(None),
@@ -88,8 +98,13 @@ impl Tree {
         self.children.borrow_mut().push(child);
     }
 
+    pub fn mark_internal(&self, root: Pid) {
+        self.internal.borrow_mut().insert(root);
+    }
+
+    // FORWARD: use `mark_internal` instead
     pub fn mark_machinery(&self, root: Pid) {
-        self.machinery.borrow_mut().insert(root);
+        self.mark_internal(root);
     }
 
     pub fn mark_login(&self, shell: Pid) {
@@ -98,33 +113,31 @@ impl Tree {
 
     /// The processes that do the job's work.
     pub fn workers(&self) -> Vec<Entry> {
-        self.survey().workers().cloned().collect()
+        self.scan().workers().cloned().collect()
     }
 
-    /// Passes on a signal that the command may outlive, so nothing follows it.
+    /// Passes on a signal that the command may outlive, so it has one round and no wait.
     pub fn forward(self: &Rc<Self>, signal: Signal, typed: bool) {
-        if !tree::is_visible() {
-            self.signal_blindly(Some(signal));
-        }
-        let survey = self.survey();
+        self.signal_without_proc(Some(signal));
+        let scan = self.scan();
         let mut sequence = match self.forwarded.take() {
             Some((earlier, _)) => earlier.start_over(signal),
             None => Sequence::new(signal, None),
         };
-        send(signal, &sequence.only_turn(&survey, typed), &survey, typed);
+        send(signal, &sequence.single_round(&scan, typed), &scan, typed);
         let (tree, sent_at) = (self.clone(), Instant::now());
         self.forwarded.replace(Some((sequence, sent_at)));
         tokio::task::spawn_local(async move {
-            while tree.tend_pipes(sent_at) {
-                sleep(TENDING_INTERVAL).await;
+            while tree.check_pipes(sent_at) {
+                sleep(PIPE_CHECK_INTERVAL).await;
             }
         });
     }
 
-    /// False once their readers are gone, or a later signal has taken the pipes over.
-    fn tend_pipes(&self, sent_at: Instant) -> bool {
+    /// False once no spare pipe is left, or a later signal has taken them over.
+    fn check_pipes(&self, sent_at: Instant) -> bool {
         match &mut *self.forwarded.borrow_mut() {
-            Some((sequence, at)) if *at == sent_at => sequence.tend_pipes(&self.survey()),
+            Some((sequence, at)) if *at == sent_at => sequence.check_pipes(&self.scan()),
             _ => false,
         }
     }
@@ -140,35 +153,36 @@ impl Tree {
 
     /// Signals the workers, and returns when they are gone.
     pub async fn halt(&self, halt: Halt) {
-        if halt.only_leftovers && wait_until(LEFTOVER_PATIENCE, || self.is_drained()).await {
+        if halt.only_leftovers && wait_until(LEFTOVER_WAIT, || self.is_drained()).await {
             return;
         }
-        if !tree::is_visible() {
-            self.signal_blindly(Some(halt.signal));
-        }
-        // A forwarded signal that has just ended the command was a stop. An older one was not.
-        let was_stop =
-            |(_, at): &mut (_, Instant)| halt.only_leftovers && at.elapsed() < holds::HOLD;
+        self.signal_without_proc(Some(halt.signal));
+        // If the command has just ended after a forwarded signal, that signal began this stop.
+        let was_stop = |(_, at): &mut (_, Instant)| {
+            halt.only_leftovers && at.elapsed() < handlers::PASS_ON_TIME
+        };
         let mut sequence = match self.forwarded.borrow_mut().take_if(was_stop) {
-            Some((begun, _)) => begun.go_on_with(halt.signal, halt.grace),
+            Some((begun, _)) => begun.continue_with(halt.signal, halt.grace),
             None => Sequence::new(halt.signal, halt.grace),
         };
         let mut typed = halt.typed;
-        let mut take_turn = || {
-            let survey = self.survey();
-            let due = sequence.next_turn(&survey, typed);
-            send(halt.signal, &due, &survey, std::mem::take(&mut typed));
-            let deaf = due.iter().filter(|entry| sequence.needs_sigterm(entry));
-            deaf.for_each(|entry| entry.signal(Signal::SIGTERM));
-            sequence.is_over(&survey)
+        let mut run_round = || {
+            let scan = self.scan();
+            let due = sequence.next_round(&scan, typed);
+            send(halt.signal, &due, &scan, std::mem::take(&mut typed));
+            let ignoring = due.iter().filter(|entry| sequence.needs_sigterm(entry));
+            ignoring.for_each(|entry| entry.signal(Signal::SIGTERM));
+            sequence.is_over(&scan)
         };
         let drained = || {
             if let Some(killed_at) = self.killed_at.get() {
-                self.kill_workers();
+                self.signal_without_proc(Some(Signal::SIGKILL));
+                let scan = self.scan();
+                send(Signal::SIGKILL, &scan.workers().collect::<Vec<_>>(), &scan, false);
                 return self.is_drained() || killed_at.elapsed() > KILL_DEADLINE;
             }
             // A process that is being re-parented can slip between two reads, so look twice.
-            take_turn() && take_turn() && (tree::is_visible() || !self.signal_blindly(None))
+            run_round() && run_round() && !self.signal_without_proc(None)
         };
         wait_until(Duration::MAX, drained).await;
     }
@@ -178,24 +192,23 @@ impl Tree {
         self.killed_at.set(self.killed_at.get().or(Some(Instant::now())));
     }
 
+    /// Ends the spared launchers, after a moment for the last lines that they carry.
     pub async fn let_relays_finish(&self) {
         let is_empty = || self.all_but_sshd().is_empty();
-        if !wait_until(LAUNCHER_PATIENCE, is_empty).await {
-            let survey = self.survey();
-            let spared = survey.all().filter(|entry| survey.is_spared(entry));
+        if !wait_until(LAUNCHER_WAIT, is_empty).await {
+            let scan = self.scan();
+            let spared = scan.all().filter(|entry| scan.is_spared(entry));
             spared.for_each(|launcher| launcher.signal(Signal::SIGKILL));
-            wait_until(PIPE_PATIENCE, is_empty).await;
+            wait_until(PIPE_WAIT, is_empty).await;
         }
     }
 
     /// Kills everything but sshd's listener, and forgets the attempt.
     pub fn clear(&self) {
         self.all_but_sshd().iter().for_each(|entry| entry.signal(Signal::SIGKILL));
-        if !tree::is_visible() {
-            self.signal_blindly(Some(Signal::SIGKILL));
-        }
+        self.signal_without_proc(Some(Signal::SIGKILL));
         self.children.take();
-        self.machinery.borrow_mut().retain(|&root| Some(root) == self.sshd.get());
+        self.internal.borrow_mut().retain(|&root| Some(root) == self.sshd.get());
         self.logins.take();
         self.killed_at.take();
         self.forwarded.take();
@@ -204,26 +217,21 @@ impl Tree {
     /// For when init is dead, and its other descendants can no longer be found.
     pub fn abandon(&self) {
         tree::descendants(Pid::this()).iter().for_each(|entry| entry.signal(Signal::SIGKILL));
-        self.signal_blindly(Some(Signal::SIGKILL));
-    }
-
-    fn kill_workers(&self) {
-        if !tree::is_visible() {
-            self.signal_blindly(Some(Signal::SIGKILL));
-        }
-        let survey = self.survey();
-        send(Signal::SIGKILL, &survey.workers().collect::<Vec<_>>(), &survey, false);
+        self.signal_children(Some(Signal::SIGKILL));
     }
 
     fn is_drained(&self) -> bool {
         // A process that is being re-parented can slip between two reads, so look twice.
-        self.workers().is_empty()
-            && self.workers().is_empty()
-            && (tree::is_visible() || !self.signal_blindly(None))
+        self.workers().is_empty() && self.workers().is_empty() && !self.signal_without_proc(None)
+    }
+
+    /// Where `/proc` shows no processes, our children stand in for them.
+    fn signal_without_proc(&self, signal: Option<Signal>) -> bool {
+        !tree::is_visible() && self.signal_children(signal)
     }
 
     /// Returns whether any child, or its group, is still there.
-    fn signal_blindly(&self, signal: Option<Signal>) -> bool {
+    fn signal_children(&self, signal: Option<Signal>) -> bool {
         let mut children = self.children.borrow_mut();
         children.retain(|&child| killpg(child, signal).or_else(|_| kill(child, signal)).is_ok());
         !children.is_empty()
@@ -235,21 +243,21 @@ impl Tree {
         all
     }
 
-    fn survey(&self) -> Survey {
-        let mut machinery = self.machinery.borrow().clone();
-        machinery.extend(crate::os::runner::running());
-        Survey::new(self.all_but_sshd(), machinery, &self.logins.borrow(), self.spares_launchers)
+    fn scan(&self) -> Scan {
+        let mut internal = self.internal.borrow().clone();
+        internal.extend(crate::os::runner::running());
+        Scan::new(self.all_but_sshd(), internal, &self.logins.borrow(), self.spares_launchers)
     }
 }
 
-/// `typed` says that the terminal has signalled our own process group already.
-fn send(signal: Signal, targets: &[&Entry], survey: &Survey, typed: bool) {
-    let mut mixed = survey.groups_with_others_than(targets);
+/// Signals whole process groups where that reaches only `targets`. `typed` is as in `Halt`.
+fn send(signal: Signal, targets: &[&Entry], scan: &Scan, typed: bool) {
+    let mut mixed = scan.groups_with_others_than(targets);
     mixed.insert(getpgrp());
     let mut signalled_groups = HashSet::new();
     for target in targets {
         if typed && target.group == getpgrp() {
-            // It must not count twice.
+            // It has the signal already.
         } else if mixed.contains(&target.group) {
             target.signal(signal);
         } else if signalled_groups.insert(target.group) {
@@ -263,7 +271,7 @@ fn send(signal: Signal, targets: &[&Entry], survey: &Survey, typed: bool) {
     }
 }
 
-/// Orphans are init's children, so their end sends us no event.
+/// This polls, as orphans are init's children and their end sends us no event.
 async fn wait_until(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let started = Instant::now();
     while !condition() {

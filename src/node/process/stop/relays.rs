@@ -1,62 +1,43 @@
-//! Who has to outlive a process that is saving: whatever carries its output, watches its exit, or
-//! serves it.
+//! Finds what has to outlive a saver: whatever carries its output, watches its exit, or serves it.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::kinds;
-use super::notes::Notes;
+use super::scan::Scan;
+use super::state::{Relay, States};
 use super::streams::Channel;
-use super::survey::Survey;
 use crate::os::init::tree::Entry;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Relay {
-    /// It started the process, and may go on to other work when that ends.
-    Runner,
-    /// It reads a file or the like, and may never see an end.
-    Follower,
-    /// It reads a pipe on its stdin, and so ends by itself.
-    Filter,
-}
-
-impl Relay {
-    /// How long it has to end by itself once it is no longer needed.
-    pub fn patience(self) -> Duration {
-        Duration::from_secs(if self == Self::Filter { 5 } else { 1 })
-    }
-}
 
 /// A process whose relays are sought.
 #[derive(Clone, Copy)]
 pub struct Writer<'a> {
     pub entry: &'a Entry,
     /// It will go on after the signal. Otherwise only its log is worth waiting for.
-    pub lasts: bool,
+    pub may_save: bool,
 }
 
 /// The relays of `writers`, and theirs in turn.
 pub fn find<'a>(
     mut writers: Vec<Writer<'a>>,
-    survey: &'a Survey,
-    notes: &Notes,
+    scan: &'a Scan,
+    states: &States,
 ) -> HashMap<Pid, Relay> {
     let mut readers: HashMap<&Channel, Vec<&Entry>> = HashMap::new();
-    for reader in survey.workers() {
-        for channel in notes[reader].streams.reads.keys() {
+    for reader in scan.workers() {
+        for channel in states[reader].streams.reads.keys() {
             readers.entry(channel).or_default().push(reader);
         }
     }
     let mut found = HashMap::new();
-    // Those that last are followed first.
-    writers.sort_by_key(|writer| writer.lasts);
+    // Savers go to the end, so that they are popped first.
+    writers.sort_by_key(|writer| writer.may_save);
     // The flag says that all of the writer's output is a log.
     let mut queue: Vec<_> = writers.into_iter().map(|writer| (writer, false)).collect();
     while let Some((writer, passes_on_log)) = queue.pop() {
-        let streams = &notes[writer.entry].streams;
+        let streams = &states[writer.entry].streams;
         let mut relays = Vec::new();
         for channel in streams.outputs().chain(&streams.written_pipes) {
             // Nobody feeds a rank its data through stderr.
@@ -64,12 +45,12 @@ pub fn find<'a>(
                 || passes_on_log && streams.stdout.as_ref() == Some(channel);
             for &reader in readers.get(channel).into_iter().flatten() {
                 let link = Link { writer, reader, channel, is_log };
-                relays.extend(link.relay(survey, notes).map(|relay| (reader, relay, is_log)));
+                relays.extend(link.relay(scan, states).map(|relay| (reader, relay, is_log)));
             }
         }
-        if writer.lasts {
-            let runners = watchers_of_exit(writer.entry, survey, notes);
-            relays.extend(runners.map(|runner| (runner, Relay::Runner, false)));
+        if writer.may_save {
+            let callers = watchers_of_exit(writer.entry, scan, states);
+            relays.extend(callers.map(|caller| (caller, Relay::Caller, false)));
         }
         for (entry, relay, is_log) in relays {
             let before = found.get(&entry.pid).copied();
@@ -81,21 +62,22 @@ pub fn find<'a>(
 }
 
 /// The daemons and mounts that any of `savers` may be using.
-pub fn services<'a>(savers: &[&Entry], survey: &'a Survey, notes: &Notes) -> Vec<&'a Entry> {
-    let mut services: Vec<_> = survey.workers().filter(|entry| notes[entry].is_service).collect();
+pub fn services<'a>(savers: &[&Entry], scan: &'a Scan, states: &States) -> Vec<&'a Entry> {
+    let mut services: Vec<_> = scan.workers().filter(|entry| states[entry].is_service).collect();
     if !services.is_empty() {
         let users =
-            savers.iter().filter(|&&it| !notes[it].is_service && !notes[it].is_only_waiting());
+            savers.iter().filter(|&&it| !states[it].is_service && !states[it].is_only_waiting());
         let programs: Vec<_> = users.map(|user| kinds::program(user)).collect();
         // A daemon that runs the same program may be another rank.
         services.retain(|&it| {
             !programs.is_empty()
-                && (notes[it].streams.serves_files || !programs.contains(&kinds::program(it)))
+                && (states[it].streams.serves_files || !programs.contains(&kinds::program(it)))
         });
     }
     services
 }
 
+/// A channel from one process to another.
 struct Link<'a> {
     writer: Writer<'a>,
     reader: &'a Entry,
@@ -105,12 +87,12 @@ struct Link<'a> {
 
 impl Link<'_> {
     /// None for a reader that may be a rank, taking data from a child or from a pipe before it.
-    fn relay(&self, survey: &Survey, notes: &Notes) -> Option<Relay> {
+    fn relay(&self, scan: &Scan, states: &States) -> Option<Relay> {
         let Self { writer, reader, channel, is_log } = *self;
-        let (from, to) = (&notes[writer.entry], &notes[reader]);
+        let (from, to) = (&states[writer.entry], &states[reader]);
         let (is_above, on_stdin) =
-            (survey.is_above(reader, writer.entry), to.streams.has_as_stdin(channel));
-        // Every Python program catches SIGINT, which so says little about it.
+            (scan.is_above(reader, writer.entry), to.streams.has_as_stdin(channel));
+        // A handler for SIGINT alone is no sign of a rank, as every Python program has one.
         let is_behind_a_rank =
             || !is_above && from.has_own_handler() && !kinds::is_shell(writer.entry);
         let is_passive = !to.catches
@@ -120,19 +102,20 @@ impl Link<'_> {
         let carries = if reader.pid == writer.entry.pid {
             false
         } else if !from.streams.outputs().any(|output| output == channel) {
-            // As in `--log >(gzip)`. But a parent may be feeding a rank, and `holds` sees to helpers.
-            writer.lasts && is_passive && on_stdin && !survey.is_above(writer.entry, reader)
+            // As in `--log >(gzip)`. A child is left to `handlers`, as it may be a rank being fed.
+            writer.may_save && is_passive && on_stdin && !scan.is_above(writer.entry, reader)
         } else if is_above {
             // A child that only ignores the signal may be waiting for its reader to go.
-            let is_deaf = !from.catches && writer.entry.ignores(Signal::SIGTERM);
-            // A rank takes its data through neither, and `script` and Node.js always have handlers.
-            let is_runners = channel.is_terminal() || channel.is_socket();
-            writer.lasts && (is_runners || is_passive && (is_log || !is_deaf))
+            let is_ignoring = !from.catches && writer.entry.ignores(Signal::SIGTERM);
+            // No rank takes its data this way, so the handlers of `script` or Node.js do not count.
+            let is_callers = channel.is_terminal() || channel.is_socket();
+            writer.may_save && (is_callers || is_passive && (is_log || !is_ignoring))
         } else {
-            is_passive && (writer.lasts || is_log) || is_log && (on_stdin || channel.is_terminal())
+            is_passive && (writer.may_save || is_log)
+                || is_log && (on_stdin || channel.is_terminal())
         };
         carries.then_some(match (is_above, on_stdin && channel.is_pipe()) {
-            (true, _) => Relay::Runner,
+            (true, _) => Relay::Caller,
             (false, false) => Relay::Follower,
             (false, true) => Relay::Filter,
         })
@@ -143,13 +126,14 @@ impl Link<'_> {
 /// its processes when their leader does.
 fn watchers_of_exit<'a>(
     entry: &'a Entry,
-    survey: &'a Survey,
-    notes: &Notes,
+    scan: &'a Scan,
+    states: &States,
 ) -> impl Iterator<Item = &'a Entry> {
-    survey.ancestors(entry).filter(move |elder| {
-        let catches = notes[elder].catches;
-        survey.is_launcher(elder)
-            || entry.terminal_leader == Some(elder.pid) && (!catches || kinds::is_shell(elder))
-            || !catches && survey.ancestors(elder).any(|above| survey.is_launcher(above))
+    scan.ancestors(entry).filter(move |ancestor| {
+        let catches = states[ancestor].catches;
+        scan.is_launcher(ancestor)
+            || entry.terminal_leader == Some(ancestor.pid)
+                && (!catches || kinds::is_shell(ancestor))
+            || !catches && scan.ancestors(ancestor).any(|above| scan.is_launcher(above))
     })
 }

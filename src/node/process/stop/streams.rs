@@ -38,12 +38,12 @@ impl Channel {
 pub struct Streams {
     pub stdout: Option<Channel>,
     pub stderr: Option<Channel>,
-    /// With the lowest descriptor of each. Its own output is not among them.
+    /// What it can read, except for its own output, with the lowest descriptor of each.
     pub reads: HashMap<Channel, RawFd>,
     pub written_pipes: HashSet<Channel>,
-    /// It is behind a FUSE mount.
+    /// It serves a FUSE mount.
     pub serves_files: bool,
-    /// Besides its standard streams.
+    /// Its standard streams do not count.
     pub has_socket: bool,
 }
 

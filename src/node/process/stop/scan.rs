@@ -8,67 +8,68 @@ use nix::unistd::{Pid, getppid};
 use super::kinds;
 use crate::os::init::tree::Entry;
 
-pub struct Survey {
+pub struct Scan {
     /// Parents come before their children.
     all: Vec<Entry>,
-    places: HashMap<Pid, usize>,
-    machinery_groups: HashSet<Pid>,
+    positions: HashMap<Pid, usize>,
+    internal_groups: HashSet<Pid>,
+    /// PyTorch's data loaders, which their rank ends.
     loaders: HashSet<Pid>,
-    /// They answer a signal by killing their ranks after a time of their own, so they are passed over.
+    /// A signal would make them kill their ranks after a timeout of their own, so it is delayed.
     launchers: HashSet<Pid>,
     /// Launchers and remote shells that stay until the whole job has ended.
     spared: HashSet<Pid>,
 }
 
-impl Survey {
-    /// `machinery` is left out with all its descendants.
+impl Scan {
+    /// `internal` is left out with all its descendants.
     pub fn new(
         mut all: Vec<Entry>,
-        mut machinery: HashSet<Pid>,
+        mut internal: HashSet<Pid>,
         logins: &HashSet<Pid>,
         spares_launchers: bool,
     ) -> Self {
-        let (mut machinery_groups, mut places) = (HashSet::new(), HashMap::new());
+        let (mut internal_groups, mut positions) = (HashSet::new(), HashMap::new());
         all.retain(|entry| {
-            if machinery.contains(&entry.pid) || machinery.contains(&entry.parent) {
-                machinery.insert(entry.pid);
-                machinery_groups.insert(entry.group);
+            if internal.contains(&entry.pid) || internal.contains(&entry.parent) {
+                internal.insert(entry.pid);
+                internal_groups.insert(entry.group);
                 return false;
             }
             // One that changed parents during the walk is listed twice.
-            let place = places.len();
-            *places.entry(entry.pid).or_insert(place) == place
+            let position = positions.len();
+            *positions.entry(entry.pid).or_insert(position) == position
         });
         let (loaders, launchers, spared) = Default::default();
-        let mut survey = Self { all, places, machinery_groups, loaders, launchers, spared };
-        survey.loaders = survey.those(|entry| {
-            survey.parent(entry).is_some_and(|rank| kinds::is_data_loader(entry, Some(rank)))
+        let mut scan = Self { all, positions, internal_groups, loaders, launchers, spared };
+        scan.loaders = scan.matching(|entry| {
+            scan.parent(entry).is_some_and(|rank| kinds::is_data_loader(entry, Some(rank)))
         });
-        let named = survey.those(|entry| !survey.is_loader(entry) && kinds::is_launcher(entry));
+        let named = scan.matching(|entry| !scan.is_loader(entry) && kinds::is_launcher(entry));
         if spares_launchers {
-            survey.spared = survey.with_remote_shells(&named, logins);
-            survey.launchers = named;
+            scan.spared = scan.with_remote_shells(&named, logins);
+            scan.launchers = named;
         } else {
-            survey.launchers = survey.with_local_ranks_only(&named);
+            scan.launchers = scan.with_local_ranks_only(&named);
         }
-        let spawners: Vec<_> = survey
+        let spawners: Vec<_> = scan
             .workers()
-            .filter(|rank| survey.parent(rank).is_some_and(|it| kinds::is_spawned_rank(rank, it)))
+            .filter(|rank| scan.parent(rank).is_some_and(|it| kinds::is_spawned_rank(rank, it)))
             .map(|rank| rank.parent)
             .collect();
-        survey.launchers.extend(spawners);
-        survey
+        scan.launchers.extend(spawners);
+        scan
     }
 
     fn with_remote_shells(&self, launchers: &HashSet<Pid>, logins: &HashSet<Pid>) -> HashSet<Pid> {
-        let mut spared = &self.those(kinds::is_remote_shell) | launchers;
+        let mut spared = &self.matching(kinds::is_remote_shell) | launchers;
         let parents = spared.iter().filter_map(|&pid| self.parent(self.get(pid)?));
         let shells = parents.filter(|shell| logins.contains(&shell.pid) && kinds::is_shell(shell));
         spared.extend(shells.map(|shell| shell.pid).collect::<Vec<_>>());
         spared
     }
 
-    /// Ranks in containers that are no nodes of this job can only be reached through their launcher.
+    /// Leaves out launchers with no ranks, and those with remote ranks, which only they can signal.
     fn with_local_ranks_only(&self, launchers: &HashSet<Pid>) -> HashSet<Pid> {
         let above = |wanted: &dyn Fn(&Entry) -> bool| -> HashSet<Pid> {
             let found = self.all().filter(|entry| wanted(entry));
@@ -78,7 +79,7 @@ impl Survey {
         &busy - &above(&kinds::is_remote_shell)
     }
 
-    fn those(&self, wanted: impl Fn(&Entry) -> bool) -> HashSet<Pid> {
+    fn matching(&self, wanted: impl Fn(&Entry) -> bool) -> HashSet<Pid> {
         self.all().filter(|entry| wanted(entry)).map(|entry| entry.pid).collect()
     }
 
@@ -86,19 +87,19 @@ impl Survey {
         self.all.iter()
     }
 
-    /// Those that this node has to see end.
+    /// The processes that a stop waits for.
     pub fn workers(&self) -> impl Iterator<Item = &Entry> {
         self.all().filter(|entry| !self.is_loader(entry) && !self.is_spared(entry))
     }
 
     pub fn get(&self, pid: Pid) -> Option<&Entry> {
-        self.all.get(*self.places.get(&pid)?)
+        self.all.get(*self.positions.get(&pid)?)
     }
 
     /// None for our own children and for orphans.
     pub fn parent(&self, entry: &Entry) -> Option<&Entry> {
-        // Looking only backwards ends every walk, even if an id was reused during the survey.
-        self.all[..*self.places.get(&entry.pid)?].get(*self.places.get(&entry.parent)?)
+        // Only earlier entries count, so every walk ends, even if an id was reused during the scan.
+        self.all[..*self.positions.get(&entry.pid)?].get(*self.positions.get(&entry.parent)?)
     }
 
     pub fn children(&self, parent: &Entry) -> impl Iterator<Item = &Entry> {
@@ -109,8 +110,8 @@ impl Survey {
         successors(self.parent(entry), |entry| self.parent(entry))
     }
 
-    pub fn is_above(&self, elder: &Entry, entry: &Entry) -> bool {
-        self.ancestors(entry).any(|ancestor| ancestor.pid == elder.pid)
+    pub fn is_above(&self, upper: &Entry, entry: &Entry) -> bool {
+        self.ancestors(entry).any(|ancestor| ancestor.pid == upper.pid)
     }
 
     /// Whether it, or one above it, has left both its parent and its command's process group.
@@ -138,6 +139,6 @@ impl Survey {
     pub fn groups_with_others_than(&self, targets: &[&Entry]) -> HashSet<Pid> {
         let targets: HashSet<_> = targets.iter().map(|target| target.pid).collect();
         let others = self.all().filter(|entry| !targets.contains(&entry.pid));
-        others.map(|entry| entry.group).chain(self.machinery_groups.iter().copied()).collect()
+        others.map(|entry| entry.group).chain(self.internal_groups.iter().copied()).collect()
     }
 }

@@ -16,25 +16,28 @@ use nix::unistd::Pid;
 const ATTACH_DEADLINE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Duty {
-    /// Of our signal and one from above, the later is dropped.
+pub enum Policy {
+    /// If the signal comes both from us and from above, the later one is dropped.
     Once,
-    /// Every one from above is dropped.
-    Shield,
+    /// Every signal from above is dropped.
+    Block,
 }
 
-pub struct Witness {
-    /// Set by whoever is first: the tracer that sees the signal, or we who are about to send it.
+#[derive(Clone)]
+pub struct Tracer {
+    process: Pid,
+    signal: Signal,
+    policy: Policy,
+    /// Set by whoever is first: the thread when it sees the signal, or the stop before it sends it.
     claimed: Arc<AtomicBool>,
-    duty: Duty,
 }
 
-impl Witness {
+impl Tracer {
     /// None where tracing is not allowed. `process` must not be our own child, whose exit status
     /// the tracer would take.
-    pub fn attach(process: Pid, signal: Signal, duty: Duty) -> Option<Self> {
-        let claimed = Arc::<AtomicBool>::default();
-        let tracer = Tracer { process, signal, duty, claimed: claimed.clone() };
+    pub fn attach(process: Pid, signal: Signal, policy: Policy) -> Option<Self> {
+        let handle = Self { process, signal, policy, claimed: Arc::default() };
+        let tracer = handle.clone();
         let (attached, answer) = mpsc::sync_channel(0);
         // The thread ends with the process at the latest, and its end always lets the process go.
         let trace = move || {
@@ -43,38 +46,29 @@ impl Witness {
                 tracer.run();
             }
         };
-        std::thread::Builder::new().name("witness".into()).spawn(trace).ok()?;
-        answer.recv_timeout(ATTACH_DEADLINE).ok()?.then_some(Self { claimed, duty })
+        std::thread::Builder::new().name("tracer".into()).spawn(trace).ok()?;
+        answer.recv_timeout(ATTACH_DEADLINE).ok()?.then_some(handle)
     }
 
-    pub fn has_let_it_through(&self) -> bool {
-        self.duty == Duty::Once && self.claimed.load(SeqCst)
+    pub fn has_delivered(&self) -> bool {
+        self.policy == Policy::Once && self.claimed.load(SeqCst)
     }
 
-    pub fn has_kept_it_off(&self) -> bool {
-        self.duty == Duty::Shield && self.claimed.load(SeqCst)
+    pub fn has_blocked(&self) -> bool {
+        self.policy == Policy::Block && self.claimed.load(SeqCst)
     }
 
     /// Whether it is still ours to send the signal.
     pub fn claim(&self) -> bool {
-        self.duty == Duty::Shield || !self.claimed.swap(true, SeqCst)
+        self.policy == Policy::Block || !self.claimed.swap(true, SeqCst)
     }
-}
 
-struct Tracer {
-    process: Pid,
-    signal: Signal,
-    duty: Duty,
-    claimed: Arc<AtomicBool>,
-}
-
-impl Tracer {
     fn run(&self) {
         let mut first_was_ours = None;
         while let Some(status) = self.next_stop() {
             let signal = libc::WSTOPSIG(status);
             let (passed, is_done) = if status >> 16 != 0 {
-                // No signal is due: it has been resumed (SIGTRAP), or suspended and must stay so.
+                // Not a signal: it was resumed (SIGTRAP), or was suspended and must stay so.
                 (0, signal != libc::SIGTRAP)
             } else if let Some(is_ours) = self.is_ours(signal) {
                 self.judge(is_ours, &mut first_was_ours)
@@ -92,19 +86,19 @@ impl Tracer {
     /// The signal to deliver, or 0, and whether to let go.
     fn judge(&self, is_ours: bool, first_was_ours: &mut Option<bool>) -> (i32, bool) {
         let (signal, was_claimed) = (self.signal as i32, self.claimed.swap(true, SeqCst));
-        match (self.duty, *first_was_ours) {
-            (Duty::Shield, _) if is_ours => (signal, true),
-            (Duty::Shield, _) => (0, false),
-            (Duty::Once, None) => {
+        match (self.policy, *first_was_ours) {
+            (Policy::Block, _) if is_ours => (signal, true),
+            (Policy::Block, _) => (0, false),
+            (Policy::Once, None) => {
                 *first_was_ours = Some(is_ours);
                 (signal, !was_claimed)
             }
-            (Duty::Once, Some(first)) if first == is_ours => (signal, false),
-            (Duty::Once, Some(_)) => (0, true),
+            (Policy::Once, Some(first)) if first == is_ours => (signal, false),
+            (Policy::Once, Some(_)) => (0, true),
         }
     }
 
-    /// None for another signal, or one that its handler raises again. Any other sender counts as
+    /// None for another signal, or one that the process sends itself. Any other sender counts as
     /// above it, since a trap may pass the signal on through `pkill` or `xargs kill`.
     fn is_ours(&self, signal: i32) -> Option<bool> {
         if signal != self.signal as i32 {
@@ -121,7 +115,7 @@ impl Tracer {
         (sender != self.process).then_some(sender == Pid::this())
     }
 
-    /// None once the process has ended, which this wait hands on to its parent.
+    /// None once the process has ended. Its parent learns of that only after this wait.
     fn next_stop(&self) -> Option<i32> {
         let mut status = 0;
         loop {

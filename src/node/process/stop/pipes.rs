@@ -1,4 +1,4 @@
-//! Keeps a saving process's pipes open, so that it can still print if their reader goes.
+//! Keeps a saver's pipes open, so that it can still print if their reader goes.
 //!
 //! A reader with a handler of its own has to be signalled, as it may be a rank. And some are
 //! ended by others, as by `kill 0`.
@@ -8,31 +8,31 @@ use std::fs::File;
 use std::io::Read;
 use std::time::{Duration, Instant};
 
-use super::notes::Notes;
+use super::scan::Scan;
+use super::state::States;
 use super::streams::{Channel, Streams};
-use super::survey::Survey;
 use crate::os::init::tree::Entry;
 
 /// A writer that goes beyond this is a source of data, which may end only when its pipe breaks.
 const MAX_BYTES: usize = 16 << 20;
-/// The same holds for one that goes on this long, if its stderr went elsewhere.
-const SOURCE_PATIENCE: Duration = Duration::from_secs(10);
+/// So is one that goes on this long, if its stderr goes elsewhere.
+const SOURCE_DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Spill {
+pub struct SparePipes {
     spares: HashMap<Channel, Spare>,
 }
 
-/// A reading end, which is not read while the job has one.
+/// Our own reading end of a pipe. It is read only once the job's readers have gone.
 struct Spare {
     end: File,
     is_log: bool,
 }
 
-impl Spill {
-    pub fn guard_savers(&mut self, survey: &Survey, notes: &Notes) {
-        for saver in survey.workers().filter(|entry| notes[entry].catches) {
-            self.guard(saver, survey, notes);
+impl SparePipes {
+    pub fn open_for_savers(&mut self, scan: &Scan, states: &States) {
+        for saver in scan.workers().filter(|entry| states[entry].catches) {
+            self.open_for(saver, scan, states);
         }
     }
 
@@ -40,11 +40,11 @@ impl Spill {
         self.spares.is_empty()
     }
 
-    fn guard(&mut self, writer: &Entry, survey: &Survey, notes: &Notes) {
+    fn open_for(&mut self, writer: &Entry, scan: &Scan, states: &States) {
         let is_read = |pipe: &&Channel| {
-            pipe.is_pipe() && survey.all().any(|it| notes[it].streams.reads.contains_key(pipe))
+            pipe.is_pipe() && scan.all().any(|it| states[it].streams.reads.contains_key(pipe))
         };
-        let Streams { stdout, stderr, .. } = &notes[writer].streams;
+        let Streams { stdout, stderr, .. } = &states[writer].streams;
         let [stdout, stderr] = [stdout, stderr].map(|pipe| pipe.as_ref().filter(is_read));
         for (fd, pipe) in [(libc::STDOUT_FILENO, stdout), (libc::STDERR_FILENO, stderr)] {
             let Some(pipe) = pipe.filter(|pipe| !self.spares.contains_key(pipe)) else { continue };
@@ -55,27 +55,27 @@ impl Spill {
         }
     }
 
-    /// Empties from now on each pipe that has lost its last reader.
-    pub fn take_over(&mut self, survey: &Survey, notes: &Notes) {
+    /// Starts to drain each pipe that has lost its last reader.
+    pub fn drain_abandoned(&mut self, scan: &Scan, states: &States) {
         let is_read = |pipe: &Channel| {
-            survey.all().any(|reader| {
-                notes[reader].streams.reads.get(pipe).is_some_and(|&fd| pipe.is_held(reader, fd))
+            scan.all().any(|reader| {
+                states[reader].streams.reads.get(pipe).is_some_and(|&fd| pipe.is_held(reader, fd))
             })
         };
         for (_, spare) in self.spares.extract_if(|pipe, _| !is_read(pipe)) {
             // Without a thread the pipe breaks, as it would have anyway.
-            let _ = std::thread::Builder::new().name("spill".into()).spawn(|| spare.empty());
+            let _ = std::thread::Builder::new().name("drain".into()).spawn(|| spare.drain());
         }
     }
 }
 
 impl Spare {
     /// Returns when the last writer ends, at the latest.
-    fn empty(mut self) {
+    fn drain(mut self) {
         let (began, mut buffer, mut lost) = (Instant::now(), [0; 1 << 16], 0);
         while let Ok(count @ 1..) = self.end.read(&mut buffer) {
             lost += count;
-            if lost > MAX_BYTES || !self.is_log && began.elapsed() > SOURCE_PATIENCE {
+            if lost > MAX_BYTES || !self.is_log && began.elapsed() > SOURCE_DEADLINE {
                 return;
             }
         }
