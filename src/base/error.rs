@@ -86,13 +86,10 @@ impl Display for Error {
 impl std::error::Error for Error {}
 
 /// Turns a foreign error into ours, saying what was being done.
-pub trait Context<T> {
+pub trait Context<T>: Sized {
     fn or_error(self, kind: ErrorKind, doing: impl Display) -> Result<T>;
 
-    fn or_infrastructure(self, doing: impl Display) -> Result<T>
-    where
-        Self: Sized,
-    {
+    fn or_infrastructure(self, doing: impl Display) -> Result<T> {
         self.or_error(ErrorKind::Infrastructure, doing)
     }
 }

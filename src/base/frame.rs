@@ -1,4 +1,4 @@
-//! Several streams on one connection: each frame is a tag, a big-endian length of four bytes, and a payload.
+//! Several streams on one connection. A frame is a tag, a big-endian `u32` length and a payload.
 
 use std::io;
 

@@ -59,7 +59,7 @@ pub fn signal_name(number: u8) -> String {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
-    /// A rank failed; or the node's one command, which has no rank number.
+    /// A rank failed, or the node's one command did, which has no rank number.
     Rank { rank: Option<u32>, exit: Exit },
     /// A named command that prepares the job failed, such as a `setup` step.
     Step { name: String, exit: Exit },
@@ -77,8 +77,13 @@ pub enum Cause {
 
 impl Cause {
     /// Whether another attempt could go differently.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Rank { .. } | Self::Launcher { .. } | Self::Lost | Self::Stalled)
+    }
+
+    // FORWARD: use is_retryable instead
+    pub fn may_pass(&self) -> bool {
+        self.is_retryable()
     }
 }
 

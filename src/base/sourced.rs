@@ -9,7 +9,7 @@ use super::cluster::Role;
 /// Where a value came from. Code decides by the variant; the text is only for people.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Origin {
-    /// The platform has no place for such a value.
+    /// There is no place that could have given such a value.
     #[default]
     Nowhere,
     Default,
@@ -89,6 +89,55 @@ impl<T> Sourced<T> {
 
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Sourced<U> {
         Sourced { value: convert(self.value), origin: self.origin }
+    }
+}
+
+/// What was found in one place. The place is kept even if it had no value, for the message.
+#[derive(Debug, Clone)]
+pub struct Lookup<T> {
+    pub value: Option<T>,
+    pub origin: Origin,
+}
+
+impl<T> Default for Lookup<T> {
+    fn default() -> Self {
+        Self { value: None, origin: Origin::Nowhere }
+    }
+}
+
+impl<T> Lookup<T> {
+    pub fn new(value: Option<T>, origin: impl Into<Origin>) -> Self {
+        Self { value, origin: origin.into() }
+    }
+
+    pub fn known(value: T, origin: impl Into<Origin>) -> Self {
+        Self::new(Some(value), origin)
+    }
+
+    /// The first that has a value; if neither has one, the first that names a place.
+    pub fn or(self, other: Self) -> Self {
+        let keep =
+            self.value.is_some() || (other.value.is_none() && self.origin != Origin::Nowhere);
+        if keep { self } else { other }
+    }
+
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Lookup<U> {
+        Lookup { value: self.value.map(convert), origin: self.origin }
+    }
+
+    /// Another value from the same place, or none.
+    pub fn and_then<U>(self, convert: impl FnOnce(T) -> Option<U>) -> Lookup<U> {
+        Lookup { value: self.value.and_then(convert), origin: self.origin }
+    }
+
+    pub fn sourced(self) -> Option<Sourced<T>> {
+        Some(Sourced::new(self.value?, self.origin))
+    }
+}
+
+impl<T: Clone> From<&Option<Sourced<T>>> for Lookup<T> {
+    fn from(setting: &Option<Sourced<T>>) -> Self {
+        setting.clone().map_or_else(Self::default, |given| Self::known(given.value, given.origin))
     }
 }
 

@@ -60,7 +60,7 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.persist(path).map(drop).map_err(|failed| failed.error)
 }
 
-/// Takes the file's lock, unless another process holds it. A file system with no locks gives it to all.
+/// Takes the file's lock, unless another process holds it. Succeeds on a file system with no locks.
 pub fn try_lock(file: &fs::File) -> bool {
     !matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock))
 }

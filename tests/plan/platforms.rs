@@ -531,3 +531,17 @@ fn the_workers_of_kubeflow_trainers_mpi_jobs_run_their_command() {
     }
     pod().refuses("-- python train.py", &["--nnodes"]);
 }
+
+#[test]
+fn a_variable_that_the_job_does_not_read_may_hold_anything() {
+    let job = "PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=m";
+    let slurm = "SLURM_JOB_ID=1 SLURM_NODELIST=m,a SLURM_NODEID=1";
+    for vars in [
+        format!("{job} NUM_PROCESSES=auto"),
+        format!("{POD} {job} PROCESS_ID=run-7 rank=x"),
+        format!("{slurm} SLURM_SLURM_NODEID=x SLURM_nodeid=x"),
+    ] {
+        let place = Machine::new("a").vars(&vars).plan("-- x").place();
+        assert!(place.ends_with("worker 1 of 2, led by m"), "{vars}: {place}");
+    }
+}

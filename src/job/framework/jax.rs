@@ -1,7 +1,7 @@
 //! JAX. It reads the coordinator and the devices itself; scripts pass it the count and the id.
 
+use super::context::{Context, Out, Scope};
 use super::layout::endpoint;
-use super::{Context, Out, Scope};
 use crate::base::error::Result;
 
 pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
@@ -12,11 +12,8 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
         Scope::Job | Scope::Service => return Ok(()),
     };
     let overruled = context.leader_is_set || context.port_is_set;
-    out.offer_unless(
-        overruled,
-        "JAX_COORDINATOR_ADDRESS",
-        endpoint(layout.leader()?, layout.base_port),
-    );
+    let coordinator = endpoint(layout.leader()?, layout.base_port);
+    out.offer_unless(overruled, "JAX_COORDINATOR_ADDRESS", coordinator);
     out.set("JAX_NUM_PROCESSES", count);
     out.set("JAX_PROCESS_ID", id);
     // Left unset, every process would take every device; or, under Slurm, only one.

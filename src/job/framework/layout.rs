@@ -1,4 +1,4 @@
-//! A roster counted out into processes: their ranks, their indices and their ports.
+//! The processes of a roster, with their ranks, their indices and their ports.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -10,7 +10,7 @@ use crate::base::error::{Error, Result};
 #[derive(Debug, Clone, Copy)]
 pub struct Task<'a> {
     pub peer: &'a Peer,
-    pub seat: usize,
+    node_id: usize,
     /// Its place among the processes of its role.
     pub index: u32,
     /// May pass 65535, which is an error only for a job that uses it.
@@ -26,24 +26,23 @@ pub struct Layout<'a> {
     pub num_nodes: u32,
     /// This member's first rank. The sizes count every rank of the job and of this node.
     pub first: Placement,
-    seat: usize,
+    node_id: usize,
 }
 
 impl<'a> Layout<'a> {
     /// With `one_a_node`, each node is one task however many ranks its command starts.
     pub fn new(roster: &'a Roster, base_port: u16, one_a_node: bool) -> Self {
         let me = &roster.peers[roster.me];
-        let mut seated: Vec<_> = roster.peers.iter().enumerate().collect();
-        seated
-            .sort_by_key(|(_, Peer { member, .. })| (member.role, member.node_rank, member.index));
+        let mut peers: Vec<_> = roster.peers.iter().enumerate().collect();
+        peers.sort_by_key(|(_, Peer { member, .. })| (member.role, member.node_rank, member.index));
 
         let mut first = Placement { rank: 0, world_size: 0, local_rank: 0, local_size: 0 };
         let mut tasks = Vec::new();
         let mut next_index = BTreeMap::new();
         let mut num_nodes = 0;
-        for (seat, peer) in seated {
+        for (node_id, peer) in peers {
             let trains = peer.member.role.trains();
-            if seat == roster.me {
+            if node_id == roster.me {
                 (first.rank, first.local_rank) = (first.world_size, first.local_size);
             }
             if trains {
@@ -55,12 +54,12 @@ impl<'a> Layout<'a> {
             }
             for _ in 0..if trains && !one_a_node { peer.procs } else { 1 } {
                 let next: &mut u32 = next_index.entry(peer.member.role).or_default();
-                tasks.push(Task { peer, seat, index: *next, port: 0 });
+                tasks.push(Task { peer, node_id, index: *next, port: 0 });
                 *next += 1;
             }
         }
         assign_ports(&mut tasks, base_port);
-        Self { me, base_port, tasks, num_nodes, first, seat: roster.me }
+        Self { me, base_port, tasks, num_nodes, first, node_id: roster.me }
     }
 
     pub fn of_role(&self, role: Role) -> impl Iterator<Item = &Task<'a>> {
@@ -73,7 +72,7 @@ impl<'a> Layout<'a> {
 
     /// This member's first task.
     pub fn own_task(&self) -> Option<&Task<'a>> {
-        self.tasks.iter().find(|task| task.seat == self.seat)
+        self.tasks.iter().find(|task| task.node_id == self.node_id)
     }
 
     /// The host of training node 0.

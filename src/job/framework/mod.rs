@@ -1,94 +1,35 @@
 //! The variables that each framework reads, worked out from the roster alone.
 
-mod jax;
+mod context;
 mod layout;
-mod paddle;
-mod tensorflow;
-mod torch;
 mod trainers;
 
-use std::fmt::Display;
-use std::path::Path;
-
+pub use self::context::{Context, Out, Scope};
 pub use self::layout::{Layout, Task, endpoint, joined};
-use crate::base::cluster::Placement;
 use crate::base::error::Result;
-use crate::base::sourced::{Sourced, Vars};
+use crate::base::sourced::Vars;
 use crate::job::settings::Framework;
 use crate::job::settings::value::choice_name;
 
-impl Framework {
-    pub fn set_vars(self, context: &Context, vars: &mut Vars) -> Result<()> {
-        let describe = match self {
-            Self::Torch => torch::set_vars,
-            Self::Jax => jax::set_vars,
-            Self::Tensorflow => tensorflow::set_vars,
-            Self::Paddle => paddle::set_vars,
-        };
-        describe(context, &mut Out { vars, origin: &choice_name(&self), given: context.given })
-    }
-}
+/// Declares each framework's module, and ties it to its variant.
+macro_rules! frameworks {
+    ($($variant:ident => $module:ident,)*) => {
+        $(mod $module;)*
 
-/// What kind of process the variables are for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Scope {
-    Rank(Placement),
-    /// A command that starts this node's ranks.
-    Node,
-    /// A command that starts every node's ranks, and may pass its variables on to them all.
-    Job,
-    /// A server, controller or evaluator.
-    Service,
-}
-
-/// The value that a variable would have if trainit left it alone.
-pub type Given<'a> = &'a dyn Fn(&str) -> Option<String>;
-
-pub struct Context<'a> {
-    pub layout: &'a Layout<'a>,
-    pub scope: Scope,
-    pub task: &'a Task<'a>,
-    pub given: Given<'a>,
-    pub gpus: u32,
-    /// The node has no accelerator of any kind.
-    pub has_only_cpus: bool,
-    /// The ranks that a launcher should start on this node.
-    pub launcher_procs: u32,
-    /// The variables are those of a platform's own launcher, and no more.
-    pub is_drop_in: bool,
-    pub job_id: Option<&'a str>,
-    pub attempt: u32,
-    pub max_restarts: u32,
-    pub error_file: Option<&'a Path>,
-    /// The user named the leader or the port in a setting, which outranks an inherited variable.
-    pub leader_is_set: bool,
-    pub port_is_set: bool,
-    /// The user redrew the platform's cluster, so an inherited description of it is stale.
-    pub cluster_is_set: bool,
-}
-
-/// Collects variables under one origin.
-pub struct Out<'a> {
-    pub vars: &'a mut Vars,
-    pub origin: &'a str,
-    pub given: Given<'a>,
-}
-
-impl Out<'_> {
-    /// For what only trainit can know, such as a rank: an inherited value counts pods, or is stale.
-    pub fn set(&mut self, name: &str, value: impl Display) {
-        self.vars.insert(name.into(), Sourced::new(value.to_string(), self.origin));
-    }
-
-    /// For a choice that the user may have made already.
-    pub fn offer(&mut self, name: &str, value: impl Display) {
-        match (self.given)(name) {
-            Some(given) => drop(self.vars.insert(name.into(), Sourced::new(given, "already set"))),
-            None => self.set(name, value),
+        impl Framework {
+            pub fn set_vars(self, context: &Context, vars: &mut Vars) -> Result<()> {
+                let mut out = Out { vars, origin: &choice_name(&self), given: context.given };
+                match self {
+                    $(Self::$variant => $module::set_vars(context, &mut out),)*
+                }
+            }
         }
-    }
+    };
+}
 
-    pub fn offer_unless(&mut self, overruled: bool, name: &str, value: impl Display) {
-        if overruled { self.set(name, value) } else { self.offer(name, value) }
-    }
+frameworks! {
+    Torch => torch,
+    Jax => jax,
+    Tensorflow => tensorflow,
+    Paddle => paddle,
 }

@@ -1,7 +1,7 @@
 //! PaddlePaddle: collective training, Fleet's parameter servers, and Fluid-era scripts.
 
+use super::context::{Context, Out, Scope};
 use super::layout::{Task, endpoint, joined};
-use super::{Context, Out, Scope};
 use crate::base::cluster::{Placement, Role};
 use crate::base::error::{Error, Result};
 
@@ -58,7 +58,7 @@ fn collective(context: &Context, placement: Placement, out: &mut Out) -> Result<
     out.set("PADDLE_LOCAL_RANK", local_rank);
     out.set("PADDLE_LOCAL_SIZE", local_size);
     out.set("PADDLE_RANK_IN_NODE", local_rank);
-    // Fluid's count of trainers, where the platform's start script has made it one of nodes.
+    // Fluid reads the number of ranks here, and an inherited number counts nodes.
     if (context.given)("PADDLE_TRAINERS").is_some_and(|count| count.parse::<u32>().is_ok()) {
         out.set("PADDLE_TRAINERS", world_size);
     }

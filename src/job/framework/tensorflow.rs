@@ -3,7 +3,8 @@
 use indexmap::IndexMap;
 use serde_json::json;
 
-use super::{Context, Out, Scope};
+use super::context::{Context, Out, Scope};
+use super::layout::Task;
 use crate::base::cluster::{Role, is_local_host};
 use crate::base::error::Result;
 use crate::job::settings::Address;
@@ -26,7 +27,7 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
         }
         entries.push(task.endpoint()?);
     }
-    // The platform's own has one task a pod.
+    // An inherited `TF_CONFIG` has one task for each node, which is too few for several ranks.
     let multiplied = layout.trainers().count() > layout.num_nodes as usize;
     let config = json!({"cluster": cluster, "task": own_task});
     let is_stale = multiplied
@@ -42,10 +43,6 @@ fn has_stray_loopback(context: &Context) -> bool {
     let given = (context.given)("TF_CONFIG").unwrap_or_default();
     let is_local =
         |text| Address::parse(text).is_ok_and(|at| at.port.is_some() && is_local_host(&at.host));
-    given.split('"').any(is_local)
-        && context
-            .layout
-            .tasks
-            .iter()
-            .any(|task| task.host().is_ok_and(|host| !is_local_host(host)))
+    let is_remote = |task: &Task| task.host().is_ok_and(|host| !is_local_host(host));
+    given.split('"').any(is_local) && context.layout.tasks.iter().any(is_remote)
 }

@@ -1,6 +1,7 @@
 //! PyTorch: all that torchrun sets, and what it reads.
 
-use super::{Context, Out, Scope, trainers};
+use super::context::{Context, Out, Scope};
+use super::trainers;
 use crate::base::cluster::Placement;
 use crate::base::error::Result;
 
@@ -47,7 +48,8 @@ fn for_rank(context: &Context, placement: Placement, out: &mut Out) {
     if local_size > 1 {
         out.offer("OMP_NUM_THREADS", 1);
     }
-    // The process may be a script that calls torchrun. One of several is then a node of one rank.
+    // The process may be a script that calls torchrun. If the node has several such processes,
+    // torchrun takes each for a node of one rank.
     if !context.is_drop_in {
         let procs = if local_size > 1 { 1 } else { context.launcher_procs };
         for_torchrun(world_size, rank, procs, out);

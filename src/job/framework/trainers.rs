@@ -1,6 +1,6 @@
 //! Libraries on top of PyTorch that ignore the other ranks unless their own variables say more.
 
-use super::{Context, Out, Scope};
+use super::context::{Context, Out, Scope};
 
 pub fn set_vars(context: &Context, out: &mut Out) {
     let layout = context.layout;
@@ -38,7 +38,8 @@ fn lightning(context: &Context, local_size: u32, world_size: u32, out: &mut Out)
         out.offer("PL_TRAINER_NUM_NODES", nodes);
         out.offer("LT_NUM_NODES", nodes);
     }
-    // Left alone it takes every GPU, or one CPU. A lone process may yet call a launcher for more.
+    // By default Lightning takes every GPU, or one CPU. Nothing is set for a single process that
+    // may yet call a launcher to start more.
     if devices != gpus.max(1) && local_size == context.launcher_procs.max(local_size) {
         out.offer("PL_TRAINER_DEVICES", devices);
         // The script's own list of GPUs must stand.

@@ -1,51 +1,46 @@
 //! AWS Batch multi-node parallel jobs.
 
-use serde::Deserialize;
-
-use super::Probe;
-use super::description::{Description, Told};
-use super::variables::{Var, told};
+use super::description::Description;
+use super::reader::{Reader, any_is_set};
+use super::variables::variables;
+use crate::base::sourced::Lookup;
 use crate::job::settings::Address;
 use crate::os::host::Facts;
 
-#[derive(Default, Deserialize)]
-struct Variables {
-    aws_batch_job_id: Var<String>,
-    aws_batch_job_num_nodes: Var<u32>,
-    aws_batch_job_node_index: Var<u32>,
-    aws_batch_job_main_node_index: Var<u32>,
-    aws_batch_job_main_node_private_ipv4_address: Var<Address>,
+variables! {
+    struct Variables in "AWS_BATCH_JOB_" {
+        id: String,
+        num_nodes: u32 => nnodes,
+        node_index: u32 => node_rank,
+        main_node_index: u32,
+        main_node_private_ipv4_address: Address => leader,
+    }
 }
 
 pub fn is_present(facts: &Facts) -> bool {
-    ["AWS_BATCH_JOB_NUM_NODES", "AWS_BATCH_JOB_ID"].iter().any(|name| facts.var(name).is_some())
+    any_is_set(facts, &["AWS_BATCH_JOB_NUM_NODES", "AWS_BATCH_JOB_ID"])
 }
 
-pub fn describe(probe: &mut Probe) -> Description {
-    let vars: Variables = probe.variables();
+pub fn describe(reader: &mut Reader) -> Description {
+    let vars = Variables::read(reader);
     // Each node's id is the job's, then `#` and its index.
-    let job_id =
-        told!(vars.aws_batch_job_id).value.and_then(|id| id.split('#').next().map(String::from));
-    if probe.facts.var("AWS_BATCH_JOB_NUM_NODES").is_none()
-        && vars.aws_batch_job_node_index.is_none()
-    {
-        return Description { job_id, ..Description::one_node() };
+    let job_id = vars.id.value.and_then(|id| id.split('#').next().map(String::from));
+    if !reader.is_set(&vars.num_nodes) && vars.node_index.value.is_none() {
+        return Description { job_id, ..Description::default() };
     }
-    let num_nodes = told!(vars.aws_batch_job_num_nodes);
-    let main = probe.require(told!(vars.aws_batch_job_main_node_index)).unwrap_or(0);
+    reader.require(&vars.main_node_index);
+    let (main, num_nodes) = (vars.main_node_index.value.unwrap_or(0), vars.num_nodes);
     if let Some(count) = num_nodes.value.filter(|&count| main >= count) {
-        let counter = &num_nodes.origin;
-        probe
-            .problems
-            .add(format!("AWS_BATCH_JOB_MAIN_NODE_INDEX is {main}, but {counter} is {count}"));
+        let (index, counter) = (&vars.main_node_index.origin, &num_nodes.origin);
+        reader.problems.add(format!("{index} is {main}, but {counter} is {count}"));
     }
     // The main node need not have index 0. It takes rank 0, and the rest keep their order.
     let rank = |index: u32| if index == main { 0 } else { index + u32::from(index < main) };
-    let node_rank = told!(vars.aws_batch_job_node_index).map(rank);
-    let leader = match told!(vars.aws_batch_job_main_node_private_ipv4_address) {
-        // Only the children are told.
-        Told { value: None, .. } if node_rank.value == Some(0) => Told::default(),
-        told => told,
+    let node_rank = vars.node_index.map(rank);
+    let leader = match vars.main_node_private_ipv4_address {
+        // The main node does not get its own address.
+        Lookup { value: None, .. } if node_rank.value == Some(0) => Lookup::default(),
+        address => address,
     };
     Description { job_id, num_nodes, node_rank, leader, ..Description::default() }
 }

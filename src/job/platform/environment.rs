@@ -1,82 +1,97 @@
 //! No platform, but a cluster that someone described in TensorFlow's or PyTorch's variables.
 
-use serde::Deserialize;
-
-use super::description::{Copies, Description, Told};
-use super::variables::{Var, told};
-use super::{MAX_NODES, Probe, kubeflow, tf_config};
+use super::description::{Copies, Description, MAX_NODES};
+use super::reader::{Reader, any_is_set};
+use super::variables::variables;
+use super::{tf_config, torchrun};
+use crate::base::sourced::{Lookup, Origin};
 use crate::job::settings::Address;
+use crate::job::settings::value::{Nproc, Value};
 use crate::os::host::Facts;
 
-#[derive(Default, Deserialize)]
-struct Variables {
-    master_addr: Var<Address>,
-    master_port: Var<u16>,
-    world_size: Var<u32>,
-    rank: Var<u32>,
-    local_rank: Var<u32>,
-    local_world_size: Var<u32>,
+variables! {
+    struct Variables {
+        master_addr: Address => leader,
+        master_port: u16 => base_port,
+        world_size: u32 => nnodes,
+        rank: u32 => node_rank,
+        local_rank: u32,
+        local_world_size: u32,
+    }
 }
 
 pub fn is_present(facts: &Facts) -> bool {
-    ["TF_CONFIG", "PET_NNODES"].iter().any(|name| facts.var(name).is_some()) || has_rank(facts)
+    any_is_set(facts, &["TF_CONFIG", "PET_NNODES"]) || has_rank(facts)
 }
 
 fn has_rank(facts: &Facts) -> bool {
     ["MASTER_ADDR", "WORLD_SIZE", "RANK"].iter().all(|name| facts.var(name).is_some())
 }
 
-pub fn describe(probe: &mut Probe) -> Description {
-    if probe.facts.var("TF_CONFIG").is_some() {
-        return tf_config::describe(probe, "TF_CONFIG");
+pub fn describe(reader: &mut Reader) -> Description {
+    if reader.facts.var("TF_CONFIG").is_some() {
+        return tf_config::describe(reader, "TF_CONFIG");
     }
-    if !has_rank(probe.facts) && probe.facts.var("PET_NNODES").is_some() {
-        return kubeflow::torchrun(probe);
+    if !has_rank(reader.facts) && reader.facts.var("PET_NNODES").is_some() {
+        return torchrun::describe(reader);
     }
     // torchrun, or another trainit, has started this process as a rank already.
-    let managed = probe.facts.var("TORCHELASTIC_RUN_ID").is_some();
-    let vars: Variables = probe.variables();
-    let (rank, size) = (told!(vars.rank), told!(vars.world_size));
-    let local = (told!(vars.local_rank), told!(vars.local_world_size));
-    let even = |each: &u32| *each > 1 && size.value.is_some_and(|size| size % each == 0);
-    let ranks = match local.1.value.filter(even) {
-        Some(each) => per_rank(probe, rank, size, local.0, Told::known(each, local.1.origin)),
-        None => Description { node_rank: rank, num_nodes: size, ..Description::default() },
+    let managed = reader.facts.var("TORCHELASTIC_RUN_ID").is_some();
+    let vars = Variables::read(reader);
+    let size = vars.world_size;
+    let is_even = |each: &u32| *each > 1 && size.value.is_some_and(|size| size % each == 0);
+    let ranks = match vars.local_world_size.value.filter(is_even) {
+        Some(_) => per_rank(reader, vars.rank, size, vars.local_rank, vars.local_world_size),
+        None => Description { node_rank: vars.rank, num_nodes: size, ..Description::default() },
     };
-    let (leader, base_port) = (told!(vars.master_addr), told!(vars.master_port));
-    Description { leader, base_port, managed, ..ranks }
+    Description { leader: vars.master_addr, base_port: vars.master_port, managed, ..ranks }
 }
 
-/// For pods that are told `RANK` and `WORLD_SIZE`, both counting pods.
-pub fn per_pod(probe: &mut Probe) -> Description {
-    let vars: Variables = probe.variables();
+/// Adds what these variables say to the description of whichever platform this is.
+pub fn supplement(mut description: Description, reader: &mut Reader) -> Description {
+    const NPROC: &str = "PET_NPROC_PER_NODE";
+    let is_alone = !description.describes_a_cluster() && !description.managed;
+    if is_alone && is_present(reader.facts) && reader.problems.is_empty() {
+        // The platform started one container, and someone else has joined several into a job.
+        description = Description { data: description.data, ..describe(reader) };
+    }
+    if let Some(Ok(nproc)) = reader.facts.var(NPROC).map(Nproc::parse) {
+        description.nproc = Lookup::known(nproc, Origin::variable(NPROC));
+        description.nproc_counts_gpus = false;
+    }
+    description
+}
+
+/// For pods whose `RANK` and `WORLD_SIZE` count pods.
+pub fn per_pod(reader: &mut Reader) -> Description {
+    let vars = Variables::read(reader);
     Description {
-        node_rank: told!(vars.rank),
-        num_nodes: told!(vars.world_size),
-        leader: told!(vars.master_addr),
-        base_port: told!(vars.master_port),
+        node_rank: vars.rank,
+        num_nodes: vars.world_size,
+        leader: vars.master_addr,
+        base_port: vars.master_port,
         ..Description::default()
     }
 }
 
 /// For a command that is started once for each rank, with `each` ranks on every node.
 pub fn per_rank(
-    probe: &mut Probe,
-    rank: Told<u32>,
-    size: Told<u32>,
-    local_rank: Told<u32>,
-    each: Told<u32>,
+    reader: &mut Reader,
+    rank: Lookup<u32>,
+    size: Lookup<u32>,
+    local_rank: Lookup<u32>,
+    each: Lookup<u32>,
 ) -> Description {
     let (total, count) = (size.value.unwrap_or(1), each.value.unwrap_or(1));
     if total > MAX_NODES || total.checked_rem(count) != Some(0) {
         let (size, each) = (size.origin, each.origin);
         let rule = format!("a multiple of the {count} ranks a node of {each}, up to {MAX_NODES}");
-        probe.problems.add(format!("{size} is {total}; expected {rule}"));
-        return Description::one_node();
+        reader.problems.add(format!("{size} is {total}; expected {rule}"));
+        return Description::default();
     }
-    let place =
-        Told::new(rank.value.map(|rank| rank % count), format!("{} modulo {count}", rank.origin));
-    probe.must_agree(&local_rank, &place);
+    let origin = format!("{} modulo {count}", rank.origin);
+    let place = Lookup::new(rank.value.map(|rank| rank % count), origin);
+    reader.must_agree(&local_rank, &place);
     let per_node = vec![count; (total / count) as usize];
     Description {
         num_nodes: size.map(|total| total / count),

@@ -6,38 +6,22 @@
 mod assemble;
 mod description;
 mod identity;
-mod overruled;
+mod reader;
 mod tf_config;
+mod torchrun;
 mod variables;
 
-mod aws_batch;
-mod azureml;
-mod environment;
-mod hostlist;
-mod hosts;
-mod kubeflow;
-mod kubernetes;
-pub mod paddlecloud;
-pub mod sagemaker;
-mod skypilot;
-mod slurm;
-mod vertex;
-mod volcano;
-
-pub use self::assemble::{Site, assemble};
-pub use self::description::{Description, Told};
-pub use self::overruled::sets_port;
-use crate::base::cluster::Role;
-use crate::base::error::{Error, Result};
-use crate::base::sourced::Origin;
-use crate::job::settings::value::{Nproc, Value};
-use crate::job::settings::{Problems, Settings, excerpt};
+pub use self::LocalMember as Site; // FORWARD: use LocalMember instead
+use self::assemble::BY_HAND;
+pub use self::assemble::{LocalMember, assemble};
+pub use self::description::Description;
+use self::reader::Reader;
+pub use self::reader::chosen_port;
+use crate::base::error::{Error, Result, excerpt};
+pub use crate::base::sourced::Lookup as Told; // FORWARD: use base::sourced::Lookup instead
+use crate::job::settings::{Problems, Settings};
 use crate::os::host::Facts;
 
-/// More nodes than any cluster has. It keeps a mistyped count or range from exhausting memory.
-pub const MAX_NODES: u32 = 65_536;
-
-const BY_HAND: &str = "hosts";
 const NONE: &str = "none";
 
 struct Platform {
@@ -45,44 +29,38 @@ struct Platform {
     /// Whether the platform's marker is there.
     is_present: fn(&Facts) -> bool,
     /// Reports what is malformed or contradictory, and leaves out what is missing.
-    describe: fn(&mut Probe) -> Description,
+    describe: fn(&mut Reader) -> Description,
 }
 
-macro_rules! platform {
-    ($name:literal, $module:ident) => {
-        Platform { name: $name, is_present: $module::is_present, describe: $module::describe }
+/// Declares each platform's module, and lists the platform under its name.
+macro_rules! platforms {
+    ($($visibility:vis $module:ident = $name:expr,)*) => {
+        $($visibility mod $module;)*
+
+        const PLATFORMS: &[Platform] = &[$(
+            Platform { name: $name, is_present: $module::is_present, describe: $module::describe },
+        )*];
     };
 }
 
-/// The first match wins, so a platform comes before any that it runs on.
-const PLATFORMS: &[Platform] = &[
-    platform!("sagemaker", sagemaker),
-    platform!("skypilot", skypilot),
-    platform!("slurm", slurm),
-    platform!("vertex", vertex),
-    platform!("azureml", azureml),
-    platform!("aws-batch", aws_batch),
-    platform!("paddlecloud", paddlecloud),
-    platform!("volcano", volcano),
-    platform!("kubeflow", kubeflow),
-    platform!("kubernetes", kubernetes),
-    platform!("environment", environment),
-];
+// The first match wins, so a platform comes before any that it runs on.
+platforms! {
+    pub sagemaker = sagemaker::NAME,
+    skypilot = "skypilot",
+    slurm = "slurm",
+    vertex = "vertex",
+    azureml = "azureml",
+    aws_batch = "aws-batch",
+    pub paddlecloud = paddlecloud::NAME,
+    volcano = "volcano",
+    kubeflow = "kubeflow",
+    kubernetes = "kubernetes",
+    environment = "environment",
+}
 
-/// What a platform's module works from.
-pub struct Probe<'a> {
-    pub facts: &'a Facts,
-    /// The user's node count, for platforms that need it to make sense of their other figures.
-    pub nnodes: Option<u32>,
-    /// The user's name for this node, else its host name.
-    pub name: &'a str,
-    /// The variables that settings stand in for.
-    pub overruled: Vec<&'static str>,
-    /// The command starts sshd, which is all that marks the workers of some platforms' MPI jobs.
-    pub runs_sshd: bool,
-    pub problems: Problems,
-    /// Mistakes in what the platform asks to download, which a host list does not cure.
-    pub data_problems: Problems,
+// FORWARD: use chosen_port instead
+pub fn sets_port(settings: &Settings) -> bool {
+    chosen_port(settings).is_some()
 }
 
 /// The name of the platform whose marker is present, unless the user chose one.
@@ -107,56 +85,26 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
     let Some(platform) = PLATFORMS.iter().find(|platform| Some(platform.name) == name) else {
         return Ok((Description::default(), Problems::default()));
     };
-    let own_name = settings.node_name.as_ref().map_or(&facts.hostname, |name| &name.value);
-    let nnodes = settings.nnodes.as_ref().map(|nnodes| nnodes.value);
-    let (problems, data_problems) = Default::default();
-    let (overruled, runs_sshd) = (overruled::variables(settings), runs_sshd(settings));
-    let mut probe =
-        Probe { facts, nnodes, name: own_name, overruled, runs_sshd, problems, data_problems };
-    let mut description = (platform.describe)(&mut probe);
-    if !description.describes_a_cluster()
-        && !description.managed
-        && environment::is_present(facts)
-        && probe.problems.is_empty()
-    {
-        // The platform started one container, and someone else has joined several into a job.
-        description = Description { data: description.data, ..environment::describe(&mut probe) };
-    }
-    if let Some(Ok(nproc)) = facts.var("PET_NPROC_PER_NODE").map(Nproc::parse) {
-        (description.nproc, description.nproc_counts_gpus) =
-            (Told::known(nproc, Origin::variable("PET_NPROC_PER_NODE")), false);
-    }
+    let mut reader = Reader::new(settings, facts);
+    let description = (platform.describe)(&mut reader);
+    let mut description = environment::supplement(description, &mut reader);
+    let Reader { nnodes, mut problems, data_problems, .. } = reader;
     description.platform = name;
-    // Only a range of sizes is elastic, and only until the user has fixed the size or this node's place.
+    // The job is no longer elastic once the user has fixed its size or this node's rank.
     description.elastic &= nnodes.is_none() && settings.node_rank.is_none();
     if settings.nnodes.as_ref().is_some_and(|nnodes| nnodes.value == 1 && nnodes.is_from_flag()) {
         description.leave_cluster();
     }
     let is_whole = settings.leader.is_some() && nnodes.is_some() && settings.node_rank.is_some();
-    if settings.hosts.is_none() && (!is_whole || probe.problems.is_empty()) {
-        probe.problems.append(probe.data_problems);
-        return Ok((description, probe.problems));
+    if settings.hosts.is_none() && (!is_whole || problems.is_empty()) {
+        problems.append(data_problems);
+        return Ok((description, problems));
     }
     // These settings say who takes part, and are the way out of a platform that trainit misreads.
-    let data = std::mem::take(&mut description.data);
-    let shared_hosts = description.shared_hosts;
-    let usable = if probe.problems.is_empty() { description } else { Description::default() };
-    let fixed = Description {
-        data,
-        managed: false,
-        shared_hosts,
-        elastic: false,
-        open_total: None,
-        warnings: Vec::new(),
-        ..usable
-    };
-    Ok((fixed, probe.data_problems))
-}
-
-/// Whether a worker's command, or a shell script given in it, starts sshd.
-fn runs_sshd(settings: &Settings) -> bool {
-    let of_role = settings.roles.as_ref().and_then(|roles| roles.value.get(&Role::Worker));
-    let command = of_role.and_then(|role| role.command.as_ref()).unwrap_or(&settings.command);
-    let is_sshd = |word: &str| word.rsplit('/').next() == Some("sshd");
-    command.iter().any(|text| text.to_string().split([' ', ';', '&', '\n']).any(is_sshd))
+    let Description { data, shared_hosts, .. } = description.clone();
+    let usable = if problems.is_empty() { description } else { Description::default() };
+    let (managed, elastic, open_total, warnings) = Default::default();
+    let fixed =
+        Description { data, shared_hosts, managed, elastic, open_total, warnings, ..usable };
+    Ok((fixed, data_problems))
 }

@@ -1,39 +1,37 @@
 //! SkyPilot tasks.
 
-use serde::Deserialize;
-
-use super::Probe;
-use super::description::{Description, Task, Told};
-use super::variables::{Var, told};
+use super::description::{Description, Task};
+use super::reader::{Reader, any_is_set};
+use super::variables::variables;
 use crate::base::cluster::Role;
-use crate::base::sourced::Origin;
+use crate::base::sourced::Lookup;
 use crate::job::settings::Address;
 use crate::job::settings::value::Nproc;
 use crate::os::host::Facts;
 
-#[derive(Default, Deserialize)]
-struct Variables {
-    skypilot_node_ips: Var<Vec<Address>>,
-    skypilot_node_rank: Var<u32>,
-    skypilot_num_nodes: Var<u32>,
-    skypilot_num_gpus_per_node: Var<u32>,
-    skypilot_task_id: Var<String>,
+variables! {
+    struct Variables in "SKYPILOT_" {
+        node_ips: Vec<Address>,
+        node_rank: u32 => node_rank,
+        num_nodes: u32 => nnodes,
+        num_gpus_per_node: u32 => nproc_per_node,
+        task_id: String,
+    }
 }
 
 pub fn is_present(facts: &Facts) -> bool {
-    ["SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS"].iter().any(|name| facts.var(name).is_some())
+    any_is_set(facts, &["SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS"])
 }
 
-pub fn describe(probe: &mut Probe) -> Description {
-    let vars: Variables = probe.variables();
-    let gpus = told!(vars.skypilot_num_gpus_per_node);
+pub fn describe(reader: &mut Reader) -> Description {
+    let vars = Variables::read(reader);
     Description {
-        job_id: told!(vars.skypilot_task_id).value,
-        tasks: told!(vars.skypilot_node_ips).map(|hosts| Task::list(Role::Worker, hosts)),
-        leader: Told::new(None, Origin::variable("SKYPILOT_NODE_IPS")),
-        num_nodes: told!(vars.skypilot_num_nodes),
-        node_rank: told!(vars.skypilot_node_rank),
-        nproc: Told::new(gpus.value.filter(|&gpus| gpus > 0).map(Nproc::Count), gpus.origin),
+        job_id: vars.task_id.value,
+        leader: Lookup::new(None, &vars.node_ips.origin),
+        tasks: vars.node_ips.map(|hosts| Task::list(Role::Worker, hosts)),
+        num_nodes: vars.num_nodes,
+        node_rank: vars.node_rank,
+        nproc: vars.num_gpus_per_node.and_then(|gpus| (gpus > 0).then_some(Nproc::Count(gpus))),
         nproc_counts_gpus: true,
         ..Description::default()
     }

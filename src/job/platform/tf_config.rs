@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::Probe;
-use super::description::{Description, Task, Told};
+use super::description::{Description, Task};
+use super::reader::Reader;
 use crate::base::cluster::{Role, is_local_host};
-use crate::base::sourced::Origin;
+use crate::base::error::excerpt;
+use crate::base::sourced::{Lookup, Origin};
 use crate::job::settings::value::Value;
-use crate::job::settings::{Address, Framework, excerpt};
+use crate::job::settings::{Address, Framework};
 
 #[derive(Deserialize)]
 struct Config {
@@ -35,11 +36,11 @@ struct OwnTask {
     index: u32,
 }
 
-pub fn describe(probe: &mut Probe, variable: &str) -> Description {
-    let text = probe.facts.var(variable).unwrap_or("{}");
-    read(text, variable).unwrap_or_else(|why| {
-        probe.problems.add(format!("{variable}: {why}"));
-        Description::one_node()
+pub fn describe(reader: &mut Reader, variable: &str) -> Description {
+    let text = reader.facts.var(variable).unwrap_or("{}");
+    read(text, &Origin::variable(variable)).unwrap_or_else(|why| {
+        reader.problems.add(format!("{variable}: {why}"));
+        Description::default()
     })
 }
 
@@ -53,7 +54,7 @@ fn role(kind: &str) -> Result<Role, String> {
     }
 }
 
-fn read(text: &str, variable: &str) -> Result<Description, String> {
+fn read(text: &str, origin: &Origin) -> Result<Description, String> {
     let config: Config = serde_json::from_str(text).map_err(|error| error.to_string())?;
     let mut tasks = Vec::new();
     let mut dynamic = false;
@@ -70,7 +71,7 @@ fn read(text: &str, variable: &str) -> Result<Description, String> {
     if tasks.is_empty() && !dynamic {
         return match config.task.filter(|task| task.index > 0) {
             Some(task) => Err(format!("`task.index` is {}, but there is no `cluster`", task.index)),
-            None => Ok(Description::one_node()),
+            None => Ok(Description::default()),
         };
     }
     let task = config.task.ok_or("it has a `cluster` but no `task`")?;
@@ -90,19 +91,17 @@ fn read(text: &str, variable: &str) -> Result<Description, String> {
     if managed {
         tasks.retain(|task| !task.role.trains());
     }
-    // Its own text would send every node to itself, so it is written anew once they have met.
+    // Loopback among real hosts would send each node to itself, so the variable is then rewritten
+    // once the nodes have met.
     let local = tasks.iter().filter(|task| task.host.as_deref().is_some_and(is_local_host)).count();
     let is_mixed = (1..tasks.len()).contains(&local);
     Ok(Description {
         frameworks: Vec::from_iter(is_mixed.then_some(Framework::Tensorflow)),
-        base_port: Told::new(
-            leader.as_ref().and_then(|leader| leader.port),
-            Origin::variable(variable),
-        ),
-        leader: Told::new(leader, Origin::variable(variable)),
-        tasks: Told::known(tasks, Origin::variable(variable)),
+        base_port: Lookup::new(leader.as_ref().and_then(|leader| leader.port), origin),
+        leader: Lookup::new(leader, origin),
+        tasks: Lookup::known(tasks, origin),
         role: Some(own),
-        node_rank: Told::known(task.index.saturating_add(chiefs), Origin::variable(variable)),
+        node_rank: Lookup::known(task.index.saturating_add(chiefs), origin),
         managed,
         ..Description::default()
     })

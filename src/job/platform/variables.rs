@@ -1,94 +1,79 @@
 //! Reads a platform's variables into a struct, naming every one that is malformed.
 
-use std::fmt::Display;
-
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
-use super::Probe;
-use super::description::Told;
-use crate::base::sourced::Origin;
+use super::reader::Reader;
+use crate::base::sourced::{Lookup, Origin};
 use crate::job::settings::is_service_link;
 use crate::job::settings::value::Value;
 
-/// A variable that is parsed as a setting of its type would be.
-pub type Var<T> = Option<Parsed<T>>;
+/// Declares a struct of variables, and its `read`. Each field is named like its variable after the
+/// prefix, is parsed as a setting of its type would be, and becomes a `Lookup` of that type.
+/// `=> nnodes` names the field of `Settings` that overrules the variable: once the user has
+/// given it, the variable may be malformed or contradict another.
+macro_rules! variables {
+    (struct $name:ident $(in $prefix:literal)? {
+        $($(#[$doc:meta])* $field:ident: $type:ty $(=> $setting:ident)?,)*
+    }) => {
+        struct $name { $($(#[$doc])* $field: $crate::base::sourced::Lookup<$type>,)* }
 
-#[derive(Debug, Clone)]
-pub struct Parsed<T>(pub T);
+        impl $name {
+            fn read(reader: &mut $crate::job::platform::reader::Reader) -> Self {
+                use $crate::job::platform::variables::*;
+                #[derive(Default, serde::Deserialize)]
+                struct Found { $($field: Option<Parsed<$type>>,)* }
+
+                let (prefix, mut mistakes) = (concat!($($prefix)?), Vec::new());
+                let found: Found = deserialize(reader, prefix);
+                let all = Self {$($field: {
+                    let name = format!("{prefix}{}", stringify!($field).to_ascii_uppercase());
+                    let is_overruled = false $(|| reader.settings.$setting.is_some())?;
+                    check(reader, name, found.$field, is_overruled, &mut mistakes)
+                },)*};
+                mistakes.sort();
+                mistakes.into_iter().for_each(|mistake| reader.problems.add(mistake));
+                all
+            }
+        }
+    };
+}
+pub(super) use variables;
+
+/// Keeps a mistake as a value, because envy would stop at the first.
+pub struct Parsed<T>(Result<T, String>);
 
 impl<'de, T: Value> Deserialize<'de> for Parsed<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        T::parse(&String::deserialize(deserializer)?).map(Self).map_err(serde::de::Error::custom)
+        Ok(Self(T::parse(&String::deserialize(deserializer)?)))
     }
 }
 
-/// `told!(vars.world_size)` is that field's value, with `WORLD_SIZE` as its origin.
-macro_rules! told {
-    ($vars:ident . $field:ident) => {
-        $crate::job::platform::Told::new(
-            $vars.$field.clone().map(|parsed| parsed.0),
-            $crate::base::sourced::Origin::Variable(stringify!($field).to_ascii_uppercase()),
-        )
+pub fn deserialize<T: DeserializeOwned + Default>(reader: &mut Reader, prefix: &str) -> T {
+    // envy would take `rank` for `RANK`, and `SLURM_SLURM_NODEID` for `SLURM_NODEID`.
+    let is_exact = |name: &str| {
+        name == name.to_lowercase().to_ascii_uppercase()
+            && name.strip_prefix(prefix) == Some(name.trim_start_matches(prefix))
     };
+    let vars = reader.facts.vars();
+    let vars = vars.filter(|(name, text)| is_exact(name) && !is_service_link(name, text));
+    let all = envy::prefixed(prefix).from_iter(vars.map(|(name, text)| (name.into(), text.into())));
+    all.map_err(|why| reader.problems.add(why.to_string())).unwrap_or_default()
 }
-pub(super) use told;
 
-impl Probe<'_> {
-    /// Fills a struct whose fields are all `Var`s, each named like its variable in lower case.
-    pub fn variables<T: DeserializeOwned + Default>(&mut self) -> T {
-        // envy ignores case, but `rank` is not `RANK`.
-        let upper = self.facts.vars().filter(|(name, _)| !name.contains(char::is_lowercase));
-        let upper = upper.filter(|(name, text)| !is_service_link(name, text));
-        let mut pairs: Vec<_> =
-            upper.map(|(name, text)| (name.to_owned(), text.to_owned())).collect();
-        if let Ok(all) = envy::from_iter(pairs.clone()) {
-            return all;
-        }
-        // It also stops at the first mistake, so try each variable alone.
-        pairs.retain(|pair| {
-            let problem = envy::from_iter::<_, T>([pair.clone()]).err();
-            if let Some(why) = problem.as_ref().filter(|_| !self.overruled.contains(&&*pair.0)) {
-                self.problems.add(format!("{}: {why}", pair.0));
-            }
-            problem.is_none()
-        });
-        envy::from_iter(pairs).unwrap_or_default()
+/// Adds the variable's mistake to `mistakes`, unless a setting overrules the variable.
+pub fn check<T>(
+    reader: &mut Reader,
+    name: String,
+    found: Option<Parsed<T>>,
+    is_overruled: bool,
+    mistakes: &mut Vec<String>,
+) -> Lookup<T> {
+    let origin = Origin::Variable(name);
+    if is_overruled {
+        reader.overruled.push(origin.clone());
+    } else if let Some(Parsed(Err(why))) = &found {
+        mistakes.push(format!("{origin}: {why}"));
     }
-
-    /// Whether a setting stands in for the variable.
-    pub fn is_overruled(&self, origin: &Origin) -> bool {
-        matches!(origin, Origin::Variable(name) if self.overruled.contains(&&**name))
-    }
-
-    /// Reports two places that should give the same value and do not.
-    pub fn must_agree<T: PartialEq + Display>(&mut self, one: &Told<T>, other: &Told<T>) {
-        if let (Some(a), Some(b)) = (&one.value, &other.value)
-            && a != b
-            && !self.is_overruled(&one.origin)
-            && !self.is_overruled(&other.origin)
-        {
-            self.problems.add(format!("{} gives {a}, but {} gives {b}", one.origin, other.origin));
-        }
-    }
-
-    /// Reports a variable that the platform always sets, and that no setting can stand in for.
-    pub fn require<T>(&mut self, told: Told<T>) -> Option<T> {
-        if matches!(&told.origin, Origin::Variable(name) if self.facts.var(name).is_none()) {
-            self.problems.add(format!("{} is not set", told.origin));
-        }
-        told.value
-    }
-
-    /// The index that ends this node's name, as in `job-worker-12`, and what comes before it.
-    pub fn pod_index(&self) -> Option<(&str, u32)> {
-        let (stem, digits) = crate::os::host::first_label(self.name).rsplit_once('-')?;
-        let index = digits.bytes().all(|byte| byte.is_ascii_digit()).then(|| digits.parse().ok());
-        Some((stem, index??))
-    }
-
-    pub fn told_pod_index(&self) -> Told<u32> {
-        let origin = format!("the index that ends the host name `{}`", self.name);
-        Told::new(self.pod_index().map(|(_, index)| index), origin)
-    }
+    Lookup::new(found.and_then(|Parsed(value)| value.ok()), origin)
 }

@@ -38,15 +38,11 @@ impl Value for Words {
     }
 }
 
-/// As `Words`, and one string may name variables outside its quotes.
+/// As `Words`, but only in the job file, and one string may name variables outside its quotes.
 #[derive(Debug, Clone, Default)]
 pub struct Arguments(pub Vec<Text>);
 
 impl Value for Arguments {
-    fn parse(text: &str) -> Result<Self, String> {
-        Ok(Self(Words::parse(text)?.0.into_iter().map(Text::plain).collect()))
-    }
-
     fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
         if let Shape::List(_) = node.shape {
             let Words(words) = Words::read(node, key, problems)?;

@@ -1,7 +1,7 @@
 //! The `TRAINIT_` variables: which are settings, and which have no effect.
 
 use super::layers::Given;
-use super::spelling::canonical;
+use super::spelling::{canonical, nearest};
 use super::table::{FILE_ONLY_KEYS, SPECS, Settings, Spec};
 use crate::base::secret::TOKEN_VARIABLE;
 use crate::os::host::Facts;
@@ -106,9 +106,8 @@ fn why_idle(name: &str, key: &str) -> String {
         return format!("{name} is ignored; give `{key}` in the job file");
     }
     let known = SPECS.iter().map(|spec| spec.name).chain(["file", "token"]);
-    let nearest = known.map(|known| (strsim::jaro_winkler(key, known), known));
-    let advice = match nearest.max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((likeness, meant)) if likeness > 0.8 => {
+    let advice = match nearest(key, known) {
+        Some(meant) if strsim::jaro_winkler(key, meant) > 0.8 => {
             format!("did you mean {}?", variable_for(meant))
         }
         _ => "`trainit --help` lists the settings".into(),

@@ -2,164 +2,156 @@
 
 use std::collections::HashSet;
 
-use super::{Assembly, Node};
+use super::inputs::Inputs;
 use crate::base::cluster::Role;
 use crate::base::error::Error;
 use crate::base::sourced::{Origin, Sourced};
 use crate::job::platform::description::Task;
 use crate::job::platform::identity;
 
-/// Places in the list of nodes; never none.
+/// Indices into the list of nodes. The `Vec` is never empty.
 type Places = Option<Sourced<Vec<usize>>>;
 
-impl Assembly<'_> {
-    /// By the user's word, else by the platform's rank, else by name. In the user's own host list
-    /// the name comes first, as that list may have another order than the platform's.
-    pub(super) fn locate(
-        &mut self,
-        nodes: &mut Vec<Node>,
-        leader_was: usize,
-        list: &Origin,
-        size: &Sourced<u32>,
-    ) -> Places {
-        let Self { said, settings, .. } = *self;
-        let by_hand = settings.hosts.is_some();
-        let role = settings.role.as_ref().map(|role| role.value).or(said.role.filter(|_| !by_hand));
-        if let Some(role) = role.filter(|role| !role.trains())
-            && !nodes.iter().any(|node| node.task.role == role)
-        {
-            // No other node knows of it, so it runs beside the job and nobody waits for it.
-            nodes.push(Node { task: Task { joins: false, ..Task::unnamed(role) }, entry: None });
-            return Some(Sourced::new(vec![nodes.len() - 1], "the only one of its role"));
-        }
-        let nodes = &nodes[..];
-        let of_role = |place: &usize| role.is_none_or(|role| nodes[*place].task.role == role);
-        let at_entry = |entry| (0..nodes.len()).filter(move |&at| nodes[at].entry == Some(entry));
+/// By the user's settings, else by the platform's rank, else by name. In the user's own host list
+/// the name comes first, as that list may have another order than the platform's.
+pub fn locate(
+    inputs: &mut Inputs,
+    nodes: &mut Vec<Task>,
+    leader_was: usize,
+    list: &Origin,
+    size: &Sourced<u32>,
+) -> Places {
+    let Inputs { platform, settings, .. } = *inputs;
+    let by_hand = settings.hosts.is_some();
+    let role = settings.role.as_ref().map(|role| role.value).or(platform.role.filter(|_| !by_hand));
+    if let Some(role) = role.filter(|role| !role.trains())
+        && !nodes.iter().any(|node| node.role == role)
+    {
+        // No other node knows of it, so it runs beside the job and nobody waits for it.
+        nodes.push(Task { joins: false, ..Task::unnamed(role) });
+        return Some(Sourced::new(vec![nodes.len() - 1], "the only one of its role"));
+    }
+    let nodes = &nodes[..];
+    let of_role = |place: &usize| role.is_none_or(|role| nodes[*place].role == role);
+    let at_entry = |entry| (0..nodes.len()).filter(move |&at| nodes[at].entry == Some(entry));
 
-        if let Some(rank) = &settings.node_rank {
-            let place = self.at_rank(nodes, role, rank, size)?;
-            let places = match nodes[place].entry {
-                Some(entry) if settings.role.is_none() => at_entry(entry).collect(),
-                _ => vec![place],
-            };
-            return Some(Sourced::new(places, &rank.origin));
-        }
-        if let Some(Sourced { value: index, origin }) = &settings.host_index {
-            let places: Vec<_> = at_entry(*index as usize).filter(of_role).collect();
-            if places.is_empty() {
-                self.problems.add(format!("{origin} is {index}, but `hosts` has no such entry"));
-                return None;
-            }
-            return Some(Sourced::new(places, origin));
-        }
-
-        let hosts: Vec<_> = (0..nodes.len())
-            .map(|at| nodes[at].task.host.as_deref().filter(|_| of_role(&at)))
-            .collect();
-        let by_name = by_hand || said.node_rank.value.is_none();
-        let found = if by_name {
-            identity::find(&hosts, &self.own_names(), self.facts)
-        } else {
-            Vec::new()
+    if let Some(rank) = &settings.node_rank {
+        let place = at_rank(inputs, nodes, role, rank, size)?;
+        let places = match nodes[place].entry {
+            Some(entry) if settings.role.is_none() => at_entry(entry).collect(),
+            _ => vec![place],
         };
-        if let Some(mut rank) = said.node_rank.clone().sourced().filter(|_| found.is_empty()) {
-            // The platform counted before the leader was moved to the front.
-            rank.value = match rank.value as usize {
-                _ if !role.is_none_or(Role::trains) => rank.value,
-                place if place == leader_was => 0,
-                place => rank.value + u32::from(place < leader_was),
-            };
-            let place = self.at_rank(nodes, role, &rank, size)?;
-            return Some(rank.map(|_| vec![place]));
-        }
-        if nodes.len() == 1 {
-            let only = Sourced::new(
-                0,
-                if by_hand && found.is_empty() { Origin::OnlyHost } else { "the only node".into() },
-            );
-            return self.at_rank(nodes, role, &only, size).map(|place| only.map(|_| vec![place]));
-        }
-        let found = if found.is_empty() { identity::resolve(&hosts, self.facts) } else { found };
-        self.accept(found, nodes, role, list)
+        return Some(Sourced::new(places, &rank.origin));
     }
-
-    /// The best name first.
-    fn own_names(&self) -> Vec<&str> {
-        let given = self.settings.node_name.as_ref().map(|name| name.value.as_str());
-        [given, self.said.node_name.value.as_deref(), Some(&self.facts.hostname)]
-            .into_iter()
-            .flatten()
-            .collect()
-    }
-
-    /// The places that a search by name has found, unless they are none or leave a doubt.
-    fn accept(
-        &mut self,
-        found: Vec<usize>,
-        nodes: &[Node],
-        role: Option<Role>,
-        list: &Origin,
-    ) -> Places {
-        let Self { said, settings, .. } = *self;
-        let mine: Vec<_> = found.iter().map(|&at| &nodes[at]).collect();
-        if mine.len() == 1 || (settings.hosts.is_some() && are_roles_of_one_host(&mine)) {
-            return Some(Sourced::new(found, "its place among the hosts"));
-        }
-        let unlisted = nodes.iter().any(|node| node.task.role.trains() && node.task.host.is_none());
-        if mine.is_empty() && unlisted && role.is_none_or(Role::trains) {
-            self.gap("this node's rank", &said.node_rank.origin, "--node-rank I");
+    if let Some(Sourced { value: index, origin }) = &settings.host_index {
+        let places: Vec<_> = at_entry(*index as usize).filter(of_role).collect();
+        if places.is_empty() {
+            inputs.problems.add(format!("{origin} is {index}, but `hosts` has no such entry"));
             return None;
         }
-        let from = match (&settings.node_name, &said.node_name.value) {
-            (Some(given), _) => &given.origin,
-            (None, Some(_)) => &said.node_name.origin,
-            (None, None) => &"its host name".into(),
-        };
-        let this = format!("this node (`{}`, by {from})", self.own_names()[0]);
-        self.problems.push(match mine.len() {
-            0 => Error::settings(format!("{this} is not among the hosts of {list}"))
-                .hint("pass --node-rank I, or its listed name as --node-name"),
-            count => Error::settings(format!("{this} matches {count} hosts of {list}"))
-                .hint("pass --node-rank I"),
-        });
-        None
+        return Some(Sourced::new(places, origin));
     }
 
-    fn at_rank(
-        &mut self,
-        nodes: &[Node],
-        role: Option<Role>,
-        rank: &Sourced<u32>,
-        size: &Sourced<u32>,
-    ) -> Option<usize> {
-        let Sourced { value: rank, origin } = rank;
-        let class = role.filter(|role| !role.trains());
-        let in_class = |node: &Node| class.map_or(node.task.role.trains(), |r| node.task.role == r);
-        let places: Vec<_> = (0..nodes.len()).filter(|&at| in_class(&nodes[at])).collect();
-        let Some(&place) = places.get(*rank as usize) else {
-            let there = match class {
-                Some(role) => format!("the job has {} of role {role}", places.len()),
-                None => format!("there are {} training nodes ({})", size.value, size.origin),
-            };
-            let problem = Error::settings(format!("{origin} gives rank {rank}, but {there}"));
-            self.problems.push(problem.hint("ranks count from 0"));
-            return None;
+    let hosts: Vec<_> =
+        (0..nodes.len()).map(|at| nodes[at].host.as_deref().filter(|_| of_role(&at))).collect();
+    let by_name = by_hand || platform.node_rank.value.is_none();
+    let found =
+        if by_name { identity::find(&hosts, &own_names(inputs), inputs.facts) } else { Vec::new() };
+    if let Some(mut rank) = platform.node_rank.clone().sourced().filter(|_| found.is_empty()) {
+        // The platform counted before the leader was moved to the front.
+        rank.value = match rank.value as usize {
+            _ if !role.is_none_or(Role::trains) => rank.value,
+            place if place == leader_was => 0,
+            place => rank.value + u32::from(place < leader_was),
         };
-        let actual = nodes[place].task.role;
-        if let Some(asked) = self.settings.role.as_ref().filter(|asked| asked.value != actual) {
-            let Sourced { value: asked, origin } = asked;
-            let message = format!("{origin} is {asked}, but training node {rank} is a {actual}");
-            self.problems
-                .push(Error::settings(message).hint("give roles in --hosts, as ROLE=HOST"));
-        }
-        Some(place)
+        let place = at_rank(inputs, nodes, role, &rank, size)?;
+        return Some(rank.map(|_| vec![place]));
     }
+    if nodes.len() == 1 {
+        let is_assumed = by_hand && found.is_empty();
+        let origin = if is_assumed { Origin::OnlyHost } else { "the only node".into() };
+        let only = Sourced::new(0, origin);
+        return at_rank(inputs, nodes, role, &only, size).map(|place| only.map(|_| vec![place]));
+    }
+    let found = if found.is_empty() { identity::resolve(&hosts, inputs.facts) } else { found };
+    accept(inputs, found, nodes, role, list)
+}
+
+/// The most reliable name comes first.
+fn own_names<'a>(inputs: &Inputs<'a>) -> Vec<&'a str> {
+    let given = inputs.settings.node_name.as_ref().map(|name| name.value.as_str());
+    [given, inputs.platform.node_name.value.as_deref(), Some(&inputs.facts.hostname)]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// The places that a search by name has found, unless there are none or they are ambiguous.
+fn accept(
+    inputs: &mut Inputs,
+    found: Vec<usize>,
+    nodes: &[Task],
+    role: Option<Role>,
+    list: &Origin,
+) -> Places {
+    let Inputs { platform, settings, .. } = *inputs;
+    let mine: Vec<_> = found.iter().map(|&at| &nodes[at]).collect();
+    if mine.len() == 1 || (settings.hosts.is_some() && are_roles_of_one_host(&mine)) {
+        return Some(Sourced::new(found, "its place among the hosts"));
+    }
+    let unlisted = nodes.iter().any(|node| node.role.trains() && node.host.is_none());
+    if mine.is_empty() && unlisted && role.is_none_or(Role::trains) {
+        inputs.gap("this node's rank", &platform.node_rank.origin, "--node-rank I");
+        return None;
+    }
+    let from = match (&settings.node_name, &platform.node_name.value) {
+        (Some(given), _) => &given.origin,
+        (None, Some(_)) => &platform.node_name.origin,
+        (None, None) => &"its host name".into(),
+    };
+    let this = format!("this node (`{}`, by {from})", own_names(inputs)[0]);
+    inputs.problems.push(match mine.len() {
+        0 => Error::settings(format!("{this} is not among the hosts of {list}"))
+            .hint("pass --node-rank I, or its listed name as --node-name"),
+        count => Error::settings(format!("{this} matches {count} hosts of {list}"))
+            .hint("pass --node-rank I"),
+    });
+    None
+}
+
+fn at_rank(
+    inputs: &mut Inputs,
+    nodes: &[Task],
+    role: Option<Role>,
+    rank: &Sourced<u32>,
+    size: &Sourced<u32>,
+) -> Option<usize> {
+    let Sourced { value: rank, origin } = rank;
+    let class = role.filter(|role| !role.trains());
+    let in_class = |node: &Task| class.map_or(node.role.trains(), |r| node.role == r);
+    let places: Vec<_> = (0..nodes.len()).filter(|&at| in_class(&nodes[at])).collect();
+    let Some(&place) = places.get(*rank as usize) else {
+        let there = match class {
+            Some(role) => format!("the job has {} of role {role}", places.len()),
+            None => format!("there are {} training nodes ({})", size.value, size.origin),
+        };
+        let problem = Error::settings(format!("{origin} gives rank {rank}, but {there}"));
+        inputs.problems.push(problem.hint("ranks count from 0"));
+        return None;
+    };
+    let actual = nodes[place].role;
+    if let Some(asked) = inputs.settings.role.as_ref().filter(|asked| asked.value != actual) {
+        let Sourced { value: asked, origin } = asked;
+        let message = format!("{origin} is {asked}, but training node {rank} is a {actual}");
+        inputs.problems.push(Error::settings(message).hint("give roles in --hosts, as ROLE=HOST"));
+    }
+    Some(place)
 }
 
 /// One entry may repeat a role, but two entries with one role are two nodes at one address.
-fn are_roles_of_one_host(nodes: &[&Node]) -> bool {
-    let roles: HashSet<_> = nodes.iter().map(|node| node.task.role).collect();
-    let claims: HashSet<_> = nodes.iter().map(|node| (node.task.role, node.entry)).collect();
-    let hosts: HashSet<_> = nodes.iter().map(|node| &node.task.host).collect();
+fn are_roles_of_one_host(nodes: &[&Task]) -> bool {
+    let roles: HashSet<_> = nodes.iter().map(|node| node.role).collect();
+    let claims: HashSet<_> = nodes.iter().map(|node| (node.role, node.entry)).collect();
+    let hosts: HashSet<_> = nodes.iter().map(|node| &node.host).collect();
     hosts.len() == 1 && claims.len() == roles.len()
 }

@@ -53,7 +53,7 @@ impl Resources {
     }
 }
 
-/// An object inside a file, which knows its own place.
+/// An object inside a file. `within` is its path there, for messages.
 struct Fields<'a> {
     file: &'a ConfigFile,
     within: String,

@@ -38,7 +38,7 @@ pub trait Value: Sized {
     const SEPARATOR: Separator = Separator::Words;
 
     /// From a flag or a variable. The error says what is wrong, but not with which setting.
-    /// Only a type that is always a mapping keeps this default.
+    /// Only a type that the job file alone can give keeps this default.
     fn parse(_: &str) -> Result<Self, String> {
         Err("expected a mapping of `key: value` lines".into())
     }

@@ -1,6 +1,6 @@
 //! Slurm's compressed lists: hosts such as `gpu[008-010,012]`, and counts such as `4(x2),3`.
 
-use super::MAX_NODES;
+use crate::job::platform::description::MAX_NODES;
 use crate::job::settings::Address;
 use crate::job::settings::value::{MAX_NPROC, Value, expected, number_in};
 
@@ -10,27 +10,13 @@ const MAX_NAME: usize = 253;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct HostList(pub Vec<Address>);
 
-enum Part<'a> {
-    Text(&'a str),
-    Numbers(Vec<Range>),
-}
-
-struct Range {
-    low: u64,
-    high: u64,
-    width: usize,
-}
-
 impl Value for HostList {
     fn parse(text: &str) -> Result<Self, String> {
-        let items: Vec<_> = items(text).map(parts).collect::<Result<_, _>>()?;
-        // Counted first, so that a huge range is refused without being expanded.
-        let count = items.iter().map(|parts| count(parts)).fold(0, u64::saturating_add);
-        if count > u64::from(MAX_NODES) {
-            return Err(format!("it names more than {MAX_NODES} hosts"));
+        let mut names = Vec::new();
+        for item in items(text) {
+            names.extend(expand(item, MAX_NODES as usize - names.len())?);
         }
-        let names = items.iter().map(|parts| expand(parts)).collect::<Result<Vec<_>, _>>()?;
-        names.iter().flatten().map(|name| Address::parse(name)).collect::<Result<_, _>>().map(Self)
+        names.iter().map(|name| Address::parse(name)).collect::<Result<_, _>>().map(Self)
     }
 }
 
@@ -44,62 +30,43 @@ fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(separates).filter(|item| !item.is_empty())
 }
 
-fn parts(item: &str) -> Result<Vec<Part<'_>>, String> {
-    let mut parts = Vec::new();
-    let mut rest = item;
+/// At most `room` names. The last bracket varies fastest.
+fn expand(item: &str, room: usize) -> Result<Vec<String>, String> {
+    let (mut names, mut rest) = (vec![String::new()], item);
     while let Some((text, after)) = rest.split_once('[') {
         let (ranges, after) =
             after.split_once(']').ok_or_else(|| expected("a closing `]`", item))?;
-        let ranges = ranges.split(',').map(range).collect::<Result<_, _>>()?;
-        parts.extend([Part::Text(text), Part::Numbers(ranges)]);
+        let ranges: Vec<_> = ranges.split(',').map(range).collect::<Result<_, _>>()?;
+        // One more than fits shows that a huge range is too large, without expanding it.
+        let numbers = Vec::from_iter(ranges.into_iter().flatten().take(room + 1));
+        names = append(&append(&names, &[text.into()], room)?, &numbers, room)?;
         rest = after;
     }
-    parts.push(Part::Text(rest));
-    Ok(parts)
+    append(&names, &[rest.into()], room)
 }
 
-fn range(text: &str) -> Result<Range, String> {
+/// Each stem with each ending.
+fn append(stems: &[String], endings: &[String], room: usize) -> Result<Vec<String>, String> {
+    if stems.len() * endings.len() > room {
+        return Err(format!("it names more than {MAX_NODES} hosts"));
+    }
+    if stems[0].len() + endings[0].len() > MAX_NAME {
+        return Err(format!("a host name is longer than {MAX_NAME} characters"));
+    }
+    let endings = |stem| endings.iter().map(move |ending| format!("{stem}{ending}"));
+    Ok(stems.iter().flat_map(endings).collect())
+}
+
+/// The numbers of `008-010`, each as wide as the first.
+fn range(text: &str) -> Result<impl Iterator<Item = String>, String> {
     let (low, high) = text.split_once('-').unwrap_or((text, text));
-    let number =
-        |digits: &str| digits.bytes().all(|b| b.is_ascii_digit()).then(|| digits.parse().ok())?;
-    match (number(low), number(high)) {
-        (Some(from), Some(to)) if from <= to && low.len() <= MAX_NAME => {
-            Ok(Range { low: from, high: to, width: low.len() })
+    let number = |digits: &str| digits.parse::<u64>().ok().filter(|_| !digits.starts_with('+'));
+    match (number(low), number(high), low.len()) {
+        (Some(from), Some(to), width @ ..=MAX_NAME) if from <= to => {
+            Ok((from..=to).map(move |number| format!("{number:0width$}")))
         }
         _ => Err(expected("a number or a rising range", text)),
     }
-}
-
-fn count(parts: &[Part]) -> u64 {
-    let choices = |part: &Part| match part {
-        Part::Text(_) => 1,
-        Part::Numbers(ranges) => {
-            ranges.iter().map(|r| (r.high - r.low).saturating_add(1)).fold(0, u64::saturating_add)
-        }
-    };
-    parts.iter().map(choices).fold(1, u64::saturating_mul)
-}
-
-/// The last bracket varies fastest.
-fn expand(parts: &[Part]) -> Result<Vec<String>, String> {
-    parts.iter().try_fold(vec![String::new()], |stems, part| {
-        let endings: Vec<String> = match part {
-            Part::Text(text) => vec![(*text).into()],
-            Part::Numbers(ranges) => ranges
-                .iter()
-                .flat_map(|&Range { low, high, width }| {
-                    (low..=high).map(move |n| format!("{n:0width$}"))
-                })
-                .collect(),
-        };
-        if stems[0].len() + endings[0].len() > MAX_NAME {
-            return Err(format!("a host name is longer than {MAX_NAME} characters"));
-        }
-        Ok(stems
-            .iter()
-            .flat_map(|stem| endings.iter().map(move |end| format!("{stem}{end}")))
-            .collect())
-    })
 }
 
 /// How many tasks each node has.

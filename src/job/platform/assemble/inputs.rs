@@ -1,0 +1,36 @@
+//! What every step of the assembly reads, and where it reports what is wrong or missing.
+
+use crate::base::error::Error;
+use crate::base::sourced::Origin;
+use crate::job::platform::description::Description;
+use crate::job::settings::{Problems, Settings};
+use crate::os::host::Facts;
+
+pub struct Inputs<'a> {
+    pub platform: &'a Description,
+    pub settings: &'a Settings,
+    pub facts: &'a Facts,
+    pub problems: Problems,
+}
+
+impl Inputs<'_> {
+    /// Reports that `what` is unknown, where it should have come from, and the flag that gives it.
+    pub fn gap(&mut self, what: &str, place: &Origin, flag: &str) {
+        let why = match place {
+            Origin::Nowhere => String::new(),
+            // The variable is malformed, which has been reported already.
+            Origin::Variable(name)
+                if self.facts.var(name).is_some() && !self.problems.is_empty() =>
+            {
+                return;
+            }
+            Origin::Variable(name) => format!(": {name} is not set"),
+            _ => format!(": it should come from {place}"),
+        };
+        let hint = match self.platform.platform {
+            Some(_) => format!("pass {flag}, or --platform none to run this node alone"),
+            None => format!("pass {flag}"),
+        };
+        self.problems.push(Error::settings(format!("{what} is unknown{why}")).hint(hint));
+    }
+}

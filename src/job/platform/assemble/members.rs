@@ -1,0 +1,60 @@
+//! Turns nodes into members: one each, or one for each copy that the platform starts.
+
+use std::collections::BTreeMap;
+
+use super::inputs::Inputs;
+use crate::base::cluster::{Cluster, Member, Role};
+use crate::base::sourced::Lookup;
+use crate::job::platform::description::{Copies, MAX_NODES, Task};
+
+/// Gives each training node the platform's count. Nodes that the user adds are like its last.
+pub fn count_copies(Copies { per_node, .. }: &Copies, nodes: &mut [Task]) {
+    let counts = per_node.iter().chain(per_node.last().into_iter().cycle());
+    for (node, &count) in nodes.iter_mut().filter(|node| node.role.trains()).zip(counts) {
+        node.copies = count;
+    }
+}
+
+/// This copy's place among those of its node.
+pub fn local_rank(inputs: &mut Inputs, me: &Task) -> Option<u32> {
+    let copies = inputs.platform.copies.as_ref().filter(|_| me.role.trains());
+    let Some(Copies { local_rank: Lookup { value, origin }, .. }) = copies else { return Some(0) };
+    inputs.problems.add(match (*value, me.copies) {
+        (Some(rank), count) if rank < count => return Some(rank),
+        (None, 1) => return Some(0),
+        (Some(_), 1) => format!("this node runs one task, but {origin} is not 0"),
+        (Some(rank), count) => format!("this node runs {count} tasks, but {origin} is {rank}"),
+        (None, count) => format!("this node runs {count} tasks, but {origin} is not set"),
+    });
+    None
+}
+
+/// The members, and for each node the node id of its first member.
+pub fn list(nodes: &[Task]) -> (Vec<Member>, Vec<usize>) {
+    let (mut members, mut first_ids) = (Vec::new(), Vec::new());
+    let mut next_index = BTreeMap::new();
+    for (place, task) in nodes.iter().enumerate() {
+        first_ids.push(members.len());
+        for _ in 0..task.copies {
+            let next: &mut u32 = next_index.entry(task.role).or_default();
+            let index = std::mem::replace(next, *next + 1);
+            let node_rank = if task.role.trains() { place as u32 } else { index };
+            let Task { role, host, port, joins, .. } = task.clone();
+            members.push(Member { role, index, node_rank, host, port, joins });
+        }
+    }
+    (members, first_ids)
+}
+
+/// Where only the total of servers and workers is known, servers take node ids from the front and
+/// workers from the back. Every node then knows its own id, and the join settles the rest.
+pub fn number_from_both_ends(mut cluster: Cluster) -> Cluster {
+    let me = cluster.members[cluster.me].clone();
+    let order = |member: &Member| match member.role {
+        Role::Ps => i64::from(member.index) - i64::from(MAX_NODES) * 2,
+        _ => -i64::from(member.index),
+    };
+    cluster.members.sort_by_key(order);
+    let me = cluster.members.iter().position(|member| *member == me).unwrap_or(0);
+    Cluster { me, hub: 0, ..cluster }
+}
