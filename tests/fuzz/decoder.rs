@@ -10,12 +10,14 @@ mod base {
     pub mod outcome;
     pub mod secret;
 }
-#[path = "../../src/gang/message.rs"]
-mod message;
-#[path = "../../src/gang/status.rs"]
-mod status;
+#[path = "../../src/gang/protocol"]
+mod protocol {
+    pub mod ids;
+    pub mod message;
+    pub mod status;
+}
 
-use message::{Answer, Down, Opening, Up};
+use protocol::message::{self, Answer, Down, Opening, Up};
 
 fn round_trip<T>(body: &[u8]) -> Option<T>
 where
@@ -24,8 +26,8 @@ where
     let decoded: T = message::decode(body).ok()?;
     let frame = message::encode(&decoded);
     let (header, again) = frame.split_first_chunk().unwrap();
-    assert_eq!(message::body_length(*header, usize::MAX), Ok(again.len()));
-    assert_eq!(message::decode::<T>(again).as_ref(), Ok(&decoded));
+    assert_eq!(message::body_length(*header, usize::MAX).unwrap(), again.len());
+    assert_eq!(message::decode::<T>(again).unwrap(), decoded);
     Some(decoded)
 }
 
@@ -37,7 +39,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     round_trip::<Opening>(bytes);
     round_trip::<Answer>(bytes);
     round_trip::<Down>(bytes);
-    if let Some(Up::Failed { failure, .. } | Up::Stopped(failure)) = round_trip(bytes) {
+    if let Some(Up::Failed(_, failure) | Up::Stopped(failure)) = round_trip(bytes) {
         assert!(failure.to_string().starts_with(&failure.summary));
         assert!(failure.fitted(bytes.len() % 64).len() <= bytes.len() % 64);
         assert_ne!(failure.exit_code(), 0);

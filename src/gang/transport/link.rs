@@ -5,17 +5,13 @@ use std::io;
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::gang::message;
-
-pub type Stream = tokio_rustls::TlsStream<TcpStream>;
-
-/// What arrives on a link; `None` when it has closed or spoken nonsense.
-pub type Inbound<T> = Option<T>;
+use super::inbox::{Inbox, Input, Stream};
+use crate::gang::protocol::endpoint::Event;
+use crate::gang::protocol::message;
 
 pub async fn read<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
@@ -23,17 +19,14 @@ pub async fn read<T: DeserializeOwned>(
 ) -> io::Result<T> {
     let mut header = [0; 4];
     stream.read_exact(&mut header).await?;
-    let length = message::body_length(header, limit).map_err(io::Error::other)?;
+    let length = message::body_length(header, limit)?;
     // Memory is taken as bytes arrive, not on the sender's word.
     let mut body = Vec::new();
     stream.take(length as u64).read_to_end(&mut body).await?;
-    message::decode(&body).map_err(io::Error::other)
+    message::decode(&body)
 }
 
-pub async fn write(
-    stream: &mut (impl AsyncWrite + Unpin),
-    message: &impl Serialize,
-) -> io::Result<()> {
+pub async fn write(stream: &mut Stream, message: &impl Serialize) -> io::Result<()> {
     stream.write_all(&message::encode(message)).await?;
     stream.flush().await
 }
@@ -45,11 +38,12 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn open<T: DeserializeOwned + 'static, E: 'static>(
+    /// `wrap` gets each message, and then `None` when the link closes or sends a malformed one.
+    pub fn open<T: DeserializeOwned + 'static>(
         stream: Stream,
         limit: usize,
-        inbox: mpsc::Sender<E>,
-        wrap: impl Fn(Inbound<T>) -> E + 'static,
+        inbox: Inbox,
+        wrap: impl Fn(Option<T>) -> Event + 'static,
     ) -> Self {
         let (outbox, mut frames) = mpsc::unbounded_channel::<Bytes>();
         let (mut reader, mut writer) = tokio::io::split(stream);
@@ -57,11 +51,11 @@ impl Link {
             let receive = async {
                 while let Ok(message) = read(&mut reader, limit).await {
                     // The inbox closes only when the node is leaving.
-                    let _ = inbox.send(wrap(Some(message))).await;
+                    let _ = inbox.send(Input::Event(wrap(Some(message)))).await;
                 }
-                let _ = inbox.send(wrap(None)).await;
+                let _ = inbox.send(Input::Event(wrap(None))).await;
             };
-            // A failed write ends nothing: the reader finds the same, after what is still to read.
+            // A failed write is not reported: the reader fails too, once it has read what is left.
             let transmit = async {
                 while let Some(frame) = frames.recv().await {
                     writer.write_all(&frame).await?;
@@ -74,7 +68,7 @@ impl Link {
         Self { outbox, _task: AbortOnDropHandle::new(task) }
     }
 
-    pub fn send(&self, frame: impl Into<Bytes>) {
-        let _ = self.outbox.send(frame.into());
+    pub fn send(&self, frame: Bytes) {
+        let _ = self.outbox.send(frame);
     }
 }

@@ -1,5 +1,5 @@
-//! The hub's door. Nothing gets past it, or costs more than a bounded wait, unless it is a node of
-//! this job.
+//! Accepts connections for the hub, and confirms that each is from a node of this job. Any other
+//! costs a bounded wait at most.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -9,46 +9,35 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::link::Stream;
+use super::identity::Identity;
+use super::inbox::{Inbox, Input, Stream};
+use super::link;
+use super::socket::{self, CONNECT_DEADLINE, HANDSHAKE_DEADLINE, connect, resolve};
 use super::tls::{self, Binding, Prover};
-use super::{CONNECT_DEADLINE, HANDSHAKE_DEADLINE, connect, link, resolve};
-use crate::base::cluster::{Role, is_local_address};
-use crate::base::error::{Context, Result};
-use crate::gang::Identity;
-use crate::gang::message::{Answer, Entrant, Hello, MAX_OPENING_BYTES, Opening, PROTOCOL, Purpose};
+use crate::base::cluster::{Member, Role, is_local_address, is_local_host};
+use crate::base::error::{Context, Error, Result};
+use crate::gang::protocol::endpoint::{Absence, Event, Join};
+use crate::gang::protocol::message::{
+    Answer, Hello, MAX_OPENING_BYTES, Opening, PROTOCOL, Purpose, Registration,
+};
+use crate::gang::protocol::rules::Rules;
 
-/// Handshakes allowed beyond one for each seat. The oldest makes way, so idlers lock nobody out.
+/// Handshakes allowed beyond one for each node. The oldest makes way, so idlers lock nobody out.
 const SPARE_HANDSHAKES: usize = 128;
 /// More ranks than this on one node is not a real job, and would cost every node memory.
 const MAX_PROCS: u32 = 4096;
 
-pub enum Arrival {
-    /// A confirmed node, still to be answered: its seat may be taken.
-    Node {
-        entrant: Entrant,
-        stream: Stream,
-        proof: Option<Vec<u8>>,
-    },
-    Shell {
-        ticket: String,
-        stream: Stream,
-    },
-    Refused {
-        seat: usize,
-        why: String,
-    },
-}
-
-pub struct Door {
+pub struct Admission {
     identity: Rc<Identity>,
+    rules: Rc<Rules>,
     acceptor: TlsAcceptor,
     /// What the first node of each role runs.
     programs: RefCell<HashMap<Role, Vec<String>>>,
@@ -57,30 +46,38 @@ pub struct Door {
 struct Refusal {
     reason: String,
     retry: bool,
-    /// False for another job's node, which says nothing about any seat of ours.
-    explains_absence: bool,
 }
 
-impl Door {
-    pub fn new(identity: Rc<Identity>, own_role: Role) -> Result<Self> {
+impl Admission {
+    /// Listens until the handle is dropped.
+    pub fn start(
+        identity: Rc<Identity>,
+        rules: Rc<Rules>,
+        port: u16,
+        inbox: Inbox,
+    ) -> Result<AbortOnDropHandle<()>> {
+        raise_file_limit(rules.listed.len());
+        let own = &rules.listed[&rules.hub];
+        // A node with no listed host may be anywhere, whatever the hub was told to call itself.
+        let is_here = |member: &Member| member.host.as_deref().is_some_and(is_local_host);
+        let all_here = rules.listed.values().filter(|member| member.joins).all(is_here);
+        let only = socket::loopback_of(own.host.as_deref()).filter(|_| all_here);
+        let listener = socket::listen(only, port).map_err(|error| {
+            Error::infrastructure(format!("cannot listen on the control port {port}: {error}"))
+                .hint("if another job shares this network, give each its own --gang-port")
+        })?;
         let acceptor = tls::acceptor().or_infrastructure("making the control channel's key")?;
-        let programs = RefCell::new([(own_role, identity.program.clone())].into());
-        Ok(Self { identity, acceptor, programs })
+        let programs = RefCell::new([(own.role, identity.program.clone())].into());
+        let admission = Rc::new(Self { identity, rules, acceptor, programs });
+        Ok(AbortOnDropHandle::new(tokio::task::spawn_local(admission.serve(listener, inbox))))
     }
 
-    pub async fn serve<E: From<Arrival> + 'static>(
-        self,
-        listener: TcpListener,
-        inbox: mpsc::Sender<E>,
-    ) {
-        let door = Rc::new(self);
+    async fn serve(self: Rc<Self>, listener: TcpListener, inbox: Inbox) {
         let mut handshakes = VecDeque::<AbortOnDropHandle<()>>::new();
         loop {
             let accepted = listener.accept().await;
             handshakes.retain(|handshake| !handshake.is_finished());
-            if accepted.is_err()
-                || handshakes.len() >= door.identity.members.len() + SPARE_HANDSHAKES
-            {
+            if accepted.is_err() || handshakes.len() >= self.rules.listed.len() + SPARE_HANDSHAKES {
                 handshakes.pop_front();
             }
             let Ok((tcp, source)) = accepted else {
@@ -88,10 +85,10 @@ impl Door {
                 tokio::time::sleep(Duration::from_millis(10)).await;
                 continue;
             };
-            let (door, inbox) = (door.clone(), inbox.clone());
+            let (admission, inbox) = (self.clone(), inbox.clone());
             handshakes.push_back(AbortOnDropHandle::new(tokio::task::spawn_local(async move {
-                match timeout(HANDSHAKE_DEADLINE, door.greet(tcp, source)).await {
-                    Ok(Ok(Some(arrival))) => drop(inbox.send(arrival.into()).await),
+                match timeout(HANDSHAKE_DEADLINE, admission.greet(tcp, source)).await {
+                    Ok(Ok(Some(input))) => drop(inbox.send(input).await),
                     Ok(Ok(None)) => {}
                     Ok(Err(error)) => {
                         tracing::debug!("ignored a connection from {source}: {error}")
@@ -102,35 +99,36 @@ impl Door {
         }
     }
 
-    async fn greet(&self, tcp: TcpStream, source: SocketAddr) -> io::Result<Option<Arrival>> {
+    async fn greet(&self, tcp: TcpStream, source: SocketAddr) -> io::Result<Option<Input>> {
         tcp.set_nodelay(true)?;
-        let mut stream: Stream = self.acceptor.accept(tcp).await?.into();
+        let mut stream = Stream::new(self.acceptor.accept(tcp).await?.into());
         let opening: serde_json::Value = link::read(&mut stream, MAX_OPENING_BYTES).await?;
         // The version is read first, as the rest may differ between versions.
         if opening["protocol"] != PROTOCOL {
-            let reason = format!(
-                "it runs trainit {}, which speaks another protocol",
-                env!("CARGO_PKG_VERSION")
-            );
+            let version = env!("CARGO_PKG_VERSION");
+            let reason = format!("it runs trainit {version}, which speaks another protocol");
             link::write(&mut stream, &Answer::Refused { reason, retry: false }).await?;
             return Ok(None);
         }
         let hello = match Opening::deserialize(opening)?.purpose {
-            Purpose::Attach { ticket } => return Ok(Some(Arrival::Shell { ticket, stream })),
+            Purpose::Attach { ticket } => return Ok(Some(Input::ShellArrived(stream, ticket))),
             Purpose::Join(hello) => *hello,
         };
         let binding = Binding::of(&stream)?;
         match self.confirm(&hello, &binding, source.ip().to_canonical()).await {
-            Ok(entrant) => {
+            Ok(registration) => {
                 let token = self.identity.token.as_ref();
                 let proof = token.map(|token| binding.prove(Prover::Hub, token));
-                Ok(Some(Arrival::Node { entrant, stream, proof }))
+                let (counters, reached_at) = (hello.counters, reached_at(&stream, &registration));
+                let join = Box::new(Join { registration, counters, reached_at });
+                Ok(Some(Input::Confirmed { stream, join, proof }))
             }
-            Err(Refusal { reason, retry, explains_absence }) => {
+            Err(Refusal { reason, retry }) => {
                 tracing::debug!("refused a node at {source}: {reason}");
-                let why = format!("refused: {reason}");
+                let absent = Event::Absent(hello.registration.id, Absence::Refused(reason.clone()));
                 link::write(&mut stream, &Answer::Refused { reason, retry }).await?;
-                Ok(explains_absence.then_some(Arrival::Refused { seat: hello.entrant.seat, why }))
+                // Another job's node says nothing about why one of ours is missing.
+                Ok((hello.job_id == self.identity.job_id).then_some(Input::Event(absent)))
             }
         }
     }
@@ -140,21 +138,20 @@ impl Door {
         hello: &Hello,
         binding: &Binding,
         source: IpAddr,
-    ) -> Result<Entrant, Refusal> {
+    ) -> Result<Registration, Refusal> {
         let ours = &self.identity;
-        let refuse = |reason: String, retry| Refusal { reason, retry, explains_absence: true };
+        let refuse = |reason: &str, retry| Refusal { reason: reason.to_owned(), retry };
         if hello.job_id != ours.job_id {
             // It may be an earlier job that is still ending, so the node keeps trying.
-            let refusal = refuse("the port belongs to another job".to_owned(), true);
-            return Err(Refusal { explains_absence: false, ..refusal });
+            return Err(refuse("the port belongs to another job", true));
         }
-        if !binding.accepts(Prover::Member, ours.token.as_ref(), hello.proof.as_deref()) {
-            return Err(refuse("the two nodes do not have the same token".to_owned(), false));
+        if !binding.accepts(Prover::Follower, ours.token.as_ref(), hello.proof.as_deref()) {
+            return Err(refuse("the two nodes do not have the same token", false));
         }
-        let mut entrant = hello.entrant.clone();
-        let fits = hello.shape == ours.shape && entrant.peer.procs <= MAX_PROCS;
-        let Some(listed) = ours.members.get(entrant.seat).filter(|_| fits) else {
-            return Err(refuse("the two nodes describe different jobs".to_owned(), false));
+        let mut registration = hello.registration.clone();
+        let fits = hello.shape == ours.shape && registration.peer.procs <= MAX_PROCS;
+        let Some(listed) = self.rules.listed.get(&registration.id).filter(|_| fits) else {
+            return Err(refuse("the two nodes describe different jobs", false));
         };
         // Nothing else tells this job's nodes from those of another that was given the same leader.
         if ours.token.is_none() && ours.job_id.is_none() && listed.host.is_none() {
@@ -163,10 +160,10 @@ impl Door {
             if differ(usual, &hello.program) {
                 let reason = "the two nodes run different programs or scripts; if they are one \
                               job, give both the same --job-id or token";
-                return Err(refuse(reason.to_owned(), false));
+                return Err(refuse(reason, false));
             }
         }
-        let source = behind_relay(source, entrant.peer.address);
+        let source = behind_relay(source, registration.peer.address);
         let address = match &listed.host {
             None => source,
             Some(host) if ours.token.is_some() || ours.trust_network => {
@@ -176,11 +173,11 @@ impl Door {
             }
             Some(host) => call_back(host, hello.callback_port.unwrap_or(0), binding)
                 .await
-                .map_err(|why| refuse(why, true))?,
+                .map_err(|why| refuse(&why, true))?,
         };
-        entrant.peer.member.host = listed.host.clone().or(Some(address.to_string()));
-        entrant.peer.address = Some(address);
-        Ok(entrant)
+        registration.peer.member.host = listed.host.clone().or(Some(address.to_string()));
+        registration.peer.address = Some(address);
+        Ok(registration)
     }
 }
 
@@ -203,6 +200,24 @@ fn behind_relay(source: IpAddr, claimed: Option<IpAddr>) -> IpAddr {
     };
     let claimed = claimed.filter(|&claimed| claimed != source && !is_local_address(claimed));
     claimed.filter(|_| is_here()).unwrap_or(source)
+}
+
+/// The hub's address as that node knows it. A sidecar may hand the link over on loopback.
+fn reached_at(stream: &Stream, node: &Registration) -> Option<IpAddr> {
+    let own = stream.get_ref().0.local_addr().ok()?.ip().to_canonical();
+    let elsewhere = node.peer.address.filter(|&at| is_local_address(own) && !is_local_address(at));
+    Some(elsewhere.and_then(socket::address_towards).unwrap_or(own))
+}
+
+/// Each node costs a link, a call back and a shell, which outgrows the usual soft limit of 1024.
+fn raise_file_limit(nodes: usize) {
+    let wanted = nodes as u64 * 4 + 512;
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
+        && soft < wanted
+    {
+        // If it fails, so will a later `accept`, and the missing nodes are then named.
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, wanted.min(hard), hard);
+    }
 }
 
 /// Asks whoever is at the listed address whether this session is theirs.

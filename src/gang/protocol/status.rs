@@ -1,4 +1,4 @@
-//! What nodes tell the hub about themselves, for `trainit status`. It decides nothing.
+//! What nodes tell the hub about themselves, for `trainit status`. Its JSON is released.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use crate::base::cluster::Role;
 use crate::base::outcome::Exit;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct SeatStatus {
+pub struct MemberStatus {
     pub host: String,
     pub role: Role,
     pub index: u32,

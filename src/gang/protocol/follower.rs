@@ -1,111 +1,24 @@
-//! One node's side of the gang: turns what happens here and what the hub says into orders.
-//! No sockets, no clock.
+//! Every node's side of the gang: turns what happens here and what the hub says into orders.
 
+use std::collections::VecDeque;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 
-use super::message::{Attendee, Down, Login, Up, Uploaders};
-use super::rules::{Loss, Reminder, Rules, explains};
+use super::action::{Action, LocalNode, Order, Report};
+use super::ids::{Counters, LinkId, NodeId};
+use super::message::{Down, Login, Participant, Up, Uploaders};
+use super::rules::{Loss, Reminder, Rules, Timeouts, explains};
+use crate::base::cluster::Role;
 use crate::base::error::Error;
 use crate::base::outcome::{Cause, Failure, Outcome};
 
 const SIGTERM: u8 = libc::SIGTERM as u8;
 
-/// What the supervisor tells the gang.
-#[derive(Debug)]
-pub enum Report {
-    Prepared(Login),
-    /// This node's parameter server has opened its port.
-    Listening,
-    /// This node's commands all exited 0.
-    Finished,
-    Failed(Failure),
-    /// A stop signal came from outside.
-    Stopped(Failure),
-    Warned {
-        signal: u8,
-    },
-    /// Answers `Order::Halt`: no process is left.
-    Drained,
-    /// Answers `Order::WindUp`.
-    WoundUp(Outcome),
-    /// For the upload on another node.
-    Note {
-        to: usize,
-        text: String,
-    },
-}
-
-/// What the gang tells the supervisor.
-#[derive(Debug, PartialEq)]
-pub enum Order {
-    Launch {
-        attempt: u32,
-        attendees: Vec<Attendee>,
-    },
-    /// Give up preparing, and signal every process once.
-    Halt {
-        signal: u8,
-        because: Option<Failure>,
-    },
-    /// The grace period is over.
-    Kill,
-    Warn {
-        signal: u8,
-    },
-    /// Clear away the last attempt; the next follows.
-    Reset {
-        attempt: u32,
-    },
-    /// `uploaders` is empty if the hub was lost before it named them.
-    WindUp {
-        succeeded: bool,
-        uploaders: Uploaders,
-    },
-    Note {
-        from: usize,
-        text: String,
-    },
-    /// No more notes will come from that seat.
-    Left {
-        seat: usize,
-    },
-    Say(String),
-    Exit(Outcome),
-}
-
-#[derive(Debug)]
-pub enum Event {
-    Local(Report),
-    Linked,
-    DialFailed {
-        why: String,
-    },
-    /// The hub will never admit this node.
-    Refused(Error),
-    Heard(Down),
-    Closed,
-    Tick {
-        idle: Duration,
-    },
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Action {
-    Order(Order),
-    Send(Up),
-    /// Keep dialling until linked or told to hang up.
-    Dial {
-        attempt: u32,
-    },
-    HangUp,
-}
-
-#[derive(Debug)]
 enum Link {
     Dialling { deadline: Instant, reminder: Reminder, why: String },
-    Up { heard: Instant },
+    Up { id: LinkId, heard: Instant },
     Gone,
 }
 
@@ -121,14 +34,16 @@ enum Work {
     Exited,
 }
 
-#[derive(Debug)]
-pub struct Member {
-    rules: Rules,
-    seat: usize,
+pub struct Follower {
+    rules: Rc<Rules>,
+    id: NodeId,
+    local: Rc<dyn LocalNode>,
     link: Link,
     work: Work,
-    attempt: u32,
+    counters: Counters,
     login: Login,
+    /// While this node's server has yet to listen: the attempt's members, and until when they wait.
+    server_wait: Option<(Vec<Participant>, Instant)>,
     listening: bool,
     /// A failure of this node's, which the hub has to be told.
     failure: Option<Failure>,
@@ -140,19 +55,21 @@ pub struct Member {
     uploaders: Uploaders,
     kill_at: Option<Instant>,
     next_beat: Instant,
-    actions: Vec<Action>,
+    pub actions: VecDeque<Action>,
 }
 
-impl Member {
+impl Follower {
     /// It starts out dialling.
-    pub fn new(rules: Rules, seat: usize, now: Instant) -> Self {
+    pub fn new(now: Instant, rules: Rc<Rules>, id: NodeId, local: Rc<dyn LocalNode>) -> Self {
         Self {
             link: Link::dialling(&rules, now),
             rules,
-            seat,
+            id,
+            local,
             work: Work::Preparing,
-            attempt: 0,
+            counters: Counters::default(),
             login: Login::default(),
+            server_wait: None,
             listening: false,
             failure: None,
             stop: None,
@@ -161,40 +78,54 @@ impl Member {
             uploaders: Uploaders::default(),
             kill_at: None,
             next_beat: now,
-            actions: Vec::new(),
+            actions: VecDeque::new(),
         }
     }
 
-    pub fn handle(&mut self, now: Instant, event: Event) -> Vec<Action> {
-        match (event, &mut self.link) {
-            (Event::Local(report), _) => self.note(now, report),
-            (Event::Tick { idle }, _) => self.tick(now, idle),
-            (Event::Linked, Link::Dialling { .. }) => self.greet(now),
-            (Event::DialFailed { why }, Link::Dialling { why: known, .. }) => *known = why,
-            (Event::Refused(error), Link::Dialling { .. }) => self.leave(Err(error.into())),
-            (Event::Heard(message), Link::Up { heard }) => {
-                *heard = now;
-                self.hear(now, message);
-            }
-            (Event::Closed, Link::Up { .. }) => self.lose_hub(now, now, Loss::Closed),
-            // News from a link that has been given up.
-            _ => {}
+    pub fn admitted(&mut self, now: Instant, id: LinkId, login_key: Option<String>) {
+        if !matches!(self.link, Link::Dialling { .. }) {
+            return self.actions.push_back(Action::Close(id));
         }
-        self.advance(now);
-        std::mem::take(&mut self.actions)
+        login_key.iter().for_each(|key| self.local.authorise(key));
+        self.link = Link::Up { id, heard: now };
+        if let Some(failure) = self.failure.clone() {
+            self.send(Up::Failed(self.counters.epoch, failure));
+        } else if self.work == Work::Prepared {
+            self.become_ready();
+        }
     }
 
-    fn note(&mut self, now: Instant, report: Report) {
-        let attempt = self.attempt;
+    pub fn dial_failed(&mut self, reason: String) {
+        if let Link::Dialling { why, .. } = &mut self.link {
+            *why = reason;
+        }
+    }
+
+    pub fn refused(&mut self, now: Instant, error: Error) {
+        if matches!(self.link, Link::Dialling { .. }) {
+            self.leave(Err(error.into()));
+            self.advance(now);
+        }
+    }
+
+    pub fn ask_for_statuses(&mut self) {
+        if !matches!(self.link, Link::Up { .. }) {
+            return self.actions.push_back(Action::Statuses(None));
+        }
+        self.send(Up::Status(self.local.status()));
+        self.send(Up::StatusWanted);
+    }
+
+    pub fn report(&mut self, now: Instant, report: Report) {
+        let epoch = self.counters.epoch;
         match (report, self.work) {
             (Report::Prepared(login), Work::Preparing) => {
                 self.login = login;
                 self.become_ready();
             }
-            (Report::Listening, Work::Running) => (self.listening, self.next_beat) = (true, now),
-            (Report::Finished, Work::Running) => self.send(Up::Finished { attempt }),
+            (Report::Finished, Work::Running) => self.send(Up::Finished(epoch)),
             (Report::Failed(failure), Work::Preparing | Work::Prepared | Work::Running) => {
-                self.send(Up::Failed { attempt, failure: failure.clone() });
+                self.send(Up::Failed(epoch, failure.clone()));
                 self.halt(now, SIGTERM, Some(failure.clone()));
                 self.failure = Some(failure);
                 if let Link::Dialling { deadline, .. } = &mut self.link {
@@ -209,42 +140,44 @@ impl Member {
                     self.leave(Err(self.failure.clone().unwrap_or(stop)));
                 }
             }
-            (Report::Warned { signal }, Work::Running) => self.send(Up::Warned { signal }),
+            (Report::Warned { signal }, Work::Running) => self.send(Up::Warned(signal)),
             (Report::Warned { signal }, Work::Halting) => self.order(Order::Warn { signal }),
             (Report::Drained, Work::Halting) => {
                 (self.work, self.kill_at) = (Work::Ended, None);
-                self.send(Up::Ended { attempt });
+                self.send(Up::Ended(epoch));
             }
             (Report::WoundUp(result), Work::WindingUp) => {
                 self.work = Work::WoundUp;
-                self.send(Up::Concluded(result));
+                self.send(Up::WoundUp(result));
             }
             (Report::Note { to, text }, _) => self.send(Up::Note { to, text }),
             // Processes that we stopped are not blamed, and a second stop changes nothing.
             _ => {}
         }
+        self.advance(now);
     }
 
-    fn greet(&mut self, now: Instant) {
-        self.link = Link::Up { heard: now };
-        if let Some(failure) = self.failure.clone() {
-            self.send(Up::Failed { attempt: self.attempt, failure });
-        } else if self.work == Work::Prepared {
-            self.become_ready();
+    /// `None` means that the link has closed.
+    pub fn receive(&mut self, now: Instant, link: LinkId, message: Option<Down>) {
+        match &mut self.link {
+            Link::Up { id, heard } if *id == link => *heard = now,
+            _ => return,
         }
+        match message {
+            Some(message) => self.obey(now, message),
+            None => self.lose_hub(now, now, Loss::Closed),
+        }
+        self.advance(now);
     }
 
-    fn hear(&mut self, now: Instant, message: Down) {
+    fn obey(&mut self, now: Instant, message: Down) {
         match message {
-            Down::Start { attempt, attendees } => {
-                self.attempt = attempt;
+            Down::Start(counters, members) => {
+                self.counters = counters;
                 match self.work {
-                    Work::Prepared => {
-                        (self.work, self.listening) = (Work::Running, false);
-                        self.order(Order::Launch { attempt, attendees });
-                    }
-                    // Our stop crossed the start, so the hub now waits for this.
-                    Work::Ended => self.send(Up::Ended { attempt }),
+                    Work::Prepared => self.launch(now, members),
+                    // This node ended while the start was on its way, and the hub has to be told.
+                    Work::Ended => self.send(Up::Ended(counters.epoch)),
                     _ => {}
                 }
             }
@@ -253,8 +186,8 @@ impl Member {
                 self.halt_for(now, because);
             }
             Down::Hurry => self.hurry(now),
-            Down::Restart { attempt } => {
-                self.attempt = attempt;
+            Down::Restart(counters) => {
+                self.counters = counters;
                 self.halted = None;
                 self.failure.take_if(|failure| failure.cause.may_pass());
             }
@@ -262,37 +195,41 @@ impl Member {
                 (self.verdict, self.uploaders) = (Some(outcome), uploaders);
             }
             Down::Note { from, text } => self.order(Order::Note { from, text }),
-            Down::Left { seat } => self.order(Order::Left { seat }),
+            Down::Left(node) => self.order(Order::Left(node)),
             Down::Over(outcome) => self.leave(outcome),
-            Down::Warn { signal } if self.work == Work::Running => {
-                self.order(Order::Warn { signal })
-            }
+            Down::Warn(signal) if self.work == Work::Running => self.order(Order::Warn { signal }),
             Down::Waiting(news) => self.order(Order::Say(news)),
-            Down::Warn { .. } | Down::OpenShell { .. } | Down::Roll(_) | Down::Beat => {}
+            Down::OpenShell(ticket) => self.actions.push_back(Action::AttachShell(ticket)),
+            Down::Statuses(statuses) => self.actions.push_back(Action::Statuses(Some(statuses))),
+            Down::Warn(_) | Down::Beat => {}
         }
     }
 
-    fn tick(&mut self, now: Instant, idle: Duration) {
+    fn launch(&mut self, now: Instant, members: Vec<Participant>) {
+        let is_server = self.rules.listed[&self.id].role == Role::Ps;
+        self.server_wait = is_server.then(|| (members.clone(), now + self.rules.server_wait()));
+        (self.work, self.listening) = (Work::Running, false);
+        self.order(Order::Launch { epoch: self.counters.epoch, members });
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        self.server_wait.take_if(|(_, until)| now >= *until || self.work != Work::Running);
+        if self.server_wait.take_if(|(members, _)| self.local.server_listens(members)).is_some() {
+            (self.listening, self.next_beat) = (true, now);
+        }
         if self.kill_at.take_if(|at| now >= *at).is_some() {
             self.order(Order::Kill);
         }
         let leader = || self.rules.label(self.rules.hub);
         match &mut self.link {
-            Link::Up { heard }
-                if self.seat != self.rules.hub
-                    && now >= *heard + self.rules.limits.peer_timeout =>
+            &mut Link::Up { heard, .. }
+                if self.id != self.rules.hub && now >= heard + self.rules.timeouts.peer =>
             {
-                let heard = *heard;
                 self.lose_hub(now, heard, Loss::Silent);
             }
-            Link::Up { .. } if now >= self.next_beat => {
-                self.next_beat = now + self.rules.beat_interval();
-                let running = self.work == Work::Running;
-                let idle = if running { idle } else { Duration::ZERO };
-                self.send(Up::Beat { idle, listening: running && self.listening });
-            }
+            Link::Up { .. } if now >= self.next_beat => self.beat(now),
             Link::Dialling { deadline, why, .. } if now >= *deadline => {
-                let limit = format_duration(self.rules.limits.join_timeout);
+                let limit = format_duration(self.rules.timeouts.join);
                 let error = Error::infrastructure(format!(
                     "could not join the leader `{}` within {limit} ({why})",
                     leader()
@@ -301,28 +238,37 @@ impl Member {
                 self.leave(Err(self.failure.clone().unwrap_or(error.into())));
             }
             Link::Dialling { reminder, why, .. } => {
-                let is_due = reminder.is_due(now);
-                if is_due {
-                    let news = format!("waiting for the leader `{}` ({why})", leader());
-                    self.order(Order::Say(news));
-                }
+                let news = || format!("waiting for the leader `{}` ({why})", leader());
+                self.actions
+                    .extend(reminder.is_due(now).then(|| Action::Order(Order::Say(news()))));
             }
             _ => {}
+        }
+        self.advance(now);
+    }
+
+    fn beat(&mut self, now: Instant) {
+        self.next_beat = now + self.rules.beat_interval();
+        let running = self.work == Work::Running;
+        let idle = if running { self.local.idle() } else { Duration::ZERO };
+        self.send(Up::Beat { idle, listening: running && self.listening });
+        if self.id != self.rules.hub {
+            self.send(Up::Status(self.local.status()));
         }
     }
 
     fn lose_hub(&mut self, now: Instant, since: Instant, loss: Loss) {
         let lost = self.rules.lost(self.rules.hub, loss);
-        let own_setback = self.failure.clone().filter(|failure| !failure.cause.may_pass());
+        let own_fatal = self.failure.clone().filter(|failure| !failure.cause.may_pass());
         let cause = match (&self.verdict, &self.halted) {
             (Some(Err(failure)), _) => failure.clone(),
             (None, Some((Some(failure), at))) if !explains(since, failure, *at) => failure.clone(),
             // A rank's failure that the hub never confirmed is most likely the result of its loss.
-            _ => self.stop.clone().or(own_setback.clone()).unwrap_or(lost),
+            _ => self.stop.clone().or(own_fatal.clone()).unwrap_or(lost),
         };
         let job_finished = matches!(self.halted, Some((None, _)));
-        let may_restart = self.rules.may_restart(self.attempt, &cause)
-            && own_setback.is_none()
+        let may_restart = self.rules.may_restart(self.counters, &cause)
+            && own_fatal.is_none()
             && self.stop.is_none()
             && self.verdict.is_none()
             && !job_finished;
@@ -334,10 +280,10 @@ impl Member {
         }
         if may_restart {
             self.order(Order::Say(format!("{}; waiting for it to come back", cause.summary)));
-            self.attempt += 1;
+            self.counters.restart();
             (self.failure, self.halted) = (None, None);
-            self.link = Link::dialling(&self.rules, now);
-            self.actions.extend([Action::HangUp, Action::Dial { attempt: self.attempt }]);
+            self.replace_link(Link::dialling(&self.rules, now));
+            self.actions.push_back(Action::Dial(self.counters));
         } else {
             self.leave(Err(cause));
         }
@@ -346,9 +292,9 @@ impl Member {
     /// Takes the steps that follow from the state alone.
     fn advance(&mut self, now: Instant) {
         let undisturbed = self.failure.is_none() && self.stop.is_none() && self.halted.is_none();
-        match (self.verdict.clone(), self.work) {
+        match (&self.verdict, self.work) {
             (Some(verdict), Work::Preparing | Work::Prepared | Work::Running) => {
-                self.halt(now, SIGTERM, verdict.err());
+                self.halt(now, SIGTERM, verdict.clone().err());
             }
             (Some(verdict), Work::Ended) => {
                 self.work = Work::WindingUp;
@@ -357,10 +303,10 @@ impl Member {
             }
             (Some(verdict), Work::WoundUp) if matches!(self.link, Link::Gone) => {
                 self.work = Work::Exited;
-                self.order(Order::Exit(verdict));
+                self.order(Order::Exit(verdict.clone()));
             }
             (None, Work::Ended) if undisturbed => {
-                self.order(Order::Reset { attempt: self.attempt });
+                self.order(Order::Reset { restarts: self.counters.restarts });
                 self.become_ready();
             }
             _ => {}
@@ -377,11 +323,11 @@ impl Member {
 
     fn halt(&mut self, now: Instant, signal: u8, because: Option<Failure>) {
         if matches!(self.work, Work::Preparing | Work::Prepared | Work::Running) {
-            let limits = &self.rules.limits;
+            let Timeouts { stop_grace, failure_grace, .. } = self.rules.timeouts;
             // Only ranks have a checkpoint to save, and only the platform knows how long they have.
             let patient =
                 self.work == Work::Running && because.as_ref().is_some_and(Failure::is_stop);
-            let grace = if patient { limits.stop_grace } else { Some(limits.failure_grace) };
+            let grace = if patient { stop_grace } else { Some(failure_grace) };
             (self.work, self.kill_at) = (Work::Halting, grace.map(|grace| now + grace));
             self.order(Order::Halt { signal, because });
         }
@@ -389,7 +335,7 @@ impl Member {
 
     fn hurry(&mut self, now: Instant) {
         if self.work == Work::Halting && self.stop.is_none() {
-            self.kill_at.get_or_insert(now + self.rules.limits.failure_grace);
+            self.kill_at.get_or_insert(now + self.rules.timeouts.failure_grace);
         }
     }
 
@@ -399,26 +345,34 @@ impl Member {
     }
 
     fn leave(&mut self, outcome: Outcome) {
-        (self.link, self.verdict) = (Link::Gone, Some(outcome));
-        self.actions.push(Action::HangUp);
-        self.order(Order::Left { seat: self.rules.hub });
+        self.verdict = Some(outcome);
+        self.replace_link(Link::Gone);
+        self.order(Order::Left(self.rules.hub));
+    }
+
+    fn replace_link(&mut self, next: Link) {
+        match std::mem::replace(&mut self.link, next) {
+            Link::Dialling { .. } => self.actions.push_back(Action::StopDialling),
+            Link::Up { id, .. } => self.actions.push_back(Action::Close(id)),
+            Link::Gone => {}
+        }
     }
 
     fn send(&mut self, message: Up) {
-        if matches!(self.link, Link::Up { .. }) {
-            self.actions.push(Action::Send(message));
+        if let Link::Up { id, .. } = self.link {
+            self.actions.push_back(Action::SendUp(id, message));
         }
     }
 
     fn order(&mut self, order: Order) {
-        self.actions.push(Action::Order(order));
+        self.actions.push_back(Action::Order(order));
     }
 }
 
 impl Link {
     fn dialling(rules: &Rules, now: Instant) -> Self {
         Self::Dialling {
-            deadline: now + rules.limits.join_timeout,
+            deadline: now + rules.timeouts.join,
             reminder: Reminder::new(now),
             why: "no answer yet".to_owned(),
         }

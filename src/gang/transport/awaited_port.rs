@@ -4,7 +4,9 @@ use std::net::TcpListener;
 
 use nix::sys::socket::{setsockopt, sockopt};
 
-/// Callers are hung up on at every tick, so a flood of them must not keep the event loop.
+use super::socket::listen;
+
+/// A flood of callers must not hold up the event loop.
 const CALLERS_A_TICK: usize = 256;
 
 /// It has no task of its own, so the port is free as soon as `close` returns.
@@ -21,7 +23,7 @@ impl AwaitedPort {
     pub fn answer(&mut self) {
         if self.listener.is_none() {
             // Whatever else holds the port answers on it just as well.
-            self.listener = super::listen(None, self.port).and_then(|port| port.into_std()).ok();
+            self.listener = listen(None, self.port).and_then(|port| port.into_std()).ok();
         }
         let Some(listener) = &self.listener else { return };
         for caller in listener.incoming().map_while(Result::ok).take(CALLERS_A_TICK) {

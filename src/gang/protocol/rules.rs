@@ -1,12 +1,13 @@
-//! What the hub and the members must agree on: timing, and which of two causes came first.
+//! What the hub and the followers must agree on: timing, and which of two causes came first.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 
+use super::ids::{Counters, NodeId};
 use crate::base::cluster::Member;
 use crate::base::outcome::{Cause, Failure};
-use crate::job::plan::Limits;
 
 /// A rank that fails this close to a node's death or stop is taken for its victim, even if its
 /// report arrived first.
@@ -18,9 +19,22 @@ const LATECOMER_WAIT: Duration = Duration::from_secs(10);
 /// The fixed facts of one gang.
 #[derive(Debug, Clone)]
 pub struct Rules {
-    pub members: Vec<Member>,
-    pub hub: usize,
-    pub limits: Limits,
+    /// The nodes as the platform describes them.
+    pub listed: BTreeMap<NodeId, Member>,
+    pub hub: NodeId,
+    pub max_restarts: u32,
+    pub timeouts: Timeouts,
+}
+
+#[derive(Debug, Clone)]
+pub struct Timeouts {
+    pub join: Duration,
+    pub peer: Duration,
+    pub stall: Option<Duration>,
+    /// From SIGTERM to SIGKILL when a signal stops the job. `None` leaves that to the platform.
+    pub stop_grace: Option<Duration>,
+    /// From SIGTERM to SIGKILL in every other case.
+    pub failure_grace: Duration,
 }
 
 /// How a link ended.
@@ -32,42 +46,42 @@ pub enum Loss {
 
 impl Rules {
     pub fn beat_interval(&self) -> Duration {
-        (self.limits.peer_timeout / 4).min(Duration::from_secs(1))
+        (self.timeouts.peer / 4).min(Duration::from_secs(1))
     }
 
     pub fn latecomer_wait(&self) -> Duration {
-        self.limits.peer_timeout.min(LATECOMER_WAIT)
+        self.timeouts.peer.min(LATECOMER_WAIT)
     }
 
     /// How long the other nodes are held back for parameter servers that do not listen.
     pub fn server_wait(&self) -> Duration {
-        self.limits.peer_timeout.min(self.limits.join_timeout)
+        self.timeouts.peer.min(self.timeouts.join)
     }
 
-    /// What messages call a seat. Several may share a host.
-    pub fn label(&self, seat: usize) -> String {
-        let member = &self.members[seat];
-        let sharing = self.members.iter().filter(|other| other.host == member.host).count();
+    /// What messages call a node. Several may share a host.
+    pub fn label(&self, id: NodeId) -> String {
+        let member = &self.listed[&id];
+        let sharing = self.listed.values().filter(|other| other.host == member.host).count();
         match &member.host {
             Some(host) if sharing > 1 => format!("{host} ({} {})", member.role, member.index),
             _ => member.label(),
         }
     }
 
-    pub fn may_restart(&self, attempt: u32, failure: &Failure) -> bool {
-        attempt < self.limits.max_restarts && failure.cause.may_pass()
+    pub fn may_restart(&self, counters: Counters, failure: &Failure) -> bool {
+        counters.restarts < self.max_restarts && failure.cause.may_pass()
     }
 
-    pub fn lost(&self, seat: usize, loss: Loss) -> Failure {
-        let label = self.label(seat);
-        let who = if seat == self.hub { "the leader" } else { "node" };
+    pub fn lost(&self, id: NodeId, loss: Loss) -> Failure {
+        let label = self.label(id);
+        let who = if id == self.hub { "the leader" } else { "node" };
         let (how, hint) = match loss {
             Loss::Closed => (
                 "its connection closed".to_owned(),
                 "its container was killed or its machine went down: read its log and its exit reason",
             ),
             Loss::Silent => (
-                format!("nothing heard for {}", format_duration(self.limits.peer_timeout)),
+                format!("nothing heard for {}", format_duration(self.timeouts.peer)),
                 "its machine or network failed; if it was only frozen, raise --peer-timeout",
             ),
         };

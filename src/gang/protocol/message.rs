@@ -1,11 +1,13 @@
 //! All that nodes can say to each other, and its encoding. It does no I/O, so it can be fuzzed.
 
+use std::io;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::status::{NodeStatus, SeatStatus};
+use super::ids::{Counters, Epoch, NodeId};
+use super::status::{MemberStatus, NodeStatus};
 use crate::base::cluster::Peer;
 use crate::base::outcome::{Failure, Outcome};
 
@@ -38,27 +40,26 @@ pub enum Purpose {
 pub struct Hello {
     pub job_id: Option<String>,
     pub shape: String,
-    #[serde(default)]
     pub program: Vec<String>,
     pub proof: Option<Vec<u8>>,
-    /// Where the hub can confirm, at the node's listed address, that this session is that node's.
+    /// The hub calls this port at the node's listed address, to confirm that the node is there.
     pub callback_port: Option<u16>,
-    pub entrant: Entrant,
+    pub registration: Registration,
+    /// The lowest with which this node can take part in an attempt.
+    pub counters: Counters,
 }
 
 /// What a node says of itself.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entrant {
-    pub seat: usize,
-    /// Its `address` is the one that the node dials from, until the hub has judged it.
+pub struct Registration {
+    pub id: NodeId,
+    /// Its `address` is the one that the node dials from, until admission replaces it.
     pub peer: Peer,
     /// What `gethostname()` gives its processes.
     pub hostname: String,
     /// Whether the job's success waits for this node's processes to finish.
     pub awaited: bool,
     pub uploads: bool,
-    /// The lowest attempt it can take part in, which is how a restarted hub learns the count.
-    pub attempt: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -82,51 +83,41 @@ pub struct Sshd {
     pub host_key: String,
 }
 
+/// A member of an attempt, as the other nodes are to know it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Attendee {
-    pub seat: usize,
+pub struct Participant {
+    pub id: NodeId,
     pub peer: Peer,
     pub hostname: String,
     pub login: Login,
 }
 
-/// From a node to the hub. A report about any attempt but the current one is ignored.
+/// From a node to the hub. A report about any epoch but the current one is ignored.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Up {
     /// Data is staged and listeners are up.
     Ready(Login),
     /// Its commands all exited 0.
-    Finished {
-        attempt: u32,
-    },
-    Failed {
-        attempt: u32,
-        failure: Failure,
-    },
+    Finished(Epoch),
+    Failed(Epoch, Failure),
     /// It got a stop signal from outside.
     Stopped(Failure),
     /// None of its processes is left.
-    Ended {
-        attempt: u32,
-    },
-    /// It has wound up, with this result.
-    Concluded(Outcome),
-    /// It got a signal that all ranks should hear.
-    Warned {
-        signal: u8,
-    },
+    Ended(Epoch),
+    WoundUp(Outcome),
+    /// It got this signal, which all ranks should hear.
+    Warned(u8),
+    /// `listening`: its parameter server has opened its port in this attempt.
     Beat {
         idle: Duration,
-        /// Its parameter server has opened its port in this attempt.
-        #[serde(default)]
         listening: bool,
     },
     Status(NodeStatus),
-    /// Asks for `Down::Roll`.
-    RollCall,
+    /// Asks for `Down::Statuses`.
+    StatusWanted,
     /// What one node's upload says to another's. The hub passes it on unread.
     Note {
-        to: usize,
+        to: NodeId,
         text: String,
     },
 }
@@ -134,53 +125,38 @@ pub enum Up {
 /// The nodes that have something to upload.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Uploaders {
-    pub seats: Vec<usize>,
+    pub nodes: Vec<NodeId>,
     /// None has been lost for good.
     pub all_here: bool,
 }
 
+/// From the hub to a node.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Down {
-    Start {
-        attempt: u32,
-        attendees: Vec<Attendee>,
-    },
+    /// The members are in rank order.
+    Start(Counters, Vec<Participant>),
     /// End your processes: because of a failure, or because the job has finished.
     Halt(Option<Failure>),
     /// The node that was stopped is gone, so its platform's grace period is over.
     Hurry,
-    Restart {
-        attempt: u32,
-    },
+    Restart(Counters),
     /// No attempt follows; upload what you have to.
     WindUp(Outcome, Uploaders),
     Note {
-        from: usize,
+        from: NodeId,
         text: String,
     },
-    /// No more notes will come from that seat.
-    Left {
-        seat: usize,
-    },
+    /// No more notes will come from that node.
+    Left(NodeId),
     Over(Outcome),
-    Warn {
-        signal: u8,
-    },
+    /// Pass this signal on to the ranks.
+    Warn(u8),
     /// Who is still missing, for the log.
     Waiting(String),
-    OpenShell {
-        ticket: String,
-    },
-    Roll(Vec<SeatStatus>),
+    /// Dial in again with this ticket, and serve a shell there.
+    OpenShell(String),
+    Statuses(Vec<MemberStatus>),
     Beat,
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum DecodeError {
-    #[error("a message of {0} bytes is over the limit")]
-    TooLong(usize),
-    #[error("a message is malformed: {0}")]
-    Malformed(String),
 }
 
 /// A frame is a big-endian length of four bytes, then that much JSON.
@@ -193,11 +169,14 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
     frame
 }
 
-pub fn body_length(header: [u8; 4], limit: usize) -> Result<usize, DecodeError> {
-    let length = u32::from_be_bytes(header) as usize;
-    if length > limit { Err(DecodeError::TooLong(length)) } else { Ok(length) }
+pub fn body_length(header: [u8; 4], limit: usize) -> io::Result<usize> {
+    match u32::from_be_bytes(header) as usize {
+        length if length <= limit => Ok(length),
+        length => Err(io::Error::other(format!("a message of {length} bytes is over the limit"))),
+    }
 }
 
-pub fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, DecodeError> {
-    serde_json::from_slice(body).map_err(|error| DecodeError::Malformed(error.to_string()))
+pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
+    let malformed = |error| io::Error::other(format!("a message is malformed: {error}"));
+    serde_json::from_slice(body).map_err(malformed)
 }

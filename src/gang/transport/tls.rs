@@ -14,9 +14,9 @@ use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme};
 use tokio::net::TcpStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use super::link::Stream;
+use super::inbox::Stream;
 use crate::base::crypto::tls_provider;
 use crate::base::secret::Secret;
 
@@ -47,7 +47,7 @@ pub async fn connect(tcp: TcpStream, known_key: Option<&[u8]>) -> io::Result<Str
         .with_custom_certificate_verifier(Arc::new(verifier))
         .with_no_client_auth();
     let name = ServerName::from(tcp.peer_addr()?.ip());
-    Ok(TlsConnector::from(Arc::new(config)).connect(name, tcp).await?.into())
+    Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, tcp).await?.into()))
 }
 
 pub fn hub_key(stream: &Stream) -> Option<Vec<u8>> {
@@ -59,16 +59,16 @@ pub struct Binding([u8; 32]);
 
 #[derive(Clone, Copy)]
 pub enum Prover {
-    Member,
+    Follower,
     Hub,
 }
 
 impl Binding {
     pub fn of(stream: &Stream) -> io::Result<Self> {
         const LABEL: &[u8] = b"EXPORTER-trainit-gang";
-        match stream {
-            Stream::Client(tls) => tls.get_ref().1.export_keying_material([0; 32], LABEL, None),
-            Stream::Server(tls) => tls.get_ref().1.export_keying_material([0; 32], LABEL, None),
+        match &**stream {
+            TlsStream::Client(tls) => tls.get_ref().1.export_keying_material([0; 32], LABEL, None),
+            TlsStream::Server(tls) => tls.get_ref().1.export_keying_material([0; 32], LABEL, None),
         }
         .map(Self)
         .map_err(io::Error::other)
@@ -161,12 +161,12 @@ mod tests {
     #[test]
     fn a_proof_holds_for_one_token_one_side_and_one_session() {
         let (session, token) = (Binding([1; 32]), Secret::new("right"));
-        let proof = session.prove(Prover::Member, &token);
-        assert!(session.accepts(Prover::Member, Some(&token), Some(&proof)));
+        let proof = session.prove(Prover::Follower, &token);
+        assert!(session.accepts(Prover::Follower, Some(&token), Some(&proof)));
         assert!(!session.accepts(Prover::Hub, Some(&token), Some(&proof)));
-        assert!(!session.accepts(Prover::Member, Some(&Secret::new("wrong")), Some(&proof)));
-        assert!(!Binding([2; 32]).accepts(Prover::Member, Some(&token), Some(&proof)));
+        assert!(!session.accepts(Prover::Follower, Some(&Secret::new("wrong")), Some(&proof)));
+        assert!(!Binding([2; 32]).accepts(Prover::Follower, Some(&token), Some(&proof)));
         assert!(!session.accepts(Prover::Hub, Some(&token), None));
-        assert!(!session.accepts(Prover::Member, None, Some(&proof)));
+        assert!(!session.accepts(Prover::Follower, None, Some(&proof)));
     }
 }

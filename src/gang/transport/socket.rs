@@ -1,10 +1,4 @@
-//! The gang's transport: TLS connections to the hub, and who may open one.
-
-pub mod admission;
-pub mod awaited_port;
-pub mod dial;
-mod link;
-mod tls;
+//! Listening, connecting and looking up names.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -14,12 +8,10 @@ use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::timeout;
 
-pub use self::link::{Inbound, Link, Stream, write};
-
 /// An address that drops packets must not keep us from trying the next.
-const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
+pub const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 /// From connecting to being admitted, the hub's call back included.
-const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
+pub const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
 /// All nodes of a large job dial at once.
 const BACKLOG: u32 = 4096;
 
@@ -63,7 +55,7 @@ pub fn address_towards(peer: IpAddr) -> Option<IpAddr> {
     Some(socket.local_addr().ok()?.ip())
 }
 
-async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+pub async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     let stream = timeout(CONNECT_DEADLINE, TcpStream::connect(address)).await??;
     stream.set_nodelay(true)?;
     Ok(stream)

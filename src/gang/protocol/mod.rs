@@ -1,0 +1,16 @@
+//! The gang's messages and state machines. Events and the time come in, and actions go out.
+//!
+//! Every node has a `follower`, and the leader also has the `hub`. An `endpoint` is all that runs
+//! on one node, and is what both the transport and the simulation drive.
+
+pub mod action;
+pub mod endpoint;
+mod follower;
+mod hub;
+pub mod ids;
+mod membership;
+pub mod message;
+pub mod rules;
+#[cfg(test)]
+mod simulation;
+pub mod status;
