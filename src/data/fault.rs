@@ -36,6 +36,15 @@ impl Fault {
         matches!(self, Self::Fatal(error) if error.kind == ErrorKind::Data)
     }
 
+    /// The store has said no, as opposed to failing.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::Fatal(error) if error.kind != ErrorKind::Infrastructure)
+    }
+
+    pub fn closed_early() -> Self {
+        Self::Retryable("the connection closed early".into())
+    }
+
     /// For a request about an object that was listed a moment ago.
     pub fn changed_if_absent(self) -> Self {
         if self.is_about_data() { Self::Changed } else { self }

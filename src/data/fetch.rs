@@ -11,7 +11,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::request::{Request, Shard, Stager, Unpack, UnsafeEntries};
 use super::stage;
-use super::transfer::{limits, session};
+use super::transfer::engine::Engine;
+use super::transfer::limits::{self, LimitSettings};
 use crate::base::error::{Context, Result};
 use crate::os::host::Facts;
 
@@ -71,7 +72,8 @@ fn parse_shard(text: &str) -> Result<Shard, &'static str> {
 pub fn run(args: Args, facts: &Facts) -> Result<u8> {
     let cancel = CancellationToken::new();
     let stopped = cancel_on_signal(cancel.clone())?;
-    let result = session::run(cancel, |session| stage::run(session, &[args.into()], facts));
+    let result = Engine::new(facts, LimitSettings::default())
+        .run(cancel, |session| stage::run(session, &[args.into()]));
     match stopped.load(SeqCst) {
         0 => result.map(|_| 0),
         code => Ok(code),

@@ -1,105 +1,67 @@
 //! What a source or an output URL names.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
 use url::Url;
 
+use super::request::GIT_PREFIX;
+use super::store;
+use super::store::url::{Address, ENCODE_PASSWORD, StoreUrl, read_only, split_scheme};
 use crate::base::error::{Error, Result};
 use crate::base::secret::{HIDDEN, has_unencoded_password, public_url, redact_url};
 
-const SCHEMES: &str =
-    "s3 s3a s3n gs gcs az azure abfs abfss wasb wasbs hdfs viewfs afs http https file";
-const ENCODE: &str = "percent-encode a password, such as / as %2F";
-
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug)]
 pub enum Location {
     Local(PathBuf),
-    Http(Url),
-    Bucket(Cloud, Address),
-    /// `hdfs`, `viewfs`, or a scheme that only the `hadoop` command may know.
-    Hadoop(Address),
-    Git {
-        url: String,
-        reference: Option<String>,
-    },
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Cloud {
-    S3,
-    Google,
-    Azure,
-}
-
-/// A URL split as the stores' own tools split it: the path is taken literally, not decoded.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Address {
-    pub scheme: String,
-    pub authority: String,
-    /// Without the slash that ends the authority.
-    pub path: String,
+    Remote(Box<dyn StoreUrl>),
+    Git { url: String, reference: Option<String> },
 }
 
 impl Location {
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim();
-        let invalid = |why: &str| Error::settings(format!("`{}` {why}", redact_url(text)));
         if text.is_empty() {
             return Err(Error::settings("a source is empty").hint("give a path or a URL"));
         }
-        if let Some(url) = text.strip_prefix("git+") {
+        if let Some(url) = text.strip_prefix(GIT_PREFIX) {
             // git would quote, and store, the part of a password that it takes for a path.
             return git(url).filter(|_| !has_unencoded_password(text)).ok_or_else(|| {
-                invalid("names no repository")
-                    .hint(format!("write git+https://host/repo.git@ref; {ENCODE}"))
+                Error::settings(format!("`{}` names no repository", redact_url(text)))
+                    .hint(format!("write git+https://host/repo.git@ref; {ENCODE_PASSWORD}"))
             });
         }
-        let Some((scheme, rest)) = split_scheme(text) else {
-            return Ok(Self::Local(text.into()));
-        };
-        let scheme = scheme.to_ascii_lowercase();
-        let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
-        let address =
-            Address { scheme: scheme.clone(), authority: authority.into(), path: path.into() };
-        let cloud = match scheme.as_str() {
-            "file" => {
+        Ok(match Address::of(text) {
+            None => Self::Local(text.into()),
+            Some(at) if at.scheme == "file" => {
+                let rest = &text["file://".len()..];
                 let path = rest.strip_prefix("localhost/").map_or(rest.into(), |p| format!("/{p}"));
-                return Ok(Self::Local(
-                    percent_decode_str(&path).decode_utf8_lossy().as_ref().into(),
-                ));
+                Self::Local(percent_decode_str(&path).decode_utf8_lossy().as_ref().into())
             }
-            "http" | "https" => {
-                let url = Url::parse(text).map_err(|why| {
-                    let error = invalid(&format!("is no URL: {why}"));
-                    if text.contains('@') { error.hint(ENCODE) } else { error }
-                })?;
-                return Ok(Self::Http(url));
-            }
-            "s3" | "s3a" | "s3n" => Cloud::S3,
-            "gs" | "gcs" => Cloud::Google,
-            "az" | "azure" | "abfs" | "abfss" | "wasb" | "wasbs" => Cloud::Azure,
-            _ => return Ok(Self::Hadoop(address)),
-        };
-        let allowed = |c: char| {
-            c.is_ascii_alphanumeric()
-                || "-._".contains(c)
-                || (cloud == Cloud::Azure && "@$".contains(c))
-        };
-        if authority.is_empty() || !authority.chars().all(allowed) {
-            return Err(Error::settings(format!("a {scheme}:// URL names no bucket"))
-                .hint(format!("write {scheme}://BUCKET/PATH, with credentials in variables")));
+            Some(at) => Self::Remote(store::parse(at, text)?),
+        })
+    }
+
+    /// Fails for a git repository, which is checked out and never written to.
+    pub fn store(&self) -> Result<&dyn StoreUrl> {
+        match self {
+            Self::Local(path) => Ok(path),
+            Self::Remote(url) => Ok(&**url),
+            Self::Git { .. } => Err(read_only()),
         }
-        Ok(Self::Bucket(cloud, address))
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        if let Self::Local(path) = self { Some(path) } else { None }
     }
 
     /// Refuses text that would be taken for a local path, but was surely meant as something else.
     pub fn refuse_mistyped(text: &str) -> Result<()> {
         let text = text.trim();
         let (start, rest) = text.split_at(text.find([':', '/']).unwrap_or(text.len()));
-        let is_scheme = SCHEMES.split(' ').any(|scheme| start.eq_ignore_ascii_case(scheme));
+        let is_scheme = store::is_scheme(&start.to_ascii_lowercase());
         let remedy = match () {
-            () if split_scheme(text).is_some() || text.starts_with("git+") => return Ok(()),
+            () if split_scheme(text).is_some() || text.starts_with(GIT_PREFIX) => return Ok(()),
             () if is_scheme && (rest.starts_with(':') || rest.starts_with("//")) => {
                 let root = if start.eq_ignore_ascii_case("file") { "/" } else { "" };
                 redact_url(&format!(
@@ -127,23 +89,8 @@ impl Location {
     /// The same text for the same data, however it was signed or spelled.
     pub fn identity(&self) -> String {
         match self {
-            Self::Local(path) => {
-                let path = std::path::absolute(path).unwrap_or_else(|_| path.clone());
-                path.components().collect::<PathBuf>().to_string_lossy().into_owned()
-            }
-            Self::Http(url) => {
-                let query = url.query_pairs().filter(|(name, _)| !is_signature(name));
-                let query: Vec<_> = query.collect();
-                format!("{}{}{query:?}", url.origin().ascii_serialization(), url.path())
-            }
-            Self::Bucket(_, at) | Self::Hadoop(at) => {
-                let path = at
-                    .path
-                    .split_once('?')
-                    .filter(|(_, query)| query.contains("sig="))
-                    .map_or(&*at.path, |(path, _)| path);
-                public_url(&format!("{}://{}/", at.scheme, at.authority)) + path.trim_matches('/')
-            }
+            Self::Local(path) => path.identity(),
+            Self::Remote(url) => url.identity(),
             Self::Git { url, .. } => public_url(url),
         }
     }
@@ -157,13 +104,6 @@ pub fn redact_mistyped(text: &str) -> String {
         }
         _ => redact_url(text),
     }
-}
-
-fn split_scheme(text: &str) -> Option<(&str, &str)> {
-    text.split_once("://").filter(|(scheme, _)| {
-        scheme.starts_with(|c: char| c.is_ascii_alphabetic())
-            && scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
-    })
 }
 
 /// The `@` that starts a ref comes after the host; one before it ends the user's name.
@@ -185,13 +125,6 @@ fn git(text: &str) -> Option<Location> {
         .then(|| Location::Git { url: url.into(), reference: reference.map(Into::into) })
 }
 
-fn is_signature(parameter: &str) -> bool {
-    const NAMES: &str = "signature expires awsaccesskeyid googleaccessid key-pair-id policy token \
-        sig se st sp sv sr spr sip si ss srt skoid sktid skt ske sks skv";
-    let name = parameter.to_ascii_lowercase();
-    name.starts_with("x-amz-") || name.starts_with("x-goog-") || NAMES.split(' ').any(|n| n == name)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -204,8 +137,10 @@ mod tests {
             ("git+git@host:org/r.git@v1", "git@host:org/r.git", Some("v1")),
             ("git+/srv/r@v1", "/srv/r", Some("v1")),
         ] {
-            let expected = Location::Git { url: url.into(), reference: reference.map(Into::into) };
-            assert_eq!(Location::parse(text), Ok(expected));
+            let Ok(Location::Git { url: found, reference: name }) = Location::parse(text) else {
+                panic!("{text}");
+            };
+            assert_eq!((&*found, name.as_deref()), (url, reference));
         }
         assert!(Location::parse("git+https://host/r@--upload-pack=x").is_err());
     }
@@ -222,6 +157,7 @@ mod tests {
     fn identities_stay_as_they_are_stored() {
         for (text, identity) in [
             ("https://u:p@h:8443/a@b?sig=1", "https://h:8443/a@b[]"),
+            ("http://h/a?id=1&b=%22x", r#"http://h/a[("id", "1"), ("b", "\"x")]"#),
             ("hdfs://me@nn:8020/a@b/", "hdfs://me@nn:8020/a@b"),
             ("afs://me:p@nn:8020/a", "afs://me:***@nn:8020/a"),
             ("abfss://box@lab.dfs.test/a?sig=1", "abfss://box@lab.dfs.test/a"),

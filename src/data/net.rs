@@ -8,7 +8,8 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use super::fault::{Fault, explain};
+use super::fault::{Fallible, Fault, explain};
+use super::transfer::session::Session;
 use crate::base::crypto::tls_provider;
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::os::host::{Facts, decode_lossy};
@@ -20,6 +21,13 @@ const BUNDLES: [&str; 4] =
 /// A client with no deadlines of its own: give each request one.
 pub fn http_client(facts: &Facts) -> Result<Client> {
     build(Client::builder(), roots(facts)?)
+}
+
+/// The same, with the connections of earlier operations. The certificates are read each time, as a
+/// set-up step may add one.
+pub fn shared_client(session: &Session) -> Fallible<Client> {
+    let roots = roots(&session.facts)?;
+    session.cached((), roots.roots.clone(), || Ok(build(Client::builder(), roots)?))
 }
 
 /// For metadata services, which are plain HTTP and must not be reached through a proxy.

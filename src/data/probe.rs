@@ -9,7 +9,6 @@ use super::request::Request;
 use super::source::Source;
 use super::store::Kind;
 use super::transfer::session::Session;
-use crate::os::host::Facts;
 
 /// How much a source holds, before any unpacking.
 pub struct Extent {
@@ -17,12 +16,13 @@ pub struct Extent {
     pub bytes: u64,
 }
 
-pub fn run(session: &Session, request: &Request, facts: &Facts) -> Fallible<Option<Extent>> {
+pub fn run(session: &Session, request: &Request) -> Fallible<Option<Extent>> {
     let location = Location::parse(&request.source)?;
     if let Location::Git { url, .. } = &location {
-        return git::probe(&session.limited_by(facts)?, url, facts).map(|()| None);
+        let session = session.with_env(&request.env)?;
+        return git::probe(&session, url, &session.facts).map(|()| None);
     }
-    let source = Source::list(session, request, &location, facts)?;
+    let source = Source::list(session, request, &location)?;
     let files = || source.objects.iter().filter(|object| object.kind == Kind::File);
     // The right to list is not the right to read, and a NameNode is not a DataNode.
     if let Some(object) = files().find(|object| object.size != Some(0))

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::location::Location;
+/// Starts a source that is a git repository.
+pub const GIT_PREFIX: &str = "git+";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -91,7 +92,7 @@ pub struct Request {
 
 impl Request {
     pub fn is_checkout(&self) -> bool {
-        matches!(Location::parse(&self.source), Ok(Location::Git { .. }))
+        self.source.trim_start().starts_with(GIT_PREFIX)
     }
 }
 

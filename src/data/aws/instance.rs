@@ -1,15 +1,15 @@
 //! The role of an EC2 instance, from its metadata service.
 //!
 //! Off EC2 nothing answers, and a public bucket should not wait for that. On EC2 a late answer must
-//! not be taken for none. So the first look is hasty, and where it leaves doubt, a second one
-//! follows as soon as credentials turn out to be needed.
+//! not be taken for none. So the first search is quick. If it is unsure, a thorough one follows as
+//! soon as credentials turn out to be needed.
 
 use std::time::Duration;
 
 use futures::future::{Either, select};
 use reqwest::{Client, RequestBuilder, StatusCode};
 
-use super::{Grant, providers};
+use super::grant::Grant;
 use crate::base::error::{Error, Result};
 use crate::data::fault::{Fallible, Fault};
 use crate::data::net;
@@ -21,23 +21,23 @@ const TIMEOUT: &str = "AWS_METADATA_SERVICE_TIMEOUT";
 const ATTEMPTS: &str = "AWS_METADATA_SERVICE_NUM_ATTEMPTS";
 const FIRST_TIMEOUT: Duration = Duration::from_secs(1);
 /// For a service that took the connection, and is only slow.
-const HASTY_TIMEOUT: Duration = Duration::from_secs(3);
-const PATIENT_TIMEOUT: Duration = Duration::from_secs(10);
-const PATIENT_ATTEMPTS: u32 = 2;
+const QUICK_TIMEOUT: Duration = Duration::from_secs(3);
+const THOROUGH_TIMEOUT: Duration = Duration::from_secs(10);
+const THOROUGH_ATTEMPTS: u32 = 2;
 const PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Look {
-    Hasty,
-    Patient,
+pub enum Search {
+    Quick,
+    Thorough,
 }
 
 pub enum Found {
     Keys(Grant),
     /// With what the user should know, if anything.
     Nothing(Option<&'static str>),
-    /// A patient look might find keys.
-    Doubt,
+    /// A thorough search might find keys.
+    Unsure,
 }
 
 enum Reply {
@@ -59,14 +59,14 @@ struct Service<'a> {
     last_timeout: Duration,
 }
 
-pub async fn find(facts: &Facts, look: Look) -> Fallible<Found> {
+pub async fn find(facts: &Facts, search: Search) -> Fallible<Found> {
     if facts.var("AWS_EC2_METADATA_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
         return Ok(Found::Nothing(None));
     }
     let chosen = chosen_timeout(facts)?;
-    let (timeout, attempts) = match look {
-        Look::Hasty => (HASTY_TIMEOUT, 1),
-        Look::Patient => (PATIENT_TIMEOUT, PATIENT_ATTEMPTS),
+    let (timeout, attempts) = match search {
+        Search::Quick => (QUICK_TIMEOUT, 1),
+        Search::Thorough => (THOROUGH_TIMEOUT, THOROUGH_ATTEMPTS),
     };
     let attempts = setting(facts, ATTEMPTS, |it| it.parse().ok())?.unwrap_or(attempts).max(1);
     let first_timeout = chosen.unwrap_or(FIRST_TIMEOUT);
@@ -76,16 +76,16 @@ pub async fn find(facts: &Facts, look: Look) -> Fallible<Found> {
         host: facts.var("AWS_EC2_METADATA_SERVICE_ENDPOINT").unwrap_or(HOST).trim_end_matches('/'),
         first_timeout,
         timeout: chosen.unwrap_or(timeout),
-        last_timeout: chosen.unwrap_or(PATIENT_TIMEOUT),
+        last_timeout: chosen.unwrap_or(THOROUGH_TIMEOUT),
     };
     let mut left = attempts;
     loop {
         left -= 1;
-        match service.ask(look).await {
-            Ok(Found::Doubt) | Err(Fault::Retryable(_)) if left > 0 => {
+        match service.ask(search).await {
+            Ok(Found::Unsure) | Err(Fault::Retryable(_)) if left > 0 => {
                 tokio::time::sleep(PAUSE).await
             }
-            Ok(Found::Doubt) if look == Look::Patient => return Ok(Found::Nothing(None)),
+            Ok(Found::Unsure) if search == Search::Thorough => return Ok(Found::Nothing(None)),
             found => return found,
         }
     }
@@ -108,7 +108,7 @@ fn setting<T>(facts: &Facts, name: &str, parse: impl Fn(&str) -> Option<T>) -> R
 }
 
 impl Service<'_> {
-    async fn ask(&self, look: Look) -> Fallible<Found> {
+    async fn ask(&self, search: Search) -> Fallible<Found> {
         let token = match self.token(self.first_timeout).await {
             // The token cannot reach a container that is one hop too far. The older protocol may.
             Reply::Silent => {
@@ -124,7 +124,7 @@ impl Service<'_> {
                     (_, role @ (Reply::Text(_) | Reply::Refused(StatusCode::NOT_FOUND))) => {
                         return self.keys(role, None).await;
                     }
-                    (Reply::Silent, _) if look == Look::Hasty => return Ok(Found::Doubt),
+                    (Reply::Silent, _) if search == Search::Quick => return Ok(Found::Unsure),
                     (Reply::Silent, Reply::Refused(StatusCode::UNAUTHORIZED)) => {
                         return Ok(Found::Nothing(Some(
                             "the metadata service's token does not arrive (in a container, the \
@@ -141,7 +141,7 @@ impl Service<'_> {
                 let role = self.get("", Some(&token), self.last_timeout).await;
                 self.keys(role, Some(&token)).await
             }
-            Reply::Unreachable => Ok(Found::Doubt),
+            Reply::Unreachable => Ok(Found::Unsure),
             Reply::Silent => Err(silent()),
             // Only the older protocol may be there, or the token alone may be throttled.
             token => match (token, self.get("", None, self.timeout).await) {
@@ -164,7 +164,7 @@ impl Service<'_> {
             return Ok(Found::Nothing(None));
         }
         match self.get(&role, token, self.last_timeout).await {
-            Reply::Text(json) => providers::from_json(&json).map(Found::Keys),
+            Reply::Text(json) => Grant::from_json(&json).map(Found::Keys),
             Reply::Busy(fault) => Err(fault),
             Reply::Refused(status) if status != StatusCode::UNAUTHORIZED => {
                 let cause = format!("the metadata service answered {status} for the role `{role}`");

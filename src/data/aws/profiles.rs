@@ -1,6 +1,6 @@
 //! `~/.aws/config` and `~/.aws/credentials`.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use configparser::ini::Ini;
@@ -9,17 +9,18 @@ use indexmap::IndexMap;
 use crate::base::error::{Error, Result};
 use crate::os::host::{Facts, decode_lossy};
 
+#[derive(Hash)]
 pub struct Profiles {
-    chosen: String,
+    pub chosen: String,
     /// A nested key is written `outer.inner`.
-    sections: HashMap<String, HashMap<String, String>>,
+    sections: BTreeMap<String, BTreeMap<String, String>>,
 }
 
 impl Profiles {
     pub fn load(facts: &Facts) -> Result<Self> {
         let named = facts.var("AWS_PROFILE").or(facts.var("AWS_DEFAULT_PROFILE")).map(str::trim);
         let mut profiles =
-            Self { chosen: named.unwrap_or("default").into(), sections: HashMap::new() };
+            Self { chosen: named.unwrap_or("default").into(), sections: BTreeMap::new() };
         for (variable, name) in
             [("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")]
         {
@@ -61,10 +62,6 @@ impl Profiles {
         Ok(())
     }
 
-    pub fn chosen(&self) -> &str {
-        &self.chosen
-    }
-
     pub fn get(&self, profile: &str, key: &str) -> Option<&str> {
         self.sections.get(profile)?.get(key).map(String::as_str).filter(|value| !value.is_empty())
     }
@@ -93,7 +90,7 @@ mod tests {
 
     #[test]
     fn values_are_literal_and_indentation_nests_only_below_an_empty_key() {
-        let mut profiles = Profiles { chosen: "my lab".into(), sections: HashMap::new() };
+        let mut profiles = Profiles { chosen: "my lab".into(), sections: BTreeMap::new() };
         let text = "a title\n[profile  \"my lab\"] # ours\n  Region=x\n  ; note\n    output = y\n  \
                     credential_process = \"a b\" c\\d #e;f=g\n  S3 =\n\n    endpoint_url = http://h:1\n  last = z";
         profiles.read(text).unwrap();

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use reqwest::{Method, Request, RequestBuilder};
-use serde::Deserialize;
 use url::Url;
 
-use super::instance::{self, Found, Look};
-use super::{AwsCredential, Credentials, Grant};
-use crate::base::error::{Context, Error, ErrorKind};
+use super::grant::{Grant, sign};
+use super::instance::{self, Found, Search};
+use super::profiles::Profiles;
+use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::data::fault::{Fallible, Fault, OnDisk, scrub};
 use crate::data::transfer::child::{self, Child};
 use crate::data::{net, xml};
@@ -19,7 +19,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const PROCESS_TIMEOUT: Duration = Duration::from_secs(60);
 const LONGEST_ROLE_CHAIN: u32 = 8;
 /// STS and the container's agent report these with a status of 400.
-const HICCUPS: [&str; 7] = [
+const RETRYABLE_ERRORS: [&str; 7] = [
     "IDPCommunicationError",
     "Throttl",
     "RequestLimitExceeded",
@@ -30,170 +30,131 @@ const HICCUPS: [&str; 7] = [
     "retrieve verification key",
 ];
 
-pub async fn find(chain: &Credentials, look: Look) -> Fallible<Found> {
-    match configured(chain).await? {
-        Some(grant) => Ok(Found::Keys(grant)),
-        None => instance::find(&chain.facts, look).await,
-    }
+pub struct Chain {
+    facts: Facts,
+    pub profiles: Profiles,
 }
 
-async fn configured(chain: &Credentials) -> Fallible<Option<Grant>> {
-    let facts = &chain.facts;
-    if let Some(grant) = from_variables(facts)? {
-        return Ok(Some(grant));
+impl Chain {
+    pub fn new(facts: &Facts) -> Result<Self> {
+        Ok(Self { profiles: Profiles::load(facts)?, facts: facts.clone() })
     }
-    if let (Some(file), Some(role)) =
-        (facts.var("AWS_WEB_IDENTITY_TOKEN_FILE"), facts.var("AWS_ROLE_ARN"))
-    {
-        return web_identity(chain, file, role, facts.var("AWS_ROLE_SESSION_NAME")).await.map(Some);
-    }
-    if let Some(grant) = from_profile(chain, chain.profiles.chosen(), 0).await? {
-        return Ok(Some(grant));
-    }
-    from_container(facts).await
-}
 
-fn keys(id: Option<&str>, secret: Option<&str>, token: Option<&str>) -> Fallible<Option<Grant>> {
-    let (id, secret) = match (id, secret) {
-        (None, None) => return Ok(None),
-        (Some(id), Some(secret)) => (id.trim(), secret.trim()),
-        _ => {
-            return Err(Error::settings("only one of the access key's id and its secret is set")
-                .hint("set both")
-                .into());
+    pub fn region(&self) -> &str {
+        let region = self.facts.var("AWS_REGION").or(self.facts.var("AWS_DEFAULT_REGION"));
+        region.or(self.profiles.get(&self.profiles.chosen, "region")).unwrap_or("us-east-1").trim()
+    }
+
+    pub fn endpoint(&self, service: &str) -> Option<&str> {
+        let own = self.facts.var(&format!("AWS_ENDPOINT_URL_{}", service.to_ascii_uppercase()));
+        own.or(self.facts.var("AWS_ENDPOINT_URL")).or(self.profiles.endpoint(service))
+    }
+
+    pub async fn find(&self, search: Search) -> Fallible<Found> {
+        match self.configured().await? {
+            Some(grant) => Ok(Found::Keys(grant)),
+            None => instance::find(&self.facts, search).await,
         }
-    };
-    let token = token.map(str::trim).filter(|token| !token.is_empty());
-    // They go into headers.
-    if !id.bytes().chain(token.unwrap_or_default().bytes()).all(|byte| byte.is_ascii_graphic()) {
-        return Err(Error::settings(
-            "the access key's id or the session token holds a stray character",
-        )
-        .into());
     }
-    Ok(Some((
-        AwsCredential {
-            key_id: id.into(),
-            secret_key: secret.into(),
-            token: token.map(Into::into),
-        },
-        None,
-    )))
+
+    async fn configured(&self) -> Fallible<Option<Grant>> {
+        let var = |name| self.facts.var(name);
+        if let Some(grant) = from_variables(&self.facts)? {
+            return Ok(Some(grant));
+        }
+        if let Some((file, role)) = var("AWS_WEB_IDENTITY_TOKEN_FILE").zip(var("AWS_ROLE_ARN")) {
+            return self.web_identity(file, role, var("AWS_ROLE_SESSION_NAME")).await.map(Some);
+        }
+        if let Some(grant) = self.profile(&self.profiles.chosen, 0).await? {
+            return Ok(Some(grant));
+        }
+        from_container(&self.facts).await
+    }
+
+    async fn profile(&self, name: &str, depth: u32) -> Fallible<Option<Grant>> {
+        let (facts, get) = (&self.facts, |key| self.profiles.get(name, key));
+        let own_keys = || {
+            Grant::of(["aws_access_key_id", "aws_secret_access_key", "aws_session_token"].map(get))
+        };
+        let broken =
+            |why: &str| Fault::from(Error::settings(format!("the AWS profile `{name}` {why}")));
+        if let Some(role) = get("role_arn") {
+            let session = get("role_session_name");
+            if let Some(file) = get("web_identity_token_file") {
+                return self.web_identity(file, role, session).await.map(Some);
+            }
+            let source = match (get("source_profile"), get("credential_source")) {
+                _ if depth > LONGEST_ROLE_CHAIN => return Err(broken("is part of a loop")),
+                (Some(source), _) if source == name => own_keys()?,
+                (Some(source), _) => Box::pin(self.profile(source, depth + 1)).await?,
+                (_, Some("Environment")) => from_variables(facts)?,
+                (_, Some("EcsContainer")) => from_container(facts).await?,
+                (_, Some("Ec2InstanceMetadata")) => {
+                    let found = instance::find(facts, Search::Thorough).await?;
+                    if let Found::Keys(grant) = found { Some(grant) } else { None }
+                }
+                _ => None,
+            };
+            let by = source.ok_or_else(|| broken("has no credentials to assume its role with"))?;
+            let mut url = self.sts_url()?;
+            url.query_pairs_mut().extend_pairs(role_query("AssumeRole", role, session));
+            url.query_pairs_mut().extend_pairs(get("external_id").map(|id| ("ExternalId", id)));
+            let mut request = Request::new(Method::GET, url);
+            sign(&mut request, &by.keys, "sts", self.region())?;
+            let request = RequestBuilder::from_parts(net::http_client(facts)?, request);
+            return Grant::from_xml(&text(request, REQUEST_TIMEOUT).await?).map(Some);
+        }
+        if let Some(grant) = own_keys()? {
+            return Ok(Some(grant));
+        }
+        let argv = match get("credential_process") {
+            Some(line) => shlex::split(line).unwrap_or_default(),
+            // Only the AWS CLI knows how to use its login.
+            None if get("sso_session").or(get("sso_start_url")).is_some() => {
+                let words = "aws configure export-credentials --format process --profile";
+                words.split(' ').chain([name]).map(Into::into).collect()
+            }
+            None => return Ok(None),
+        };
+        let no_command = || broken("has a credential_process that is no command");
+        let (program, args) = argv.split_first().ok_or_else(no_command)?;
+        let mut command = child::command(program, facts);
+        command.args(args);
+        let failed = |said: &str| broken(&format!("ran {program}, which failed: {}", scrub(said)));
+        let output = Child::spawn(command, PROCESS_TIMEOUT)?.output(failed).await?;
+        Grant::from_json(&decode_lossy(&output)).map(Some)
+    }
+
+    async fn web_identity(&self, file: &str, role: &str, session: Option<&str>) -> Fallible<Grant> {
+        let form = url::form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(role_query("AssumeRoleWithWebIdentity", role, session))
+            .append_pair("WebIdentityToken", &read_token(file)?)
+            .finish();
+        let request = net::http_client(&self.facts)?.post(self.sts_url()?).body(form);
+        let request = request.header("content-type", "application/x-www-form-urlencoded");
+        Grant::from_xml(&text(request, REQUEST_TIMEOUT).await?)
+    }
+
+    fn sts_url(&self) -> Result<Url> {
+        let country = if self.region().starts_with("cn-") { ".cn" } else { "" };
+        let usual = format!("https://sts.{}.amazonaws.com{country}/", self.region());
+        Url::parse(self.endpoint("sts").unwrap_or(&usual))
+            .or_error(ErrorKind::Settings, "the endpoint of STS is no URL")
+    }
 }
 
 fn from_variables(facts: &Facts) -> Fallible<Option<Grant>> {
-    keys(
-        facts.var("AWS_ACCESS_KEY_ID"),
-        facts.var("AWS_SECRET_ACCESS_KEY"),
-        facts.var("AWS_SESSION_TOKEN"),
-    )
+    let names = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
+    Grant::of(names.map(|name| facts.var(name)))
 }
 
-async fn from_profile(chain: &Credentials, name: &str, depth: u32) -> Fallible<Option<Grant>> {
-    let (facts, get) = (&chain.facts, |key| chain.profiles.get(name, key));
-    let own_keys =
-        || keys(get("aws_access_key_id"), get("aws_secret_access_key"), get("aws_session_token"));
-    let broken =
-        |why: &str| Fault::from(Error::settings(format!("the AWS profile `{name}` {why}")));
-    if let Some(role) = get("role_arn") {
-        if let Some(file) = get("web_identity_token_file") {
-            return web_identity(chain, file, role, get("role_session_name")).await.map(Some);
-        }
-        let source = match (get("source_profile"), get("credential_source")) {
-            _ if depth > LONGEST_ROLE_CHAIN => return Err(broken("is part of a loop")),
-            (Some(source), _) if source == name => own_keys()?,
-            (Some(source), _) => Box::pin(from_profile(chain, source, depth + 1)).await?,
-            (_, Some("Environment")) => from_variables(facts)?,
-            (_, Some("EcsContainer")) => from_container(facts).await?,
-            (_, Some("Ec2InstanceMetadata")) => match instance::find(facts, Look::Patient).await? {
-                Found::Keys(grant) => Some(grant),
-                Found::Nothing(_) | Found::Doubt => None,
-            },
-            _ => None,
-        };
-        let (source, _) =
-            source.ok_or_else(|| broken("has no credentials to assume its role with"))?;
-        let mut url = sts_url(chain)?;
-        url.query_pairs_mut().extend_pairs(role_parameters(
-            "AssumeRole",
-            role,
-            get("role_session_name"),
-        ));
-        url.query_pairs_mut().extend_pairs(get("external_id").map(|id| ("ExternalId", id)));
-        let mut request = Request::new(Method::GET, url);
-        super::sign(&mut request, &source, "sts", chain.region())?;
-        return from_xml(
-            &text(RequestBuilder::from_parts(net::http_client(facts)?, request), REQUEST_TIMEOUT)
-                .await?,
-        )
-        .map(Some);
-    }
-    if let Some(grant) = own_keys()? {
-        return Ok(Some(grant));
-    }
-    let argv = match get("credential_process") {
-        Some(line) => shlex::split(line).unwrap_or_default(),
-        // Only the AWS CLI knows how to use its login.
-        None if get("sso_session").or(get("sso_start_url")).is_some() => {
-            ["aws", "configure", "export-credentials", "--format", "process", "--profile", name]
-                .map(Into::into)
-                .into()
-        }
-        None => return Ok(None),
-    };
-    let (program, args) =
-        argv.split_first().ok_or_else(|| broken("has a credential_process that is no command"))?;
-    let mut command = child::command(program, facts);
-    command.args(args);
-    let child = Child::spawn(command, PROCESS_TIMEOUT)?;
-    let output = child
-        .output(|stderr| broken(&format!("ran {program}, which failed: {}", scrub(stderr))))
-        .await?;
-    from_json(&decode_lossy(&output)).map(Some)
-}
-
-fn sts_url(chain: &Credentials) -> Fallible<Url> {
-    let region = chain.region();
-    let usual = format!(
-        "https://sts.{region}.amazonaws.com{}/",
-        if region.starts_with("cn-") { ".cn" } else { "" }
-    );
-    Ok(Url::parse(chain.endpoint("sts").unwrap_or(&usual))
-        .or_error(ErrorKind::Settings, "the endpoint of STS is no URL")?)
-}
-
-fn role_parameters<'a>(
+fn role_query<'a>(
     action: &'a str,
     role: &'a str,
-    session: Option<&'a str>,
+    name: Option<&'a str>,
 ) -> [(&'a str, &'a str); 4] {
-    [
-        ("Action", action),
-        ("Version", "2011-06-15"),
-        ("RoleArn", role),
-        ("RoleSessionName", session.unwrap_or("trainit")),
-    ]
-}
-
-async fn web_identity(
-    chain: &Credentials,
-    file: &str,
-    role: &str,
-    session: Option<&str>,
-) -> Fallible<Grant> {
-    let token = read_token(file)?;
-    let form = url::form_urlencoded::Serializer::new(String::new())
-        .extend_pairs(role_parameters("AssumeRoleWithWebIdentity", role, session))
-        .append_pair("WebIdentityToken", &token)
-        .finish();
-    let request = net::http_client(&chain.facts)?.post(sts_url(chain)?);
-    from_xml(
-        &text(
-            request.header("content-type", "application/x-www-form-urlencoded").body(form),
-            REQUEST_TIMEOUT,
-        )
-        .await?,
-    )
+    let name = name.unwrap_or("trainit");
+    [("Action", action), ("Version", "2011-06-15"), ("RoleArn", role), ("RoleSessionName", name)]
 }
 
 /// Read at each renewal, since the platform replaces the file.
@@ -223,7 +184,7 @@ async fn from_container(facts: &Facts) -> Fallible<Option<Grant>> {
     let request = token
         .into_iter()
         .fold(client.get(url), |request, token| request.header("authorization", token));
-    from_json(&text(request, limit).await?).map(Some)
+    Grant::from_json(&text(request, limit).await?).map(Some)
 }
 
 async fn text(request: RequestBuilder, limit: Duration) -> Fallible<String> {
@@ -237,45 +198,9 @@ async fn text(request: RequestBuilder, limit: Duration) -> Fallible<String> {
     let cause = scrub(&format!("the credential service answered {status} {message}"));
     match status.is_server_error()
         || matches!(status.as_u16(), 408 | 429)
-        || HICCUPS.iter().any(|words| text.contains(words))
+        || RETRYABLE_ERRORS.iter().any(|words| text.contains(words))
     {
         true => Err(Fault::Retryable(cause)),
         false => Err(Error::settings(cause).hint("check the role and its trust policy").into()),
     }
-}
-
-fn from_xml(answer: &str) -> Fallible<Grant> {
-    let [id, secret, token, expiry] =
-        ["AccessKeyId", "SecretAccessKey", "SessionToken", "Expiration"]
-            .map(|name| xml::text_of(answer, name));
-    expiring(keys(id.as_deref(), secret.as_deref(), token.as_deref())?, expiry.as_deref())
-}
-
-pub fn from_json(json: &str) -> Fallible<Grant> {
-    #[derive(Deserialize, Default)]
-    #[serde(rename_all = "PascalCase")]
-    struct Answer {
-        access_key_id: Option<String>,
-        secret_access_key: Option<String>,
-        #[serde(alias = "SessionToken")]
-        token: Option<String>,
-        expiration: Option<String>,
-    }
-    // The parser's message could quote a secret.
-    let answer: Answer = serde_json::from_str(json).unwrap_or_default();
-    let keys = keys(
-        answer.access_key_id.as_deref(),
-        answer.secret_access_key.as_deref(),
-        answer.token.as_deref(),
-    )?;
-    expiring(keys, answer.expiration.as_deref())
-}
-
-fn expiring(keys: Option<Grant>, expiry: Option<&str>) -> Fallible<Grant> {
-    let (credential, _) =
-        keys.ok_or_else(|| Error::settings("the credential source's answer holds no keys"))?;
-    Ok((
-        credential,
-        expiry.and_then(|time| chrono::DateTime::parse_from_rfc3339(time).ok()).map(Into::into),
-    ))
 }

@@ -7,15 +7,16 @@ use tokio_util::sync::CancellationToken;
 use super::Git;
 use crate::data::dest::Dest;
 use crate::data::fault::Fallible;
-use crate::data::transfer::session::{self, Session};
+use crate::data::transfer::engine::Engine;
+use crate::data::transfer::session::Session;
 use crate::os::host::Facts;
 
 /// Why the checkout must not be removed. One that git cannot vouch for stays too.
 pub fn reason_to_keep(dest: &Dest, under: &Path) -> Option<String> {
     let facts = Facts { env: std::env::vars_os().collect(), ..Facts::default() };
     let look = || {
-        session::run(CancellationToken::new(), |session| {
-            look(&session.limited_by(&facts)?, dest, under, &facts)
+        Engine::new(&facts, Default::default()).run(CancellationToken::new(), |session| {
+            look(&session.with_env(&[])?, dest, under, &facts)
         })
     };
     // The caller's thread may belong to another runtime.
@@ -74,7 +75,8 @@ mod tests {
         let requests = [Request { source, dest: dest.clone(), ..Request::default() }];
         let facts = Facts { env: std::env::vars_os().collect(), ..Facts::default() };
         let fetch = || {
-            session::run(CancellationToken::new(), |session| stage::run(session, &requests, &facts))
+            Engine::new(&facts, Default::default())
+                .run(CancellationToken::new(), |session| stage::run(session, &requests))
                 .unwrap()
         };
         sh(

@@ -15,12 +15,11 @@ use crate::data::id::Id;
 use crate::data::location::Location;
 use crate::data::names;
 use crate::data::request::{Request, Unpack, UnsafeEntries};
-use crate::data::store::{self, Listing, Object, Store};
+use crate::data::store::{Listing, Object, Store};
 use crate::data::transfer::limits::{Limits, Tally};
 use crate::data::transfer::progress::Progress;
 use crate::data::transfer::retry::retry;
 use crate::data::transfer::session::Session;
-use crate::os::host::Facts;
 
 pub struct Source {
     pub id: Id,
@@ -52,16 +51,12 @@ pub struct Item {
 }
 
 impl Source {
-    pub fn list(
-        session: &Session,
-        request: &Request,
-        location: &Location,
-        facts: &Facts,
-    ) -> Fallible<Arc<Self>> {
+    pub fn list(session: &Session, request: &Request, location: &Location) -> Fallible<Arc<Self>> {
         let name = redact_url(request.source.trim());
-        let limits = Limits::from(facts)?;
+        let session = &session.with_env(&request.env)?;
+        let limits = session.limits;
         let sha256 = request.sha256.as_deref().map(parse_sha256).transpose()?;
-        let store = store::open(location, request, facts, limits)?;
+        let store = location.store()?.open(request, session)?;
         let listing =
             session.block_on(retry(&name, &limits, &session.progress, || store.list()))?;
         let (single, mut objects) = match listing {

@@ -96,7 +96,7 @@ impl Transfer {
                 let whole = self.wanted.is_empty() || object.size.is_none() || self.streamed;
                 return match whole && self.to_replay == 0 {
                     true => Ok(None),
-                    false => Err(Fault::Retryable("the connection closed early".into())),
+                    false => Err(Fault::closed_early()),
                 };
             };
             if self.to_replay > 0 {

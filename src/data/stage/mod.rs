@@ -18,22 +18,20 @@ use super::location::Location;
 use super::request::{Request, Staged};
 use super::source::Source;
 use super::store::Kind;
-use super::transfer::limits::Limits;
 use super::transfer::retry::retry;
 use super::transfer::session::Session;
 use crate::base::secret::redact_url;
-use crate::os::host::Facts;
 
 /// How often a source may be found to have changed under the transfer.
 const LISTINGS: u32 = 3;
 
-pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Fallible<Vec<Staged>> {
+pub fn run(session: &Session, requests: &[Request]) -> Fallible<Vec<Staged>> {
     let list = |request: &Request| -> Fallible<Option<Arc<Source>>> {
         let location = Location::parse(&request.source)?;
         if matches!(location, Location::Git { .. }) {
             return Ok(None);
         }
-        let listed = Source::list(session, request, &location, &facts.with_env(&request.env));
+        let listed = Source::list(session, request, &location);
         listed.map(Some).map_err(|fault| fault.context(redact_url(&request.source)))
     };
     // A mistake in the last source should not wait for the download of the first.
@@ -41,7 +39,7 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Fallible<V
     let mut staged = vec![Staged { fingerprint: String::new() }; requests.len()];
     for Group { path, asked, indices } in group(requests)? {
         let flush = asked.parts.iter().any(|part| part.request.flush);
-        let patience = Limits::from(&facts.with_env(&asked.parts[0].request.env))?.retry_timeout;
+        let patience = session.with_env(&asked.parts[0].request.env)?.limits.retry_timeout;
         let check = || session.check();
         let mut dest = Dest::lock(&path, flush, patience, check)?;
         let named = asked.parts.iter().map(|part| part.under.clone());
@@ -60,8 +58,8 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Fallible<V
         dest.remove_unnamed(&mut unnamed, !checkouts.is_empty(), git::reason_to_keep, check)?;
         dest.enter(&asked, checkouts.iter().map(|&(_, part)| part))?;
         for &(index, part) in &checkouts {
-            let facts = facts.with_env(&part.request.env);
-            staged[index] = git::stage(&session.limited_by(&facts)?, &dest, &asked, part, &facts)
+            let session = session.with_env(&part.request.env)?;
+            staged[index] = git::stage(&session, &dest, &asked, part, &session.facts)
                 .map_err(|fault| fault.context(redact_url(&part.request.source)))?;
         }
         for listing in 1..=LISTINGS {
@@ -88,8 +86,8 @@ pub fn run(session: &Session, requests: &[Request], facts: &Facts) -> Fallible<V
             }
         }
         for (_, part) in checkouts.iter().filter(|_| !listed.is_empty()) {
-            let facts = facts.with_env(&part.request.env);
-            git::restore_missing(&session.limited_by(&facts)?, &dest, part, &facts)?;
+            let session = session.with_env(&part.request.env)?;
+            git::restore_missing(&session, &dest, part, &session.facts)?;
         }
         dest.claim(&asked);
     }
@@ -113,11 +111,8 @@ fn group(requests: &[Request]) -> Fallible<Vec<Group<'_>>> {
     let others = others.filter_map(|(dest, source)| Some((dest.canonicalize().ok()?, source)));
     let others: Vec<_> = others.collect();
     places.extend(others.iter().map(|(place, _)| place.clone()));
-    let local = requests.iter().filter_map(|request| match Location::parse(&request.source) {
-        Ok(Location::Local(path)) => path.canonicalize().ok(),
-        _ => None,
-    });
-    let local: Vec<_> = local.collect();
+    let local = requests.iter().filter_map(|request| Location::parse(&request.source).ok());
+    let local: Vec<_> = local.filter_map(|at| at.path()?.canonicalize().ok()).collect();
 
     let mut groups = IndexMap::<PathBuf, Group>::new();
     for (index, request) in requests.iter().enumerate() {

@@ -126,7 +126,7 @@ impl Lane {
     ) -> Fallible<()> {
         let mut offset = start;
         while let Some(bytes) = transfer.next().await? {
-            // The runtime is the transfer's own, so a slow disk holds up nothing else.
+            // This runtime serves only transfers, so a slow disk cannot stall the supervisor.
             file.write_all_at(&bytes, offset).writing(&item.object().name)?;
             offset += bytes.len() as u64;
             self.session.progress.add(bytes.len() as u64);

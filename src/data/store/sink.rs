@@ -1,6 +1,6 @@
 //! The writing side of a store. A file is first sent where no reader sees it, then published.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{Object, local};
+use super::object::{Object, file_version};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::Time;
@@ -89,14 +89,14 @@ impl Outgoing {
 
     pub fn of(file: File, path: &Path) -> Fallible<Arc<Self>> {
         let found = file.metadata().reading(path)?;
-        let version = local::version(&found).ok_or_else(|| Error::data("it is not a file"))?;
+
         Ok(Arc::new(Self {
             path: path.to_owned(),
             file,
             size: found.len(),
             time: Time { seconds: found.mtime(), nanos: found.mtime_nsec() as u32 },
             mode: found.mode() & 0o777,
-            stamp: format!("{:x} {version}", found.ino()),
+            stamp: stamp(&found).ok_or_else(|| Error::data("it is not a file"))?,
         }))
     }
 
@@ -104,12 +104,24 @@ impl Outgoing {
         ReaderAt { file: &self.file, offset }
     }
 
+    /// Fails with `Changed` if the file has become shorter.
+    pub fn read(&self, offset: u64, length: usize) -> Fallible<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        match self.file.read_exact_at(&mut bytes, offset) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(Fault::Changed),
+            read => read.reading(&self.path).map(|()| bytes),
+        }
+    }
+
     /// Fails with `Changed` if the file was written to since it was opened.
     pub fn confirm(&self) -> Fallible<()> {
         let found = self.file.metadata().reading(&self.path)?;
-        let stamp = local::version(&found).map(|version| format!("{:x} {version}", found.ino()));
-        if stamp.as_ref() == Some(&self.stamp) { Ok(()) } else { Err(Fault::Changed) }
+        if stamp(&found).as_ref() == Some(&self.stamp) { Ok(()) } else { Err(Fault::Changed) }
     }
+}
+
+fn stamp(found: &Metadata) -> Option<String> {
+    file_version(found).map(|version| format!("{:x} {version}", found.ino()))
 }
 
 struct ReaderAt<'a> {

@@ -1,11 +1,13 @@
 //! The bounds and deadlines of a transfer.
 
 use std::fmt::Display;
+use std::num::NonZeroU8;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
 
 use crate::base::duration;
 use crate::base::error::{Error, Result};
@@ -17,6 +19,16 @@ pub const MAX_UNPACKED_SIZE: &str = "TRAINIT_MAX_UNPACKED_SIZE";
 pub const IDLE_TIMEOUT: &str = "TRAINIT_IDLE_TIMEOUT";
 pub const RETRY_TIMEOUT: &str = "TRAINIT_RETRY_TIMEOUT";
 pub const CONNECTIONS: &str = "TRAINIT_CONNECTIONS";
+
+/// The limits that the user has chosen. For the others, variables or defaults apply.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LimitSettings {
+    pub max_entries: Option<u64>,
+    pub max_unpacked_size: Option<u64>,
+    pub idle_timeout: Option<Duration>,
+    pub retry_timeout: Option<Duration>,
+    pub connections: Option<u32>,
+}
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
@@ -30,20 +42,22 @@ pub struct Limits {
     pub connections: usize,
 }
 
-impl Limits {
-    pub fn from(facts: &Facts) -> Result<Self> {
-        let duration = |name, default| {
-            let parse = |text: &str| {
-                duration::parse(text).ok_or(format!("expected {}", duration::EXPECTED))
-            };
-            parsed(facts, name, default, parse)
+impl LimitSettings {
+    /// A source's `own` variables, which `facts` include, overrule the settings.
+    pub(super) fn resolve(&self, facts: &Facts, own: &[(String, String)]) -> Result<Limits> {
+        let vars = Vars { facts, own };
+        let time = |name, chosen, default| {
+            let expected = || format!("expected {}", duration::EXPECTED);
+            vars.get(name, chosen, default, |text| duration::parse(text).ok_or_else(expected))
         };
-        let limits = Self {
-            max_entries: setting(facts, MAX_ENTRIES, "50000000")?,
-            max_unpacked_size: setting::<ByteSize>(facts, MAX_UNPACKED_SIZE, "16TiB")?.as_u64(),
-            idle_timeout: duration(IDLE_TIMEOUT, "30s")?,
-            retry_timeout: duration(RETRY_TIMEOUT, "3m")?,
-            connections: setting::<std::num::NonZeroU8>(facts, CONNECTIONS, "32")?.get().into(),
+        let size = self.max_unpacked_size.map(ByteSize);
+        let connections = vars.get(CONNECTIONS, self.connections, "32", str::parse)?.to_string();
+        let limits = Limits {
+            max_entries: vars.get(MAX_ENTRIES, self.max_entries, "50000000", str::parse)?,
+            max_unpacked_size: vars.get(MAX_UNPACKED_SIZE, size, "16TiB", str::parse)?.as_u64(),
+            idle_timeout: time(IDLE_TIMEOUT, self.idle_timeout, "30s")?,
+            retry_timeout: time(RETRY_TIMEOUT, self.retry_timeout, "3m")?,
+            connections: parsed(CONNECTIONS, &connections, "32", NonZeroU8::from_str)?.get().into(),
         };
         if limits.idle_timeout.is_zero() {
             return Err(Error::settings(format!("{IDLE_TIMEOUT} is zero"))
@@ -53,17 +67,32 @@ impl Limits {
     }
 }
 
-fn setting<T: FromStr<Err: Display>>(facts: &Facts, name: &str, default: &str) -> Result<T> {
-    parsed(facts, name, default, str::parse)
+struct Vars<'a> {
+    facts: &'a Facts,
+    own: &'a [(String, String)],
+}
+
+impl Vars<'_> {
+    fn get<T, E: Display>(
+        &self,
+        name: &str,
+        chosen: Option<T>,
+        default: &str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<T> {
+        match chosen {
+            Some(value) if self.own.iter().all(|(own, _)| own != name) => Ok(value),
+            _ => parsed(name, self.facts.var(name).unwrap_or(default).trim(), default, parse),
+        }
+    }
 }
 
 fn parsed<T, E: Display>(
-    facts: &Facts,
     name: &str,
+    text: &str,
     default: &str,
     parse: impl Fn(&str) -> Result<T, E>,
 ) -> Result<T> {
-    let text = facts.var(name).unwrap_or(default).trim();
     parse(text).map_err(|cause| {
         Error::settings(format!("{name} is `{text}`: {cause}"))
             .hint(format!("the default is `{default}`"))

@@ -1,22 +1,20 @@
-//! The threads and the runtime of one transfer. They exist only while it lasts.
+//! One operation's share of the client: its variables, limits, progress and cancellation.
 
+use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::buffers::Buffers;
-use super::limits::Limits;
+use super::cache::Cache;
+use super::limits::{LimitSettings, Limits};
 use super::progress::Progress;
-use crate::base::error::{Context, Result};
+use crate::base::error::Result;
 use crate::data::fault::{Fallible, Fault};
 use crate::os::host::Facts;
-
-/// Each detached transfer holds it for reading, until its thread has cleared up.
-static UNDER_WAY: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
 
 #[derive(Clone)]
 pub struct Session {
@@ -24,68 +22,30 @@ pub struct Session {
     pub progress: Arc<Progress>,
     pub buffers: Buffers,
     pub cores: usize,
+    pub facts: Arc<Facts>,
+    /// The defaults, until `with_env` applies the settings.
     pub limits: Limits,
-    cancel: CancellationToken,
-}
-
-/// Runs `work` on a thread of its own, and cancels it if the future is dropped.
-pub async fn detach<T: Send + 'static>(
-    work: impl FnOnce(&Session) -> Fallible<T> + Send + 'static,
-) -> Result<T> {
-    let cancel = CancellationToken::new();
-    let _cancel_on_drop = cancel.clone().drop_guard();
-    let (sender, receiver) = tokio::sync::oneshot::channel();
-    let under_way = UNDER_WAY.read().await;
-    std::thread::Builder::new()
-        .name("data".into())
-        .spawn(move || {
-            let result = run(cancel, work);
-            drop(under_way);
-            release_heap();
-            // Nobody listens after a cancellation.
-            let _ = sender.send(result);
-        })
-        .or_infrastructure("cannot start a thread")?;
-    receiver.await.or_infrastructure("the transfer ended abnormally")?
-}
-
-/// Gives cancelled transfers a moment to withdraw what they had half sent.
-pub async fn let_cancelled_clear_up() {
-    // After that, the leftovers only waste room.
-    let _ = tokio::time::timeout(Duration::from_secs(1), UNDER_WAY.write()).await;
-}
-
-/// Runs `work` on this thread.
-pub fn run<T>(cancel: CancellationToken, work: impl FnOnce(&Session) -> Fallible<T>) -> Result<T> {
-    prepare_heap();
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let runtime = Builder::new_multi_thread()
-        .worker_threads(cores.clamp(2, 16))
-        .thread_name("data-net")
-        .enable_all()
-        .build()
-        .or_infrastructure("cannot start the transfer's threads")?;
-    let session = Session {
-        runtime: runtime.handle().clone(),
-        progress: Arc::default(),
-        buffers: Buffers::default(),
-        cores,
-        limits: Limits::from(&Facts::default())?,
-        cancel,
-    };
-    let result = {
-        let _context = runtime.enter();
-        work(&session)
-    };
-    // Only a name look-up can take longer, and its thread ends by itself.
-    runtime.shutdown_timeout(Duration::from_millis(200));
-    result.map_err(Fault::into_error)
+    pub(super) settings: LimitSettings,
+    pub(super) cache: Arc<Cache>,
+    pub(super) cancel: CancellationToken,
 }
 
 impl Session {
-    /// The same session, under the limits that these variables set.
-    pub fn limited_by(&self, facts: &Facts) -> Result<Self> {
-        Ok(Self { limits: Limits::from(facts)?, ..self.clone() })
+    /// The same session for one source or output, with the variables that apply to it alone.
+    pub fn with_env(&self, env: &[(String, String)]) -> Result<Self> {
+        let facts = Arc::new(self.facts.with_env(env));
+        Ok(Self { limits: self.settings.resolve(&facts, env)?, facts, ..self.clone() })
+    }
+
+    /// What an earlier operation with the same variables made under this name, or else what `make`
+    /// makes. `inputs` are the contents of the files that it is made from.
+    pub fn cached<T: Clone + Send + 'static>(
+        &self,
+        name: impl Hash,
+        inputs: impl Hash,
+        make: impl FnOnce() -> Fallible<T>,
+    ) -> Fallible<T> {
+        self.cache.get_or_make((name, &self.facts.env), inputs, make)
     }
 
     pub fn check(&self) -> Fallible<()> {
@@ -129,26 +89,5 @@ impl Session {
             worker();
         });
         first_fault.into_inner().map_or(Ok(()), Err)
-    }
-}
-
-/// Keeps freed buffers while a transfer lasts, in the one arena that can be trimmed completely.
-fn prepare_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: mallopt only sets the allocator's parameters, under its lock.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 16 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
-    }
-}
-
-/// The supervisor lives for days after staging, and should not keep the memory.
-fn release_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: both calls take the allocator's lock, and touch only memory that is free.
-    unsafe {
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10);
-        libc::malloc_trim(0);
     }
 }

@@ -33,11 +33,11 @@ use self::shipping::Shipping;
 use self::talk::Company;
 use super::fault::Fallible;
 use super::location::Location;
-use super::store::{self, sink::Outgoing};
+use super::store::sink::Outgoing;
+use super::store::url::read_only;
 use super::transfer::session::Session;
 use crate::base::error::Error;
 use crate::base::secret::redact_url;
-use crate::os::host::Facts;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Output {
@@ -74,17 +74,17 @@ pub struct Occasion {
 }
 
 pub fn check(output: &Output) -> Result<(), Error> {
-    match Location::parse(&output.url)? {
-        Location::Http(_) | Location::Git { .. } => Err(store::read_only()),
-        to @ Location::Local(_)
-            if to.identity() == Location::Local(output.dir.clone()).identity() =>
-        {
-            Err(Error::settings("a folder cannot be uploaded to itself")
-                .hint("give another URL, or drop the output"))
+    let to = Location::parse(&output.url)?;
+    if !to.store().is_ok_and(|store| store.is_writable()) {
+        return Err(read_only());
+    }
+    if let Location::Local(_) = to {
+        if to.identity() == Location::Local(output.dir.clone()).identity() {
+            return Err(Error::settings("a folder cannot be uploaded to itself")
+                .hint("give another URL, or drop the output"));
         }
-        Location::Local(_) => Location::refuse_mistyped(&output.url),
-        _ => Ok(()),
-    }?;
+        Location::refuse_mistyped(&output.url)?;
+    }
     refuse_variables(&output.url)
 }
 
@@ -101,16 +101,12 @@ fn refuse_variables(url: &str) -> Result<(), Error> {
 }
 
 pub fn take_stock(output: &Output) -> Stock {
-    let store = match Location::parse(&output.url) {
-        Ok(Location::Local(path)) => Some(path),
-        _ => None,
-    };
-    Stock::of(&output.dir, store.as_deref())
+    Stock::of(&output.dir, Location::parse(&output.url).ok().as_ref().and_then(Location::path))
 }
 
-pub fn try_writing(session: &Session, outputs: &[Output], facts: &Facts) -> Fallible<()> {
+pub fn try_writing(session: &Session, outputs: &[Output]) -> Fallible<()> {
     let tries = outputs.iter().map(|output| async move {
-        let shipping = Shipping::open(session, &output.url, &facts.with_env(&output.env));
+        let shipping = Shipping::open(session, &output.url, &output.env);
         let tried = async { shipping?.try_writing().await }.await;
         tried
             .map_err(|fault| fault.context(format!("cannot upload to {}", redact_url(&output.url))))
@@ -118,9 +114,9 @@ pub fn try_writing(session: &Session, outputs: &[Output], facts: &Facts) -> Fall
     session.block_on(futures::future::try_join_all(tries)).map(drop)
 }
 
-pub fn file(session: &Session, path: &Path, url: &str, facts: &Facts) -> Fallible<()> {
+pub fn file(session: &Session, path: &Path, url: &str, env: &[(String, String)]) -> Fallible<()> {
     let put = async {
-        let (shipping, file) = (Shipping::open(session, url, facts)?, Outgoing::open(path)?);
+        let (shipping, file) = (Shipping::open(session, url, env)?, Outgoing::open(path)?);
         let draft = shipping.send(&file, Path::new("")).await?;
         shipping.publish(draft).await
     };
@@ -132,13 +128,13 @@ pub fn file(session: &Session, path: &Path, url: &str, facts: &Facts) -> Fallibl
 pub fn outputs(
     session: &Session,
     outputs: &[Output],
-    facts: &Facts,
+
     occasion: &Occasion,
     party: Party,
 ) -> Fallible<()> {
     let (mut stores, mut result) = (Vec::new(), Ok(()));
     for output in outputs {
-        match Shipping::open(session, &output.url, &facts.with_env(&output.env)) {
+        match Shipping::open(session, &output.url, &output.env) {
             Ok(shipping) => stores.push((output, shipping)),
             Err(fault) => result = result.and(Err(fault.context(account::failing(output)))),
         }

@@ -202,7 +202,7 @@ impl<'a> Sender<'a> {
         if !self.exists() {
             return Reply::Listed { files: Vec::new(), unread: Vec::new() };
         }
-        let store = self.shipping.local_folder.as_deref();
+        let store = self.shipping.location.path();
         let contents = folder::list(&self.output.dir, store, &self.output.before, is_shared);
         self.account.open(contents.files.iter().map(|file| file.size).sum(), is_shared);
         self.folders.replace(contents.folders);

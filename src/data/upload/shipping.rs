@@ -9,42 +9,32 @@ use crate::data::fault::Fallible;
 use crate::data::location::Location;
 use crate::data::request::Request;
 use crate::data::store::sink::{Draft, Outgoing, Sink};
-use crate::data::store::{self, Kind, Listing, Object};
-use crate::data::transfer::limits::Limits;
+use crate::data::store::{Kind, Listing, Object};
 use crate::data::transfer::progress::Progress;
 use crate::data::transfer::retry::{Backoff, retry, within};
 use crate::data::transfer::session::Session;
-use crate::os::host::Facts;
 
 pub struct Shipping {
     /// Fit for a log.
     pub name: String,
     /// The same for the same place, however it was signed.
     pub identity: String,
-    pub local_folder: Option<PathBuf>,
+    pub location: Location,
     pub progress: Arc<Progress>,
     pub sink: Box<dyn Sink>,
-    limits: Limits,
-    location: Location,
-    facts: Facts,
+    session: Session,
 }
 
 impl Shipping {
-    pub fn open(session: &Session, url: &str, facts: &Facts) -> Fallible<Self> {
-        let (limits, location) = (Limits::from(facts)?, Location::parse(url)?);
+    pub fn open(session: &Session, url: &str, env: &[(String, String)]) -> Fallible<Self> {
+        let (session, location) = (session.with_env(env)?, Location::parse(url)?);
         Ok(Self {
             name: redact_url(url),
             identity: location.identity(),
             progress: session.progress.clone(),
-            sink: store::sink(&location, facts, limits)?,
-            local_folder: if let Location::Local(path) = &location {
-                Some(path.clone())
-            } else {
-                None
-            },
-            limits,
+            sink: location.store()?.sink(&session)?,
             location,
-            facts: facts.clone(),
+            session,
         })
     }
 
@@ -52,7 +42,7 @@ impl Shipping {
         match self.sink.pace().at_once {
             // Beyond this a sink is not counting connections.
             many @ 256.. => many,
-            files => files.min(self.limits.connections),
+            files => files.min(self.session.limits.connections),
         }
     }
 
@@ -60,7 +50,7 @@ impl Shipping {
         &self,
         attempt: impl FnMut() -> F,
     ) -> Fallible<T> {
-        retry(&self.name, &self.limits, &self.progress, attempt).await
+        retry(&self.name, &self.session.limits, &self.progress, attempt).await
     }
 
     pub async fn try_writing(&self) -> Fallible<()> {
@@ -74,15 +64,16 @@ impl Shipping {
 
     /// The names of all stored files. It gives up early, as a stopped job has little time.
     pub async fn list(&self) -> Fallible<Vec<PathBuf>> {
-        let store = store::open(&self.location, &Request::default(), &self.facts, self.limits)?;
-        let listing = within(self.limits.idle_timeout, self.retry(|| store.list())).await??;
+        let store = self.location.store()?.open(&Request::default(), &self.session)?;
+        let listing =
+            within(self.session.limits.idle_timeout, self.retry(|| store.list())).await??;
         let Listing::Folder(objects) = listing else { return Ok(Vec::new()) };
         Ok(objects.into_iter().filter(|it| it.kind != Kind::Folder).map(|it| it.name).collect())
     }
 
     /// An attempt that gets further than any before it renews the allowance.
     pub async fn send(&self, file: &Arc<Outgoing>, name: &Path) -> Fallible<Box<dyn Draft + '_>> {
-        let (mut patience, mut furthest) = (Backoff::new(&self.limits), 0);
+        let (mut patience, mut furthest) = (Backoff::new(&self.session.limits), 0);
         loop {
             let total = AtomicU64::new(0);
             let sent = |bytes| {
@@ -103,14 +94,15 @@ impl Shipping {
             // A file that was cut short under the reader is no fault of the disk's.
             file.confirm()?;
             if reached > furthest {
-                (patience, furthest) = (Backoff::new(&self.limits), reached);
+                furthest = reached;
+                patience.renew();
             }
             patience.pause(fault, &self.name, &self.progress).await?;
         }
     }
 
     pub async fn publish(&self, mut draft: Box<dyn Draft + '_>) -> Fallible<()> {
-        let mut patience = Backoff::new(&self.limits);
+        let mut patience = Backoff::new(&self.session.limits);
         while let Err(fault) = draft.publish().await {
             if let Err(fault) = patience.pause(fault, &self.name, &self.progress).await {
                 draft.discard().await;

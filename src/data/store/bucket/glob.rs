@@ -4,7 +4,7 @@ use regex::Regex;
 
 use crate::base::error::Error;
 use crate::data::fault::Fallible;
-use crate::data::store::split_key;
+use crate::data::store::object::split_key;
 
 const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
 /// Each alternative of a group at the start costs a listing.

@@ -11,14 +11,15 @@ use reqwest::header::HeaderMap;
 use reqwest::{Method, StatusCode};
 use serde::Serialize;
 
+use super::client::{Call, Client, Cloud, Refusal, header_text, read_text};
 use super::wire::{self, Entry, bare_tag};
 use crate::base::error::{Context, Error};
 use crate::data::fault::{Fallible, Fault};
-use crate::data::location::Cloud;
-use crate::data::store::clouds::{Call, Client, Refusal, header_text, read_text};
 use crate::data::transfer::retry::within;
 use crate::data::xml;
 
+/// The smallest part, and the largest file that is sent in one request.
+pub const PART: u64 = 8 << 20;
 /// S3 allows 10,000.
 const MOST_PARTS: u64 = 9_000;
 /// How many idle timeouts a store may be silent for while it joins or copies: ten minutes.
@@ -244,7 +245,7 @@ impl Upload {
 }
 
 impl Drop for Upload {
-    /// The runtime ends with the transfer, so the request is waited for, briefly.
+    /// The runtime may end with the operation, so the request is waited for, briefly.
     fn drop(&mut self) {
         let Some((call, runtime)) = self.abortion().zip(tokio::runtime::Handle::try_current().ok())
         else {

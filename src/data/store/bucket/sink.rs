@@ -14,24 +14,19 @@ use reqwest::{Method, Response, StatusCode};
 use ring::digest;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::parts::{self, STAMP, Unreachable, Upload};
+use super::client::{Call, Client, Cloud, Refusal, header_text};
+use super::parts::{self, PART, STAMP, Unreachable, Upload};
 use super::wire::{self, Entry};
-use super::{stock, tree};
+use super::{existing, tree};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::id::Id;
-use crate::data::location::{Address, Cloud};
 use crate::data::names::BOOKKEEPING_PREFIX;
-use crate::data::store::clouds::{Call, Client, Refusal, header_text};
+use crate::data::store::object::{Object, below};
 use crate::data::store::sink::{Draft, Outgoing, Sink};
-use crate::data::store::{Object, below};
-use crate::data::transfer::limits::Limits;
 use crate::data::transfer::retry::{Backoff, within};
 use crate::data::xml;
-use crate::os::host::Facts;
 
-/// The smallest part, and the largest file that is sent in one request.
-pub const PART: u64 = 8 << 20;
 const MEMORY_MIB: u64 = 128;
 /// S3 copies no more in one request.
 const LARGEST_COPY: u64 = 5 << 30;
@@ -52,16 +47,15 @@ pub struct BucketSink {
 }
 
 impl BucketSink {
-    pub fn new(cloud: Cloud, at: &Address, facts: &Facts, limits: Limits) -> Fallible<Self> {
-        let (client, path) = Client::open(cloud, at, facts, limits)?;
-        Ok(Self {
+    pub fn new((client, path): (Arc<Client>, String)) -> Self {
+        Self {
             client,
             root: path.strip_prefix('/').unwrap_or(&path).into(),
             memory: Semaphore::new(MEMORY_MIB as usize),
             arrivals: AtomicU64::new(0),
             unreachable: Unreachable::default(),
             probe: format!("{BOOKKEEPING_PREFIX}probe-{:x}", Id::random().0),
-        })
+        }
     }
 
     fn key(&self, name: &Path) -> Fallible<String> {
@@ -109,7 +103,8 @@ impl BucketSink {
         // S3 checks the SHA-256 that is signed.
         let wants_md5 = !is_s3 || self.client.wants_checksums();
         let load = move || {
-            call.body = stock::read(&file, range.start, length as usize)?.into();
+            call.body = file.read(range.start, length as usize)?.into();
+            file.confirm()?;
             call.sha256 = is_s3.then(|| digest::digest(&digest::SHA256, &call.body));
             Ok::<_, Fault>(match wants_md5.then(|| Md5::digest(&call.body)) {
                 Some(md5) => (
@@ -260,7 +255,7 @@ impl Sink for BucketSink {
         // A name that can be no key fails when it is sent, and holds back no other.
         let keys: Vec<_> = names.iter().map(|name| self.key(name).ok()).collect();
         let found =
-            stock::find(&self.client, keys.iter().flatten().map(|it| &**it).collect()).await?;
+            existing::find(&self.client, keys.iter().flatten().map(|it| &**it).collect()).await?;
         let objects = names.iter().zip(&keys).map(|(name, key)| {
             let (entry, name) = (found.get(key.as_ref()?)?, name.to_str()?);
             let object = tree::object(&entry.key.strip_suffix(name)?.into(), name, entry);
@@ -274,9 +269,9 @@ impl Sink for BucketSink {
             return Ok(false);
         }
         let version = stored.version.as_deref().unwrap_or_default();
-        match stock::holds(&self.client, &stored.key(), version, file).await {
+        match existing::holds(&self.client, &stored.key(), version, file).await {
             // Who may list and write need not be allowed to read.
-            Err(fault) if super::is_refusal(&fault) => Ok(false),
+            Err(fault) if fault.is_refusal() => Ok(false),
             result => result,
         }
     }

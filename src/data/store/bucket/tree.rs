@@ -9,7 +9,7 @@ use tracing::warn;
 use super::wire::Entry;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, shown};
-use crate::data::store::{Kind, Object};
+use crate::data::store::object::{Kind, Object};
 
 /// How Hadoop and EMR mark a folder.
 const FOLDER_SUFFIX: &str = "_$folder$";

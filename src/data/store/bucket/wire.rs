@@ -7,11 +7,10 @@ use reqwest::header::HeaderMap;
 use reqwest::{Method, Response, StatusCode};
 use serde::Deserialize;
 
+use super::client::{Call, Client, Cloud, Refusal, header_text};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, scrub};
 use crate::data::folders::Time;
-use crate::data::location::Cloud;
-use crate::data::store::clouds::{Call, Client, Refusal, header_text};
 use crate::data::xml;
 
 /// One object in a bucket.

@@ -1,5 +1,13 @@
 //! Chooses how a Hadoop URL is reached: natively, through the `hadoop` command, or by its mounts.
 
+mod command;
+mod faults;
+mod mount_table;
+mod native;
+mod path;
+mod site;
+mod viewfs;
+
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -8,23 +16,23 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::OnceCell;
 
-use super::hadoop_command::HadoopCommand;
-use super::hadoop_config::Site;
-use super::hadoop_sink::CommandSink;
-use super::hadoop_source::CommandSource;
-use super::hdfs_path::normalised;
-use super::hdfs_sink::NativeSink;
-use super::hdfs_source::NativeSource;
-use super::mount_table::MountTable;
-use super::namenodes::NameNodes;
+use self::command::program::HadoopCommand;
+use self::command::sink::CommandSink;
+use self::command::source::CommandSource;
+use self::mount_table::MountTable;
+use self::native::namenodes::NameNodes;
+use self::native::sink::NativeSink;
+use self::native::source::NativeSource;
+use self::path::normalised;
+use self::site::Site;
+use super::object::{Listing, Object};
+use super::reading::{Body, Store};
 use super::sink::{Draft, Outgoing, Pace, Sink};
-use super::{Body, Listing, Object, Store, viewfs};
+use super::url::{Address, StoreUrl};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
-use crate::data::location::{Address, Location};
 use crate::data::request::Request;
-use crate::data::transfer::limits::Limits;
-use crate::os::host::Facts;
+use crate::data::transfer::session::Session;
 
 const CLIENT_CHOICE: &str = "TRAINIT_HDFS_CLIENT";
 const KERBEROS: &str = "the cluster requires Kerberos, which a static binary cannot load";
@@ -33,50 +41,70 @@ enum Route {
     Native(Arc<NameNodes>),
     /// With the NameNodes, if they may still be asked which files are open.
     Command(Box<HadoopCommand>, Option<NameNodes>),
-    Mounts(MountTable),
+    /// With the way to the mounts' targets.
+    Mounts(MountTable, MountTarget),
 }
 
-pub fn open(
-    at: &Address,
-    request: &Request,
-    facts: &Facts,
-    limits: Limits,
-) -> Fallible<Box<dyn Store>> {
-    let path = normalised(&at.path);
-    Ok(match route(at, facts, limits)? {
-        Route::Native(namenodes) => {
-            let native = NativeSource::new(namenodes.clone(), path.clone(), limits);
-            let command = HadoopCommand::find(at, facts, limits, KERBEROS)
-                .map(|command| Box::new(CommandSource::new(command, path, None)) as _);
-            Box::new(Either::<dyn Store>::new(namenodes, Box::new(native), command))
-        }
-        Route::Command(command, namenodes) => {
-            Box::new(CommandSource::new(*command, path, namenodes))
-        }
-        Route::Mounts(table) => {
-            viewfs::open(table, &path, |target| super::open(target, request, facts, limits))?
-        }
-    })
+/// Finds the store that serves a mount's target. `None` leaves it to Hadoop.
+type MountTarget = fn(&Address) -> Option<Box<dyn StoreUrl>>;
+
+#[derive(Debug)]
+struct HadoopUrl(Address, MountTarget);
+
+pub fn parse(at: Address, mount_target: MountTarget) -> Box<dyn StoreUrl> {
+    Box::new(HadoopUrl(at, mount_target))
 }
 
-pub fn sink(at: &Address, facts: &Facts, limits: Limits) -> Fallible<Box<dyn Sink>> {
-    let path = normalised(&at.path);
-    Ok(match route(at, facts, limits)? {
-        Route::Native(namenodes) => {
-            let native = NativeSink::new(namenodes.clone(), path.clone(), limits);
-            let command = HadoopCommand::find(at, facts, limits, KERBEROS)
-                .map(|command| Box::new(CommandSink::new(command, path)) as _);
-            Box::new(Either::<dyn Sink>::new(namenodes, Box::new(native), command))
-        }
-        Route::Command(command, _) => Box::new(CommandSink::new(*command, path)),
-        Route::Mounts(table) => super::sink(&table.only_target(&path)?, facts, limits)?,
-    })
+impl HadoopUrl {
+    fn follow(&self, target: &Address, find: MountTarget) -> Box<dyn StoreUrl> {
+        find(target).unwrap_or_else(|| parse(target.clone(), self.1))
+    }
 }
 
-fn route(at: &Address, facts: &Facts, limits: Limits) -> Fallible<Route> {
+impl StoreUrl for HadoopUrl {
+    fn identity(&self) -> String {
+        self.0.identity()
+    }
+
+    fn open(&self, request: &Request, session: &Session) -> Fallible<Box<dyn Store>> {
+        let path = normalised(&self.0.path);
+        Ok(match route(self, session)? {
+            Route::Native(namenodes) => {
+                let native = NativeSource::new(namenodes.clone(), path.clone(), session.limits);
+                let command = HadoopCommand::find(&self.0, session, KERBEROS)
+                    .map(|command| Box::new(CommandSource::new(command, path, None)) as _);
+                Box::new(Either::<dyn Store>::new(namenodes, Box::new(native), command))
+            }
+            Route::Command(command, namenodes) => {
+                Box::new(CommandSource::new(*command, path, namenodes))
+            }
+            Route::Mounts(table, find) => {
+                viewfs::open(table, &path, |at| self.follow(at, find).open(request, session))?
+            }
+        })
+    }
+
+    fn sink(&self, session: &Session) -> Fallible<Box<dyn Sink>> {
+        let path = normalised(&self.0.path);
+        Ok(match route(self, session)? {
+            Route::Native(namenodes) => {
+                let native = NativeSink::new(namenodes.clone(), path.clone(), session.limits);
+                let command = HadoopCommand::find(&self.0, session, KERBEROS)
+                    .map(|command| Box::new(CommandSink::new(command, path)) as _);
+                Box::new(Either::<dyn Sink>::new(namenodes, Box::new(native), command))
+            }
+            Route::Command(command, _) => Box::new(CommandSink::new(*command, path)),
+            Route::Mounts(table, find) => {
+                self.follow(&table.only_target(&path)?, find).sink(session)?
+            }
+        })
+    }
+}
+
+fn route(HadoopUrl(at, mount_target): &HadoopUrl, session: &Session) -> Fallible<Route> {
+    let facts = &session.facts;
     let command = |why: &str, namenodes| {
-        HadoopCommand::find(at, facts, limits, why)
-            .map(|found| Route::Command(found.into(), namenodes))
+        HadoopCommand::find(at, session, why).map(|found| Route::Command(found.into(), namenodes))
     };
     if !matches!(at.scheme.as_str(), "hdfs" | "viewfs") {
         return command(&format!("trainit does not itself speak {}://", at.scheme), None);
@@ -96,13 +124,13 @@ fn route(at: &Address, facts: &Facts, limits: Limits) -> Fallible<Route> {
     let why = chosen.or(kerberos.then(|| KERBEROS.into()));
     if let Some(name) = MountTable::name_in(at, &site) {
         // Whoever uses the command keeps the keys of other stores where only Hadoop finds them.
-        let locate = if why.is_some() { Location::Hadoop } else { viewfs::native_location };
-        return match MountTable::load(&name, &normalised(&at.path), &site, locate) {
-            Ok(table) => Ok(Route::Mounts(table)),
+        let find: MountTarget = if why.is_some() { |_| None } else { *mount_target };
+        return match MountTable::load(&name, &normalised(&at.path), &site) {
+            Ok(table) => Ok(Route::Mounts(table, find)),
             Err(beyond_us) => command(&why.unwrap_or(beyond_us), None),
         };
     }
-    let namenodes = NameNodes::new(at, site, facts, limits);
+    let namenodes = NameNodes::new(at, site, facts, session.limits);
     match why {
         Some(why) => command(&why, namenodes.ok().filter(|_| !kerberos)),
         None => Ok(Route::Native(Arc::new(namenodes?))),

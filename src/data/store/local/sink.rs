@@ -10,11 +10,12 @@ use nix::fcntl::copy_file_range;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::task::spawn_blocking;
 
-use super::sink::{Draft, Outgoing, Sink};
-use super::{Object, local};
+use super::files::{describe, same_bytes};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, OnDisk, shown};
 use crate::data::folders::{Time, set_mode};
+use crate::data::store::object::Object;
+use crate::data::store::sink::{Draft, Outgoing, Sink};
 
 const COPY_STEP: u64 = 8 << 20;
 
@@ -62,7 +63,7 @@ impl Sink for LocalSink {
             }
             found => {
                 let found = found.reading(self.path(name))?;
-                Ok(found.is_file().then(|| local::describe(name.into(), &found)))
+                Ok(found.is_file().then(|| describe(name.into(), &found)))
             }
         };
         names.iter().map(look).collect()
@@ -72,7 +73,7 @@ impl Sink for LocalSink {
         let (copy, file) = (self.path(&stored.name), file.clone());
         let compare = move || {
             let (copy, own) = (File::open(&copy).reading(&copy)?, file.reader(0));
-            Ok(local::same_bytes(copy, own))
+            Ok(same_bytes(copy, own))
         };
         spawn_blocking(compare).await?
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
+use tokio::task::JoinSet;
 
 use crate::data::fault::{Fallible, Fault};
 
@@ -18,6 +19,8 @@ const MOST_BYTES: u64 = 256 << 20;
 pub struct Pool<Q, A> {
     waiting: Arc<Mutex<VecDeque<Call<Q, A>>>>,
     runs: Arc<Semaphore>,
+    /// Dropping them kills their commands.
+    tasks: Mutex<JoinSet<()>>,
 }
 
 struct Call<Q, A> {
@@ -28,7 +31,8 @@ struct Call<Q, A> {
 
 impl<Q: Send + 'static, A: Send + 'static> Pool<Q, A> {
     pub fn new(runs_at_once: usize) -> Self {
-        Self { waiting: Arc::default(), runs: Arc::new(Semaphore::new(runs_at_once)) }
+        let runs = Arc::new(Semaphore::new(runs_at_once));
+        Self { waiting: Arc::default(), runs, tasks: Mutex::default() }
     }
 
     /// `run` gets the questions of any callers, and answers each, or fails for all.
@@ -44,8 +48,9 @@ impl<Q: Send + 'static, A: Send + 'static> Pool<Q, A> {
         let (caller, answer) = oneshot::channel();
         self.waiting.lock().push_back(Call { question, bytes, caller });
         let (waiting, runs) = (self.waiting.clone(), self.runs.clone());
+        while self.tasks.lock().try_join_next().is_some() {}
         // A task of its own, so that a caller who gives up does not take the others along.
-        tokio::spawn(async move {
+        self.tasks.lock().spawn(async move {
             let _run = runs.acquire().await;
             let (questions, callers) = gather(&waiting).await;
             if questions.is_empty() {

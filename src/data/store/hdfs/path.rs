@@ -1,8 +1,8 @@
 //! Paths as Hadoop reads them.
 
-use super::split_key;
 use crate::data::id::Id;
 use crate::data::names::BOOKKEEPING_PREFIX;
+use crate::data::store::object::split_key;
 
 pub const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
 

@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::hadoop_config::Site;
-use super::hdfs_faults::fault;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
-use crate::data::location::Address;
+use crate::data::store::hdfs::faults::fault;
+use crate::data::store::hdfs::site::Site;
+use crate::data::store::url::Address;
 use crate::data::transfer::limits::Limits;
 use crate::data::transfer::retry::within;
 use crate::os::host::Facts;

@@ -12,13 +12,14 @@ use hdfs_native::client::FileStatus;
 use hdfs_native::file::FileReader;
 use parking_lot::Mutex;
 
-use super::hdfs_faults::fault;
-use super::hdfs_open_files::OpenFiles;
-use super::hdfs_path::{glob_base, with_slash};
 use super::namenodes::NameNodes;
-use super::{Body, Kind, Listing, Object, Store, split_key};
+use super::open_files::OpenFiles;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
+use crate::data::store::hdfs::faults::fault;
+use crate::data::store::hdfs::path::{glob_base, with_slash};
+use crate::data::store::object::{Kind, Listing, Object, split_key};
+use crate::data::store::reading::{Body, Store};
 use crate::data::transfer::limits::Limits;
 
 /// Each read may queue 6 MiB inside the library.

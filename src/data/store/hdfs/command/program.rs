@@ -3,18 +3,19 @@
 use std::collections::HashMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tempfile::NamedTempFile;
 use tracing::info;
 
-use super::hdfs_faults::{complaints, judge, says_absent};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk};
-use crate::data::location::Address;
+use crate::data::store::hdfs::faults::{complaints, judge, says_absent};
+use crate::data::store::url::Address;
 use crate::data::transfer::child::{self, Child};
 use crate::data::transfer::limits::Limits;
+use crate::data::transfer::session::Session;
 use crate::os::host::{Facts, is_executable};
 
 /// `user,secret` for the vendors' forks that log in with `hadoop.job.ugi`.
@@ -26,7 +27,7 @@ pub struct HadoopCommand {
     why: String,
     /// The scheme and the authority.
     pub root: String,
-    facts: Facts,
+    facts: Arc<Facts>,
     pub limits: Limits,
     /// Set at the first use. Holds the login, which must not be among the arguments.
     login: OnceLock<Option<NamedTempFile>>,
@@ -41,7 +42,8 @@ pub struct Row {
 }
 
 impl HadoopCommand {
-    pub fn find(at: &Address, facts: &Facts, limits: Limits, why: &str) -> Fallible<Self> {
+    pub fn find(at: &Address, session: &Session, why: &str) -> Fallible<Self> {
+        let (facts, limits) = (&session.facts, session.limits);
         let in_home = facts.var("HADOOP_HOME").map(|home| Path::new(home).join("bin/hadoop"));
         let program =
             in_home.filter(|path| is_executable(path)).or_else(|| facts.program("hadoop"));

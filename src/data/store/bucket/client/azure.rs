@@ -12,8 +12,9 @@ use reqwest::header::HeaderValue;
 use ring::digest;
 use url::{Host, Url};
 
+use super::call::{Call, encode_path, unsigned};
 use super::tokens::{self, Transport};
-use super::{Call, encode_path, is_on, settings, unsigned};
+use super::variables::{is_on, settings};
 use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::fault::Fallible;
 use crate::os::host::Facts;

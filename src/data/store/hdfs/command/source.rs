@@ -12,14 +12,15 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::hadoop_command::{ARGUMENTS_AT_ONCE, HadoopCommand, Row, parse_row};
-use super::hdfs_faults::judge;
-use super::hdfs_open_files::OpenFiles;
-use super::hdfs_path::{glob_base, with_slash};
-use super::namenodes::NameNodes;
-use super::{Body, Kind, Listing, Object, Store, split_key};
+use super::program::{ARGUMENTS_AT_ONCE, HadoopCommand, Row, parse_row};
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
+use crate::data::store::hdfs::faults::judge;
+use crate::data::store::hdfs::native::namenodes::NameNodes;
+use crate::data::store::hdfs::native::open_files::OpenFiles;
+use crate::data::store::hdfs::path::{glob_base, with_slash};
+use crate::data::store::object::{Kind, Listing, Object, split_key};
+use crate::data::store::reading::{Body, Store};
 use crate::data::transfer::limits::Limits;
 
 const BATCH_BYTES: u64 = 24 << 20;

@@ -11,13 +11,13 @@ use futures::{StreamExt, stream};
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 
-use super::hadoop_command::{HadoopCommand, escaped};
-use super::hadoop_pool::for_all;
-use super::hdfs_faults::{is_a_folder, judge};
-use super::hdfs_path::parent;
-use super::sink::Outgoing;
-use super::split_key;
+use super::pool::for_all;
+use super::program::{HadoopCommand, escaped};
 use crate::data::fault::{Fallible, Fault, OnDisk};
+use crate::data::store::hdfs::faults::{is_a_folder, judge};
+use crate::data::store::hdfs::path::parent;
+use crate::data::store::object::split_key;
+use crate::data::store::sink::Outgoing;
 use crate::data::transfer::buffers::read_fully;
 
 /// An upload slower than this, in bytes a second, counts as stalled.

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures::StreamExt;
 use reqwest::{Body, Client, Request, Response};
 
-use super::Call;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::net;
 use crate::data::transfer::retry::within;
@@ -21,10 +21,9 @@ const LOOKS_PER_SILENCE: u32 = 4;
 pub async fn send(
     client: &Client,
     mut request: Request,
-    call: &Call,
+    body: Bytes,
     silence: Duration,
 ) -> Fallible<Response> {
-    let body = call.body.clone();
     if body.len() <= PIECE / 8 {
         *request.body_mut() = (!body.is_empty()).then(|| body.into());
         return within(silence, client.execute(request)).await?.map_err(net::request_fault);

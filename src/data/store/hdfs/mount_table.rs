@@ -3,17 +3,16 @@
 use globset::Glob;
 use percent_encoding::percent_decode_str;
 
-use super::hadoop_config::Site;
-use super::hdfs_path::{WILDCARDS, names, normalised};
+use super::path::{WILDCARDS, names, normalised};
+use super::site::Site;
 use crate::base::error::Error;
 use crate::data::fault::Fallible;
-use crate::data::location::{Address, Location};
+use crate::data::store::url::Address;
 
 pub struct MountTable {
     name: String,
     /// Sorted, so a mount comes before those inside it. A fallback is the mount at `/`.
     mounts: Vec<(String, Address)>,
-    locate: fn(Address) -> Location,
 }
 
 /// The share that one mount has of a path.
@@ -21,7 +20,7 @@ pub struct Share {
     pub mount: String,
     /// What is left of the path below the mount.
     pub rest: String,
-    pub target: Location,
+    pub target: Address,
 }
 
 impl MountTable {
@@ -38,12 +37,7 @@ impl MountTable {
     }
 
     /// Fails with the reason if only Hadoop itself could follow `path`.
-    pub fn load(
-        name: &str,
-        path: &str,
-        site: &Site,
-        locate: fn(Address) -> Location,
-    ) -> Result<Self, String> {
+    pub fn load(name: &str, path: &str, site: &Site) -> Result<Self, String> {
         let prefix = format!("fs.viewfs.mounttable.{name}.link");
         let (mut mounts, mut foreign) = (Vec::new(), Vec::new());
         for (key, value) in &site.values {
@@ -60,7 +54,7 @@ impl MountTable {
             }
         }
         mounts.sort_by(|a, b| a.0.cmp(&b.0));
-        let table = Self { name: name.into(), mounts, locate };
+        let table = Self { name: name.into(), mounts };
         let hidden_by_link =
             |mount: &str| mount == "/" && table.owner(path).is_some_and(|it| it != "/");
         match foreign.iter().find(|(mount, _)| meets(mount, path) && !hidden_by_link(mount)) {
@@ -84,7 +78,7 @@ impl MountTable {
         let share = |(mount, at): &(String, Address)| {
             let rest = names(path).skip(names(mount).count()).collect::<Vec<_>>().join("/");
             let path = normalised(&format!("{}/{rest}", at.path)).split_off(1);
-            let target = (self.locate)(Address { path, ..at.clone() });
+            let target = Address { path, ..at.clone() };
             Share { mount: mount.clone(), rest, target }
         };
         let inside_owner = |(mount, _): &&(String, _)| names(mount).count() >= names(owner).count();
@@ -97,7 +91,7 @@ impl MountTable {
     }
 
     /// Where files below `path` are written to.
-    pub fn only_target(&self, path: &str) -> Fallible<Location> {
+    pub fn only_target(&self, path: &str) -> Fallible<Address> {
         let mut shares = self.shares(path).unwrap_or_default();
         match shares.pop() {
             Some(share) if shares.is_empty() && self.owner(path).is_some() => Ok(share.target),

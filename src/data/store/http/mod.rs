@@ -1,5 +1,8 @@
 //! One file behind an HTTP or HTTPS link.
 
+mod link_name;
+mod web_page;
+
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,8 +15,12 @@ use reqwest::header::{self, HeaderMap, HeaderName};
 use reqwest::{Client, StatusCode};
 use url::Url;
 
-use super::{Body, Listing, Object, Store, link_name, web_page};
+use super::object::{Listing, Object};
+use super::reading::{Body, Store, cut};
+use super::sink::Sink;
+use super::url::{ENCODE_PASSWORD, StoreUrl, read_only};
 use crate::base::error::Error;
+use crate::base::secret::redact_url;
 use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::folders::Time;
 use crate::data::format::encoding::{self, Decoder};
@@ -22,7 +29,7 @@ use crate::data::net;
 use crate::data::request::{Request, Unpack};
 use crate::data::transfer::limits::Limits;
 use crate::data::transfer::retry::within;
-use crate::os::host::Facts;
+use crate::data::transfer::session::Session;
 
 /// Enough of the first bytes to tell a page from data.
 const HEAD: usize = 2048;
@@ -30,7 +37,7 @@ const HEAD: usize = 2048;
 const OTHER_ENCODINGS: [(&str, &str); 4] =
     [("br", "br"), ("zstd", "zst"), ("deflate", "zz"), ("compress", "Z")];
 
-pub struct Http {
+struct Http {
     client: Client,
     url: Url,
     limits: Limits,
@@ -53,20 +60,49 @@ struct Answer {
     body: Body,
 }
 
-impl Http {
-    pub fn new(url: &Url, request: &Request, facts: &Facts, limits: Limits) -> Fallible<Self> {
-        Ok(Self {
-            client: net::http_client(facts)?,
-            url: url.clone(),
-            limits,
+pub fn parse(text: &str) -> Result<Box<dyn StoreUrl>, Error> {
+    Ok(Box::new(Url::parse(text).map_err(|why| {
+        let error = Error::settings(format!("`{}` is no URL: {why}", redact_url(text)));
+        if text.contains('@') { error.hint(ENCODE_PASSWORD) } else { error }
+    })?))
+}
+
+impl StoreUrl for Url {
+    fn identity(&self) -> String {
+        let query = Vec::from_iter(self.query_pairs().filter(|(name, _)| !is_signature(name)));
+        format!("{}{}{query:?}", self.origin().ascii_serialization(), self.path())
+    }
+
+    fn open(&self, request: &Request, session: &Session) -> Fallible<Box<dyn Store>> {
+        Ok(Box::new(Http {
+            client: net::shared_client(session)?,
+            url: self.clone(),
+            limits: session.limits,
             unpacks: request.unpack != Unpack::Never,
             has_digest: request.sha256.is_some(),
             encoded: AtomicBool::new(false),
             tag: Mutex::default(),
             first_answer: Mutex::default(),
-        })
+        }))
     }
 
+    fn sink(&self, _session: &Session) -> Fallible<Box<dyn Sink>> {
+        Err(read_only().into())
+    }
+
+    fn is_writable(&self) -> bool {
+        false
+    }
+}
+
+fn is_signature(parameter: &str) -> bool {
+    const NAMES: &str = "signature expires awsaccesskeyid googleaccessid key-pair-id policy token \
+        sig se st sp sv sr spr sip si ss srt skoid sktid skt ske sks skv";
+    let name = parameter.to_ascii_lowercase();
+    name.starts_with("x-amz-") || name.starts_with("x-goog-") || NAMES.split(' ').any(|n| n == name)
+}
+
+impl Http {
     async fn get(&self, range: Option<Range<u64>>) -> Fallible<Answer> {
         let mut request =
             self.client.get(self.url.clone()).header(header::ACCEPT_ENCODING, "identity");
@@ -282,25 +318,11 @@ fn refuse_other_encodings(content_encoding: &str, name: &Path) -> Fallible<()> {
     Ok(())
 }
 
-/// The `wanted` part of a body that begins at `start`.
-pub fn cut(body: Body, start: u64, wanted: Range<u64>) -> Body {
-    let pieces = body.scan(start, move |offset, bytes| {
-        let at = *offset;
-        *offset += bytes.as_ref().map_or(0, |bytes| bytes.len() as u64);
-        let cut = |bytes: Bytes| {
-            let index = |edge: u64| edge.saturating_sub(at).min(bytes.len() as u64) as usize;
-            bytes.slice(index(wanted.start)..index(wanted.end))
-        };
-        std::future::ready((at < wanted.end).then(|| bytes.map(cut)))
-    });
-    pieces.boxed()
-}
-
 /// Passes the bytes on as they are, and takes an end before gzip's own for a dropped connection.
 fn up_to_gzip_trailer(body: Body) -> Body {
     let pieces = stream::try_unfold((body, Decoder::default()), |(mut body, mut decoder)| async {
         let Some(bytes) = body.try_next().await? else {
-            let early = |_| Fault::Retryable("the connection closed early".into());
+            let early = |_| Fault::closed_early();
             return decoder.finish().map(|_| None).map_err(early);
         };
         decoder.feed(bytes.clone());

@@ -7,14 +7,15 @@ use object_store::client::HttpRequest;
 use parking_lot::Mutex;
 use ring::digest;
 
-use super::{Call, Refusal, encode_path, is_on, unsigned};
+use super::call::{Call, encode_path, unsigned};
+use super::refusal::{NOT_PUBLIC, Refusal};
+use super::variables::is_on;
 use crate::base::error::{Context, Error, ErrorKind};
-use crate::data::aws::Credentials;
+use crate::data::aws::{Credentials, Search};
 use crate::data::fault::Fallible;
+use crate::data::transfer::session::Session;
 use crate::os::host::Facts;
 
-/// Our own code, for the denial of a request that went without credentials.
-pub const NOT_PUBLIC: &str = "NotPublic";
 const ENCRYPTION: &str = "x-amz-server-side-encryption";
 
 pub struct Amazon {
@@ -47,8 +48,8 @@ pub struct Signed {
 }
 
 impl Amazon {
-    pub fn new(bucket: &str, facts: &Facts) -> Fallible<Self> {
-        let credentials = Credentials::new(facts)?;
+    pub fn new(bucket: &str, session: &Session) -> Fallible<Self> {
+        let (credentials, facts) = (Credentials::shared(session)?, &session.facts);
         let payer = facts.var("AWS_REQUEST_PAYER").unwrap_or_default().trim();
         let (encryption, customer_key) = encryption(facts)?;
         Ok(Self {
@@ -67,11 +68,9 @@ impl Amazon {
     }
 
     pub async fn sign(&self, call: &Call) -> Fallible<(HttpRequest, Signed)> {
-        let credential = match (self.signs, call.method.is_safe()) {
-            (false, _) => None,
-            (true, true) => self.credentials.for_public_data().await?,
-            (true, false) => self.credentials.current().await?,
-        };
+        // Data that is only read may be public.
+        let search = if call.method.is_safe() { Search::Quick } else { Search::Thorough };
+        let credential = if self.signs { self.credentials.get(search).await? } else { None };
         let region = self.region.lock().clone();
         let mut request = unsigned(call, self.url(&region, &call.key), &self.headers(call))?;
         if let Some(credential) = &credential {
@@ -100,14 +99,14 @@ impl Amazon {
         }
         Ok(signed.lacked_credentials
             && refusal.is_denial()
-            && self.credentials.current().await?.is_some())
+            && self.credentials.get(Search::Thorough).await?.is_some())
     }
 
-    pub fn explain(&self, refusal: Refusal, signed: &Signed) -> Refusal {
+    pub async fn explain(&self, refusal: Refusal, signed: &Signed) -> Refusal {
         if !(signed.lacked_credentials && refusal.is_denial()) {
             return refusal;
         }
-        let why = self.credentials.why_absent().map(|why| format!(", and {why}"));
+        let why = self.credentials.why_absent().await.map(|why| format!(", and {why}"));
         let summary = format!("the bucket is not public{}", why.unwrap_or_default());
         Refusal { code: NOT_PUBLIC.into(), summary, ..refusal }
     }

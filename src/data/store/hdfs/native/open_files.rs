@@ -10,12 +10,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufStream};
 use tokio::net::{TcpStream, lookup_host};
 use tracing::info;
 
-use super::Object;
-use super::hdfs_faults::fault;
 use super::namenodes::{GREETING, NameNodes};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::id::Id;
+use crate::data::store::hdfs::faults::fault;
+use crate::data::store::object::Object;
 use crate::data::transfer::limits::Limits;
 use crate::data::transfer::retry::within;
 

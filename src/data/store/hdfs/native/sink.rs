@@ -11,15 +11,14 @@ use hdfs_native::client::FileStatus;
 use hdfs_native::file::FileWriter;
 use hdfs_native::{Client, HdfsError, WriteOptions};
 
-use super::hdfs_faults::{draft_gone, fault, not_a_folder};
-use super::hdfs_path::{folder_for_draft, hidden_in, parent, upwards, with_slash};
-use super::hdfs_source::{IDLE_TIMEOUTS_OF_A_BLOCK, object};
 use super::namenodes::NameNodes;
-use super::sink::{Draft, Outgoing, Sink};
-use super::{Object, below};
-use crate::data::fault::{Fallible, Fault, OnDisk};
+use super::source::{IDLE_TIMEOUTS_OF_A_BLOCK, object};
+use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
-use crate::data::transfer::buffers::read_fully;
+use crate::data::store::hdfs::faults::{draft_gone, fault, not_a_folder};
+use crate::data::store::hdfs::path::{folder_for_draft, hidden_in, parent, upwards, with_slash};
+use crate::data::store::object::{Object, below};
+use crate::data::store::sink::{Draft, Outgoing, Sink};
 use crate::data::transfer::limits::Limits;
 use crate::data::transfer::progress::Progress;
 use crate::data::transfer::retry::{Backoff, within};
@@ -108,7 +107,7 @@ impl NativeSink {
     ) -> Fallible<()> {
         for offset in (start..file.size).step_by(PIECE as usize) {
             let end = file.size.min(offset + PIECE);
-            self.write(&mut writer, read(file, offset, (end - offset) as usize)?.into()).await?;
+            self.write(&mut writer, file.read(offset, (end - offset) as usize)?.into()).await?;
             reached(end);
         }
         self.close(writer).await
@@ -240,7 +239,7 @@ impl Sink for NativeSink {
         let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.limits.idle_timeout;
         // A copy that cannot be read is worth replacing.
         while let Ok(Some(Ok(bytes))) = within(limit, body.next()).await {
-            if read(file, offset, bytes.len())? != bytes {
+            if file.read(offset, bytes.len())? != bytes {
                 return Ok(false);
             }
             offset += bytes.len() as u64;
@@ -317,13 +316,6 @@ impl Draft for NativeDraft<'_> {
     async fn discard(self: Box<Self>) {
         self.sink.clear_away(&self.path).await;
     }
-}
-
-/// A file that has become shorter has changed.
-fn read(file: &Outgoing, offset: u64, length: usize) -> Fallible<Vec<u8>> {
-    let mut bytes = vec![0; length];
-    let found = read_fully(&mut file.reader(offset), &mut bytes).reading(&file.path)?;
-    if found == length { Ok(bytes) } else { Err(Fault::Changed) }
 }
 
 fn millis(time: Time) -> u64 {

@@ -1,20 +1,17 @@
-//! Files and folders on a mounted file system.
+//! Walks and compares local files.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, Metadata};
 use std::io::{self, BufRead, BufReader, Read};
-use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use async_trait::async_trait;
 use tracing::warn;
 
-use super::{Body, Kind, Listing, Object, Store};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::folders::Time;
 use crate::data::names;
-use crate::data::request::Request;
+use crate::data::store::object::{Kind, Object, file_version};
 
 /// What a file system keeps at its top, for root alone.
 const LOST_AND_FOUND: &str = "lost+found";
@@ -26,90 +23,11 @@ pub enum Links {
     Follow,
 }
 
-pub struct Local {
-    root: PathBuf,
-    dest: PathBuf,
-    links: Links,
-    /// Where the source lies within its destination, if it does.
-    inside: Option<PathBuf>,
-}
-
-impl Local {
-    pub fn new(root: &Path, request: &Request) -> Self {
-        // A link's target might be in another node's share.
-        let links = if request.shard.is_some() { Links::Follow } else { Links::KeepInner };
-        let dest = request.dest.clone();
-        let both = root.canonicalize().ok().zip(dest.canonicalize().ok());
-        let inside = both.and_then(|(root, dest)| Some(root.strip_prefix(dest).ok()?.to_owned()));
-        Self { root: root.to_owned(), dest, links, inside }
-    }
-
-    fn path(&self, object: &Object) -> PathBuf {
-        if object.base.is_empty() { self.root.clone() } else { self.root.join(&object.name) }
-    }
-}
-
-#[async_trait]
-impl Store for Local {
-    async fn list(&self) -> Fallible<Listing> {
-        if !self.root.is_dir() {
-            return single(&self.root).map(Listing::One);
-        }
-        let objects = walk(&self.root, Some(&self.dest), self.links, &mut |_, fault| Err(fault))?;
-        let mut files = objects.iter().filter(|object| object.kind != Kind::Folder);
-        files.try_for_each(|file| self.refuse_to_overwrite(&file.name))?;
-        Ok(Listing::Folder(objects))
-    }
-
-    fn refuse_to_overwrite(&self, path: &Path) -> Fallible<()> {
-        if !self.inside.as_ref().is_some_and(|inside| path.starts_with(inside)) {
-            return Ok(());
-        }
-        let message = format!("{} would be copied into the source itself", shown(path));
-        Err(Error::settings(message)
-            .hint("choose a destination that does not hold the source")
-            .into())
-    }
-
-    async fn read(&self, _object: &Object, _range: Range<u64>) -> Fallible<Body> {
-        Err(Error::infrastructure("a local file is read directly").into())
-    }
-
-    fn open_local(&self, object: &Object) -> Fallible<Option<File>> {
-        let path = self.path(object);
-        match File::open(&path) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Fault::Changed),
-            file => file.map(Some).reading(path),
-        }
-    }
-
-    async fn confirm(&self, object: &Object) -> Fallible<()> {
-        let now = fs::metadata(self.path(object)).ok().and_then(|found| version(&found));
-        if now == object.version { Ok(()) } else { Err(Fault::Changed) }
-    }
-}
-
-/// The time of the last status change shows a rewrite that kept the size and put the date back.
-pub fn version(found: &Metadata) -> Option<String> {
-    let (modified, changed) =
-        ((found.mtime(), found.mtime_nsec()), (found.ctime(), found.ctime_nsec()));
-    found.is_file().then(|| {
-        format!(
-            "{:x} {:x}.{:x} {:x}.{:x}",
-            found.len(),
-            modified.0,
-            modified.1,
-            changed.0,
-            changed.1
-        )
-    })
-}
-
 pub fn describe(name: PathBuf, found: &Metadata) -> Object {
     Object {
         name,
         size: found.is_file().then_some(found.len()),
-        version: version(found),
+        version: file_version(found),
         mode: (found.is_file() || found.is_dir()).then_some(found.mode()),
         time: Some(Time { seconds: found.mtime(), nanos: found.mtime_nsec() as u32 }),
         ..Object::default()

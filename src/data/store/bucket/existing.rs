@@ -2,17 +2,15 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 use md5::{Digest, Md5};
 
-use super::parts::{self, PARTS_TAG, STAMP};
-use super::sink::PART;
+use super::client::Client;
+use super::parts::{self, PART, PARTS_TAG, STAMP};
 use super::wire::{self, Entry};
-use crate::data::fault::{Fallible, Fault, OnDisk};
-use crate::data::store::clouds::Client;
+use crate::data::fault::{Fallible, Fault};
 use crate::data::store::sink::Outgoing;
 
 /// Up to so many keys are asked for one by one, all at once.
@@ -41,7 +39,7 @@ pub async fn find(client: &Client, mut keys: Vec<&str>) -> Fallible<HashMap<Stri
                 groups.extend(group.chunk_by(|a, b| next(a) == next(b)));
             }
             // A signature may allow reading and not listing.
-            Err(fault) if super::is_refusal(&fault) => singles.extend(group),
+            Err(fault) if fault.is_refusal() => singles.extend(group),
             Err(fault) => return Err(fault),
         }
     }
@@ -130,18 +128,10 @@ async fn md5(file: &Arc<Outgoing>, range: Range<u64>) -> Fallible<String> {
     for start in range.clone().step_by(STEP as usize) {
         let (file, length) = (file.clone(), STEP.min(range.end - start) as usize);
         let step = move || {
-            md5.update(read(&file, start, length)?);
-            Ok::<_, Fault>(md5)
+            md5.update(file.read(start, length)?);
+            file.confirm().map(|()| md5)
         };
         md5 = tokio::task::spawn_blocking(step).await??;
     }
     Ok(hex::encode(md5.finalize()))
-}
-
-/// Fails with `Changed` unless the bytes are those of the file as it was opened.
-pub fn read(file: &Outgoing, start: u64, length: usize) -> Fallible<Vec<u8>> {
-    let mut bytes = vec![0; length];
-    let read = file.file.read_exact_at(&mut bytes, start);
-    file.confirm()?;
-    read.reading(&file.path).map(|()| bytes)
 }

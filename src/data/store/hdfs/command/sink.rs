@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::hadoop_command::HadoopCommand;
-use super::hadoop_pool::Pool;
-use super::hadoop_writing::{Move, Moved, Writing};
-use super::hdfs_faults::{draft_gone, not_a_folder};
-use super::hdfs_path::{folder_for_draft, hidden_in, upwards};
-use super::sink::{Draft, Outgoing, Pace, Sink};
-use super::{Object, below, split_key};
+use super::pool::Pool;
+use super::program::HadoopCommand;
+use super::writing::{Move, Moved, Writing};
 use crate::base::error::Error;
 use crate::data::fault::Fallible;
+use crate::data::store::hdfs::faults::{draft_gone, not_a_folder};
+use crate::data::store::hdfs::path::{folder_for_draft, hidden_in, upwards};
+use crate::data::store::object::{Object, below, split_key};
+use crate::data::store::sink::{Draft, Outgoing, Pace, Sink};
 use crate::data::transfer::retry::within;
 
 const TRANSFERS_AT_ONCE: usize = 4;

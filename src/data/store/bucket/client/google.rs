@@ -4,8 +4,9 @@ use object_store::client::HttpRequest;
 use object_store::gcp::{GcpCredentialProvider, GoogleCloudStorageBuilder, GoogleConfigKey};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::call::{Call, unsigned};
 use super::tokens::{self, Transport};
-use super::{Call, is_on, settings, unsigned};
+use super::variables::{is_on, settings};
 use crate::data::fault::Fallible;
 use crate::os::host::Facts;
 
@@ -58,6 +59,16 @@ impl Google {
         };
         unsigned(call, url, &headers)
     }
+}
+
+/// The contents of the files that the library reads its keys from.
+pub fn key_files(facts: &Facts) -> Vec<Option<Vec<u8>>> {
+    use GoogleConfigKey::{ApplicationCredentials, ServiceAccount};
+    let named = settings(facts, "GOOGLE_")
+        .filter(|(key, _)| matches!(key, ApplicationCredentials | ServiceAccount));
+    let usual = ".config/gcloud/application_default_credentials.json";
+    let usual = std::env::home_dir().map(|home| home.join(usual));
+    named.map(|(_, path)| path.into()).chain(usual).map(|path| std::fs::read(path).ok()).collect()
 }
 
 /// The key file for an emulator names it.

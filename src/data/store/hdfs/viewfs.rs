@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::hdfs_faults::absent;
-use super::hdfs_path::glob_base;
+use super::faults::absent;
 use super::mount_table::{MountTable, Share};
-use super::{Body, Kind, Listing, Object, Store};
+use super::path::glob_base;
 use crate::data::fault::{Fallible, Fault};
-use crate::data::location::{Address, Location};
+use crate::data::store::object::{Kind, Listing, Object};
+use crate::data::store::reading::{Body, Store};
+use crate::data::store::url::Address;
 
 struct View {
     table: MountTable,
@@ -33,7 +34,7 @@ struct Part {
 pub fn open(
     table: MountTable,
     path: &str,
-    open: impl Fn(&Location) -> Fallible<Box<dyn Store>>,
+    open: impl Fn(&Address) -> Fallible<Box<dyn Store>>,
 ) -> Fallible<Box<dyn Store>> {
     let shares = table.shares(path)?;
     if let [share] = &shares[..]
@@ -46,15 +47,6 @@ pub fn open(
         |share: Share| Ok(Part { store: open(&share.target)?, share, place: OnceLock::new() });
     let parts = shares.into_iter().map(part).collect::<Fallible<_>>()?;
     Ok(Box::new(View { table, path: path.into(), base: OnceLock::new(), parts }))
-}
-
-/// Where trainit itself would look for a mount's target.
-pub fn native_location(at: Address) -> Location {
-    match Location::parse(&format!("{}://{}/{}", at.scheme, at.authority, at.path)) {
-        Ok(Location::Local(_)) => Location::Local(Path::new("/").join(at.path)),
-        Ok(bucket @ Location::Bucket(..)) => bucket,
-        _ => Location::Hadoop(at),
-    }
 }
 
 impl Part {

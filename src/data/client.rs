@@ -1,0 +1,71 @@
+//! The operations that move data.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::probe::{self, Extent};
+use super::request::{Request, Staged};
+use super::transfer::engine::Engine;
+use super::transfer::limits::LimitSettings;
+use super::upload::{self, Occasion, Output, Party};
+use super::{dest, stage};
+use crate::base::error::Result;
+use crate::base::secret::redact_url;
+use crate::os::host::Facts;
+
+/// Make one for a node or a command, and clone it. It starts nothing until it is used, and keeps
+/// no thread while it is idle. Its operations share a runtime, connections and credentials.
+///
+/// Each operation runs on threads of its own. Dropping its future cancels the work.
+#[derive(Clone)]
+pub struct Client(Arc<Engine>);
+
+impl Client {
+    pub fn new(facts: &Facts, limits: LimitSettings) -> Self {
+        Self(Engine::new(facts, limits).into())
+    }
+
+    pub async fn stage(&self, requests: &[Request]) -> Result<Vec<Staged>> {
+        if requests.is_empty() {
+            return Ok(Vec::new());
+        }
+        let dests = requests.iter().map(|request| request.dest.clone()).collect();
+        let requests = requests.to_vec();
+        let staged = self.0.detach(move |session| stage::run(session, &requests)).await?;
+        dest::flush_later(dests);
+        Ok(staged)
+    }
+
+    /// Checks that a source can be read, and writes nothing. A git repository has no extent.
+    pub async fn probe(&self, request: &Request) -> Result<Option<Extent>> {
+        let (name, request) = (redact_url(&request.source), request.clone());
+        let probed = self.0.detach(move |session| probe::run(session, &request)).await;
+        probed.map_err(|error| error.context(name))
+    }
+
+    /// Checks that every output's URL can be written, by writing there.
+    pub async fn try_outputs(&self, outputs: &[Output]) -> Result<()> {
+        if outputs.is_empty() {
+            return Ok(());
+        }
+        let outputs = outputs.to_vec();
+        self.0.detach(move |session| upload::try_writing(session, &outputs)).await
+    }
+
+    /// Uploads every output together with the other nodes.
+    pub async fn upload(&self, outputs: &[Output], occasion: Occasion, party: Party) -> Result<()> {
+        let outputs = outputs.to_vec();
+        self.0.detach(move |session| upload::outputs(session, &outputs, &occasion, party)).await
+    }
+
+    /// Uploads one file, quietly, to exactly `url`. `env` applies to this upload alone.
+    pub async fn upload_file(
+        &self,
+        file: &Path,
+        url: &str,
+        env: &[(String, String)],
+    ) -> Result<()> {
+        let (file, url, env) = (file.to_owned(), url.to_owned(), env.to_vec());
+        self.0.detach(move |session| upload::file(session, &file, &url, &env)).await
+    }
+}

@@ -1,0 +1,106 @@
+//! A request to a bucket, before it is signed.
+
+use bytes::Bytes;
+use object_store::client::{HttpRequest, HttpRequestBody};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::Method;
+use reqwest::header::{self, HeaderName, HeaderValue};
+use ring::digest::Digest;
+
+use crate::base::error::{Context, Error, ErrorKind};
+use crate::data::fault::{Fallible, shown};
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
+
+#[derive(Clone)]
+pub struct Call {
+    pub(super) method: Method,
+    /// Empty for the bucket itself.
+    pub(super) key: String,
+    query: Vec<(&'static str, String)>,
+    pub(super) headers: Vec<(String, String)>,
+    pub body: Bytes,
+    /// Of the body, if it is known already.
+    pub sha256: Option<Digest>,
+    /// Whether it makes an object, and so says how that is to be encrypted.
+    pub creates: bool,
+    pub accepts_gzip: bool,
+    /// How many idle timeouts may pass with nothing moving.
+    pub patience: u32,
+}
+
+impl Call {
+    pub fn new(method: Method, key: &str) -> Self {
+        Self {
+            method,
+            key: key.into(),
+            query: Vec::new(),
+            headers: Vec::new(),
+            body: Bytes::new(),
+            sha256: None,
+            creates: false,
+            accepts_gzip: false,
+            patience: 1,
+        }
+    }
+
+    pub fn query(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.query.push((name, value.to_string()));
+        self
+    }
+
+    pub fn header(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.headers.push((name.into(), value.to_string()));
+        self
+    }
+
+    pub fn headers(mut self, headers: &[(String, String)]) -> Self {
+        self.headers.extend_from_slice(headers);
+        self
+    }
+
+    /// Whether it reads or writes an object's bytes, and so needs the customer's key for them.
+    pub(super) fn touches_content(&self) -> bool {
+        !self.key.is_empty() && self.method != Method::DELETE
+    }
+}
+
+pub const NO_URL: &str = "the store's endpoint is no URL";
+
+/// The call as a request for `url`, without its body and not yet signed.
+pub fn unsigned(call: &Call, mut url: String, more: &[(String, String)]) -> Fallible<HttpRequest> {
+    for (index, (name, value)) in call.query.iter().enumerate() {
+        let separator = if index == 0 { '?' } else { '&' };
+        url += &format!("{separator}{name}={}", utf8_percent_encode(value, RESERVED));
+    }
+    // The signers panic on what is no URL.
+    let url = url::Url::parse(&url).or_error(ErrorKind::Settings, NO_URL)?;
+    let mut request = HttpRequest::new(HttpRequestBody::empty());
+    *request.method_mut() = call.method.clone();
+    *request.uri_mut() = url.as_str().parse().or_error(ErrorKind::Settings, NO_URL)?;
+    for (name, value) in call.headers.iter().chain(more) {
+        let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+        let (name, value) = header.filter(|_| value.is_ascii()).ok_or_else(|| {
+            Error::settings(format!("the setting for `{name}` holds a stray character"))
+        })?;
+        request.headers_mut().insert(name, value);
+    }
+    if matches!(call.method, Method::PUT | Method::POST) {
+        request.headers_mut().insert(header::CONTENT_LENGTH, call.body.len().into());
+    }
+    Ok(request)
+}
+
+pub fn encode_path(key: &str) -> String {
+    utf8_percent_encode(key, RESERVED_IN_PATH).to_string()
+}
+
+/// HTTP clients and proxies resolve such parts, and would ask for another key.
+pub fn refuse_dots(key: &str) -> Fallible<()> {
+    if !key.split('/').any(|part| matches!(part, "." | "..")) {
+        return Ok(());
+    }
+    let cause = format!("the key {} has a `.` or `..` part", shown(key.as_ref()));
+    Err(Error::settings(cause).hint("name it without such parts").into())
+}

@@ -1,0 +1,179 @@
+//! Sends one signed request to S3, Google Cloud Storage or Azure Blob Storage.
+//!
+//! `object_store` finds tokens and signs. Its own requests are not used: they refuse some keys,
+//! need a length in every answer, and cannot tell a slow upload from a stalled one.
+
+mod amazon;
+mod azure;
+mod call;
+mod google;
+mod refusal;
+mod tokens;
+mod uplink;
+mod variables;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::Response;
+use reqwest::header::{self, HeaderValue};
+
+use self::amazon::Amazon;
+use self::azure::Azure;
+pub use self::call::{Call, refuse_dots};
+use self::call::{NO_URL, encode_path};
+use self::google::Google;
+pub use self::refusal::{Refusal, header_text};
+use crate::base::error::{Context, Error, ErrorKind};
+use crate::data::fault::Fallible;
+use crate::data::net;
+use crate::data::store::url::Address;
+use crate::data::transfer::limits::Limits;
+use crate::data::transfer::progress::Progress;
+use crate::data::transfer::retry::{retry, within};
+use crate::data::transfer::session::Session;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cloud {
+    S3,
+    Google,
+    Azure,
+}
+
+pub struct Client {
+    pub cloud: Cloud,
+    /// The bucket's URL, fit for a log.
+    pub name: String,
+    pub limits: Limits,
+    /// Spaces out the warnings of retries.
+    pub warnings: Progress,
+    service: Service,
+    http: reqwest::Client,
+}
+
+enum Service {
+    Amazon(Box<Amazon>),
+    Google(Arc<Google>),
+    Azure(Arc<Azure>),
+}
+
+impl Client {
+    /// Returns the client, and the URL's path without its signature.
+    pub fn open(cloud: Cloud, at: &Address, session: &Session) -> Fallible<(Arc<Self>, String)> {
+        let (path, sas) =
+            if cloud == Cloud::Azure { at.split_signature() } else { (&*at.path, None) };
+        let (bucket, http) = (&at.authority, net::shared_client(session)?);
+        let (facts, limits) = (&session.facts, session.limits);
+        let tokens = || tokens::Transport::new(&http, limits.idle_timeout);
+        let service = match cloud {
+            Cloud::S3 => Service::Amazon(Amazon::new(bucket, session)?.into()),
+            Cloud::Google => {
+                let make = || Ok(Google::new(bucket, facts, tokens()?)?.into());
+                Service::Google(session.cached(bucket, google::key_files(facts), make)?)
+            }
+            Cloud::Azure => {
+                let make = || Ok(Azure::new(bucket, sas, facts, tokens()?)?.into());
+                Service::Azure(session.cached((bucket, sas), (), make)?)
+            }
+        };
+        let (name, warnings) = (format!("{}://{bucket}", at.scheme), Progress::default());
+        Ok((Arc::new(Self { cloud, name, limits, warnings, service, http }), path.into()))
+    }
+
+    /// What the store's own headers start with.
+    pub fn prefix(&self) -> &'static str {
+        match self.cloud {
+            Cloud::S3 => "x-amz",
+            Cloud::Google => "x-goog",
+            Cloud::Azure => "x-ms",
+        }
+    }
+
+    /// How a copy names its source. For Azure this may hold a signature.
+    pub async fn copy_source(&self, key: &str) -> Fallible<String> {
+        match &self.service {
+            Service::Amazon(amazon) => Ok(format!("{}/{}", amazon.bucket, encode_path(key))),
+            Service::Google(google) => Ok(format!("{}/{}", google.bucket, encode_path(key))),
+            Service::Azure(azure) => azure.signed_url(key).await,
+        }
+    }
+
+    /// Whether the store insists on a checksum of each body, as S3 does under Object Lock.
+    pub fn wants_checksums(&self) -> bool {
+        matches!(&self.service, Service::Amazon(amazon) if amazon.wants_checksums)
+    }
+
+    /// Retries one request of many, so that its failure does not cost the others.
+    pub async fn retry<T, F>(&self, attempt: impl FnMut() -> F) -> Fallible<T>
+    where
+        F: Future<Output = Fallible<T>>,
+    {
+        retry(&self.name, &self.limits, &self.warnings, attempt).await
+    }
+
+    /// The outer error is for a request that got no answer.
+    pub async fn ask(&self, call: &Call) -> Fallible<Result<Response, Refusal>> {
+        refuse_dots(&call.key)?;
+        let mut may_repeat = 2;
+        loop {
+            let (request, signed) = self.request(call).await?;
+            let silence = self.limits.idle_timeout.saturating_mul(call.patience);
+            let response = uplink::send(&self.http, request, call.body.clone(), silence).await?;
+            if response.status().is_success() {
+                return Ok(Ok(response));
+            }
+            let (status, headers) = (response.status(), response.headers().clone());
+            // The status says enough if the body is lost.
+            let body = self.text(response).await.unwrap_or_default();
+            let refusal = Refusal::new(status, &headers, &body);
+            let Some((amazon, signed)) = self.amazon().zip(signed) else { return Ok(Err(refusal)) };
+            if may_repeat == 0 || !amazon.learn_from(&refusal, &signed).await? {
+                return Ok(Err(amazon.explain(refusal, &signed).await));
+            }
+            may_repeat -= 1;
+        }
+    }
+
+    pub async fn send(&self, call: &Call) -> Fallible<Response> {
+        Ok(self.ask(call).await??)
+    }
+
+    /// The body of an answer, for as long as it keeps coming.
+    pub async fn text(&self, response: Response) -> Fallible<String> {
+        read_text(response, self.limits.idle_timeout).await
+    }
+
+    fn amazon(&self) -> Option<&Amazon> {
+        if let Service::Amazon(amazon) = &self.service { Some(amazon) } else { None }
+    }
+
+    async fn request(&self, call: &Call) -> Fallible<(reqwest::Request, Option<amazon::Signed>)> {
+        let (mut request, signed) = match &self.service {
+            Service::Amazon(amazon) => amazon.sign(call).await.map(|(it, how)| (it, Some(how)))?,
+            Service::Google(google) => (google.sign(call).await?, None),
+            Service::Azure(azure) => (azure.sign(call).await?, None),
+        };
+        // After the signing, since Google's front end rewrites it.
+        let accepted = if call.accepts_gzip { "gzip" } else { "identity" };
+        request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static(accepted));
+        let url = request.uri().to_string().parse().or_error(ErrorKind::Settings, NO_URL)?;
+        let mut sendable = reqwest::Request::new(call.method.clone(), url);
+        *sendable.headers_mut() = std::mem::take(request.headers_mut());
+        Ok((sendable, signed))
+    }
+}
+
+pub async fn read_text(mut response: Response, silence: Duration) -> Fallible<String> {
+    /// A page of 5,000 of the longest keys fits.
+    const LONGEST: usize = 64 << 20;
+    let mut body = Vec::new();
+    while let Some(bytes) = within(silence, response.chunk()).await?.map_err(net::request_fault)? {
+        body.extend_from_slice(&bytes);
+        if body.len() > LONGEST {
+            return Err(Error::settings("the answer is too long to be a store's")
+                .hint("check the endpoint")
+                .into());
+        }
+    }
+    Ok(String::from_utf8_lossy(&body).into_owned())
+}

@@ -1,0 +1,94 @@
+//! Files and folders on a mounted file system.
+
+mod files;
+mod sink;
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+
+pub use self::files::{Links, same_bytes, single, walk};
+use super::object::{Kind, Listing, Object, file_version};
+use super::reading::{Body, Store};
+use super::sink::Sink;
+use super::url::StoreUrl;
+use crate::base::error::Error;
+use crate::data::fault::{Fallible, Fault, OnDisk, shown};
+use crate::data::request::Request;
+use crate::data::transfer::session::Session;
+
+struct Local {
+    root: PathBuf,
+    dest: PathBuf,
+    links: Links,
+    /// Where the source lies within its destination, if it does.
+    inside: Option<PathBuf>,
+}
+
+impl StoreUrl for PathBuf {
+    fn identity(&self) -> String {
+        let path = std::path::absolute(self).unwrap_or_else(|_| self.clone());
+        path.components().collect::<Self>().to_string_lossy().into_owned()
+    }
+
+    fn open(&self, request: &Request, _session: &Session) -> Fallible<Box<dyn Store>> {
+        // A link's target might be in another node's share.
+        let links = if request.shard.is_some() { Links::Follow } else { Links::KeepInner };
+        let dest = request.dest.clone();
+        let both = self.canonicalize().ok().zip(dest.canonicalize().ok());
+        let inside = both.and_then(|(root, dest)| Some(root.strip_prefix(dest).ok()?.to_owned()));
+        Ok(Box::new(Local { root: self.clone(), dest, links, inside }))
+    }
+
+    fn sink(&self, _session: &Session) -> Fallible<Box<dyn Sink>> {
+        Ok(Box::new(sink::LocalSink(self.clone())))
+    }
+}
+
+impl Local {
+    fn path(&self, object: &Object) -> PathBuf {
+        if object.base.is_empty() { self.root.clone() } else { self.root.join(&object.name) }
+    }
+}
+
+#[async_trait]
+impl Store for Local {
+    async fn list(&self) -> Fallible<Listing> {
+        if !self.root.is_dir() {
+            return single(&self.root).map(Listing::One);
+        }
+        let objects = walk(&self.root, Some(&self.dest), self.links, &mut |_, fault| Err(fault))?;
+        let mut files = objects.iter().filter(|object| object.kind != Kind::Folder);
+        files.try_for_each(|file| self.refuse_to_overwrite(&file.name))?;
+        Ok(Listing::Folder(objects))
+    }
+
+    fn refuse_to_overwrite(&self, path: &Path) -> Fallible<()> {
+        if !self.inside.as_ref().is_some_and(|inside| path.starts_with(inside)) {
+            return Ok(());
+        }
+        let message = format!("{} would be copied into the source itself", shown(path));
+        Err(Error::settings(message)
+            .hint("choose a destination that does not hold the source")
+            .into())
+    }
+
+    async fn read(&self, _object: &Object, _range: Range<u64>) -> Fallible<Body> {
+        Err(Error::infrastructure("a local file is read directly").into())
+    }
+
+    fn open_local(&self, object: &Object) -> Fallible<Option<File>> {
+        let path = self.path(object);
+        match File::open(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Fault::Changed),
+            file => file.map(Some).reading(path),
+        }
+    }
+
+    async fn confirm(&self, object: &Object) -> Fallible<()> {
+        let now = fs::metadata(self.path(object)).ok().and_then(|found| file_version(&found));
+        if now == object.version { Ok(()) } else { Err(Fault::Changed) }
+    }
+}

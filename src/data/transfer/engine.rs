@@ -1,0 +1,160 @@
+//! Runs operations on one shared runtime, which exists only while it is in use.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use tokio::runtime::{Builder, Runtime};
+use tokio_util::sync::CancellationToken;
+
+use super::cache::Cache;
+use super::limits::LimitSettings;
+use super::session::Session;
+use crate::base::error::{Context, Result};
+use crate::data::fault::{Fallible, Fault};
+use crate::os::host::Facts;
+
+/// How long the runtime and its connections wait for another operation.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// Each detached operation holds it for reading, until its thread has cleared up.
+static UNDER_WAY: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
+
+pub struct Engine {
+    facts: Arc<Facts>,
+    settings: LimitSettings,
+    cache: Arc<Cache>,
+    /// Each running operation holds a clone.
+    runtime: Mutex<Option<Arc<Runtime>>>,
+    operation_ended: Condvar,
+}
+
+impl Engine {
+    pub fn new(facts: &Facts, settings: LimitSettings) -> Self {
+        let (cache, runtime, operation_ended) = Default::default();
+        Self { facts: facts.clone().into(), settings, cache, runtime, operation_ended }
+    }
+
+    /// Runs `work` on a thread of its own, and cancels it if the future is dropped.
+    pub async fn detach<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Session) -> Fallible<T> + Send + 'static,
+    ) -> Result<T> {
+        let (engine, cancel) = (self.clone(), CancellationToken::new());
+        let _cancel_on_drop = cancel.clone().drop_guard();
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        let under_way = UNDER_WAY.read().await;
+        let thread = move || {
+            let result = engine.operate(cancel, work);
+            let succeeded = result.is_ok();
+            if !succeeded {
+                // Libraries may have left tasks running, which only the runtime's end stops.
+                engine.retire_after(Duration::ZERO);
+            }
+            drop(under_way);
+            release_heap();
+            // Nobody listens after a cancellation.
+            let _ = sender.send(result);
+            if succeeded {
+                engine.retire_after(LINGER);
+            }
+            drop(engine);
+            release_heap();
+        };
+        let builder = std::thread::Builder::new().name("data".into());
+        builder.spawn(thread).or_infrastructure("cannot start a thread")?;
+        receiver.await.or_infrastructure("the transfer ended abnormally")?
+    }
+
+    /// Runs one operation on this thread.
+    pub fn run<T>(
+        self,
+        cancel: CancellationToken,
+        work: impl FnOnce(&Session) -> Fallible<T>,
+    ) -> Result<T> {
+        let result = self.operate(cancel, work);
+        self.retire_after(Duration::ZERO);
+        result
+    }
+
+    fn operate<T>(
+        &self,
+        cancel: CancellationToken,
+        work: impl FnOnce(&Session) -> Fallible<T>,
+    ) -> Result<T> {
+        prepare_heap();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let runtime = self.runtime(cores)?;
+        let _context = runtime.enter();
+        let session = Session {
+            runtime: runtime.handle().clone(),
+            progress: Arc::default(),
+            buffers: Default::default(),
+            cores,
+            facts: self.facts.clone(),
+            limits: LimitSettings::default().resolve(&Facts::default(), &[])?,
+            settings: self.settings,
+            cache: self.cache.clone(),
+            cancel,
+        };
+        work(&session).map_err(Fault::into_error)
+    }
+
+    fn runtime(&self, cores: usize) -> Result<Arc<Runtime>> {
+        let mut current = self.runtime.lock();
+        if let Some(runtime) = &*current {
+            return Ok(runtime.clone());
+        }
+        let runtime = Builder::new_multi_thread()
+            .worker_threads(cores.clamp(2, 16))
+            .thread_name("data-net")
+            .enable_all()
+            .build()
+            .or_infrastructure("cannot start the transfer's threads")?;
+        Ok(current.insert(runtime.into()).clone())
+    }
+
+    /// Ends the runtime if it is still idle after `linger`. If another operation ends meanwhile,
+    /// its thread takes this task over.
+    fn retire_after(&self, linger: Duration) {
+        let mut current = self.runtime.lock();
+        self.operation_ended.notify_all();
+        if !linger.is_zero() && !self.operation_ended.wait_for(&mut current, linger).timed_out() {
+            return;
+        }
+        // Under the lock, so that no new operation picks up a connection that is being closed.
+        if let Some(idle) =
+            current.take_if(|it| Arc::strong_count(it) == 1).and_then(Arc::into_inner)
+        {
+            // Only a name look-up can take longer, and its thread ends by itself.
+            idle.shutdown_timeout(Duration::from_millis(200));
+        }
+    }
+}
+
+/// Gives cancelled operations a moment to withdraw what they had half sent.
+pub async fn let_cancelled_clear_up() {
+    // After that, the leftovers only waste room.
+    let _ = tokio::time::timeout(Duration::from_secs(1), UNDER_WAY.write()).await;
+}
+
+/// Keeps freed buffers while a transfer lasts, in the one arena that can be trimmed completely.
+fn prepare_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt only sets the allocator's parameters, under its lock.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 16 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+    }
+}
+
+/// The supervisor lives for days after staging, and should not keep the memory.
+fn release_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: both calls take the allocator's lock, and touch only memory that is free.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10);
+        libc::malloc_trim(0);
+    }
+}
