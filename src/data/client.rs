@@ -7,7 +7,7 @@ use super::probe::{self, Extent};
 use super::request::{Request, Staged};
 use super::transfer::engine::Engine;
 use super::transfer::limits::LimitSettings;
-use super::upload::{self, Occasion, Output, Party};
+use super::upload::{self, Output, Peers, UploadContext};
 use super::{dest, stage};
 use crate::base::error::Result;
 use crate::base::secret::redact_url;
@@ -53,9 +53,14 @@ impl Client {
     }
 
     /// Uploads every output together with the other nodes.
-    pub async fn upload(&self, outputs: &[Output], occasion: Occasion, party: Party) -> Result<()> {
+    pub async fn upload(
+        &self,
+        outputs: &[Output],
+        context: UploadContext,
+        peers: Peers,
+    ) -> Result<()> {
         let outputs = outputs.to_vec();
-        self.0.detach(move |session| upload::outputs(session, &outputs, &occasion, party)).await
+        self.0.detach(move |session| upload::outputs(session, &outputs, &context, peers)).await
     }
 
     /// Uploads one file, quietly, to exactly `url`. `env` applies to this upload alone.

@@ -110,6 +110,7 @@ impl From<Args> for Request {
             (limits::RETRY_TIMEOUT, args.retry_timeout),
             (limits::CONNECTIONS, args.connections),
         ];
+        let env = limits.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
         Self {
             source: args.source,
             overlay: args.overlay,
@@ -117,10 +118,7 @@ impl From<Args> for Request {
             unpack: args.unpack,
             sha256: args.sha256,
             shard: args.shard,
-            env: limits
-                .into_iter()
-                .filter_map(|(name, value)| Some((name.into(), value?)))
-                .collect(),
+            env: env.collect(),
             unsafe_entries: args.unsafe_entries,
             flush: !args.no_flush,
             claims_for_good: true,

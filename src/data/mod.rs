@@ -37,18 +37,14 @@ pub use self::transfer::engine::let_cancelled_clear_up;
 pub use self::transfer::limits; // FORWARD: use LimitSettings instead
 pub use self::transfer::limits::LimitSettings;
 pub use self::transfer::progress::progress;
-pub use self::upload::{Mail, Occasion, Output, Party, Reach, Stock};
+pub use self::upload::{Output, Peers, Reach, UploadContext};
+// FORWARD: use the names before `as` instead
+pub use self::upload::{
+    Baseline as Stock, PeerEvent as Mail, Peers as Party, UploadContext as Occasion,
+    record_baselines as take_stock,
+};
 use crate::base::error::Result;
 use crate::os::host::Facts;
-
-/// Notes what each output's folder holds, so that the upload can tell what the job wrote.
-pub async fn take_stock(outputs: &mut [Output]) {
-    for output in outputs {
-        let asked = output.clone();
-        let stock = tokio::task::spawn_blocking(move || upload::take_stock(&asked));
-        output.before = stock.await.unwrap_or_default();
-    }
-}
 
 /// Removes exactly what was staged into `dest`, git checkouts included, and the bookkeeping;
 /// then `dest` itself, if that left it empty. Files that were changed are set aside. Blocks.
@@ -87,7 +83,12 @@ pub async fn try_outputs(outputs: &[Output], facts: &Facts) -> Result<()> {
 }
 
 // FORWARD: use Client::upload instead
-pub async fn upload(all: &[Output], facts: &Facts, context: Occasion, peers: Party) -> Result<()> {
+pub async fn upload(
+    all: &[Output],
+    facts: &Facts,
+    context: UploadContext,
+    peers: Peers,
+) -> Result<()> {
     Client::new(facts, LimitSettings::default()).upload(all, context, peers).await
 }
 

@@ -1,8 +1,10 @@
 //! HTTP clients that trust what the image trusts and obey the proxy variables.
 
 use std::error::Error as StdError;
+use std::ops::Range;
 use std::time::Duration;
 
+use reqwest::header::{CONTENT_RANGE, HeaderMap};
 use reqwest::{Client, ClientBuilder, StatusCode};
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
@@ -67,6 +69,20 @@ fn roots(facts: &Facts) -> Result<RootCertStore> {
         }
     }
     Ok(roots)
+}
+
+/// The value of a `Range` header.
+pub fn byte_range(range: &Range<u64>) -> String {
+    format!("bytes={}-{}", range.start, range.end - 1)
+}
+
+/// The range of a partial answer, and the size of the whole.
+pub fn content_range(headers: &HeaderMap) -> Option<(Range<u64>, u64)> {
+    let text = headers.get(CONTENT_RANGE)?.to_str().ok()?;
+    let (range, size) = text.strip_prefix("bytes ")?.split_once('/')?;
+    let (first, last) = range.split_once('-')?;
+    let number = |text: &str| text.trim().parse::<u64>().ok();
+    Some((number(first)?..number(last)?.checked_add(1)?, number(size)?))
 }
 
 pub fn request_fault(error: reqwest::Error) -> Fault {

@@ -24,15 +24,13 @@ pub fn run(session: &Session, request: &Request) -> Fallible<Option<Extent>> {
     }
     let source = Source::list(session, request, &location)?;
     let files = || source.objects.iter().filter(|object| object.kind == Kind::File);
-    // The right to list is not the right to read, and a NameNode is not a DataNode.
+    // A listing shows neither that reading is allowed, nor that HDFS's DataNodes can be reached.
     if let Some(object) = files().find(|object| object.size != Some(0))
         && source.store.open_local(object)?.is_none()
     {
         session
             .block_on(async { source.store.read(object, 0..1).await?.next().await.transpose() })?;
     }
-    Ok(Some(Extent {
-        files: files().count(),
-        bytes: files().filter_map(|object| object.size).sum(),
-    }))
+    let bytes = files().filter_map(|object| object.size).sum();
+    Ok(Some(Extent { files: files().count(), bytes }))
 }

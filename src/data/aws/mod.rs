@@ -129,3 +129,41 @@ pub(super) fn no_credentials() -> Error {
     Error::settings("no AWS credentials were found")
         .hint("attach a role, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::transfer::engine::Engine;
+
+    #[tokio::test]
+    async fn only_temporary_keys_outlast_an_operation() {
+        let dir = tempfile::tempdir().unwrap();
+        let (config, keys) = (dir.path().join("config"), dir.path().join("keys"));
+        let env =
+            [("AWS_CONFIG_FILE", config.to_str().unwrap()), ("AWS_EC2_METADATA_DISABLED", "true")];
+        let facts = Facts::default().with_env(&env.map(|(name, it)| (name.into(), it.into())));
+        let engine = Arc::new(Engine::new(&facts, Default::default()));
+        let find = async |region: &'static str| {
+            let found = engine.detach(move |session| {
+                let session = session.with_env(&[("AWS_REGION".into(), region.into())])?;
+                session.block_on(Credentials::shared(&session)?.get(Search::Thorough))
+            });
+            found.await.unwrap().map_or("none".into(), |keys| keys.key_id.clone())
+        };
+        let grant = |id: &str, more: &str| {
+            let json = format!(r#"{{"AccessKeyId": "{id}", "SecretAccessKey": "s"{more}}}"#);
+            std::fs::write(&keys, json).unwrap();
+        };
+        let temporary = r#", "Expiration": "2999-01-01T00:00:00Z""#;
+        assert_eq!(find("a").await, "none");
+        let process = format!("[default]\ncredential_process = /bin/cat {}\n", keys.display());
+        std::fs::write(&config, &process).unwrap();
+        for (id, more, found) in [("1", "", "1"), ("2", temporary, "2"), ("3", temporary, "2")] {
+            grant(id, more);
+            assert_eq!(find("a").await, found);
+        }
+        assert_eq!(find("other variables").await, "3");
+        std::fs::write(&config, process + "output = json").unwrap();
+        assert_eq!(find("a").await, "3");
+    }
+}

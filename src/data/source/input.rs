@@ -25,7 +25,7 @@ const LARGEST_RANGE: u64 = 8 << 20;
 pub struct Input<'a> {
     session: &'a Session,
     item: &'a Item,
-    origin: Origin,
+    reader: Reader,
     /// Read already, but not yet handed on.
     pending: VecDeque<Bytes>,
     hash: Option<digest::Context>,
@@ -35,22 +35,22 @@ pub struct Input<'a> {
     decoded_hash: Option<digest::Context>,
 }
 
-enum Origin {
+enum Reader {
     /// The open file, and the parts that follow it.
     Local(File, VecDeque<Item>),
-    Remote(Ranges),
+    Remote(ReadAhead),
 }
 
 impl<'a> Input<'a> {
     /// Holds at most `budget` bytes that have been read ahead.
     pub fn open(session: &'a Session, item: &'a Item, local: Option<File>, budget: u64) -> Self {
-        let origin = match local {
-            Some(file) => Origin::Local(file, item.parts().skip(1).collect()),
-            None => Origin::Remote(Ranges::new(item, budget)),
+        let reader = match local {
+            Some(file) => Reader::Local(file, item.parts().skip(1).collect()),
+            None => Reader::Remote(ReadAhead::new(item, budget)),
         };
         let hash = item.source.sha256.map(|_| digest::Context::new(&digest::SHA256));
         let pending = VecDeque::new();
-        Self { session, item, origin, pending, hash, length: 0, decoder: None, decoded_hash: None }
+        Self { session, item, reader, pending, hash, length: 0, decoder: None, decoded_hash: None }
     }
 
     /// Looks at the first bytes without using them up.
@@ -121,8 +121,8 @@ impl<'a> Input<'a> {
 
     fn pull_as_sent(&mut self) -> Fallible<Option<Bytes>> {
         self.session.check()?;
-        let bytes = match &mut self.origin {
-            Origin::Local(file, later) => loop {
+        let bytes = match &mut self.reader {
+            Reader::Local(file, later) => loop {
                 let bytes = self.session.buffers.fill(|buffer| read_fully(file, buffer));
                 let bytes = bytes.reading(&self.item.object().name)?;
                 if !bytes.is_empty() {
@@ -131,7 +131,7 @@ impl<'a> Input<'a> {
                 let Some(part) = later.pop_front() else { break None };
                 *file = part.source.store.open_local(part.object())?.ok_or(Fault::Changed)?;
             },
-            Origin::Remote(ranges) => ranges.next(self.session)?,
+            Reader::Remote(ranges) => ranges.next(self.session)?,
         };
         if let Some(bytes) = &bytes {
             self.hash.iter_mut().for_each(|hash| hash.update(bytes));
@@ -172,8 +172,8 @@ impl Read for Input<'_> {
 type Piece = Fallible<Option<Bytes>>;
 
 /// Consecutive ranges that arrive at the same time and are handed on in order.
-struct Ranges {
-    /// Those of which a range is still to be asked for.
+struct ReadAhead {
+    /// The objects that still have ranges to ask for.
     objects: VecDeque<Item>,
     /// Each with its object, unless it is that object's first range.
     under_way: VecDeque<(mpsc::Receiver<Piece>, Option<Item>, AbortOnDropHandle<()>)>,
@@ -183,26 +183,19 @@ struct Ranges {
     pieces_taken: u64,
 }
 
-/// Whether the object of a later range came in answer to its first.
+/// Whether the store sent the whole object for its first range, so that a later one is needless.
 fn came_whole(later: &Option<Item>) -> bool {
     later.as_ref().is_some_and(|item| item.source.store.is_streamed(item.object()))
 }
 
-impl Ranges {
+impl ReadAhead {
     fn new(item: &Item, budget: u64) -> Self {
         let range_size = (budget / 3).clamp(FIRST_RANGE, LARGEST_RANGE);
         let connections = item.source.store.connections(item.source.limits.connections);
         let window = ((budget / range_size) as usize).clamp(1, connections);
-        let (objects, under_way) =
-            (item.parts().filter(|part| part.object().size != Some(0)), VecDeque::new());
-        Self {
-            objects: objects.collect(),
-            under_way,
-            next_start: 0,
-            range_size,
-            window,
-            pieces_taken: 0,
-        }
+        let objects = item.parts().filter(|part| part.object().size != Some(0)).collect();
+        let under_way = VecDeque::new();
+        Self { objects, under_way, next_start: 0, range_size, window, pieces_taken: 0 }
     }
 
     fn next(&mut self, session: &Session) -> Piece {

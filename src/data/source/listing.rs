@@ -238,3 +238,38 @@ fn tidy(mut objects: Vec<Object>, name: &str) -> Fallible<Vec<Object>> {
     markers::leave_out_half_written(&mut objects, name);
     Ok(objects)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::transfer::engine::Engine;
+    use crate::os::host::Facts;
+
+    /// The ids are from the manifests of an earlier build.
+    #[test]
+    fn ids_stay_as_they_are_stored() {
+        use Unpack::{Always, Auto, Never};
+        use UnsafeEntries::{KeepLinks, Refuse, Skip};
+        let sha256 = "71d3a4e1c28dd0ffd7a9cedd9c299c8306c7cbf38b66ecf06c0ce5493d66f1f5";
+        let (sized, no_size) = ("http://127.0.0.1:40483/sized", "http://127.0.0.1:40483/unsized");
+        for (url, size, unpack, unsafe_entries, id) in [
+            (sized, Some(5), Auto, Refuse, "3d8f3fa57a89d4482eeca9730ecbb65d"),
+            (no_size, None, Never, Skip, "b4291b6b244aa7f6f82b658a475aa33b"),
+            (sized, Some(5), Never, KeepLinks, "7d91ff361960ed7add5bbe167d76f07b"),
+            ("/proc/self/cwd/t.tar", None, Always, Refuse, "45c9f01915692f618d8af12c93debe42"),
+        ] {
+            let sha256 = (unpack == Always).then(|| sha256.into());
+            let request = Request { unpack, unsafe_entries, sha256, ..Request::default() };
+            // Any one file will do for the listing, which is then replaced.
+            let list = |it: &_| Source::list(it, &request, &Location::Local("/dev/null".into()));
+            let engine = Engine::new(&Facts::default(), Default::default());
+            let mut source = engine.run(Default::default(), list).unwrap();
+            let listed = Arc::get_mut(&mut source).unwrap();
+            let (name, version) =
+                (crate::data::store::split_key(url).1.into(), Some("\"v\"".into()));
+            listed.id = Id::of([Location::parse(url).unwrap().identity()]);
+            listed.objects = vec![Object { name, size, version, ..Object::default() }];
+            assert_eq!(source.items().next().unwrap().id.to_string(), id);
+        }
+    }
+}

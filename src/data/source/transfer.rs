@@ -21,32 +21,24 @@ pub struct Transfer {
     body: Option<Body>,
     /// What `open` has read.
     first: Option<Bytes>,
-    patience: Backoff,
+    backoff: Backoff,
     /// Whether the store sends all of the object, whatever is asked for.
     streamed: bool,
-    /// A store without ranges starts again from the first byte. These notice if that differs.
+    replay: Replay,
+}
+
+/// A store without ranges starts again from the first byte. This notices if the bytes differ then.
+#[derive(Default)]
+struct Replay {
     delivered: Crc,
-    replayed: Crc,
-    to_replay: u64,
+    repeated: Crc,
+    left: u64,
 }
 
 impl Transfer {
     pub fn new(item: Item, wanted: Range<u64>, progress: Arc<Progress>) -> Self {
-        let patience = Backoff::new(&item.source.limits);
-        let (delivered, replayed) = (Crc::new(), Crc::new());
-        let (body, first, streamed, to_replay) = (None, None, false, 0);
-        Self {
-            item,
-            progress,
-            wanted,
-            body,
-            first,
-            patience,
-            streamed,
-            delivered,
-            replayed,
-            to_replay,
-        }
+        let (backoff, replay) = (Backoff::new(&item.source.limits), Replay::default());
+        Self { item, progress, wanted, body: None, first: None, backoff, streamed: false, replay }
     }
 
     /// Waits for the first bytes, by which time the store knows how they are encoded.
@@ -62,12 +54,12 @@ impl Transfer {
         loop {
             match self.attempt().await {
                 Ok(bytes) => {
-                    self.patience.renew();
+                    self.backoff.renew();
                     return Ok(bytes);
                 }
                 Err(fault) => {
                     self.body = None;
-                    self.patience.pause(fault, &self.item.name(), &self.progress).await?;
+                    self.backoff.pause(fault, &self.item.name(), &self.progress).await?;
                 }
             }
         }
@@ -81,29 +73,31 @@ impl Transfer {
                 Some(body) => body,
                 None if self.wanted.is_empty() => return Ok(None),
                 None => {
-                    self.replayed.reset();
+                    self.replay.repeated.reset();
                     let body = within(silence, store.read(object, self.wanted.clone())).await??;
                     if store.is_streamed(object) {
                         (self.streamed, self.wanted.end) = (true, u64::MAX);
                     }
                     let resumes = object.ranged && !self.streamed;
-                    self.to_replay = if resumes { 0 } else { self.wanted.start };
+                    self.replay.left = if resumes { 0 } else { self.wanted.start };
                     self.body.insert(body)
                 }
             };
             // Reading on to the body's end lets its connection be used again.
             let Some(mut bytes) = within(silence, body.next()).await?.transpose()? else {
                 let whole = self.wanted.is_empty() || object.size.is_none() || self.streamed;
-                return match whole && self.to_replay == 0 {
+                return match whole && self.replay.left == 0 {
                     true => Ok(None),
                     false => Err(Fault::closed_early()),
                 };
             };
-            if self.to_replay > 0 {
-                let seen = bytes.split_to(self.to_replay.min(bytes.len() as u64) as usize);
-                self.replayed.update(&seen);
-                self.to_replay -= seen.len() as u64;
-                if self.to_replay == 0 && self.replayed.sum() != self.delivered.sum() {
+            if self.replay.left > 0 {
+                let seen = bytes.split_to(self.replay.left.min(bytes.len() as u64) as usize);
+                self.replay.repeated.update(&seen);
+                self.replay.left -= seen.len() as u64;
+                if self.replay.left == 0
+                    && self.replay.repeated.sum() != self.replay.delivered.sum()
+                {
                     return Err(Fault::Changed);
                 }
             }
@@ -112,7 +106,7 @@ impl Transfer {
             }
             if !bytes.is_empty() {
                 if !object.ranged || self.streamed {
-                    self.delivered.update(&bytes);
+                    self.replay.delivered.update(&bytes);
                 }
                 self.wanted.start += bytes.len() as u64;
                 return Ok(Some(bytes));

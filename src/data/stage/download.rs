@@ -44,18 +44,13 @@ pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Fallible<()
     ordered.sort_by_key(|item| Reverse(item.size()));
     let threads = session.cores.clamp(2, MOST_ARCHIVES).min(ordered.len()).max(1);
     let total = ordered.iter().fold(1, |sum: u64, item| sum.saturating_add(item.size()));
-    session.for_each(
-        &ordered,
-        threads,
-        || Ok(()),
-        |session, (), item| {
-            // An archive that is most of the work gets most of the cores.
-            let by_size =
-                (session.cores as f64 * item.size() as f64 / total as f64).round() as usize;
-            let share = Share { cores: by_size.max(session.cores / threads), peers: threads };
-            in_order(session, work, item, share)
-        },
-    )
+    let each = |session: &Session, (): &mut (), item: &Item| {
+        // An archive that is most of the work gets most of the cores.
+        let by_size = (session.cores as f64 * item.size() as f64 / total as f64).round() as usize;
+        let share = Share { cores: by_size.max(session.cores / threads), peers: threads };
+        in_order(session, work, item, share)
+    };
+    session.for_each(&ordered, threads, || Ok(()), each)
 }
 
 fn in_any_order(item: &Item) -> bool {

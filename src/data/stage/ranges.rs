@@ -22,7 +22,7 @@ use crate::data::transfer::session::Session;
 const PART: u64 = 16 << 20;
 
 #[derive(Clone)]
-struct Lane {
+struct Downloader {
     session: Session,
     work: Arc<Work>,
     connections: Arc<Semaphore>,
@@ -32,17 +32,17 @@ struct Lane {
 pub fn download(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Fallible<Vec<Item>> {
     let Some(source) = items.first().map(|item| &item.source) else { return Ok(items) };
     let connections = Arc::new(Semaphore::new(source.store.connections(source.limits.connections)));
-    let lane = Lane { session: session.clone(), work: work.clone(), connections };
+    let downloader = Downloader { session: session.clone(), work: work.clone(), connections };
     let mut files = JoinSet::new();
     let result = session.block_on(async {
         let mut archives = Vec::new();
         for item in items {
-            let (lane, connection) = (lane.clone(), lane.connection().await?);
+            let (downloader, connection) = (downloader.clone(), downloader.connection().await?);
             while let Some(result) = files.try_join_next() {
                 archives.extend(result??);
             }
             files.spawn(async move {
-                match lane.file(&item, connection).await {
+                match downloader.file(&item, connection).await {
                     Ok(done) => Ok((!done).then_some(item)),
                     Err(fault) => Err(fault.context(item.name())),
                 }
@@ -58,7 +58,7 @@ pub fn download(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Fallib
     result
 }
 
-impl Lane {
+impl Downloader {
     async fn connection(&self) -> Fallible<OwnedSemaphorePermit> {
         self.connections.clone().acquire_owned().await.map_err(|_| Fault::Cancelled)
     }
@@ -107,8 +107,10 @@ impl Lane {
                 result??;
             }
             let transfer = self.transfer(item, start..item.size().min(start + PART));
-            let (lane, item, file) = (self.clone(), item.clone(), file.clone());
-            parts.spawn(async move { lane.copy(&item, transfer, &file, start, connection).await });
+            let (downloader, item, file) = (self.clone(), item.clone(), file.clone());
+            parts.spawn(
+                async move { downloader.copy(&item, transfer, &file, start, connection).await },
+            );
         }
         while let Some(result) = parts.join_next().await {
             result??;

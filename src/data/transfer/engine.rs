@@ -158,3 +158,37 @@ fn release_heap() {
         libc::malloc_trim(0);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::transfer::limits::CONNECTIONS;
+
+    #[tokio::test]
+    async fn operations_share_a_runtime_until_one_fails() {
+        let engine = Arc::new(Engine::new(&Facts::default(), LimitSettings::default()));
+        // Stands for an operation that is still running.
+        let held = engine.runtime(2).unwrap();
+        assert_eq!(engine.detach(|session| Ok(session.runtime.id())).await, Ok(held.handle().id()));
+        let left_running = held.spawn(std::future::pending::<()>());
+        engine.detach(|_| Err::<(), _>(Fault::Cancelled)).await.unwrap_err();
+        assert!(!left_running.is_finished());
+        drop(held);
+        engine.detach(|_| Err::<(), _>(Fault::Cancelled)).await.unwrap_err();
+        assert!(left_running.await.unwrap_err().is_cancelled());
+    }
+
+    #[test]
+    fn a_sources_variable_overrules_the_setting_which_overrules_the_inherited_one() {
+        let var = |value: &str| vec![(CONNECTIONS.into(), value.into())];
+        for (connections, own, found) in
+            [(None, vec![], 1), (Some(2), vec![], 2), (Some(2), var("3"), 3)]
+        {
+            let settings = LimitSettings { connections, ..LimitSettings::default() };
+            let engine = Engine::new(&Facts::default().with_env(&var("1")), settings);
+            let limits =
+                engine.run(Default::default(), |session| Ok(session.with_env(&own)?.limits));
+            assert_eq!(limits.unwrap().connections, found);
+        }
+    }
+}

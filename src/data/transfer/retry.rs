@@ -10,7 +10,7 @@ use crate::data::fault::{Fallible, Fault};
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// The allowance for retries. Progress renews it.
+/// Pauses longer and longer between tries, until the time for retries is up. Progress renews it.
 pub struct Backoff {
     allowance: Duration,
     /// When the present run of failures began, and the next pause.
@@ -52,11 +52,11 @@ pub async fn retry<T, F: Future<Output = Fallible<T>>>(
     progress: &Progress,
     mut attempt: impl FnMut() -> F,
 ) -> Fallible<T> {
-    let mut patience = Backoff::new(limits);
+    let mut backoff = Backoff::new(limits);
     loop {
         match attempt().await {
             Ok(value) => return Ok(value),
-            Err(fault) => patience.pause(fault, name, progress).await?,
+            Err(fault) => backoff.pause(fault, name, progress).await?,
         }
     }
 }

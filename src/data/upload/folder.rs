@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::markers;
-use super::talk::{Entry, Moment, name_of};
+use super::messages::{Entry, Moment, name_of};
 use crate::base::digest::Digest;
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::Time;
@@ -30,9 +30,9 @@ pub struct Contents {
 
 /// The files that a folder held before the command started, by a hash of name, size and time.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Stock(Arc<HashSet<u64>>);
+pub struct Baseline(Arc<HashSet<u64>>);
 
-impl Stock {
+impl Baseline {
     pub fn of(dir: &Path, store: Option<&Path>) -> Self {
         let objects = walk(dir, store, &mut |_, _| Ok(())).unwrap_or_default();
         Self(Arc::new(objects.iter().map(Self::key).collect()))
@@ -70,7 +70,7 @@ pub fn moment_of(time: Time) -> Moment {
 }
 
 /// Everything in `dir` but `store`. With `only_outside`, just what links and mounts lead out to.
-pub fn list(dir: &Path, store: Option<&Path>, before: &Stock, only_outside: bool) -> Contents {
+pub fn list(dir: &Path, store: Option<&Path>, before: &Baseline, only_outside: bool) -> Contents {
     let (mut contents, root) = (Contents::default(), root(dir));
     let mut note = |name: &Path, fault| {
         contents.unread.push((name.to_owned(), fault));
@@ -82,7 +82,7 @@ pub fn list(dir: &Path, store: Option<&Path>, before: &Stock, only_outside: bool
     });
     let home = root.canonicalize().ok().zip(fs::metadata(root).ok()).filter(|_| only_outside);
     for object in objects {
-        let is_fresh = !before.0.contains(&Stock::key(&object));
+        let is_fresh = !before.0.contains(&Baseline::key(&object));
         let Object { name, kind, size, time, .. } = object;
         let (path, time) = (root.join(&name), time.unwrap_or_default());
         if kind == Kind::Folder {

@@ -13,7 +13,7 @@ fn pattern(text: &str) -> Option<Regex> {
 
 /// These vouch for the folder that they lie in: the Hugging Face Trainer's and its sharded weights',
 /// `torch.distributed.checkpoint`'s, Orbax's, and what scripts tend to call theirs.
-static SEAL: LazyLock<Option<Regex>> = LazyLock::new(|| {
+static FOLDER_MARKER: LazyLock<Option<Regex>> = LazyLock::new(|| {
     pattern(concat!(
         r"^(trainer_state\.json|[ -~]*\.index\.json|(__\d+)?\.metadata|commit_success\.txt|",
         r"_checkpoint_metadata|[._]?(success|done|completed?|commit|committed|finished)(\.txt)?)$",
@@ -37,7 +37,7 @@ pub fn is_pointer(file_name: &str) -> bool {
 }
 
 pub fn is_marker(file_name: &str) -> bool {
-    is_pointer(file_name) || matches(&SEAL, file_name)
+    is_pointer(file_name) || matches(&FOLDER_MARKER, file_name)
 }
 
 pub fn is_piece(name: &str) -> bool {
@@ -53,12 +53,8 @@ pub fn step_of(name: &str) -> Option<u64> {
 
 /// Whether a pointer with this text means the save called `name`.
 pub fn points_at(text: &str, name: &str) -> bool {
-    text == name
-        || text
-            .parse()
-            .ok()
-            .or_else(|| step_of(text))
-            .is_some_and(|step| step_of(name) == Some(step))
+    let step = text.parse().ok().or_else(|| step_of(text));
+    text == name || (step.is_some() && step == step_of(name))
 }
 
 #[cfg(test)]

@@ -1,36 +1,38 @@
 //! Copies results to a store.
 //!
-//! Each node has a `sender` for each of its `folder`s. One node's `chair` directs all that write to
-//! one URL, through a `party`: `claims` says whose bytes take a path, and `saves` in which order.
+//! Each node has a `sender` for each of its `folder`s. One node's `coordinator` directs all senders
+//! of one URL, by `messages` between `peers`. `conflicts` says whose bytes take a path, and `saves`
+//! in which order the files appear.
 
-mod account;
-mod chair;
-mod claims;
+mod conflicts;
+mod coordinator;
 mod folder;
 mod markers;
+mod messages;
 mod nested_urls;
 mod older_saves;
-mod party;
+mod output;
+mod peers;
 mod saves;
 mod sender;
-mod shipping;
-mod talk;
+mod summary;
+mod target;
 
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::path::Path;
 
 use futures::future::join_all;
 use indexmap::IndexMap;
 use tracing::warn;
 
-use self::chair::Chair;
-pub use self::folder::Stock;
+use self::coordinator::Coordinator;
+pub use self::folder::Baseline;
+use self::messages::Attendance;
 use self::nested_urls::NestedUrls;
-use self::party::Crew;
-pub use self::party::{Mail, Party};
+pub use self::output::{Output, Reach, UploadContext};
+use self::peers::Senders;
+pub use self::peers::{PeerEvent, Peers};
 use self::sender::Sender;
-use self::shipping::Shipping;
-use self::talk::Company;
+use self::target::Target;
 use super::fault::Fallible;
 use super::location::Location;
 use super::store::sink::Outgoing;
@@ -38,40 +40,6 @@ use super::store::url::read_only;
 use super::transfer::session::Session;
 use crate::base::error::Error;
 use crate::base::secret::redact_url;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Output {
-    pub dir: PathBuf,
-    pub url: String,
-    /// As for a `Request`.
-    pub env: Vec<(String, String)>,
-    /// Its place among the job's outputs, which is the same on every node.
-    pub number: usize,
-    pub reach: Reach,
-    pub before: Stock,
-}
-
-/// Which other nodes upload the same output.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
-    NoOthers,
-    OwnUrls,
-    OneUrl,
-}
-
-/// Who uploads, and after what.
-#[derive(Debug, Clone)]
-pub struct Occasion {
-    /// Ends the names of this node's files that are kept beside another node's.
-    pub node: String,
-    /// The lowest takes a path. The leader's is 0.
-    pub precedence: u32,
-    pub succeeded: bool,
-    /// When this node first started the command.
-    pub launched: SystemTime,
-    /// The job had run before this node joined it.
-    pub came_late: bool,
-}
 
 pub fn check(output: &Output) -> Result<(), Error> {
     let to = Location::parse(&output.url)?;
@@ -100,25 +68,29 @@ fn refuse_variables(url: &str) -> Result<(), Error> {
         .hint("write its value out; for a local path of that name, start with ./"))
 }
 
-pub fn take_stock(output: &Output) -> Stock {
-    Stock::of(&output.dir, Location::parse(&output.url).ok().as_ref().and_then(Location::path))
+/// Notes what each output's folder holds, so that the upload can tell what the job wrote.
+pub async fn record_baselines(outputs: &mut [Output]) {
+    for output in outputs {
+        let (dir, to) = (output.dir.clone(), Location::parse(&output.url).ok());
+        let walk = move || Baseline::of(&dir, to.as_ref().and_then(Location::path));
+        output.before = tokio::task::spawn_blocking(walk).await.unwrap_or_default();
+    }
 }
 
 pub fn try_writing(session: &Session, outputs: &[Output]) -> Fallible<()> {
     let tries = outputs.iter().map(|output| async move {
-        let shipping = Shipping::open(session, &output.url, &output.env);
-        let tried = async { shipping?.try_writing().await }.await;
-        tried
-            .map_err(|fault| fault.context(format!("cannot upload to {}", redact_url(&output.url))))
+        let target = Target::open(session, &output.url, &output.env);
+        let doing = format!("cannot upload to {}", redact_url(&output.url));
+        async { target?.try_writing().await }.await.map_err(|fault| fault.context(doing))
     });
     session.block_on(futures::future::try_join_all(tries)).map(drop)
 }
 
 pub fn file(session: &Session, path: &Path, url: &str, env: &[(String, String)]) -> Fallible<()> {
     let put = async {
-        let (shipping, file) = (Shipping::open(session, url, env)?, Outgoing::open(path)?);
-        let draft = shipping.send(&file, Path::new("")).await?;
-        shipping.publish(draft).await
+        let (target, file) = (Target::open(session, url, env)?, Outgoing::open(path)?);
+        let draft = target.send(&file, Path::new("")).await?;
+        target.publish(draft).await
     };
     let doing = format!("cannot upload to {}", redact_url(url));
     session.block_on(put).map_err(|fault| fault.context(doing))
@@ -129,17 +101,17 @@ pub fn outputs(
     session: &Session,
     outputs: &[Output],
 
-    occasion: &Occasion,
-    party: Party,
+    context: &UploadContext,
+    peers: Peers,
 ) -> Fallible<()> {
     let (mut stores, mut result) = (Vec::new(), Ok(()));
     for output in outputs {
-        match Shipping::open(session, &output.url, &output.env) {
-            Ok(shipping) => stores.push((output, shipping)),
-            Err(fault) => result = result.and(Err(fault.context(account::failing(output)))),
+        match Target::open(session, &output.url, &output.env) {
+            Ok(target) => stores.push((output, target)),
+            Err(fault) => result = result.and(Err(fault.context(summary::failing(output)))),
         }
     }
-    let senders = stores.iter().map(|(output, shipping)| Sender::new(output, shipping, occasion));
+    let senders = stores.iter().map(|(output, target)| Sender::new(output, target, context));
     let senders = Vec::from_iter(senders);
     let senders = Vec::from_iter(&senders);
     let sending_ahead = async {
@@ -148,37 +120,42 @@ pub fn outputs(
     };
     let directed = session.block_on(async {
         tokio::select! {
-            directed = direct(&senders, party) => directed,
+            directed = direct(&senders, peers) => directed,
             never = sending_ahead => never,
         }
     });
-    senders.iter().map(|sender| sender.account.result()).fold(result, Result::and).and(directed)
+    senders.iter().map(|sender| sender.summary.result()).fold(result, Result::and).and(directed)
 }
 
-async fn direct(senders: &[&Sender<'_>], mut party: Party) -> Fallible<()> {
-    let company = party.company;
-    let (has_met, mut result) = match party.is_chair() {
-        true => (true, Chair::new(Crew::new(senders, Some(&mut party)), company).meet().await),
-        false => (party.is_meeting() && party.serve(senders).await, Ok(())),
+async fn direct(senders: &[&Sender<'_>], mut peers: Peers) -> Fallible<()> {
+    let attendance = peers.attendance;
+    let (was_coordinated, mut result) = match peers.is_coordinator() {
+        true => (
+            true,
+            Coordinator::new(Senders::new(senders, Some(&mut peers)), attendance)
+                .upload_shared()
+                .await,
+        ),
+        false => (peers.is_connected() && peers.serve(senders).await, Ok(())),
     };
-    // What remains has a URL of its own, or has lost its chair, or never had one.
+    // What remains has a URL of its own, or has lost its coordinator, or never had one.
     let mut remaining = IndexMap::<&str, Vec<&Sender>>::new();
     for sender in senders.iter().filter(|sender| !sender.is_finished()) {
-        remaining.entry(&sender.shipping.identity).or_default().push(sender);
+        remaining.entry(&sender.target.identity).or_default().push(sender);
     }
     let mut nested = NestedUrls::among(remaining.keys().copied());
     for (url, senders) in remaining {
-        let company = match senders.iter().find(|sender| sender.output.reach == Reach::OneUrl) {
-            None => Company::Whole,
-            Some(_) if company == Company::Unreachable => company,
+        let attendance = match senders.iter().find(|sender| sender.output.reach == Reach::OneUrl) {
+            None => Attendance::Whole,
+            Some(_) if attendance == Attendance::Unreachable => attendance,
             Some(sender) => {
                 let dir = sender.output.dir.display();
                 warn!("the leader is gone, so this node uploads {dir} on its own");
-                Company::Scattered
+                Attendance::Scattered
             }
         };
-        let chair = Chair::new(Crew::new(&senders, None), company);
-        result = result.and(chair.act_alone(!has_met, url, &mut nested).await);
+        let coordinator = Coordinator::new(Senders::new(&senders, None), attendance);
+        result = result.and(coordinator.upload_alone(!was_coordinated, url, &mut nested).await);
     }
     result
 }

@@ -1,6 +1,6 @@
 //! Remembers what went to URLs that lie in each other, so that no output replaces another's files.
 
-use super::talk::{Entry, Name, name_of};
+use super::messages::{Entry, Name, name_of};
 
 pub struct NestedUrls {
     folders: Vec<Name>,

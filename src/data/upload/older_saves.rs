@@ -3,20 +3,21 @@
 use std::collections::{HashMap, HashSet};
 
 use super::markers::{is_marker, step_of};
-use super::saves::{Saves, split_name, without_digits};
-use super::talk::{Entry, Name};
+use super::messages::{Entry, Name};
+use super::saves::{Saves, without_digits};
+use crate::data::store::split_key;
 
 /// The files that must not take their paths. `entries` are sorted by name.
-pub fn intruders(entries: &[Entry], saves: &Saves, stored: &[Name]) -> Vec<Name> {
+pub fn would_tear(entries: &[Entry], saves: &Saves, stored: &[Name]) -> Vec<Name> {
     let find = |name: &str| entries.binary_search_by(|entry| entry.name.as_str().cmp(name)).ok();
     // Each folder with a marker, and whether the job brings a successor for all of its markers.
     let mut is_renewed = HashMap::<&str, bool>::new();
-    for marker in stored.iter().filter(|name| is_marker(split_name(name).1)) {
-        *is_renewed.entry(split_name(marker).0).or_insert(true) &=
+    for marker in stored.iter().filter(|name| is_marker(split_key(name).1)) {
+        *is_renewed.entry(split_key(marker).0).or_insert(true) &=
             find(marker).is_some_and(|own| !is_left_over(own, entries, saves));
     }
     for &marker in saves.markers.keys() {
-        is_renewed.entry(split_name(&entries[marker].name).0).or_insert(true);
+        is_renewed.entry(split_key(&entries[marker].name).0).or_insert(true);
     }
     let marked_folder = |name: &str| {
         let mut folders = name.rmatch_indices('/').map(|(slash, _)| &name[..=slash]).chain([""]);
@@ -29,7 +30,7 @@ pub fn intruders(entries: &[Entry], saves: &Saves, stored: &[Name]) -> Vec<Name>
         let Some(folder) = marked_folder(name) else { continue };
         let is_fresh = find(name).is_some_and(|own| entries[own].is_fresh);
         let inner = &name[folder.len()..];
-        let (way, last) = split_name(inner);
+        let (way, last) = split_key(inner);
         // What counts steps is kept whole, so that only the shards of one step are compared.
         let shape =
             |part: &str| step_of(part).map_or_else(|| without_digits(part), |_| part.into());
@@ -40,13 +41,13 @@ pub fn intruders(entries: &[Entry], saves: &Saves, stored: &[Name]) -> Vec<Name>
     }
 
     let in_store: HashSet<_> = stored.iter().collect();
-    let intrudes = |entry: &&Entry| {
+    let tears = |entry: &&Entry| {
         marked_folder(&entry.name).is_some_and(|folder| match in_store.contains(&entry.name) {
             true => torn.contains(folder) || !is_renewed[folder],
-            false => torn.contains(folder) && is_marker(split_name(&entry.name).1),
+            false => torn.contains(folder) && is_marker(split_key(&entry.name).1),
         })
     };
-    entries.iter().filter(intrudes).map(|entry| entry.name.clone()).collect()
+    entries.iter().filter(tears).map(|entry| entry.name.clone()).collect()
 }
 
 /// Whether a marker was left in a folder which the job then began to overwrite.

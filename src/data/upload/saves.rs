@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::markers::{is_marker, is_piece, points_at, step_of};
-use super::talk::{Entry, Moment};
+use super::messages::{Entry, Moment};
+use crate::data::store::split_key;
 
 /// Places in the list of all files.
 pub type Files = Vec<usize>;
@@ -22,10 +23,6 @@ pub struct Saves {
     pub newest_first: Vec<Files>,
     /// The markers, each with the folder that it vouches for: empty, or ending in a slash.
     pub markers: HashMap<usize, String>,
-}
-
-pub fn split_name(name: &str) -> (&str, &str) {
-    name.split_at(name.rfind('/').map_or(0, |slash| slash + 1))
 }
 
 impl Saves {
@@ -53,7 +50,7 @@ impl Saves {
             }
             for marker in markers {
                 let name = &files[marker].name;
-                let kind = (name.matches('/').count(), without_digits(split_name(name).1));
+                let kind = (name.matches('/').count(), without_digits(split_key(name).1));
                 kinds.entry(kind).or_default().push(marker);
             }
         }
@@ -94,7 +91,7 @@ impl<'a> Finder<'a> {
             self.markers.insert(marker, cover);
         }
 
-        let own_name = split_name(folder.trim_end_matches('/')).1;
+        let own_name = split_key(folder.trim_end_matches('/')).1;
         let step_folders = children.keys().filter(|child| step_of(child).is_some()).count();
         let mut is_series = (step_folders > 0 && children.len() > 1) || are_alike(&children, below);
         let mut saves = Vec::new();
@@ -240,9 +237,9 @@ mod tests {
             }
             prop_assert_eq!(wave_of.len(), files.len());
             for (marker, cover) in &saves.markers {
-                let folder = split_name(&files[*marker].name).0;
+                let folder = split_key(&files[*marker].name).0;
                 for (file, entry) in files.iter().enumerate() {
-                    let is_peer = saves.markers.contains_key(&file) && split_name(&entry.name).0 == folder;
+                    let is_peer = saves.markers.contains_key(&file) && split_key(&entry.name).0 == folder;
                     if entry.name.starts_with(cover) && !is_peer {
                         prop_assert!(wave_of[&file] < wave_of[marker], "{} {}", entry.name, cover);
                     }

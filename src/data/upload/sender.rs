@@ -1,4 +1,4 @@
-//! Carries out the chair's tasks for one folder of this node.
+//! Carries out the coordinator's tasks for one folder of this node.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -10,12 +10,13 @@ use futures::channel::{mpsc, oneshot};
 use futures::{StreamExt, stream};
 use tempfile::TempPath;
 
-use super::account::Account;
-use super::shipping::Shipping;
-use super::talk::{
-    Candidate, Company, Name, Offer, Reply, Standing, Task, Terms, name_of, path_of,
+use super::folder;
+use super::messages::{
+    Attendance, Candidate, Comparison, Name, Offer, Policy, Reply, Task, name_of, path_of,
 };
-use super::{Occasion, Output, Reach, folder};
+use super::output::{Output, Reach, UploadContext};
+use super::summary::Summary;
+use super::target::Target;
 use crate::base::error::{Error, ErrorKind};
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
@@ -39,41 +40,42 @@ struct Place {
 
 pub struct Sender<'a> {
     pub output: &'a Output,
-    pub account: Account<'a>,
-    pub shipping: &'a Shipping,
-    occasion: &'a Occasion,
+    pub summary: Summary<'a>,
+    pub target: &'a Target,
+    context: &'a UploadContext,
     root: &'a Path,
-    terms: RefCell<Terms>,
+    terms: RefCell<Policy>,
     token: RefCell<Option<TempPath>>,
     folders: RefCell<Vec<(PathBuf, Time)>>,
     places: RefCell<HashMap<Name, Place>>,
     detours: RefCell<HashSet<Name>>,
     may_replace: Cell<bool>,
     orders: mpsc::UnboundedSender<Order<'a>>,
-    order_book: RefCell<Option<mpsc::UnboundedReceiver<Order<'a>>>>,
+    queue: RefCell<Option<mpsc::UnboundedReceiver<Order<'a>>>>,
     ahead: RefCell<HashMap<Name, oneshot::Receiver<Sent<'a>>>>,
-    /// The store takes nothing any more, so further files need not wait to find that out.
+    /// The store is unreachable, so further files fail at once.
     is_down: Cell<bool>,
     is_finished: Cell<bool>,
 }
 
 impl<'a> Sender<'a> {
-    pub fn new(output: &'a Output, shipping: &'a Shipping, occasion: &'a Occasion) -> Self {
-        let (orders, order_book) = mpsc::unbounded();
+    pub fn new(output: &'a Output, target: &'a Target, context: &'a UploadContext) -> Self {
+        let (orders, queue) = mpsc::unbounded();
         Self {
             output,
-            account: Account::new(output, shipping),
-            shipping,
-            occasion,
+            summary: Summary::new(output, target),
+            target,
+            context,
             root: folder::root(&output.dir),
-            terms: Terms { company: Company::Whole, keeps: true, stamp: String::new() }.into(),
+            terms: Policy { attendance: Attendance::Whole, keeps: true, stamp: String::new() }
+                .into(),
             token: RefCell::default(),
             folders: RefCell::default(),
             places: RefCell::default(),
             detours: RefCell::default(),
             may_replace: true.into(),
             orders,
-            order_book: Some(order_book).into(),
+            queue: Some(queue).into(),
             ahead: RefCell::default(),
             is_down: false.into(),
             is_finished: false.into(),
@@ -81,17 +83,18 @@ impl<'a> Sender<'a> {
     }
 
     pub fn offer(&self) -> Offer {
-        let Occasion { node, precedence, succeeded, launched, came_late } = self.occasion.clone();
+        let UploadContext { node, precedence, succeeded, launched, came_late } =
+            self.context.clone();
         Offer {
             number: self.output.number,
             dir: self.output.dir.display().to_string(),
             exists: self.exists(),
-            url: (self.output.reach != Reach::OwnUrls).then(|| self.shipping.identity.clone()),
+            url: (self.output.reach != Reach::OwnUrls).then(|| self.target.identity.clone()),
             node,
             precedence,
             succeeded,
             came_at: came_late.then(|| folder::moment(launched)),
-            one_by_one: self.shipping.sink.pace().one_by_one,
+            one_by_one: self.target.sink.pace().one_by_one,
         }
     }
 
@@ -106,13 +109,13 @@ impl<'a> Sender<'a> {
 
     /// Has to run beside the tasks, for as long as there are any.
     pub async fn send_ahead(&self) {
-        let Some(orders) = self.order_book.take() else { return };
+        let Some(orders) = self.queue.take() else { return };
         let send = async |(name, sent): Order<'a>| {
             if let Err(Ok((_, unwanted))) = sent.send(self.send(&name, false).await) {
                 unwanted.discard().await;
             }
         };
-        orders.for_each_concurrent(self.shipping.at_once(), send).await;
+        orders.for_each_concurrent(self.target.at_once(), send).await;
     }
 
     pub async fn perform(&self, task: Task) -> Reply {
@@ -124,7 +127,7 @@ impl<'a> Sender<'a> {
             }
             Task::List { terms, is_shared } => return self.list(terms, is_shared).await,
             Task::ListStore => {
-                let names = self.shipping.list().await.ok();
+                let names = self.target.list().await.ok();
                 return Reply::Stored(names.map(|all| all.iter().map(|it| name_of(it)).collect()));
             }
             Task::Detour(names) => self.detours.borrow_mut().extend(names),
@@ -134,7 +137,7 @@ impl<'a> Sender<'a> {
                     let path = self.path(name);
                     tokio::task::spawn_blocking(move || folder::hash(&path))
                 };
-                let hashes = stream::iter(&names).map(hash).buffered(self.shipping.at_once());
+                let hashes = stream::iter(&names).map(hash).buffered(self.target.at_once());
                 return Reply::Hashes(hashes.map(|hash| hash.ok().flatten()).collect().await);
             }
             Task::Examine(files) => return Reply::Standings(self.examine(files).await),
@@ -155,21 +158,21 @@ impl<'a> Sender<'a> {
             }
             Task::Withdraw(names) => {
                 let withdraw = async |name| self.withdraw(name).await;
-                stream::iter(&names).for_each_concurrent(self.shipping.at_once(), withdraw).await;
+                stream::iter(&names).for_each_concurrent(self.target.at_once(), withdraw).await;
             }
             Task::Publish(files) => {
                 let each = stream::iter(files).map(async |(name, is_unconfirmed)| {
                     (!self.deliver(&name, is_unconfirmed).await).then_some(name)
                 });
-                let missed: Vec<_> = each.buffer_unordered(self.shipping.at_once()).collect().await;
+                let missed: Vec<_> = each.buffer_unordered(self.target.at_once()).collect().await;
                 return Reply::Missed(missed.into_iter().flatten().collect());
             }
             Task::Finish => {
                 self.is_finished.set(true);
                 if !self.is_down.get() {
-                    self.shipping.sink.date_folders(&self.folders.take()).await;
+                    self.target.sink.date_folders(&self.folders.take()).await;
                 }
-                self.account.close();
+                self.summary.close();
             }
         }
         Reply::Done
@@ -188,12 +191,12 @@ impl<'a> Sender<'a> {
         Some(name)
     }
 
-    async fn list(&self, terms: Terms, is_shared: bool) -> Reply {
+    async fn list(&self, terms: Policy, is_shared: bool) -> Reply {
         self.token.take();
         self.detours.take();
         self.may_replace.set(true);
         self.terms.replace(terms);
-        // What a chair that is gone had asked for.
+        // Discards the drafts that an earlier, lost coordinator asked for.
         for awaited in self.ahead.take().into_values() {
             if let Ok(Ok((_, draft))) = awaited.await {
                 draft.discard().await;
@@ -202,24 +205,24 @@ impl<'a> Sender<'a> {
         if !self.exists() {
             return Reply::Listed { files: Vec::new(), unread: Vec::new() };
         }
-        let store = self.shipping.location.path();
+        let store = self.target.location.path();
         let contents = folder::list(&self.output.dir, store, &self.output.before, is_shared);
-        self.account.open(contents.files.iter().map(|file| file.size).sum(), is_shared);
+        self.summary.open(contents.files.iter().map(|file| file.size).sum(), is_shared);
         self.folders.replace(contents.folders);
         let mut unread = Vec::new();
         for (name, fault) in contents.unread {
             unread.push(name_of(&name));
-            self.account.failed(&name, fault);
+            self.summary.failed(&name, fault);
         }
         Reply::Listed { files: contents.files, unread }
     }
 
-    async fn examine(&self, files: Vec<Candidate>) -> Vec<Standing> {
+    async fn examine(&self, files: Vec<Candidate>) -> Vec<Comparison> {
         let targets = Vec::from_iter(files.iter().map(|file| path_of(&file.to)));
         let names = Vec::from_iter(targets.iter().map(PathBuf::as_path));
         let stored = match self.is_down.get() {
             true => Err(Fault::Cancelled),
-            false => self.shipping.retry(|| self.shipping.sink.stored(&names)).await,
+            false => self.target.retry(|| self.target.sink.stored(&names)).await,
         };
         let is_blind = stored.is_err();
         let mut occupants = stored.unwrap_or_default().into_iter();
@@ -227,97 +230,97 @@ impl<'a> Sender<'a> {
             let place = Place { to: to.clone(), occupant: occupants.next().flatten() };
             async move {
                 if *is_superseded && self.is_stored(name).await {
-                    return Standing::Needless;
+                    return Comparison::Needless;
                 }
                 // What cannot be seen cannot be kept, and so must not be replaced.
                 let is_unsafe = is_blind && self.terms.borrow().keeps;
                 self.decide(name, if is_unsafe { self.detour(to) } else { place }).await
             }
         });
-        stream::iter(each).buffered(self.shipping.at_once()).collect().await
+        stream::iter(each).buffered(self.target.at_once()).collect().await
     }
 
     /// Notes where a file goes, given what lies at the place that it was meant for.
-    async fn decide(&self, name: &Name, mut place: Place) -> Standing {
+    async fn decide(&self, name: &Name, mut place: Place) -> Comparison {
         let mut is_there = self.is_at(name, &place).await;
         if !is_there && place.occupant.as_ref().is_some_and(|occupant| self.yields_to(occupant)) {
-            let to = place.to.with_added_extension(&self.occasion.node);
-            place = Place { occupant: self.shipping.stored(&to).await.ok().flatten(), to };
+            let to = place.to.with_added_extension(&self.context.node);
+            place = Place { occupant: self.target.stored(&to).await.ok().flatten(), to };
             is_there = self.is_at(name, &place).await;
         }
         let is_barred = place.occupant.is_some() && !self.may_replace.get();
         if !is_there && (is_barred || self.detours.borrow().contains(name)) {
             place = self.detour(&place.to);
         }
-        let standing = match &place.occupant {
+        let comparison = match &place.occupant {
             Some(occupant) if is_there => {
-                self.account.unchanged(name, occupant.size.unwrap_or(0));
-                Standing::Unchanged
+                self.summary.unchanged(name, occupant.size.unwrap_or(0));
+                Comparison::Unchanged
             }
-            Some(_) => Standing::Replaces,
-            None => Standing::New,
+            Some(_) => Comparison::Replaces,
+            None => Comparison::New,
         };
         self.places.borrow_mut().insert(name.clone(), place);
-        standing
+        comparison
     }
 
     async fn is_at(&self, name: &str, place: &Place) -> bool {
         let Some(occupant) = &place.occupant else { return false };
         let Ok(file) = Outgoing::open(&self.path(name)) else { return false };
         occupant.size == Some(file.size)
-            && self.shipping.sink.holds(occupant, &file).await.unwrap_or(false)
+            && self.target.sink.holds(occupant, &file).await.unwrap_or(false)
             && file.confirm().is_ok()
     }
 
     async fn is_stored(&self, name: &str) -> bool {
         let to = path_of(name);
-        let occupant = self.shipping.sink.stored(&[&to]).await.ok().and_then(|mut it| it.pop()?);
+        let occupant = self.target.sink.stored(&[&to]).await.ok().and_then(|mut it| it.pop()?);
         self.is_at(name, &Place { to, occupant }).await
     }
 
-    /// Whether a node that cannot ask has to take a stored file for another node's.
+    /// Whether a node with no coordinator must assume that another node wrote the stored file.
     fn yields_to(&self, occupant: &Object) -> bool {
-        let launched = folder::moment(self.occasion.launched - Duration::from_secs(1));
+        let launched = folder::moment(self.context.launched - Duration::from_secs(1));
         let is_recent = occupant.time.is_none_or(|time| folder::moment_of(time) >= launched);
-        self.occasion.precedence > 0
-            && match self.terms.borrow().company {
-                Company::Whole | Company::Reduced => false,
+        self.context.precedence > 0
+            && match self.terms.borrow().attendance {
+                Attendance::Whole | Attendance::Reduced => false,
                 // Nobody is left to withdraw the marker of an older save that it may belong to.
-                Company::Scattered => true,
-                Company::Unreachable => is_recent,
+                Attendance::Scattered => true,
+                Attendance::Unreachable => is_recent,
             }
     }
 
-    /// A place that nothing else can hold.
+    /// A place in a new folder, where no stored file can be in the way.
     fn detour(&self, to: &Path) -> Place {
         let folder = PathBuf::from(format!("unfinished-{}", self.terms.borrow().stamp));
-        self.account.detoured(&folder);
+        self.summary.detoured(&folder);
         Place { to: folder.join(to), occupant: None }
     }
 
-    /// Keeps what lies at `to`, if it has to be kept.
-    async fn spare(&self, to: &Path) -> Fallible<()> {
-        let Terms { keeps: true, stamp, .. } = self.terms.borrow().clone() else { return Ok(()) };
+    /// Sets the stored file at `to` aside, if the policy says so.
+    async fn keep_old_copy(&self, to: &Path) -> Fallible<()> {
+        let Policy { keeps: true, stamp, .. } = self.terms.borrow().clone() else { return Ok(()) };
         let folder = PathBuf::from(format!(".trainit-replaced-{stamp}"));
         let aside = folder.join(to);
-        self.shipping.retry(|| self.shipping.sink.set_aside(to, &aside)).await?;
-        self.account.set_aside(&folder);
+        self.target.retry(|| self.target.sink.set_aside(to, &aside)).await?;
+        self.summary.set_aside(&folder);
         Ok(())
     }
 
     async fn withdraw(&self, name: &Name) {
         let to = path_of(name);
         let withdrawn = async {
-            if !self.is_down.get() && self.shipping.stored(&to).await.is_ok_and(|at| at.is_some()) {
-                self.spare(&to).await?;
-                self.shipping.retry(|| self.shipping.sink.remove(&to)).await?;
+            if !self.is_down.get() && self.target.stored(&to).await.is_ok_and(|at| at.is_some()) {
+                self.keep_old_copy(&to).await?;
+                self.target.retry(|| self.target.sink.remove(&to)).await?;
                 let mut places = self.places.borrow_mut();
                 places.get_mut(name).filter(|at| at.to == to).map(|at| at.occupant.take());
             }
             Ok::<_, Fault>(())
         };
         if let Err(fault) = withdrawn.await {
-            self.account.not_withdrawn(&to, &fault);
+            self.summary.not_withdrawn(&to, &fault);
         }
     }
 
@@ -334,15 +337,15 @@ impl<'a> Sender<'a> {
         if as_it_stood {
             file = tokio::task::spawn_blocking(move || folder::as_it_stood(&file)).await??;
         }
-        let draft = self.shipping.send(&file, &self.place(name).to).await?;
+        let draft = self.target.send(&file, &self.place(name).to).await?;
         Ok((file, draft))
     }
 
-    /// Returns whether the file is now at the name that the chair chose.
+    /// Returns whether the file is now at the name that the coordinator chose.
     async fn deliver(&self, name: &Name, is_unconfirmed: bool) -> bool {
         let meant = self.place(name).to;
         if is_unconfirmed {
-            self.account.unconfirmed(&meant);
+            self.summary.unconfirmed(&meant);
             let place = Place { to: meant.with_added_extension("unconfirmed"), occupant: None };
             self.places.borrow_mut().insert(name.clone(), place);
         }
@@ -362,17 +365,17 @@ impl<'a> Sender<'a> {
             Err(Fault::Changed) => {
                 let error = Error::data("it kept changing while it was read")
                     .hint("let whatever writes it end before the command does");
-                self.account.failed(&path_of(name), error.into());
+                self.summary.failed(&path_of(name), error.into());
             }
             Err(fault) => {
                 let may_be_outage = matches!(&fault, Fault::Fatal(error) if error.kind == ErrorKind::Infrastructure);
                 if may_be_outage
                     && !self.is_down.get()
-                    && self.shipping.sink.try_writing().await.is_err()
+                    && self.target.sink.try_writing().await.is_err()
                 {
                     self.is_down.set(true);
                 }
-                self.account.failed(&path_of(name), fault);
+                self.summary.failed(&path_of(name), fault);
             }
         }
         false
@@ -386,40 +389,40 @@ impl<'a> Sender<'a> {
             None => self.send(name, as_it_stood).await?,
         };
         let published = match self.make_way(name, &file).await {
-            Ok(true) => self.shipping.publish(draft).await,
+            Ok(true) => self.target.publish(draft).await,
             needless_or_failed => {
                 draft.discard().await;
-                self.shipping.progress.undo(file.size);
+                self.target.progress.undo(file.size);
                 return needless_or_failed.map(drop);
             }
         };
         match &published {
-            Ok(()) => self.account.sent(name, &self.place(name).to),
-            Err(_) => self.shipping.progress.undo(file.size),
+            Ok(()) => self.summary.sent(name, &self.place(name).to),
+            Err(_) => self.target.progress.undo(file.size),
         }
         published
     }
 
-    /// The last look before a draft is published. Returns whether it is still needed.
+    /// Checks the place once more before a draft is published. Returns whether it is still needed.
     async fn make_way(&self, name: &Name, file: &Outgoing) -> Fallible<bool> {
         if self.is_down.get() {
             return Err(Fault::Cancelled);
         }
         file.confirm()?;
         let Place { to, occupant } = self.place(name);
-        let is_apart = self.terms.borrow().company.is_apart();
+        let is_apart = self.terms.borrow().attendance.is_apart();
         if is_apart
             && occupant.is_none()
-            && let Ok(occupant @ Some(_)) = self.shipping.stored(&to).await
+            && let Ok(occupant @ Some(_)) = self.target.stored(&to).await
         {
             // Another node was quicker.
             return match self.decide(name, Place { to, occupant }).await {
-                Standing::Unchanged => Ok(false),
+                Comparison::Unchanged => Ok(false),
                 _ => Err(Fault::Changed),
             };
         }
         if occupant.is_some() {
-            let place = match self.spare(&to).await {
+            let place = match self.keep_old_copy(&to).await {
                 Ok(()) => Place { to: to.clone(), occupant: None },
                 Err(_) => self.detour(&to),
             };

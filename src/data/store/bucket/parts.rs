@@ -23,7 +23,7 @@ pub const PART: u64 = 8 << 20;
 /// S3 allows 10,000.
 const MOST_PARTS: u64 = 9_000;
 /// How many idle timeouts a store may be silent for while it joins or copies: ten minutes.
-const JOINING_PATIENCE: u32 = 20;
+const IDLE_TIMEOUTS_OF_A_JOIN: u32 = 20;
 /// The end of the wait, even if the store keeps saying that it is at work.
 pub const LONGEST_JOIN: Duration = Duration::from_secs(2 * 60 * 60);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -98,13 +98,13 @@ pub async fn wait_for(
     mut call: Call,
     result: &str,
 ) -> Fallible<Result<String, Refusal>> {
-    call.patience = JOINING_PATIENCE;
+    call.idle_timeouts = IDLE_TIMEOUTS_OF_A_JOIN;
     let answer = async {
         let answer = match client.ask(&call).await? {
             Ok(answer) => answer,
             Err(refusal) => return Ok(Err(refusal)),
         };
-        let silence = client.limits.idle_timeout.saturating_mul(JOINING_PATIENCE);
+        let silence = client.limits.idle_timeout.saturating_mul(IDLE_TIMEOUTS_OF_A_JOIN);
         let body = read_text(answer, silence).await?;
         if xml::opens(&body, "Error") {
             return Ok(Err(Refusal::new(StatusCode::OK, &HeaderMap::new(), &body)));
@@ -197,14 +197,14 @@ impl Upload {
     }
 
     pub async fn abort(mut self) {
-        if let Some(call) = self.abortion() {
+        if let Some(call) = self.abort_call() {
             // Abandoned parts cost money, but the first error is the one to report.
             let timed_out = within(ABORT_TIMEOUT, self.client.ask(&call)).await.is_err();
             self.unreachable.fetch_or(timed_out, Relaxed);
         }
     }
 
-    fn abortion(&mut self) -> Option<Call> {
+    fn abort_call(&mut self) -> Option<Call> {
         let wanted = std::mem::take(&mut self.open) && !self.unreachable.load(Relaxed);
         wanted.then(|| Call::new(Method::DELETE, &self.key).query("uploadId", &self.id))
     }
@@ -247,7 +247,8 @@ impl Upload {
 impl Drop for Upload {
     /// The runtime may end with the operation, so the request is waited for, briefly.
     fn drop(&mut self) {
-        let Some((call, runtime)) = self.abortion().zip(tokio::runtime::Handle::try_current().ok())
+        let Some((call, runtime)) =
+            self.abort_call().zip(tokio::runtime::Handle::try_current().ok())
         else {
             return;
         };

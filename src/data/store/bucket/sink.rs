@@ -25,7 +25,7 @@ use crate::data::names::BOOKKEEPING_PREFIX;
 use crate::data::store::object::{Object, below};
 use crate::data::store::sink::{Draft, Outgoing, Sink};
 use crate::data::transfer::retry::{Backoff, within};
-use crate::data::xml;
+use crate::data::{net, xml};
 
 const MEMORY_MIB: u64 = 128;
 /// S3 copies no more in one request.
@@ -33,7 +33,7 @@ const LARGEST_COPY: u64 = 5 << 30;
 const COPIED_PART: u64 = 512 << 20;
 const COPY_POLL: Duration = Duration::from_millis(500);
 /// A proxy hides how fast the bytes leave, so each new try waits twice as long, up to this.
-const MOST_PATIENCE: u32 = 8;
+const MOST_IDLE_TIMEOUTS: u32 = 8;
 
 pub struct BucketSink {
     client: Arc<Client>,
@@ -106,27 +106,25 @@ impl BucketSink {
             call.body = file.read(range.start, length as usize)?.into();
             file.confirm()?;
             call.sha256 = is_s3.then(|| digest::digest(&digest::SHA256, &call.body));
-            Ok::<_, Fault>(match wants_md5.then(|| Md5::digest(&call.body)) {
-                Some(md5) => (
-                    call.header("content-md5", BASE64_STANDARD.encode(md5)),
-                    Some(hex::encode(md5)),
-                ),
-                None => (call, None),
-            })
+            let md5 = wants_md5.then(|| Md5::digest(&call.body));
+            if let Some(md5) = md5 {
+                call = call.header("content-md5", BASE64_STANDARD.encode(md5));
+            }
+            Ok::<_, Fault>((call, md5.map(hex::encode)))
         };
         let (call, md5) = tokio::task::spawn_blocking(load).await??;
         Ok((call, md5, memory))
     }
 
     /// Retries for as long as this part or any other makes progress.
-    async fn persist<T, F>(&self, mut attempt: impl FnMut(u32) -> F) -> Fallible<T>
+    async fn retry_part<T, F>(&self, mut attempt: impl FnMut(u32) -> F) -> Fallible<T>
     where
         F: Future<Output = Fallible<T>>,
     {
         let Client { name, limits, warnings, .. } = &*self.client;
-        let (mut allowance, mut seen, mut patience) = (Backoff::new(limits), None, 1);
+        let (mut backoff, mut seen, mut idle_timeouts) = (Backoff::new(limits), None, 1);
         loop {
-            let fault = match attempt(patience).await {
+            let fault = match attempt(idle_timeouts).await {
                 Ok(value) => {
                     self.arrivals.fetch_add(1, Relaxed);
                     return Ok(value);
@@ -135,10 +133,10 @@ impl BucketSink {
             };
             let arrivals = self.arrivals.load(Relaxed);
             if seen.replace(arrivals).is_some_and(|seen| seen != arrivals) {
-                allowance.renew();
+                backoff.renew();
             }
-            patience = MOST_PATIENCE.min(2 * patience);
-            allowance.pause(fault, name, warnings).await?;
+            idle_timeouts = MOST_IDLE_TIMEOUTS.min(2 * idle_timeouts);
+            backoff.pause(fault, name, warnings).await?;
         }
     }
 
@@ -151,9 +149,9 @@ impl BucketSink {
     ) -> Fallible<String> {
         let (call, md5, _memory) = self.load(call, file, range).await?;
         let (call, md5) = (&call, &md5);
-        self.persist(|patience| async move {
+        self.retry_part(|idle_timeouts| async move {
             let (client, mut call) = (&self.client, call.clone());
-            call.patience = patience;
+            call.idle_timeouts = idle_timeouts;
             let answer = match client.ask(&call).await? {
                 Err(refusal) if refusal.code == "NoSuchUpload" => return Err(parts::lost()),
                 answer => answer?,
@@ -162,14 +160,14 @@ impl BucketSink {
                 Cloud::Azure => md5.clone(),
                 _ => header_text(answer.headers(), "etag").map(Into::into),
             };
-            self.settle(answer).await?;
-            tag.ok_or_else(|| Error::settings("the store gave a part no ETag").into())
+            self.read_to_end(answer).await?;
+            tag.ok_or_else(no_tag)
         })
         .await
     }
 
     /// Reads an answer to its end, so that its connection is used again.
-    async fn settle(&self, answer: Response) -> Fallible<()> {
+    async fn read_to_end(&self, answer: Response) -> Fallible<()> {
         let body = self.client.text(answer).await?;
         match xml::opens(&body, "Error") {
             true => Err(Refusal::new(StatusCode::OK, &Default::default(), &body).into()),
@@ -193,29 +191,23 @@ impl BucketSink {
             Upload::begin(&self.client, to, size, kept.collect(), &self.unreachable).await?;
         let tag = header_text(from.headers(), "etag").unwrap_or("*");
         let copies = parts::layout(size, COPIED_PART).enumerate().map(|(index, range)| {
-            let call = upload
-                .part(index)
-                .header("x-amz-copy-source", source)
-                .header("x-amz-copy-source-if-match", tag)
-                .header(
-                    "x-amz-copy-source-range",
-                    format!("bytes={}-{}", range.start, range.end - 1),
-                );
-            self.persist(move |_| {
+            let call = upload.part(index).header("x-amz-copy-source", source);
+            let call = call.header("x-amz-copy-source-if-match", tag);
+            let call = call.header("x-amz-copy-source-range", net::byte_range(&range));
+            self.retry_part(move |_| {
                 let call = call.clone();
                 async move {
                     let answer = parts::wait_for(&self.client, call, "CopyPartResult").await??;
-                    let tag = xml::text_of(&answer, "ETag");
-                    tag.ok_or_else(|| Error::settings("the store gave a part no ETag").into())
+                    xml::text_of(&answer, "ETag").ok_or_else(no_tag)
                 }
             })
         });
         let copies = futures::stream::iter(copies.collect::<Vec<_>>());
         upload.tags = copies.buffered(self.client.limits.connections).try_collect().await?;
         let Client { name, limits, warnings, .. } = &*self.client;
-        let mut allowance = Backoff::new(limits);
+        let mut backoff = Backoff::new(limits);
         while let Err(fault) = upload.complete().await {
-            allowance.pause(fault, name, warnings).await?;
+            backoff.pause(fault, name, warnings).await?;
         }
         Ok(())
     }
@@ -243,7 +235,7 @@ impl Sink for BucketSink {
         if self.client.wants_checksums() {
             call = call.header("content-md5", BASE64_STANDARD.encode(Md5::digest([])));
         }
-        self.settle(self.client.send(&call).await?).await?;
+        self.read_to_end(self.client.send(&call).await?).await?;
         match self.remove(name).await {
             // Uploading needs no right to delete.
             Err(Fault::Fatal(_)) => Ok(()),
@@ -270,7 +262,7 @@ impl Sink for BucketSink {
         }
         let version = stored.version.as_deref().unwrap_or_default();
         match existing::holds(&self.client, &stored.key(), version, file).await {
-            // Who may list and write need not be allowed to read.
+            // Credentials may allow listing and writing, but not reading.
             Err(fault) if fault.is_refusal() => Ok(false),
             result => result,
         }
@@ -285,7 +277,7 @@ impl Sink for BucketSink {
         let key = self.key(name)?;
         if file.size <= PART {
             sent(file.size);
-            return Ok(Box::new(Small { sink: self, file: file.clone(), key, patience: 1 }));
+            return Ok(Box::new(Small { sink: self, file: file.clone(), key, idle_timeouts: 1 }));
         }
         let mut upload =
             Upload::begin(&self.client, &key, file.size, self.metadata(file), &self.unreachable)
@@ -334,27 +326,32 @@ impl Sink for BucketSink {
     async fn remove(&self, name: &Path) -> Fallible<()> {
         match self.client.ask(&Call::new(Method::DELETE, &self.key(name)?)).await? {
             Err(refusal) if refusal.status == StatusCode::NOT_FOUND => Ok(()),
-            answer => self.settle(answer?).await,
+            answer => self.read_to_end(answer?).await,
         }
     }
 }
 
-/// One request makes it whole, so it is not sent before its turn.
+fn no_tag() -> Fault {
+    Error::settings("the store gave a part no ETag").into()
+}
+
+/// A file that one request uploads. That shows it at once, so it is sent only when it is published.
 struct Small<'a> {
     sink: &'a BucketSink,
     file: Arc<Outgoing>,
     key: String,
-    patience: u32,
+    idle_timeouts: u32,
 }
 
 #[async_trait]
 impl Draft for Small<'_> {
     async fn publish(&mut self) -> Fallible<()> {
-        let Self { sink, file, key, patience } = self;
+        let Self { sink, file, key, idle_timeouts } = self;
         let call = sink.put(key).headers(&sink.metadata(file));
         let (mut call, _, _memory) = sink.load(call, file, 0..file.size).await?;
-        call.patience = std::mem::replace(patience, MOST_PATIENCE.min(2 * *patience));
-        sink.settle(sink.client.send(&call).await?).await
+        call.idle_timeouts =
+            std::mem::replace(idle_timeouts, MOST_IDLE_TIMEOUTS.min(2 * *idle_timeouts));
+        sink.read_to_end(sink.client.send(&call).await?).await
     }
 
     async fn discard(self: Box<Self>) {}

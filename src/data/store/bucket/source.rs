@@ -24,7 +24,7 @@ use crate::data::net;
 use crate::data::store::object::{Listing, Object, split_key};
 use crate::data::store::reading::{Body, Store, cut};
 
-/// Ends the version of one object that is decoded, so that an encoded copy is not taken for it.
+/// Appended to the version of an object that is decoded, so that no encoded copy passes for it.
 const DECODED: &str = " decoded";
 
 pub struct Bucket {
@@ -43,15 +43,9 @@ pub struct Bucket {
 impl Bucket {
     pub fn new((client, path): (Arc<Client>, String)) -> Fallible<Self> {
         refuse_dots(&path)?;
-        Ok(Self {
-            accepts_gzip: AtomicBool::new(client.cloud == Cloud::Google),
-            client,
-            path,
-            odd_keys: Mutex::default(),
-            encoded: Mutex::default(),
-            streamed: Mutex::default(),
-            times: Mutex::default(),
-        })
+        let accepts_gzip = AtomicBool::new(client.cloud == Cloud::Google);
+        let (odd_keys, encoded, streamed, times) = Default::default();
+        Ok(Self { client, path, accepts_gzip, odd_keys, encoded, streamed, times })
     }
 
     /// The object, the folder or the matches at `path`, whichever is found first.
@@ -167,7 +161,7 @@ impl Store for Bucket {
         let whole = was_streamed || Some(range.end - range.start) == object.size;
         let mut call = Call::new(Method::GET, &key);
         if !whole {
-            call = call.header("range", format!("bytes={}-{}", range.start, range.end - 1));
+            call = call.header("range", net::byte_range(&range));
         }
         let answer = match self.ask(call, object.size).await? {
             Err(refusal) if refusal.status == StatusCode::NOT_FOUND => return Err(Fault::Changed),
@@ -192,7 +186,8 @@ impl Store for Bucket {
             self.times.lock().insert(name.clone(), time);
         }
         let partial = answer.status() == StatusCode::PARTIAL_CONTENT;
-        let start = wire::content_range(answer.headers()).filter(|_| partial).map_or(0, |it| it.0);
+        let start =
+            net::content_range(answer.headers()).filter(|_| partial).map_or(0, |it| it.0.start);
         let from_the_start = was_streamed || range.start == 0;
         let is_stream = !partial && (!whole || decoded || found.size.is_none());
         if start > range.start || (partial && was_streamed) || (decoded && !from_the_start) {

@@ -135,11 +135,8 @@ impl Tree {
             if !same {
                 let [one, two] = [at, index].map(|at| shown(key(at).as_ref()));
                 let name = shown(&object.name);
-                return Err(Error::data(format!(
-                    "the keys {one} and {two} differ, and both are {name}"
-                ))
-                .hint("remove or rename one of them")
-                .into());
+                let cause = format!("the keys {one} and {two} differ, and both are {name}");
+                return Err(Error::data(cause).hint("remove or rename one of them").into());
             }
             twins.extend((at != index).then_some(index));
         }

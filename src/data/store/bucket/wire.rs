@@ -11,7 +11,7 @@ use super::client::{Call, Client, Cloud, Refusal, header_text};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, scrub};
 use crate::data::folders::Time;
-use crate::data::xml;
+use crate::data::{net, xml};
 
 /// One object in a bucket.
 #[derive(Debug, Clone, Default)]
@@ -36,7 +36,7 @@ impl Entry {
     pub fn answered(key: &str, response: &Response) -> Self {
         let text = |name| header_text(response.headers(), name);
         let size = match response.status() {
-            StatusCode::PARTIAL_CONTENT => content_range(response.headers()).map(|(_, size)| size),
+            StatusCode::PARTIAL_CONTENT => net::content_range(response.headers()).map(|it| it.1),
             _ => text("content-length").and_then(|size| size.parse().ok()),
         };
         let time = text("last-modified").and_then(parse_time);
@@ -50,13 +50,6 @@ impl Entry {
                 || text("x-ms-meta-hdi_isfolder") == Some("true"),
         }
     }
-}
-
-/// The start of a partial answer, and the size of the whole.
-pub fn content_range(headers: &HeaderMap) -> Option<(u64, u64)> {
-    let (range, size) =
-        header_text(headers, "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
-    Some((range.split_once('-')?.0.trim().parse().ok()?, size.trim().parse().ok()?))
 }
 
 /// Listings and answers differ in how they quote the tag.

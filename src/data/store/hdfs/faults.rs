@@ -47,7 +47,7 @@ const INVALID: [&str; 17] = [
 ];
 const ABSENT: [&str; 3] =
     ["': No such file or directory", "FileNotFoundException", "File does not exist"];
-const PASSING: [&str; 15] = [
+const RETRYABLE: [&str; 15] = [
     "Call From",
     "Connection re",
     "timed out",
@@ -99,7 +99,7 @@ pub fn fault(error: HdfsError) -> Fault {
                 "SafeModeException" | "RetriableException" | "StandbyException" => {
                     Fault::Retryable(cause)
                 }
-                _ => lasting(&cause).unwrap_or(Fault::Retryable(cause)),
+                _ => permanent(&cause).unwrap_or(Fault::Retryable(cause)),
             }
         }
         HdfsError::DataTransferError(cause) if cause.starts_with("All DataNodes failed") => {
@@ -123,7 +123,7 @@ pub fn fault(error: HdfsError) -> Fault {
 }
 
 /// The error, if it is one that no retry would mend.
-fn lasting(cause: &str) -> Option<Fault> {
+fn permanent(cause: &str) -> Option<Fault> {
     let error = if says(cause, &INVALID) {
         Error::settings(cause)
             .hint("check the path; HDFS takes no `:` in a name, and no very long one")
@@ -146,7 +146,7 @@ fn says(words: &str, phrases: &[&str]) -> bool {
 
 /// What `hadoop fs -VERB` itself said, one line for each path. Its loggers' noise may name any
 /// exception, such as that for a log file that cannot be opened.
-pub fn complaints(stderr: &str) -> Vec<&str> {
+pub fn error_lines(stderr: &str) -> Vec<&str> {
     let is_own = |line: &&str| {
         let verb = line.split_once(": ").map_or("", |(verb, _)| verb.trim_start_matches('-'));
         ["ls", "stat", "cat", "cp", "put", "mv", "mkdir", "rm"].contains(&verb)
@@ -154,8 +154,8 @@ pub fn complaints(stderr: &str) -> Vec<&str> {
     stderr.lines().filter(is_own).collect()
 }
 
-pub fn says_absent(complaint: &str) -> bool {
-    says(complaint, &ABSENT) && !says(complaint, &REFUSED)
+pub fn says_absent(line: &str) -> bool {
+    says(line, &ABSENT) && !says(line, &REFUSED)
 }
 
 /// Sorts a failure of the command. Data is missing only if nothing else went wrong.
@@ -172,10 +172,10 @@ pub fn judge(stderr: &str) -> Fault {
         let hint = "point HADOOP_CONF_DIR at the cluster's site configuration";
         return Error::settings(cause).hint(hint).into();
     }
-    let complaints = complaints(stderr);
-    let (line, words) = match complaints.iter().find(|line| !says_absent(line)) {
+    let error_lines = error_lines(stderr);
+    let (line, words) = match error_lines.iter().find(|line| !says_absent(line)) {
         Some(&line) => (line, line),
-        None if !complaints.is_empty() => return absent(),
+        None if !error_lines.is_empty() => return absent(),
         None => {
             let mut lines = stderr.lines().filter(|line| !line.starts_with(['\t', ' ']));
             let last = lines.rfind(|line| !line.is_empty()).unwrap_or_default();
@@ -186,9 +186,9 @@ pub fn judge(stderr: &str) -> Fault {
         }
     };
     let cause = format!("hadoop: {}", scrub(line));
-    match lasting(&cause) {
+    match permanent(&cause) {
         Some(fault) if !line.contains("UnknownHost") => fault,
-        _ if says(words, &PASSING) => Fault::Retryable(cause),
+        _ if says(words, &RETRYABLE) => Fault::Retryable(cause),
         _ => {
             Error::settings(cause).hint("check that `hadoop fs -ls URL` works in the image").into()
         }

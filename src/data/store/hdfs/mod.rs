@@ -123,7 +123,7 @@ fn route(HadoopUrl(at, mount_target): &HadoopUrl, session: &Session) -> Fallible
     let kerberos = site.uses_kerberos();
     let why = chosen.or(kerberos.then(|| KERBEROS.into()));
     if let Some(name) = MountTable::name_in(at, &site) {
-        // Whoever uses the command keeps the keys of other stores where only Hadoop finds them.
+        // Where the command is needed, only Hadoop's configuration may hold the other stores' keys.
         let find: MountTarget = if why.is_some() { |_| None } else { *mount_target };
         return match MountTable::load(&name, &normalised(&at.path), &site) {
             Ok(table) => Ok(Route::Mounts(table, find)),

@@ -17,19 +17,13 @@ pub struct Site {
 
 impl Site {
     pub fn load(facts: &Facts) -> Result<Self> {
-        let in_home = facts
-            .var("HADOOP_HOME")
-            .into_iter()
-            .flat_map(|home| ["etc/hadoop", "conf"].map(|dir| Path::new(home).join(dir)));
-        let mut usual = in_home.chain([PathBuf::from("/etc/hadoop/conf")]);
-        let dir = facts
-            .var("HADOOP_CONF_DIR")
-            .map(PathBuf::from)
-            .or_else(|| usual.find(|dir| dir.is_dir()));
+        let home = facts.var("HADOOP_HOME").map(Path::new);
+        let in_home = home.iter().flat_map(|home| ["etc/hadoop", "conf"].map(|dir| home.join(dir)));
+        let usual = || in_home.chain(["/etc/hadoop/conf".into()]).find(|dir| dir.is_dir());
+        let dir = facts.var("HADOOP_CONF_DIR").map(PathBuf::from).or_else(usual);
+        let names = ["hadoop-site.xml", "core-site.xml", "hdfs-site.xml"];
         let mut raw = HashMap::new();
-        for file in dir.iter().flat_map(|dir| {
-            ["hadoop-site.xml", "core-site.xml", "hdfs-site.xml"].map(|name| dir.join(name))
-        }) {
+        for file in dir.iter().flat_map(|dir| names.map(|name| dir.join(name))) {
             read(&file, 0, &mut raw)?;
         }
         let values =
@@ -90,11 +84,8 @@ fn read(path: &Path, depth: u32, values: &mut HashMap<String, String>) -> Result
 fn expand(value: &str, values: &HashMap<String, String>, facts: &Facts) -> String {
     let mut text = value.to_owned();
     for _ in 0..MOST_SUBSTITUTIONS {
-        let Some((before, (name, after))) =
-            text.split_once("${").and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
-        else {
-            break;
-        };
+        let Some((before, rest)) = text.split_once("${") else { break };
+        let Some((name, after)) = rest.split_once('}') else { break };
         let replacement = match name.strip_prefix("env.") {
             Some(name) => name
                 .split_once(":-")

@@ -88,13 +88,13 @@ impl View {
     }
 
     /// The files that each part has.
-    fn deal<'a>(&self, objects: impl Iterator<Item = &'a Object>) -> Fallible<Vec<Vec<Object>>> {
-        let mut dealt = vec![Vec::new(); self.parts.len()];
+    fn by_part<'a>(&self, objects: impl Iterator<Item = &'a Object>) -> Fallible<Vec<Vec<Object>>> {
+        let mut files = vec![Vec::new(); self.parts.len()];
         for file in objects.filter(|object| object.kind == Kind::File) {
             let (index, object) = self.find(file)?;
-            dealt[index].push(object);
+            files[index].push(object);
         }
-        Ok(dealt)
+        Ok(files)
     }
 
     fn stores(&self) -> impl Iterator<Item = &dyn Store> {
@@ -131,8 +131,8 @@ impl Store for View {
     }
 
     async fn expect(&self, objects: &[&Object]) -> Fallible<()> {
-        let dealt = self.deal(objects.iter().copied())?;
-        for (part, objects) in self.parts.iter().zip(dealt) {
+        let files = self.by_part(objects.iter().copied())?;
+        for (part, objects) in self.parts.iter().zip(files) {
             part.store.expect(&Vec::from_iter(&objects)).await?;
         }
         Ok(())
@@ -158,8 +158,8 @@ impl Store for View {
     }
 
     async fn confirm_all(&self, objects: &[Object]) -> Fallible<()> {
-        let dealt = self.deal(objects.iter())?;
-        for (part, objects) in self.parts.iter().zip(dealt) {
+        let files = self.by_part(objects.iter())?;
+        for (part, objects) in self.parts.iter().zip(files) {
             part.store.confirm_all(&objects).await?;
         }
         Ok(())

@@ -107,8 +107,7 @@ impl Http {
         let mut request =
             self.client.get(self.url.clone()).header(header::ACCEPT_ENCODING, "identity");
         if let Some(range) = range {
-            request =
-                request.header(header::RANGE, format!("bytes={}-{}", range.start, range.end - 1));
+            request = request.header(header::RANGE, net::byte_range(&range));
         }
         let response =
             within(self.limits.idle_timeout, request.send()).await?.map_err(net::request_fault)?;
@@ -172,12 +171,8 @@ impl Store for Http {
     async fn list(&self) -> Fallible<Listing> {
         let mut answer = self.get(Some(0..HEAD as u64)).await?;
         let ranged = answer.is_true_range() && answer.version().is_some();
-        if !ranged
-            && matches!(
-                answer.status,
-                StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE
-            )
-        {
+        let about_range = [StatusCode::PARTIAL_CONTENT, StatusCode::RANGE_NOT_SATISFIABLE];
+        if !ranged && about_range.contains(&answer.status) {
             answer = self.get(None).await?;
         }
         let mut answer = answer.successful()?;
@@ -227,9 +222,8 @@ impl Store for Http {
         let start = answer.content_range().map_or(0, |(range, _)| range.start);
         let wanted = if object.ranged { range } else { 0..u64::MAX };
         if start > wanted.start {
-            return Err(Fault::Retryable(
-                "the server sent another range than was asked for".into(),
-            ));
+            let cause = "the server sent another range than was asked for";
+            return Err(Fault::Retryable(cause.into()));
         }
         if object.size.is_none() && answer.ends_unmarked() && encoding::is_gzip(answer.encoding()) {
             return Ok(up_to_gzip_trailer(answer.body));
@@ -267,12 +261,7 @@ impl Answer {
 
     /// The range of a partial answer, and the size of the whole.
     fn content_range(&self) -> Option<(Range<u64>, u64)> {
-        let range =
-            self.text(header::CONTENT_RANGE).filter(|_| self.status == StatusCode::PARTIAL_CONTENT);
-        let (range, size) = range?.strip_prefix("bytes ")?.split_once('/')?;
-        let (first, last) = range.split_once('-')?;
-        let number = |text: &str| text.trim().parse::<u64>().ok();
-        Some((number(first)?..number(last)?.checked_add(1)?, number(size)?))
+        net::content_range(&self.headers).filter(|_| self.status == StatusCode::PARTIAL_CONTENT)
     }
 
     /// Some proxies compress a range after it was cut, and such pieces cannot be joined.

@@ -83,11 +83,8 @@ pub fn walk(
                     && names::link_target(&name, &target, |_| false).is_some()
                 {
                     let version = Some(format!("link {}", target.display()));
-                    objects.push(Object {
-                        kind: Kind::Link(target),
-                        version,
-                        ..describe(name, &own)
-                    });
+                    let kind = Kind::Link(target);
+                    objects.push(Object { kind, version, ..describe(name, &own) });
                     continue;
                 }
                 match fs::metadata(&path) {
@@ -104,16 +101,11 @@ pub fn walk(
             if found.is_file() {
                 objects.push(object);
             } else if !found.is_dir() || trail.contains(&identity(&found)) {
-                warn!(
-                    "{} is left out: it is a special file, or a link that dangles or loops",
-                    shown(&path)
-                );
+                let path = shown(&path);
+                warn!("{path} is left out: it is a special file, or a link that dangles or loops");
             } else if Some(identity(&found)) != dest {
-                folders.push((
-                    object.name.clone(),
-                    [&trail[..], &[identity(&found)]].concat(),
-                    links,
-                ));
+                let trail = [&trail[..], &[identity(&found)]].concat();
+                folders.push((object.name.clone(), trail, links));
                 let version = Some(format!("folder {:o}", found.mode()));
                 objects.push(Object { kind: Kind::Folder, version, ..object });
             }

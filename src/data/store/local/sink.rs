@@ -55,12 +55,9 @@ impl Sink for LocalSink {
     }
 
     async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
+        let absent = [ErrorKind::NotFound, ErrorKind::NotADirectory];
         let look = |name: &&Path| match fs::metadata(self.path(name)) {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
-            {
-                Ok(None)
-            }
+            Err(error) if absent.contains(&error.kind()) => Ok(None),
             found => {
                 let found = found.reading(self.path(name))?;
                 Ok(found.is_file().then(|| describe(name.into(), &found)))
@@ -126,14 +123,13 @@ impl Sink for LocalSink {
 fn copy_step(from: &Outgoing, mut to: &File, done: u64) -> io::Result<u64> {
     let wanted = COPY_STEP.min(from.size - done);
     // Within one file system the kernel copies, or shares the blocks.
-    let copied =
-        match copy_file_range(&from.file, Some(&mut (done as i64)), to, None, wanted as usize) {
-            Ok(copied @ 1..) => copied as u64,
-            _ => io::copy(
-                &mut io::BufReader::with_capacity(1 << 18, from.reader(done).take(wanted)),
-                &mut to,
-            )?,
-        };
+    let in_kernel =
+        copy_file_range(&from.file, Some(&mut (done as i64)), to, None, wanted as usize);
+    let piece = || io::BufReader::with_capacity(1 << 18, from.reader(done).take(wanted));
+    let copied = match in_kernel {
+        Ok(copied @ 1..) => copied as u64,
+        _ => io::copy(&mut piece(), &mut to)?,
+    };
     if copied == 0 {
         set_mode(to, from.mode);
         from.time.stamp(to);

@@ -27,7 +27,7 @@ pub struct Call {
     pub creates: bool,
     pub accepts_gzip: bool,
     /// How many idle timeouts may pass with nothing moving.
-    pub patience: u32,
+    pub idle_timeouts: u32,
 }
 
 impl Call {
@@ -41,7 +41,7 @@ impl Call {
             sha256: None,
             creates: false,
             accepts_gzip: false,
-            patience: 1,
+            idle_timeouts: 1,
         }
     }
 

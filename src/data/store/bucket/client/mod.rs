@@ -8,8 +8,8 @@ mod azure;
 mod call;
 mod google;
 mod refusal;
+mod sending;
 mod tokens;
-mod uplink;
 mod variables;
 
 use std::sync::Arc;
@@ -117,8 +117,8 @@ impl Client {
         let mut may_repeat = 2;
         loop {
             let (request, signed) = self.request(call).await?;
-            let silence = self.limits.idle_timeout.saturating_mul(call.patience);
-            let response = uplink::send(&self.http, request, call.body.clone(), silence).await?;
+            let silence = self.limits.idle_timeout.saturating_mul(call.idle_timeouts);
+            let response = sending::send(&self.http, request, call.body.clone(), silence).await?;
             if response.status().is_success() {
                 return Ok(Ok(response));
             }
@@ -170,9 +170,8 @@ pub async fn read_text(mut response: Response, silence: Duration) -> Fallible<St
     while let Some(bytes) = within(silence, response.chunk()).await?.map_err(net::request_fault)? {
         body.extend_from_slice(&bytes);
         if body.len() > LONGEST {
-            return Err(Error::settings("the answer is too long to be a store's")
-                .hint("check the endpoint")
-                .into());
+            let error = Error::settings("the answer is too long to be a store's");
+            return Err(error.hint("check the endpoint").into());
         }
     }
     Ok(String::from_utf8_lossy(&body).into_owned())

@@ -13,7 +13,7 @@ use crate::data::fault::{Fallible, Fault};
 /// Calls are gathered until none has come for this long. A JVM takes far longer to start.
 const LULL: Duration = Duration::from_millis(40);
 const MOST_CALLS: usize = 500;
-/// Beyond this the JVM's start no longer counts, and small files should not wait for large ones.
+/// A larger run saves little more of the JVM's start, and makes small files wait for large ones.
 const MOST_BYTES: u64 = 256 << 20;
 
 pub struct Pool<Q, A> {

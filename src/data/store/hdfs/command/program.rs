@@ -11,7 +11,7 @@ use tracing::info;
 
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk};
-use crate::data::store::hdfs::faults::{complaints, judge, says_absent};
+use crate::data::store::hdfs::faults::{error_lines, judge, says_absent};
 use crate::data::store::url::Address;
 use crate::data::transfer::child::{self, Child};
 use crate::data::transfer::limits::Limits;
@@ -61,12 +61,7 @@ impl HadoopCommand {
         })
     }
 
-    pub fn start(
-        &self,
-        verb: &[&str],
-        paths: Vec<String>,
-        extra_time: Duration,
-    ) -> Fallible<Child> {
+    pub fn start(&self, verb: &[&str], paths: Vec<String>, extra: Duration) -> Fallible<Child> {
         if self.login.get().is_none() {
             let login =
                 self.facts.var(UGI).map(login_file).transpose().writing(std::env::temp_dir())?;
@@ -80,15 +75,12 @@ impl HadoopCommand {
             command.arg("-conf").arg(login.path());
         }
         // Under the C locale Java turns other characters in names into question marks.
-        if !["LC_ALL", "LANG"]
-            .iter()
-            .find_map(|name| self.facts.var(name))
-            .is_some_and(|locale| locale.contains('.'))
-        {
+        let locale = self.facts.var("LC_ALL").or(self.facts.var("LANG"));
+        if !locale.is_some_and(|locale| locale.contains('.')) {
             command.env("LC_ALL", "C.UTF-8");
         }
         command.args(verb).args(paths);
-        Child::spawn(command, self.silence() + extra_time)
+        Child::spawn(command, self.silence() + extra)
     }
 
     pub async fn run(&self, verb: &[&str], paths: Vec<String>) -> Fallible<Vec<u8>> {
@@ -111,7 +103,7 @@ impl HadoopCommand {
             let (mut output, mut absent) = (Vec::new(), 0);
             let ending = loop {
                 let judge = |stderr: &str| {
-                    absent = complaints(stderr).into_iter().filter(|it| says_absent(it)).count();
+                    absent = error_lines(stderr).into_iter().filter(|it| says_absent(it)).count();
                     judge(stderr)
                 };
                 match child.next(judge).await {

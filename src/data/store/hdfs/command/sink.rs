@@ -28,21 +28,21 @@ pub struct CommandSink {
     root: String,
     looks: Pool<String, Option<u64>>,
     comparisons: Pool<(String, Arc<Outgoing>), bool>,
-    sends: Pool<(String, Arc<Outgoing>), (Arc<Shipment>, String)>,
+    sends: Pool<(String, Arc<Outgoing>), (Arc<DraftFolder>, String)>,
     moves: Pool<Move, Moved>,
     removals: Pool<String, ()>,
     clearances: Pool<String, ()>,
 }
 
 /// The hidden folder of the drafts that went up together. The last of them clears it away.
-struct Shipment {
+struct DraftFolder {
     folder: String,
     drafts: AtomicUsize,
 }
 
 struct CommandDraft<'a> {
     sink: &'a CommandSink,
-    shipment: Arc<Shipment>,
+    home: Arc<DraftFolder>,
     step: Move,
     size: u64,
 }
@@ -131,15 +131,15 @@ impl Sink for CommandSink {
             (self.writing.clone(), hidden_in(folder_for_draft(&self.root, &to)));
         let send = |files| async move {
             let drafts = writing.send(&folder, files).await?;
-            let shipment = Shipment { folder, drafts: drafts.iter().flatten().count().into() };
-            let shipment = Arc::new(shipment);
-            Ok(drafts.into_iter().map(|path| Ok((shipment.clone(), path?))).collect())
+            let home = DraftFolder { folder, drafts: drafts.iter().flatten().count().into() };
+            let home = Arc::new(home);
+            Ok(drafts.into_iter().map(|path| Ok((home.clone(), path?))).collect())
         };
         let question = (split_key(&to).1.to_owned(), file.clone());
-        let (shipment, from) = self.sends.call(question, file.size + COST_OF_A_FILE, send).await?;
+        let (home, from) = self.sends.call(question, file.size + COST_OF_A_FILE, send).await?;
         sent(file.size);
         let step = Move { from, to };
-        Ok(Box::new(CommandDraft { sink: self, shipment, step, size: file.size }))
+        Ok(Box::new(CommandDraft { sink: self, home, step, size: file.size }))
     }
 
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
@@ -161,8 +161,8 @@ impl Sink for CommandSink {
 
 impl CommandDraft<'_> {
     async fn leave(&self) {
-        if self.shipment.drafts.fetch_sub(1, SeqCst) == 1 {
-            self.sink.clear_away(self.shipment.folder.clone()).await;
+        if self.home.drafts.fetch_sub(1, SeqCst) == 1 {
+            self.sink.clear_away(self.home.folder.clone()).await;
         }
     }
 }

@@ -25,7 +25,7 @@ use crate::data::transfer::limits::Limits;
 
 const BATCH_BYTES: u64 = 24 << 20;
 /// A vendor's NameNode may speak another protocol, and never answer ours.
-const NAMENODE_PATIENCE: Duration = Duration::from_secs(3);
+const NAMENODE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct CommandSource {
     command: HadoopCommand,
@@ -45,20 +45,18 @@ impl CommandSource {
         Self { command, path, namenodes, batches: Mutex::default() }
     }
 
+    /// For files that have been listed.
+    async fn run_on(&self, verb: &[&str], keys: &[impl AsRef<str>]) -> Fallible<Vec<u8>> {
+        self.command.run(verb, self.command.literals(keys)).await.map_err(Fault::changed_if_absent)
+    }
+
     /// `-ls` gives times only to the minute.
     async fn times(&self, keys: Vec<String>) -> Fallible<Vec<i64>> {
         let mut times = Vec::new();
         for keys in keys.chunks(ARGUMENTS_AT_ONCE) {
-            let output = self
-                .command
-                .run(&["-stat", "%Y"], self.command.literals(keys))
-                .await
-                .map_err(Fault::changed_if_absent)?;
-            times.extend(
-                String::from_utf8_lossy(&output)
-                    .lines()
-                    .filter_map(|line| line.trim().parse::<i64>().ok()),
-            );
+            let output = self.run_on(&["-stat", "%Y"], keys).await?;
+            let output = String::from_utf8_lossy(&output);
+            times.extend(output.lines().filter_map(|line| line.trim().parse::<i64>().ok()));
         }
         if times.len() == keys.len() {
             Ok(times)
@@ -68,25 +66,20 @@ impl CommandSource {
     }
 
     async fn load(&self, batch: &Batch) -> Fallible<HashMap<String, Bytes>> {
-        let paths = self.command.literals(batch.files.iter().map(|(key, _)| key));
-        let mut all = Bytes::from(
-            self.command.run(&["-cat"], paths).await.map_err(Fault::changed_if_absent)?,
-        );
+        let keys = Vec::from_iter(batch.files.iter().map(|(key, _)| key));
+        let mut all = Bytes::from(self.run_on(&["-cat"], &keys).await?);
         if all.len() as u64 != batch.files.iter().map(|(_, size)| size).sum::<u64>() {
             return Err(Fault::Changed);
         }
-        Ok(batch
-            .files
-            .iter()
-            .map(|(key, size)| (key.clone(), all.split_to(*size as usize)))
-            .collect())
+        let split = |(key, size): &(String, u64)| (key.clone(), all.split_to(*size as usize));
+        Ok(batch.files.iter().map(split).collect())
     }
 
     /// The command cannot say which files are open, but `-cat` gives more of such a file than `-ls`
     /// shows. Every read checks that, so only the files that seem empty are left to try.
     async fn refuse_open_files(&self, objects: &[&Object]) -> Fallible<()> {
         if let Some(namenodes) = &self.namenodes {
-            let limits = Limits { idle_timeout: NAMENODE_PATIENCE, ..self.command.limits };
+            let limits = Limits { idle_timeout: NAMENODE_TIMEOUT, ..self.command.limits };
             let open_files = OpenFiles::new(namenodes, limits);
             match open_files.among(objects).await {
                 Ok(open) if open.is_empty() => return Ok(()),
@@ -175,9 +168,8 @@ impl Store for CommandSource {
 
     async fn confirm_all(&self, objects: &[Object]) -> Fallible<()> {
         let times = self.times(files(objects).map(Object::key).collect()).await?;
-        let same = files(objects)
-            .zip(times)
-            .all(|(file, time)| file.time == Some(Time::from_millis(time)));
+        let times = times.into_iter().map(|time| Some(Time::from_millis(time)));
+        let same = files(objects).map(|file| file.time).eq(times);
         if same { Ok(()) } else { Err(Fault::Changed) }
     }
 

@@ -36,53 +36,31 @@ pub struct NameNodes {
 
 impl NameNodes {
     pub fn new(at: &Address, site: Site, facts: &Facts, limits: Limits) -> Fallible<Self> {
-        let authority =
-            match (at.authority.as_str(), site.default_fs().and_then(|fs| fs.split_once("://"))) {
-                ("", Some(("hdfs", authority))) => authority.trim_end_matches('/'),
-                ("", _) => {
-                    return Err(Error::settings(
-                        "the URL names no NameNode, and no site configuration gives fs.defaultFS",
-                    )
-                    .hint("write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR")
-                    .into());
-                }
-                (authority, _) => authority,
-            };
+        let default = site.default_fs().and_then(|fs| fs.strip_prefix("hdfs://"));
+        let own = Some(at.authority.as_str()).filter(|it| !it.is_empty());
+        let authority = own.or(default.map(|it| it.trim_end_matches('/'))).ok_or_else(|| {
+            let cause = "the URL names no NameNode, and no site configuration gives fs.defaultFS";
+            Error::settings(cause).hint("write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR")
+        })?;
         let (url_user, authority) = authority
             .rsplit_once('@')
             .map_or((None, authority), |(user, host)| (user.split(':').next(), host));
         let authority = name_service_or_address(authority, &site);
-        let login = || {
-            nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.name)
-        };
-        let user = url_user
-            .or(facts.var("HADOOP_USER_NAME"))
-            .map(|user| user.trim().to_owned())
-            .or_else(login);
-        let user = user
-            .or(facts.var("USER").map(Into::into))
-            .unwrap_or_else(|| nix::unistd::geteuid().to_string());
+        let uid = nix::unistd::geteuid();
+        let login = || Some(nix::unistd::User::from_uid(uid).ok()??.name);
+        let user = url_user.or(facts.var("HADOOP_USER_NAME")).map(|user| user.trim().to_owned());
+        let user = user.or_else(login).or(facts.var("USER").map(Into::into));
+        let user = user.unwrap_or_else(|| uid.to_string());
 
-        let mut settings = site.values;
-        let most = settings
-            .iter()
-            .filter(|(name, _)| name.starts_with(HA_LIST))
-            .map(|(_, list)| list.split(',').count());
+        let (mut settings, idle_timeout) = (site.values, limits.idle_timeout);
+        let lists = settings.iter().filter(|(name, _)| name.starts_with(HA_LIST));
         // One round of the NameNodes; the pauses, the messages and the deadline are the caller's.
-        let failovers = most.max().unwrap_or(1) - 1;
+        let failovers = lists.map(|(_, list)| list.matches(',').count()).max().unwrap_or(0);
         settings.insert("dfs.client.failover.max.attempts".into(), failovers.to_string());
         settings.insert("dfs.client.failover.sleep.base.millis".into(), "10".into());
-        settings.insert(
-            "dfs.client.socket-timeout".into(),
-            limits.idle_timeout.as_millis().max(1).to_string(),
-        );
-        Ok(Self {
-            authority,
-            user,
-            settings,
-            idle_timeout: limits.idle_timeout,
-            current: Mutex::default(),
-        })
+        let millis = idle_timeout.as_millis().max(1);
+        settings.insert("dfs.client.socket-timeout".into(), millis.to_string());
+        Ok(Self { authority, user, settings, idle_timeout, current: Mutex::default() })
     }
 
     pub fn client(&self) -> Fallible<Client> {
@@ -95,32 +73,24 @@ impl NameNodes {
             *list = rotated(list, current.0).join(",");
         }
         // The files have been read already, more completely than the library would.
-        let builder = ClientBuilder::new()
-            .with_url(format!("hdfs://{}", self.authority))
-            .with_config_dir("/dev/null")
-            .with_config(settings);
-        let client = builder
-            .with_user(&self.user)
-            .with_io_runtime(tokio::runtime::Handle::current())
-            .build();
+        let builder = ClientBuilder::new().with_config_dir("/dev/null").with_config(settings);
+        let builder = builder.with_url(format!("hdfs://{}", self.authority)).with_user(&self.user);
+        let client = builder.with_io_runtime(tokio::runtime::Handle::current()).build();
         Ok(current.1.insert(client.map_err(fault)?).clone())
     }
 
-    pub async fn call<T, F>(&self, call: impl FnOnce(Client) -> F) -> Fallible<T>
-    where
-        F: Future<Output = hdfs_native::Result<T>>,
-    {
+    pub async fn call<T, F: Future<Output = hdfs_native::Result<T>>>(
+        &self,
+        call: impl FnOnce(Client) -> F,
+    ) -> Fallible<T> {
         self.call_within(self.idle_timeout, call).await
     }
 
-    pub async fn call_within<T, F>(
+    pub async fn call_within<T, F: Future<Output = hdfs_native::Result<T>>>(
         &self,
         limit: Duration,
         call: impl FnOnce(Client) -> F,
-    ) -> Fallible<T>
-    where
-        F: Future<Output = hdfs_native::Result<T>>,
-    {
+    ) -> Fallible<T> {
         let rotations = self.current.lock().0;
         let answer = within(limit, call(self.client()?)).await;
         let mut current = self.current.lock();

@@ -24,7 +24,7 @@ use crate::data::transfer::progress::Progress;
 use crate::data::transfer::retry::{Backoff, within};
 
 const PIECE: u64 = 1 << 20;
-/// Less is sent again sooner than a NameNode takes a broken file back.
+/// Sending less than this again is quicker than having the NameNode recover the broken file.
 const WORTH_RESUMING: u64 = 8 << 20;
 const QUESTIONS_AT_ONCE: usize = 32;
 /// A close waits until the DataNodes have reported, which takes minutes on a busy cluster.
@@ -119,7 +119,7 @@ impl NativeSink {
         path: &str,
         sent: &(dyn Fn(u64) + Sync),
     ) -> Fallible<()> {
-        let (mut patience, progress) = (Backoff::new(&self.limits), Progress::default());
+        let (mut backoff, progress) = (Backoff::new(&self.limits), Progress::default());
         let (mut opened, mut furthest) = (Ok((self.create(path).await?, 0)), 0);
         loop {
             let before = furthest;
@@ -140,9 +140,9 @@ impl NativeSink {
                 return Err(fault);
             }
             if furthest > before {
-                patience = Backoff::new(&self.limits);
+                backoff.renew();
             }
-            patience.pause(fault, &file.path.display().to_string(), &progress).await?;
+            backoff.pause(fault, &file.path.display().to_string(), &progress).await?;
             opened = self.reopen(path).await;
         }
     }
@@ -276,10 +276,8 @@ impl Sink for NativeSink {
 
     async fn remove(&self, name: &Path) -> Fallible<()> {
         let path = &below(&self.root, name)?;
-        self.namenodes
-            .call(|client| async move { client.delete(path, false).await })
-            .await
-            .map(drop)
+        let delete = |client: Client| async move { client.delete(path, false).await };
+        self.namenodes.call(delete).await.map(drop)
     }
 
     async fn date_folders(&self, folders: &[(PathBuf, Time)]) {
@@ -303,14 +301,9 @@ impl Draft for NativeDraft<'_> {
             return Ok(());
         }
         // An earlier call may have succeeded, and only its answer been lost.
-        match self.sink.find(&self.target).await? {
-            Some(found)
-                if (found.length as u64, found.modification_time) == (self.size, self.time) =>
-            {
-                Ok(())
-            }
-            _ => Err(draft_gone(&self.path)),
-        }
+        let found = self.sink.find(&self.target).await?;
+        let found = found.map(|found| (found.length as u64, found.modification_time));
+        if found == Some((self.size, self.time)) { Ok(()) } else { Err(draft_gone(&self.path)) }
     }
 
     async fn discard(self: Box<Self>) {

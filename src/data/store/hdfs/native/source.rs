@@ -63,10 +63,8 @@ impl Store for NativeSource {
             (Ok(_), _) => (with_slash(&self.path), self.children(self.path.clone()).await?),
             (Err(fault), Some(base)) if fault.is_about_data() => {
                 let glob = |client: Client| async move { client.glob_status(&self.path).await };
-                (
-                    base.to_owned(),
-                    self.namenodes.call_within(10 * self.limits.idle_timeout, glob).await?,
-                )
+                let limit = 10 * self.limits.idle_timeout;
+                (base.to_owned(), self.namenodes.call_within(limit, glob).await?)
             }
             (Err(fault), _) => return Err(fault),
         };
@@ -123,15 +121,10 @@ impl Store for NativeSource {
 
     async fn confirm(&self, listed: &Object) -> Fallible<()> {
         self.readers.lock().remove(&listed.key());
-        let now = object(
-            &listed.base,
-            &self.namenodes.status(&listed.key()).await.map_err(Fault::changed_if_absent)?,
-        );
-        if (now.size, &now.version) == (listed.size, &listed.version) {
-            Ok(())
-        } else {
-            Err(Fault::Changed)
-        }
+        let now = self.namenodes.status(&listed.key()).await.map_err(Fault::changed_if_absent)?;
+        let now = object(&listed.base, &now);
+        let is_same = (now.size, &now.version) == (listed.size, &listed.version);
+        if is_same { Ok(()) } else { Err(Fault::Changed) }
     }
 
     fn connections(&self, allowed: usize) -> usize {

@@ -1,4 +1,4 @@
-//! Carries the chair's tasks to the senders, on this node or on another, and their replies back.
+//! Carries the coordinator's tasks to the senders, on this node or on another, and their replies back.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
@@ -6,14 +6,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
+use super::messages::{Ask, Attendance, Offer, Reply, Task};
 use super::sender::Sender;
-use super::talk::{Ask, Company, Offer, Reply, Task};
 
 /// What the caller carries in one go stays well below a mebibyte, however it is escaped.
 const PIECE_BYTES: usize = 128 << 10;
 
 #[derive(Debug)]
-pub enum Mail {
+pub enum PeerEvent {
     Piece {
         from: usize,
         text: String,
@@ -23,45 +23,73 @@ pub enum Mail {
 }
 
 /// The nodes that upload, and the way to reach them. Nodes are numbers of the caller's choice.
-pub struct Party {
+pub struct Peers {
     me: usize,
-    chair: usize,
+    coordinator: usize,
     members: Vec<usize>,
-    pub(super) company: Company,
-    post: UnboundedSender<(usize, String)>,
-    mail: UnboundedReceiver<Mail>,
+    pub(super) attendance: Attendance,
+    outgoing: UnboundedSender<(usize, String)>,
+    incoming: UnboundedReceiver<PeerEvent>,
     unfinished: HashMap<usize, String>,
     gone: HashSet<usize>,
 }
 
-impl Party {
-    /// A node that can reach no other, until it `meets` them.
-    pub fn new(post: UnboundedSender<(usize, String)>, mail: UnboundedReceiver<Mail>) -> Self {
+impl Peers {
+    /// A node that can reach no other, until it is `connected`.
+    pub fn new(
+        outgoing: UnboundedSender<(usize, String)>,
+        incoming: UnboundedReceiver<PeerEvent>,
+    ) -> Self {
         let (unfinished, gone) = Default::default();
-        let company = Company::Unreachable;
-        Self { me: 0, chair: 0, members: Vec::new(), company, post, mail, unfinished, gone }
+        let attendance = Attendance::Unreachable;
+        Self {
+            me: 0,
+            coordinator: 0,
+            members: Vec::new(),
+            attendance,
+            outgoing,
+            incoming,
+            unfinished,
+            gone,
+        }
     }
 
-    /// `members` is empty if the chair was lost before it named them.
-    pub fn meets(self, me: usize, chair: usize, members: Vec<usize>, all_here: bool) -> Self {
-        let company = if all_here { Company::Whole } else { Company::Reduced };
-        Self { me, chair, members, company, ..self }
+    /// `members` is empty if the coordinator was lost before it named them.
+    pub fn connected(
+        self,
+        me: usize,
+        coordinator: usize,
+        members: Vec<usize>,
+        all_here: bool,
+    ) -> Self {
+        let attendance = if all_here { Attendance::Whole } else { Attendance::Reduced };
+        Self { me, coordinator, members, attendance, ..self }
     }
 
+    // FORWARD: use connected instead
+    pub fn meets(self, me: usize, coordinator: usize, members: Vec<usize>, all_here: bool) -> Self {
+        self.connected(me, coordinator, members, all_here)
+    }
+
+    // FORWARD: use is_coordinator instead
     pub fn is_chair(&self) -> bool {
-        self.is_meeting() && self.me == self.chair
+        self.is_coordinator()
     }
 
-    pub(super) fn is_meeting(&self) -> bool {
+    pub fn is_coordinator(&self) -> bool {
+        self.is_connected() && self.me == self.coordinator
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
         !self.members.is_empty()
     }
 
-    /// Does as the chair asks. Returns whether the chair stayed to the end.
+    /// Does as the coordinator asks. Returns whether the coordinator stayed to the end.
     pub(super) async fn serve(&mut self, senders: &[&Sender<'_>]) -> bool {
-        while !self.gone.contains(&self.chair) {
+        while !self.gone.contains(&self.coordinator) {
             match self.receive().await {
-                Some((_, Ask::Adjourn)) => return true,
-                Some((_, ask)) => self.send(self.chair, &answer(senders, ask).await),
+                Some((_, Ask::End)) => return true,
+                Some((_, ask)) => self.send(self.coordinator, &answer(senders, ask).await),
                 None => {}
             }
         }
@@ -75,7 +103,7 @@ impl Party {
         while !rest.is_empty() {
             let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
             // If nobody carries it, this node is leaving.
-            let _ = self.post.send((to, piece.to_owned()));
+            let _ = self.outgoing.send((to, piece.to_owned()));
             rest = after;
         }
     }
@@ -84,8 +112,8 @@ impl Party {
     /// silent nodes ends the wait.
     async fn receive<T: DeserializeOwned>(&mut self) -> Option<(usize, T)> {
         loop {
-            match self.mail.recv().await {
-                Some(Mail::Piece { from, text }) => {
+            match self.incoming.recv().await {
+                Some(PeerEvent::Piece { from, text }) => {
                     self.unfinished.entry(from).or_default().push_str(&text);
                     if text.ends_with('\n') {
                         match serde_json::from_str(&self.unfinished.remove(&from)?) {
@@ -95,12 +123,12 @@ impl Party {
                         return None;
                     }
                 }
-                Some(Mail::Left(node)) => {
+                Some(PeerEvent::Left(node)) => {
                     self.gone.insert(node);
                     return None;
                 }
                 None => {
-                    self.gone.extend(self.members.iter().chain([&self.chair]));
+                    self.gone.extend(self.members.iter().chain([&self.coordinator]));
                     return None;
                 }
             }
@@ -112,59 +140,60 @@ async fn answer(senders: &[&Sender<'_>], ask: Ask) -> Reply {
     match ask {
         Ask::Offers => Reply::Offers(senders.iter().map(|sender| sender.offer()).collect()),
         Ask::Do(place, task) if place < senders.len() => senders[place].perform(task).await,
-        Ask::Do(..) | Ask::Adjourn => Reply::Done,
+        Ask::Do(..) | Ask::End => Reply::Done,
     }
 }
 
 /// One sender, wherever it is.
 #[derive(Debug, Clone)]
-pub struct Hand {
+pub struct SenderRef {
     node: usize,
     place: usize,
     pub offer: Offer,
 }
 
-/// All senders, as the chair sees them.
-pub struct Crew<'a, 's> {
+/// All senders, as the coordinator sees them.
+pub struct Senders<'a, 's> {
     own: &'a [&'a Sender<'s>],
-    party: Option<&'a mut Party>,
+    peers: Option<&'a mut Peers>,
 }
 
-impl<'a, 's> Crew<'a, 's> {
-    pub fn new(own: &'a [&'a Sender<'s>], party: Option<&'a mut Party>) -> Self {
-        Self { own, party }
+impl<'a, 's> Senders<'a, 's> {
+    pub fn new(own: &'a [&'a Sender<'s>], peers: Option<&'a mut Peers>) -> Self {
+        Self { own, peers }
     }
 
     /// Every sender, and whether every node has answered.
-    pub async fn hands(&mut self) -> (Vec<Hand>, bool) {
-        let nodes = self.party.as_ref().map_or(vec![0], |party| party.members.clone());
+    pub async fn all(&mut self) -> (Vec<SenderRef>, bool) {
+        let nodes = self.peers.as_ref().map_or(vec![0], |peers| peers.members.clone());
         let replies = self.exchange(nodes.iter().map(|&node| (node, Ask::Offers)).collect()).await;
-        let (mut hands, mut all_answered) = (Vec::new(), true);
+        let (mut group, mut all_answered) = (Vec::new(), true);
         for (node, reply) in nodes.into_iter().zip(replies) {
             match reply {
                 Some(Reply::Offers(offers)) => {
                     let offers = offers.into_iter().enumerate();
-                    hands.extend(offers.map(|(place, offer)| Hand { node, place, offer }));
+                    group.extend(offers.map(|(place, offer)| SenderRef { node, place, offer }));
                 }
                 _ => all_answered = false,
             }
         }
-        (hands, all_answered)
+        (group, all_answered)
     }
 
     /// The nodes work at the same time. One that has gone gives no reply.
     pub async fn ask<'h>(
         &mut self,
-        tasks: impl IntoIterator<Item = (&'h Hand, Task)>,
+        tasks: impl IntoIterator<Item = (&'h SenderRef, Task)>,
     ) -> Vec<Option<Reply>> {
-        let asks = tasks.into_iter().map(|(hand, task)| (hand.node, Ask::Do(hand.place, task)));
+        let asks =
+            tasks.into_iter().map(|(sender, task)| (sender.node, Ask::Do(sender.place, task)));
         self.exchange(asks.collect()).await
     }
 
-    pub fn adjourn(&self) {
-        if let Some(party) = &self.party {
-            let others = party.members.iter().filter(|&&node| node != party.me);
-            others.for_each(|&node| party.send(node, &Ask::Adjourn));
+    pub fn end(&self) {
+        if let Some(peers) = &self.peers {
+            let others = peers.members.iter().filter(|&&node| node != peers.me);
+            others.for_each(|&node| peers.send(node, &Ask::End));
         }
     }
 
@@ -172,10 +201,10 @@ impl<'a, 's> Crew<'a, 's> {
         let mut replies = vec![None; asks.len()];
         let (mut own_asks, mut awaited) = (Vec::new(), HashMap::<usize, VecDeque<usize>>::new());
         for (index, (node, ask)) in asks.into_iter().enumerate() {
-            match self.party.as_ref().filter(|party| party.me != node) {
-                Some(party) if party.gone.contains(&node) => {}
-                Some(party) => {
-                    party.send(node, &ask);
+            match self.peers.as_ref().filter(|peers| peers.me != node) {
+                Some(peers) if peers.gone.contains(&node) => {}
+                Some(peers) => {
+                    peers.send(node, &ask);
                     awaited.entry(node).or_default().push_back(index);
                 }
                 None => own_asks.push((index, ask)),
@@ -184,9 +213,9 @@ impl<'a, 's> Crew<'a, 's> {
         for (index, ask) in own_asks {
             replies[index] = Some(answer(self.own, ask).await);
         }
-        while let Some(party) = self.party.as_mut().filter(|_| !awaited.is_empty()) {
-            let Some((node, reply)) = party.receive().await else {
-                awaited.retain(|node, _| !party.gone.contains(node));
+        while let Some(peers) = self.peers.as_mut().filter(|_| !awaited.is_empty()) {
+            let Some((node, reply)) = peers.receive().await else {
+                awaited.retain(|node, _| !peers.gone.contains(node));
                 continue;
             };
             if let Some(index) = awaited.get_mut(&node).and_then(VecDeque::pop_front) {

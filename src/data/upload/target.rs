@@ -14,7 +14,7 @@ use crate::data::transfer::progress::Progress;
 use crate::data::transfer::retry::{Backoff, retry, within};
 use crate::data::transfer::session::Session;
 
-pub struct Shipping {
+pub struct Target {
     /// Fit for a log.
     pub name: String,
     /// The same for the same place, however it was signed.
@@ -25,7 +25,7 @@ pub struct Shipping {
     session: Session,
 }
 
-impl Shipping {
+impl Target {
     pub fn open(session: &Session, url: &str, env: &[(String, String)]) -> Fallible<Self> {
         let (session, location) = (session.with_env(env)?, Location::parse(url)?);
         Ok(Self {
@@ -40,7 +40,7 @@ impl Shipping {
 
     pub fn at_once(&self) -> usize {
         match self.sink.pace().at_once {
-            // Beyond this a sink is not counting connections.
+            // Such a sink batches its files, so they do not take a connection each.
             many @ 256.. => many,
             files => files.min(self.session.limits.connections),
         }
@@ -73,7 +73,7 @@ impl Shipping {
 
     /// An attempt that gets further than any before it renews the allowance.
     pub async fn send(&self, file: &Arc<Outgoing>, name: &Path) -> Fallible<Box<dyn Draft + '_>> {
-        let (mut patience, mut furthest) = (Backoff::new(&self.session.limits), 0);
+        let (mut backoff, mut furthest) = (Backoff::new(&self.session.limits), 0);
         loop {
             let total = AtomicU64::new(0);
             let sent = |bytes| {
@@ -95,16 +95,16 @@ impl Shipping {
             file.confirm()?;
             if reached > furthest {
                 furthest = reached;
-                patience.renew();
+                backoff.renew();
             }
-            patience.pause(fault, &self.name, &self.progress).await?;
+            backoff.pause(fault, &self.name, &self.progress).await?;
         }
     }
 
     pub async fn publish(&self, mut draft: Box<dyn Draft + '_>) -> Fallible<()> {
-        let mut patience = Backoff::new(&self.session.limits);
+        let mut backoff = Backoff::new(&self.session.limits);
         while let Err(fault) = draft.publish().await {
-            if let Err(fault) = patience.pause(fault, &self.name, &self.progress).await {
+            if let Err(fault) = backoff.pause(fault, &self.name, &self.progress).await {
                 draft.discard().await;
                 return Err(fault);
             }

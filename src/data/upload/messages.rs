@@ -1,4 +1,4 @@
-//! What the chair asks of a sender, and what it answers.
+//! What the coordinator asks of a sender, and what it answers. Nodes exchange these as JSON.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -24,18 +24,18 @@ pub type Moment = i64;
 
 /// How much is known of the other nodes that upload.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Company {
+pub enum Attendance {
     /// All take part.
     Whole,
     /// One was lost with its files; the rest take part.
     Reduced,
-    /// The chair was lost, and each of the rest acts alone.
+    /// The coordinator was lost, and each of the rest acts alone.
     Scattered,
     /// The job has no control channel, so each acts alone.
     Unreachable,
 }
 
-impl Company {
+impl Attendance {
     pub fn is_apart(self) -> bool {
         matches!(self, Self::Scattered | Self::Unreachable)
     }
@@ -69,10 +69,11 @@ pub struct Entry {
     pub points_to: Option<String>,
 }
 
-/// What the chair decides for all senders of one URL.
+/// What the coordinator decides for all senders of one URL.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Terms {
-    pub company: Company,
+pub struct Policy {
+    #[serde(rename = "company")]
+    pub attendance: Attendance,
     /// Whether what is replaced has to be kept.
     pub keeps: bool,
     /// Tells this upload's folders from those of others.
@@ -94,7 +95,7 @@ pub enum Task {
     FindToken(Vec<String>),
     /// With `is_shared`, another sender lists the folder, and only what lies outside is wanted.
     List {
-        terms: Terms,
+        terms: Policy,
         is_shared: bool,
     },
     ListStore,
@@ -109,7 +110,7 @@ pub enum Task {
     SendAhead(Vec<Name>),
     /// Wait until those are sent.
     Settle,
-    /// Take these markers' old copies away, as what they vouch for is about to be replaced.
+    /// Remove these markers from the store, as the saves that they mark are about to be replaced.
     Withdraw(Vec<Name>),
     /// Each file, and whether it is a marker whose save lacks something.
     Publish(Vec<(Name, bool)>),
@@ -117,9 +118,9 @@ pub enum Task {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum Comparison {
     Unchanged,
-    /// It is the old copy that the store has, and is about to replace.
+    /// It equals the stored copy, which another node's newer file is about to replace.
     Needless,
     New,
     Replaces,
@@ -135,7 +136,7 @@ pub enum Reply {
     },
     Stored(Option<Vec<Name>>),
     Hashes(Vec<Option<String>>),
-    Standings(Vec<Standing>),
+    Standings(Vec<Comparison>),
     /// The files that did not reach their names.
     Missed(Vec<Name>),
     Done,
@@ -146,5 +147,6 @@ pub enum Ask {
     Offers,
     /// For the sender at this place among the node's offers.
     Do(usize, Task),
-    Adjourn,
+    #[serde(rename = "Adjourn")]
+    End,
 }

@@ -2,29 +2,29 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::talk::{Entry, Name};
+use super::messages::{Entry, Name};
 
 /// One sender's file.
 pub struct Copy {
-    pub hand: usize,
+    pub sender: usize,
     pub entry: Entry,
 }
 
 /// Every path, with its copies: first the one that takes it.
-pub struct Claims {
+pub struct Copies {
     pub paths: Vec<Vec<Copy>>,
     /// Paths that no copy may take, such as folders.
     reserved: HashSet<Name>,
     taken: HashSet<Name>,
 }
 
-impl Claims {
+impl Copies {
     /// `listings` are in order of precedence.
     pub fn of(listings: Vec<Vec<Entry>>) -> Self {
         let mut paths = BTreeMap::<Name, Vec<Copy>>::new();
-        for (hand, listing) in listings.into_iter().enumerate() {
+        for (sender, listing) in listings.into_iter().enumerate() {
             for entry in listing {
-                paths.entry(entry.name.clone()).or_default().push(Copy { hand, entry });
+                paths.entry(entry.name.clone()).or_default().push(Copy { sender, entry });
             }
         }
         let mut folders = HashSet::new();
@@ -49,7 +49,7 @@ impl Claims {
     }
 
     /// The copies of a path that only their bytes can tell apart.
-    pub fn doubtful(&self, path: usize) -> impl Iterator<Item = &Copy> {
+    pub fn same_sized(&self, path: usize) -> impl Iterator<Item = &Copy> {
         let mut sizes = HashMap::<u64, usize>::new();
         self.paths[path].iter().for_each(|copy| *sizes.entry(copy.entry.size).or_default() += 1);
         self.paths[path].iter().filter(move |copy| sizes[&copy.entry.size] > 1)
@@ -64,19 +64,19 @@ impl Claims {
     ) -> Vec<(usize, Name)> {
         let (mut seen, mut placed) = (HashSet::new(), Vec::new());
         for copy in &self.paths[path] {
-            let (name, node) = (&copy.entry.name, node_of(copy.hand));
+            let (name, node) = (&copy.entry.name, node_of(copy.sender));
             if hash_of(copy).is_some_and(|hash| !seen.insert(hash)) {
                 continue;
             }
             if placed.is_empty() && !self.reserved.contains(name) {
-                placed.push((copy.hand, name.clone()));
+                placed.push((copy.sender, name.clone()));
                 continue;
             }
             let numbered = (2..).map(|number| format!("{name}.{node}.{number}"));
             let mut names = [format!("{name}.{node}")].into_iter().chain(numbered);
             let free =
                 names.find(|to| !self.reserved.contains(to) && self.taken.insert(to.clone()));
-            placed.extend(free.map(|to| (copy.hand, to)));
+            placed.extend(free.map(|to| (copy.sender, to)));
         }
         placed
     }

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use tracing::{info, warn};
 
-use super::Output;
-use super::shipping::Shipping;
-use super::talk::{Name, path_of};
+use super::messages::{Name, path_of};
+use super::output::Output;
+use super::target::Target;
 use crate::base::secret::redact_url;
 use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::transfer::progress::Report;
@@ -20,14 +20,14 @@ pub fn failing(output: &Output) -> String {
     format!("cannot upload {} to {}", output.dir.display(), redact_url(&output.url))
 }
 
-pub struct Account<'a> {
+pub struct Summary<'a> {
     output: &'a Output,
-    shipping: &'a Shipping,
-    books: RefCell<Books>,
+    target: &'a Target,
+    record: RefCell<Record>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Record {
     report: Option<Report>,
     is_shared: bool,
     sent: HashSet<Name>,
@@ -40,97 +40,97 @@ struct Books {
     failed: BTreeMap<PathBuf, Fault>,
 }
 
-impl<'a> Account<'a> {
-    pub fn new(output: &'a Output, shipping: &'a Shipping) -> Self {
-        Self { output, shipping, books: RefCell::default() }
+impl<'a> Summary<'a> {
+    pub fn new(output: &'a Output, target: &'a Target) -> Self {
+        Self { output, target, record: RefCell::default() }
     }
 
     /// A second pass goes on with the first one's figures, and tries its failures again.
     pub fn open(&self, bytes: u64, is_shared: bool) {
-        let books = &mut *self.books.borrow_mut();
-        let doing = format!("uploading to {}", self.shipping.name);
-        books.report.get_or_insert_with(|| self.shipping.progress.report(doing, bytes));
-        books.is_shared = is_shared;
-        books.failed.clear();
+        let record = &mut *self.record.borrow_mut();
+        let doing = format!("uploading to {}", self.target.name);
+        record.report.get_or_insert_with(|| self.target.progress.report(doing, bytes));
+        record.is_shared = is_shared;
+        record.failed.clear();
     }
 
     pub fn sent(&self, name: &Name, to: &Path) {
-        let books = &mut *self.books.borrow_mut();
-        books.unchanged.remove(name);
-        books.sent.insert(name.clone());
+        let record = &mut *self.record.borrow_mut();
+        record.unchanged.remove(name);
+        record.sent.insert(name.clone());
         if to.file_name() != path_of(name).file_name()
             && to.extension() != Some("unconfirmed".as_ref())
         {
-            books.beside.insert(to.to_owned());
+            record.beside.insert(to.to_owned());
         }
     }
 
     pub fn unchanged(&self, name: &Name, bytes: u64) {
-        let books = &mut *self.books.borrow_mut();
-        if !books.sent.contains(name) && books.unchanged.insert(name.clone()) {
-            books.unchanged_bytes += bytes;
-            self.shipping.progress.add(bytes);
+        let record = &mut *self.record.borrow_mut();
+        if !record.sent.contains(name) && record.unchanged.insert(name.clone()) {
+            record.unchanged_bytes += bytes;
+            self.target.progress.add(bytes);
         }
     }
 
     pub fn set_aside(&self, folder: &Path) {
-        self.books.borrow_mut().replaced_in.insert(folder.to_owned());
+        self.record.borrow_mut().replaced_in.insert(folder.to_owned());
     }
 
     pub fn detoured(&self, folder: &Path) {
-        self.books.borrow_mut().detours.insert(folder.to_owned());
+        self.record.borrow_mut().detours.insert(folder.to_owned());
     }
 
     pub fn unconfirmed(&self, marker: &Path) {
-        self.books.borrow_mut().unconfirmed.insert(marker.to_owned());
+        self.record.borrow_mut().unconfirmed.insert(marker.to_owned());
     }
 
     pub fn not_withdrawn(&self, marker: &Path, fault: &Fault) {
-        let (marker, url) = (shown(marker), &self.shipping.name);
+        let (marker, url) = (shown(marker), &self.target.name);
         warn!("the old {marker} stays in {url} while its save is replaced: {fault}");
     }
 
     pub fn failed(&self, name: &Path, fault: Fault) {
-        self.books.borrow_mut().failed.insert(name.to_owned(), fault);
+        self.record.borrow_mut().failed.insert(name.to_owned(), fault);
     }
 
     pub fn close(&self) {
-        let (books, url) = (&mut *self.books.borrow_mut(), &self.shipping.name);
-        let Some(report) = books.report.take() else { return };
-        self.shipping.progress.undo(books.unchanged_bytes);
-        let (dir, sent, figures) = (self.output.dir.display(), books.sent.len(), report.finish());
+        let (record, url) = (&mut *self.record.borrow_mut(), &self.target.name);
+        let Some(report) = record.report.take() else { return };
+        self.target.progress.undo(record.unchanged_bytes);
+        let (dir, sent, figures) = (self.output.dir.display(), record.sent.len(), report.finish());
         let files = if sent == 1 { "file" } else { "files" };
-        match books.unchanged.len() {
-            0 if sent == 0 && books.is_shared => {
+        match record.unchanged.len() {
+            0 if sent == 0 && record.is_shared => {
                 info!("{dir} is shared, and another node uploaded it")
             }
-            0 if sent == 0 && !books.failed.is_empty() => {}
+            0 if sent == 0 && !record.failed.is_empty() => {}
             0 => info!("uploaded {dir} to {url}: {sent} {files}, {figures}"),
             same => info!("uploaded {dir} to {url}: {sent} {files}, {figures}, {same} unchanged"),
         }
-        if !books.beside.is_empty() {
-            info!("other bytes hold the same path, so this node's are in {}", list(&books.beside));
+        if !record.beside.is_empty() {
+            info!("other bytes hold the same path, so this node's are in {}", list(&record.beside));
         }
-        if !books.replaced_in.is_empty() {
-            info!("the copies that were replaced are in {} in {url}", list(&books.replaced_in));
+        if !record.replaced_in.is_empty() {
+            info!("the copies that were replaced are in {} in {url}", list(&record.replaced_in));
         }
-        if !books.detours.is_empty() {
-            let folders = list(&books.detours);
+        if !record.detours.is_empty() {
+            let folders = list(&record.detours);
             warn!(
                 "what lies in {url} could not safely be replaced, so some files went to {folders} there"
             );
         }
-        if !books.unconfirmed.is_empty() {
+        if !record.unconfirmed.is_empty() {
             warn!(
                 "a part of the save may be missing, so {} got the ending `.unconfirmed` in {url}; \
                  if the save is whole, take the ending off",
-                list(&books.unconfirmed)
+                list(&record.unconfirmed)
             );
         }
     }
 
     pub fn result(&self) -> Fallible<()> {
-        let failed = std::mem::take(&mut self.books.borrow_mut().failed);
+        let failed = std::mem::take(&mut self.record.borrow_mut().failed);
         let (untried, tried): (BTreeMap<_, _>, BTreeMap<_, _>) =
             failed.into_iter().partition(|(_, fault)| matches!(fault, Fault::Cancelled));
         let names = list(tried.keys().chain(untried.keys()));
