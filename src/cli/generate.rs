@@ -2,14 +2,14 @@
 
 use std::fs;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::builder::PossibleValuesParser;
 use clap::{Arg, Command, CommandFactory, ValueHint};
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use super::Cli;
+use super::args::Cli;
 use crate::base::error::{Context, ErrorKind, Result};
 use crate::job::settings::{SPECS, schema};
 
@@ -55,15 +55,7 @@ Signal N stopped the job, or killed the first rank that failed.
 Any other code is that of the first rank that failed. Every node exits with the same code.
 "#;
 
-/// Write the completions, manual pages and job-file schema
-#[derive(Debug, clap::Parser)]
-#[command(bin_name = "trainit __generate")]
-pub struct Args {
-    /// A folder such as /usr/local/share; it is made if missing
-    dir: PathBuf,
-}
-
-pub fn run(Args { dir }: &Args) -> Result<u8> {
+pub fn run(dir: &Path) -> Result<u8> {
     let doing = format!("cannot write under {}", dir.display());
     write_all(dir).or_error(ErrorKind::Settings, doing).map(|()| 0)
 }
@@ -128,7 +120,7 @@ fn write_manual(command: &Command, dir: &Path) -> io::Result<()> {
     let usage = command.clone().render_usage().to_string().replacen("Usage:", "", 1);
     let page = command.clone().about(summary).long_about(text).override_usage(usage);
     let page = page.after_help(None::<&str>).after_long_help(None::<&str>);
-    // An empty date would be left out, and the source taken for it.
+    // An empty date would be left out, and the source would then be read as the date.
     let page = Man::new(page).date(" ").source(concat!("trainit ", env!("CARGO_PKG_VERSION")));
 
     let mut rendered = Vec::new();

@@ -1,4 +1,4 @@
-//! `trainit run` and `trainit train`
+//! Which job the flags of `run`, `train`, `local`, `plan` and `doctor` mean, and who runs it.
 
 use crate::base::error::{Error, Result};
 use crate::dropin;
@@ -8,6 +8,10 @@ use crate::job::platform::sagemaker;
 use crate::job::settings::{Flags, Settings};
 use crate::node;
 use crate::os::host::Facts;
+
+/// A rehearsal decides these itself.
+const CLUSTER_SETTINGS: &[&str] =
+    &["platform", "hosts", "leader", "nnodes", "node-rank", "role", "host-index"];
 
 pub fn run(mut flags: Flags, facts: &Facts) -> Result<u8> {
     if dropin::names_start_script(&flags.command, facts) {
@@ -48,19 +52,47 @@ fn start(flags: Flags, facts: &Facts, wants_train: bool) -> Result<u8> {
     })
 }
 
+pub fn local(nodes: u32, flags: &Flags, facts: &Facts) -> Result<u8> {
+    if let Some((name, _)) = flags.given.iter().find(|(name, _)| CLUSTER_SETTINGS.contains(name)) {
+        let message = format!("`trainit local` makes its own cluster, so it takes no --{name}");
+        return Err(Error::settings(message));
+    }
+    // Checked once here, so that a mistake is reported once and not by every node.
+    local::rehearse(nodes, flags.to_args(), |first| {
+        let facts = facts.with_env(&first.env);
+        let jobs = Job::for_each_role(&Settings::load(flags, &facts)?, &facts, &Preset::default())?;
+        jobs.iter().try_for_each(require_command)
+    })
+}
+
+/// What these flags would run on this host: a job for each of its roles, and at least one.
+pub fn jobs(mut flags: Flags, facts: &Facts) -> Result<Vec<Job>> {
+    let wants_train = flags.command == ["train"];
+    if wants_train {
+        flags.command.clear();
+    }
+    drop_appended_train(&mut flags, facts);
+    let settings = Settings::load(&flags, facts)?;
+    if wants_train && !has_command(&settings) {
+        Ok(vec![dropin::job(&settings, facts, dropin::Purpose::Show)?.0])
+    } else {
+        Job::for_each_role(&settings, facts, &Preset::default())
+    }
+}
+
 /// SageMaker starts the image with the argument `train`, which lands after an entrypoint's command.
 /// Where `SM_TRAINING_ENV` is set, another launcher took that word, and this one is the user's.
-pub fn drop_appended_train(flags: &mut Flags, facts: &Facts) -> bool {
+fn drop_appended_train(flags: &mut Flags, facts: &Facts) -> bool {
     let is_entrypoint = || facts.var("SM_TRAINING_ENV").is_none() && sagemaker::is_present(facts);
     flags.command.pop_if(|word| word == "train" && is_entrypoint()).is_some()
 }
 
-pub fn has_command(settings: &Settings) -> bool {
+fn has_command(settings: &Settings) -> bool {
     let mut roles = settings.roles.iter().flat_map(|roles| roles.value.values());
     !settings.command.is_empty() || roles.any(|role| role.command.is_some())
 }
 
-pub fn require_command(job: &Job) -> Result<()> {
+fn require_command(job: &Job) -> Result<()> {
     if job.program.command.is_empty() {
         let hint =
             "run `trainit -- COMMAND`, or give `command` in a job file; see `trainit --help`";

@@ -6,7 +6,7 @@ use clap::builder::{PossibleValue, TypedValueParser};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, Command, CommandFactory, FromArgMatches, ValueEnum};
 
-use super::Cli;
+use super::args::Cli;
 use crate::data::{Unpack, UnsafeEntries};
 use crate::job::settings::canonical;
 use crate::job::settings::value::Value;
@@ -40,7 +40,7 @@ fn respell(args: &mut [OsString], error: &clap::Error) -> Option<()> {
     })
 }
 
-/// Reads a choice of `fetch` as the setting of its name is read, for they share a variable.
+/// Parses an option of `fetch` like the setting of the same name, because they share a variable.
 #[derive(Clone)]
 struct Choice<T>(fn(&str) -> Result<T, String>);
 

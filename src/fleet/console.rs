@@ -59,8 +59,12 @@ impl Console {
     }
 }
 
+pub fn print(text: &str) {
+    write(Stream::Stdout, text.as_bytes());
+}
+
 /// A reader that has gone, such as `head`, is no reason to abandon the hosts.
-pub fn write(stream: Stream, bytes: &[u8]) {
+fn write(stream: Stream, bytes: &[u8]) {
     // Both streams usually go to one terminal or pipe, so one lock keeps all lines whole.
     let mut stdout = io::stdout().lock();
     let _ = match stream {

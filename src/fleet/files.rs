@@ -1,11 +1,12 @@
 //! Choosing files by pattern, on either side of the connection.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use globset::{GlobBuilder, GlobSet};
 
+use super::protocol::Tar;
 use crate::base::digest::Digest;
 use crate::base::error::{Context, ErrorKind, Result};
 
@@ -17,10 +18,10 @@ pub struct Globs {
 }
 
 impl Globs {
-    pub fn new(patterns: &[String]) -> Result<Self> {
+    pub fn new(patterns: &[impl AsRef<str>]) -> Result<Self> {
         let (mut set, mut depth) = (GlobSet::builder(), 0);
         for pattern in patterns {
-            let plain = pattern.trim_start_matches("./").trim_end_matches('/');
+            let plain = pattern.as_ref().trim_start_matches("./").trim_end_matches('/');
             let glob = GlobBuilder::new(plain).literal_separator(true).build();
             set.add(glob.or_error(ErrorKind::Settings, "bad pattern")?);
             depth =
@@ -36,8 +37,8 @@ impl Globs {
     /// The files that match, and all those inside folders that match.
     pub fn files_in(&self, root: &Path) -> io::Result<Vec<PathBuf>> {
         let is_chosen = |path: &Path| path.ancestors().any(|part| self.matches(part));
-        let is_hopeless = |path: &Path| path.components().count() >= self.depth && !is_chosen(path);
-        let mut paths = walk(root, is_hopeless)?;
+        let is_too_deep = |path: &Path| path.components().count() >= self.depth && !is_chosen(path);
+        let mut paths = walk(root, is_too_deep)?;
         paths.retain(|path| is_chosen(path) && root.join(path).is_file());
         Ok(paths)
     }
@@ -71,8 +72,8 @@ pub fn walk(root: &Path, skip: impl Fn(&Path) -> bool) -> io::Result<Vec<PathBuf
 pub fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
     let mut paths = vec![root.to_owned()];
     for part in Path::new(pattern).components().filter(|part| part.as_os_str() != ".") {
-        let text = part.as_os_str().to_string_lossy().into_owned();
-        match Globs::new(std::slice::from_ref(&text)).ok().filter(|_| text.contains('*')) {
+        let text = part.as_os_str().to_string_lossy();
+        match Globs::new(&[&text]).ok().filter(|_| text.contains('*')) {
             None => paths.iter_mut().for_each(|path| path.push(part)),
             Some(glob) => {
                 let entries = paths.iter().flat_map(fs::read_dir).flatten().flatten();
@@ -85,7 +86,7 @@ pub fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// Of the names and the content of these files below `root`.
+/// A digest of the names and the content of these files below `root`.
 pub fn digest(root: &Path, names: &[PathBuf]) -> io::Result<String> {
     let mut digest = Digest::default();
     for name in names {
@@ -99,7 +100,7 @@ pub fn digest(root: &Path, names: &[PathBuf]) -> io::Result<String> {
     Ok(digest.finish())
 }
 
-pub fn add(tar: &mut tar::Builder<&mut dyn Write>, path: &Path, name: &Path) -> io::Result<()> {
+pub fn add(tar: &mut Tar, path: &Path, name: &Path) -> io::Result<()> {
     tar.append_path_with_name(path, name).map_err(|error| naming(path, error))
 }
 

@@ -20,9 +20,9 @@ use crate::node::logs::{self, Activity, Patience, Pump, Stream, Style};
 use crate::node::process::run_dir::own_path;
 use crate::node::process::spawn::pid_of;
 use crate::node::under_init;
-use crate::os::init::{Relay, is_stop};
+use crate::os::init::{Relay, is_stop, open_files};
 
-/// Copies normally end together. One that is still there by then is waiting for the dead one.
+/// Copies normally end together. One that outlives a failed copy by this long is waiting for it.
 const STRAGGLER_WAIT: Duration = Duration::from_secs(1);
 /// Below the kernel's range for outgoing connections, so that none takes a port meanwhile.
 const PORTS: std::ops::Range<u16> = 20000..32000;
@@ -37,7 +37,8 @@ pub struct Copy {
     pub env: Vec<(String, String)>,
 }
 
-/// Rehearses a job on `nodes` nodes, if `check` passes the first. Each gets `run_args`, the arguments of `trainit run`.
+/// Rehearses a job on `nodes` nodes, each a `trainit run` with `run_args`. None starts unless
+/// `check` accepts the first.
 pub fn rehearse(
     nodes: u32,
     run_args: Vec<OsString>,
@@ -61,20 +62,20 @@ pub fn rehearse(
 /// Runs the copies, passes signals on to them and returns the job's exit code.
 pub fn run_copies(copies: Vec<Copy>) -> u8 {
     under_init(false, async |relay| {
-        // Two pipes and the process of each.
-        crate::os::init::open_files::make_room_for(copies.len() * 3);
-        match copies.into_iter().map(start).collect() {
+        // Each copy needs a descriptor for its process and two for its pipes.
+        open_files::make_room_for(copies.len() * 3);
+        match copies.into_iter().map(start).collect::<Result<_>>() {
             Ok(children) => watch(children, relay).await,
             Err(error) => {
                 tracing::error!("{error}");
-                Error::exit_code(&error)
+                error.exit_code()
             }
         }
     })
 }
 
 fn start(copy: Copy) -> Result<Child> {
-    // Through one writer, so that the copies cannot tear each other's lines.
+    // All output goes through one writer, so that the copies cannot tear each other's lines.
     let pipe = |stream| {
         let pump = Pump {
             stream,
@@ -90,7 +91,7 @@ fn start(copy: Copy) -> Result<Child> {
     command.args(copy.args).envs(copy.env).stdin(Stdio::null()).process_group(0);
     command.envs(crate::os::hidden_args::variables(copy.hidden_args));
     command.stdout(pipe(Stream::Stdout)?).stderr(pipe(Stream::Stderr)?);
-    crate::os::init::open_files::restore_for(command.as_std_mut());
+    open_files::restore_for(command.as_std_mut());
     command.spawn().or_infrastructure("starting a node")
 }
 

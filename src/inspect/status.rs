@@ -19,17 +19,8 @@ use crate::node::status::{JobStatus, SOCKET_PREFIX};
 const ANSWER_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    /// Print one JSON object a line, for each job
-    #[arg(long)]
-    json: bool,
-    /// Show this job alone, where several run
-    #[arg(long, value_name = "ID")]
-    job_id: Option<String>,
-}
-
-pub fn run(args: &Args) -> Result<String> {
+/// Returns what to print: a table or a line of JSON for each job, or for the one with this id.
+pub fn run(job_id: Option<&str>, as_json: bool) -> Result<String> {
     let sockets = std::fs::read("/proc/net/unix")
         .or_infrastructure("cannot list this container's sockets")?;
     let sockets = String::from_utf8_lossy(&sockets);
@@ -37,13 +28,13 @@ pub fn run(args: &Args) -> Result<String> {
         .filter_map(|line| line.rsplit_once(" @").map(|(_, name)| name))
         .filter(|name| name.starts_with(SOCKET_PREFIX))
         .collect();
-    // Several nodes of one job may run here, and each would tell the same.
-    let mut told = HashSet::new();
     let mut jobs: Vec<_> = std::thread::scope(|scope| {
         let asking: Vec<_> = names.iter().map(|name| scope.spawn(|| ask(name))).collect();
         asking.into_iter().filter_map(|answer| answer.join().ok()?).collect()
     });
-    jobs.retain(|job| args.job_id.is_none() || args.job_id == job.job_id);
+    jobs.retain(|job| job_id.is_none() || job_id == job.job_id.as_deref());
+    // Several nodes of one job may run here, and each would tell the same.
+    let mut told = HashSet::new();
     jobs.retain(|job| {
         job.control_port.is_none_or(|port| !job.complete || told.insert((job.job_id.clone(), port)))
     });
@@ -51,13 +42,11 @@ pub fn run(args: &Args) -> Result<String> {
         return Err(Error::infrastructure("no trainit job answers here")
             .hint("run this in the job's container (`docker exec`, `kubectl exec`), as the job's user or root"));
     }
-    let render = |job: &JobStatus| match args.json {
-        true => serde_json::to_string(job)
-            .map(|line| line + "\n")
-            .or_infrastructure("cannot write the status"),
-        false => Ok(describe(job)),
-    };
-    Ok(jobs.iter().map(render).collect::<Result<Vec<_>>>()?.join(if args.json { "" } else { "\n" }))
+    if !as_json {
+        return Ok(jobs.iter().map(describe).collect::<Vec<_>>().join("\n"));
+    }
+    let lines = jobs.iter().map(|job| serde_json::to_string(job).map(|line| line + "\n"));
+    lines.collect::<Result<_, _>>().or_infrastructure("cannot write the status")
 }
 
 /// `None` for a job that has just ended, or is not ours to see.
@@ -85,10 +74,8 @@ fn describe(job: &JobStatus) -> String {
         text += "the leader has not answered, so this is one node's view\n";
     }
     text += "\n";
-    text += &table(
-        ["NODE", "HOST", "PHASE", "FOR", "LAST OUTPUT", "NOTE"],
-        job.nodes.iter().map(node_row),
-    );
+    let header = ["NODE", "HOST", "PHASE", "FOR", "LAST OUTPUT", "NOTE"];
+    text += &table(header, job.nodes.iter().map(node_row));
     let states = job.nodes.iter().filter_map(|seat| Some((seat, seat.state.as_ref()?)));
     let processes: Vec<_> = states.flat_map(|(seat, state)| process_rows(seat, state)).collect();
     if !processes.is_empty() {
@@ -102,37 +89,22 @@ fn node_row(seat: &SeatStatus) -> [String; 6] {
     let (name, host) = (format!("{} {}", seat.role, seat.index), seat.host.clone());
     let Some(state) = &seat.state else {
         let phase = if seat.absent.is_some() { "missing" } else { "joined" };
-        return [
-            name,
-            host,
-            phase.into(),
-            "-".into(),
-            "-".into(),
-            seat.absent.clone().unwrap_or_default(),
-        ];
+        let note = seat.absent.clone().unwrap_or_default();
+        return [name, host, phase.into(), "-".into(), "-".into(), note];
     };
     let transfer = state.transfer.as_ref().map(|transfer| {
         let done = ByteSize(transfer.done_bytes);
         transfer.total_bytes.map_or(done.to_string(), |total| {
-            format!(
-                "{done} of {} ({:.0}%)",
-                ByteSize(total),
-                transfer.done_bytes as f64 / total as f64 * 100.0
-            )
+            let percent = transfer.done_bytes as f64 / total as f64 * 100.0;
+            format!("{done} of {} ({percent:.0}%)", ByteSize(total))
         })
     });
     // Nodes report every second.
     let silence = seat.seconds_since_heard.filter(|&seconds| seconds > 2);
     let silence = silence.map(|seconds| format!("not heard from for {}", span(seconds)));
     let time = state.seconds_in_phase.map_or("-".into(), span);
-    [
-        name,
-        host,
-        state.phase.clone(),
-        time,
-        ago(state.seconds_since_output),
-        silence.or(transfer).unwrap_or_default(),
-    ]
+    let note = silence.or(transfer).unwrap_or_default();
+    [name, host, state.phase.clone(), time, ago(state.seconds_since_output), note]
 }
 
 fn process_rows(seat: &SeatStatus, state: &NodeStatus) -> impl Iterator<Item = [String; 5]> {

@@ -3,4 +3,6 @@
 pub mod hidden_args;
 pub mod host;
 pub mod init;
+pub mod install;
+pub mod pipes;
 pub mod runner;

@@ -1,21 +1,20 @@
-//! Runs the programs that trainit asks for help, such as `nvidia-smi`, `git` and `mpirun --version`.
+//! Runs the programs that trainit asks for answers, such as `nvidia-smi`, `git` and `ssh -G`.
 //!
 //! A helper sees only the variables that it is given, has no terminal to prompt on, and is killed
 //! with its children at its deadline, or when the caller stops waiting.
 
 use std::ffi::OsStr;
-use std::io::{self, Read};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 use super::init::open_files;
+use super::pipes::Pipes;
 
 static RUNNING: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
 
@@ -25,6 +24,8 @@ pub fn running() -> Vec<Pid> {
 }
 
 /// A helper's command, with `env` as its whole environment and pipes for its output.
+///
+/// The kernel kills the helper when the thread that started it ends, so that thread has to last.
 pub fn command(
     program: impl AsRef<OsStr>,
     env: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
@@ -35,14 +36,18 @@ pub fn command(
     open_files::restore_for(&mut command);
     // SAFETY: between fork and exec this makes only system calls, and allocates nothing.
     unsafe {
-        command.pre_exec(|| {
-            // A session of its own has no terminal to prompt on, and can be killed as a whole.
-            nix::unistd::setsid()?;
+        detach(&mut command).pre_exec(|| {
             nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
             Ok(SigSet::empty().thread_set_mask()?)
         });
     }
     command
+}
+
+/// Gives a program a session of its own, which has no terminal and can be killed as a whole.
+pub fn detach(command: &mut Command) -> &mut Command {
+    // SAFETY: `setsid` is async-signal-safe and touches no memory.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) }
 }
 
 /// Fails with `TimedOut` at the deadline.
@@ -65,25 +70,11 @@ pub fn blocking_output(mut command: Command, deadline: Duration) -> io::Result<O
     let end = Instant::now() + deadline;
     let left = || end.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut);
     let mut child = command.spawn()?;
-    // One that is stuck in its driver is killed but not waited for; init reaps it in the end.
+    // A late helper is killed but not waited for, because it may be stuck in a driver.
     let group = Group::of(child.id());
-    let pipes = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
-    let mut streams = pipes.map(|pipe| (pipe.map(io::PipeReader::from), Vec::new()));
-    while streams.iter().any(|(pipe, _)| pipe.is_some()) {
-        let open = streams.iter().flat_map(|(pipe, _)| pipe);
-        let mut polled: Vec<_> =
-            open.map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)).collect();
-        // After an interruption no pipe is ready, and the loop comes round again.
-        let _ = poll(&mut polled, PollTimeout::try_from(left()?).unwrap_or(PollTimeout::MAX));
-        let ready: Vec<_> = polled.iter().map(|pipe| pipe.any() == Some(true)).collect();
-        let open = streams.iter_mut().filter(|(pipe, _)| pipe.is_some());
-        for ((pipe, bytes), _) in open.zip(ready).filter(|(_, is_ready)| *is_ready) {
-            let mut buffer = [0; 4096];
-            match pipe.as_mut().map_or(Ok(0), |pipe| pipe.read(&mut buffer))? {
-                0 => *pipe = None,
-                count => bytes.extend(&buffer[..count]),
-            }
-        }
+    let (mut pipes, mut output) = (Pipes::of(&mut child), [Vec::new(), Vec::new()]);
+    while !pipes.are_closed() {
+        pipes.read(left()?, |index, bytes| output[index].extend(bytes));
     }
     let status = loop {
         match child.try_wait()? {
@@ -92,7 +83,7 @@ pub fn blocking_output(mut command: Command, deadline: Duration) -> io::Result<O
         }
     };
     group.has_ended();
-    let [(_, stdout), (_, stderr)] = streams;
+    let [stdout, stderr] = output;
     Ok(Output { status, stdout, stderr })
 }
 
@@ -122,5 +113,83 @@ impl Drop for Group {
             let _ = killpg(self.leader, Signal::SIGKILL);
         }
         RUNNING.lock().retain(|pid| *pid != self.leader);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncBufReadExt, BufReader};
+
+    use super::*;
+
+    const AMPLE: Duration = Duration::from_secs(60);
+
+    fn shell(script: &str) -> Command {
+        let mut shell = command("/bin/sh", [("PATH", "/usr/bin:/bin")]);
+        shell.args(["-c", script]);
+        shell
+    }
+
+    async fn both_ways(
+        helper: impl Fn() -> Command,
+        deadline: Duration,
+    ) -> [io::Result<Output>; 2] {
+        [output(helper(), deadline).await, blocking_output(helper(), deadline)]
+    }
+
+    /// A zombie counts as dead, and has no command line.
+    fn assert_dies(pid: &str) {
+        let end = Instant::now() + AMPLE;
+        while std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty()) {
+            assert!(Instant::now() < end, "process {pid} is still running");
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_helper_sees_only_the_variables_that_it_is_given() {
+        for output in both_ways(|| command("/usr/bin/env", [("ONLY", "this")]), AMPLE).await {
+            assert_eq!(output.unwrap().stdout, b"ONLY=this\n");
+        }
+    }
+
+    #[tokio::test]
+    async fn both_pipes_are_drained_whichever_fills_first() {
+        let script = "head -c 300000 /dev/zero >&2; head -c 200000 /dev/zero; echo >&2; exit 3";
+        for output in both_ways(|| shell(script), AMPLE).await {
+            let Output { status, stdout, stderr } = output.unwrap();
+            assert_eq!((status.code(), stdout.len(), stderr.len()), (Some(3), 200_000, 300_001));
+        }
+    }
+
+    #[tokio::test]
+    async fn the_deadline_kills_the_children_too() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        // The child holds the pipes open, or the helper closes them and goes on.
+        for script in ["sleep 600 & echo $! >>$0", "exec >&- 2>&-; sleep 600 & echo $! >>$0; wait"]
+        {
+            let helper = || {
+                let mut shell = shell(script);
+                shell.arg(file.path());
+                shell
+            };
+            for output in both_ways(helper, Duration::from_millis(500)).await {
+                assert_eq!(output.unwrap_err().kind(), io::ErrorKind::TimedOut);
+            }
+        }
+        let children = std::fs::read_to_string(file.path()).unwrap();
+        assert!(!children.is_empty());
+        children.lines().for_each(assert_dies);
+    }
+
+    #[tokio::test]
+    async fn dropping_the_group_kills_it_and_takes_it_off_the_list() {
+        let (mut helper, group) = spawn(shell("sleep 600 & echo $!; wait")).unwrap();
+        let mut lines = BufReader::new(helper.stdout.take().unwrap()).lines();
+        let (leader, child) = (group.leader, lines.next_line().await.unwrap().unwrap());
+        assert!(running().contains(&leader));
+        drop(group);
+        assert!(!running().contains(&leader));
+        [leader.to_string(), child].iter().for_each(|pid| assert_dies(pid));
     }
 }

@@ -14,7 +14,7 @@ pub mod results;
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -24,9 +24,9 @@ use crate::base::error::{Context, ErrorKind, Result};
 use crate::base::outcome::{Exit, Failure};
 use crate::base::stored;
 
-/// Covers every file of the record.
+/// The format of every file of the record.
 pub const VERSION: u32 = 1;
-/// For a node with a figure that is not finite, which a reader of the first version cannot take.
+/// For a node with a figure that is not finite, which a reader of the first version would refuse.
 const VERSION_WITH_NAMES: u32 = 2;
 pub const RUN_FILE: &str = "run.json";
 pub const NODE_FILE: &str = "node.json";
@@ -37,12 +37,8 @@ pub const LOGS_DIR: &str = "logs";
 /// Seconds since 1970 on the writer's clock, to the millisecond.
 pub type Time = f64;
 
-pub fn time_of(moment: SystemTime) -> Time {
-    moment.duration_since(UNIX_EPOCH).map_or(0.0, |since| since.as_millis() as f64 / 1000.0)
-}
-
 pub fn now() -> Time {
-    time_of(SystemTime::now())
+    UNIX_EPOCH.elapsed().map_or(0.0, |since| since.as_millis() as f64 / 1000.0)
 }
 
 /// The run as a whole.
@@ -81,7 +77,7 @@ pub struct Node {
     pub processes: Vec<Process>,
     /// By metric, then by process.
     pub metrics: BTreeMap<String, BTreeMap<String, Figure>>,
-    /// Values that the figures count, but the series lacks.
+    /// How many values the figures count but `METRICS_FILE` lacks.
     #[serde(default)]
     pub dropped_readings: u64,
 }
@@ -91,19 +87,16 @@ impl Node {
         self.metrics.values().flat_map(BTreeMap::values)
     }
 
-    /// The oldest version that can hold it.
+    /// The oldest format that can hold this node.
     pub fn version(&self) -> u32 {
-        // One such value is enough to change the mean for good.
-        if self.figures().all(|figure| figure.mean.is_finite()) {
-            VERSION
-        } else {
-            VERSION_WITH_NAMES
-        }
+        // After one value that is not finite, the mean is never finite again.
+        let is_finite = self.figures().all(|figure| figure.mean.is_finite());
+        if is_finite { VERSION } else { VERSION_WITH_NAMES }
     }
 
     fn read(path: &Path) -> Result<Option<Self>> {
         match stored::read(path, VERSION) {
-            // Only another version earns a hint.
+            // Only the error for another version has a hint.
             Err(error) if error.hint.is_some() => stored::read(path, VERSION_WITH_NAMES),
             read => read,
         }

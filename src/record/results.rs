@@ -93,7 +93,7 @@ fn add_row(path: &Path, row: &IndexMap<String, String>) -> io::Result<()> {
     locked.read_to_end(&mut before)?;
     let path = path.canonicalize()?;
     stored::replace(&path, &with_row(&before, row)?)?;
-    // Not ours to set if the folder's owner gave the file to us; the rows are safe either way.
+    // Some file systems refuse this, and the rows are safe either way.
     let _ = fs::set_permissions(&path, locked.metadata()?.permissions());
     Ok(())
 }

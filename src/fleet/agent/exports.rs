@@ -4,13 +4,17 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
+use super::folder::{Folder, StateFile};
+use super::inventory::Inventory;
+use crate::base::error::Result;
 use crate::base::stored;
 use crate::base::words::quoted;
 use crate::fleet::files;
 use crate::fleet::protocol::{Env, Exports, Occasion};
 
 pub const FILE: &str = "trainit.env";
-/// The host's folder, for a job that runs in a fresh one.
+const HEADER: &str = "# Written by `trainit fleet init`. Load it with: . ./trainit.env\n";
+/// Names the host's folder, for a job that runs in a fresh one.
 const DIR_VARIABLE: &str = "FLEET_DIR";
 
 /// What a folder exports once a command has brought `wanted` to it.
@@ -24,7 +28,12 @@ pub fn adopted(present: &Exports, wanted: &Exports, occasion: Occasion) -> Expor
     exports
 }
 
-/// Each folder is in its search path once, whatever that held before.
+/// What the folder exports, followed by `env`, which therefore wins.
+pub fn before(env: Env, folder: &Folder) -> Result<Env> {
+    Ok([variables(&folder.dir, &Inventory::load(folder)?.exports), env].concat())
+}
+
+/// A search path lists each exported folder once, even if the inherited value has it too.
 pub fn variables(dir: &Path, exports: &Exports) -> Env {
     let mut variables = vec![(DIR_VARIABLE.to_owned(), dir.display().to_string())];
     variables.extend(exports.values.clone());
@@ -74,5 +83,3 @@ pub fn write_file(dir: &Path, exports: &Exports) -> io::Result<bool> {
         None => fs::remove_file(path).map(|()| true),
     }
 }
-
-const HEADER: &str = "# Written by `trainit fleet init`. Load it with: . ./trainit.env\n";

@@ -6,13 +6,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::runs::RunDir;
-use super::{Folder, STATE_VERSION};
+use super::folder::{Folder, StateFile};
+use super::run_dir::RunDir;
 use crate::base::error::Result;
-use crate::base::stored;
-use crate::fleet::identity::{Identity, Listed, Project};
-
-pub const FILE: &str = "owners.json";
+use crate::fleet::protocol::{Identity, Listed, Project};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Owners {
@@ -27,7 +24,7 @@ pub struct Owner {
     /// `None` after `delete`.
     pub uses: Option<Uses>,
     /// The names under which its runs' files are kept in the host's folder. Each is noted before
-    /// the run, which may fill the disk.
+    /// its run starts, because the run may fill the disk.
     pub kept: BTreeSet<String>,
 }
 
@@ -37,40 +34,32 @@ pub struct Uses {
     pub products: BTreeSet<String>,
 }
 
+impl StateFile for Owners {
+    const NAME: &str = "owners.json";
+}
+
 impl Owners {
-    pub(super) fn load(folder: &Folder) -> Result<Self> {
-        stored::read(&folder.state.join(FILE), STATE_VERSION).map(Option::unwrap_or_default)
-    }
-
-    pub(super) fn save(&self, folder: &Folder) -> Result<()> {
-        stored::write(&folder.state.join(FILE), STATE_VERSION, self)
-    }
-
-    pub(super) fn are_of_several_projects(&self) -> bool {
+    pub fn are_of_several_projects(&self) -> bool {
         let mut pairs = self.jobs.values().zip(self.jobs.values().skip(1));
         pairs.any(|(one, next)| !one.project.is(&next.project))
     }
 
     /// Notes the job and its latest run. The caller holds the folder's lock.
-    pub(super) fn update(
-        folder: &Folder,
-        job: &Identity,
-        change: impl FnOnce(&mut Uses),
-    ) -> Result<()> {
+    pub fn update(folder: &Folder, job: &Identity, change: impl FnOnce(&mut Uses)) -> Result<()> {
         let before = Self::load(folder)?;
         let mut owners = before.clone();
         change(owners.enter(folder, job).uses.get_or_insert_default());
         if owners == before { Ok(()) } else { owners.save(folder) }
     }
 
-    pub(super) fn enter(&mut self, folder: &Folder, job: &Identity) -> &mut Owner {
+    pub fn enter(&mut self, folder: &Folder, job: &Identity) -> &mut Owner {
         let owner = self.jobs.entry(job.key.clone()).or_insert_with(|| Owner {
             name: job.name.clone(),
             project: job.project.clone(),
             uses: None,
             kept: BTreeSet::new(),
         });
-        // It follows a project that moves, and stays with it when another uses `--name`.
+        // The job follows a project that moves, but does not pass to another that uses `--name`.
         if owner.project.is(&job.project) {
             owner.project = job.project.clone();
         }
@@ -79,9 +68,9 @@ impl Owners {
         owner
     }
 
-    pub(super) fn list(folder: &Folder) -> Result<Vec<Listed>> {
+    pub fn list(folder: &Folder) -> Result<Vec<Listed>> {
         let mut owners = Self::load(folder)?.jobs;
-        let mut keys: BTreeSet<_> = RunDir::all(folder).map(|run| run.job()).collect();
+        let mut keys: BTreeSet<_> = RunDir::all(folder).map(|run| run.key()).collect();
         keys.extend(owners.keys().cloned());
         let describe = |key: String| {
             let (owner, run) = (owners.remove(&key), RunDir::of(folder, &key));
@@ -98,15 +87,15 @@ impl Owners {
         Ok(keys.into_iter().map(describe).collect())
     }
 
-    /// A running job that the test holds for. It gets `None` for one whose owner is not known.
-    pub(super) fn running(
+    /// The key of a running job whose owner passes the test. An unknown owner is `None`.
+    pub fn running(
         folder: &Folder,
         test: impl Fn(Option<&Owner>) -> bool,
     ) -> Result<Option<String>> {
         for run in RunDir::running(folder) {
             let owners = Self::load(&run.host_folder())?;
-            if test(owners.jobs.get(&run.job())) {
-                return Ok(Some(run.job()));
+            if test(owners.jobs.get(&run.key())) {
+                return Ok(Some(run.key()));
             }
         }
         Ok(None)

@@ -6,8 +6,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
-use super::runs::RunDir;
-use super::session::{Session, gone};
+use super::run_dir::{OUTPUT_FILES, RunDir};
+use super::session::{Session, hung_up};
 use crate::base::error::{Context, Result};
 use crate::fleet::protocol::{CHUNK, Reply, Stream, Until};
 
@@ -22,9 +22,9 @@ pub fn send(
 ) -> Result<()> {
     let (spec, follow) = (run.spec_with_id(id)?, until != Until::Now);
     let mut sources = Vec::new();
-    for (stream, path) in [Stream::Stdout, Stream::Stderr].into_iter().zip(run.output_files()) {
+    for (stream, name) in [Stream::Stdout, Stream::Stderr].into_iter().zip(OUTPUT_FILES) {
         let open = || {
-            let mut file = File::open(path)?;
+            let mut file = File::open(run.join(name))?;
             let length = file.metadata()?.len();
             let start = last_lines.map_or(Ok(0), |count| start_of_last(count, &file, length))?;
             file.seek(SeekFrom::Start(start))?;
@@ -58,10 +58,10 @@ pub fn send(
         match (sent, is_over) {
             (true, _) => active = Instant::now(),
             (false, true) => return Ok(()),
-            (false, false) => run.spec_with_id(id).and_then(|_| session.nap(active))?,
+            (false, false) => run.spec_with_id(id).and_then(|_| session.pause(active))?,
         }
     }
-    Err(gone())
+    Err(hung_up())
 }
 
 fn start_of_last(mut count: usize, file: &File, length: u64) -> io::Result<u64> {

@@ -20,7 +20,7 @@ use crate::base::error::{Context, Result};
 use crate::base::secret::Secret;
 use crate::fleet::interrupt::{self, Registered};
 
-/// ssh passes its helper no argument but the prompt, so the name of a link tells us our part.
+/// ssh passes its helper nothing but the prompt, so trainit knows its role by the name of a link.
 pub const PROGRAM_NAME: &str = "trainit-askpass";
 const SOCKET_NAME: &str = "socket";
 const HOST_VARIABLE: &str = "__TRAINIT_ASKPASS_HOST";
@@ -88,7 +88,8 @@ struct Answers {
     asking: Arc<AtomicBool>,
 }
 
-/// Who wants an answer. The ssh of a jump host asks through the same helper, and must not get a host's password.
+/// Who wants an answer. The ssh of a jump host asks through the same helper, and must not get a
+/// host's password.
 #[derive(Debug, PartialEq)]
 enum Asker {
     /// The host at this position, for its password.

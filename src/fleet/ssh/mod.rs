@@ -2,25 +2,33 @@
 //! jump hosts apply. A command needs one connection to each host, whatever it does there.
 
 pub mod askpass;
-pub mod diagnosis;
+mod binary;
+mod client;
+mod diagnosis;
 mod link;
 
-use std::os::unix::process::CommandExt;
+use std::io::Write;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use self::askpass::Askpass;
+use self::binary::Binaries;
+use self::client::Client;
+use self::diagnosis::Stage;
 pub use self::link::Link;
-use super::binary::Binaries;
+use super::{agent, protocol};
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::base::secret::Secret;
+use crate::os::runner::{self, detach};
 
 /// sshd starts to drop connections once ten have yet to log in, and a jump host gets them all.
 const LOGINS_THROUGH_A_JUMP_HOST: usize = 8;
 const KEEPALIVES: u64 = 3;
+/// How many times the connection timeout the whole login may take, login scripts included.
+const LOGIN_ALLOWANCE: u32 = 2;
 
 /// How to reach one host's folder.
 #[derive(Debug, Clone)]
@@ -38,7 +46,6 @@ pub struct Target {
     pub dir: String,
 }
 
-#[derive(Debug, Clone)]
 pub struct Options {
     pub config: Option<PathBuf>,
     /// Each as for `ssh -o`.
@@ -60,16 +67,20 @@ pub struct Ssh {
     binaries: Binaries,
     askpass: Askpass,
     has_terminal: bool,
-    jumping: (Mutex<usize>, Condvar),
+    /// How many logins through a jump host are under way.
+    jumping: Mutex<usize>,
+    jump_ended: Condvar,
 }
 
 impl Ssh {
     /// `targets` are all the hosts of the job file.
-    pub fn new(options: Options, binaries: Binaries, targets: &[&Target]) -> Result<Self> {
+    pub fn new(options: Options, binaries: &[PathBuf], targets: &[&Target]) -> Result<Self> {
+        let binaries = Binaries::load(binaries)?;
         let passwords = targets.iter().map(|target| target.password.clone()).collect();
         let askpass = Askpass::serve(passwords, options.same_password)?;
         let has_terminal = askpass::terminal().is_ok();
-        Ok(Self { options, binaries, askpass, has_terminal, jumping: Default::default() })
+        let (jumping, jump_ended) = Default::default();
+        Ok(Self { options, binaries, askpass, has_terminal, jumping, jump_ended })
     }
 
     /// `None` if the fleet has no folder there and may not create one.
@@ -95,25 +106,55 @@ impl Ssh {
             fixed.push("BatchMode=yes".into());
         }
 
-        let mut ssh = self.command(target, &fixed, "-T");
-        ssh.arg(bootstrap());
+        let mut ssh = Command::new("ssh");
+        self.add_arguments(ssh.arg("-T"), target, &fixed);
+        detach(&mut ssh).arg(bootstrap());
         let value = |key: &str| configured.lines().find_map(|line| line.strip_prefix(key));
         let name = value("hostkeyalias ").or(value("hostname ")).unwrap_or(&target.ssh_host);
         let by_proxy = is_set("proxyjump ") || is_set("proxycommand ");
         self.askpass.attach(&mut ssh, target.index, name, by_proxy);
-        // SAFETY: setsid is async-signal-safe and touches no memory.
-        unsafe { ssh.pre_exec(|| nix::unistd::setsid().map(drop).map_err(Into::into)) };
+        let open = || self.open(ssh, target, visit);
+        if by_proxy { self.in_turn(open) } else { open() }
+    }
 
-        let _turn = by_proxy.then(|| self.turn_to_jump());
-        Link::open(ssh, target, visit, self)
+    /// Logs in, and answers `bootstrap.sh` until the agent runs.
+    fn open(&self, ssh: Command, target: &Target, visit: Visit) -> Result<Option<Link>> {
+        let (mut client, mut input) = Client::spawn(ssh, &target.name)?;
+        let allowance = LOGIN_ALLOWANCE * self.options.timeout;
+        let mut hear = |stage| client.handshake(stage, allowance, &self.askpass);
+        let mode = if visit == Visit::Create { "create" } else { "visit" };
+        // Here and below, a write fails only if ssh has ended, which the next read explains.
+        let _ = writeln!(input, "{}\n{} {mode}", target.dir, agent::state_dir(&target.name));
+        let greeting = hear(Stage::Login)?;
+        let Some(system) = greeting.strip_prefix("system ") else { return Ok(None) };
+
+        let binary = self.binaries.for_host(system)?;
+        let _ = writeln!(input, "{} {}", binary.name, binary.size);
+        let mut greeting = hear(Stage::Start)?;
+        let uploaded = greeting == "upload";
+        if uploaded {
+            let stage = binary.copy_to(&mut input).map_or(Stage::Upload, |()| Stage::Start);
+            greeting = hear(stage)?;
+        }
+        if greeting != format!("agent {}", protocol::VERSION) {
+            return Err(Error::settings("the binary on the host speaks another protocol")
+                .hint("give `--binary` a build of the same release as this trainit"));
+        }
+        Ok(Some(Link::new(client, input, &target.name, self.options.timeout, uploaded)))
     }
 
     /// What ssh makes of the user's configuration for this host.
     fn configuration(&self, target: &Target) -> Result<String> {
-        let output = self.command(target, &[], "-G").stdin(Stdio::null()).output();
-        let output = output
-            .or_error(ErrorKind::CommandNotFound, "cannot run ssh")
-            .map_err(|error| error.hint("install the OpenSSH client on this machine"))?;
+        let mut ssh = runner::command("ssh", std::env::vars_os());
+        self.add_arguments(ssh.arg("-G"), target, &[]);
+        let output = match runner::blocking_output(ssh, LOGIN_ALLOWANCE * self.options.timeout) {
+            Err(late) if late.kind() == std::io::ErrorKind::TimedOut => {
+                Err(Error::infrastructure("ssh did not finish reading its configuration")
+                    .hint("check its `Match exec` commands, or raise --connect-timeout"))
+            }
+            output => (output.or_error(ErrorKind::CommandNotFound, "cannot run ssh"))
+                .map_err(|error| error.hint("install the OpenSSH client on this machine")),
+        }?;
         if !output.status.success() {
             let said = String::from_utf8_lossy(&output.stderr);
             let said = said.lines().next().unwrap_or_default().trim();
@@ -123,9 +164,7 @@ impl Ssh {
     }
 
     /// For each option ssh keeps the first value that it is given.
-    fn command(&self, target: &Target, fixed: &[String], mode: &str) -> Command {
-        let mut ssh = Command::new("ssh");
-        ssh.arg(mode);
+    fn add_arguments(&self, ssh: &mut Command, target: &Target, fixed: &[String]) {
         let (host_keys, others): (Vec<_>, Vec<_>) =
             fixed.iter().partition(|option| option.starts_with("StrictHostKeyChecking"));
         for option in host_keys.into_iter().chain(&self.options.extra).chain(others) {
@@ -144,25 +183,17 @@ impl Ssh {
             ssh.args(["-l", user]);
         }
         ssh.args(["--", &target.ssh_host]);
-        ssh
     }
 
-    fn turn_to_jump(&self) -> Turn<'_> {
-        let (count, freed) = &self.jumping;
-        let mut count = count.lock();
-        // Each holder's login has a deadline.
-        freed.wait_while(&mut count, |count| *count >= LOGINS_THROUGH_A_JUMP_HOST);
+    /// Waits until the jump host has room for another login. Each login has a deadline.
+    fn in_turn<T>(&self, login: impl FnOnce() -> T) -> T {
+        let mut count = self.jumping.lock();
+        self.jump_ended.wait_while(&mut count, |count| *count >= LOGINS_THROUGH_A_JUMP_HOST);
         *count += 1;
-        Turn(&self.jumping)
-    }
-}
-
-struct Turn<'a>(&'a (Mutex<usize>, Condvar));
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        *self.0.0.lock() -= 1;
-        self.0.1.notify_one();
+        let result = MutexGuard::unlocked(&mut count, login);
+        *count -= 1;
+        self.jump_ended.notify_one();
+        result
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::{Findings, Verdict};
+use super::findings::{Findings, Verdict};
 use crate::base::error::{Error, Result};
 use crate::base::secret::redact_url;
 use crate::data;
@@ -19,21 +19,13 @@ const RETRY_FOR: &str = "3s";
 const CHECK_ACCESS: &str = "check the address, the credentials and the network";
 
 pub async fn check(job: &Job, found: &mut Findings) {
+    let verdict = Verdict::problem_if(job.launcher.needs_remote_shell() || job.run_dir.is_some());
     match RunDir::create(job) {
         Ok(dir) => found.ok("run directory", dir.path().parent().unwrap_or(dir.path()).display()),
-        Err(error) => found.error(
-            Verdict::problem_if(job.launcher.needs_remote_shell() || job.run_dir.is_some()),
-            "run directory",
-            error,
-            "",
-        ),
+        Err(error) => found.error(verdict, "run directory", error, ""),
     }
-    writable(
-        found,
-        Verdict::Warning,
-        "working folder",
-        job.workdir.as_deref().unwrap_or(".".as_ref()),
-    );
+    let workdir = job.workdir.as_deref().unwrap_or(".".as_ref());
+    writable(found, Verdict::Warning, "working folder", workdir);
     if let Some(dir) = &job.logs.dir {
         writable(found, Verdict::Problem, "log folder", dir);
     }
@@ -56,25 +48,15 @@ pub async fn check(job: &Job, found: &mut Findings) {
         request.env.push((data::limits::RETRY_TIMEOUT.into(), RETRY_FOR.into()));
         let name = redact_url(&request.source);
         match in_time(&name, data::probe(&request, &job.facts)).await {
-            Ok(Some(extent)) if free.is_some_and(|free| free < extent.bytes) => found.add(
-                Verdict::Warning,
-                "data",
-                format!(
-                    "{name} holds {}, more than is free in {}",
-                    ByteSize(extent.bytes),
-                    request.dest.display()
-                ),
-                "unless it is there already, mount a larger volume",
-            ),
             Ok(Some(extent)) => {
-                found.ok(
-                    "data",
-                    format!(
-                        "{name} can be read (files: {}, {})",
-                        extent.files,
-                        ByteSize(extent.bytes)
-                    ),
-                );
+                let (files, size, dest) =
+                    (extent.files, ByteSize(extent.bytes), request.dest.display());
+                if free.is_some_and(|free| free < extent.bytes) {
+                    let detail = format!("{name} holds {size}, more than is free in {dest}");
+                    found.warn("data", detail, "unless it is there already, mount a larger volume");
+                } else {
+                    found.ok("data", format!("{name} can be read (files: {files}, {size})"));
+                }
             }
             Ok(None) => found.ok("data", format!("{name} answers")),
             Err(error) => found.error(Verdict::Problem, "data", error, CHECK_ACCESS),
@@ -87,7 +69,7 @@ async fn in_time<T>(name: &str, asking: impl Future<Output = Result<T>>) -> Resu
     answer.unwrap_or_else(|_| Err(Error::infrastructure(format!("{name} does not answer"))))
 }
 
-/// Tries it for real, in the nearest folder that exists. Returns the free space.
+/// Creates a file in the nearest folder that exists, and returns the free space there.
 fn writable(
     found: &mut Findings,
     otherwise: Verdict,
@@ -97,11 +79,9 @@ fn writable(
     let dir = std::path::absolute(dir).unwrap_or_else(|_| PathBuf::from(dir));
     let existing = dir.ancestors().find(|ancestor| ancestor.exists())?;
     let free = Space::of(existing).map(|space| space.free);
+    let room = ByteSize(free.unwrap_or(0));
     match tempfile::tempfile_in(existing) {
-        Ok(_) => found.ok(
-            check,
-            format!("{} is writable, with {} free", dir.display(), ByteSize(free.unwrap_or(0))),
-        ),
+        Ok(_) => found.ok(check, format!("{} is writable, with {room} free", dir.display())),
         Err(error) => found.add(
             otherwise,
             check,

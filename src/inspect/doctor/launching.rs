@@ -1,9 +1,9 @@
 //! Whether the command, mpirun and sshd can be started.
 
-use super::{Findings, Verdict};
+use super::findings::{Findings, Verdict, Verdict::Problem};
 use crate::job::plan::Job;
 use crate::job::settings::{Launcher, RemoteShell};
-use crate::node::launcher::{self};
+use crate::node::launcher;
 use crate::node::mpi::Mpirun;
 use crate::node::process::environment::Environment;
 use crate::node::process::program::Program;
@@ -17,23 +17,15 @@ pub fn check_command(job: &Job, found: &mut Findings) {
     // Data and set-up steps may still bring a program that is not here yet.
     let is_final = job.data.is_empty() && job.setup.is_empty();
     let plan = job.plan(&job.provisional_roster(), &Default::default());
-    match plan.map(|plan| plan.processes.first().and_then(|process| process.argv.first().cloned()))
-    {
-        Ok(Some(program)) => {
-            match (Program { name: &program, env: &env, dir: job.workdir.as_deref() }).check() {
-                Ok(path) => found.ok("command", path.display()),
-                Err(error) => found.error(
-                    Verdict::problem_if(is_final),
-                    "command",
-                    error,
-                    "add it to the image",
-                ),
-            }
-        }
-        Ok(None) => {}
-        Err(error) => {
-            found.error(Verdict::Problem, "command", error, "correct the job's arguments")
-        }
+    let program = match plan.map(|plan| plan.processes.first()?.argv.first().cloned()) {
+        Ok(Some(program)) => program,
+        Ok(None) => return,
+        Err(error) => return found.error(Problem, "command", error, "correct the job's arguments"),
+    };
+    let verdict = Verdict::problem_if(is_final);
+    match (Program { name: &program, env: &env, dir: job.workdir.as_deref() }).check() {
+        Ok(path) => found.ok("command", path.display()),
+        Err(error) => found.error(verdict, "command", error, "add it to the image"),
     }
 }
 
@@ -42,27 +34,17 @@ pub async fn check_tools(job: &Job, found: &mut Findings) {
     match Mpirun::find(&env).await {
         Ok(mpirun) => found.ok("mpi", format!("{} is {}", mpirun.program, mpirun.flavour)),
         Err(error) if job.launcher == Launcher::Mpi => {
-            found.error(
-                Verdict::problem_if(job.setup.is_empty()),
-                "mpi",
-                error,
-                "reinstall MPI in the image",
-            );
+            let verdict = Verdict::problem_if(job.setup.is_empty());
+            found.error(verdict, "mpi", error, "reinstall MPI in the image");
         }
         Err(_) => found.ok("mpi", "no usable mpirun, which only --launcher mpi needs"),
     }
 
+    let needs_sshd = job.remote_shell == RemoteShell::Sshd && job.launcher.needs_remote_shell();
     match launcher::try_sshd(job, &env).await {
         Ok(()) => found.ok("sshd", "it starts, and a test login works"),
-        Err(error)
-            if job.remote_shell == RemoteShell::Sshd && job.launcher.needs_remote_shell() =>
-        {
-            found.error(
-                Verdict::Problem,
-                "sshd",
-                error,
-                "install OpenSSH, or use --remote-shell builtin",
-            );
+        Err(error) if needs_sshd => {
+            found.error(Problem, "sshd", error, "install OpenSSH, or use --remote-shell builtin");
         }
         Err(error) => found
             .ok("sshd", format!("{}; the control channel would stand in for it", error.message)),

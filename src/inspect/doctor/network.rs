@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use futures::stream::{self, StreamExt};
 
-use super::{Findings, Verdict};
+use super::findings::{Findings, Verdict};
 use crate::gang;
 use crate::job::plan::Job;
 
 const LOOK_UP_DEADLINE: Duration = Duration::from_secs(10);
 const LOOK_UPS_AT_ONCE: usize = 64;
+const NAME_REMEDY: &str = "a name appears only once its node runs; in Kubernetes it needs a \
+    headless Service with `publishNotReadyAddresses: true`";
 
 pub async fn check(job: &Job, found: &mut Findings) {
     interfaces(job, found);
@@ -18,12 +20,12 @@ pub async fn check(job: &Job, found: &mut Findings) {
     let own = &job.facts.hostname;
     match resolve(own).await {
         Some(address) => found.ok("own name", format!("`{own}` is {address}")),
-        None => found.add(
-            Verdict::Warning,
-            "own name",
-            format!("`{own}` does not resolve, and some frameworks look it up"),
-            "add it to /etc/hosts: `docker run --add-host`, or `hostAliases` in the pod",
-        ),
+        None => {
+            let detail = format!("`{own}` does not resolve, and some frameworks look it up");
+            let remedy =
+                "add it to /etc/hosts: `docker run --add-host`, or `hostAliases` in the pod";
+            found.warn("own name", detail, remedy);
+        }
     }
 
     let Some(gang) = &job.gang else { return };
@@ -34,24 +36,22 @@ pub async fn check(job: &Job, found: &mut Findings) {
         answers.iter().filter(|(_, address)| address.is_none()).map(|(host, _)| *host).collect();
     match unknown.is_empty() {
         true => found.ok("peer names", format!("all {} listed hosts resolve", answers.len())),
-        false => found.add(
-            Verdict::Warning,
-            "peer names",
-            format!("no address for {}", unknown.join(", ")),
-            "a name appears only once its node runs; in Kubernetes it needs a headless Service with \
-             `publishNotReadyAddresses: true`",
-        ),
+        false => {
+            found.warn("peer names", format!("no address for {}", unknown.join(", ")), NAME_REMEDY)
+        }
     }
 
     if job.cluster.me == job.cluster.hub {
         match gang::listen(gang::loopback_of(job.me().host.as_deref()), gang.port) {
             Ok(_) => found.ok("control port", format!("{} is free", gang.port)),
-            Err(error) => found.add(
-                Verdict::Warning,
-                "control port",
-                format!("cannot listen on {}: {error}", gang.port),
-                "unless this job is already running, choose another with --gang-port",
-            ),
+            Err(error) => {
+                let remedy = "unless this job is already running, choose another with --gang-port";
+                found.warn(
+                    "control port",
+                    format!("cannot listen on {}: {error}", gang.port),
+                    remedy,
+                );
+            }
         }
     }
 }
@@ -70,21 +70,18 @@ fn interfaces(job: &Job, found: &mut Findings) {
         .collect();
     let spans_machines =
         job.gang.is_some() && gang::loopback_of(job.me().host.as_deref()).is_none();
-    match &job.interface {
-        Some(chosen) if job.facts.interface(chosen).is_none() => found.add(
-            Verdict::problem_if(spans_machines),
-            "interfaces",
-            format!("there is no `{chosen}`; there is {}", listed.join(", ")),
+    let (detail, remedy) = match (&job.interface, listed.join(", ")) {
+        (Some(chosen), listed) if job.facts.interface(chosen).is_none() => (
+            format!("there is no `{chosen}`; there is {listed}"),
             "name one of these with --interface",
         ),
-        _ if listed.is_empty() => found.add(
-            Verdict::problem_if(spans_machines),
-            "interfaces",
-            "only loopback has an address, so no other node can be reached",
-            "attach the container to a network",
-        ),
-        _ => found.ok("interfaces", listed.join(", ")),
-    }
+        (_, listed) if listed.is_empty() => {
+            let detail = "only loopback has an address, so no other node can be reached";
+            (detail.into(), "attach the container to a network")
+        }
+        (_, listed) => return found.ok("interfaces", listed),
+    };
+    found.add(Verdict::problem_if(spans_machines), "interfaces", detail, remedy);
 }
 
 async fn resolve(host: &str) -> Option<IpAddr> {

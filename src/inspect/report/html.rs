@@ -23,11 +23,8 @@ pub fn duration(seconds: f64) -> String {
 /// Three significant digits.
 pub fn number(value: f64) -> String {
     let rounded: f64 = format!("{value:.2e}").parse().unwrap_or(value);
-    if rounded == 0.0 || (1e-3..1e7).contains(&rounded.abs()) {
-        rounded.to_string()
-    } else {
-        format!("{rounded:e}")
-    }
+    let is_short = rounded == 0.0 || (1e-3..1e7).contains(&rounded.abs());
+    if is_short { rounded.to_string() } else { format!("{rounded:e}") }
 }
 
 /// Round times at which to mark an axis that is `length` seconds long.
@@ -38,8 +35,8 @@ pub fn time_ticks(length: f64, most: f64) -> impl Iterator<Item = (f64, String)>
     ];
     let days = (length / most / 86400.0).ceil().max(1.0) * 86400.0;
     let step = STEPS.into_iter().find(|step| length / step <= most).unwrap_or(days);
-    let ticks = (0..=most as u32)
-        .map(move |count| f64::from(count) * step)
-        .take_while(move |&time| time <= length);
-    ticks.map(|time| (time, duration(time).replace(".0s", "s")))
+    let ticks = (0..=most as u32).map(move |count| f64::from(count) * step);
+    ticks
+        .take_while(move |&time| time <= length)
+        .map(|time| (time, duration(time).replace(".0s", "s")))
 }

@@ -84,19 +84,13 @@ pub fn draw(title: &str, lines: &BTreeMap<String, Series>, length: f64) -> Strin
         );
     }
     for (time, text) in time_ticks(length, 6.0) {
-        svg += &format!(
-            r#"<text x="{:.1}" y="{}" text-anchor="middle">{text}</text>"#,
-            x(time),
-            TOP + HEIGHT + 18.0
-        );
+        let (x, y) = (x(time), TOP + HEIGHT + 18.0);
+        svg += &format!(r#"<text x="{x:.1}" y="{y}" text-anchor="middle">{text}</text>"#);
     }
     let mut legend = String::new();
     for (place, (name, series)) in lines.iter().enumerate() {
-        let mut points: Vec<_> = series
-            .points
-            .iter()
-            .map(|point| format!("{:.1},{:.1}", x(point.time), y(point.value)))
-            .collect();
+        let text = |point: &Point| format!("{:.1},{:.1}", x(point.time), y(point.value));
+        let mut points: Vec<_> = series.points.iter().map(text).collect();
         // A line of no length is drawn as a dot.
         let dot = if points.len() == 1 { " dot" } else { "" };
         points.extend(points.last().cloned());

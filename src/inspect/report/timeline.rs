@@ -1,16 +1,16 @@
 //! A bar for each node, which shows whom the others waited for.
 
 use super::html::{Text, duration, time_ticks};
-use super::{Story, name_of};
+use super::run_data::{RunData, name_of};
 use crate::node::Phase;
 use crate::record::{Node, Time};
 
 /// A shorter lead than this is no reason to look at a node.
 const STRAGGLER_LEAD: f64 = 0.5;
 
-pub fn draw(story: &Story) -> String {
-    let percent = |seconds: f64| (seconds / story.length() * 100.0).clamp(0.0, 100.0);
-    let straggler = straggler(&story.nodes);
+pub fn draw(data: &RunData) -> String {
+    let percent = |seconds: f64| (seconds / data.length() * 100.0).clamp(0.0, 100.0);
+    let straggler = straggler(&data.nodes);
     let mut html = String::new();
     if let Some((node, lead)) = straggler {
         let (name, host, lead) = (name_of(node), Text(&node.host), duration(lead));
@@ -19,23 +19,16 @@ pub fn draw(story: &Story) -> String {
         );
     }
     html += r#"<div class="timeline">"#;
-    for node in &story.nodes {
-        let late = straggler
-            .filter(|(late, _)| std::ptr::eq(*late, node))
-            .map_or("", |_| " <em>straggler</em>");
+    for node in &data.nodes {
+        let is_late = straggler.is_some_and(|(late, _)| std::ptr::eq(late, node));
+        let late = if is_late { " <em>straggler</em>" } else { "" };
         let lost = if node.ended.is_none() { " <em>no end recorded</em>" } else { "" };
-        html += &format!(
-            r#"<div>{} <small>{}</small>{late}{lost}</div><div class="bar">"#,
-            name_of(node),
-            Text(&node.host)
-        );
+        let (name, host) = (name_of(node), Text(&node.host));
+        html += &format!(r#"<div>{name} <small>{host}</small>{late}{lost}</div><div class="bar">"#);
         for phase in &node.phases {
-            let length = phase.ended.unwrap_or(story.end) - phase.started;
-            let colour = Phase::ALL
-                .iter()
-                .position(|known| known.name() == phase.name)
-                .unwrap_or(Phase::ALL.len());
-            let (left, width) = (percent(phase.started - story.start), percent(length));
+            let length = phase.ended.unwrap_or(data.end) - phase.started;
+            let colour = Phase::ALL.iter().take_while(|known| known.name() != phase.name).count();
+            let (left, width) = (percent(phase.started - data.start), percent(length));
             let title = format!("{} {}", Text(&phase.name), duration(length));
             let shown = if width > 14.0 { title.as_str() } else { "" };
             html += &format!(
@@ -45,7 +38,7 @@ pub fn draw(story: &Story) -> String {
         html += "</div>";
     }
     html += r#"<div></div><div class="axis">"#;
-    for (time, text) in time_ticks(story.length(), 8.0) {
+    for (time, text) in time_ticks(data.length(), 8.0) {
         html += &format!(r#"<span style="left:{:.2}%">{text}</span>"#, percent(time));
     }
     html += r#"</div></div><div class="legend">"#;

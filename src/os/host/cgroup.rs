@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::Facts;
+use super::facts::Facts;
 
 /// Version 1 spells "no limit" as a number near the largest.
 const NO_LIMIT: u64 = 1 << 60;
@@ -26,7 +26,7 @@ impl Facts {
         self.cgroups("memory").iter().filter_map(limit).filter(|&bytes| bytes < NO_LIMIT).min()
     }
 
-    /// The folders that may hold a controller's files for our group and those above it, nearest first.
+    /// The folders that may hold a controller's files for our group and its parents, nearest first.
     pub(super) fn cgroups(&self, controller: &str) -> Vec<String> {
         let groups =
             self.read("/proc/self/cgroup").unwrap_or_else(|| format!("0::/\n1:{controller}:/"));

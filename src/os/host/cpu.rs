@@ -3,7 +3,7 @@
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
-use super::Facts;
+use super::facts::{Facts, SYSROOT};
 
 impl Facts {
     /// The machine's CPUs, whatever this container is allowed.
@@ -23,8 +23,8 @@ impl Facts {
             let set = sched_getaffinity(Pid::from_raw(0)).ok()?;
             Some((0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).count() as u32)
         };
-        // The file lists CPUs that are offline too, so it only stands in for the system call.
-        let count = if self.var(super::SYSROOT).is_some() { listed() } else { None };
+        // The file lists CPUs that are offline too, so only a stand-in root uses it.
+        let count = if self.var(SYSROOT).is_some() { listed() } else { None };
         count.or_else(affinity).unwrap_or_else(|| self.host_cpus()).max(1)
     }
 

@@ -1,7 +1,7 @@
 //! Accelerators and RDMA adapters, found by their device files and never by instance type.
 
-use super::Facts;
 use super::cpu::count_ranges;
+use super::facts::Facts;
 use super::vendor_tools::listed_gpus;
 
 const AMD_VENDOR: &str = "0x1002";
@@ -10,6 +10,13 @@ const RDMA_CLASS: &str = "/sys/class/infiniband";
 const WSL: &str = "/usr/lib/wsl";
 /// The physical cores of a Trainium2 or Trainium3 device. Earlier devices have fewer.
 const GROUPED_CORES: u32 = 8;
+/// How the names of other accelerators in `/dev` start: Neuron, TPUs and Gaudi, Ascend, Cambricon,
+/// Moore Threads, Tecorigin, Jetson and WSL.
+#[rustfmt::skip]
+const OTHER_DEVICES: [&str; 11] = [
+    "neuron", "accel", "hl", "davinci", "cambricon", "mtgpu", "tcaicard", "nvhost", "nvgpu", "nvmap",
+    "dxg",
+];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RdmaPort {
@@ -43,7 +50,21 @@ impl Facts {
         self.list("/dev/dri").iter().filter(is_amd).count() as u32
     }
 
-    /// WSL 2 has one device file for all GPUs, of any make, so only NVIDIA's driver can count its own.
+    /// Whether a node with no `gpus` has accelerators that trainit does not count.
+    pub fn has_other_accelerators(&self) -> bool {
+        let has = |folder: &str, is_one: &dyn Fn(&str) -> bool| {
+            self.list(folder).iter().any(|name| is_one(name))
+        };
+        let hides_gpus = self.var_or_empty("CUDA_VISIBLE_DEVICES").is_some();
+        let is_listed = |name: &str| OTHER_DEVICES.iter().any(|start| name.starts_with(start));
+        self.var("PJRT_DEVICE").is_some_and(|device| device != "CPU")
+            || has("/dev", &is_listed)
+            // Newer TPUs, and Intel's GPUs.
+            || has("/dev/vfio", &|name| name.parse::<u32>().is_ok())
+            || (!hides_gpus && has("/dev/dri", &|name| name.starts_with("renderD")))
+    }
+
+    /// WSL 2 has one device file for GPUs of any make, so only NVIDIA's driver can count its own.
     fn wsl_gpus(&self) -> u32 {
         let mounted = self.system_path(&format!("{WSL}/lib/nvidia-smi"));
         let listed = listed_gpus(&self.program("nvidia-smi").unwrap_or(mounted));

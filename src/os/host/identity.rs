@@ -15,8 +15,8 @@ pub fn root_identity() -> String {
     let mut digest = Digest::default();
     digest.add(nix::unistd::gethostname().unwrap_or_default().as_bytes());
     digest.add(format!("{:?}", fs::metadata("/").and_then(|root| root.created()).ok()));
-    // An overlay's options name its own upper folder, and runtimes mount the other file from a
-    // folder of the container's. Not every file system tells when its root was born.
+    // Not every file system records that time. But an overlay's options name its own upper folder,
+    // and runtimes mount `/etc/hostname` from a folder that belongs to the container.
     for mount in fs::read_to_string("/proc/self/mountinfo").unwrap_or_default().lines() {
         if let [_, _, _, source, "/" | "/etc/hostname", .., options] =
             mount.split(' ').collect::<Vec<_>>()[..]

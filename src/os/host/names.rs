@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, ToSocketAddrs};
 
-use super::Facts;
+use super::facts::Facts;
 
 /// How many names are looked up at once.
 const LOOKUPS: usize = 64;

@@ -12,7 +12,7 @@ pub fn use_builtin_lookups() {
         for (database, services) in
             [(c"passwd", c"files"), (c"group", c"files"), (c"hosts", c"files dns")]
         {
-            // SAFETY: both strings are static and end in NUL. It fails only for an unknown database.
+            // SAFETY: both strings are static and end in NUL. Only an unknown database fails.
             unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
         }
     }

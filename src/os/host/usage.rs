@@ -41,7 +41,7 @@ impl Usage {
         values
     }
 
-    /// Each under the name of its rate.
+    /// Each counter has the name of the rate that is made from it.
     fn read_counters(&self) -> Values {
         let mut counters = Values::new();
         counters.extend(self.cpu_seconds().map(|seconds| ("cpu.cores".to_owned(), seconds)));
@@ -65,7 +65,7 @@ impl Usage {
         v2().or_else(v1).or_else(machine)
     }
 
-    /// Without the file cache that the kernel can drop at once.
+    /// The memory in use, without the file cache that the kernel can drop at once.
     fn memory_bytes(&self) -> Option<f64> {
         let cgroup = |dir: &str, usage: &str, cache: &str| {
             let dir = Path::new(dir);

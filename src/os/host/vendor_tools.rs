@@ -9,7 +9,7 @@ use crate::os::runner;
 /// `nvidia-smi` takes seconds to wake eight idle GPUs, and hangs on a broken one.
 const TOOL_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// How many GPUs that `nvidia-smi` lists.
+/// How many GPUs `nvidia-smi` lists.
 pub fn listed_gpus(nvidia_smi: &Path) -> Option<u32> {
     let list = output_of(nvidia_smi, "--list-gpus")?;
     Some(list.lines().filter(|line| line.starts_with("GPU ")).count() as u32)

@@ -23,7 +23,7 @@ pub fn apart<'a>(chores: impl IntoIterator<Item = Chore<'a>>) {
                 chore();
                 signal_hook::low_level::exit(0)
             }
-            // The risk of a hang is the lesser one.
+            // Without a process for it, risking a hang is better than leaving it undone.
             Err(_) => chore(),
         }
     }

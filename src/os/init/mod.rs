@@ -44,7 +44,7 @@ const RELAYED: [Signal; 8] = [
 /// A process stuck in the kernel outlasts SIGKILL, and must not keep the container up.
 const SWEEP_DEADLINE: Duration = Duration::from_secs(2);
 
-/// A supervisor that has announced its exit and is still there by then waits for a hung volume.
+/// A supervisor that outlives its announced exit by this long is stuck on a hung volume.
 const EXIT_DEADLINE: Duration = Duration::from_millis(100);
 
 /// When PID 1 exits the kernel kills everything, a `tee` with our last lines included.
@@ -68,7 +68,7 @@ pub struct IfKilled<'a> {
 }
 
 /// Runs `supervisor` in a child process and returns its exit code once no descendant is left.
-/// It gets the makings of a `Relay`. No thread may have been started yet.
+/// It gets the arguments for `Relay::new`. No thread may have been started yet.
 pub fn run(
     supervisor: impl FnOnce(PipeReader, Family) -> u8,
     if_killed: &IfKilled,
@@ -169,7 +169,7 @@ fn reap_until(supervisor: Pid, limit: Duration, is_done: impl Fn() -> bool) {
     }
 }
 
-/// Kills each copy's init alone, upon which its supervisor ends the ranks and clears up.
+/// Kills only each copy's init. That copy's supervisor then ends its ranks and cleans up.
 fn end_copies(supervisor: Pid, family: &Family) {
     let members = family.members();
     let inits = members.iter().filter(|process| process.parent == Pid::this());

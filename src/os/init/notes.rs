@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 const FOLDER: u8 = b'f';
 const EXIT: u8 = b'x';
 
-/// Set in the supervisor alone.
+/// Only the supervisor has it.
 static TO_INIT: OnceLock<UnixDatagram> = OnceLock::new();
 
 /// Has init remove `folder` if the supervisor is killed.
@@ -21,10 +21,10 @@ pub fn remove_if_killed(folder: &Path) {
     tell(FOLDER, folder.as_os_str().as_bytes());
 }
 
-/// Lets init end without us: a process cannot be reaped while a thread of it is stuck in the kernel.
+/// Lets init end without reaping us, which it cannot do while a thread is stuck in the kernel.
 pub fn announce_exit(code: u8) {
     tell(EXIT, &[code]);
-    // It only makes init look.
+    // This only wakes init, so a failure costs nothing but time.
     let _ = kill(Pid::parent(), Signal::SIGCHLD);
 }
 

@@ -12,7 +12,7 @@ const SPARE: rlim_t = 512;
 /// The soft and hard limits, if they have been changed.
 static ORIGINAL: OnceLock<(rlim_t, rlim_t)> = OnceLock::new();
 
-/// A limit that has room is left alone, as programs start faster with none to put back.
+/// A limit that is high enough is left alone: programs start faster if none has to be restored.
 pub fn make_room_for(files: usize) {
     // If this fails, so will a later call that opens a file, and its error is reported.
     if let Ok((soft, hard)) = getrlimit(RLIMIT_NOFILE)

@@ -38,7 +38,7 @@ impl Relay {
     /// The next signal, or `None` once init is dead. Safe to cancel.
     pub async fn next(&self) -> Option<Received> {
         let mut record = [0; 2];
-        // The kernel is asked first: the runtime would not yet know of a signal from start-up.
+        // Read before waiting: the runtime does not yet know of a signal that came during start-up.
         loop {
             match nix::unistd::read(&self.pipe, &mut record) {
                 Ok(2) => break,

@@ -24,7 +24,7 @@ pub struct Entry {
     /// A bit for each signal that it has a handler for.
     handled: u64,
     ignored: u64,
-    /// By its first thread.
+    /// The signals that its first thread blocks.
     blocked: u64,
 }
 
@@ -62,7 +62,7 @@ impl Entry {
         self.inspect(|_| self.detail("maps")).contains(name)
     }
 
-    /// The kernel function it sleeps in, if the kernel tells.
+    /// The kernel function it sleeps in, if the kernel reports it.
     pub fn waiting_in(&self) -> Option<String> {
         Some(self.inspect(|_| self.detail("wchan"))).filter(|name| !matches!(&**name, "" | "0"))
     }
@@ -77,7 +77,7 @@ impl Entry {
             return look(&folder);
         };
         let was_dumpable = prctl::get_dumpable();
-        // These change one thread alone, and do nothing without the right to.
+        // These affect only this thread, and do nothing without the privilege.
         let (group, user) = (setfsgid(owner.gid().into()), setfsuid(owner.uid().into()));
         let seen = look(&folder);
         setfsuid(user);
@@ -93,7 +93,7 @@ impl Entry {
     }
 }
 
-/// The processes of a job: all below init, but for those it had before the job began.
+/// The processes of a job: all below init, except those it had before the job began.
 ///
 /// A script that ends in `exec trainit` hands down its own children, such as the `tee` that reads
 /// our output.
@@ -109,7 +109,7 @@ impl Family {
         Self { init, bystanders: descendants(init).iter().map(|entry| entry.pid).collect() }
     }
 
-    pub fn has_bystanders(&self) -> bool {
+    pub(super) fn has_bystanders(&self) -> bool {
         !self.bystanders.is_empty()
     }
 
