@@ -12,7 +12,7 @@ mod node;
 mod os;
 mod record;
 
-use self::node::{launcher, logs};
+use self::node::logs;
 use self::os::{hidden_args, host, init};
 
 fn main() -> std::process::ExitCode {
@@ -24,5 +24,5 @@ fn main() -> std::process::ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     // SAFETY: nothing above starts a thread.
     arguments.extend(unsafe { hidden_args::take() });
-    launcher::run_helper(&arguments).unwrap_or_else(|| cli::main(arguments)).into()
+    node::run_helper(&arguments).unwrap_or_else(|| cli::main(arguments)).into()
 }

@@ -11,7 +11,7 @@ use clap_mangen::Man;
 
 use super::args::Cli;
 use crate::base::error::{Context, ErrorKind, Result};
-use crate::job::settings::{SPECS, schema};
+use crate::job::settings::{SPECS, job_file_schema, schema};
 
 pub const NAME: &str = "__generate";
 
@@ -67,7 +67,7 @@ fn write_all(dir: &Path) -> io::Result<()> {
     let mut command = Cli::command();
     command.build();
     write_manual(&command, &dir.join("man/man1"))?;
-    write(&dir.join("trainit/job.schema.json"), format!("{:#}\n", schema::job_file()).as_bytes())
+    write(&dir.join("trainit/job.schema.json"), format!("{:#}\n", job_file_schema()).as_bytes())
 }
 
 fn write(path: &Path, content: &[u8]) -> io::Result<()> {

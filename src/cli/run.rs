@@ -36,15 +36,15 @@ pub fn train(mut flags: Flags, facts: &Facts) -> Result<u8> {
 fn start(flags: Flags, facts: &Facts, wants_train: bool) -> Result<u8> {
     let settings = Settings::load(&flags, facts)?;
     if wants_train && !has_command(&settings) {
-        let (job, hooks) = dropin::job(&settings, facts, dropin::Purpose::Run)?;
-        return Ok(node::run(job, hooks));
+        let (job, step) = dropin::job(&settings, facts, dropin::Purpose::Run)?;
+        return Ok(node::run(job, step));
     }
     let jobs = Job::for_each_role(&settings, facts, &Preset::default())?;
     jobs.iter().try_for_each(require_command)?;
     Ok(match <[Job; 1]>::try_from(jobs) {
         Ok([job]) => {
-            let hooks = dropin::hooks_for_command(&job);
-            node::run(job, hooks)
+            let step = dropin::step_for_command(&job);
+            node::run(job, step)
         }
         Err(jobs) => {
             local::run_copies(jobs.iter().map(|job| copy_for(job, flags.clone())).collect())
@@ -93,7 +93,7 @@ fn has_command(settings: &Settings) -> bool {
 }
 
 fn require_command(job: &Job) -> Result<()> {
-    if job.program.command.is_empty() {
+    if job.command.args.is_empty() {
         let hint =
             "run `trainit -- COMMAND`, or give `command` in a job file; see `trainit --help`";
         return Err(Error::settings("there is no command to run").hint(hint));

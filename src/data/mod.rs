@@ -31,20 +31,14 @@ use std::path::Path;
 pub use self::client::Client;
 pub use self::dest::{has_changed, is_destination, setup_notes};
 pub use self::net::http_client;
-pub use self::probe::Extent;
 pub use self::request::{Removal, Request, Shard, Staged, Stager, Unpack, UnsafeEntries};
 pub use self::transfer::engine::let_cancelled_clear_up;
-pub use self::transfer::limits; // FORWARD: use LimitSettings instead
 pub use self::transfer::limits::LimitSettings;
 pub use self::transfer::progress::progress;
-pub use self::upload::{Output, Peers, Reach, UploadContext};
-// FORWARD: use the names before `as` instead
 pub use self::upload::{
-    Baseline as Stock, PeerEvent as Mail, Peers as Party, UploadContext as Occasion,
-    record_baselines as take_stock,
+    Baseline, Output, PeerEvent, Peers, Reach, UploadContext, record_baselines,
 };
 use crate::base::error::Result;
-use crate::os::host::Facts;
 
 /// Removes exactly what was staged into `dest`, git checkouts included, and the bookkeeping;
 /// then `dest` itself, if that left it empty. Files that were changed are set aside. Blocks.
@@ -65,39 +59,4 @@ pub fn check_url(url: &str) -> Result<()> {
 /// Refuses an output that could never be uploaded, without any I/O.
 pub fn check_output(output: &Output) -> Result<()> {
     upload::check(output).map_err(|why| why.context(location::redact_mistyped(&output.url)))
-}
-
-// FORWARD: use Client::stage instead
-pub async fn stage(requests: &[Request], facts: &Facts) -> Result<Vec<Staged>> {
-    Client::new(facts, LimitSettings::default()).stage(requests).await
-}
-
-// FORWARD: use Client::probe instead
-pub async fn probe(request: &Request, facts: &Facts) -> Result<Option<Extent>> {
-    Client::new(facts, LimitSettings::default()).probe(request).await
-}
-
-// FORWARD: use Client::try_outputs instead
-pub async fn try_outputs(outputs: &[Output], facts: &Facts) -> Result<()> {
-    Client::new(facts, LimitSettings::default()).try_outputs(outputs).await
-}
-
-// FORWARD: use Client::upload instead
-pub async fn upload(
-    all: &[Output],
-    facts: &Facts,
-    context: UploadContext,
-    peers: Peers,
-) -> Result<()> {
-    Client::new(facts, LimitSettings::default()).upload(all, context, peers).await
-}
-
-// FORWARD: use Client::upload_file instead
-pub async fn upload_file(
-    file: &Path,
-    url: &str,
-    env: &[(String, String)],
-    facts: &Facts,
-) -> Result<()> {
-    Client::new(facts, LimitSettings::default()).upload_file(file, url, env).await
 }

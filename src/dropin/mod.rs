@@ -8,7 +8,7 @@ use crate::job::plan::Job;
 use crate::job::platform;
 use crate::job::platform::sagemaker::Layout;
 use crate::job::settings::Settings;
-use crate::node::{Hooks, NoHooks};
+use crate::node::steps::Step;
 use crate::os::host::Facts;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,7 +19,11 @@ pub enum Purpose {
 }
 
 /// This node's job, and the work around it. Deciding it writes nothing.
-pub fn job(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<(Job, Box<dyn Hooks>)> {
+pub fn job(
+    settings: &Settings,
+    facts: &Facts,
+    purpose: Purpose,
+) -> Result<(Job, Option<Box<dyn Step>>)> {
     let detected = platform::name(settings, facts)?;
     // Being asked to `train` is a marker itself, so a broken set-up is reported and not missed.
     let by_traces = || match () {
@@ -30,7 +34,7 @@ pub fn job(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<(Job,
     let ours = [platform::sagemaker::NAME, platform::paddlecloud::NAME];
     match detected.filter(|name| ours.contains(name)).or_else(by_traces) {
         Some(platform::sagemaker::NAME) => sagemaker::job(settings, facts, purpose),
-        Some(_) => Ok((paddlecloud::job(settings, facts)?, Box::new(NoHooks))),
+        Some(_) => Ok((paddlecloud::job(settings, facts)?, None)),
         None => Err(Error::settings(
             "`train` stands in for the launcher of SageMaker or PaddleCloud, and this is neither",
         )
@@ -47,13 +51,13 @@ pub fn names_start_script(command: &[std::ffi::OsString], facts: &Facts) -> bool
 }
 
 /// What a job with a command of its own still owes its platform.
-pub fn hooks_for_command(job: &Job) -> Box<dyn Hooks> {
+pub fn step_for_command(job: &Job) -> Option<Box<dyn Step>> {
     if job.cluster.platform != Some(platform::sagemaker::NAME) {
-        return Box::new(NoHooks);
+        return None;
     }
     match Layout::new(&job.facts) {
-        layout if layout.exists() => Box::new(sagemaker::Report::new(&layout).of(job)),
-        _ => Box::new(NoHooks),
+        layout if layout.exists() => Some(Box::new(sagemaker::Report::new(&layout).of(job))),
+        _ => None,
     }
 }
 

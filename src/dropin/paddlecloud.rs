@@ -5,7 +5,7 @@ use super::choose_program;
 use crate::base::cluster::Role;
 use crate::base::error::{Error, Result};
 use crate::base::sourced::Sourced;
-use crate::job::plan::{Arg, Job, LogPrefix, Preset, Program};
+use crate::job::plan::{Arg, Job, LogPrefix, Preset};
 use crate::job::platform::{self, Description, paddlecloud};
 use crate::job::settings::value::Value;
 use crate::job::settings::{Problems, Settings};
@@ -50,14 +50,14 @@ pub fn job(settings: &Settings, facts: &Facts) -> Result<Job> {
     let command = command.into_iter().map(Arg::literal).collect();
     let preset = Preset {
         origin: ORIGIN.into(),
-        program: Program { command, ..Program::default() },
+        command,
         frameworks: Some(Vec::new()),
         log_prefix: Some(LogPrefix::Off),
         description: Some(description),
         ..Preset::default()
     };
     let job = Job::new(settings, facts, &preset)?;
-    if job.procs > 1 {
+    if job.ranks.count > 1 {
         let error = Error::settings("the start script's command is for one process a node");
         return Err(error.hint("drop `nproc-per-node`, or run `trainit -- COMMAND`"));
     }

@@ -16,9 +16,9 @@ use crate::base::error::{Context, Error, Result};
 use crate::base::outcome::Exit;
 use crate::base::secret::TOKEN_VARIABLE;
 use crate::job::settings::Rehearsal;
-use crate::node::logs::{self, Activity, Patience, Pump, Stream, Style};
+use crate::node::logs::{self, Activity, Mode, Pump, Stream, Style};
+use crate::node::process::command::pid_of;
 use crate::node::process::run_dir::own_path;
-use crate::node::process::spawn::pid_of;
 use crate::node::under_init;
 use crate::os::init::{Relay, is_stop, open_files};
 
@@ -124,7 +124,7 @@ async fn watch(children: Vec<Child>, relay: &Relay) -> u8 {
         if signal == Signal::SIGKILL {
             return Exit::Signal(signal as u8).code();
         } else if is_stop(signal) {
-            logs::set_patience(Patience::Stopped);
+            logs::set_mode(Mode::Stopped);
         }
     }
 }

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream as BlockingStream;
 use std::path::{Path, PathBuf};
 
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::{UnixListener, UnixStream};
@@ -24,7 +25,7 @@ pub enum Request {
     Rank { env: Environment, dir: OsString },
     /// How do I reach this host?
     Route { host: String },
-    /// In what surroundings does a remote command run?
+    /// In which environment and folder does a remote command run?
     Login,
 }
 
@@ -37,7 +38,7 @@ pub enum Reply {
     /// From here on the socket carries the shell.
     Tunnel,
     UnknownHost,
-    Surroundings {
+    Login {
         env: Environment,
         dir: Option<OsString>,
     },
@@ -95,6 +96,10 @@ pub async fn read_request(stream: &mut UnixStream) -> io::Result<(Request, Optio
 pub async fn reply(stream: &mut UnixStream, reply: &Reply) {
     // A helper that has gone needs no answer.
     let _ = stream.write_all(&line(reply)).await;
+}
+
+pub fn caller(socket: &UnixStream) -> Option<Pid> {
+    socket.peer_cred().ok()?.pid().map(Pid::from_raw)
 }
 
 fn line(message: &impl Serialize) -> Vec<u8> {

@@ -1,11 +1,10 @@
 //! Answers `trainit status`, on an abstract socket: that needs no writable folder and no clean-up.
 
-use std::cell::{Cell, RefCell};
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::unistd::Uid;
 use serde::{Deserialize, Serialize};
@@ -13,11 +12,11 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
-use super::process::spawn::Spawner;
-use super::timeline::Timeline;
+use super::logs::Activity;
+use super::state::NodeState;
+use super::steps::Node;
 use crate::base::crypto::random_hex;
-use crate::gang::{NodeStatus, RollCall, SeatStatus, Transfer};
-use crate::job::plan::Job;
+use crate::gang::{NodeStatus, ProcessStatus, RollCall, SeatStatus, Transfer};
 
 pub const SOCKET_PREFIX: &str = "trainit-status-";
 /// After this the node answers for itself alone, as the leader may be what is wrong.
@@ -40,34 +39,33 @@ pub struct JobStatus {
     pub nodes: Vec<SeatStatus>,
 }
 
-/// What this node is doing.
-pub struct Board {
-    pub timeline: Rc<Timeline>,
-    pub spawner: Rc<Spawner>,
-    /// The latest attempt, and when it was launched.
-    pub attempt: Cell<Option<(u32, Instant)>>,
-    pub failure: RefCell<Option<String>>,
-}
-
-impl Board {
-    pub fn describe(&self) -> NodeStatus {
-        let span = self.timeline.spans().pop().filter(|span| span.end.is_none());
-        let transfer = crate::data::progress().map(|(done_bytes, total)| Transfer {
+pub fn describe(state: &NodeState) -> NodeStatus {
+    let state = state.lock();
+    let seconds = |output: &Activity| output.since_output().map(|idle| idle.as_secs());
+    let current = state.processes.iter().filter(|process| process.attempt == state.attempt());
+    let mut processes = Vec::from_iter(current.map(|process| ProcessStatus {
+        name: process.name.clone(),
+        rank: process.rank,
+        pid: process.pid.as_raw(),
+        exit: process.exit,
+        seconds_since_output: seconds(&process.output),
+    }));
+    processes.sort_by_key(|process| process.rank);
+    let span = state.phases.last().filter(|span| span.end.is_none());
+    NodeStatus {
+        phase: span.map_or("ended", |span| span.phase.name()).to_owned(),
+        seconds_in_phase: span.map(|span| span.duration().as_secs()),
+        transfer: crate::data::progress().map(|(done_bytes, total)| Transfer {
             done_bytes,
             total_bytes: Some(total).filter(|&total| total > 0),
-        });
-        NodeStatus {
-            phase: span.as_ref().map_or("ended", |span| span.phase.name()).to_owned(),
-            seconds_in_phase: span.map(|span| span.duration().as_secs()),
-            transfer,
-            seconds_since_output: self.spawner.activity.since_output().map(|idle| idle.as_secs()),
-            processes: self.spawner.watched.borrow().describe(),
-        }
+        }),
+        seconds_since_output: seconds(&state.output),
+        processes,
     }
 }
 
 /// A job runs just as well without it, so a failure is only logged.
-pub async fn serve(job: Rc<Job>, board: Rc<Board>, roll_call: RollCall) {
+pub async fn serve(node: Rc<Node>, roll_call: RollCall) {
     let serve = async {
         let name = format!("{SOCKET_PREFIX}{}", random_hex().map_err(io::Error::other)?);
         let listener =
@@ -77,7 +75,7 @@ pub async fn serve(job: Rc<Job>, board: Rc<Board>, roll_call: RollCall) {
         loop {
             let (mut asker, _) = listener.accept().await?;
             if may_ask(&asker) {
-                let text = serde_json::to_vec(&gather(&job, &board, &roll_call).await)?;
+                let text = serde_json::to_vec(&gather(&node, &roll_call).await)?;
                 // An asker that has gone needs no answer.
                 let _ = timeout(READER_DEADLINE, asker.write_all(&text)).await;
             }
@@ -95,19 +93,20 @@ fn may_ask(asker: &UnixStream) -> bool {
     })
 }
 
-async fn gather(job: &Job, board: &Board, roll_call: &RollCall) -> JobStatus {
+async fn gather(Node { job, state, spawner, .. }: &Node, roll_call: &RollCall) -> JobStatus {
     let all = timeout(LEADER_DEADLINE, roll_call.ask()).await.ok().flatten();
-    let (own, node) = (board.describe(), board.spawner.label.clone());
+    let (own, node) = (describe(state), spawner.label.clone());
+    let state = state.lock();
     JobStatus {
         job_id: job.cluster.job_id.clone(),
         platform: job.cluster.platform.map(String::from),
-        control_port: job.gang.as_ref().map(|gang| gang.port),
+        control_port: job.gang_port(),
         phase: own.phase.clone(),
-        attempt: board.attempt.get().map_or(0, |(number, _)| number),
-        failure: board.failure.borrow().clone(),
-        complete: all.is_some() || job.gang.is_none(),
-        nodes: all.filter(|_| job.gang.is_some()).unwrap_or_else(|| {
-            let (host, role, index) = (job.node_name.clone(), job.me().role, job.me().index);
+        attempt: state.attempt().unwrap_or(0),
+        failure: state.outcome.clone().and_then(Result::err).map(|failure| failure.summary),
+        complete: all.is_some() || !job.has_gang(),
+        nodes: all.filter(|_| job.has_gang()).unwrap_or_else(|| {
+            let (host, role, index) = (job.node.name.clone(), job.me().role, job.me().index);
             vec![SeatStatus {
                 host,
                 role,

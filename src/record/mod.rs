@@ -14,7 +14,7 @@ pub mod results;
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -38,7 +38,11 @@ pub const LOGS_DIR: &str = "logs";
 pub type Time = f64;
 
 pub fn now() -> Time {
-    UNIX_EPOCH.elapsed().map_or(0.0, |since| since.as_millis() as f64 / 1000.0)
+    time_of(SystemTime::now())
+}
+
+pub fn time_of(moment: SystemTime) -> Time {
+    moment.duration_since(UNIX_EPOCH).map_or(0.0, |since| since.as_millis() as f64 / 1000.0)
 }
 
 /// The run as a whole.

@@ -276,3 +276,23 @@ fn a_hung_termination_log_or_failure_file_hides_no_cause_and_holds_up_no_exit() 
         );
     }
 }
+
+#[test]
+fn a_node_whose_command_is_slow_to_start_stays_in_the_job_and_hears_a_stop() {
+    for is_stopped in [false, true] {
+        let volume = Volume::new();
+        let script = "[ $RANK = 1 ] || { sleep 4; touch outlasted; }";
+        let job = Job::new(2, "--peer-timeout 2s --grace 1s", script);
+        volume.hang();
+        let path = format!("{}:/usr/bin:/bin", volume.path().display());
+        let nodes = [job.start(0), job.start_with(1, |node| node.env("PATH", path))];
+        wait_until("the peer timeout has passed", || job.dir.path().join("outlasted").exists());
+        if is_stopped {
+            nodes[1].signal(Signal::SIGTERM);
+            all_end(&nodes, 143, "stopped by SIGTERM");
+        } else {
+            volume.recover();
+            all_end(&nodes, 0, "time spent");
+        }
+    }
+}

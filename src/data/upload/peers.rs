@@ -66,16 +66,6 @@ impl Peers {
         Self { me, coordinator, members, attendance, ..self }
     }
 
-    // FORWARD: use connected instead
-    pub fn meets(self, me: usize, coordinator: usize, members: Vec<usize>, all_here: bool) -> Self {
-        self.connected(me, coordinator, members, all_here)
-    }
-
-    // FORWARD: use is_coordinator instead
-    pub fn is_chair(&self) -> bool {
-        self.is_coordinator()
-    }
-
     pub fn is_coordinator(&self) -> bool {
         self.is_connected() && self.me == self.coordinator
     }

@@ -10,7 +10,7 @@ use crate::data::{self, Unpack, UnsafeEntries};
 const UNFINISHED: &str = ".trainit-unfinished";
 
 /// A folder that holds anything is used as it is, as the toolkit does.
-pub async fn fetch(request: &Request) -> Result<()> {
+pub async fn fetch(request: &Request, client: &data::Client) -> Result<()> {
     let (code, source) = (request.config.layout.code(), &request.code_source);
     let doing = format!("cannot write to {}", code.display());
     std::fs::create_dir_all(&code).or_infrastructure(&doing)?;
@@ -31,7 +31,7 @@ pub async fn fetch(request: &Request) -> Result<()> {
         ..data::Request::default()
     };
     std::fs::write(&marker, "").or_infrastructure(&doing)?;
-    let staged = data::stage(&[fetch], &request.facts).await;
+    let staged = client.stage(&[fetch]).await;
     staged
         .map_err(|error| error.context("cannot fetch the code in `sagemaker_submit_directory`"))?;
     std::fs::remove_file(marker).or_infrastructure(doing)

@@ -8,9 +8,9 @@ use super::entry_point::Kind;
 use super::report::{INSTALL_PACKAGE, INSTALL_REQUIREMENTS};
 use super::request::Request;
 use crate::base::outcome::Failure;
-use crate::node::process::steps::{Step, Steps};
+use crate::node::process::script::{Script, Scripts};
 
-pub async fn run(request: &Request, kind: Kind, steps: &Steps) -> Result<(), Failure> {
+pub async fn run(request: &Request, kind: Kind, scripts: &Scripts) -> Result<(), Failure> {
     let (code, entry_point) = (request.config.layout.code(), request.entry_point.name());
     let has_requirements = code.join("requirements.txt").exists();
     let (name, targets): (_, &[&str]) = match (kind, has_requirements) {
@@ -34,5 +34,5 @@ pub async fn run(request: &Request, kind: Kind, steps: &Steps) -> Result<(), Fai
     }
     let pip = [request.python, "-m", "pip", "install"];
     let argv = pip.iter().chain(targets).map(Into::into).collect();
-    steps.run(Step { name: name.into(), argv, env, dir: Some(code) }).await
+    scripts.run(Script { name: name.into(), argv, env, dir: Some(code) }).await
 }

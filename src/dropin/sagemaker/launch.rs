@@ -10,8 +10,8 @@ use super::profile::Profile;
 use super::request::Request;
 use crate::base::error::Result;
 use crate::base::python::{Object, Value};
+use crate::job::launcher::Launcher;
 use crate::job::plan::Mpi;
-use crate::job::settings::Launcher;
 
 pub const TORCH_PORT: u16 = 7777;
 const TORCHRUN_DEFAULT_MASTER: (&str, u16) = ("127.0.0.1", 29500);
@@ -38,7 +38,7 @@ pub struct Launch {
 impl Launch {
     pub fn new(request: &Request) -> Result<Self> {
         let launch =
-            Self { launcher: Launcher::Process, procs: 1, mpi: Mpi::default(), vars: [].into() };
+            Self { launcher: Launcher::PROCESS, procs: 1, mpi: Mpi::default(), vars: [].into() };
         let mut builder = Builder { request, launch };
         builder.profile();
         match request.distribution.switch {
@@ -120,7 +120,7 @@ impl Builder<'_> {
     fn mpirun(&mut self, defaults: &str, custom_key: &str) -> Result<()> {
         let config = &self.request.config;
         let custom = CustomOptions::read(&config.hyperparameters, custom_key)?;
-        self.launch.launcher = Launcher::Mpi;
+        self.launch.launcher = Launcher::MPI;
         self.launch.procs = self.request.processes_per_host()?;
         self.suggest("NCCL_SOCKET_IFNAME", &config.resources.interface);
         self.suggest("NCCL_DEBUG", "INFO");
@@ -152,7 +152,7 @@ impl Builder<'_> {
         let resources = &self.request.config.resources;
         self.launch.procs = self.request.processes_per_host()?;
         if self.request.compiles_for_neuron() {
-            self.launch.launcher = Launcher::Node;
+            self.launch.launcher = Launcher::NODE;
         }
         let distribution = &self.request.distribution;
         let (address, port) = match distribution.hosts.len() {
@@ -179,7 +179,7 @@ impl Builder<'_> {
         }
         let worker = |(index, host)| format!("localservice:{index};{host}:{XLA_WORKER_PORT}");
         let workers: Vec<_> = distribution.hosts.iter().enumerate().map(worker).collect();
-        self.launch.launcher = Launcher::Node;
+        self.launch.launcher = Launcher::NODE;
         self.launch.procs = hardware.gpus;
         self.suggest("NCCL_DEBUG", "info");
         self.simple_protocol(&self.request.config.resources.instance_type);

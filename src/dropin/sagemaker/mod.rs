@@ -1,7 +1,7 @@
 //! Stands in for `sagemaker-training`, and for the launch modules of AWS's framework images.
 //!
 //! `Request` is what the job asks for, known at once. `Launch` turns its switches into a launcher
-//! and variables. `Toolkit` does the rest as the job's hooks: it fetches and installs the code,
+//! and variables. `Toolkit` does the rest as a life-cycle step: it fetches and installs the code,
 //! completes the command, syncs intermediate output and reports the end.
 
 mod arguments;
@@ -34,10 +34,12 @@ use self::toolkit::Toolkit;
 use super::Purpose;
 use crate::base::error::{Error, Result};
 use crate::base::sourced::{Sourced, Vars};
-use crate::job::plan::{Arg, Job, LogPrefix, Preset, Program, Sidecar};
+use crate::job::framework::Framework;
+use crate::job::launcher::StartedBy;
+use crate::job::plan::{Arg, Job, LogPrefix, Preset, Sidecar};
 use crate::job::platform::sagemaker::{Layout, describe_hosts};
-use crate::job::settings::{Framework, Launcher, Settings, value};
-use crate::node::Hooks;
+use crate::job::settings::{Settings, value};
+use crate::node::steps::Step;
 use crate::os::host::Facts;
 
 const ORIGIN: &str = "SageMaker's toolkit";
@@ -49,7 +51,11 @@ pub fn has_traces(facts: &Facts) -> bool {
     names.iter().any(|name| facts.var(name).is_some()) || Layout::new(facts).input().exists()
 }
 
-pub fn job(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<(Job, Box<dyn Hooks>)> {
+pub fn job(
+    settings: &Settings,
+    facts: &Facts,
+    purpose: Purpose,
+) -> Result<(Job, Option<Box<dyn Step>>)> {
     let request = Request::read(settings, facts, purpose)?;
     refuse_lone_copies(&request, settings)?;
     // As far as can be told before the code is here; `Toolkit` corrects it.
@@ -57,7 +63,7 @@ pub fn job(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<(Job,
     let program = command::program(&request, kind, true)?;
     let job = Job::new(settings, facts, &preset(&request, &program)?)?;
     let toolkit = Toolkit::new(request, &job, program.len());
-    Ok((job, Box::new(toolkit)))
+    Ok((job, Some(Box::new(toolkit))))
 }
 
 /// With no switch each host runs alone, and would take its own ranks for the whole job.
@@ -94,12 +100,14 @@ fn preset(request: &Request, program: &[String]) -> Result<Preset> {
         env: Vars::new(),
     });
     let is_torchrun =
-        distribution.switch == Some(Switch::TorchDistributed) && launcher == Launcher::Process;
+        distribution.switch == Some(Switch::TorchDistributed) && launcher.is(StartedBy::Trainit);
     Ok(Preset {
         origin: distribution
             .switch
             .map_or(ORIGIN.into(), |switch| format!("`{}`", switch.key()).into()),
-        program: Program { command, vars, sidecars: server.into_iter().collect() },
+        command,
+        vars,
+        sidecars: server.into_iter().collect(),
         launcher: Some(launcher),
         nproc: Some(procs),
         base_port,
@@ -107,14 +115,13 @@ fn preset(request: &Request, program: &[String]) -> Result<Preset> {
         mpi,
         workdir: Some(config.layout.code()),
         // Users' metric patterns run over these lines.
-        log_prefix: Some(if launcher == Launcher::Mpi {
+        log_prefix: Some(if launcher.is(StartedBy::Mpirun) {
             LogPrefix::MpiTag
         } else {
             LogPrefix::Off
         }),
         log_level: request.log_level(),
         description: Some(description),
-        ..Preset::default()
     })
 }
 

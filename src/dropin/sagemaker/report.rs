@@ -10,9 +10,8 @@ use crate::base::error::ErrorKind;
 use crate::base::outcome::{Cause, Exit, Failure, Outcome};
 use crate::job::plan::Job;
 use crate::job::platform::sagemaker::Layout;
-use crate::node::logs::volume::{Errand, FIRST_ANSWER};
-use crate::node::process::steps::Steps;
-use crate::node::{Hooks, Recorder};
+use crate::node::logs::volume::{FIRST_ANSWER, Task};
+use crate::node::steps::{Node, Notice, Step};
 use crate::os::init::{self, Chore};
 
 /// SageMaker shows this much of the file as the job's FailureReason.
@@ -37,17 +36,17 @@ pub struct Report {
 
 /// A command of the user's own may be one step of many, so its success is not the job's.
 #[async_trait(?Send)]
-impl Hooks for Report {
-    async fn prepare(&self, _: &mut Job, _: &Steps) -> Result<(), Failure> {
+impl Step for Report {
+    async fn prepare(&self, _: &Node) -> Outcome {
         let file = self.output.join("failure");
-        let earlier = Errand::start(move || read_own_text(&file)).within(FIRST_ANSWER).await;
+        let earlier = Task::start(move || read_own_text(&file)).within(FIRST_ANSWER).await;
         self.stale.replace(earlier.ok());
         Ok(())
     }
 
-    fn recorder(&self) -> Option<Recorder> {
+    fn notice(&self, _: bool) -> Option<Notice> {
         let report = self.clone();
-        Some(Box::new(move |outcome| report.record_failure(outcome)))
+        Some(notice(move |outcome| report.record_failure(outcome)))
     }
 }
 
@@ -73,10 +72,10 @@ impl Report {
     }
 
     /// For a job that is all of the training, so that its success is reported too.
-    pub fn into_recorder(self) -> Recorder {
+    pub fn into_notice(self) -> Notice {
         // `clear` has run, so whatever is there is the program's.
         self.stale.replace(Some(Vec::new()));
-        Box::new(move |outcome| match outcome {
+        notice(move |outcome| match outcome {
             Ok(()) => self.write("success", b""),
             Err(_) => self.record_failure(outcome),
         })
@@ -143,6 +142,10 @@ impl Report {
         let command = field("Command", room - message.len(), command, start_of);
         [head, message, extra, command].concat()
     }
+}
+
+fn notice(write: impl FnOnce(&Outcome) + Send + 'static) -> Notice {
+    Notice { name: "the platform's report".into(), write: Box::new(write) }
 }
 
 /// A file that cannot be read holds nothing that the platform could show either.

@@ -14,7 +14,6 @@ use crate::base::error::{Error, Result};
 use crate::base::python::{self, Value};
 use crate::data::aws;
 use crate::dropin::{Purpose, choose_program};
-use crate::job::plan::transfer_limits;
 use crate::job::platform::sagemaker::Layout;
 use crate::job::settings::{HyperparameterStyle, LogLevel, Problems, Settings};
 use crate::os::host::Facts;
@@ -37,7 +36,6 @@ pub struct Request {
     pub code_source: String,
     pub region: Option<String>,
     pub python: &'static str,
-    transfer_limits: Vec<(String, String)>,
 }
 
 impl Request {
@@ -83,7 +81,6 @@ impl Request {
             region: text("sagemaker_region", "AWS_DEFAULT_REGION")
                 .or_else(|| profile_region(facts)),
             python: choose_program(facts, ["python3", "python"]),
-            transfer_limits: transfer_limits(settings),
             config,
             profile,
             entry_point,
@@ -136,13 +133,12 @@ impl Request {
         })
     }
 
-    /// The toolkit's names for the S3 region and server, as the usual ones; and the user's limits.
+    /// The toolkit's names for the S3 region and server, as the usual ones.
     pub fn s3_env(&self) -> Vec<(String, String)> {
         let region = self.facts.var("AWS_REGION").or(self.region.as_deref());
         let all =
             [("AWS_REGION", region), ("AWS_ENDPOINT_URL_S3", self.facts.var("S3_ENDPOINT_URL"))];
-        let given = all.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into())));
-        given.chain(self.transfer_limits.clone()).collect()
+        all.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into()))).collect()
     }
 
     /// Says why a switch cannot be honoured.

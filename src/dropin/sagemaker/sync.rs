@@ -69,16 +69,16 @@ struct Queue {
 }
 
 impl Mirror {
-    pub fn start(request: &Request) -> Result<Option<Self>> {
+    pub fn start(request: &Request, client: &data::Client) -> Result<Option<Self>> {
         let Some(target) = &request.intermediate else { return Ok(None) };
         let folder = request.config.layout.intermediate();
         let doing = format!("cannot sync {}", folder.display());
         std::fs::create_dir_all(&folder).or_infrastructure(&doing)?;
         let Target::S3(url) = target else { return Ok(None) };
-        Self::spawn(request, url.clone()).map(Some).or_infrastructure(doing)
+        Self::spawn(request, client, url.clone()).map(Some).or_infrastructure(doing)
     }
 
-    fn spawn(request: &Request, url: String) -> io::Result<Self> {
+    fn spawn(request: &Request, client: &data::Client, url: String) -> io::Result<Self> {
         let layout = &request.config.layout;
         let watcher = Watcher::new(layout.intermediate())?;
         // On the same volume as the originals, but outside all that the platform uploads.
@@ -87,12 +87,8 @@ impl Mirror {
         let ((stopped, stop), (wake, woken)) = (io::pipe()?, mpsc::sync_channel(1));
         let (announce, done) = oneshot::channel();
         let runtime = tokio::runtime::Builder::new_current_thread().build()?;
-        let uploader = Uploader {
-            queue: queue.clone(),
-            url,
-            env: request.s3_env(),
-            facts: request.facts.clone(),
-        };
+        let uploader =
+            Uploader { queue: queue.clone(), url, env: request.s3_env(), client: client.clone() };
         let filled = queue.clone();
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
         thread("sync-watch").spawn(move || filled.fill(watcher, &stopped, wake))?;
@@ -164,7 +160,7 @@ struct Uploader {
     queue: Arc<Queue>,
     url: String,
     env: Vec<(String, String)>,
-    facts: Facts,
+    client: data::Client,
 }
 
 /// S3 cannot be reached, and a finished job should not wait for that again with every file.
@@ -180,7 +176,7 @@ impl Uploader {
 
     async fn upload(&self, file: PathBuf, copy: TempPath) -> Result<(), Unreachable> {
         let url = format!("{}/{}", self.url, file.display());
-        let Err(error) = data::upload_file(&copy, &url, &self.env, &self.facts).await else {
+        let Err(error) = self.client.upload_file(&copy, &url, &self.env).await else {
             debug!("uploaded {url}");
             return Ok(());
         };

@@ -13,13 +13,12 @@ use super::request::Request;
 use super::sync::Mirror;
 use super::{ORIGIN, code, command, install, names};
 use crate::base::error::Result;
-use crate::base::outcome::Failure;
+use crate::base::outcome::Outcome;
 use crate::base::sourced::Sourced;
 use crate::base::words::shell_line;
-use crate::job::plan::{Arg, Job};
-use crate::job::settings::Launcher;
-use crate::node::process::steps::Steps;
-use crate::node::{Hooks, Recorder};
+use crate::job::launcher::StartedBy;
+use crate::job::plan::{Arg, Command, Job};
+use crate::node::steps::{Node, Notice, Step};
 
 pub struct Toolkit {
     request: Request,
@@ -30,45 +29,48 @@ pub struct Toolkit {
 }
 
 #[async_trait(?Send)]
-impl Hooks for Toolkit {
-    async fn prepare(&self, job: &mut Job, steps: &Steps) -> Result<(), Failure> {
-        let request = &self.request;
+impl Step for Toolkit {
+    async fn prepare(&self, node: &Node) -> Outcome {
+        let (request, job) = (&self.request, &node.job);
         let code = request.config.layout.code();
-        self.mirror.replace(Mirror::start(request)?);
-        code::fetch(request).await?;
+        self.mirror.replace(Mirror::start(request, &node.data)?);
+        code::fetch(request, &node.data).await?;
         let kind = request.entry_point.kind(&code);
         request.entry_point.check_present(&code)?;
         command::check_kind(request, kind)?;
-        install::run(request, kind, steps).await?;
+        install::run(request, kind, &node.scripts()).await?;
 
-        self.put_code_on_python_path(job);
+        let mut command = node.command.borrow().clone();
+        self.put_code_on_python_path(&mut command);
         let installed = match request.distribution.switch {
             None | Some(Switch::TorchDistributed | Switch::Mirrored)
                 if request.profile != Some(Profile::Pytorch) =>
             {
                 Installed::default()
             }
-            _ => Installed::survey(request, &job.step_env()).await,
+            _ => Installed::survey(request, &job.script_env(&command)).await,
         };
         self.check_tools(job, &installed)?;
         for (name, value) in profile::late_variables(request, &installed).await {
-            job.program.vars.insert(name.into(), Sourced::new(value, ORIGIN));
+            command.vars.insert(name.into(), Sourced::new(value, ORIGIN));
         }
-        let shown = self.complete_command(job, kind, &installed)?;
+        let shown = self.complete_command(&mut command, kind, &installed)?;
+        node.command.replace(command);
         self.wait_for_names(job).await?;
         tracing::info!("running {shown}");
         self.report.borrow_mut().command = Some(shown);
         Ok(())
     }
 
-    async fn wind_up(&self) {
+    async fn finish(&self, _: &Node, _: bool) -> Outcome {
         if let Some(mirror) = self.mirror.take() {
             mirror.finish().await;
         }
+        Ok(())
     }
 
-    fn recorder(&self) -> Option<Recorder> {
-        Some(self.report.borrow().clone().into_recorder())
+    fn notice(&self, _: bool) -> Option<Notice> {
+        Some(self.report.borrow().clone().into_notice())
     }
 }
 
@@ -79,13 +81,13 @@ impl Toolkit {
     }
 
     /// Not before pip has run, which would take a package's sources for an installed copy.
-    fn put_code_on_python_path(&self, job: &mut Job) {
+    fn put_code_on_python_path(&self, command: &mut Command) {
         let code = self.request.config.layout.code().display().to_string();
         let path = match self.request.facts.var("PYTHONPATH") {
             Some(inherited) => format!("{code}:{inherited}"),
             None => code,
         };
-        job.program.vars.insert("PYTHONPATH".into(), Sourced::new(path, ORIGIN));
+        command.vars.insert("PYTHONPATH".into(), Sourced::new(path, ORIGIN));
     }
 
     /// Comes after the installation, which may bring them.
@@ -102,7 +104,7 @@ impl Toolkit {
                 self.request.refusal(switch, format!("needs {package}, which {python} lacks"));
             return Err(refusal.hint("install it in the image, or list it in requirements.txt"));
         }
-        if job.launcher == Launcher::Mpi && facts.program("mpirun").is_none() {
+        if job.command.launcher.is(StartedBy::Mpirun) && facts.program("mpirun").is_none() {
             let refusal = self.request.refusal(switch, "needs mpirun, which is not on PATH");
             return Err(refusal.hint("install Open MPI in the image"));
         }
@@ -110,10 +112,15 @@ impl Toolkit {
     }
 
     /// Returns the command as a log may show it.
-    fn complete_command(&self, job: &mut Job, kind: Kind, installed: &Installed) -> Result<String> {
+    fn complete_command(
+        &self,
+        command: &mut Command,
+        kind: Kind,
+        installed: &Installed,
+    ) -> Result<String> {
         let request = &self.request;
         let program = command::program(request, kind, installed.has("mpi4py"))?;
-        job.program.command.splice(..self.guessed_words, program.iter().map(Arg::literal));
+        command.args.splice(..self.guessed_words, program.iter().map(Arg::literal));
         let arguments = request.style.masked_arguments(&request.config.hyperparameters.user);
         Ok(shell_line(program.iter().chain(&arguments)))
     }

@@ -8,7 +8,7 @@ use crate::fleet::operator::host_plan::HostPlan;
 use crate::fleet::operator::invocation::Action;
 use crate::fleet::operator::job::FleetJob;
 use crate::fleet::operator::scripts::Scripts;
-use crate::job::plan::{Attempt, Job};
+use crate::job::plan::{Job, Plan};
 use crate::job::settings::SetupStep;
 
 type Lines = Vec<(&'static str, String)>;
@@ -91,7 +91,7 @@ fn provisioning(job: &FleetJob, host: &HostPlan) -> Result<Lines> {
 }
 
 fn processes(task: &Job) -> Result<Vec<String>> {
-    let plan = task.plan(&task.provisional_roster(), &Attempt::default())?;
+    let plan = Plan::provisional(task)?;
     let line = |process: &crate::job::plan::Process| {
         let mut variables = plan.node_env.clone();
         variables.extend(process.env.clone());

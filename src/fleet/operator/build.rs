@@ -10,7 +10,7 @@ use crate::base::error::{Context, Error, Result};
 use crate::base::outcome::{Cause, Exit, Failure, Outcome};
 use crate::fleet::files::Globs;
 use crate::job::settings::fleet::Build;
-use crate::node::process::steps::Step;
+use crate::node::process::script::Script;
 use crate::node::steps::setup::{self, Setup};
 use crate::os::host::Facts;
 
@@ -62,7 +62,7 @@ pub fn build<'a>(job: &'a FleetJob) -> Result<Vec<Built<'a>>, Failure> {
     Ok(built)
 }
 
-fn run(step: Step, dir: &Path) -> Outcome {
+fn run(step: Script, dir: &Path) -> Outcome {
     let mut command = Command::new(&step.argv[0]);
     command.args(&step.argv[1..]).envs(step.env).current_dir(dir);
     // Stdout is for the table.

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use crate::base::error::Result;
-use crate::base::sourced::Sourced;
+use crate::base::sourced::{Origin, Sourced};
 use crate::data;
 use crate::fleet::protocol::{Env, Ports};
 use crate::fleet::ssh::Target;
@@ -49,7 +49,7 @@ impl HostPlan {
                 variants.extend((!variants.contains(&step)).then_some(step));
             }
         }
-        let vars = main_task(&tasks).map(Job::step_env).unwrap_or_default();
+        let vars = main_task(&tasks).map(|task| task.script_env(&task.command)).unwrap_or_default();
         let env = vars.into_iter().map(|(name, set)| (name, set.value)).collect();
         Self { target, tasks, data, setup: steps.into_values().flatten().collect(), env }
     }
@@ -61,18 +61,18 @@ impl HostPlan {
     /// The job's ports. Each that is a default moves to the nearest block that is not `taken`.
     pub fn ports(&self, taken: &[Ports]) -> Option<Ports> {
         let task = main_task(&self.tasks)?;
-        let gang = task.gang.as_ref().map_or(Ports::default().gang, |gang| gang.port);
-        let base = task.base_port();
-        let choose = |setting: &str, own: u16, other: u16, step: i16| {
+        let gang = task.gang_port().unwrap_or(Ports::default().gang);
+        let base = task.network.base_port.value;
+        let choose = |setting: &Sourced<u16>, own: u16, other: u16, step: i16| {
             let used = taken.iter().flat_map(|ports| [ports.gang, ports.base]).chain([other]);
             let is_clear = |port: &u16| used.clone().all(|used| used.abs_diff(*port) >= PORT_BLOCK);
-            let is_ours_to_move = task.is_default(setting) && !taken.is_empty();
+            let is_ours_to_move = setting.origin == Origin::Default && !taken.is_empty();
             let mut blocks = (0..PORT_BLOCKS as i16).map(|n| own.wrapping_add_signed(n * step));
             blocks.find(is_clear).filter(|_| is_ours_to_move).unwrap_or(own)
         };
         Some(Ports {
-            gang: choose("gang_port", gang, base, -(PORT_BLOCK as i16)),
-            base: choose("base_port", base, gang, PORT_BLOCK as i16),
+            gang: choose(&task.network.gang_port, gang, base, -(PORT_BLOCK as i16)),
+            base: choose(&task.network.base_port, base, gang, PORT_BLOCK as i16),
         })
     }
 }

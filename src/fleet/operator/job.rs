@@ -166,7 +166,8 @@ impl<'a> FleetJob<'a> {
     /// Plans the host again, with the values that it has for the job file's variables.
     pub fn with_variables(&self, host: &HostPlan, told: Env, will_run: bool) -> Result<HostPlan> {
         let told = told.into_iter().chain(self.forwarded.clone()).collect();
-        let mut settings = Settings { inherited: Inherited::Told(told), ..self.settings.clone() };
+        let mut settings =
+            Settings { inherited: Inherited::Reported(told), ..self.settings.clone() };
         if !will_run {
             // What only a run uses may name variables that are not set yet.
             (settings.command, settings.output) = Default::default();
@@ -288,7 +289,7 @@ fn check(given: &Invocation, hosts: &[HostPlan], problems: &mut Problems) {
     if given.flags.command.iter().any(|word| word.to_str().is_none()) {
         problems.add("the command is not UTF-8");
     }
-    if hosts.iter().flat_map(|host| &host.tasks).any(|task| task.program.command.is_empty()) {
+    if hosts.iter().flat_map(|host| &host.tasks).any(|task| task.command.args.is_empty()) {
         let problem = Error::settings("there is no command to run");
         problems.push(problem.hint("give `command` in the job file, or put one after `--`"));
     }

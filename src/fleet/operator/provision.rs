@@ -18,6 +18,7 @@ pub fn provision(hosts: &mut Hosts, identity: &Identity, built: &[Built], occasi
             job: identity.clone(),
             occasion,
             data: plan.data.clone(),
+            limits: job.settings.transfer_limits(),
             products: built.iter().map(|built| product(built, plan)).collect::<Result<_>>()?,
             setup: plan.setup.clone(),
             env: plan.env.clone(),

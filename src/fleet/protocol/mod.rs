@@ -20,7 +20,7 @@ pub use crate::job::settings::fleet::Exports;
 use crate::record::{Node, Phase};
 
 /// `--binary` may be another release, so the agent states this before anything else.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// Starts each line of the handshake, to tell it from whatever a login script prints.
 pub const MARK: &str = "@trainit";
 /// The two folders in the tar of a finished run.
@@ -146,6 +146,7 @@ pub struct Provision {
     pub job: Identity,
     pub occasion: Occasion,
     pub data: Vec<data::Request>,
+    pub limits: data::LimitSettings,
     pub products: Vec<Product>,
     pub setup: Vec<SetupStep>,
     /// For data sources and steps.

@@ -15,11 +15,11 @@ use crate::os::host::shortages::Space;
 
 /// A job retries for minutes; someone at a prompt wants to hear sooner.
 const STORE_DEADLINE: Duration = Duration::from_secs(20);
-const RETRY_FOR: &str = "3s";
+const RETRY_FOR: Duration = Duration::from_secs(3);
 const CHECK_ACCESS: &str = "check the address, the credentials and the network";
 
 pub async fn check(job: &Job, found: &mut Findings) {
-    let verdict = Verdict::problem_if(job.launcher.needs_remote_shell() || job.run_dir.is_some());
+    let verdict = Verdict::problem_if(job.needs_remote_shell() || job.node.run_dir.is_some());
     match RunDir::create(job) {
         Ok(dir) => found.ok("run directory", dir.path().parent().unwrap_or(dir.path()).display()),
         Err(error) => found.error(verdict, "run directory", error, ""),
@@ -29,25 +29,23 @@ pub async fn check(job: &Job, found: &mut Findings) {
     if let Some(dir) = &job.logs.dir {
         writable(found, Verdict::Problem, "log folder", dir);
     }
-    if let Some(dir) = job.monitor.as_ref().and_then(|wanted| wanted.record.as_ref()) {
+    if let Some(dir) = job.telemetry.as_ref().and_then(|wanted| wanted.record.as_ref()) {
         writable(found, Verdict::Problem, "record folder", dir);
     }
+    let limits = data::LimitSettings { retry_timeout: Some(RETRY_FOR), ..job.limits.transfers };
+    let client = data::Client::new(&job.facts, limits);
     for output in &job.outputs {
         writable(found, Verdict::Problem, "output folder", &output.dir);
-        let mut outputs = [output.clone()];
-        outputs[0].env.push((data::limits::RETRY_TIMEOUT.into(), RETRY_FOR.into()));
         let name = redact_url(&output.url);
-        match in_time(&name, data::try_outputs(&outputs, &job.facts)).await {
+        match in_time(&name, client.try_outputs(std::slice::from_ref(output))).await {
             Ok(()) => found.ok("output", format!("{name} can be written")),
             Err(error) => found.error(Verdict::Problem, "output", error, CHECK_ACCESS),
         }
     }
     for request in &job.data {
         let free = writable(found, Verdict::Problem, "data folder", &request.dest);
-        let mut request = request.clone();
-        request.env.push((data::limits::RETRY_TIMEOUT.into(), RETRY_FOR.into()));
         let name = redact_url(&request.source);
-        match in_time(&name, data::probe(&request, &job.facts)).await {
+        match in_time(&name, client.probe(request)).await {
             Ok(Some(extent)) => {
                 let (files, size, dest) =
                     (extent.files, ByteSize(extent.bytes), request.dest.display());

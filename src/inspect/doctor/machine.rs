@@ -47,9 +47,9 @@ pub fn check(job: &Job, found: &mut Findings) {
             "the host has an NVIDIA driver, but the container has no GPU",
             "use `docker run --gpus all`, or request `nvidia.com/gpu` in the pod",
         ),
-        _ if job.me().role.trains() && job.procs < gpus => found.warn(
+        _ if job.me().role.trains() && job.ranks.count < gpus => found.warn(
             "gpus",
-            format!("{gpus} visible, for {} ranks", job.procs),
+            format!("{gpus} visible, for {} ranks", job.ranks.count),
             "unless one process drives them all, use --nproc-per-node gpu",
         ),
         _ if facts.neuron_cores() > 0 => {

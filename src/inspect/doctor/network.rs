@@ -28,7 +28,7 @@ pub async fn check(job: &Job, found: &mut Findings) {
         }
     }
 
-    let Some(gang) = &job.gang else { return };
+    let Some(port) = job.gang_port() else { return };
     let peers = job.cluster.members.iter().filter_map(|member| member.host.as_deref());
     let look_ups = stream::iter(peers).map(async |host| (host, resolve(host).await));
     let answers: Vec<_> = look_ups.buffered(LOOK_UPS_AT_ONCE).collect().await;
@@ -42,15 +42,11 @@ pub async fn check(job: &Job, found: &mut Findings) {
     }
 
     if job.cluster.me == job.cluster.hub {
-        match gang::listen(gang::loopback_of(job.me().host.as_deref()), gang.port) {
-            Ok(_) => found.ok("control port", format!("{} is free", gang.port)),
+        match gang::listen(gang::loopback_of(job.me().host.as_deref()), port) {
+            Ok(_) => found.ok("control port", format!("{port} is free")),
             Err(error) => {
                 let remedy = "unless this job is already running, choose another with --gang-port";
-                found.warn(
-                    "control port",
-                    format!("cannot listen on {}: {error}", gang.port),
-                    remedy,
-                );
+                found.warn("control port", format!("cannot listen on {port}: {error}"), remedy);
             }
         }
     }
@@ -68,9 +64,8 @@ fn interfaces(job: &Job, found: &mut Findings) {
             Some(format!("{name} ({address}{rdma})"))
         })
         .collect();
-    let spans_machines =
-        job.gang.is_some() && gang::loopback_of(job.me().host.as_deref()).is_none();
-    let (detail, remedy) = match (&job.interface, listed.join(", ")) {
+    let spans_machines = job.has_gang() && gang::loopback_of(job.me().host.as_deref()).is_none();
+    let (detail, remedy) = match (&job.network.interface, listed.join(", ")) {
         (Some(chosen), listed) if job.facts.interface(chosen).is_none() => (
             format!("there is no `{chosen}`; there is {listed}"),
             "name one of these with --interface",

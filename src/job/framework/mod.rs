@@ -8,19 +8,22 @@ pub use self::context::{Context, Out, Scope};
 pub use self::layout::{Layout, Task, endpoint, joined};
 use crate::base::error::Result;
 use crate::base::sourced::Vars;
-use crate::job::settings::Framework;
-use crate::job::settings::value::choice_name;
 
-/// Declares each framework's module, and ties it to its variant.
+/// Declares each framework's module, and its name in `--framework`.
 macro_rules! frameworks {
-    ($($variant:ident => $module:ident,)*) => {
+    ($($variant:ident => $module:ident $(or $alias:literal)?,)*) => {
         $(mod $module;)*
+
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+        pub enum Framework {
+            $($(#[value(alias = $alias)])? $variant,)*
+        }
 
         impl Framework {
             pub fn set_vars(self, context: &Context, vars: &mut Vars) -> Result<()> {
-                let mut out = Out { vars, origin: &choice_name(&self), given: context.given };
+                let out = |vars, origin| Out { vars, origin, given: context.given };
                 match self {
-                    $(Self::$variant => $module::set_vars(context, &mut out),)*
+                    $(Self::$variant => $module::set_vars(context, &mut out(vars, stringify!($module))),)*
                 }
             }
         }
@@ -28,8 +31,8 @@ macro_rules! frameworks {
 }
 
 frameworks! {
-    Torch => torch,
+    Torch => torch or "pytorch",
     Jax => jax,
-    Tensorflow => tensorflow,
-    Paddle => paddle,
+    Tensorflow => tensorflow or "tf",
+    Paddle => paddle or "paddlepaddle",
 }

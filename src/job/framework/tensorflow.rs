@@ -7,8 +7,6 @@ use super::context::{Context, Out, Scope};
 use super::layout::Task;
 use crate::base::cluster::{Role, is_local_host};
 use crate::base::error::Result;
-use crate::job::settings::Address;
-use crate::job::settings::value::Value;
 
 pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
     let Context { layout, task: own, .. } = *context;
@@ -41,8 +39,10 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
 /// Whether the given `TF_CONFIG` lists loopback, in a job that has other hosts.
 fn has_stray_loopback(context: &Context) -> bool {
     let given = (context.given)("TF_CONFIG").unwrap_or_default();
-    let is_local =
-        |text| Address::parse(text).is_ok_and(|at| at.port.is_some() && is_local_host(&at.host));
+    let is_local = |endpoint: &str| {
+        let (host, port) = endpoint.rsplit_once(':').unwrap_or_default();
+        port.parse::<u16>().is_ok() && is_local_host(host.trim_matches(['[', ']']))
+    };
     let is_remote = |task: &Task| task.host().is_ok_and(|host| !is_local_host(host));
     given.split('"').any(is_local) && context.layout.tasks.iter().any(is_remote)
 }

@@ -1,59 +1,139 @@
-//! A job with every setting decided: what the supervisor is given.
+//! A job with every setting decided. It never changes: what differs between attempts is in
+//! their assignments.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::decide::Decided;
-use super::program::Program;
-use crate::base::cluster::Cluster;
+use super::command::Command;
+use super::placeholders::HostVars;
+use super::telemetry::Telemetry;
+use crate::base::cluster::{Cluster, Member};
 use crate::base::secret::Secret;
+use crate::base::sourced::{Origin, Sourced, Vars};
 use crate::data;
-use crate::job::settings::{Ending, Launcher, LogFormat, LogLevel, RemoteShell, SetupStep};
+use crate::job::framework::Framework;
+use crate::job::launcher::{Launcher, StartedBy};
+use crate::job::settings::{
+    Ending, LogFormat, LogLevel, RemoteShell, RoleSettings, SetupStep, Variables,
+};
 use crate::os::host::Facts;
 
 #[derive(Debug, Clone)]
 pub struct Job {
     pub facts: Facts,
     pub cluster: Cluster,
-    /// The platform's name for this node, else the kernel's host name.
-    pub node_name: String,
-    /// Make `gethostname()` return `node_name` in every process that the job starts.
-    pub rename_host: bool,
-    pub launcher: Launcher,
-    /// How many ranks this node holds: none for a server, controller or evaluator.
-    pub procs: u32,
-    pub ending: Ending,
+    pub node: Node,
+    /// As it is known before the node has prepared. An attempt runs the one in its assignment.
+    pub command: Command,
     /// Where commands run; `None` is trainit's own working directory.
     pub workdir: Option<PathBuf>,
+    pub ranks: Ranks,
+    pub network: Network,
+    pub mpi: Mpi,
+    pub limits: Limits,
+    pub logs: Logs,
+    /// What this node stages, with roles and shards already applied.
+    pub data: Vec<data::Request>,
+    pub setup: Vec<SetupStep>,
+    /// What this node uploads.
+    pub outputs: Vec<data::Output>,
+    /// `None` when nothing is to be measured or recorded.
+    pub telemetry: Option<Telemetry>,
+    /// Printed before the launch, such as that GPUs would idle.
+    pub warnings: Vec<String>,
+    pub(super) user: UserVars,
+    pub(super) tuning: Tuning,
+    pub(super) is_set: IsSet,
+    pub(super) sizing: Sizing,
+    /// For `trainit plan`, by the names that it shows.
+    pub(super) origins: Vec<(&'static str, Origin)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Node {
+    /// The platform's name for it, else the kernel's host name.
+    pub name: String,
+    /// Make `gethostname()` return `name` in every process that the job starts.
+    pub renames_host: bool,
+    pub ending: Ending,
+    /// The parent of its private runtime files, if the user chose one.
+    pub run_dir: Option<PathBuf>,
+    /// Kubernetes' termination log, where there may be one.
+    pub termination_log: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Ranks {
+    /// How many this node holds: none for a server, controller or evaluator.
+    pub count: u32,
+    pub(super) origin: Origin,
+    /// How many a program such as torchrun should start here, even if `count` is one.
+    pub(super) could_run: u32,
+    /// The ranks expect their variables, even if there is only one.
+    pub(super) is_distributed: bool,
+    /// The platform's own controller, or an elastic torchrun, brings the nodes together.
+    pub(super) is_managed: bool,
+    /// Whether calls of known programs are completed and checked.
+    pub(super) fits_programs: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Network {
+    pub base_port: Sourced<u16>,
+    pub gang_port: Sourced<u16>,
     /// `None` when this node runs without a control channel.
     pub gang: Option<Gang>,
     /// The user's or the platform's choice; otherwise the join finds the one that reaches the peers.
     pub interface: Option<String>,
     pub remote_shell: RemoteShell,
-    pub mpi: Mpi,
-    pub limits: Limits,
-    pub logs: Logs,
-    /// The parent of this node's private runtime files, if the user chose one.
-    pub run_dir: Option<PathBuf>,
-    /// Kubernetes' termination log, where there may be one.
-    pub termination_log: Option<PathBuf>,
-    /// What this node stages, with roles and shards already applied.
-    pub data: Vec<data::Request>,
-    /// What this node uploads.
-    pub outputs: Vec<data::Output>,
-    pub setup: Vec<SetupStep>,
-    /// `None` when nothing is to be measured or recorded.
-    pub monitor: Option<super::monitoring::Wanted>,
-    /// Advice to print before launch, such as GPUs that would idle.
-    pub warnings: Vec<String>,
-    /// What runs. `Hooks::prepare` may change it.
-    pub program: Program,
-    pub(super) decided: Decided,
+}
+
+/// What the user's `env`, `roles` and `hosts` give this node.
+#[derive(Debug, Clone)]
+pub(super) struct UserVars {
+    pub variables: Variables,
+    /// As far as they can be expanded before the job is decided.
+    pub previews: Vars,
+    pub of_host: HostVars,
+    pub role: RoleSettings,
+}
+
+/// Which variables trainit adds for frameworks and for this machine.
+#[derive(Debug, Clone)]
+pub(super) struct Tuning {
+    pub frameworks: Vec<Sourced<Framework>>,
+    /// Whether to add network and thread variables.
+    pub covers_machine: bool,
+    /// Only those of a platform's own launcher.
+    pub is_drop_in: bool,
+    /// Zero too where nothing needs to know.
+    pub gpus: u32,
+    pub has_only_cpus: bool,
+    /// What the platform has granted.
+    pub cpus: Option<u32>,
+}
+
+/// What a setting has fixed, and so outranks an inherited variable or a program's own option.
+#[derive(Debug, Clone)]
+pub(super) struct IsSet {
+    pub cluster: bool,
+    pub leader: bool,
+    pub port: bool,
+    pub ranks: bool,
+    pub frameworks: bool,
+}
+
+/// How well the job's size is known.
+#[derive(Debug, Clone)]
+pub(super) struct Sizing {
+    pub is_known: bool,
+    /// Where the platform gives only the total of servers and workers.
+    pub open_total: Option<u32>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Gang {
-    pub port: u16,
     pub token: Option<Secret>,
     pub trust_network: bool,
 }
@@ -78,6 +158,7 @@ pub struct Limits {
     pub failure_grace: Duration,
     /// How long a failed container stays up for debugging.
     pub keep_alive: Option<Duration>,
+    pub transfers: data::LimitSettings,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -99,4 +180,83 @@ pub enum LogPrefix {
     Off,
     /// `[1,mpirank:5,algo-2]<stdout>:`, which SageMaker users' metric patterns expect.
     MpiTag,
+}
+
+impl Job {
+    pub fn me(&self) -> &Member {
+        &self.cluster.members[self.cluster.me]
+    }
+
+    pub fn has_gang(&self) -> bool {
+        self.network.gang.is_some()
+    }
+
+    pub fn gang_port(&self) -> Option<u16> {
+        self.has_gang().then_some(self.network.gang_port.value)
+    }
+
+    /// What must be equal on all nodes of one job, in words that a refusal can show.
+    pub fn shape(&self) -> String {
+        let mut counts = BTreeMap::new();
+        for member in self.cluster.members.iter().filter(|member| member.joins) {
+            *counts.entry(member.role).or_insert(0) += 1;
+        }
+        let roles: Vec<_> = counts.iter().map(|(role, count)| format!("{count} {role}")).collect();
+        let members =
+            self.sizing.open_total.map_or(roles.join(" + "), |all| format!("{all} nodes"));
+        // One node may have staged the script already, and another not.
+        let Command { launcher, launcher_follows_script, .. } = self.command;
+        let launcher = if launcher_follows_script { Launcher::PROCESS } else { launcher }.name();
+        let (port, restarts) = (self.network.base_port.value, self.limits.max_restarts);
+        format!("{members}, launcher {launcher}, base-port {port}, max-restarts {restarts}")
+    }
+
+    pub fn needs_remote_shell(&self) -> bool {
+        self.command.launcher.needs_remote_shell()
+    }
+
+    /// Whether the whole job is one process, which then keeps stdin and unprefixed output.
+    pub fn is_lone(&self) -> bool {
+        let is_alone =
+            self.cluster.members.len() == 1 || (self.ranks.is_managed && !self.has_gang());
+        is_alone
+            && self.ranks.count <= 1
+            && !self.needs_remote_shell()
+            && self.command.sidecars.is_empty()
+    }
+
+    /// A lone command that starts no ranks: it gets every signal as it comes, and keeps its own code.
+    pub fn is_bare(&self, command: &Command) -> bool {
+        self.is_lone() && command.launcher.is(StartedBy::Trainit)
+    }
+
+    /// A lone command with no platform in sight: trainit is then an init and sets nothing.
+    pub fn is_plain_init(&self) -> bool {
+        self.is_lone() && self.cluster.platform.is_none()
+    }
+
+    /// Whether this is the node that runs mpirun, or the command under `--launcher leader`.
+    pub fn is_leader(&self) -> bool {
+        self.me().role.trains() && (!self.has_gang() || self.cluster.me == self.cluster.hub)
+    }
+
+    /// Whether ranks that form one job would show it by opening `MASTER_PORT`.
+    pub fn meets_at_the_base_port(&self) -> bool {
+        let is_usual = |it: &Sourced<_>| matches!(it.value, Framework::Torch | Framework::Jax);
+        !self.needs_remote_shell()
+            && self.cluster.members.iter().all(|member| member.role.trains())
+            && self.uses(Framework::Torch)
+            && self.tuning.frameworks.iter().all(is_usual)
+            && self.facts.var("TF_CONFIG").is_none()
+    }
+
+    pub(super) fn uses(&self, framework: Framework) -> bool {
+        self.tuning.frameworks.iter().any(|used| used.value == framework)
+    }
+
+    /// The value that a process has under `vars`.
+    pub(super) fn given(&self, vars: &Vars, name: &str) -> Option<String> {
+        let set = vars.get(name).map(|set| set.value.as_str());
+        set.or_else(|| self.facts.var(name)).map(String::from)
+    }
 }

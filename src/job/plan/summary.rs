@@ -6,15 +6,15 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::job::Job;
-use super::{Attempt, Process};
+use super::process::{Plan, Process};
 use crate::base::cluster::Role;
 use crate::base::error::Result;
 use crate::base::secret::{HIDDEN, redact_args, redact_script, redact_url, redact_value};
 use crate::base::sourced::{Origin, Vars};
 use crate::base::words::{quoted, shell_line};
 use crate::data::{Shard, Unpack};
+use crate::job::settings::Ending;
 use crate::job::settings::value::choice_name;
-use crate::job::settings::{Ending, Launcher};
 
 /// Raised when a field of the JSON form changes its meaning.
 const VERSION: u32 = 1;
@@ -28,7 +28,7 @@ pub struct Summary {
     node_rank: u32,
     num_nodes: Option<u32>,
     leader: Option<String>,
-    launcher: Launcher,
+    launcher: &'static str,
     nproc_per_node: u32,
     frameworks: Vec<String>,
     base_port: u16,
@@ -76,12 +76,17 @@ struct Launch {
 
 impl Job {
     pub fn summary(&self) -> Result<Summary> {
-        let plan = self.plan(&self.provisional_roster(), &Attempt::default())?;
-        let Self { cluster, decided, limits, .. } = self;
+        let plan = Plan::provisional(self)?;
+        let Self { cluster, network, limits, .. } = self;
         let trainers = || cluster.members.iter().filter(|member| member.role.trains());
         let token = self.facts.var(crate::base::secret::TOKEN_VARIABLE);
-        let token =
-            self.gang.as_ref().and_then(|gang| gang.token.as_ref()).map(|t| t.expose()).or(token);
+        let token = self
+            .network
+            .gang
+            .as_ref()
+            .and_then(|gang| gang.token.as_ref())
+            .map(|t| t.expose())
+            .or(token);
         // A very short one would match by chance.
         let hide = |text: String| {
             token.filter(|t| t.len() > 3).map_or(text.clone(), |t| text.replace(t, HIDDEN))
@@ -111,22 +116,23 @@ impl Job {
             num_nodes: trainers()
                 .map(|member| member.node_rank + 1)
                 .max()
-                .filter(|_| decided.size_known),
+                .filter(|_| self.sizing.is_known),
             leader: trainers()
                 .find(|member| member.node_rank == 0)
                 .and_then(|member| member.host.clone()),
-            launcher: self.launcher,
-            nproc_per_node: self.procs,
-            frameworks: decided
+            launcher: self.command.launcher.name(),
+            nproc_per_node: self.ranks.count,
+            frameworks: self
+                .tuning
                 .frameworks
                 .iter()
                 .map(|framework| choice_name(&framework.value))
                 .collect(),
-            base_port: decided.base_port,
-            gang_port: self.gang.as_ref().map(|gang| gang.port),
+            base_port: network.base_port.value,
+            gang_port: self.gang_port(),
             token: token.is_some(),
-            interface: self.interface.clone(),
-            ending: self.ending,
+            interface: network.interface.clone(),
+            ending: self.node.ending,
             workdir: self.workdir.as_ref().map(|dir| dir.display().to_string()),
             mpi_options: redact_args(&self.mpi.options),
             limits: IndexMap::from([
@@ -138,7 +144,7 @@ impl Job {
                 ("failure_grace", time(Some(limits.failure_grace))),
                 ("keep_alive", time(limits.keep_alive)),
             ]),
-            origins: decided
+            origins: self
                 .origins
                 .iter()
                 .filter(|(_, origin)| *origin != Origin::Nowhere)
@@ -177,7 +183,7 @@ impl Display for Summary {
         row("node_rank", &self.node_rank)?;
         row("num_nodes", &self.num_nodes.map_or("unknown".into(), |count| count.to_string()))?;
         self.leader.iter().try_for_each(|leader| row("leader", leader))?;
-        row("launcher", &choice_name(&self.launcher))?;
+        row("launcher", &self.launcher)?;
         row("nproc_per_node", &self.nproc_per_node)?;
         if !self.frameworks.is_empty() {
             row("frameworks", &self.frameworks.join(","))?;

@@ -5,8 +5,9 @@ use std::time::Duration;
 use crate::base::cluster::Role;
 use crate::base::sourced::{Lookup, Origin, Vars};
 use crate::data;
+use crate::job::framework::Framework;
+use crate::job::settings::Address;
 use crate::job::settings::value::Nproc;
-use crate::job::settings::{Address, Framework};
 
 /// More nodes than any cluster has. It keeps a mistyped count or range from exhausting memory.
 pub const MAX_NODES: u32 = 65_536;

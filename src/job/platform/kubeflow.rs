@@ -6,8 +6,9 @@ use super::variables::variables;
 use super::{environment, identity, tf_config, torchrun};
 use crate::base::cluster::Role;
 use crate::base::sourced::Lookup;
+use crate::job::framework::Framework;
+use crate::job::settings::Address;
 use crate::job::settings::value::{MAX_NPROC, Nproc, Value, expected, number_in};
-use crate::job::settings::{Address, Framework};
 use crate::os::host::Facts;
 
 const HOSTFILE: &str = "/etc/mpi/hostfile";

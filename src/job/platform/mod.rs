@@ -11,14 +11,12 @@ mod tf_config;
 mod torchrun;
 mod variables;
 
-pub use self::LocalMember as Site; // FORWARD: use LocalMember instead
 use self::assemble::BY_HAND;
 pub use self::assemble::{LocalMember, assemble};
 pub use self::description::Description;
 use self::reader::Reader;
 pub use self::reader::chosen_port;
 use crate::base::error::{Error, Result, excerpt};
-pub use crate::base::sourced::Lookup as Told; // FORWARD: use base::sourced::Lookup instead
 use crate::job::settings::{Problems, Settings};
 use crate::os::host::Facts;
 
@@ -56,11 +54,6 @@ platforms! {
     kubeflow = "kubeflow",
     kubernetes = "kubernetes",
     environment = "environment",
-}
-
-// FORWARD: use chosen_port instead
-pub fn sets_port(settings: &Settings) -> bool {
-    chosen_port(settings).is_some()
 }
 
 /// The name of the platform whose marker is present, unless the user chose one.

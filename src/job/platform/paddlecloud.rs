@@ -11,8 +11,9 @@ use crate::base::cluster::Role;
 use crate::base::error::Error;
 use crate::base::sourced::{Lookup, Origin, Sourced};
 use crate::data;
+use crate::job::framework::Framework;
 use crate::job::settings::value::{Value, expected};
-use crate::job::settings::{Address, Framework, is_service_link};
+use crate::job::settings::{Address, is_service_link};
 use crate::os::host::Facts;
 
 pub const NAME: &str = "paddlecloud";

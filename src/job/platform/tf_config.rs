@@ -10,8 +10,9 @@ use super::reader::Reader;
 use crate::base::cluster::{Role, is_local_host};
 use crate::base::error::excerpt;
 use crate::base::sourced::{Lookup, Origin};
+use crate::job::framework::Framework;
+use crate::job::settings::Address;
 use crate::job::settings::value::Value;
-use crate::job::settings::{Address, Framework};
 
 #[derive(Deserialize)]
 struct Config {

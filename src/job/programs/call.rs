@@ -9,12 +9,11 @@ use super::program::KnownProgram;
 use super::wrappers::{end_of, python_target};
 use crate::base::error::{Error, Result};
 use crate::base::shell::{self, file_name, is_python};
-use crate::job::settings::Framework;
 use crate::os::host::read_text;
 
 #[derive(Debug, Clone)]
 pub struct Call {
-    pub launcher: &'static KnownProgram,
+    pub known: &'static KnownProgram,
     /// The word that names the program. `None` under `python -m`.
     pub(super) executable: Option<String>,
     pub(super) options: Options,
@@ -33,16 +32,16 @@ impl Call {
             },
         };
         let name = if is_module { words[at] } else { file_name(words[at]) };
-        known::ALL.iter().find_map(|launcher| {
-            let spellings = if is_module { launcher.modules } else { launcher.executables };
+        known::ALL.iter().find_map(|known| {
+            let spellings = if is_module { known.modules } else { known.executables };
             let length = spellings.iter().find_map(|spelling| match spelling.split_once(' ') {
                 Some((program, verb)) => {
                     (program == name && words.get(at + 1) == Some(&verb)).then_some(2)
                 }
                 None => (*spelling == name).then_some(1),
             })?;
-            let options = Options::parse(&words, at + length, &launcher.syntax);
-            Some(Self { launcher, executable: (!is_module).then(|| words[at].into()), options })
+            let options = Options::parse(&words, at + length, &known.syntax);
+            Some(Self { known, executable: (!is_module).then(|| words[at].into()), options })
         })
     }
 
@@ -54,7 +53,7 @@ impl Call {
 
     /// Reads the program's configuration file, if it has one. `dir` is where it runs.
     pub fn with_config(mut self, dir: &Path, given: Given) -> Self {
-        let file = (self.launcher.config_file)(&self.options, dir, given);
+        let file = (self.known.config_file)(&self.options, dir, given);
         // It may not be staged yet. Any other fault is for the program to report.
         self.options.config = file.map(|file| read_text(&file).unwrap_or_default());
         self
@@ -72,45 +71,40 @@ impl Call {
     }
 
     pub fn spans_nodes(&self) -> bool {
-        (self.launcher.spans_nodes)(&self.options)
+        (self.known.spans_nodes)(&self.options)
     }
 
     pub fn ranks_a_node(&self, nodes: u32) -> Option<u32> {
-        (self.launcher.ranks_a_node)(&self.options, nodes.max(1)).filter(|&ranks| ranks > 0)
+        (self.known.ranks_a_node)(&self.options, nodes.max(1)).filter(|&ranks| ranks > 0)
     }
 
     /// Whether its own options say how many ranks there are, or where.
     pub fn has_own_size(&self) -> bool {
-        self.ranks_a_node(1).is_some() || (self.launcher.names_hosts)(&self.options)
+        self.ranks_a_node(1).is_some() || (self.known.names_hosts)(&self.options)
     }
 
     pub fn needs_to_be_told(&self) -> bool {
-        (self.launcher.needs_to_be_told)(&self.options)
+        (self.known.needs_to_be_told)(&self.options)
     }
 
     pub fn has_own_port(&self) -> bool {
-        self.spans_nodes() || (self.launcher.has_own_port)(&self.options)
-    }
-
-    // FORWARD: use `launcher.framework` instead
-    pub fn is_paddle(&self) -> bool {
-        self.launcher.framework == Some(Framework::Paddle)
+        self.spans_nodes() || (self.known.has_own_port)(&self.options)
     }
 
     pub fn fit(&self, shape: &Shape, given: Given) -> Result<Fitted> {
-        let (name, options) = (self.launcher.name, &self.options);
+        let (name, options) = (self.known.name, &self.options);
         let (own_ranks, fitted) = (self.ranks_a_node(shape.nodes()), Fitted::at(options.start));
         let mut fit = Fit { name, options, shape, given, own_ranks, fitted };
         if self.starts_ranks() {
             self.check_place(&fit)?;
-            (self.launcher.fit)(&mut fit)?;
+            (self.known.fit)(&mut fit)?;
         }
         Ok(fit.fitted)
     }
 
     /// Fails unless a call that is already running forms one job as it is.
     pub fn check(&self, shape: &Shape, given: Given) -> Result<()> {
-        let (name, lacks) = (self.launcher.name, self.fit(shape, given)?.lacks.join(" "));
+        let (name, lacks) = (self.known.name, self.fit(shape, given)?.lacks.join(" "));
         if lacks.is_empty() {
             return Ok(());
         }
@@ -127,15 +121,13 @@ impl Call {
         let Fit { name, shape, options, .. } = *fit;
         // A leader that is given a list of hosts may be meant to reach the others by itself.
         let may_lead =
-            (shape.node_rank == 0 || !shape.has_met) && (self.launcher.names_hosts)(options);
+            (shape.node_rank == 0 || !shape.has_met) && (self.known.names_hosts)(options);
         let (runs, remedy) = match shape.place {
             Place::OnEachNode if self.spans_nodes() && shape.nodes() > 1 && !may_lead => {
                 ("on every node", "leader")
             }
             Place::AsEachRank if self.spans_nodes() => ("for every rank", "leader"),
-            Place::AsEachRank if !(self.launcher.can_be_one_rank)(fit) => {
-                ("for every rank", "node")
-            }
+            Place::AsEachRank if !(self.known.can_be_one_rank)(fit) => ("for every rank", "node"),
             _ => return Ok(()),
         };
         let problem =

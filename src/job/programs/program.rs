@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::fit::{Fit, Given};
 use super::options::{Options, Syntax};
 use crate::base::error::Result;
-use crate::job::settings::Framework;
+use crate::job::framework::Framework;
 
 #[derive(Debug)]
 pub struct KnownProgram {

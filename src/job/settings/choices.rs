@@ -4,27 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::problems::Problems;
 use super::schema::{self, Schema};
-use super::value::{Value, is_off, parse_choice, words};
+use super::value::{Choice, Value, is_off, parse_choice, words};
 use super::yaml::Node;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Launcher {
-    /// Each node starts its own ranks
-    Process,
-    /// The command runs once a node and starts the ranks itself
-    Node,
-    /// The leader runs mpirun and the workers wait
-    Mpi,
-    /// The command runs on the leader alone, and `ssh HOST` reaches every worker
-    Leader,
-}
-
-impl Launcher {
-    pub fn needs_remote_shell(self) -> bool {
-        matches!(self, Self::Mpi | Self::Leader)
-    }
-}
+use crate::job::framework::Framework;
+use crate::job::launcher::Launcher;
 
 /// How a node's processes come to an end in a job that succeeds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -82,16 +65,12 @@ pub enum HyperparameterStyle {
     Hydra,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Framework {
-    #[value(alias = "pytorch")]
-    Torch,
-    Jax,
-    #[value(alias = "tf")]
-    Tensorflow,
-    #[value(alias = "paddlepaddle")]
-    Paddle,
-}
+impl Choice for Ending {}
+impl Choice for HyperparameterStyle {}
+impl Choice for Launcher {}
+impl Choice for LogFormat {}
+impl Choice for LogLevel {}
+impl Choice for RemoteShell {}
 
 /// The `framework` setting: names, or `none`.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -26,7 +26,7 @@ pub enum Inherited {
     /// That of a host that has not been asked yet. Each variable stands for itself.
     Unknown,
     /// That which a host has reported.
-    Told(IndexMap<String, String>),
+    Reported(IndexMap<String, String>),
 }
 
 #[derive(Debug, Clone)]
@@ -51,7 +51,7 @@ impl Variables {
             _ if name == TOKEN_VARIABLE => None,
             Inherited::Own => facts.env.get(OsStr::new(name)).cloned(),
             Inherited::Unknown => Some(format!("${{{name}}}").into()),
-            Inherited::Told(values) => values.get(name).map(Into::into),
+            Inherited::Reported(values) => values.get(name).map(Into::into),
         }
     }
 

@@ -39,12 +39,11 @@ pub use self::roles::RoleSettings;
 pub use self::setup::{Setup, SetupStep};
 pub use self::spelling::{canonical, nearest};
 use self::table::FILE_VERSION;
-pub use self::table::{SPECS, Settings};
+pub use self::table::{SPECS, Settings, job_file_schema};
 pub use self::text::{Env, Text, TextEnv};
 pub use self::transfers::{DEFAULT_DEST, Source, Upload};
 use self::value::{Fields, is_off, switchable_path};
 use self::yaml::Node;
-pub use crate::base::error::excerpt; // FORWARD: use base::error::excerpt instead
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::base::secret::{Secret, TOKEN_VARIABLE};
 use crate::base::sourced::Sourced;

@@ -5,7 +5,6 @@ use clap::ValueEnum;
 use serde_json::{Map, json};
 
 use super::spelling::{OFF_WORDS, ON_WORDS};
-pub use super::table::job_file_schema as job_file; // FORWARD: use settings::job_file_schema instead
 
 pub type Schema = serde_json::Value;
 

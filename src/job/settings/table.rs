@@ -16,10 +16,11 @@ use super::schema::{self, Schema};
 use super::setup::Setup;
 use super::text::{Env, Text, TextEnv};
 use super::transfers::{Source, Upload};
-use super::value::{Choice, Nproc, Ranks, Restarts, Switch, Timer, Value};
+use super::value::{Nproc, Ranks, Restarts, Switch, Timer, Value};
 use crate::base::cluster::Role;
 use crate::base::sourced::Sourced;
-use crate::data::{Unpack, UnsafeEntries};
+use crate::data::{LimitSettings, Unpack, UnsafeEntries};
+use crate::job::launcher::Launcher;
 use crate::os::host::Facts;
 
 /// The only version of the job file so far, and what a file with no `version` is taken to be.
@@ -209,13 +210,6 @@ settings! {
     }
 }
 
-impl Choice for Ending {}
-impl Choice for HyperparameterStyle {}
-impl Choice for Launcher {}
-impl Choice for LogFormat {}
-impl Choice for LogLevel {}
-impl Choice for RemoteShell {}
-
 pub fn job_file_schema() -> Schema {
     let own = [
         ("version", "The version of this format", serde_json::json!({"enum": [FILE_VERSION]})),
@@ -237,6 +231,16 @@ impl Settings {
     /// The job's own value of a variable, as `Variables::preview` gives it.
     pub fn env_value(&self, name: &str, facts: &Facts) -> Option<String> {
         self.variables(&RoleSettings::default()).preview_of(name, facts)
+    }
+
+    pub fn transfer_limits(&self) -> LimitSettings {
+        LimitSettings {
+            max_entries: self.max_entries.as_ref().map(|set| set.value.into()),
+            max_unpacked_size: self.max_unpacked_size.as_ref().map(|set| set.value.as_u64()),
+            idle_timeout: self.idle_timeout.as_ref().map(|set| set.value),
+            retry_timeout: self.retry_timeout.as_ref().map(|set| set.value),
+            connections: self.connections.as_ref().map(|set| set.value),
+        }
     }
 
     /// Every variable that the job file names.

@@ -1,33 +1,17 @@
 //! Starts an attempt's processes on this node, as the job's launcher asks.
 
-mod lookout;
+mod attempt;
+mod helpers;
+mod launch;
+mod mpirun;
 mod remote;
-mod stand_in;
+mod rendezvous;
+pub mod stand_in;
 mod tools;
 mod workload;
 
-use std::ffi::OsString;
-use std::path::Path;
-
-pub use self::remote::BETTER_CAUSE_WAIT;
+pub use self::attempt::Event;
+pub use self::launch::Launch;
+pub use self::mpirun::BETTER_CAUSE_WAIT;
 pub use self::tools::{Tools, try_sshd};
-pub use self::workload::{Event, Launch, Workload};
-use super::{mpi, ssh};
-use crate::base::error::Result;
-
-/// Runs this process as one of the helpers that mpirun, sshd or the user's tools start, if that is
-/// what it was called as.
-pub fn run_helper(arguments: &[OsString]) -> Option<u8> {
-    let program = Path::new(arguments.first()?).file_name()?.to_str()?;
-    let result: Result<u8> = match (program, arguments.get(1).and_then(|word| word.to_str())) {
-        (ssh::AGENT | "ssh", _) => Ok(ssh::run_agent(&arguments[1..])),
-        _ if crate::job::programs::is_program(program) => stand_in::run(program, arguments),
-        (_, Some("__rank")) => mpi::run_shim(),
-        (_, Some("__login")) => ssh::run_login(arguments.get(2)),
-        _ => return None,
-    };
-    Some(result.unwrap_or_else(|error| {
-        tracing::error!("{error}");
-        error.exit_code()
-    }))
-}
+pub use self::workload::Workload;

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
 use crate::base::error::{Context, Result};
-use crate::job::programs::{Call, Hidden, Shape};
+use crate::job::programs::{Call, Shape};
 use crate::node::process::environment::Environment;
 use crate::node::process::program::Program;
 use crate::node::process::run_dir::{RunDir, own_path};
@@ -17,19 +17,14 @@ const SHAPE_FILE: &str = ".trainit-shape";
 const FITTED_FILE: &str = ".trainit-fitted";
 const ONE_NODE: [(&str, &str); 2] = [("PET_NNODES", "1"), ("PET_NODE_RANK", "0")];
 
+/// Puts a stand-in for each of `names` first on the `PATH` of `env`.
 pub fn install(
-    hidden: &Hidden,
+    names: &[&str],
     shape: &Shape,
     run_dir: &RunDir,
     env: &mut Environment,
 ) -> Result<()> {
     let folder = run_dir.path().join(FOLDER);
-    // A script may ask whether a launcher is installed, and do without it.
-    let names: Vec<_> =
-        hidden.programs().filter(|name| env.programs(name).next().is_some()).collect();
-    if names.is_empty() {
-        return Ok(());
-    }
     // An earlier attempt may have left one.
     let _ = std::fs::remove_file(folder.join(FITTED_FILE));
     let own = own_path()?;

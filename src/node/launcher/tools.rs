@@ -2,15 +2,16 @@
 
 use std::cell::OnceCell;
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::net::UnixListener;
 
 use crate::base::error::{Error, Result};
-use crate::gang::{self, Login};
-use crate::job::plan::Job;
-use crate::job::settings::{Launcher, RemoteShell};
+use crate::gang::Login;
+use crate::job::plan::{Job, RuntimeFiles};
+use crate::job::settings::RemoteShell;
 use crate::node::helper_socket;
 use crate::node::mpi::Mpirun;
 use crate::node::process::environment::Environment;
@@ -24,9 +25,12 @@ pub struct Tools {
     run_dir: Result<Rc<RunDir>>,
     rank_files: Result<RankFiles>,
     fault: Option<Error>,
-    pub(super) keys: Option<Keys>,
+    pub keys: Option<Keys>,
     pub(super) helper_socket: Option<UnixListener>,
-    pub(super) mpirun: OnceCell<Mpirun>,
+    /// These are found while the node prepares.
+    pub mpirun: OnceCell<Mpirun>,
+    pub ssh: OnceCell<PathBuf>,
+    pub login: OnceCell<Login>,
     /// MPI's shared-memory files, which would otherwise outlive a killed mpirun.
     pub(super) shared_memory: Option<RunDir>,
 }
@@ -34,7 +38,8 @@ pub struct Tools {
 impl Tools {
     /// What went wrong is kept for `check`, so that the node can still join and tell its peers.
     pub fn new(job: &Job) -> Self {
-        let needed = job.launcher.needs_remote_shell() || job.rename_host || job.run_dir.is_some();
+        let needed =
+            job.needs_remote_shell() || job.node.renames_host || job.node.run_dir.is_some();
         let run_dir = match job.is_plain_init() && !needed && job.limits.stall_timeout.is_none() {
             true => Err(Error::settings("a plain init has no run directory")),
             false => RunDir::create(job).map(Rc::new),
@@ -46,9 +51,11 @@ impl Tools {
             keys: None,
             helper_socket: None,
             mpirun: OnceCell::new(),
+            ssh: OnceCell::new(),
+            login: OnceCell::new(),
             shared_memory: None,
         };
-        tools.fault = tools.furnish(job).err().filter(|_| needed);
+        tools.fault = tools.make_files(job).err().filter(|_| needed);
         tools
     }
 
@@ -56,13 +63,13 @@ impl Tools {
         self.fault.clone().map_or(Ok(()), Err)
     }
 
-    fn furnish(&mut self, job: &Job) -> Result<()> {
+    fn make_files(&mut self, job: &Job) -> Result<()> {
         let run_dir = self.run_dir()?;
         self.rank_files()?;
-        if job.launcher.needs_remote_shell() {
+        if job.needs_remote_shell() {
             self.helper_socket = Some(helper_socket::open(run_dir.path())?);
             self.shared_memory = RunDir::create_in("/dev/shm".as_ref()).ok();
-            if job.gang.is_some() && job.remote_shell != RemoteShell::Builtin {
+            if job.has_gang() && job.network.remote_shell != RemoteShell::Builtin {
                 self.keys = Some(Keys::generate(run_dir)?);
             }
         }
@@ -72,6 +79,15 @@ impl Tools {
     /// A job that can do without one goes on where nothing is writable.
     pub fn run_dir(&self) -> Result<Rc<RunDir>> {
         self.run_dir.clone()
+    }
+
+    pub fn runtime_files(&self) -> RuntimeFiles {
+        let of_ranks = self.rank_files.as_ref().ok();
+        RuntimeFiles {
+            run_dir: self.run_dir.as_ref().ok().map(|dir| dir.path().to_owned()),
+            error_dir: of_ranks.map(|files| files.errors.clone()),
+            heartbeat: of_ranks.map(|files| files.heartbeat.clone()),
+        }
     }
 
     pub fn login_key(&self) -> Option<String> {
@@ -90,36 +106,6 @@ impl Tools {
 
     pub fn since_heartbeat(&self) -> Option<Duration> {
         self.rank_files().ok()?.since_heartbeat()
-    }
-
-    /// Finds mpirun and starts sshd, where the job needs them. The sshd is the caller's to watch.
-    pub async fn start(&self, job: &Job, tree: &Tree) -> Result<(Login, Option<Sshd>)> {
-        let env = Environment::inherited(&job.facts).with(&job.step_env());
-        let mpirun = async {
-            if job.launcher == Launcher::Mpi && job.is_leader() {
-                let found = Mpirun::find(&env).await?;
-                let listed = job.me().host.as_deref().filter(|_| job.gang.is_some());
-                found.flavour.check_leader(listed.unwrap_or_default())?;
-                // This runs once, so the cell is empty.
-                let _ = self.mpirun.set(found);
-            }
-            Ok(())
-        };
-        let sshd = async {
-            let Some(keys) = &self.keys else { return Ok((Login::default(), None)) };
-            let only = gang::loopback_of(job.me().host.as_deref());
-            match Sshd::start(keys, &env, only, tree).await {
-                Ok(sshd) => {
-                    Ok((Login { sshd: Some(sshd.offer.clone()), obstacle: None }, Some(sshd)))
-                }
-                Err(error) if job.remote_shell == RemoteShell::Sshd => Err(error.hint(
-                    "install openssh-server and openssh-client in the image and run as a user it \
-                     knows, or use --remote-shell builtin, which needs neither",
-                )),
-                Err(error) => Ok((Login { sshd: None, obstacle: Some(error.message) }, None)),
-            }
-        };
-        tokio::try_join!(mpirun, sshd).map(|((), started)| started)
     }
 }
 

@@ -13,8 +13,7 @@ use std::time::{Duration, Instant};
 pub use self::console::Stream;
 pub use self::files::LogFile;
 pub use self::lines::Style;
-// FORWARD: use `Mode`, `mode` and `set_mode` instead
-pub use self::mode::{Mode as Patience, mode as patience, set_mode as set_patience};
+pub use self::mode::{Mode, mode, set_mode};
 pub use self::pump::{Activity, Observer, Pump, Tail};
 
 /// Only a process outside the job can still hold a pipe open.

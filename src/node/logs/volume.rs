@@ -21,9 +21,6 @@ pub fn is_in_use() -> bool {
     THREADS.load(Relaxed) > 0
 }
 
-// FORWARD: use `Task` instead
-pub use self::Task as Errand;
-
 /// Work on a volume, which is abandoned if it takes too long.
 pub struct Task<T>(io::Result<Receiver<T>>);
 

@@ -1,7 +1,7 @@
 //! mpirun's hostfile and command line, for each flavour. Pure.
 
 use crate::base::error::{Error, Result};
-use crate::node::ssh::AGENT;
+use crate::job::programs::REMOTE_SHELL;
 
 /// Each node has trainit at a path of its own, which its daemon's environment names.
 const SHIM: [&str; 3] = ["/bin/sh", "-c", r#"exec "$TRAINIT_NODE_BINARY" __rank"#];
@@ -78,7 +78,7 @@ impl Flavour {
                 "--hostfile",
                 format!(
                     "--allow-run-as-root --bind-to none --map-by slot --mca plm rsh \
-                     --mca plm_rsh_agent {AGENT} --mca plm_rsh_no_tree_spawn 1 \
+                     --mca plm_rsh_agent {REMOTE_SHELL} --mca plm_rsh_no_tree_spawn 1 \
                      --mca plm_rsh_pass_environ_mca_params 0 --mca plm_rsh_num_concurrent {} \
                      --mca orte_leave_session_attached 1 --mca orte_keep_fqdn_hostnames 1 \
                      --mca if_base_do_not_resolve 1 --mca ras ^slurm,gridengine,tm,lsf",
@@ -89,7 +89,7 @@ impl Flavour {
                 "--hostfile",
                 format!(
                     "--allow-run-as-root --bind-to none --map-by slot --prtemca plm ssh \
-                     --prtemca plm_ssh_agent {AGENT} --prtemca plm_ssh_no_tree_spawn 1 \
+                     --prtemca plm_ssh_agent {REMOTE_SHELL} --prtemca plm_ssh_no_tree_spawn 1 \
                      --prtemca plm_ssh_pass_environ_mca_params 0 --prtemca plm_ssh_num_concurrent {} \
                      --leave-session-attached --prtemca prte_keep_fqdn_hostnames 1 \
                      --prtemca ras ^slurm,gridengine,pbs,lsf",
@@ -98,12 +98,14 @@ impl Flavour {
             ),
             Self::Mpich => (
                 "-f",
-                format!("-launcher ssh -launcher-exec {AGENT} -localhost {leader} -genvnone"),
+                format!(
+                    "-launcher ssh -launcher-exec {REMOTE_SHELL} -localhost {leader} -genvnone"
+                ),
             ),
             Self::Intel => (
                 "-machinefile",
                 format!(
-                    "-bootstrap ssh -bootstrap-exec {AGENT} -localhost {leader} -branch-count 0 -genvnone"
+                    "-bootstrap ssh -bootstrap-exec {REMOTE_SHELL} -localhost {leader} -branch-count 0 -genvnone"
                 ),
             ),
         };

@@ -11,6 +11,7 @@ use std::time::Duration;
 pub use self::command::{Flavour, Layout};
 pub use self::shim::{LOST_PEER, PMI_FD, abandoned, aborted_with, placement, run as run_shim};
 use super::process::environment::Environment;
+use super::process::off_loop;
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::os::runner;
 
@@ -25,18 +26,21 @@ pub struct Mpirun {
 
 impl Mpirun {
     pub async fn find(env: &Environment) -> Result<Self> {
-        let on_path = |name: &&str| env.programs(name).next().is_some();
-        let program = ["mpirun", "mpiexec"].into_iter().find(on_path).ok_or_else(|| {
-            Error::new(
-                ErrorKind::CommandNotFound,
-                "the MPI launcher needs `mpirun`, which is not on PATH",
-            )
-            .hint("install Open MPI or MPICH in the image, or use --launcher process")
-        })?;
+        for program in ["mpirun", "mpiexec"] {
+            if !off_loop::programs(env, program).await?.is_empty() {
+                return Self::identify(program, env).await;
+            }
+        }
+        let missing = "the MPI launcher needs `mpirun`, which is not on PATH";
+        Err(Error::new(ErrorKind::CommandNotFound, missing)
+            .hint("install Open MPI or MPICH in the image, or use --launcher process"))
+    }
+
+    async fn identify(program: &'static str, env: &Environment) -> Result<Self> {
         let doing = format!("running `{program} --version`");
         let mut version = runner::command(program, env.iter());
         version.arg("--version");
-        let output = match runner::output(version, VERSION_DEADLINE).await {
+        let output = match off_loop::helper_output(version, VERSION_DEADLINE).await {
             Err(late) if late.kind() == TimedOut => Err(late).or_infrastructure(&doing),
             output => output.or_error(ErrorKind::NotExecutable, &doing),
         }?;

@@ -1,27 +1,31 @@
 //! Says whether a shortage of memory, shared memory or disk was behind a process's death.
 
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use crate::base::outcome::{Exit, Failure};
 use crate::job::plan::Job;
-use crate::node::logs::volume::Errand;
+use crate::node::logs::volume::Task;
+use crate::os::host::Facts;
 use crate::os::host::shortages::{MEMLOCK_REMEDY, SHM_REMEDY, SMALL_SHM, Space};
 
 /// A volume that is slower than this is not asked whether it is full.
 const DISK_DEADLINE: Duration = Duration::from_millis(250);
 
+pub const MEMORY_REMEDY: &str =
+    "raise the memory limit, or use smaller batches or fewer loader workers";
+
 pub struct Resources {
-    job: Rc<Job>,
+    job: Arc<Job>,
     oom_kills: Option<u64>,
     dirs: [PathBuf; 2],
 }
 
 impl Resources {
-    pub fn before_start(job: Rc<Job>, dir: Option<&Path>) -> Self {
+    pub fn before_start(job: Arc<Job>, dir: Option<&Path>) -> Self {
         let dirs =
             [dir.unwrap_or(".".as_ref()).into(), job.facts.var("TMPDIR").unwrap_or("/tmp").into()];
         Self { oom_kills: job.facts.oom_kills(), dirs, job }
@@ -31,8 +35,7 @@ impl Resources {
         let (dirs, is_full) = (self.dirs.clone(), |dir: &PathBuf| {
             Space::of(dir).is_some_and(|space| space.is_full())
         });
-        let full =
-            Errand::start(move || dirs.into_iter().find(is_full)).within(DISK_DEADLINE).await;
+        let full = Task::start(move || dirs.into_iter().find(is_full)).within(DISK_DEADLINE).await;
         let said = failure.stderr_tail.join("\n").to_lowercase();
         let found = (self.out_of_memory(exit))
             .or_else(|| small_shm(exit, &said))
@@ -49,19 +52,12 @@ impl Resources {
         if self.job.facts.oom_kills()? <= self.oom_kills? {
             return None;
         }
-        let limit = self.job.facts.memory_limit().map_or_else(
-            || "the machine ran out of memory".to_owned(),
-            |limit| format!("out of memory: the memory limit of {} was reached", ByteSize(limit)),
-        );
         let victim = if exit.code() == Exit::Signal(libc::SIGKILL as u8).code() {
             ""
         } else {
             ", and the kernel killed one of the job's processes"
         };
-        Some((
-            limit + victim,
-            "raise the memory limit, or use smaller batches or fewer loader workers",
-        ))
+        Some((memory_shortage(&self.job.facts) + victim, MEMORY_REMEDY))
     }
 
     fn full_disk(full: Option<PathBuf>, said: &str) -> Option<(String, &'static str)> {
@@ -73,6 +69,13 @@ impl Resources {
             .then(|| ("a disk is full".to_owned(), remedy)),
         }
     }
+}
+
+pub fn memory_shortage(facts: &Facts) -> String {
+    facts.memory_limit().map_or_else(
+        || "the machine ran out of memory".to_owned(),
+        |limit| format!("out of memory: the memory limit of {} was reached", ByteSize(limit)),
+    )
 }
 
 fn small_shm(exit: Exit, said: &str) -> Option<(String, &'static str)> {

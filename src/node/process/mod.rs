@@ -1,13 +1,13 @@
 //! Starts, watches and stops single processes, whatever they are for.
 
+pub mod command;
 pub mod diagnose;
 pub mod environment;
-pub mod evidence;
 pub mod hostname;
+pub mod off_loop;
 pub mod program;
 pub mod rank_files;
 pub mod run_dir;
+pub mod script;
 pub mod spawn;
-pub mod steps;
 pub mod stop;
-pub mod watched;

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::base::error::{Context, Error, Result};
 use crate::job::plan::Job;
-use crate::node::logs::volume::{Errand, FIRST_ANSWER};
+use crate::node::logs::volume::{FIRST_ANSWER, Task};
 
 /// With a read-only root, a container usually still has `/dev/shm`.
 const USUAL_PARENTS: [&str; 4] = ["/tmp", "/dev/shm", "/run", "/var/tmp"];
@@ -64,7 +64,7 @@ impl Needs {
 impl RunDir {
     /// One that only this user can enter.
     pub fn create(job: &Job) -> Result<Self> {
-        let Some(parent) = &job.run_dir else {
+        let Some(parent) = &job.node.run_dir else {
             return Self::in_usual_place(job, &[Needs::LOCAL, Needs::NONE]);
         };
         let refusal = |error| {
@@ -121,7 +121,7 @@ impl RunDir {
     ) -> io::Result<Option<Self>> {
         let parent = parent.to_owned();
         // A directory that is made too late is dropped, and so removed.
-        let create = Errand::start(move || {
+        let create = Task::start(move || {
             if makes_parent {
                 fs::create_dir_all(&parent)?;
             }
@@ -175,7 +175,7 @@ impl Drop for RunDir {
         let path = self.path.clone();
         let remove = move || fs::remove_dir_all(path);
         let removed = match self.is_on_users_volume {
-            true => Errand::start(remove).block_for(REMOVAL_DEADLINE).flatten(),
+            true => Task::start(remove).block_for(REMOVAL_DEADLINE).flatten(),
             false => remove(),
         };
         if let Some(error) = removed.err().filter(|error| error.kind() != io::ErrorKind::NotFound) {

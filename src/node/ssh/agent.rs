@@ -11,6 +11,7 @@ use tokio::sync::Mutex;
 
 use super::session::{read_frame, send_stream, tag, write_frame};
 use crate::base::error::{Context, Error, Result};
+use crate::job::programs::REMOTE_SHELL;
 use crate::node::helper_socket::{self, Reply, Request};
 use crate::node::process::environment::Environment;
 use crate::node::process::run_dir::own_path;
@@ -43,7 +44,7 @@ fn connect(arguments: &[OsString]) -> Result<u8> {
     };
     if call.in_background {
         let mut again = Command::new(own_path()?);
-        again.arg0(super::AGENT).args(["-n", "--", &call.host]).arg(&call.command);
+        again.arg0(REMOTE_SHELL).args(["-n", "--", &call.host]).arg(&call.command);
         return again.spawn().map(|_| 0).or_infrastructure("going to the background");
     }
     let route = helper_socket::ask(&run_dir, &Request::Route { host: call.host.clone() }, None);

@@ -10,6 +10,3 @@ pub use self::agent::run as run_agent;
 pub use self::directory::Directory;
 pub use self::keys::Keys;
 pub use self::sshd::{Sshd, run_login};
-
-/// The name under which mpirun finds its remote shell.
-pub const AGENT: &str = "trainit-rsh";

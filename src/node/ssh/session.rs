@@ -13,8 +13,9 @@ use tokio::sync::Mutex;
 
 use crate::base::frame::{self, Header};
 use crate::base::outcome::Exit;
+use crate::node::process::command::pid_of;
 use crate::node::process::environment::Environment;
-use crate::node::process::spawn::pid_of;
+use crate::node::process::off_loop;
 
 /// The kernel's limit on one argument is far below this.
 const MAX_FRAME_BYTES: usize = 4 << 20;
@@ -87,9 +88,13 @@ pub async fn serve(
     let (tag::COMMAND, command) = read_frame(&mut reader).await? else {
         return Err(frame::garbled());
     };
-    let mut shell = shell(OsStr::from_bytes(&command), env, dir);
-    shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-    let mut child = tokio::process::Command::from(shell).spawn()?;
+    let (env, dir) = (env.clone(), dir.map(Path::to_owned));
+    let start = move || {
+        let mut shell = shell(OsStr::from_bytes(&command), &env, dir.as_deref());
+        shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        tokio::process::Command::from(shell).spawn()
+    };
+    let mut child = off_loop::run(start).await??;
     started(pid_of(&child));
     let (mut stdin, Some(stdout), Some(stderr)) =
         (child.stdin.take(), child.stdout.take(), child.stderr.take())

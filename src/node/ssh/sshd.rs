@@ -18,9 +18,10 @@ use crate::base::outcome::Exit;
 use crate::base::words::quoted;
 use crate::gang;
 use crate::node::helper_socket::{self, Reply, Request};
+use crate::node::process::command::pid_of;
 use crate::node::process::environment::Environment;
+use crate::node::process::off_loop;
 use crate::node::process::run_dir::own_path;
-use crate::node::process::spawn::pid_of;
 use crate::node::process::stop::Tree;
 use crate::os::runner;
 
@@ -38,20 +39,20 @@ pub struct Sshd {
 
 impl Sshd {
     /// Starts sshd and logs in to it once: only that shows whether this user and container can.
+    /// Also returns the ssh client that it logged in with.
     pub async fn start(
         keys: &Keys,
         env: &Environment,
         only: Option<IpAddr>,
         tree: &Tree,
-    ) -> Result<Self> {
+    ) -> Result<(Self, PathBuf)> {
         let missing = |program| Error::settings(format!("the image has no {program}"));
         let usual = Some(PathBuf::from("/usr/sbin/sshd")).filter(|path| path.exists());
-        let program = env
-            .programs("sshd")
-            .find(|path| path.is_absolute())
-            .or(usual)
-            .ok_or_else(|| missing("sshd"))?;
-        let ssh = env.programs("ssh").next().ok_or_else(|| missing("ssh client"))?;
+        let on_path =
+            off_loop::programs(env, "sshd").await?.into_iter().find(|it| it.is_absolute());
+        let program = on_path.or(usual).ok_or_else(|| missing("sshd"))?;
+        let ssh = off_loop::programs(env, "ssh").await?.into_iter().next();
+        let ssh = ssh.ok_or_else(|| missing("ssh client"))?;
         let uid = Uid::effective();
         let user = User::from_uid(uid).ok().flatten();
         let user = user.ok_or_else(|| {
@@ -72,7 +73,7 @@ impl Sshd {
                 }
             };
             tree.sshd.set(Some(pid_of(&sshd.process)));
-            sshd.test(&ssh, keys, env, only).await
+            Ok((sshd.test(&ssh, keys, env, only).await?, ssh))
         };
         let started =
             timeout(START_DEADLINE, start).await.or_infrastructure("starting sshd").flatten();
@@ -103,8 +104,7 @@ impl Sshd {
         let config = configuration(keys.run_dir.path(), &own_path()?, port, only);
         let mut sshd = Command::new(program);
         crate::os::init::open_files::restore_for(sshd.as_std_mut());
-        let mut process = sshd
-            .args(["-D", "-e", "-f"])
+        sshd.args(["-D", "-e", "-f"])
             .arg(keys.run_dir.write("sshd_config", config)?)
             .env_clear()
             .envs(env.iter())
@@ -112,9 +112,9 @@ impl Sshd {
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
             .process_group(0)
-            .kill_on_drop(true)
-            .spawn()
-            .or_infrastructure("starting sshd")?;
+            .kill_on_drop(true);
+        let started = off_loop::run(move || sshd.spawn()).await.flatten();
+        let mut process = started.or_infrastructure("starting sshd")?;
         let stderr =
             process.stderr.take().ok_or_else(|| Error::infrastructure("sshd has no log"))?;
         let (mut log, mut last) = (BufReader::new(stderr).lines(), String::new());
@@ -144,7 +144,7 @@ impl Sshd {
         )?;
         let mut login = runner::command(&argv[0], env.iter());
         login.args(&argv[1..]).arg(TEST_COMMAND);
-        let output = runner::output(login, START_DEADLINE).await;
+        let output = off_loop::helper_output(login, START_DEADLINE).await;
         let output = output.or_infrastructure("running ssh")?;
         keys.run_dir.write(TEST_LOGIN, "")?;
         if output.status.success() && output.stdout == TEST_COMMAND.as_bytes() {
@@ -203,7 +203,7 @@ pub fn run_login(run_dir: Option<&OsString>) -> Result<u8> {
     let run_dir = run_dir.ok_or_else(|| Error::settings("`__login` is started by sshd alone"))?;
     let reply = helper_socket::ask(run_dir.as_ref(), &Request::Login, None)
         .or_infrastructure("reaching trainit")?;
-    let (Reply::Surroundings { env, dir }, _) = reply else {
+    let (Reply::Login { env, dir }, _) = reply else {
         return Err(Error::infrastructure("this node is not running the job"));
     };
     crate::os::init::release_signals();

@@ -6,13 +6,12 @@ use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
 
-use super::{Monitor, State, close_phase};
+use super::monitor::Monitor;
 use crate::base::error::{Context, Result};
-use crate::base::outcome::Outcome;
 use crate::base::secret::redact_args;
 use crate::job::plan::Job;
-use crate::node::logs::volume::Errand;
-use crate::node::logs::{self, Patience};
+use crate::node::logs::volume::Task;
+use crate::node::logs::{self, Mode};
 use crate::record::{self, LOGS_DIR, Node, Run, results};
 
 /// For each last write. A volume that hangs must not keep the container alive.
@@ -23,24 +22,21 @@ const PEERS_DEADLINE_AFTER_A_STOP: Duration = Duration::from_secs(1);
 
 impl Monitor {
     /// A failure is reported, and leaves the job's outcome alone.
-    pub async fn finish(&self, job: &Job, outcome: &Outcome) {
-        let failure = outcome.clone().err();
-        let exit_code = failure.as_ref().map_or(0, |failure| failure.exit_code());
-        let (node, writer) = self.update(|State { node, writer, .. }| {
-            node.ended = Some(close_phase(node));
-            (node.exit_code, node.failure) = (Some(exit_code), failure.clone());
-            (node.clone(), writer.take())
-        });
-        let program: Vec<_> = job.program.command.iter().take(2).map(|arg| arg.text()).collect();
+    pub async fn finish(&self, job: &Job) {
+        self.pending.lock().node.ended = Some(record::now());
+        // With no record nobody listens.
+        let _ = self.pending.lock().wake_writer.try_send(());
+        let (node, writer) = (self.pending.lock().with(&self.state), self.writer.lock().take());
+        let program: Vec<_> = job.command.args.iter().take(2).map(|arg| arg.text()).collect();
         let run = job.is_leader().then(|| Run {
             id: job.cluster.job_id.clone().unwrap_or_default(),
             job: redact_args(&program).join(" "),
             started: node.started,
             ended: record::now(),
-            exit_code,
-            failure,
+            exit_code: node.exit_code.unwrap_or_default(),
+            failure: node.failure.clone(),
             hosts: job.cluster.members.iter().map(|member| member.label()).collect(),
-            labels: crate::base::secret::redact_labels(&self.0.wanted.labels),
+            labels: crate::base::secret::redact_labels(&self.wanted.labels),
         });
         let (recorded, added) =
             tokio::join!(self.complete_record(writer, &node), self.add_row(run, &node));
@@ -48,7 +44,7 @@ impl Monitor {
             .into_iter()
             .filter_map(|done| done.as_ref().err())
             .for_each(|error| warn!("{error}"));
-        if self.0.dir.is_none() || recorded.is_err() {
+        if self.dir.is_none() || recorded.is_err() {
             for (name, total) in results::totals(std::slice::from_ref(&node)) {
                 info!(
                     "{name}: {} (the mean of this node's last values)",
@@ -58,11 +54,11 @@ impl Monitor {
         }
     }
 
-    async fn complete_record(&self, writer: Option<Errand<()>>, node: &Node) -> Result<()> {
-        let Some((dir, writer)) = self.0.dir.as_ref().zip(writer) else { return Ok(()) };
+    async fn complete_record(&self, writer: Option<Task<()>>, node: &Node) -> Result<()> {
+        let Some((dir, writer)) = self.dir.as_ref().zip(writer) else { return Ok(()) };
         let written = writer.within(WRITE_DEADLINE).await;
         let seen: u64 = node.figures().map(|figure| figure.count).sum();
-        if let dropped @ 1.. = seen.saturating_sub(self.0.state.lock().written_readings) {
+        if let dropped @ 1.. = seen.saturating_sub(self.pending.lock().written_readings) {
             warn!(
                 "dropped {dropped} of {seen} metric values that the record in {} did not take",
                 dir.display()
@@ -70,17 +66,17 @@ impl Monitor {
         }
         let doing = format!("the record in {} could not be completed", dir.display());
         written.or_infrastructure(&doing)?;
-        if let Some(Err(error)) = self.0.opened.get() {
+        if let Some(Err(error)) = self.opened.get() {
             // If nothing was launched, this is the job's own failure.
             return if node.launches > 0 { Err(error.clone()) } else { Ok(()) };
         }
-        let logs = std::mem::take(&mut self.0.state.lock().logs);
+        let logs = std::mem::take(&mut *self.log_files.lock());
         let dir = dir.join(LOGS_DIR);
         let elsewhere: Vec<_> = logs.into_iter().filter(|log| !log.starts_with(&dir)).collect();
         if elsewhere.is_empty() {
             return Ok(());
         }
-        let gather = Errand::start(move || gather_logs(&elsewhere, &dir));
+        let gather = Task::start(move || gather_logs(&elsewhere, &dir));
         gather
             .within(WRITE_DEADLINE)
             .await
@@ -89,15 +85,15 @@ impl Monitor {
 
     /// The row covers the nodes that share the leader's record folder.
     async fn add_row(&self, run: Option<Run>, own: &Node) -> Result<()> {
-        let Some((run, file)) = run.zip(self.0.wanted.results.clone()) else { return Ok(()) };
-        let record = self.0.wanted.record.clone();
+        let Some((run, file)) = run.zip(self.wanted.results.clone()) else { return Ok(()) };
+        let record = self.wanted.record.clone();
         let mut nodes = match &record {
             Some(record) if run.hosts.len() > 1 => peers(record, own).await,
             _ => Vec::new(),
         };
         nodes.push(own.clone());
         let doing = format!("cannot add a row to {}", file.display());
-        let append = Errand::start(move || results::append(&file, &run, &nodes, record.as_deref()));
+        let append = Task::start(move || results::append(&file, &run, &nodes, record.as_deref()));
         append.within(WRITE_DEADLINE).await.or_infrastructure(doing)?
     }
 }
@@ -107,7 +103,7 @@ async fn peers(record: &Path, own: &Node) -> Vec<Node> {
     let (started, mut nodes) = (Instant::now(), Vec::new());
     loop {
         let dir = record.to_owned();
-        match Errand::start(move || record::nodes(&dir)).within(PEERS_DEADLINE).await {
+        match Task::start(move || record::nodes(&dir)).within(PEERS_DEADLINE).await {
             Ok(found) => nodes = found.unwrap_or_default(),
             Err(error) => {
                 warn!("the results may lack the other nodes in {}: {error}", record.display());
@@ -117,7 +113,7 @@ async fn peers(record: &Path, own: &Node) -> Vec<Node> {
         nodes.retain(|node| (node.role, node.index) != (own.role, own.index));
         // Nodes on other volumes may have shared this one in an earlier run.
         nodes.retain(|node| node.ended.is_none_or(|ended| ended >= own.started));
-        let is_stopped = logs::patience() == Patience::Stopped;
+        let is_stopped = logs::mode() == Mode::Stopped;
         let limit = if is_stopped { PEERS_DEADLINE_AFTER_A_STOP } else { PEERS_DEADLINE };
         if nodes.iter().all(|node| node.ended.is_some()) || started.elapsed() > limit {
             return nodes;

@@ -3,34 +3,43 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use tracing::warn;
 
-use super::Shared;
 use super::gpus::Gpus;
+use super::pending::Pending;
 use crate::base::error::{Context, ErrorKind, Result};
 use crate::base::stored;
+use crate::job::plan::Telemetry;
+use crate::node::state::NodeState;
 use crate::os::host::usage::Usage;
 use crate::record::{self, METRICS_FILE, NODE_FILE, Node, Reading, SAMPLES_FILE, Sample};
 
 /// How stale the figures on disk may get while nothing else happens.
 const REFRESH: Duration = Duration::from_secs(1);
 
-pub struct Writer {
-    dir: PathBuf,
-    shared: Arc<Shared>,
+pub struct Writer<'a> {
+    dir: &'a Path,
+    wanted: &'a Telemetry,
+    state: &'a NodeState,
+    pending: &'a Mutex<Pending>,
     samples: File,
     readings: File,
     has_warned: bool,
 }
 
-impl Writer {
-    pub fn create(dir: &Path, shared: Arc<Shared>) -> Result<Self> {
+impl<'a> Writer<'a> {
+    pub fn create(
+        dir: &'a Path,
+        wanted: &'a Telemetry,
+        state: &'a NodeState,
+        pending: &'a Mutex<Pending>,
+    ) -> Result<Self> {
         let create = || {
             set_aside(dir)?;
             fs::create_dir_all(dir)?;
@@ -39,27 +48,27 @@ impl Writer {
                 File::create(dir.join(METRICS_FILE))?,
             ))
         };
-        let flag = if shared.wanted.keeps_logs { "--record" } else { "--run-dir" };
+        let flag = if wanted.keeps_logs { "--record" } else { "--run-dir" };
         let (samples, readings) = create()
             .or_error(
                 ErrorKind::Settings,
                 format_args!("cannot write the record in {}", dir.display()),
             )
             .map_err(|error| error.hint(format!("point {flag} at a writable folder")))?;
-        Ok(Self { dir: dir.to_owned(), shared, samples, readings, has_warned: false })
+        Ok(Self { dir, wanted, state, pending, samples, readings, has_warned: false })
     }
 
     /// Writes at each change, and a last time when the node has ended.
     pub fn run(mut self, changes: &Receiver<()>, root: &Path, gpus: Option<Gpus>) {
         let mut samplers = gpus.map(|gpus| (Usage::new(root, Instant::now()), gpus));
-        let interval = self.shared.wanted.sample_interval.unwrap_or(Duration::MAX);
+        let interval = self.wanted.sample_interval.unwrap_or(Duration::MAX);
         let mut sampled = Instant::now();
         let mut has_changed = true;
         loop {
             let (node, readings) = {
-                let mut state = self.shared.state.lock();
-                let readings = std::mem::take(&mut state.readings);
-                ((has_changed || !readings.is_empty()).then(|| state.node.clone()), readings)
+                let mut pending = self.pending.lock();
+                let readings = std::mem::take(&mut pending.readings);
+                ((has_changed || !readings.is_empty()).then(|| pending.with(self.state)), readings)
             };
             let is_last = node.as_ref().is_some_and(|node| node.ended.is_some());
             if let Some((usage, gpus)) = &mut samplers
@@ -94,12 +103,12 @@ impl Writer {
         let (written, count) = (append(&self.readings, readings), readings.len() as u64);
         let has_failed = written.is_err();
         self.check(written);
-        let mut state = self.shared.state.lock();
+        let mut pending = self.pending.lock();
         match has_failed {
-            true => state.node.dropped_readings += count,
-            false => state.written_readings += count,
+            true => pending.node.dropped_readings += count,
+            false => pending.written_readings += count,
         }
-        state.node.dropped_readings
+        pending.node.dropped_readings
     }
 
     /// Training matters more than its record.

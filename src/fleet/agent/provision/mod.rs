@@ -54,7 +54,8 @@ async fn provision(mut work: Work<'_>, wanted: &Provision) -> Result<Reply, Fail
         phases.extend((work.changes.len() > changes).then_some(phase));
         (started, changes) = (ended, work.changes.len());
     };
-    let mut staged = sources::stage(&mut work, &wanted.data, wanted.occasion).await?;
+    let mut staged =
+        sources::stage(&mut work, &wanted.data, wanted.limits, wanted.occasion).await?;
     end_phase(Phase::Data, &work);
     for (position, product) in wanted.products.iter().enumerate() {
         products::deliver(&mut work, position, product)?;

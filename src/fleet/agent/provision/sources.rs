@@ -28,6 +28,7 @@ struct Due<'a> {
 pub async fn stage(
     work: &mut Work<'_>,
     requests: &[Request],
+    limits: data::LimitSettings,
     occasion: Occasion,
 ) -> Result<Vec<Staged>> {
     let dropped = no_longer_named(work, requests);
@@ -39,7 +40,9 @@ pub async fn stage(
     if !due.is_empty() {
         let batch: Vec<_> = due.iter().map(|due| durable(work, due.request, requests)).collect();
         note_start(work, &due, requests)?;
-        for (due, staged) in due.iter().zip(data::stage(&batch, &work.facts()?).await?) {
+        for (due, staged) in
+            due.iter().zip(data::Client::new(&work.facts()?, limits).stage(&batch).await?)
+        {
             note_arrival(work, due, staged, occasion);
         }
         dropped.iter().for_each(|(key, _)| _ = work.inventory.data.remove(key));

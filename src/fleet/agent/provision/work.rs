@@ -14,7 +14,7 @@ use crate::fleet::agent::run_dir::RunDir;
 use crate::fleet::agent::session::Session;
 use crate::fleet::agent::{command, exports};
 use crate::fleet::protocol::{Env, Identity};
-use crate::node::process::steps::Step;
+use crate::node::process::script::Script;
 use crate::node::steps::setup;
 use crate::os::host::Facts;
 
@@ -62,7 +62,7 @@ impl<'a> Work<'a> {
 
     /// Runs the step and records what it creates. Other programs write to a home folder too, so
     /// there only the step's own subfolder is watched.
-    pub fn run_watched(&self, step: Step) -> Outcome {
+    pub fn run_watched(&self, step: Script) -> Outcome {
         if let Some(job) = RunDir::running(self.folder).next().map(|run| run.key()) {
             // Its checkpoints would be taken for the step's products.
             warn!("`{job}` is running here, so `delete` will leave what this step creates");
@@ -83,7 +83,7 @@ impl<'a> Work<'a> {
         ran.and(created.save(self.folder).map_err(Failure::from))
     }
 
-    pub fn run(&self, step: Step) -> Outcome {
+    pub fn run(&self, step: Script) -> Outcome {
         let mut command = Command::new(&step.argv[0]);
         command.envs(exports::before(self.env.clone(), self.folder)?).envs(step.env);
         command.args(&step.argv[1..]).current_dir(step.dir.unwrap_or_else(|| ".".into()));
@@ -98,9 +98,9 @@ impl<'a> Work<'a> {
 }
 
 /// The script sees `files` as `"$@"`.
-pub fn shell_step(name: String, script: &str, files: Vec<PathBuf>) -> Step {
+pub fn shell_step(name: String, script: &str, files: Vec<PathBuf>) -> Script {
     let mut argv = setup::shell_command(script);
     argv.push("sh".into());
     argv.extend(files.into_iter().map(Into::into));
-    Step { name, argv, env: Vec::new(), dir: None }
+    Script { name, argv, env: Vec::new(), dir: None }
 }

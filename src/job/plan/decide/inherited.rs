@@ -6,9 +6,10 @@ use std::ffi::OsStr;
 use crate::base::cluster::{Cluster, is_local_host};
 use crate::job::framework::endpoint;
 use crate::job::plan::job::Job;
-use crate::job::platform::sets_port;
+use crate::job::platform::chosen_port;
 use crate::job::settings::value::Value;
-use crate::job::settings::{Address, Launcher, Settings, is_service_link};
+use crate::job::settings::{Address, Settings, is_service_link};
+use crate::os::host::Facts;
 
 /// The ports that frameworks read, and that a Kubernetes Service may be named after.
 const PORTS: [&str; 8] = [
@@ -28,7 +29,8 @@ const RENDEZVOUS: [&str; 3] = ["PET_RDZV_ENDPOINT", "PET_RDZV_BACKEND", "PET_STA
 type Correction = (&'static str, Option<String>);
 
 impl Job {
-    pub(super) fn correct_inherited(&mut self, settings: &Settings) {
+    pub(super) fn corrected_facts(&self, settings: &Settings) -> Facts {
+        let mut facts = self.facts.clone();
         let corrections = [
             self.service_links(),
             self.slurm_tasks(),
@@ -36,55 +38,55 @@ impl Job {
             self.addresses(settings),
         ];
         for (name, value) in corrections.concat() {
-            if self.facts.env.remove(OsStr::new(name)).is_some() {
-                self.facts.env.extend(value.map(|value| (name.into(), value.into())));
+            if facts.env.remove(OsStr::new(name)).is_some() {
+                facts.env.extend(value.map(|value| (name.into(), value.into())));
             }
         }
+        facts
     }
 
     fn service_links(&self) -> Vec<Correction> {
-        // A command that is told of no framework may well mean the Service.
-        let trains = !self.is_bare_command() || !self.decided.frameworks.is_empty();
+        // A command that gets no framework's variables may really want the Service's.
+        let trains = !self.is_bare(&self.command) || !self.tuning.frameworks.is_empty();
         let is_link = |name: &&str| self.facts.var(name).is_some_and(|v| is_service_link(name, v));
         PORTS.into_iter().filter(|name| trains && is_link(name)).map(|name| (name, None)).collect()
     }
 
     /// With this variable Lightning takes Slurm's tasks for its ranks, and starts none of its own.
     fn slurm_tasks(&self) -> Vec<Correction> {
-        let sighting = self.sighting();
-        let is_own_launcher = sighting.call.is_none() && sighting.hidden.calls.is_empty();
-        let misleads = self.launcher == Launcher::Node && self.procs > 1 && is_own_launcher;
+        let (calls, launcher) = (&self.command.calls, self.command.launcher);
+        let starts_own_ranks = calls.direct.is_none() && calls.hidden.calls.is_empty();
+        let misleads = launcher.runs_once_a_node() && self.ranks.count > 1 && starts_own_ranks;
         misleads.then_some(("SLURM_NTASKS", None)).into_iter().collect()
     }
 
     fn counts(&self, settings: &Settings) -> Vec<Correction> {
-        let Self { cluster, decided, .. } = self;
+        let Self { cluster, is_set, ranks, .. } = self;
         let trainers = || cluster.members.iter().filter(|member| member.role.trains());
         let nodes = trainers().map(|member| member.node_rank + 1).max().unwrap_or(1);
         let sized = settings.nnodes.is_some() || settings.hosts.is_some();
-        let placed = (decided.cluster_is_set || settings.leader.is_some()) && !decided.managed;
-        let counted = settings.nproc_per_node.is_some() || decided.role.nproc_per_node.is_some();
+        let placed = (is_set.cluster || settings.leader.is_some()) && !ranks.is_managed;
         let a_copy_a_node = trainers().count() == nodes as usize;
         let counts = [
             ("PET_NNODES", sized, nodes),
             ("PET_NODE_RANK", placed, self.me().node_rank),
-            ("PET_NPROC_PER_NODE", counted, self.procs.max(1)),
+            ("PET_NPROC_PER_NODE", is_set.ranks, ranks.count.max(1)),
             ("NODE_RANK", placed, self.me().node_rank),
             ("RANK", placed && a_copy_a_node, self.me().node_rank),
-            ("WORLD_SIZE", sized && placed && a_copy_a_node, nodes * self.procs.max(1)),
+            ("WORLD_SIZE", sized && placed && a_copy_a_node, nodes * ranks.count.max(1)),
         ];
-        let overruled = counts.into_iter().filter(|(_, is_set, _)| *is_set);
+        let overruled = counts.into_iter().filter(|(_, applies, _)| *applies);
         overruled.map(|(name, _, value)| (name, Some(value.to_string()))).collect()
     }
 
     fn addresses(&self, settings: &Settings) -> Vec<Correction> {
-        let Self { cluster, decided, facts, .. } = self;
-        // Where only the join can tell, the variable goes, and its framework sets it afresh.
+        let Self { cluster, is_set, ranks, network, facts, .. } = self;
+        // If only the join can name the leader, the variable is unset, and its framework sets it later.
         let first = cluster.members.iter().find(|m| m.role.trains() && m.node_rank == 0);
         let leader = first.and_then(|first| first.host.as_deref());
-        let leader = leader.filter(|host| self.gang.is_none() || !is_local_host(host));
+        let leader = leader.filter(|host| !self.has_gang() || !is_local_host(host));
         let leader = leader.or((cluster.members.len() == 1).then_some("127.0.0.1"));
-        let replaced = decided.leader_is_set && settings.hosts.is_some();
+        let replaced = is_set.leader && settings.hosts.is_some();
         let is_wrong = |host: &str| replaced || names_wrong_leader(host, settings, cluster);
         let mut corrections = Vec::new();
         for name in ["MASTER_ADDR", "PET_MASTER_ADDR"] {
@@ -92,23 +94,27 @@ impl Job {
                 corrections.push((name, leader.map(String::from)));
             }
         }
-        for name in ["MASTER_PORT", "PET_MASTER_PORT"].into_iter().filter(|_| sets_port(settings)) {
-            corrections.push((name, Some(decided.base_port.to_string())));
+        for name in ["MASTER_PORT", "PET_MASTER_PORT"]
+            .into_iter()
+            .filter(|_| chosen_port(settings).is_some())
+        {
+            corrections.push((name, Some(network.base_port.value.to_string())));
         }
         let host_in =
             |name| Some(Address::parse(facts.var(name)?).map(|at| at.host).unwrap_or_default());
         // An elastic job still needs its rendezvous, at the place that the settings name.
-        let rendezvous = decided.managed.then_some(RENDEZVOUS[0]);
+        let rendezvous = ranks.is_managed.then_some(RENDEZVOUS[0]);
         for name in ["JAX_COORDINATOR_ADDRESS", "PADDLE_MASTER"].into_iter().chain(rendezvous) {
             let Some(own) = host_in(name) else { continue };
-            if is_wrong(&own) || sets_port(settings) {
+            if is_wrong(&own) || chosen_port(settings).is_some() {
                 let host = if is_wrong(&own) || own.is_empty() { leader } else { Some(&*own) };
-                corrections.push((name, host.map(|host| endpoint(host, decided.base_port))));
+                corrections.push((name, host.map(|host| endpoint(host, network.base_port.value))));
             }
         }
-        let is_redrawn = decided.cluster_is_set || settings.leader.is_some() || sets_port(settings);
+        let is_redrawn =
+            is_set.cluster || settings.leader.is_some() || chosen_port(settings).is_some();
         let is_local = host_in(RENDEZVOUS[0]).is_some_and(|host| is_local_host(&host));
-        if !decided.managed && (is_redrawn || (is_local && self.gang.is_some())) {
+        if !ranks.is_managed && (is_redrawn || (is_local && self.has_gang())) {
             corrections.extend(RENDEZVOUS.map(|name| (name, None)));
         }
         corrections

@@ -1,179 +1,158 @@
-//! Who starts this node's ranks, and how many there are.
+//! How many ranks this node holds.
 
-use super::{Deciding, or_default, value};
-use crate::base::cluster::{Cluster, Role};
+use std::cell::OnceCell;
+
+use super::inputs::Inputs;
+use super::variables::{self, VISIBLE_GPUS};
+use crate::base::cluster::Role;
 use crate::base::error::Error;
+use crate::base::sourced::Lookup;
 use crate::base::sourced::{Origin, Sourced, Vars};
-use crate::job::plan::fitting::Sighting;
-use crate::job::plan::program::Program;
-use crate::job::platform::Told;
-use crate::job::settings::value::{MAX_NPROC, MAX_RANKS, Nproc, Switch, choice_name};
-use crate::job::settings::{Framework, Launcher};
+use crate::job::framework::Framework;
+use crate::job::launcher::StartedBy;
+use crate::job::plan::command::Command;
+use crate::job::plan::job::Ranks;
+use crate::job::settings::value::{MAX_NPROC, MAX_RANKS, Nproc};
+use crate::os::host::Facts;
 
-impl Deciding<'_> {
-    pub(super) fn sighting(&self, program: &Program, user_vars: &Vars) -> Sighting {
-        let dir = value(&self.settings.workdir).or(self.preset.workdir.clone()).unwrap_or_default();
-        let given = |name: &str| {
-            user_vars.get(name).map(|set| &*set.value).or(self.facts.var(name)).map(String::from)
-        };
-        Sighting::of(&program.words(), &dir, &given)
+/// The GPUs that the ranks will see. Counting may take seconds, so it is done only on demand.
+pub struct Gpus<'a> {
+    facts: &'a Facts,
+    user_vars: &'a Vars,
+    platform_vars: &'a Vars,
+    count: OnceCell<u32>,
+}
+
+impl<'a> Gpus<'a> {
+    pub fn new(facts: &'a Facts, user_vars: &'a Vars, platform_vars: &'a Vars) -> Self {
+        Self { facts, user_vars, platform_vars, count: OnceCell::new() }
     }
 
-    /// What a command that is a launcher, or calls one, implies.
-    fn implied(
-        &self,
-        sighting: &Sighting,
-        may_be_several: bool,
-        asks_for_several: bool,
-    ) -> Told<Launcher> {
-        let Some(call) = &sighting.call else {
-            // As a node's only process, a script needs no change: it has a launcher's variables too.
-            let hidden = sighting.hidden_node_launcher().filter(|call| {
-                asks_for_several
-                    || (!may_be_several && call.needs_to_be_told() && self.facts.gpus() > 1)
-            });
-            let name = hidden.map_or("", |call| call.launcher.name);
-            return Told::new(hidden.map(|_| Launcher::Node), format!("the command calls {name}"));
-        };
-        let has_no_gang = self.said.managed || value(&self.settings.gang) == Some(Switch::Off);
-        let launcher = match call.spans_nodes() {
-            false => Some(Launcher::Node),
-            true if has_no_gang => None,
-            // On one node it knows its size better, unless there are GPUs to count.
-            true if !may_be_several && (call.has_own_size() || self.facts.gpus() == 0) => None,
-            true => Some(Launcher::Leader),
-        };
-        Told::new(launcher, format!("the command is {}", call.launcher.name))
+    pub fn count(&self) -> u32 {
+        // A list with a placeholder gives each rank a part of what the node has.
+        let of_node = |name: &str| self.user_vars.get(name).filter(|set| !set.value.contains("%{"));
+        let set =
+            |name: &str| of_node(name).or(self.platform_vars.get(name)).map(|set| &*set.value);
+        *self.count.get_or_init(|| {
+            self.facts.gpus_under(|name| set(name).or(self.facts.var_or_empty(name)))
+        })
     }
 
-    pub(super) fn launcher(
-        &mut self,
-        sighting: &Sighting,
-        has_copies: bool,
-        may_be_several: bool,
-        asks_for_several: bool,
-    ) -> Sourced<Launcher> {
-        let implied = self.implied(sighting, may_be_several, asks_for_several);
-        let chosen = Told::from(&self.settings.launcher)
-            .or(Told::new(self.preset.launcher, &self.preset.origin));
-        let launcher = or_default(chosen.or(implied), Launcher::Process);
-        match launcher.value {
-            Launcher::Process => launcher,
-            _ if !has_copies => launcher,
-            // Such a command sees LOCAL_RANK, and then starts nothing itself.
-            Launcher::Node if sighting.call.is_none() => {
-                Sourced::new(Launcher::Process, "a copy runs for each rank")
-            }
-            other => {
-                let message = format!(
-                    "launcher {} ({}) starts the ranks, but the platform already starts a copy for each",
-                    choice_name(&other),
-                    launcher.origin
-                );
-                let hint = "start one copy a node, as with `srun --ntasks-per-node=1`";
-                self.problems.push(Error::settings(message).hint(hint));
-                launcher
-            }
+    fn are_listed(&self) -> bool {
+        [self.user_vars, self.platform_vars].iter().any(|vars| vars.contains_key(VISIBLE_GPUS))
+            || self.facts.var_or_empty(VISIBLE_GPUS).is_some()
+    }
+}
+
+pub fn decide(inputs: &mut Inputs, command: &Command, gpus: &Gpus) -> Ranks {
+    let Inputs { settings, preset, platform, local, .. } = *inputs;
+    let (me, by_trainit) = (inputs.me(), command.launcher.is(StartedBy::Trainit));
+    let nodes = local.cluster.members.iter().filter(|member| member.role.trains()).count() as u32;
+    let call = command.calls.direct.as_ref().filter(|_| !by_trainit);
+    let by_program = call.and_then(|call| call.ranks_a_node(nodes.max(1)));
+    let asked = (inputs.nproc())
+        .or(Lookup::new(preset.nproc.map(Nproc::Count), &preset.origin))
+        .or(Lookup::new(by_program.map(Nproc::Count), "the launcher's own options"));
+    let wanted = match asked.sourced() {
+        _ if !me.role.trains() => Sourced::new(0, format!("a {} holds no rank", me.role)),
+        asked if inputs.has_copies() => one_rank_a_copy(inputs, asked),
+        Some(asked) if asked.value != Nproc::Auto => {
+            within_limits(count(inputs, asked, gpus), inputs)
         }
+        None if by_trainit => within_limits(Sourced::new(1, Origin::Default), inputs),
+        _ => within_limits(could_run(inputs, gpus), inputs),
+    };
+    let Sourced { value: count, origin } = wanted;
+    if origin == Origin::Default && command.calls.hidden.calls.is_empty() {
+        warn_of_idle_devices(inputs, gpus);
     }
+    let is_managed = platform.managed || (platform.elastic && command.launcher.runs_once_a_node());
+    let is_distributed = (inputs.may_have_several_ranks() || count > 1) && !is_managed;
+    let could_run = match origin == Origin::Default && is_distributed {
+        true => could_run(inputs, gpus).value.max(1),
+        false => count,
+    };
+    // With `--launcher process`, the user says that each copy of the command is a rank.
+    let is_each_a_rank = settings.launcher.is_some() && by_trainit;
+    let fits_programs = (is_distributed || (!is_managed && !by_trainit))
+        && me.role.trains()
+        && preset.launcher.is_none()
+        && !is_each_a_rank;
+    Ranks { count, origin, could_run, is_distributed, is_managed, fits_programs }
+}
 
-    pub(super) fn one_rank_a_copy(&mut self, asked: &Told<Nproc>) -> Sourced<u32> {
-        let reason = "the platform starts a copy for each rank";
-        if matches!(asked.value, Some(Nproc::Count(2..))) {
-            self.warnings.push(format!("{} is ignored: {reason}", asked.origin));
-        }
-        Sourced::new(1, reason)
+fn one_rank_a_copy(inputs: &mut Inputs, asked: Option<Sourced<Nproc>>) -> Sourced<u32> {
+    let reason = "the platform starts a copy for each rank";
+    if let Some(Sourced { value: Nproc::Count(2..), origin }) = asked {
+        inputs.warnings.push(format!("{origin} is ignored: {reason}"));
     }
+    Sourced::new(1, reason)
+}
 
-    fn count(&self, nproc: Sourced<Nproc>, gpus: &dyn Fn() -> u32) -> Sourced<u32> {
-        let facts = self.facts;
-        match nproc.value {
-            Nproc::Count(count) => Sourced::new(count, nproc.origin),
-            Nproc::Cpu => {
-                Sourced::new(facts.cpus(), format!("one for each CPU ({})", nproc.origin))
-            }
-            Nproc::Gpu => Sourced::new(gpus(), format!("one for each GPU ({})", nproc.origin)),
-            Nproc::Auto => match (gpus(), self.neuron_cores()) {
-                (0, 0) => Sourced::new(1, "no accelerator is visible"),
-                (0, cores) => Sourced::new(cores, "one for each NeuronCore"),
-                (gpus, _) => Sourced::new(gpus, "one for each GPU"),
-            },
-        }
+fn count(inputs: &Inputs, nproc: Sourced<Nproc>, gpus: &Gpus) -> Sourced<u32> {
+    let Sourced { value, origin } = nproc;
+    match value {
+        Nproc::Count(count) => Sourced::new(count, origin),
+        Nproc::Cpu => Sourced::new(inputs.facts.cpus(), format!("one for each CPU ({origin})")),
+        Nproc::Gpu => Sourced::new(gpus.count(), format!("one for each GPU ({origin})")),
+        Nproc::Auto => match (gpus.count(), neuron_cores(inputs)) {
+            (0, 0) => Sourced::new(1, "no accelerator is visible"),
+            (0, cores) => Sourced::new(cores, "one for each NeuronCore"),
+            (gpus, _) => Sourced::new(gpus, "one for each GPU"),
+        },
     }
+}
 
-    /// What `auto` comes to.
-    pub(super) fn could_run(&self, gpus: &dyn Fn() -> u32, lists_gpus: bool) -> Sourced<u32> {
-        let figure = self.said.nproc.clone().sourced();
-        let figure = figure.filter(|_| !(lists_gpus && self.said.nproc_counts_gpus));
-        self.count(figure.unwrap_or(Sourced::new(Nproc::Auto, "")), gpus)
+/// What `auto` comes to.
+fn could_run(inputs: &Inputs, gpus: &Gpus) -> Sourced<u32> {
+    let is_outranked = gpus.are_listed() && inputs.platform.nproc_counts_gpus;
+    let figure = inputs.platform.nproc.clone().sourced().filter(|_| !is_outranked);
+    count(inputs, figure.unwrap_or(Sourced::new(Nproc::Auto, Origin::Nowhere)), gpus)
+}
+
+/// As the ranks will see them, whose `env` may group or limit them.
+fn neuron_cores(inputs: &Inputs) -> u32 {
+    let set = variables::of_user(inputs, Role::Worker).previews.into_iter();
+    let set = set.map(|(name, set)| (name, set.value)).filter(|(_, text)| !text.contains("%{"));
+    inputs.facts.with_env(&set.collect::<Vec<_>>()).neuron_cores()
+}
+
+fn within_limits(ranks: Sourced<u32>, inputs: &mut Inputs) -> Sourced<u32> {
+    let Sourced { value: count, origin } = ranks;
+    if count == 0 {
+        let problem = Error::settings(format!("no GPU is visible, and the job asks for {origin}"));
+        inputs
+            .problems
+            .push(problem.hint("give the container GPUs, or pass --nproc-per-node auto"));
     }
-
-    /// For a node that runs one process because nobody said otherwise.
-    pub(super) fn warn_of_idle_devices(
-        &mut self,
-        cluster: &Cluster,
-        gpus: &dyn Fn() -> u32,
-        lists_gpus: bool,
-    ) {
-        // One process is how TensorFlow and JAX use all of a node's GPUs.
-        let takes_all = |f: &Framework| matches!(f, Framework::Tensorflow | Framework::Jax);
-        let chosen = self.settings.framework.as_ref();
-        let whole_node = chosen.is_some_and(|chosen| chosen.value.0.iter().all(takes_all))
-            || self.facts.var("TF_CONFIG").is_some();
-        if cluster.platform.is_some()
-            && !self.said.managed
-            && !whole_node
-            && self.preset.frameworks.is_none()
-        {
-            let Sourced { value: could, origin } = self.could_run(gpus, lists_gpus);
-            self.warnings.extend((could > 1).then(|| {
-                format!(
-                    "starting 1 process, though this node could run {could} ({origin}); \
-                     pass --nproc-per-node auto to use them, or 1 to keep it so"
-                )
-            }));
-        }
+    let world = u64::from(count) * inputs.local.cluster.members.len() as u64;
+    if count > MAX_NPROC || world > MAX_RANKS.into() {
+        let limits = format!("{MAX_NPROC} a node and {MAX_RANKS} a job");
+        inputs
+            .problems
+            .add(format!("{origin} gives {count} ranks a node; the limits are {limits}"));
+        return Sourced::new(1, origin);
     }
+    Sourced::new(count.max(1), origin)
+}
 
-    pub(super) fn procs(
-        &mut self,
-        asked: Told<Nproc>,
-        launcher: Launcher,
-        cluster: &Cluster,
-        gpus: &dyn Fn() -> u32,
-        lists_gpus: bool,
-    ) -> Sourced<u32> {
-        let procs = match asked.sourced() {
-            Some(Sourced { value: Nproc::Auto, .. }) => self.could_run(gpus, lists_gpus),
-            Some(asked) => self.count(asked, gpus),
-            None if launcher != Launcher::Process => self.could_run(gpus, lists_gpus),
-            None => Sourced::new(1, Origin::Default),
-        };
-        if procs.value == 0 {
-            let problem = Error::settings(format!(
-                "no GPU is visible, and the job asks for {}",
-                procs.origin
-            ));
-            self.problems
-                .push(problem.hint("give the container GPUs, or pass --nproc-per-node auto"));
-        }
-        let world = u64::from(procs.value) * cluster.members.len() as u64;
-        if procs.value > MAX_NPROC || world > MAX_RANKS.into() {
-            let Sourced { value: count, origin } = &procs;
-            let limits = format!("{MAX_NPROC} a node and {MAX_RANKS} a job");
-            self.problems
-                .add(format!("{origin} gives {count} ranks a node; the limits are {limits}"));
-            return procs.map(|_| 1);
-        }
-        procs.map(|count| count.max(1))
-    }
-
-    /// As the ranks will see them, whose `env` may group or limit them.
-    fn neuron_cores(&self) -> u32 {
-        let role = Role::Worker;
-        let of_role = self.settings.roles.as_ref().and_then(|roles| roles.value.get(&role));
-        let set = self.user_vars(&of_role.cloned().unwrap_or_default(), role).1.into_iter();
-        let set = set.map(|(name, set)| (name, set.value)).filter(|(_, text)| !text.contains("%{"));
-        self.facts.with_env(&set.collect::<Vec<_>>()).neuron_cores()
+/// For a node that runs one process because nobody said otherwise.
+fn warn_of_idle_devices(inputs: &mut Inputs, gpus: &Gpus) {
+    let Inputs { settings, facts, preset, platform, local, .. } = *inputs;
+    // TensorFlow and JAX use all of a node's GPUs from one process.
+    let takes_all = |it: &Framework| matches!(it, Framework::Tensorflow | Framework::Jax);
+    let uses_whole_node =
+        settings.framework.as_ref().is_some_and(|it| it.value.0.iter().all(takes_all))
+            || facts.var("TF_CONFIG").is_some();
+    if local.cluster.platform.is_some()
+        && !platform.managed
+        && !uses_whole_node
+        && preset.frameworks.is_none()
+        && let Sourced { value: could @ 2.., origin } = could_run(inputs, gpus)
+    {
+        inputs.warnings.push(format!(
+            "starting 1 process, though this node could run {could} ({origin}); \
+             pass --nproc-per-node auto to use them, or 1 to keep it so"
+        ));
     }
 }

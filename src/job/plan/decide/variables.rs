@@ -1,79 +1,67 @@
-//! Whose variables a job gets: the frameworks', the platform's, the user's and the host's.
+//! Whose variables a job gets: the user's, the platform's and the frameworks'.
 
-use super::{Deciding, VISIBLE_GPUS};
+use super::inputs::Inputs;
 use crate::base::cluster::Role;
 use crate::base::sourced::{Origin, Sourced, Vars};
-use crate::job::plan::fitting::Sighting;
-use crate::job::plan::placeholders::HostVars;
-use crate::job::platform::Site;
-use crate::job::settings::{Framework, Launcher, RoleSettings, Variables};
+use crate::job::framework::Framework;
+use crate::job::launcher::Launcher;
+use crate::job::plan::command::Calls;
+use crate::job::plan::job::UserVars;
 
-impl Deciding<'_> {
-    pub(super) fn frameworks(
-        &self,
-        distributed: bool,
-        sighting: &Sighting,
-    ) -> Vec<Sourced<Framework>> {
-        let from = |list: &[Framework], origin: &Origin| {
-            list.iter().map(|&f| Sourced::new(f, origin)).collect()
-        };
-        let mut frameworks: Vec<_> = match (&self.settings.framework, &self.preset.frameworks) {
-            (Some(chosen), _) => return from(&chosen.value.0, &chosen.origin),
-            (None, Some(preset)) => return from(preset, &self.preset.origin),
-            (None, None) if distributed => {
-                from(&[Framework::Torch, Framework::Jax], &Origin::Default)
-            }
-            (None, None) => return Vec::new(),
-        };
-        frameworks.extend(from(&self.said.frameworks, &"the platform".into()));
-        if sighting.call.as_ref().is_some_and(|call| call.is_paddle())
-            && !self.said.frameworks.contains(&Framework::Paddle)
-        {
-            frameworks.push(Sourced::new(Framework::Paddle, "the command"));
+pub const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+
+pub fn of_user(inputs: &Inputs, role: Role) -> UserVars {
+    let Inputs { settings, facts, local, .. } = *inputs;
+    let of_role = settings.roles.as_ref().and_then(|roles| roles.value.get(&role));
+    let of_role = of_role.cloned().unwrap_or_default();
+    let mut variables = settings.variables(&of_role);
+    // The job's list of GPUs is for the nodes that train.
+    let sees_gpus = !matches!(role, Role::Ps | Role::Controller);
+    variables.entries.retain(|it| sees_gpus || it.is_of_role || it.name != VISIBLE_GPUS);
+    let previews = variables.entries.iter().map(|entry| {
+        let value = variables.preview_of(&entry.name, facts).unwrap_or_default();
+        (entry.name.clone(), Sourced::new(value, Origin::Env(entry.is_of_role.then_some(role))))
+    });
+    let hosts = settings.hosts.iter().flat_map(|hosts| &hosts.value);
+    let own = |name: &String| local.entry.as_ref()?.vars.get(name).cloned();
+    let of_host = hosts.flat_map(|host| host.vars.keys()).map(|name| (name.clone(), own(name)));
+    UserVars { previews: previews.collect(), of_host: of_host.collect(), variables, role: of_role }
+}
+
+pub fn of_platform(inputs: &Inputs, launcher: Launcher) -> Vars {
+    let (platform, role) = (inputs.platform, inputs.me().role);
+    let mut vars = platform.vars.clone();
+    if !launcher.runs_once_a_node() {
+        vars.extend(platform.rank_vars.clone());
+    }
+    let devices = inputs.local.entry.as_ref().and_then(|host| host.devices.as_ref());
+    let visible = match role {
+        // A platform's own launcher pod runs mpirun, which may pass its variables on to the ranks.
+        Role::Ps | Role::Controller if !platform.managed => {
+            Some(Sourced::new(String::new(), format!("a {role} needs no GPU")))
         }
-        frameworks
-    }
+        _ => devices.map(|devices| Sourced::new(devices.join(","), "`devices` of this host")),
+    };
+    vars.extend(visible.map(|visible| (VISIBLE_GPUS.into(), visible)));
+    vars
+}
 
-    pub(super) fn platform_vars(&self, site: &Site, launcher: Launcher) -> Vars {
-        let mut vars = self.said.vars.clone();
-        if launcher != Launcher::Node {
-            vars.extend(self.said.rank_vars.clone());
+pub fn frameworks(inputs: &Inputs, is_distributed: bool, calls: &Calls) -> Vec<Sourced<Framework>> {
+    let Inputs { settings, preset, platform, .. } = *inputs;
+    let from = |list: &[Framework], origin: &Origin| {
+        list.iter().map(|&framework| Sourced::new(framework, origin)).collect()
+    };
+    let mut frameworks: Vec<_> = match (&settings.framework, &preset.frameworks) {
+        (Some(chosen), _) => return from(&chosen.value.0, &chosen.origin),
+        (None, Some(list)) => return from(list, &preset.origin),
+        (None, None) if is_distributed => {
+            from(&[Framework::Torch, Framework::Jax], &Origin::Default)
         }
-        let role = site.cluster.members[site.cluster.me].role;
-        let devices = site.entry.as_ref().and_then(|host| host.devices.as_ref());
-        // A launcher that runs mpirun may pass its variables on to the ranks.
-        let visible = match role {
-            Role::Ps | Role::Controller if !self.said.managed => {
-                Some(Sourced::new(String::new(), format!("a {role} needs no GPU")))
-            }
-            _ => devices.map(|devices| Sourced::new(devices.join(","), "`devices` of this host")),
-        };
-        vars.extend(visible.map(|visible| (VISIBLE_GPUS.into(), visible)));
-        vars
-    }
-
-    pub(super) fn user_vars(&self, settings: &RoleSettings, role: Role) -> (Variables, Vars) {
-        let mut variables = self.settings.variables(settings);
-        // The job's list of GPUs is for the nodes that train.
-        let sees_gpus = !matches!(role, Role::Ps | Role::Controller);
-        variables.entries.retain(|it| sees_gpus || it.is_of_role || it.name != VISIBLE_GPUS);
-        let previews = variables.entries.iter().map(|entry| {
-            let value = variables.preview_of(&entry.name, self.facts).unwrap_or_default();
-            let origin = Origin::Env(entry.is_of_role.then_some(role));
-            (entry.name.clone(), Sourced::new(value, origin))
-        });
-        let previews = previews.collect();
-        (variables, previews)
-    }
-
-    pub(super) fn host_vars(&self, site: &Site) -> HostVars {
-        let names = self
-            .settings
-            .hosts
-            .iter()
-            .flat_map(|hosts| &hosts.value)
-            .flat_map(|host| host.vars.keys());
-        let own = |name: &String| site.entry.as_ref()?.vars.get(name).cloned();
-        names.map(|name| (name.clone(), own(name))).collect()
-    }
+        (None, None) => return Vec::new(),
+    };
+    frameworks.extend(from(&platform.frameworks, &"the platform".into()));
+    let needed = calls.direct.as_ref().and_then(|call| call.known.framework);
+    let missing = needed.filter(|needed| !platform.frameworks.contains(needed));
+    frameworks.extend(missing.map(|framework| Sourced::new(framework, "the command")));
+    frameworks
 }

@@ -1,9 +1,9 @@
 //! PaddlePaddle's launcher, which takes the job from its `PADDLE_` variables.
 
 use crate::base::error::Result;
+use crate::job::framework::Framework;
 use crate::job::programs::fit::Fit;
 use crate::job::programs::program::KnownProgram;
-use crate::job::settings::Framework;
 
 const NODES: &[&str] = &["nnodes"];
 const PROCS: &[&str] = &["nproc-per-node"];

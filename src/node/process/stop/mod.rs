@@ -102,11 +102,6 @@ impl Tree {
         self.internal.borrow_mut().insert(root);
     }
 
-    // FORWARD: use `mark_internal` instead
-    pub fn mark_machinery(&self, root: Pid) {
-        self.mark_internal(root);
-    }
-
     pub fn mark_login(&self, shell: Pid) {
         self.logins.borrow_mut().insert(shell);
     }

@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use tracing::info;
 
 pub use self::inputs::is_incidental;
@@ -17,30 +18,38 @@ use self::named::{Files, Names, Snapshot};
 pub use self::script::shell_command;
 pub use self::state::STATE_DIR;
 use self::state::{Done, Lock, StateFiles};
+use super::step::{Node, Step};
 use crate::base::digest::Digest;
 use crate::base::error::{Context, Error, Result};
 use crate::base::outcome::Failure;
 use crate::data::Staged;
-use crate::job::plan::Job;
 use crate::job::settings::SetupStep;
-use crate::node::process::steps::{Step, Steps};
+use crate::node::process::script::Script;
+use crate::node::state::Phase;
 use crate::os::host::Facts;
 
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 const NAME_LENGTH: usize = 60;
 
-pub async fn run(job: &Job, staged: &[Staged], steps: &Steps) -> Result<(), Failure> {
-    let me = &job.cluster.members[job.cluster.me];
-    let setup = Setup {
-        base: job.workdir.as_deref().unwrap_or(Path::new(".")),
-        scope: &format!("{} {}", me.role, me.index),
-        steps: &job.setup,
-        staged,
-        env: &job.user_env().into_iter().map(|(name, set)| (name, set.value)).collect::<Vec<_>>(),
-        facts: &job.facts,
-        name: &step_name,
-    };
-    setup.run(async |step| steps.run(step).await).await.map(drop)
+pub struct RunSetup;
+
+#[async_trait(?Send)]
+impl Step for RunSetup {
+    async fn prepare(&self, node: &Node) -> Result<(), Failure> {
+        let (job, scripts) = (&node.job, node.scripts());
+        let env = job.user_env(&node.command.borrow());
+        node.state.enter(Phase::Setup);
+        let setup = Setup {
+            base: job.workdir.as_deref().unwrap_or(Path::new(".")),
+            scope: &format!("{} {}", job.me().role, job.me().index),
+            steps: &job.setup,
+            staged: &node.staged.take(),
+            env: &env.into_iter().map(|(name, set)| (name, set.value)).collect::<Vec<_>>(),
+            facts: &job.facts,
+            name: &step_name,
+        };
+        setup.run(async |script| scripts.run(script).await).await.map(drop)
+    }
 }
 
 pub struct Setup<'a> {
@@ -62,7 +71,7 @@ impl Setup<'_> {
     /// Hands each step that is out of date to `execute`, and returns how many there were.
     pub async fn run(
         &self,
-        mut execute: impl AsyncFnMut(Step) -> Result<(), Failure>,
+        mut execute: impl AsyncFnMut(Script) -> Result<(), Failure>,
     ) -> Result<usize, Failure> {
         if self.steps.is_empty() {
             return Ok(0);
@@ -99,7 +108,7 @@ impl Setup<'_> {
             save(&state, &done).await?;
             let before = self.snapshot(step).await?;
             info!("running {name}");
-            execute(Step {
+            execute(Script {
                 name,
                 argv: shell_command(&step.run),
                 env: step.env.clone().into_iter().collect(),

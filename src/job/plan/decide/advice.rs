@@ -1,22 +1,30 @@
 //! What is allowed, but is probably not what the user wants.
 
+use std::ffi::OsStr;
+
 use bytesize::ByteSize;
 
-use super::job::Job;
-use super::placeholders::{NAMES, names_in};
-use super::program::Arg;
 use crate::base::error::{Error, Result};
 use crate::base::sourced::Sourced;
-use crate::job::settings::{Launcher, Settings, Text};
+use crate::job::launcher::StartedBy;
+use crate::job::plan::command::Arg;
+use crate::job::plan::job::Job;
+use crate::job::plan::placeholders::{NAMES, names_in};
+use crate::job::settings::{Settings, Text};
 use crate::os::host::shortages::{LOW_MEMLOCK, MEMLOCK_REMEDY, SHM_REMEDY};
 
 /// Docker's and Kubernetes' default, too little for NCCL or for PyTorch's data loaders.
 const DEFAULT_SHM: u64 = 64 << 20;
 
 impl Job {
-    pub(super) fn resource_warnings(&self) -> Vec<String> {
+    pub(super) fn advice(&self, settings: &Settings) -> Vec<String> {
+        let resources = if self.ranks.is_distributed { self.resource_warnings() } else { vec![] };
+        [self.spelling_warnings(), self.idle_settings(settings), resources].concat()
+    }
+
+    fn resource_warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        let uses_shm = self.procs > 1 || self.decided.gpus > 0;
+        let uses_shm = self.ranks.count > 1 || self.tuning.gpus > 0;
         if let Some(size) = self.facts.shm_bytes().filter(|&size| uses_shm && size <= DEFAULT_SHM) {
             warnings.push(format!(
                 "/dev/shm holds only {}, and ranks and data loaders share memory through it; \
@@ -36,14 +44,14 @@ impl Job {
         warnings
     }
 
-    /// Unknown names reach the program unchanged, so a slip of the finger deserves a word.
-    pub(super) fn spelling_warnings(&self) -> Vec<String> {
-        let templates = self.program.command.iter().flat_map(|arg| match arg {
+    /// Unknown names reach the program unchanged, so a typo would go unnoticed.
+    fn spelling_warnings(&self) -> Vec<String> {
+        let templates = self.command.args.iter().flat_map(|arg| match arg {
             Arg::Template(text) => vec![text.as_os_str()],
             Arg::WithVariables { text, .. } => text.plain_parts(),
             Arg::Literal(_) => Vec::new(),
         });
-        let role = &self.decided.role;
+        let role = &self.user.role;
         let added = role.args.iter().chain(&role.first_args).flat_map(Text::plain_parts);
         let mut names: Vec<_> = templates.chain(added).flat_map(names_in).collect();
         names.retain(|name| !self.is_placeholder(name));
@@ -57,19 +65,20 @@ impl Job {
     }
 
     /// Variables and keys that were given and change nothing in this job.
-    pub(super) fn idle_settings(&self, settings: &Settings) -> Vec<String> {
+    fn idle_settings(&self, settings: &Settings) -> Vec<String> {
         fn idle<T>(setting: &Option<Sourced<T>>, needs: &str, has: bool) -> Option<String> {
             let origin = &setting.as_ref().filter(|_| !has)?.origin;
             Some(format!("{origin} has no effect without {needs}"))
         }
-        let monitor = self.monitor.as_ref();
-        let is_recorded = monitor.is_some_and(|it| it.record.is_some() || it.results.is_some());
-        let has_shell = self.launcher.needs_remote_shell();
+        let telemetry = self.telemetry.as_ref();
+        let is_recorded = telemetry.is_some_and(|it| it.record.is_some() || it.results.is_some());
+        let has_shell = self.needs_remote_shell();
+        let runs_mpirun = self.command.launcher.is(StartedBy::Mpirun);
         let mut warnings = settings.idle_variables(&self.facts);
         let keys = [
-            idle(&settings.mpi_options, "the launcher `mpi`", self.launcher == Launcher::Mpi),
+            idle(&settings.mpi_options, "the launcher `mpi`", runs_mpirun),
             idle(&settings.remote_shell, "the launcher `mpi` or `leader`", has_shell),
-            idle(&settings.hyperparameter_style, "`trainit train`", self.decided.is_drop_in),
+            idle(&settings.hyperparameter_style, "`trainit train`", self.tuning.is_drop_in),
             idle(&settings.labels, "`results` or `record`", is_recorded),
             idle(&settings.sample_interval, "`record`", is_recorded),
         ];
@@ -87,14 +96,13 @@ impl Job {
 
     /// In a path that trainit writes to, an unknown name would send every node to one place.
     pub(super) fn refuse_unknown_names(&self, path: &Text) -> Result<()> {
-        let mut parts = path.plain_parts().into_iter();
-        parts.try_for_each(|part| self.refuse_unknown_names_in(&part.to_string_lossy()))
+        path.plain_parts().into_iter().try_for_each(|part| self.refuse_unknown_names_in(part))
     }
 
-    fn refuse_unknown_names_in(&self, path: &str) -> Result<()> {
-        let names = names_in(path.as_ref());
+    fn refuse_unknown_names_in(&self, path: &OsStr) -> Result<()> {
+        let names = names_in(path);
         let Some(name) = names.iter().find(|name| !self.is_placeholder(name)) else {
-            return refuse_malformed_names(path);
+            return refuse_malformed_names(&path.to_string_lossy());
         };
         let remedy = match nearest_placeholder(name) {
             Some(meant) => format!("did you mean %{{{meant}}}?"),
@@ -105,7 +113,7 @@ impl Job {
 
     fn is_placeholder(&self, name: &str) -> bool {
         let has_parameter = name.starts_with("port+") || name.starts_with("endpoints.");
-        has_parameter || NAMES.contains(&name) || self.decided.host_vars.contains_key(name)
+        has_parameter || NAMES.contains(&name) || self.user.of_host.contains_key(name)
     }
 }
 

@@ -13,7 +13,7 @@ const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Clone)]
-pub struct Wanted {
+pub struct Telemetry {
     pub record: Option<PathBuf>,
     /// False for the record that a run directory gets unasked, as that may be a small volume.
     pub keeps_logs: bool,
@@ -23,7 +23,7 @@ pub struct Wanted {
     pub sample_interval: Option<Duration>,
 }
 
-impl Wanted {
+impl Telemetry {
     pub fn of(settings: &Settings, problems: &mut Problems) -> Option<Self> {
         let mut patterns = Vec::new();
         if let Some(metrics) = &settings.metrics {
@@ -48,7 +48,7 @@ impl Wanted {
         let interval =
             settings.sample_interval.as_ref().map_or(Some(SAMPLE_INTERVAL), |set| set.value.0);
         let results = settings.results.as_ref().map(|results| results.value.clone());
-        let wanted = Self {
+        let telemetry = Self {
             record: settings
                 .record
                 .as_ref()
@@ -60,8 +60,9 @@ impl Wanted {
             labels,
             patterns,
         };
-        let is_wanted =
-            wanted.record.is_some() || wanted.results.is_some() || !wanted.patterns.is_empty();
-        is_wanted.then_some(wanted)
+        let is_wanted = telemetry.record.is_some()
+            || telemetry.results.is_some()
+            || !telemetry.patterns.is_empty();
+        is_wanted.then_some(telemetry)
     }
 }

@@ -1,13 +1,16 @@
-//! Records where a stalled job's processes are, before they are stopped.
+//! Logs where a stalled job's processes are, before they are stopped.
 
 use std::io::ErrorKind::TimedOut;
 use std::path::Path;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures::future::join_all;
 
-use super::environment::Environment;
-use super::stop::Tree;
+use super::step::{Node, Step};
+use crate::base::outcome::{Cause, Failure};
+use crate::node::process::environment::Environment;
+use crate::node::process::off_loop;
 use crate::os::init::tree::Entry;
 use crate::os::runner;
 
@@ -15,9 +18,21 @@ use crate::os::runner;
 const STACK_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_PROCESSES: usize = 64;
 
-pub async fn log(tree: &Tree, env: &Environment) {
-    let py_spy = env.programs("py-spy").next();
-    let workers = tree.workers();
+pub struct ReportStall;
+
+#[async_trait(?Send)]
+impl Step for ReportStall {
+    async fn before_halt(&self, node: &Node, because: &Failure) {
+        if because.cause == Cause::Stalled {
+            log(&node.spawner.tree.workers(), &Environment::inherited(&node.job.facts)).await;
+        }
+    }
+}
+
+async fn log(workers: &[Entry], env: &Environment) {
+    // The stall may be that of a volume on PATH.
+    let found = tokio::time::timeout(STACK_DEADLINE, off_loop::programs(env, "py-spy")).await;
+    let py_spy = found.into_iter().flatten().flatten().next();
     let accounts =
         workers.iter().take(MAX_PROCESSES).map(|worker| describe(worker, py_spy.as_deref(), env));
     for account in join_all(accounts).await {
@@ -44,7 +59,7 @@ async fn describe(process: &Entry, py_spy: Option<&Path>, env: &Environment) -> 
     if let Some(py_spy) = py_spy.filter(|_| is_python(process)) {
         let mut dump = runner::command(py_spy, env.iter());
         dump.args(["dump", "--pid", &process.pid.to_string()]);
-        let stack = match runner::output(dump, STACK_DEADLINE).await {
+        let stack = match off_loop::helper_output(dump, STACK_DEADLINE).await {
             Ok(output) => String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),
             Err(error) if error.kind() == TimedOut => "py-spy did not answer".to_owned(),
             Err(error) => format!("py-spy failed: {error}"),

@@ -1,32 +1,53 @@
 //! Which data this node stages, which steps it runs, and which folders it uploads.
 
 use std::collections::BTreeSet;
-use std::path::Path;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
 
-use super::job::Job;
-use super::placeholders::names_in;
+use super::inputs::value;
 use crate::base::cluster::{Member, Role};
 use crate::base::digest::Digest;
+use crate::base::error::excerpt;
 use crate::base::error::{Error, Result};
 use crate::base::sourced::{Origin, Sourced};
-use crate::data::{Output, Reach, Request, Shard, Stager, Stock, check_output, check_url, limits};
+use crate::data::{Baseline, Output, Reach, Request, Shard, Stager, check_output, check_url};
+use crate::job::plan::job::Job;
+use crate::job::plan::placeholders::names_in;
 use crate::job::settings::{
     DEFAULT_DEST, Env, Inherited, Problems, Settings, SetupStep, Source, Text, TextEnv, Upload,
-    canonical, excerpt,
+    canonical,
 };
 
 impl Job {
-    pub(super) fn requests(&self, settings: &Settings, problems: &mut Problems) -> Vec<Request> {
-        let Some(sources) = unless_prepared(&settings.data, settings) else { return Vec::new() };
+    /// The platform's sources, then the user's.
+    pub(super) fn sources(
+        &self,
+        of_platform: &[Request],
+        settings: &Settings,
+        problems: &mut Problems,
+    ) -> Vec<Request> {
+        if is_prepared(settings) {
+            return Vec::new();
+        }
+        let adapt = |request: &Request| Request {
+            unpack: value(&settings.unpack).unwrap_or(request.unpack),
+            dest: self.in_workdir(&request.dest),
+            ..request.clone()
+        };
+        let all = of_platform.iter().map(adapt).chain(self.users_sources(settings, problems));
+        let stager = self.stager(settings);
+        all.map(|request| Request { stager: stager.clone(), ..request }).collect()
+    }
+
+    fn users_sources(&self, settings: &Settings, problems: &mut Problems) -> Vec<Request> {
+        let Some(sources) = &settings.data else { return Vec::new() };
         let origin = &sources.origin;
         let mut requests = Vec::new();
         for source in sources.value.iter().filter(|source| takes(source, self.me().role)) {
-            if source.shard && self.decided.open_total.is_some() {
+            if source.shard && self.sizing.open_total.is_some() {
                 let message = format!("{}: a shard needs the number of workers", sources.origin);
                 problems.push(Error::settings(message).hint("pass --nnodes N"));
             }
-            // A source is left alone: it fails by itself if it is misspelt.
+            // Only the destination: a misspelt source fails when it is read.
             let spelt =
                 self.refuse_unknown_names(&source.dest).and_then(|()| refuse_boolean(&source.dest));
             problems.check(spelt.map_err(|why| why.context(&sources.origin)));
@@ -43,19 +64,12 @@ impl Job {
             requests.push(Request {
                 source: url,
                 dest: self.in_workdir(dest),
-                unpack: source
-                    .unpack
-                    .or(settings.unpack.as_ref().map(|u| u.value))
-                    .unwrap_or_default(),
+                unpack: source.unpack.or(value(&settings.unpack)).unwrap_or_default(),
                 sha256: source.sha256.clone(),
                 shard: source.shard.then_some(Shard { index, count: takers.len() as u32 }),
                 overlay: source.overlay,
-                env: transfer_limits(settings).into_iter().chain(env).collect(),
-                unsafe_entries: settings
-                    .unsafe_entries
-                    .as_ref()
-                    .map(|u| u.value)
-                    .unwrap_or_default(),
+                env: env.into_iter().collect(),
+                unsafe_entries: value(&settings.unsafe_entries).unwrap_or_default(),
                 ..Request::default()
             });
         }
@@ -75,7 +89,8 @@ impl Job {
         settings: &Settings,
         problems: &mut Problems,
     ) -> Vec<SetupStep> {
-        let Some(Sourced { value: steps, origin }) = unless_prepared(&settings.setup, settings)
+        let Some(Sourced { value: steps, origin }) =
+            settings.setup.as_ref().filter(|_| !is_prepared(settings))
         else {
             return Vec::new();
         };
@@ -94,7 +109,7 @@ impl Job {
     }
 
     /// Tells staging which files on a shared volume are those of this job's other nodes.
-    pub(super) fn stager(&self, settings: &Settings) -> Stager {
+    fn stager(&self, settings: &Settings) -> Stager {
         let (members, me) = (&self.cluster.members, self.me());
         let sources = settings.data.as_ref().map_or(&[][..], |sources| &sources.value);
         let mut key = Digest::default();
@@ -102,8 +117,8 @@ impl Job {
             key.add(source.to_string()).add(dest.to_string()).add(format!("{roles:?}"));
         }
         key.add(members.first().and_then(|first| first.host.as_deref()).unwrap_or(""));
-        key.add(self.decided.base_port.to_le_bytes());
-        let has_peers = members.len() > 1 || self.decided.open_total.is_some();
+        key.add(self.network.base_port.value.to_le_bytes());
+        let has_peers = members.len() > 1 || self.sizing.open_total.is_some();
         let others = sources.iter().filter(|source| {
             !takes(source, me.role) && members.iter().any(|member| takes(source, member.role))
         });
@@ -120,7 +135,7 @@ impl Job {
         let same_node = |other: &Member| (other.role, other.node_rank) == (me.role, me.node_rank);
         let first_copy = !self.cluster.members[..self.cluster.me].iter().any(same_node);
         let joining = self.cluster.members.iter().filter(|member| member.joins).count();
-        let has_peers = joining > 1 || self.decided.open_total.is_some();
+        let has_peers = joining > 1 || self.sizing.open_total.is_some();
         let mut outputs = Vec::new();
         for (number, Upload { dir, url }) in uploads.value.iter().enumerate() {
             let names: Vec<_> = url.plain_parts().into_iter().flat_map(names_in).collect();
@@ -133,9 +148,9 @@ impl Job {
             let output = Output {
                 dir: self.in_workdir(path(dir)),
                 url: path(url),
-                env: transfer_limits(settings),
+                env: Vec::new(),
                 number,
-                before: Stock::default(),
+                before: Baseline::default(),
                 reach: match () {
                     () if !has_peers => Reach::NoOthers,
                     () if has_own_url => Reach::OwnUrls,
@@ -160,13 +175,8 @@ impl Job {
         outputs
     }
 
-    /// The text with the placeholders that have one value for the whole node filled in.
-    pub fn expand(&self, text: &str) -> Result<String> {
-        self.with_node_values(|values| values.expand_str(text)).unwrap_or_else(|| Ok(text.into()))
-    }
-
     fn node_path(&self, text: &Text) -> Result<String> {
-        let path = self.expand_for_node(None, text)?;
+        let path = self.expand_text(None, text)?;
         if path.is_empty() && text.as_plain().is_none() {
             let message = format!("{} comes to nothing", excerpt(&text.to_string()));
             return Err(Error::settings(message).hint("give the variable a value or a default"));
@@ -176,34 +186,34 @@ impl Job {
 
     fn node_vars(&self, env: &TextEnv, origin: &Origin, problems: &mut Problems) -> Env {
         let expand = |(name, text): (&String, &Text)| {
-            let value = self.expand_for_node(Some(name), text).map_err(|why| why.context(origin));
+            let value = self.expand_text(Some(name), text).map_err(|why| why.context(origin));
             Some((name.clone(), problems.check(value)?))
         };
         env.iter().filter_map(expand).collect()
     }
 
-    /// The URL for the checks that look for slips, or `None` while its variables are unknown. A
-    /// dollar that comes from `$$` or from a value is no slip.
+    /// The URL to check for typos, or `None` while its variables are unknown. A dollar that comes
+    /// from `$$` or from a variable's value is meant, so the checks do not see it.
     fn checkable(&self, text: &Text, url: &str) -> Option<String> {
         let is_written = text.plain_parts().iter().any(|part| part.to_string_lossy().contains('$'));
-        match self.decided.variables.inherited {
+        match self.user.variables.inherited {
             Inherited::Unknown if !text.variables().is_empty() => None,
             _ => Some(if is_written { url.into() } else { url.replace('$', "_") }),
         }
     }
 
     /// A relative path means the same to trainit as to the command.
-    fn in_workdir(&self, path: String) -> std::path::PathBuf {
+    fn in_workdir(&self, path: impl AsRef<Path>) -> PathBuf {
         self.workdir.clone().unwrap_or_default().join(path)
     }
 }
 
 /// A node that is prepared needs none of the variables that its data and steps name.
-fn unless_prepared<'a, T>(setting: &'a Option<T>, settings: &Settings) -> Option<&'a T> {
-    setting.as_ref().filter(|_| !settings.prepared.as_ref().is_some_and(|is| is.value))
+fn is_prepared(settings: &Settings) -> bool {
+    value(&settings.prepared) == Some(true)
 }
 
-/// There is nothing to switch here. `no` passes, as it may be the folder of a language.
+/// Someone who writes `off` wants no folder of that name. `no` passes: it is also a language.
 fn refuse_boolean(path: &Text) -> Result<()> {
     let path = path.to_string();
     if !["true", "false", "off"].contains(&canonical(&path).as_str()) {
@@ -229,20 +239,4 @@ fn takes(source: &Source, role: Role) -> bool {
         [] => role.trains() || !source.shard,
         roles => roles.contains(&role),
     }
-}
-
-/// Staging reads its limits as variables, so that one source's `env` can overrule them.
-pub fn transfer_limits(settings: &Settings) -> Vec<(String, String)> {
-    let time = |time: &Option<Sourced<Duration>>| {
-        time.as_ref().map(|time| humantime::format_duration(time.value).to_string())
-    };
-    let size = settings.max_unpacked_size.as_ref().map(|size| size.value.as_u64().to_string());
-    let values = [
-        (limits::MAX_ENTRIES, settings.max_entries.as_ref().map(|n| n.value.to_string())),
-        (limits::MAX_UNPACKED_SIZE, size),
-        (limits::IDLE_TIMEOUT, time(&settings.idle_timeout)),
-        (limits::RETRY_TIMEOUT, time(&settings.retry_timeout)),
-        (limits::CONNECTIONS, settings.connections.as_ref().map(|n| n.value.to_string())),
-    ];
-    values.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
 }

@@ -8,24 +8,23 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
+use super::launch::Launch;
 use super::stand_in;
-use crate::base::cluster::Roster;
 use crate::base::error::Result;
-use crate::job::plan::{Job, Plan};
+use crate::job::plan::Job;
 use crate::job::programs::{Call, Shape};
-use crate::job::settings::Launcher;
 use crate::node::process::environment::Environment;
 use crate::node::process::run_dir::own_path;
 use crate::os::host;
 use crate::os::init::tree::{Entry, Family};
 
 /// Ranks have usually met by then, even after slow imports.
-const PATIENCE: Duration = Duration::from_secs(120);
+const USUAL_MEETING_TIME: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// Reading a process that is stuck on a volume can block.
 const LAST_LOOK_DEADLINE: Duration = Duration::from_secs(2);
 
-pub struct Lookout {
+pub struct Watcher {
     family: Family,
     /// What the command was given.
     env: Environment,
@@ -40,49 +39,38 @@ struct Rendezvous {
     ranks: u32,
 }
 
-/// Dropping it ends the watch without a word.
-pub struct Watch {
-    finish: mpsc::Sender<()>,
-    verdict: oneshot::Receiver<Result<()>>,
-}
-
-impl Watch {
-    /// Returns when the lookout knows, or has taken a last look after `succeeded`.
-    pub async fn verdict(mut self, succeeded: impl Future<Output = ()>) -> Result<()> {
-        tokio::select! {
-            verdict = &mut self.verdict => return verdict.unwrap_or(Ok(())),
-            // It may have just ended.
-            () = succeeded => drop(self.finish.send(())),
-        }
-        let verdict = tokio::time::timeout(LAST_LOOK_DEADLINE, self.verdict).await;
-        verdict.ok().and_then(Result::ok).unwrap_or(Ok(()))
-    }
-}
-
-impl Lookout {
-    /// For an attempt whose processes start with `env`.
-    pub fn new(job: &Job, plan: &Plan, roster: &Roster, family: Family, env: &Environment) -> Self {
+impl Watcher {
+    pub fn new(job: &Job, launch: &Launch, family: Family) -> Self {
+        let Launch { assignment, plan, env, .. } = launch;
         let first = plan.processes.first();
         let env = first.map_or(env.clone(), |process| env.clone().with(&process.env));
-        let call = job.sighting().call.as_ref();
-        let ranks = roster.peers.iter().map(|peer| peer.procs).sum();
-        let leads = job.me().node_rank == 0
+        let call = assignment.command.calls.direct.as_ref();
+        let ranks = assignment.world_size();
+        let leads = assignment.me().member.node_rank == 0
             && first.is_some_and(|it| it.placement.is_none_or(|placement| placement.rank == 0));
         let port = env.get("MASTER_PORT").and_then(|port| port.to_str()?.parse().ok());
         let is_expected = leads && ranks > 1 && job.meets_at_the_base_port();
         let port = port.filter(|_| is_expected && call.is_none_or(|call| !call.has_own_port()));
-        let is_hidden = call.is_none() && (ranks > 1 || job.launcher == Launcher::Leader);
+        let is_hidden = call.is_none() && (ranks > 1 || job.needs_remote_shell());
         let shape = plan.shape.clone().filter(|_| is_hidden);
         Self { family, env, shape, rendezvous: port.map(|port| Rendezvous { port, ranks }) }
     }
 
-    pub fn start(self) -> Option<Watch> {
+    /// Returns when it knows, or has taken a last look after `succeeded`.
+    pub async fn verdict(self, succeeded: impl Future<Output = ()>) -> Result<()> {
         if self.shape.is_none() && self.rendezvous.is_none() {
-            return None;
+            return Ok(());
         }
-        let ((finish, finished), (tell, verdict)) = (mpsc::channel(), oneshot::channel());
-        let watch = move || drop(tell.send(self.watch(&finished)));
-        std::thread::Builder::new().spawn(watch).ok().map(|_| Watch { finish, verdict })
+        let ((finish, finished), (tell, mut verdict)) = (mpsc::channel(), oneshot::channel());
+        // Without the thread there is no verdict, and the job goes on.
+        let _ = std::thread::Builder::new().spawn(move || drop(tell.send(self.watch(&finished))));
+        tokio::select! {
+            verdict = &mut verdict => return verdict.unwrap_or(Ok(())),
+            // It may have just ended.
+            () = succeeded => drop(finish.send(())),
+        }
+        let verdict = tokio::time::timeout(LAST_LOOK_DEADLINE, verdict).await;
+        verdict.ok().and_then(std::result::Result::ok).unwrap_or(Ok(()))
     }
 
     fn watch(mut self, finished: &mpsc::Receiver<()>) -> Result<()> {
@@ -114,7 +102,8 @@ impl Lookout {
                         "no rank ever opened the rendezvous port {port}, so unless they met in \
                          another way, these {ranks} ranks were independent copies"
                     );
-                } else if started.elapsed() > PATIENCE && !std::mem::replace(&mut has_warned, true)
+                } else if started.elapsed() > USUAL_MEETING_TIME
+                    && !std::mem::replace(&mut has_warned, true)
                 {
                     tracing::warn!(
                         "no rank has opened the rendezvous port {port} in two minutes; until \

@@ -1,0 +1,91 @@
+//! What runs. It is the one part of a job that preparing can change, as the code may come late.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+use crate::base::sourced::Vars;
+use crate::job::launcher::Launcher;
+use crate::job::programs::{self, Call, Given, Hidden};
+use crate::job::settings::Text;
+
+#[derive(Debug, Clone)]
+pub struct Command {
+    pub args: Vec<Arg>,
+    /// For every process on the node. They replace inherited values, and yield to the user's `env`.
+    pub vars: Vars,
+    pub sidecars: Vec<Sidecar>,
+    pub launcher: Launcher,
+    /// Nobody chose the launcher, so it follows from a script that may yet arrive or change.
+    pub launcher_follows_script: bool,
+    pub calls: Calls,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Arg {
+    /// Its placeholders are filled in.
+    Template(OsString),
+    /// It reaches the program as it is.
+    Literal(OsString),
+    /// From the job file. `preview` is what can be said of it before the job is decided.
+    WithVariables { text: Text, preview: OsString },
+}
+
+impl Arg {
+    pub fn literal(text: impl Into<OsString>) -> Self {
+        Self::Literal(text.into())
+    }
+
+    pub fn template(text: impl Into<OsString>) -> Self {
+        Self::Template(text.into())
+    }
+
+    pub fn text(&self) -> &OsStr {
+        let (Self::Template(text)
+        | Self::Literal(text)
+        | Self::WithVariables { preview: text, .. }) = self;
+        text
+    }
+}
+
+/// A process beside the ranks, such as a parameter server. It is stopped when they have finished.
+#[derive(Debug, Clone)]
+pub struct Sidecar {
+    pub name: String,
+    pub argv: Vec<OsString>,
+    pub env: Vars,
+}
+
+/// The known programs, such as torchrun, that a command runs.
+#[derive(Debug, Clone, Default)]
+pub struct Calls {
+    /// The one that the command itself is.
+    pub direct: Option<Call>,
+    /// Those that its scripts call.
+    pub hidden: Hidden,
+}
+
+impl Calls {
+    /// Reads the scripts and configuration files that `words` name.
+    pub fn of(words: &[String], dir: &Path, given: Given) -> Self {
+        match Call::find(words).filter(Call::starts_ranks) {
+            Some(call) => Self { direct: Some(call.with_config(dir, given)), ..Self::default() },
+            None => Self { direct: None, hidden: programs::hidden_in(words, dir) },
+        }
+    }
+
+    /// A script's call that starts one node's ranks.
+    pub fn hidden_for_one_node(&self) -> Option<&Call> {
+        self.hidden.calls.iter().find(|call| !call.spans_nodes() && !self.hidden.may_be_a_rank())
+    }
+}
+
+impl Command {
+    /// What nodes of one role and one job have in common.
+    pub fn program_and_script(&self) -> Vec<String> {
+        programs::program_and_script(&lossy(self.args.iter().map(Arg::text)))
+    }
+}
+
+pub fn lossy(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Vec<String> {
+    words.into_iter().map(|word| word.as_ref().to_string_lossy().into_owned()).collect()
+}

@@ -1,0 +1,118 @@
+//! The command, and who starts its ranks.
+
+use std::ffi::{OsStr, OsString};
+
+use super::inputs::{Inputs, or_default, value};
+use super::variables;
+use crate::base::error::Error;
+use crate::base::sourced::Lookup;
+use crate::base::sourced::{Origin, Sourced, Vars};
+use crate::job::launcher::{Launcher, StartedBy};
+use crate::job::plan::command::{Arg, Calls, Command, lossy};
+use crate::job::settings::value::{Nproc, Switch};
+use crate::job::settings::{EnvFlag, Text};
+
+/// Also returns the origin of its launcher.
+pub fn decide(inputs: &mut Inputs, user_vars: &Vars) -> (Command, Origin) {
+    let Inputs { settings, facts, preset, .. } = *inputs;
+    let args = args(inputs);
+    let given = |name: &str| {
+        user_vars.get(name).map(|set| &*set.value).or(facts.var(name)).map(String::from)
+    };
+    let dir = inputs.workdir().unwrap_or_default();
+    let calls = Calls::of(&lossy(args.iter().map(Arg::text)), &dir, &given);
+    let chosen = Lookup::from(&settings.launcher).or(Lookup::new(preset.launcher, &preset.origin));
+    let launcher_follows_script = chosen.value.is_none()
+        && calls.direct.is_none()
+        && asks_for_several_ranks(inputs)
+        && !inputs.has_copies();
+    let wanted = or_default(chosen.or(implied_launcher(inputs, &calls)), Launcher::PROCESS);
+    let Sourced { value: launcher, origin } = allow_for_copies(inputs, wanted, &calls);
+    let mut vars = variables::of_platform(inputs, launcher);
+    vars.extend(preset.vars.clone());
+    let sidecars = preset.sidecars.clone();
+    (Command { args, vars, sidecars, launcher, launcher_follows_script, calls }, origin)
+}
+
+/// The user's command, else the preset's; then the flags from variables.
+fn args(inputs: &Inputs) -> Vec<Arg> {
+    let Inputs { settings, facts, preset, role, .. } = inputs;
+    let variables = settings.variables(role);
+    let arg = |text: &Text| match text.as_plain() {
+        Some(plain) => Arg::template(plain),
+        None => Arg::WithVariables { text: text.clone(), preview: variables.preview(text, facts) },
+    };
+    let mut args: Vec<_> = match &role.command {
+        Some(command) => command.iter().map(arg).collect(),
+        None if settings.command.is_empty() => preset.command.clone(),
+        None => settings.command.iter().map(arg).collect(),
+    };
+    if args.is_empty() {
+        return args;
+    }
+    for (name, flag) in settings.flags_from_env.iter().flat_map(|flags| &flags.value) {
+        let set = variables.preview_of(name, facts);
+        let inherited = || facts.env.get(OsStr::new(name)).cloned();
+        let value = set.map(OsString::from).or_else(inherited).filter(|value| !value.is_empty());
+        let Some(value) = value else { continue };
+        let value_after = |start: &str| match variables.entry(name) {
+            Some(_) => arg(&Text::ending_in(start, name)),
+            None => Arg::Literal([start.as_ref(), &*value].into_iter().collect()),
+        };
+        match flag {
+            EnvFlag::Switch(flag) => args.push(Arg::literal(flag)),
+            EnvFlag::Valued(flag) if flag.ends_with('=') => args.push(value_after(flag)),
+            EnvFlag::Valued(flag) => args.extend([Arg::literal(flag), value_after("")]),
+        }
+    }
+    args
+}
+
+fn asks_for_several_ranks(inputs: &Inputs) -> bool {
+    inputs.nproc().value.is_some_and(|nproc| nproc != Nproc::Count(1))
+}
+
+/// The launcher that suits a command which is a known program, or calls one.
+fn implied_launcher(inputs: &Inputs, calls: &Calls) -> Lookup<Launcher> {
+    let (facts, is_single) = (inputs.facts, !inputs.may_have_several_ranks());
+    let Some(call) = &calls.direct else {
+        // A node's only process gets torchrun's variables anyway, so that case needs no change.
+        let hidden = calls.hidden_for_one_node().filter(|call| {
+            asks_for_several_ranks(inputs)
+                || (is_single && call.needs_to_be_told() && facts.gpus() > 1)
+        });
+        let name = hidden.map_or("", |call| call.known.name);
+        return Lookup::new(hidden.map(|_| Launcher::NODE), format!("the command calls {name}"));
+    };
+    let has_no_gang = inputs.platform.managed || value(&inputs.settings.gang) == Some(Switch::Off);
+    let launcher = match call.spans_nodes() {
+        false => Some(Launcher::NODE),
+        true if has_no_gang => None,
+        // On one node the program knows its size better than trainit, unless there are GPUs to count.
+        true if is_single && (call.has_own_size() || facts.gpus() == 0) => None,
+        true => Some(Launcher::LEADER),
+    };
+    Lookup::new(launcher, format!("the command is {}", call.known.name))
+}
+
+/// Where the platform starts a copy of trainit for each rank, nothing else may start ranks.
+fn allow_for_copies(
+    inputs: &mut Inputs,
+    wanted: Sourced<Launcher>,
+    calls: &Calls,
+) -> Sourced<Launcher> {
+    if !inputs.has_copies() || wanted.value.is(StartedBy::Trainit) {
+        return wanted;
+    }
+    // Such a command sees LOCAL_RANK, and then starts nothing itself.
+    if wanted.value.runs_once_a_node() && calls.direct.is_none() {
+        return Sourced::new(Launcher::PROCESS, "a copy runs for each rank");
+    }
+    let (name, origin) = (wanted.value.name(), &wanted.origin);
+    let message = format!(
+        "launcher {name} ({origin}) starts the ranks, but the platform already starts a copy for each"
+    );
+    let hint = "start one copy a node, as with `srun --ntasks-per-node=1`";
+    inputs.problems.push(Error::settings(message).hint(hint));
+    wanted
+}

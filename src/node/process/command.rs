@@ -1,0 +1,109 @@
+//! One process to start, and the system calls that start it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, PipeWriter};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::{Pid, setsid};
+use tokio::process::Child;
+
+use super::environment::Environment;
+use super::program::Program;
+use crate::base::error::Result;
+use crate::os::init::open_files;
+
+#[derive(Default)]
+pub struct Command {
+    /// What logs call it.
+    pub name: String,
+    pub rank: Option<u32>,
+    pub argv: Vec<OsString>,
+    pub env: Environment,
+    /// Relative to the job's working directory.
+    pub dir: Option<PathBuf>,
+    /// The whole job is this process: it keeps stdin and the terminal.
+    pub lone: bool,
+    /// A descriptor that the process inherits, and the variable that tells it the number.
+    pub inherits: Option<(&'static str, OwnedFd)>,
+    pub cpus: Option<CpuSet>,
+}
+
+impl Command {
+    /// Blocks for as long as the volumes of its program and folder do. With no pipe for a stream,
+    /// the process writes to ours.
+    pub fn start(&self, stdout: Option<PipeWriter>, stderr: Option<PipeWriter>) -> Result<Child> {
+        let name = self.argv.first().map_or(OsStr::new(""), OsString::as_os_str);
+        let program = Program { name, env: &self.env, dir: self.dir.as_deref() };
+        let start = |argv: &[OsString]| self.start_as(argv, &stdout, &stderr);
+        // As a shell would, take a file with no `#!` line for a script.
+        let as_script = |error: io::Error| {
+            let is_unknown = error.raw_os_error() == Some(libc::ENOEXEC);
+            let script = is_unknown.then(|| program.as_script()).flatten().ok_or(error)?;
+            start(&[&["/bin/sh".into(), script.into()], &self.argv[1..]].concat())
+        };
+        start(&self.argv).or_else(as_script).map_err(|error| program.explain(&error))
+    }
+
+    fn start_as(
+        &self,
+        argv: &[OsString],
+        stdout: &Option<PipeWriter>,
+        stderr: &Option<PipeWriter>,
+    ) -> io::Result<Child> {
+        let mut process =
+            tokio::process::Command::new(argv.first().ok_or(io::ErrorKind::NotFound)?);
+        process.args(&argv[1..]).env_clear().envs(self.env.iter());
+        process.stdin(if self.lone { Stdio::inherit() } else { Stdio::null() });
+        if let Some(pipe) = stdout {
+            process.stdout(pipe.try_clone()?);
+        }
+        if let Some(pipe) = stderr {
+            process.stderr(pipe.try_clone()?);
+        }
+        if let Some(dir) = &self.dir {
+            process.current_dir(dir);
+        }
+        match (has_terminal(), self.lone) {
+            // Outside the foreground group it could not read its terminal.
+            (true, true) => {}
+            // With no terminal a prompt fails at once, where it would suspend the rank for good.
+            // SAFETY: the closure only makes a system call.
+            (true, false) => _ = unsafe { process.pre_exec(|| Ok(setsid().map(drop)?)) },
+            (false, _) => _ = process.process_group(0),
+        }
+        pass_on_placement(&mut process, self);
+        open_files::restore_for(process.as_std_mut());
+        process.spawn()
+    }
+}
+
+pub fn has_terminal() -> bool {
+    File::open("/dev/tty").is_ok()
+}
+
+pub fn pid_of(child: &Child) -> Pid {
+    // The id is absent only after a wait; no process has the largest one.
+    Pid::from_raw(child.id().map_or(i32::MAX, |id| id as i32))
+}
+
+/// Hands on what mpirun gave the rank's shim besides variables.
+fn pass_on_placement(process: &mut tokio::process::Command, command: &Command) {
+    let (fd, cpus) = (command.inherits.as_ref().map(|(_, fd)| fd.as_raw_fd()), command.cpus);
+    process.envs(command.inherits.iter().map(|(name, fd)| (name, fd.as_raw_fd().to_string())));
+    if fd.is_none() && cpus.is_none() {
+        return;
+    }
+    // SAFETY: the closure only makes system calls, on a descriptor that outlives the spawn.
+    unsafe {
+        process.pre_exec(move || {
+            if fd.is_some_and(|fd| libc::fcntl(fd, libc::F_SETFD, 0) != 0) {
+                return Err(io::Error::last_os_error());
+            }
+            Ok(cpus.map_or(Ok(()), |cpus| sched_setaffinity(Pid::from_raw(0), &cpus))?)
+        });
+    }
+}

@@ -1,0 +1,65 @@
+//! Finds mpirun and starts sshd, so that the leader can run commands on the other nodes.
+
+use async_trait::async_trait;
+
+use super::step::{Node, Step};
+use crate::base::error::Result;
+use crate::base::outcome::Outcome;
+use crate::gang::{self, Login};
+use crate::job::launcher::StartedBy;
+use crate::job::settings::RemoteShell;
+use crate::node::launcher::BETTER_CAUSE_WAIT;
+use crate::node::mpi::Mpirun;
+use crate::node::process::environment::Environment;
+use crate::node::ssh::Sshd;
+
+pub struct StartRemoteShell;
+
+#[async_trait(?Send)]
+impl Step for StartRemoteShell {
+    async fn prepare(&self, node: &Node) -> Outcome {
+        let env = node.script_env();
+        let ((), login) = tokio::try_join!(find_mpirun(node, &env), start_sshd(node, &env))?;
+        node.tools.login.get_or_init(|| login);
+        Ok(())
+    }
+
+    fn prepares_in_parallel(&self) -> bool {
+        true
+    }
+}
+
+async fn find_mpirun(Node { job, tools, .. }: &Node, env: &Environment) -> Result<()> {
+    if job.command.launcher.is(StartedBy::Mpirun) && job.is_leader() {
+        let found = Mpirun::find(env).await?;
+        let listed = job.me().host.as_deref().filter(|_| job.has_gang());
+        found.flavour.check_leader(listed.unwrap_or_default())?;
+        tools.mpirun.get_or_init(|| found);
+    }
+    Ok(())
+}
+
+async fn start_sshd(node: &Node, env: &Environment) -> Result<Login> {
+    let Some(keys) = &node.tools.keys else { return Ok(Login::default()) };
+    let only = gang::loopback_of(node.job.me().host.as_deref());
+    let (sshd, ssh) = match Sshd::start(keys, env, only, &node.spawner.tree).await {
+        Ok(started) => started,
+        Err(error) if node.job.network.remote_shell == RemoteShell::Sshd => {
+            return Err(error.hint(
+                "install openssh-server and openssh-client in the image and run as a user it \
+                 knows, or use --remote-shell builtin, which needs neither",
+            ));
+        }
+        Err(error) => return Ok(Login { sshd: None, obstacle: Some(error.message) }),
+    };
+    node.tools.ssh.get_or_init(|| ssh);
+    let (login, failures) =
+        (Login { sshd: Some(sshd.offer.clone()), obstacle: None }, node.failures.clone());
+    tokio::task::spawn_local(async move {
+        let error = sshd.watch().await;
+        tokio::time::sleep(BETTER_CAUSE_WAIT).await;
+        // Nobody listens once the job is over.
+        let _ = failures.send(error.into());
+    });
+    Ok(login)
+}

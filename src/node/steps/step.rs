@@ -1,0 +1,86 @@
+//! What a life-cycle step is, and what it has to work with.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::base::outcome::{Failure, Outcome};
+use crate::data;
+use crate::job::plan::{Command, Job};
+use crate::node::launcher::{Launch, Tools};
+use crate::node::process::environment::Environment;
+use crate::node::process::script::Scripts;
+use crate::node::process::spawn::Spawner;
+use crate::node::state::NodeState;
+
+/// A step overrides the moments that concern it. Its methods are awaited beside the event loop,
+/// so they leave anything that may block to a thread. A stop drops `prepare` and `before_attempt`.
+#[async_trait(?Send)]
+pub trait Step {
+    /// Once, while the nodes meet. It may change `Node::command`.
+    async fn prepare(&self, _node: &Node) -> Outcome {
+        Ok(())
+    }
+
+    /// Neighbours in the list that say yes prepare at the same time.
+    fn prepares_in_parallel(&self) -> bool {
+        false
+    }
+
+    /// When the attempt's members and ranks are known, before any of its processes starts.
+    async fn before_attempt(&self, _node: &Node, _launch: &mut Launch) -> Outcome {
+        Ok(())
+    }
+
+    /// When a failure or a stop is about to end the node's processes.
+    async fn before_halt(&self, _node: &Node, _because: &Failure) {}
+
+    /// When the attempt's processes on this node have ended, however they did.
+    async fn after_attempt(&self, _node: &Node) {}
+
+    /// Once, after the last attempt or in place of the first. All steps finish at the same time.
+    async fn finish(&self, _node: &Node, _succeeded: bool) -> Outcome {
+        Ok(())
+    }
+
+    /// Tells the platform the job's outcome, even if the supervisor is killed.
+    fn notice(&self, _has_failed: bool) -> Option<Notice> {
+        None
+    }
+}
+
+pub struct Notice {
+    /// What a warning calls it.
+    pub name: String,
+    /// It is called where a hung volume holds up nothing.
+    pub write: Box<dyn FnOnce(&Outcome) + Send>,
+}
+
+pub struct Node {
+    pub job: Arc<Job>,
+    pub state: NodeState,
+    pub spawner: Rc<Spawner>,
+    pub tools: Rc<Tools>,
+    pub data: data::Client,
+    /// The job's command, as far as the steps have completed it.
+    pub command: RefCell<Command>,
+    pub staged: RefCell<Vec<data::Staged>>,
+    /// The other nodes that upload, once the gang has named them.
+    pub uploaders: Cell<Option<data::Peers>>,
+    /// For work that a step leaves running: a failure sent here fails the attempt.
+    pub failures: UnboundedSender<Failure>,
+}
+
+impl Node {
+    /// For programs that run before the ranks do.
+    pub fn script_env(&self) -> Environment {
+        Environment::inherited(&self.job.facts).with(&self.job.script_env(&self.command.borrow()))
+    }
+
+    pub fn scripts(&self) -> Scripts {
+        Scripts::new(self.spawner.clone(), self.script_env())
+    }
+}
