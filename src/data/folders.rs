@@ -2,8 +2,9 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 
 use cap_std::fs::{Dir, MetadataExt};
@@ -12,6 +13,8 @@ use nix::fcntl::{OFlag, openat, renameat};
 use nix::sys::stat::{Mode, UtimensatFlags, futimens, mkdirat, utimensat};
 use nix::sys::time::TimeSpec;
 
+const WRITEBACK_STEP: u64 = 8 << 20;
+
 /// A modification time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Time {
@@ -19,7 +22,7 @@ pub struct Time {
     pub nanos: u32,
 }
 
-// Some mounts let a user write files but not date them. The content is what matters.
+// Some mounts let a user write files but not set their times, so failures are ignored.
 impl Time {
     pub fn from_millis(millis: i64) -> Self {
         Self { seconds: millis.div_euclid(1000), nanos: millis.rem_euclid(1000) as u32 * 1_000_000 }
@@ -39,21 +42,34 @@ impl Time {
     }
 }
 
-/// Gives the modes that GNU tar would, less setuid and setgid: exact for root, else under the umask.
+/// How staged files are written.
 #[derive(Debug, Clone, Copy)]
-pub struct Modes {
+pub struct WriteOptions {
     pub umask: u32,
-    pub exact: bool,
+    pub is_root: bool,
+    /// The files will be flushed before they are recorded.
+    pub flush: bool,
 }
 
-impl Modes {
-    pub fn apply(self, mode: u32) -> u32 {
-        if self.exact { mode & 0o1777 } else { mode & 0o777 & !self.umask }
+impl WriteOptions {
+    /// The mode that GNU tar would give, less setuid and setgid: for root it ignores the umask.
+    pub fn mode(self, mode: u32) -> u32 {
+        if self.is_root { mode & 0o1777 } else { mode & 0o777 & !self.umask }
+    }
+
+    /// Where a flush will follow, lets the disk start on a large file while the rest arrives.
+    pub fn wrote(self, file: &File, range: Range<u64>) {
+        let [start, end] = [range.start, range.end].map(|at| (at - at % WRITEBACK_STEP) as i64);
+        if self.flush && start < end {
+            let (file, flags) = (file.as_raw_fd(), libc::SYNC_FILE_RANGE_WRITE);
+            // SAFETY: the descriptor is open, and the call touches no memory. It is only a hint.
+            unsafe { libc::sync_file_range(file, start, end - start, flags) };
+        }
     }
 
     /// Creates a file that must not exist yet. Without a mode it gets the usual one.
     pub fn create(self, dir: &Dir, name: &OsStr, mode: Option<u32>) -> io::Result<File> {
-        let mode = mode.map_or(0o666 & !self.umask, |mode| self.apply(mode));
+        let mode = mode.map_or(0o666 & !self.umask, |mode| self.mode(mode));
         let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         let file = File::from(openat(dir, name, flags, Mode::from_bits_truncate(mode))?);
         if mode & self.umask != 0 {
@@ -109,6 +125,22 @@ pub fn move_file(from: &Dir, old: &OsStr, to: &Dir, new: &OsStr) -> io::Result<(
     }
     Time { seconds: found.mtime(), nanos: found.mtime_nsec() as u32 }.stamp_name(to, new);
     from.remove_file(old)
+}
+
+/// A file that cannot be read equals no other, so it is never given up for one.
+pub fn same_bytes(a: io::Result<impl Read>, b: io::Result<impl Read>) -> bool {
+    let (Ok(mut a), Ok(mut b)) = (a, b) else { return false };
+    let next = |file: &mut dyn Read, chunk: &mut Vec<u8>| {
+        chunk.clear();
+        file.take(1 << 20).read_to_end(chunk).is_ok()
+    };
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    while next(&mut a, &mut ours) && next(&mut b, &mut theirs) && ours == theirs {
+        if ours.is_empty() {
+            return true;
+        }
+    }
+    false
 }
 
 /// Keeps the handles on the way to the last folder, since the next is usually its neighbour.

@@ -16,7 +16,7 @@ pub fn is_plain(path: &Path) -> bool {
 /// Where a link at `path` points, relative to the root, or `None` if that may be outside.
 ///
 /// Going down is always safe, since every other link stays inside too. Going up is predictable
-/// only from a real folder: the link's own parents, or one that `is_folder` vouches for.
+/// only from a real folder: the link's own parents, or one for which `is_folder` holds.
 pub fn link_target(
     path: &Path,
     target: &Path,

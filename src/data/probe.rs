@@ -20,7 +20,7 @@ pub fn run(session: &Session, request: &Request) -> Fallible<Option<Extent>> {
     let location = Location::parse(&request.source)?;
     if let Location::Git { url, .. } = &location {
         let session = session.with_env(&request.env)?;
-        return git::probe(&session, url, &session.facts).map(|()| None);
+        return git::probe(&session, url).map(|()| None);
     }
     let source = Source::list(session, request, &location)?;
     let files = || source.objects.iter().filter(|object| object.kind == Kind::File);

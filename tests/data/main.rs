@@ -4,8 +4,6 @@
 mod support;
 
 mod archives;
-mod aside;
-mod books;
 mod bucket_credentials;
 mod bucket_mock;
 mod bucket_reads;
@@ -29,7 +27,9 @@ mod reuse;
 mod s3;
 mod saved_files;
 mod servers;
+mod set_aside;
 mod shards;
 mod skips;
+mod state_files;
 mod viewfs;
 mod web_sources;

@@ -19,7 +19,7 @@ fn source(s: &Scratch, name: &str, dest: &str) -> String {
 }
 
 #[test]
-fn its_data_is_taken_over_without_a_download() {
+fn its_data_is_migrated_without_a_download() {
     let s = Scratch::new();
     unpack(&s);
     // Its records have no times.
@@ -106,7 +106,7 @@ fn a_file_whose_size_changed_under_its_record_is_set_aside() {
 }
 
 #[test]
-fn its_checkout_is_taken_over_and_stays() {
+fn its_checkout_is_migrated_and_stays() {
     let s = Scratch::new();
     unpack(&s);
     let before = s.sh("stat -c %i code/version code/.git");
@@ -118,7 +118,7 @@ fn its_checkout_is_taken_over_and_stays() {
 }
 
 #[test]
-fn its_checkout_of_a_tag_is_taken_over() {
+fn its_checkout_of_a_tag_is_migrated() {
     let s = Scratch::new();
     unpack(&s);
     let before = s.sh("stat -c %i tagged/version tagged/.git");
@@ -128,7 +128,7 @@ fn its_checkout_of_a_tag_is_taken_over() {
 }
 
 #[test]
-fn its_nested_destinations_are_taken_over() {
+fn its_nested_destinations_are_migrated() {
     let s = Scratch::new();
     unpack(&s);
     s.sh("mv one both/inner");
@@ -139,7 +139,7 @@ fn its_nested_destinations_are_taken_over() {
 }
 
 #[test]
-fn a_takeover_that_is_killed_at_any_step_loses_nothing() {
+fn a_migration_that_is_killed_at_any_step_loses_nothing() {
     let (s, strace) = (Scratch::new(), need("strace"));
     for call in ["renameat", "unlinkat"] {
         let killed = (1..).take_while(|count| {
@@ -154,7 +154,7 @@ fn a_takeover_that_is_killed_at_any_step_loses_nothing() {
             assert_eq!(s.contents("one"), "both=1 sub/one=1", "{call} number {count}");
             code == 137
         });
-        assert!(killed.count() > 1, "the takeover made no {call} call");
+        assert!(killed.count() > 1, "the migration made no {call} call");
     }
 }
 

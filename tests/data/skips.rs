@@ -4,7 +4,7 @@ use std::process::Command;
 
 use crate::support::{repo, run};
 
-const NEEDS_ARCHIVERS: &str = "books::a_destination_holds_only_data";
+const NEEDS_ARCHIVERS: &str = "state_files::a_destination_holds_only_data";
 const NEEDS_NOTHING: &str = "saved_files::a_broken_aws_profile_is_named_with_its_line";
 
 /// Runs both on a machine where nothing can be installed.

@@ -4,32 +4,24 @@
 //! what each may become, and `writers` make the system calls.
 
 mod pax;
-mod stream;
 mod tar;
 pub mod treatment;
 mod tree;
-pub mod writers;
+mod writers;
 mod zip;
 
 use std::fs::File;
 
-use self::stream::Stream;
-use self::tree::Tree;
+use self::tree::{Target, Tree};
+pub use self::writers::Share;
 use self::writers::Writers;
 use super::dest::Work;
-use super::fault::Fallible;
+use super::fault::{Fallible, Fault};
 use super::format::codec::Codec;
 use super::source::Item;
 use super::source::input::Input;
+use super::transfer::buffers::read_fully;
 use super::transfer::session::Session;
-
-/// How much of the machine one archive may use.
-#[derive(Debug, Clone, Copy)]
-pub struct Share {
-    pub cores: usize,
-    /// How many archives are unpacked at the same time.
-    pub peers: usize,
-}
 
 pub fn unpack_tar(
     session: &Session,
@@ -39,13 +31,17 @@ pub fn unpack_tar(
     codec: Option<Codec>,
     input: &mut Input,
 ) -> Fallible<()> {
-    let (root, list) = work.create_tree(item)?;
-    let mut stream = Stream::new(session, codec, input)?;
-    std::thread::scope(|scope| {
-        let writers = Writers::start(scope, &root, work.manner, share);
-        let mut tree = Tree::new(&root, item, work.manner, list, writers);
-        tar::unpack(&mut stream, &mut tree, item.is_joined())?;
-        tree.finish()
+    into_tree(work, item, share, |tree| {
+        let Some(codec) = codec else {
+            return tar::unpack(&mut || input.next_chunk(), tree, item.is_joined());
+        };
+        let mut decoder = codec.decoder(input).map_err(Fault::from_decoder)?;
+        let mut next_chunk = || {
+            session.check()?;
+            let chunk = session.buffers.fill(|buffer| read_fully(&mut decoder, buffer));
+            Ok(Some(chunk.map_err(Fault::from_decoder)?).filter(|chunk| !chunk.is_empty()))
+        };
+        tar::unpack(&mut next_chunk, tree, item.is_joined())
     })
 }
 
@@ -56,8 +52,29 @@ pub fn unpack_zip(
     share: Share,
     file: &File,
 ) -> Fallible<()> {
-    let (root, list) = work.create_tree(item)?;
-    let mut tree = Tree::new(&root, item, work.manner, list, Writers::inline(&root, work.manner));
-    zip::unpack(session, file, &mut tree, share.cores)?;
-    tree.finish()
+    // The threads that inflate the files also write them.
+    let no_writers = Share { cores: 1, ..share };
+    into_tree(work, item, no_writers, |tree| zip::unpack(session, file, tree, share.cores))
+}
+
+fn into_tree(
+    work: &Work,
+    item: &Item,
+    share: Share,
+    unpack: impl FnOnce(&mut Tree) -> Fallible<()>,
+) -> Fallible<()> {
+    let ((root, list), source) = (work.create_tree(item)?, &item.source);
+    let target = Target {
+        root: &root,
+        folder: item.folder(),
+        options: work.options,
+        unsafe_entries: source.request.unsafe_entries,
+        name: item.name(),
+        count: &|entries, bytes| source.tally.add(entries, bytes, &source.limits),
+    };
+    std::thread::scope(|scope| {
+        let mut tree = Tree::new(&target, list, Writers::start(scope, &root, work.options, share));
+        unpack(&mut tree)?;
+        tree.finish()
+    })
 }

@@ -1,5 +1,6 @@
 //! The extended headers of a tar entry.
 
+use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
 
@@ -39,7 +40,7 @@ impl Pax {
             b"linkpath" => self.link = Some(value.into()),
             b"size" => self.size = Some(number(value)?),
             b"mtime" => self.mtime = time(value),
-            b"GNU.volume.filename" => return Err(super::tar::multi_volume()),
+            b"GNU.volume.filename" => return Err(multi_volume()),
             b"GNU.sparse.name" => self.sparse_name = Some(value.into()),
             b"GNU.sparse.size" | b"GNU.sparse.realsize" => self.sparse_size = Some(number(value)?),
             b"GNU.sparse.major" => self.map_precedes_content = value == b"1",
@@ -70,6 +71,12 @@ fn time(text: &[u8]) -> Option<Time> {
         true => Time { seconds: seconds.checked_sub(1)?, nanos: 1_000_000_000 - nanos },
         false => Time { seconds, nanos },
     })
+}
+
+pub fn multi_volume() -> Fault {
+    Error::data("it is one volume of a multi-volume tar, which trainit cannot unpack")
+        .hint("pack it again without `tar -M`, or copy it as it is with `unpack: never`")
+        .into()
 }
 
 fn damaged() -> Fault {

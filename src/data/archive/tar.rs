@@ -5,22 +5,23 @@
 use bytes::Bytes;
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
-use super::pax::{Pax, number};
-use super::stream::Stream;
+use super::pax::{Pax, multi_volume, number};
 use super::tree::Tree;
 use super::writers::Op;
-use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
-use crate::data::format::sniff::{BLOCK, is_header};
+use crate::data::format::tar_header::{BLOCK, is_header};
 
 const LONGEST_HEADER: u64 = 8 << 20;
 const MOST_SPARSE_RUNS: usize = 1 << 20;
 
+/// Gives the decompressed tar piece by piece. No piece is empty.
+pub type NextChunk<'a> = &'a mut dyn FnMut() -> Fallible<Option<Bytes>>;
+
 /// What follows the end is ignored, as tar ignores it, unless the stream was `joined` from
 /// several files: then it may be a file that was no part.
-pub fn unpack(stream: &mut Stream, tree: &mut Tree, joined: bool) -> Fallible<()> {
-    let mut walk = Walk { stream, tree };
+pub fn unpack(next_chunk: NextChunk, tree: &mut Tree, joined: bool) -> Fallible<()> {
+    let mut walk = Walk { next_chunk, chunk: Bytes::new(), tree };
     let (mut global, mut extended) = (Pax::default(), None);
     // After the end marker the stream is read on, to reach the checksum and any further tar.
     let mut ended = false;
@@ -57,18 +58,25 @@ pub fn unpack(stream: &mut Stream, tree: &mut Tree, joined: bool) -> Fallible<()
     if ended { Ok(()) } else { Err(Fault::cut_short()) }
 }
 
-struct Walk<'w, 's, 't> {
-    stream: &'w mut Stream<'s>,
-    tree: &'w mut Tree<'t>,
+/// For a sparse file, its size, and the offset and length of each run of data in turn.
+type Sparse = Option<(u64, Vec<u64>)>;
+
+struct Walk<'a, 't> {
+    next_chunk: NextChunk<'a>,
+    chunk: Bytes,
+    tree: &'a mut Tree<'t>,
 }
 
-impl Walk<'_, '_, '_> {
+impl Walk<'_, '_> {
+    /// At least one byte and at most `most`, unless the tar has ended.
     fn take(&mut self, most: u64) -> Fallible<Option<Bytes>> {
-        if self.stream.is_drained() {
-            // So each batch holds on to one chunk, and the writers' queues bound the memory.
+        if self.chunk.is_empty() {
+            // Each batch then holds on to one chunk, so the writers' queues bound the memory.
             self.tree.writers.send_batches()?;
+            let Some(chunk) = (self.next_chunk)()? else { return Ok(None) };
+            self.chunk = chunk;
         }
-        self.stream.take(most)
+        Ok(Some(self.chunk.split_to(most.min(self.chunk.len() as u64) as usize)))
     }
 
     fn pass(
@@ -92,12 +100,9 @@ impl Walk<'_, '_, '_> {
         let (mut block, mut filled) = ([0; BLOCK], 0);
         while filled < BLOCK {
             let Some(bytes) = self.take((BLOCK - filled) as u64)? else {
-                // The start of a header is a loss; stray padding is not.
-                return if block[0] == 0 || filled < 8 {
-                    Ok(None)
-                } else {
-                    Err(Fault::cut_short())
-                };
+                // A part of a header means that data was lost. Stray padding does not.
+                let is_padding = block[0] == 0 || filled < 8;
+                return if is_padding { Ok(None) } else { Err(Fault::cut_short()) };
             };
             block[filled..][..bytes.len()].copy_from_slice(&bytes);
             filled += bytes.len();
@@ -126,10 +131,7 @@ impl Walk<'_, '_, '_> {
         let link =
             || pax.link.clone().or(header.link_name_bytes().map(Into::into)).unwrap_or_default();
         let size = || pax.size.map_or_else(|| stated_size(header), Ok);
-        let mode = header.mode().unwrap_or(0o644);
-        // A time before 1970 is stored in two's complement.
-        let seconds = header.mtime().unwrap_or(0) as i64;
-        let time = pax.mtime.unwrap_or(Time { seconds, nanos: 0 });
+        let (mode, time) = mode_and_time(header, &pax);
         self.tree.count(1, 0)?;
         let kind = header.entry_type();
         // These carry no content, whatever their size field says.
@@ -150,34 +152,27 @@ impl Walk<'_, '_, '_> {
             b'V' => {}
             b'M' => return Err(multi_volume()),
             kind if kind == b'D' || name.ends_with(b"/") => self.tree.folder(&name, mode, time)?,
-            _ => return self.file(header, pax, &name, size, mode, time),
+            _ => return self.file(header, pax, &name, size),
         }
         self.skip(size)?;
         self.skip(padding(size))
     }
 
-    fn file(
-        &mut self,
-        header: &Header,
-        pax: Pax,
-        name: &[u8],
-        stored: u64,
-        mode: u32,
-        time: Time,
-    ) -> Fallible<()> {
+    fn file(&mut self, header: &Header, pax: Pax, name: &[u8], stored: u64) -> Fallible<()> {
+        let (mode, time) = mode_and_time(header, &pax);
         let mut left = stored;
         let sparse = self.sparse_map(header, pax, &mut left)?;
         let whole = [0, stored];
         let (size, map) = sparse.as_ref().map_or((stored, &whole[..]), |(size, map)| (*size, map));
         if let Some(path) = self.tree.file(name, size, time)? {
-            self.tree.writers.push(Op::Create { path, mode: Some(mode) })?;
+            self.tree.writers.push(Op::Create(path, Some(mode)))?;
             for &[mut offset, length] in map.as_chunks().0 {
                 let fits = offset.checked_add(length).is_some_and(|end| end <= size);
                 left = left.checked_sub(length).filter(|_| fits).ok_or_else(bad_sparse_map)?;
                 self.pass(length, |tree, bytes| {
                     let start = offset;
                     offset += bytes.len() as u64;
-                    tree.writers.push(Op::Write { offset: start, bytes })
+                    tree.writers.push(Op::Write(bytes, start))
                 })?;
             }
             if sparse.is_some() {
@@ -190,13 +185,7 @@ impl Walk<'_, '_, '_> {
         self.skip(padding(stored))
     }
 
-    /// A sparse file's size, and the offset and length of each run of data in turn.
-    fn sparse_map(
-        &mut self,
-        header: &Header,
-        pax: Pax,
-        left: &mut u64,
-    ) -> Fallible<Option<(u64, Vec<u64>)>> {
+    fn sparse_map(&mut self, header: &Header, pax: Pax, left: &mut u64) -> Fallible<Sparse> {
         if let Some(gnu) = header.as_gnu().filter(|_| header.entry_type().is_gnu_sparse()) {
             let mut map = Vec::new();
             add_runs(&mut map, &gnu.sparse)?;
@@ -236,16 +225,16 @@ impl Walk<'_, '_, '_> {
     }
 }
 
+fn mode_and_time(header: &Header, pax: &Pax) -> (u32, Time) {
+    // A time before 1970 is stored in two's complement.
+    let seconds = header.mtime().unwrap_or(0) as i64;
+    (header.mode().unwrap_or(0o644), pax.mtime.unwrap_or(Time { seconds, nanos: 0 }))
+}
+
 /// A volume label leaves the field blank.
 fn stated_size(header: &Header) -> Fallible<u64> {
     let is_blank = header.as_old().size.iter().all(|byte| matches!(byte, 0 | b' '));
     if is_blank { Ok(0) } else { header.entry_size().map_err(Fault::corrupt) }
-}
-
-pub fn multi_volume() -> Fault {
-    Error::data("it is one volume of a multi-volume tar, which trainit cannot unpack")
-        .hint("pack it again without `tar -M`, or copy it as it is with `unpack: never`")
-        .into()
 }
 
 fn add_runs(map: &mut Vec<u64>, runs: &[GnuSparseHeader]) -> Fallible<()> {

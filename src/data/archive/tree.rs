@@ -11,14 +11,12 @@ use tracing::warn;
 
 use super::writers::{Op, Writers};
 use crate::base::error::Error;
-use crate::data::dest::Manner;
 use crate::data::dest::manifest::{self, Entry};
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::folders::replacing;
-use crate::data::folders::{Folders, Time};
+use crate::data::folders::{Folders, Time, WriteOptions};
 use crate::data::names;
 use crate::data::request::UnsafeEntries;
-use crate::data::source::Item;
 
 const LONGEST_NAME: usize = 4096;
 const DEEPEST_NAME: usize = 200;
@@ -27,11 +25,22 @@ const MOST_LINKS_IN_A_NAME: usize = 40;
 /// Bounds the memory for hard links that wait for their targets to be written.
 const MOST_WAITING_LINKS: usize = 4096;
 
-pub struct Tree<'a> {
+/// Where one archive is unpacked to, and under which rules.
+pub struct Target<'a> {
     pub root: &'a Dir,
-    pub manner: Manner,
+    /// The folder below `root` that the entries land in.
+    pub folder: &'a Path,
+    pub options: WriteOptions,
+    pub unsafe_entries: UnsafeEntries,
+    /// The archive's name, for warnings.
+    pub name: String,
+    /// Adds entries and bytes to what the source has unpacked, and fails above its limits.
+    pub count: &'a dyn Fn(u64, u64) -> Fallible<()>,
+}
+
+pub struct Tree<'a> {
+    pub target: &'a Target<'a>,
     pub writers: Writers<'a>,
-    item: &'a Item,
     list: manifest::Writer,
     symlinks: HashMap<PathBuf, (PathBuf, Time)>,
     /// The last folder that was found not to lie behind a link.
@@ -42,47 +51,31 @@ pub struct Tree<'a> {
 }
 
 impl<'a> Tree<'a> {
-    pub fn new(
-        root: &'a Dir,
-        item: &'a Item,
-        manner: Manner,
-        list: manifest::Writer,
-        writers: Writers<'a>,
-    ) -> Self {
-        let (symlinks, hard_links, hard_linked) = Default::default();
-        Self {
-            root,
-            manner,
-            writers,
-            item,
-            list,
-            symlinks,
-            clear_folder: None,
-            hard_links,
-            hard_linked,
-        }
+    pub fn new(target: &'a Target<'a>, list: manifest::Writer, writers: Writers<'a>) -> Self {
+        let (symlinks, clear_folder, hard_links, hard_linked) = Default::default();
+        Self { target, writers, list, symlinks, clear_folder, hard_links, hard_linked }
     }
 
     pub fn count(&self, entries: u64, bytes: u64) -> Fallible<()> {
-        self.item.source.tally.add(entries, bytes, &self.item.source.limits)
+        (self.target.count)(entries, bytes)
     }
 
     /// Where to write the file, unless it is to be left out.
     pub fn file(&mut self, name: &[u8], size: u64, time: Time) -> Fallible<Option<PathBuf>> {
-        let Some(path) = self.claim(name)? else { return Ok(None) };
+        let Some(path) = self.place(name)? else { return Ok(None) };
         self.list.entry(Entry::file(size, time), &path)?;
         Ok(Some(path))
     }
 
     pub fn folder(&mut self, name: &[u8], mode: u32, time: Time) -> Fallible<()> {
-        let Some(path) = self.claim(name)? else { return Ok(()) };
+        let Some(path) = self.place(name)? else { return Ok(()) };
         // Its mode and time are set once everything is in place.
-        self.list.entry(Entry::Folder(Some((self.manner.modes.apply(mode), time))), &path)?;
+        self.list.entry(Entry::Folder(Some((self.target.options.mode(mode), time))), &path)?;
         self.writers.push(Op::Folder(path))
     }
 
     pub fn symlink(&mut self, name: &[u8], target: &[u8], time: Time) -> Fallible<()> {
-        let Some(path) = self.claim(name)? else { return Ok(()) };
+        let Some(path) = self.place(name)? else { return Ok(()) };
         if target.is_empty() || target.len() >= LONGEST_NAME || target.contains(&0) {
             return Err(Fault::corrupt(format!("the link {} has no usable target", shown(&path))));
         }
@@ -109,18 +102,18 @@ impl<'a> Tree<'a> {
 
     pub fn finish(mut self) -> Fallible<()> {
         self.make_hard_links()?;
+        let root = self.target.root;
         let mut symlinks: Vec<_> = self.symlinks.iter().collect();
         symlinks.sort_unstable_by_key(|&(path, _)| path);
-        // Judged before any link exists, so that a folder is known to be a real one.
+        // All are checked before any link exists, so that every folder is a real one.
         let mut safe = Vec::with_capacity(symlinks.len());
         for (path, (target, time)) in symlinks {
-            let is_folder =
-                |path: &Path| self.root.is_dir(path) && !self.symlinks.contains_key(path);
+            let is_folder = |path: &Path| root.is_dir(path) && !self.symlinks.contains_key(path);
             if self.allows_link(path, target, is_folder)? {
                 safe.push((path, target, time));
             }
         }
-        let mut folders = Folders::new(self.root);
+        let mut folders = Folders::new(root);
         for (path, target, time) in safe {
             let (folder, name) = folders.make_parent(path).writing(path)?;
             replacing(folder, name, || folder.symlink_contents(target, name)).writing(path)?;
@@ -130,13 +123,9 @@ impl<'a> Tree<'a> {
         self.list.finish().map(drop)
     }
 
-    fn policy(&self) -> UnsafeEntries {
-        self.item.source.request.unsafe_entries
-    }
-
     fn unsafe_entry(&self, what: String) -> Fallible<()> {
-        if self.policy() == UnsafeEntries::Skip {
-            warn!("{}: {what}; skipped", self.item.name());
+        if self.target.unsafe_entries == UnsafeEntries::Skip {
+            warn!("{}: {what}; skipped", self.target.name);
             return Ok(());
         }
         let hint = "repack the archive without it, or see the setting `unsafe-entries`";
@@ -149,7 +138,7 @@ impl<'a> Tree<'a> {
         target: &Path,
         is_folder: impl Fn(&Path) -> bool,
     ) -> Fallible<bool> {
-        if self.policy() == UnsafeEntries::KeepLinks
+        if self.target.unsafe_entries == UnsafeEntries::KeepLinks
             || names::link_target(path, target, is_folder).is_some()
         {
             return Ok(true);
@@ -167,13 +156,13 @@ impl<'a> Tree<'a> {
         Ok(())
     }
 
-    fn claim(&mut self, name: &[u8]) -> Fallible<Option<PathBuf>> {
+    /// Locates an entry, which replaces any earlier one of its name.
+    fn place(&mut self, name: &[u8]) -> Fallible<Option<PathBuf>> {
         let path = self.locate(name)?;
         path.iter().try_for_each(|path| self.displace(path))?;
         Ok(path)
     }
 
-    /// A later entry replaces an earlier one of the same name.
     fn displace(&mut self, path: &Path) -> Fallible<()> {
         if !self.symlinks.is_empty() {
             self.symlinks.remove(path);
@@ -183,15 +172,12 @@ impl<'a> Tree<'a> {
 
     /// The entry's path below the root, or `None` for one that is left out.
     fn locate(&mut self, name: &[u8]) -> Fallible<Option<PathBuf>> {
-        let name = as_path(name);
-        let bytes = name.as_os_str().as_bytes();
+        let (bytes, name) = (name, as_path(name));
         if bytes.len() > LONGEST_NAME || bytes.contains(&0) {
-            return Err(Fault::data(format!(
-                "the name {} is too long or holds a NUL",
-                shown(name)
-            )));
+            let message = format!("the name {} is too long or holds a NUL", shown(name));
+            return Err(Fault::data(message));
         }
-        let mut path = self.item.folder().to_owned();
+        let mut path = self.target.folder.to_owned();
         path.reserve(bytes.len() + 1);
         let mut depth = 0;
         for part in name.components() {
@@ -201,17 +187,15 @@ impl<'a> Tree<'a> {
                     depth += 1;
                 }
                 Component::CurDir => {}
-                _ if self.policy() == UnsafeEntries::Skip => {}
+                _ if self.target.unsafe_entries == UnsafeEntries::Skip => {}
                 _ => self.unsafe_entry(format!("{} lies outside the destination", shown(name)))?,
             }
         }
         if depth > DEEPEST_NAME {
-            return Err(Fault::data(format!(
-                "{} is over {DEEPEST_NAME} folders deep",
-                shown(name)
-            )));
+            let message = format!("{} is over {DEEPEST_NAME} folders deep", shown(name));
+            return Err(Fault::data(message));
         }
-        // The destination's own mode and time are the user's business.
+        // An archive does not set the mode and time of the destination itself.
         if depth == 0 {
             return Ok(None);
         }
@@ -235,24 +219,22 @@ impl<'a> Tree<'a> {
             let Some((folder, rest)) = real else { break };
             path = folder.join(rest);
         }
-        Err(Fault::data(format!(
-            "{} lies behind a link that loops or leads outside the destination",
-            shown(&path)
-        )))
+        let why = "lies behind a link that loops or leads outside the destination";
+        Err(Fault::data(format!("{} {why}", shown(&path))))
     }
 
     fn make_hard_links(&mut self) -> Fallible<()> {
         self.writers.wait()?;
         self.hard_linked.clear();
-        let (mut from, mut to) = (Folders::new(self.root), Folders::new(self.root));
+        let (mut from, mut to) = (Folders::new(self.target.root), Folders::new(self.target.root));
         for (path, target) in std::mem::take(&mut self.hard_links) {
             let found =
                 from.find_parent(&target).ok().filter(|(folder, name)| folder.is_file(name));
             let Some((from, old_name)) = found else {
                 let (path, target) = (shown(&path), shown(&target));
-                self.unsafe_entry(format!(
-                    "the hard link {path} names {target}, which is no file in the archive"
-                ))?;
+                let what =
+                    format!("the hard link {path} names {target}, which is no file in the archive");
+                self.unsafe_entry(what)?;
                 continue;
             };
             let (to, name) = to.make_parent(&path).writing(&path)?;

@@ -5,16 +5,14 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, SyncSender};
-use std::thread::{Scope, ScopedJoinHandle};
+use std::thread::{Builder, Scope, ScopedJoinHandle};
 
 use bytes::Bytes;
 use cap_std::fs::Dir;
 
-use super::Share;
-use crate::data::dest::Manner;
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::replacing;
-use crate::data::folders::{Folders, Time};
+use crate::data::folders::{Folders, Time, WriteOptions};
 
 /// Creating files contends for the file system's locks; more threads than this gain nothing.
 const MOST_WRITERS: usize = 8;
@@ -22,53 +20,56 @@ const MOST_WRITERS: usize = 8;
 /// files and large ones, and the queue lets decompression and writing both stay busy.
 const QUEUED_CHUNKS: usize = 96;
 
+/// How much of the machine one archive may use.
+#[derive(Debug, Clone, Copy)]
+pub struct Share {
+    pub cores: usize,
+    /// How many archives are unpacked at the same time.
+    pub peers: usize,
+}
+
 pub enum Op {
     Folder(PathBuf),
-    /// Starts the file that the following operations apply to.
-    Create {
-        path: PathBuf,
-        mode: Option<u32>,
-    },
-    Write {
-        offset: u64,
-        bytes: Bytes,
-    },
+    /// Starts the file that the following operations apply to, with a mode if it has one.
+    Create(PathBuf, Option<u32>),
+    /// Bytes and their offset.
+    Write(Bytes, u64),
     Resize(u64),
     Close(Time),
     /// Answers once everything before it is done.
-    Mark(mpsc::Sender<()>),
+    Barrier(mpsc::Sender<()>),
 }
 
 pub struct Writer<'a> {
     folders: Folders<'a>,
-    manner: Manner,
+    options: WriteOptions,
     open: Option<(File, PathBuf)>,
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(root: &'a Dir, manner: Manner) -> Self {
-        Self { folders: Folders::new(root), manner, open: None }
+    pub fn new(root: &'a Dir, options: WriteOptions) -> Self {
+        Self { folders: Folders::new(root), options, open: None }
     }
 
     pub fn apply(&mut self, op: Op) -> Fallible<()> {
         match (op, &self.open) {
             (Op::Folder(path), _) => drop(self.folders.make(&path).writing(&path)?),
-            (Op::Create { path, mode }, _) => {
+            (Op::Create(path, mode), _) => {
                 let (folder, name) = self.folders.make_parent(&path).writing(&path)?;
-                let file = replacing(folder, name, || self.manner.modes.create(folder, name, mode));
+                let file = replacing(folder, name, || self.options.create(folder, name, mode));
                 self.open = Some((file.writing(&path)?, path));
             }
-            (Op::Write { offset, bytes }, Some((file, path))) => {
+            (Op::Write(bytes, offset), Some((file, path))) => {
                 file.write_all_at(&bytes, offset).writing(path)?;
-                self.manner.wrote(file, offset..offset + bytes.len() as u64);
+                self.options.wrote(file, offset..offset + bytes.len() as u64);
             }
             (Op::Resize(size), Some((file, path))) => file.set_len(size).writing(path)?,
             (Op::Close(time), Some((file, _))) => {
                 time.stamp(file);
                 self.open = None;
             }
-            // The asker may have failed and left.
-            (Op::Mark(answer), _) => drop(answer.send(())),
+            // Whoever waited may have failed meanwhile.
+            (Op::Barrier(answer), _) => drop(answer.send(())),
             (_, None) => {}
         }
         Ok(())
@@ -89,28 +90,24 @@ pub struct Writers<'a> {
 }
 
 impl<'a> Writers<'a> {
-    pub fn inline(root: &'a Dir, manner: Manner) -> Self {
-        Self { inline: Writer::new(root, manner), lanes: Vec::new(), current: 0 }
-    }
-
-    pub fn start(scope: &'a Scope<'a, '_>, root: &'a Dir, manner: Manner, share: Share) -> Self {
-        let count = match share.cores {
-            0 | 1 => 0,
-            cores => cores.min(MOST_WRITERS),
-        };
+    pub fn start(
+        scope: &'a Scope<'a, '_>,
+        root: &'a Dir,
+        options: WriteOptions,
+        share: Share,
+    ) -> Self {
+        let count = if share.cores > 1 { share.cores.min(MOST_WRITERS) } else { 0 };
         let lanes = (0..count).map_while(|_| {
             let (queue, batches) = mpsc::sync_channel((QUEUED_CHUNKS / share.peers / count).max(1));
-            let thread = std::thread::Builder::new().name("data-write".into()).spawn_scoped(
-                scope,
-                move || {
-                    let mut writer = Writer::new(root, manner);
-                    batches.into_iter().flatten().try_for_each(|op| writer.apply(op))
-                },
-            );
+            let write = move || {
+                let mut writer = Writer::new(root, options);
+                batches.into_iter().flatten().try_for_each(|op| writer.apply(op))
+            };
+            let thread = Builder::new().name("data-write".into()).spawn_scoped(scope, write);
             // Under a limit on threads, fewer writers do the work.
             Some(Lane { batch: Vec::new(), queue, thread: Some(thread.ok()?) })
         });
-        Self { lanes: lanes.collect(), ..Self::inline(root, manner) }
+        Self { inline: Writer::new(root, options), lanes: lanes.collect(), current: 0 }
     }
 
     pub fn push(&mut self, op: Op) -> Fallible<()> {
@@ -120,7 +117,7 @@ impl<'a> Writers<'a> {
         // One folder's files go to one writer: in order, and with no contest for the folder's lock.
         let folder: Option<&Path> = match &op {
             Op::Folder(path) => Some(path),
-            Op::Create { path, .. } => path.parent(),
+            Op::Create(path, _) => path.parent(),
             _ => None,
         };
         if let Some(folder) = folder {
@@ -139,8 +136,8 @@ impl<'a> Writers<'a> {
     pub fn wait(&mut self) -> Fallible<()> {
         self.send_batches()?;
         self.lanes.iter_mut().try_for_each(|lane| {
-            let (mark, answer) = mpsc::channel();
-            lane.batch.push(Op::Mark(mark));
+            let (barrier, answer) = mpsc::channel();
+            lane.batch.push(Op::Barrier(barrier));
             lane.send()?;
             answer.recv().map_err(|_| lane.fault())
         })

@@ -73,11 +73,8 @@ pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> 
             tree.folder(&name, mode.map_or(0o755, |mode| mode | 0o700), time)?;
         } else if entry.is_symlink() {
             let mut target = Vec::new();
-            entry
-                .by_ref()
-                .take(8192)
-                .read_to_end(&mut target)
-                .map_err(|error| fault(error.into()))?;
+            let read = entry.by_ref().take(8192).read_to_end(&mut target);
+            read.map_err(|error| fault(error.into()))?;
             tree.symlink(&name, &target, time)?;
         } else if let Some(path) = tree.file(&name, entry.size(), time)? {
             files.push((index, path, mode, time));
@@ -88,12 +85,12 @@ pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> 
     let mut files: Vec<_> = files.iter().rev().filter(|(_, path, ..)| seen.insert(path)).collect();
     files.reverse();
 
-    let (root, manner) = (tree.root, tree.manner);
-    let state = || Ok((archive.clone(), Writer::new(root, manner)));
+    let (root, options) = (tree.target.root, tree.target.options);
+    let state = || Ok((archive.clone(), Writer::new(root, options)));
     session.for_each(&files, cores.min(MOST_THREADS), state, |session, (archive, writer), file| {
         let &(index, ref path, mode, time) = *file;
         let mut entry = archive.by_index(index).map_err(fault)?;
-        writer.apply(Op::Create { path: path.clone(), mode })?;
+        writer.apply(Op::Create(path.clone(), mode))?;
         let mut offset = 0;
         loop {
             session.check()?;
@@ -106,7 +103,7 @@ pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> 
             if bytes.is_empty() {
                 return writer.apply(Op::Close(time));
             }
-            writer.apply(Op::Write { offset, bytes })?;
+            writer.apply(Op::Write(bytes, offset))?;
             offset = end;
         }
     })
@@ -116,11 +113,12 @@ fn fault(error: ZipError) -> Fault {
     match error {
         ZipError::Io(error) if error.kind() != ErrorKind::Unsupported => Fault::from_decoder(error),
         ZipError::InvalidArchive(_) => Fault::corrupt(format!("{error}; it may be cut short")),
-        _ => Error::data(format!("it is a zip of a kind that trainit cannot unpack: {error}"))
-            .hint(
-                "zip it again in the usual way, with no password, or copy it with `unpack: never`",
-            )
-            .into(),
+        _ => {
+            let message = format!("it is a zip of a kind that trainit cannot unpack: {error}");
+            let hint =
+                "zip it again in the usual way, with no password, or copy it with `unpack: never`";
+            Error::data(message).hint(hint).into()
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Lets processes that share a volume take turns.
 //!
 //! There are two locks. The one on the folder itself is seen by every process of this host,
-//! however it has mounted the folder. The one on a file of the books reaches other hosts.
+//! however it has mounted the folder. The one on a state file reaches other hosts.
 
 use std::fs::{File, TryLockError};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -12,15 +12,16 @@ use std::time::{Duration, Instant};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use super::books::{Books, LOCK};
-use super::claims::{END, mark, marked, unmark};
+use super::range_lock;
+use super::state::{LOCK, StateFiles};
+use super::usage;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, OnDisk};
 
 const POLL: Duration = Duration::from_millis(25);
 const HEARTBEAT: Duration = Duration::from_millis(500);
-/// The byte of a folder that is marked by the process whose turn it is.
-const TURN: i64 = END + 1;
+/// The byte of a folder that is locked by the process whose turn it is.
+const TURN: i64 = usage::END + 1;
 
 pub struct Lock {
     _file: Held,
@@ -41,37 +42,38 @@ pub struct Waiting<'a> {
 }
 
 impl Waiting<'_> {
-    pub fn lock(&self) -> Fallible<(Books, Lock)> {
+    pub fn lock(&self) -> Fallible<(StateFiles, Lock)> {
         let root = self.path.canonicalize().writing(self.path)?;
         let turn = self.lock_folder()?;
         loop {
-            let books = Books::of(&root).writing(self.path)?;
-            let file = self.lock_books(&books)?;
-            // The last holder may have moved or removed the books.
-            let now = Books::of(&root).writing(self.path)?.path(LOCK);
+            let state = StateFiles::of(&root).writing(self.path)?;
+            let file = self.lock_state(&state)?;
+            // The last holder may have moved or removed the state files.
+            let now = StateFiles::of(&root).writing(self.path)?.path(LOCK);
             let inode = |found: std::fs::Metadata| found.ino();
             if now.metadata().ok().map(inode) == file.file.metadata().ok().map(inode) {
-                return Ok((books, Lock { _file: file, _turn: turn }));
+                return Ok((state, Lock { _file: file, _turn: turn }));
             }
             (self.check)()?;
         }
     }
 
-    /// A folder takes only shared marks, so the turn is his who finds no other beside his own.
+    /// A folder takes only shared locks, so a process has the turn if it finds none but its own.
+    /// The holder's sign of life is the growing length of its lock.
     fn lock_folder(&self) -> Fallible<Held> {
         let folder = File::open(self.path).writing(self.path)?;
         self.wait(|| {
-            let theirs = marked(&folder, TURN, 1).or_else(|| {
-                mark(&folder, TURN, 1);
-                marked(&folder, TURN, 1)
+            let theirs = range_lock::held(&folder, TURN, 1).or_else(|| {
+                range_lock::take(&folder, TURN, 1);
+                range_lock::held(&folder, TURN, 1)
             });
-            theirs.inspect(|_| unmark(&folder))
+            theirs.inspect(|_| range_lock::release_all(&folder))
         })?;
-        Ok(Held::beating(folder, |folder, beats| mark(folder, TURN, 1 + beats)))
+        Ok(Held::beating(folder, |folder, beats| range_lock::take(folder, TURN, 1 + beats)))
     }
 
-    pub fn lock_books(&self, books: &Books) -> Fallible<Held> {
-        let file = books.open_shared(LOCK).writing(self.path)?;
+    pub fn lock_state(&self, state: &StateFiles) -> Fallible<Held> {
+        let file = state.open_shared(LOCK).writing(self.path)?;
         self.wait(|| match file.try_lock() {
             Ok(()) => None,
             Err(TryLockError::Error(error)) => {
@@ -80,10 +82,10 @@ impl Waiting<'_> {
             }
             // Opening the file anew makes NFS ask its server.
             Err(TryLockError::WouldBlock) => {
-                Some(File::open(books.path(LOCK)).and_then(|lock| lock.metadata()?.modified()).ok())
+                Some(File::open(state.path(LOCK)).and_then(|lock| lock.metadata()?.modified()).ok())
             }
         })?;
-        // A read-only lock file only costs the waiters their patience.
+        // If the file is read-only there is no sign of life, and waiters give up early.
         Ok(Held::beating(file, |file, _| drop(file.write_at(b"\n", 0))))
     }
 
@@ -102,7 +104,7 @@ impl Waiting<'_> {
                 return Err(Error::infrastructure(message).hint("end it, and try again").into());
             }
             last_beat = Some((beat, seen));
-            // Two that stepped back at the same moment must not meet again.
+            // The random part keeps two that backed off together from colliding again.
             std::thread::sleep(POLL + Duration::from_micros(rand::random_range(0..5000)));
         }
         Ok(())
@@ -128,7 +130,7 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         // The heartbeat, or a child between fork and exec, may hold the file a moment longer.
-        unmark(&*self.file);
+        range_lock::release_all(&*self.file);
         let _ = self.file.unlock();
     }
 }

@@ -4,6 +4,7 @@
 //! holds. After the version, each `object` line is followed by the paths that came from it.
 
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -14,13 +15,14 @@ use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
 
 use crate::base::error::Error;
-use crate::data::fault::{Fallible, OnDisk};
+use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::{Folders, Time};
 use crate::data::id::Id;
+use crate::data::names::is_plain;
 
 const VERSION: &[u8] = b"trainit-manifest 2\0";
 /// It has no times of files and no targets of links.
-const FIRST_VERSION: &[u8] = b"trainit-manifest 1\0";
+const V1: &[u8] = b"trainit-manifest 1\0";
 const WHAT: &str = "the list of staged files";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,7 +30,7 @@ pub enum Entry {
     File {
         size: u64,
         time: Option<Time>,
-        /// The user had this very file there already, so it outlasts the source.
+        /// The user had an equal file there already, so it stays when the source goes.
         own: bool,
     },
     /// With a digest of its target.
@@ -48,7 +50,7 @@ impl Entry {
         Self::Link(Some(Id::of([target.as_os_str().as_bytes()])))
     }
 
-    /// What is at `path` now. A device or a pipe is a file of a size that none has.
+    /// What is at `path` now. A device or a pipe is given a size that no file has.
     pub fn at(folders: &mut Folders, path: &Path) -> io::Result<Option<Self>> {
         let found = folders.find_parent(path).and_then(|(folder, name)| Self::of(folder, name));
         match found.as_ref().map_err(io::Error::raw_os_error) {
@@ -71,10 +73,8 @@ impl Entry {
     /// Whether what was `found` is still what this entry lists.
     pub fn describes(self, found: Self) -> bool {
         match (self, found) {
-            (Self::File { time: Some(listed), .. }, Self::File { time, .. })
-                if time != Some(listed) =>
-            {
-                false
+            (Self::File { time: time @ Some(_), .. }, Self::File { time: now, .. }) => {
+                time == now && self.has_shape_of(found)
             }
             (Self::Link(Some(_)), _) => self == found,
             _ => self.has_shape_of(found),
@@ -94,8 +94,16 @@ impl Entry {
         matches!(self, Self::Folder(_))
     }
 
-    /// Whether it is as the first version of the format has it.
-    pub fn is_vague(self) -> bool {
+    pub fn is_leaf(self) -> bool {
+        matches!(self, Self::File { .. } | Self::Link(_))
+    }
+
+    pub fn is_covered(self) -> bool {
+        matches!(self, Self::Covered { .. })
+    }
+
+    /// Whether it lacks what version 1 did not list.
+    pub fn is_v1(self) -> bool {
         matches!(self, Self::File { time: None, .. } | Self::Link(None))
     }
 
@@ -173,11 +181,9 @@ impl Reader {
         reader.read_line()?;
         if reader.line.starts_with(b"trainit-manifest ")
             && reader.line.ends_with(b"\0")
-            && ![VERSION, FIRST_VERSION].contains(&&*reader.line)
+            && ![VERSION, V1].contains(&&*reader.line)
         {
-            return Err(Error::settings(format!("{name} was written by a newer trainit"))
-                .hint("upgrade trainit, or choose another destination")
-                .into());
+            return Err(too_new(format_args!("{name} was written")));
         }
         Ok(reader)
     }
@@ -193,14 +199,42 @@ impl Reader {
         Ok(objects)
     }
 
+    /// Whether a source that is `of_interest` has a file at or below any of these places.
+    pub fn has_files_in(
+        mut self,
+        places: &[PathBuf],
+        of_interest: impl Fn(Id) -> bool,
+    ) -> Fallible<bool> {
+        let mut counts = false;
+        while let Some(line) = self.next()?.filter(|_| !places.is_empty()) {
+            match line {
+                Line::Object { source, .. } => counts = of_interest(source),
+                Line::Entry(entry, _) if !counts || !entry.is_leaf() => {}
+                Line::Entry(_, path) if places.iter().any(|it| path.starts_with(it)) => {
+                    return Ok(true);
+                }
+                Line::Entry(..) => {}
+            }
+        }
+        Ok(false)
+    }
+
+    /// Copies the objects that `stays` chooses by their number.
+    pub fn copy_to(mut self, list: &mut Writer, stays: impl Fn(usize) -> bool) -> Fallible<()> {
+        while let Some(line) = self.next()? {
+            match line {
+                _ if !self.objects.checked_sub(1).is_some_and(&stays) => {}
+                Line::Object { source, id } => list.object(source, id)?,
+                Line::Entry(entry, path) => list.entry(entry, &path)?,
+            }
+        }
+        Ok(())
+    }
+
     fn read_line(&mut self) -> Fallible<()> {
         self.line.clear();
-        self.file
-            .as_mut()
-            .map(|file| file.read_until(0, &mut self.line))
-            .transpose()
-            .reading(WHAT)?;
-        Ok(())
+        let Some(file) = &mut self.file else { return Ok(()) };
+        file.read_until(0, &mut self.line).map(drop).reading(WHAT)
     }
 
     /// A damaged line ends the list: after a power cut, its tail may never have been written.
@@ -247,23 +281,34 @@ impl Reader {
     }
 }
 
+pub fn parse_id(digits: &str) -> Option<Id> {
+    u128::from_str_radix(digits, 16).ok().map(Id)
+}
+
+/// `what` is such as "NAME was written".
+pub fn too_new(what: impl Display) -> Fault {
+    let error = Error::settings(format!("{what} by a newer trainit"));
+    error.hint("upgrade trainit, or choose another destination").into()
+}
+
 fn parse(line: &[u8]) -> Option<Line> {
     let mut fields = line.strip_suffix(b"\0")?.splitn(5, |&byte| byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let (tag, first, second, third) = (text()?, text()?, text()?, text()?);
-    let id = |digits| u128::from_str_radix(digits, 16).ok().map(Id);
     let time = || Some(Time { seconds: second.parse().ok()?, nanos: third.parse().ok()? });
     let entry = match (tag, first) {
-        ("object", _) => return Some(Line::Object { source: id(first)?, id: id(second)? }),
+        ("object", _) => {
+            return Some(Line::Object { source: parse_id(first)?, id: parse_id(second)? });
+        }
         ("file" | "own", _) => {
             Entry::File { size: first.parse().ok()?, time: time(), own: tag == "own" }
         }
-        ("link", _) => Entry::Link(id(first)),
-        ("covered", _) => Entry::Covered { by: id(first)? },
+        ("link", _) => Entry::Link(parse_id(first)),
+        ("covered", _) => Entry::Covered { by: parse_id(first)? },
         ("folder", "-") => Entry::Folder(None),
         ("folder", _) => Entry::Folder(Some((first.parse().ok()?, time()?))),
         _ => return None,
     };
     let path = Path::new(OsStr::from_bytes(fields.next()?));
-    crate::data::names::is_plain(path).then(|| Line::Entry(entry, path.to_owned()))
+    is_plain(path).then(|| Line::Entry(entry, path.to_owned()))
 }

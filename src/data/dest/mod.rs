@@ -1,104 +1,71 @@
-//! A destination and its bookkeeping, which `books` keeps beside it where that can be done.
+//! A destination and its state, which lies beside it where that can be done.
 //!
 //! - The `manifest` lists every path that trainit may have put there, and from which object.
 //! - The `record` names the sources and who keeps them, and says whether the manifest is true.
 //! - The `work` folder holds what is being downloaded.
 //!
-//! Destinations that one job nests in each other are staged as one, so that they can clash.
+//! Staging calls `open`, `survey`, `Work::open` and `publish` in turn. Destinations that one job
+//! nests in each other are staged as one, so that clashes between them are found.
 
-mod aside;
-mod books;
+mod asked;
 pub mod checkout;
-mod claims;
 mod clashes;
+mod destination;
 mod lock;
 pub mod manifest;
 mod nesting;
+mod open;
 mod overlaps;
 mod plan;
 mod publish;
+mod range_lock;
 mod record;
 mod removal;
+mod set_aside;
 mod sources;
+mod state;
 mod survey;
-mod takeover;
+mod usage;
 mod work;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cap_std::fs::Dir;
-use indexmap::IndexMap;
-
-pub use self::aside::Aside;
-pub use self::books::Books;
-use self::books::{LOCK, MANIFEST, SETUP};
-use self::claims::Claims;
-pub use self::claims::in_use;
+pub use self::asked::{Asked, Part, Wanted};
+pub use self::destination::Dest;
 use self::manifest::Entry;
-pub use self::nesting::{inner_destinations, nested, root_of};
-use self::record::Record;
-pub use self::record::flush_later;
-pub use self::removal::remove;
-pub use self::sources::{Asked, Part};
-pub use self::work::{Manner, Work};
+pub use self::nesting::{nested, root_of};
+pub use self::open::{merge_inner, open};
+pub use self::publish::{keep, publish};
+pub use self::removal::{remove, remove_from_outer, remove_tracked, remove_unnamed};
+pub use self::set_aside::SetAside;
+pub use self::sources::{refuse_other_shards, refuse_to_replace_fetched_checkout, unnamed};
+use self::state::{LOCK, MANIFEST, SETUP, StateFiles};
+pub use self::survey::survey;
+pub use self::usage::in_use;
+pub use self::work::{Work, discard_unfinished};
 use super::fault::{Fallible, OnDisk};
-use super::folders::{Folders, open};
+use super::folders::{self, Folders};
 use super::id::Id;
-use super::source::Item;
-use crate::os::host::boot_id;
 
-/// What a destination should hold, in order: an overlay replaces what comes before it.
-pub type Wanted = IndexMap<Id, Item>;
-
-/// A destination that this process alone may change.
-pub struct Dest {
-    /// As the user spelt it.
-    pub path: PathBuf,
-    pub dir: Dir,
-    /// Whether data must be on the disk before it is recorded.
-    pub flush: bool,
-    books: Books,
-    record: Record,
-    claims: Claims,
-    _lock: lock::Lock,
-}
-
-impl Dest {
-    pub fn lock(
-        path: &Path,
-        flush: bool,
-        patience: Duration,
-        check: impl Fn() -> Fallible<()>,
-    ) -> Fallible<Self> {
-        let dir = open(path).writing(path)?;
-        let waiting = lock::Waiting { path, patience, check: &check };
-        let (books, lock) = waiting.lock()?;
-        // Another host cannot tell whether this one has rebooted since.
-        let flush = flush || boot_id().is_none() || !is_local(&dir);
-        let claims = Claims::open(&books);
-        let (path, record) = (path.to_owned(), Record::default());
-        let mut dest = Self { path, dir, flush, books, record, claims, _lock: lock };
-        dest.open_books(&waiting)?;
-        Ok(dest)
-    }
-}
+/// By then the kernel has written the data of its own accord, so the flush costs little.
+const FLUSH_DELAY: Duration = Duration::from_secs(120);
 
 /// Whether anybody has begun to stage data there.
 pub fn is_destination(path: &Path) -> bool {
-    books_of(path).is_some_and(|(books, _)| books.has(LOCK) || books.has(MANIFEST))
+    state_of(path).is_some_and(|(state, _)| state.has(LOCK) || state.has(MANIFEST))
 }
 
 /// Whether a staged file in `path` is gone, or is not as it was staged. No source is asked.
 pub fn has_changed(path: &Path) -> bool {
     let look = || -> Option<bool> {
         let (root, under) = root_of(&path.canonicalize().ok()?, &[]);
-        let mut all = [Books::of(&root), Books::inside(&root)].into_iter().flatten();
-        let mut manifest = all.find(|books| books.has(MANIFEST))?.list(MANIFEST).ok()?;
-        let dir = open(&root).ok()?;
+        let mut all = [StateFiles::of(&root), StateFiles::inside(&root)].into_iter().flatten();
+        let mut manifest = all.find(|state| state.has(MANIFEST))?.manifest().ok()?;
+        let dir = folders::open(&root).ok()?;
         let mut folders = Folders::new(&dir);
         while let Some((_, entry, path)) = manifest.next_entry().ok()? {
-            if matches!(entry, Entry::File { .. } | Entry::Link(_))
+            if entry.is_leaf()
                 && path.starts_with(&under)
                 && !Entry::at(&mut folders, &path).ok()?.is_some_and(|it| entry.describes(it))
             {
@@ -110,30 +77,32 @@ pub fn has_changed(path: &Path) -> bool {
     look().unwrap_or(false)
 }
 
-/// A place outside the destination `path` for the notes of the setup steps that run in it.
+/// A folder outside the destination `path` for the records of the setup steps that run in it.
 /// They go when the destination does.
 pub fn setup_notes(path: &Path) -> Option<PathBuf> {
-    let (books, under) = books_of(path).filter(|(books, _)| books.is_beside && books.has(LOCK))?;
-    Some(books.path(SETUP).join(nested(Id::default(), &under).to_string()))
+    let (state, under) = state_of(path).filter(|(state, _)| state.is_beside && state.has(LOCK))?;
+    Some(state.path(SETUP).join(nested(Id::default(), &under).to_string()))
 }
 
-/// The books that speak of this very folder, and where it lies in theirs.
-fn books_of(path: &Path) -> Option<(Books, PathBuf)> {
+/// The state that covers this folder, and where the folder lies in the outermost destination.
+fn state_of(path: &Path) -> Option<(StateFiles, PathBuf)> {
     let (root, under) = root_of(&path.canonicalize().ok()?, &[]);
-    let books = Books::of(&root).ok()?;
-    let outlived = books.record().is_ok_and(|record| books.has_outlived(&record, &root));
-    (!outlived).then_some((books, under))
+    let state = StateFiles::of(&root).ok()?;
+    let is_stale = state.record().is_ok_and(|record| state.is_stale(&record, &root));
+    (!is_stale).then_some((state, under))
 }
 
-/// Whether the file system is of a kind that only one host mounts at a time.
-fn is_local(dir: &Dir) -> bool {
-    const EXT: u32 = 0xEF53;
-    const XFS: u32 = 0x5846_5342;
-    const BTRFS: u32 = 0x9123_683E;
-    const ZFS: u32 = 0x2FC1_2FC1;
-    const F2FS: u32 = 0xF2F5_2010;
-    const TMPFS: u32 = 0x0102_1994;
-    const OVERLAY: u32 = 0x794C_7630;
-    let kind = nix::sys::statfs::fstatfs(dir).map(|about| about.filesystem_type().0 as u32);
-    matches!(kind, Ok(EXT | XFS | BTRFS | ZFS | F2FS | TMPFS | OVERLAY))
+/// A job does not wait for the disk. If it lasts, its data is flushed, and so survives a reboot.
+pub fn flush_later(dests: Vec<PathBuf>) {
+    let flush = |path: &PathBuf| -> Fallible<()> {
+        let (root, _) = root_of(&path.canonicalize().reading(path)?, &[]);
+        open(&root, true, Duration::ZERO, || Ok(()))?.flush_if_owed()
+    };
+    tokio::spawn(async move {
+        tokio::time::sleep(FLUSH_DELAY).await;
+        // At worst the data is fetched again after a reboot.
+        let _ = std::thread::Builder::new().spawn(move || {
+            dests.iter().filter(|path| is_destination(path)).for_each(|path| drop(flush(path)));
+        });
+    });
 }

@@ -1,55 +1,53 @@
-//! Destinations inside each other share the books of the outermost.
+//! Destinations inside each other share the state of the outermost.
 
 use std::collections::VecDeque;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::books::{Books, is_writable, same_volume};
+use super::state::{StateFiles, is_writable, same_volume};
 use crate::data::id::Id;
 use crate::data::names::{is_bookkeeping, is_plain};
 
 /// How far a destination is searched for inner ones. It may hold millions of files.
 const MOST_SEARCHED: usize = 10_000;
 
-/// The destination that `dest` is staged as a part of, and where it lies in that one. It is the
-/// outermost of the `company`, or one that it was staged with before or that has files in it.
-/// All paths are canonical.
-pub fn root_of(dest: &Path, company: &[PathBuf]) -> (PathBuf, PathBuf) {
+/// The outermost destination that `dest` is staged with, and where `dest` lies in it. That is one
+/// of the `others`, or one whose record or manifest names `dest`. All paths are canonical.
+pub fn root_of(dest: &Path, others: &[PathBuf]) -> (PathBuf, PathBuf) {
     let mut root = dest;
     for outer in dest.ancestors().skip(1) {
         let below = |inner: &Path| inner.strip_prefix(outer).unwrap_or(inner).to_owned();
         let is_listed = || {
-            let Ok(books) = Books::of(outer) else { return false };
-            let origins = books.record().unwrap_or_default().origins;
-            origins.values().any(|it| it.under == below(dest) || it.under == below(root))
-                || (!origins.is_empty()
-                    && is_writable(outer)
-                    && books.lists(&[below(dest)], |_| true).unwrap_or(false))
+            let Ok(state) = StateFiles::of(outer) else { return false };
+            let sources = state.record().unwrap_or_default().sources;
+            let has_files = || state.manifest()?.has_files_in(&[below(dest)], |_| true);
+            sources.values().any(|it| it.under == below(dest) || it.under == below(root))
+                || (!sources.is_empty() && is_writable(outer) && has_files().unwrap_or(false))
         };
-        let is_company = company.iter().any(|other| other == outer) && is_writable(outer);
-        // The record is JSON, which holds no other names.
-        if (is_company || is_listed()) && below(dest).to_str().is_some() && same_volume(dest, outer)
-        {
+        let is_named = others.iter().any(|other| other == outer) && is_writable(outer);
+        // The record is JSON, so it can only hold a name that is UTF-8.
+        if (is_named || is_listed()) && below(dest).to_str().is_some() && same_volume(dest, outer) {
             root = outer;
         }
     }
     (root.to_owned(), dest.strip_prefix(root).unwrap_or(dest).to_owned())
 }
 
-/// The destinations inside `dest` that have books of their own, the outermost first. The current
+/// The destinations inside `dest` that have state files of their own, the outermost first. The current
 /// folder and those above it also hold the data of unrelated jobs, and are not searched.
 pub fn inner_destinations(dest: &Path) -> Vec<PathBuf> {
     let Ok(root) = dest.canonicalize() else { return Vec::new() };
     if std::env::current_dir().is_ok_and(|current| current.starts_with(&root)) {
         return Vec::new();
     }
+    // Breadth first, which `walkdir` cannot do: one large folder must not use up the whole search.
     let (mut found, mut folders) = (Vec::new(), VecDeque::from([PathBuf::new()]));
     let mut left = MOST_SEARCHED;
     while let Some(folder) = folders.pop_front().filter(|_| left > 0) {
         for entry in root.join(&folder).read_dir().into_iter().flatten().flatten().take(left) {
             left -= 1;
             let name = entry.file_name();
-            if let Some(inner) = name.to_str().and_then(Books::folder_of_record) {
+            if let Some(inner) = name.to_str().and_then(StateFiles::folder_of_record) {
                 found.push(folder.join(inner));
             } else if entry.file_type().is_ok_and(|it| it.is_dir())
                 && !is_bookkeeping(name.as_ref())

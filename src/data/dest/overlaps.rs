@@ -84,21 +84,20 @@ impl Overlaps {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Books;
-    use super::super::manifest::Writer;
     use super::*;
+    use crate::data::dest::state::StateFiles;
 
     #[test]
     fn a_list_that_is_read_in_shares_gives_the_same_overlaps() {
         let dir = tempfile::tempdir().unwrap();
-        let books = Books::inside(dir.path()).unwrap();
-        let mut list = Writer::new(books.create("list").unwrap()).unwrap();
+        let state = StateFiles::inside(dir.path()).unwrap();
+        let mut list = state.create_list("list").unwrap();
         let mut paths: Vec<_> = (0..500).map(|n| format!("d{}/{n}", n % 7)).collect();
         paths.extend(["d0/0", "d2/499", "d3", "d1/1/below"].map(String::from));
         paths.iter().for_each(|path| list.entry(Entry::Link(None), path.as_ref()).unwrap());
         list.finish().unwrap();
         for most in [40, MOST_AT_ONCE] {
-            let overlaps = Overlaps::in_shares(|| Ok(vec![books.list("list")?]), most).unwrap();
+            let overlaps = Overlaps::in_shares(|| Ok(vec![state.list("list")?]), most).unwrap();
             let found = paths[..503].iter().filter(|path| overlaps.has(path.as_ref()));
             assert_eq!(Vec::from_iter(found), ["d0/0", "d1/1", "d2/499", "d0/0", "d2/499", "d3"]);
         }

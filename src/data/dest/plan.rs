@@ -2,18 +2,17 @@
 //! stay, and then the new ones.
 
 use std::borrow::Cow;
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use cap_std::fs::Dir;
+use cap_std::fs::{Dir, File};
 
-use super::books::{MANIFEST, PLAN};
-use super::manifest::{Entry, Line, Writer};
-use super::sources::Asked;
-use super::survey::{Fate, Survey};
+use super::asked::{Asked, Wanted};
+use super::destination::Dest;
+use super::manifest::{Entry, Writer};
+use super::state::PLAN;
+use super::survey::{Action, Survey};
 use super::work::Work;
-use super::{Dest, Wanted};
 use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{Folders, Time, open_folder};
 use crate::data::id::Id;
@@ -23,7 +22,7 @@ use crate::data::store::Kind;
 pub struct Plan<'a> {
     pub asked: &'a Asked<'a>,
     pub survey: &'a Survey,
-    pub wanted: &'a Wanted,
+    wanted: &'a Wanted,
     pub work: &'a Work,
     /// In the order of the list.
     pub objects: Vec<Planned>,
@@ -47,26 +46,62 @@ pub enum Place {
     Tree,
 }
 
-impl Plan<'_> {
+impl Planned {
+    pub fn is_new(&self) -> bool {
+        !matches!(self.place, Place::Listed(_))
+    }
+}
+
+impl<'a> Plan<'a> {
+    pub fn write(
+        dest: &Dest,
+        asked: &'a Asked<'a>,
+        survey: &'a Survey,
+        wanted: &'a Wanted,
+        work: &'a Work,
+    ) -> Fallible<Self> {
+        let mut plan = Self { asked, survey, wanted, work, objects: Vec::new() };
+        let mut list = dest.state.create_list(PLAN)?;
+        dest.state.manifest()?.copy_to(&mut list, |it| survey.action(it) != Action::Remove)?;
+        for (number, object) in survey.listed.iter().enumerate() {
+            let wanted = match object.action {
+                Action::Keep(index) => Some(index),
+                Action::Ignore => None,
+                Action::Remove => continue,
+            };
+            // What the old record did not trust gets an id that no wanted object has.
+            let id = if dest.record.is_trusted() { object.id } else { Id::default() };
+            let (source, place) = (object.source, Place::Listed(number));
+            plan.objects.push(Planned { source, id, wanted, place });
+        }
+        for (index, item) in wanted.values().enumerate().filter(|&(index, _)| !survey.has(index)) {
+            let (source, id) = (asked.part_of(item).id, item.id);
+            list.object(source, id)?;
+            let place = plan.list_new(item, &mut list)?;
+            plan.objects.push(Planned { source, id, wanted: Some(index), place });
+        }
+        list.finish()?;
+        Ok(plan)
+    }
+
     pub fn item(&self, object: usize) -> Option<&Item> {
         self.objects.get(object)?.wanted.map(|index| &self.wanted[index])
     }
 
     pub fn is_new(&self, object: usize) -> bool {
-        self.objects.get(object).is_some_and(|object| !matches!(object.place, Place::Listed(_)))
+        self.objects.get(object).is_some_and(Planned::is_new)
     }
 
     /// Opens the file that the object has for `path`.
     pub fn open(&self, dest: &Dir, object: usize, path: &Path) -> io::Result<File> {
-        let file = match self.item(object).filter(|_| self.is_new(object)) {
+        match self.item(object).filter(|_| self.is_new(object)) {
             None => dest.open(path),
             Some(item) if self.objects[object].place == Place::Tree => {
                 let inner = path.strip_prefix(&self.asked.part_of(item).under).unwrap_or(path);
                 self.work.dir.open(PathBuf::from(item.id.to_string()).join(inner))
             }
             Some(item) => self.work.dir.open(item.id.to_string()),
-        };
-        file.map(cap_std::fs::File::into_std)
+        }
     }
 
     fn list_new(&self, item: &Item, list: &mut Writer) -> Fallible<Place> {
@@ -84,9 +119,9 @@ impl Plan<'_> {
         };
         let entry = match &object.kind {
             Kind::Link(target) => Entry::link(target),
-            Kind::Folder => Entry::Folder(
-                object.mode.map(|mode| work.manner.modes.apply(mode)).zip(object.time),
-            ),
+            Kind::Folder => {
+                Entry::Folder(object.mode.map(|mode| work.options.mode(mode)).zip(object.time))
+            }
             Kind::File => Entry::of(&work.dir, name.as_ref()).writing(&object.name)?,
         };
         if object.kind != Kind::File || !entry.is_folder() {
@@ -94,7 +129,7 @@ impl Plan<'_> {
         }
         let tree = open_folder(&work.dir, name.as_ref()).writing(&object.name)?;
         let (mut entries, mut folders) = (work.list(item)?, Folders::new(&tree));
-        // Every file system that keeps nanoseconds has room for these.
+        // Every file system that keeps nanoseconds can store these times as they are.
         let is_kept = |time: Time| work.keeps_times && (0..1 << 31).contains(&time.seconds);
         while let Some((_, mut entry, path)) = entries.next_entry()? {
             if matches!(entry, Entry::File { time, .. } if !time.is_some_and(is_kept)) {
@@ -103,59 +138,5 @@ impl Plan<'_> {
             add(entry, &path)?;
         }
         Ok(Place::Tree)
-    }
-}
-
-impl Dest {
-    pub(super) fn plan<'a>(
-        &self,
-        asked: &'a Asked<'a>,
-        survey: &'a Survey,
-        wanted: &'a Wanted,
-        work: &'a Work,
-    ) -> Fallible<Plan<'a>> {
-        let mut plan = Plan { asked, survey, wanted, work, objects: Vec::new() };
-        let mut list = Writer::new(self.books.create(PLAN)?)?;
-        self.copy_manifest(|number| survey.fate(number) != Fate::Drop, &mut list)?;
-        for (number, object) in survey.listed.iter().enumerate() {
-            let wanted = match object.fate {
-                Fate::Keep(index) => Some(index),
-                Fate::Foreign => None,
-                Fate::Drop => continue,
-            };
-            // The new record must not vouch for what the old one did not.
-            let id = if self.record.is_trusted() { object.id } else { Id::default() };
-            let (source, place) = (object.source, Place::Listed(number));
-            plan.objects.push(Planned { source, id, wanted, place });
-        }
-        for (index, item) in wanted.values().enumerate().filter(|&(index, _)| !survey.has(index)) {
-            let (source, id) = (asked.part_of(item).id, item.id);
-            list.object(source, id)?;
-            let place = plan.list_new(item, &mut list)?;
-            plan.objects.push(Planned { source, id, wanted: Some(index), place });
-        }
-        list.finish()?;
-        Ok(plan)
-    }
-
-    pub(super) fn copy_manifest(
-        &self,
-        stays: impl Fn(usize) -> bool,
-        list: &mut Writer,
-    ) -> Fallible<()> {
-        let (mut manifest, mut numbers, mut copying) = (self.books.list(MANIFEST)?, 0.., false);
-        while let Some(line) = manifest.next()? {
-            match line {
-                Line::Object { source, id } => {
-                    copying = numbers.next().is_some_and(&stays);
-                    if copying {
-                        list.object(source, id)?;
-                    }
-                }
-                Line::Entry(entry, path) if copying => list.entry(entry, &path)?,
-                Line::Entry(..) => {}
-            }
-        }
-        Ok(())
     }
 }

@@ -3,39 +3,62 @@
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-use super::books::{DRAFT, MANIFEST, PLAN};
+use super::asked::{Asked, Wanted};
+use super::destination::Dest;
 use super::manifest::{Entry, Line};
-use super::sources::Asked;
-use super::{Dest, Wanted};
+use super::record::Record;
 use crate::data::fault::Fallible;
 use crate::data::folders::Folders;
 use crate::data::id::Id;
-use crate::data::transfer::session::Session;
 
 /// What becomes of an object in the manifest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
+pub enum Action {
     /// It is whole, and is the wanted object with this index.
     Keep(usize),
     /// It came from a source that was not asked for this time, and stays.
-    Foreign,
-    Drop,
+    Ignore,
+    Remove,
 }
 
 /// An object in the manifest.
 pub struct Listed {
     pub source: Id,
     pub id: Id,
-    pub fate: Fate,
+    pub action: Action,
 }
 
 pub struct Survey {
-    pub listed: Vec<Listed>,
+    pub(super) listed: Vec<Listed>,
     /// The sources that go altogether.
-    pub unnamed: HashSet<Id>,
+    pub(super) unnamed: HashSet<Id>,
     /// For each wanted object, whether it is in place.
     present: Vec<bool>,
 }
+
+pub fn survey(
+    dest: &Dest,
+    asked: &Asked,
+    wanted: &Wanted,
+    unnamed: &HashSet<Id>,
+) -> Fallible<Survey> {
+    let (present, unnamed) = (vec![false; wanted.len()], unnamed.clone());
+    let mut survey = Survey { listed: Vec::new(), unnamed, present };
+    let covers = survey.inspect(dest, asked, wanted)?;
+    if !covers.is_empty() {
+        survey.remove_uncovered(&dest.record, asked, wanted, covers);
+    }
+    survey.present.fill(false);
+    for object in &survey.listed {
+        if let Action::Keep(index) = object.action {
+            survey.present[index] = true;
+        }
+    }
+    Ok(survey)
+}
+
+/// Pairs of an object's number and the id of an object that covers one of its paths.
+type Covers = HashSet<(usize, Id)>;
 
 impl Survey {
     pub fn has(&self, wanted: usize) -> bool {
@@ -43,140 +66,102 @@ impl Survey {
     }
 
     pub fn is_current(&self) -> bool {
-        self.present.iter().all(|&present| present)
-            && self.listed.iter().all(|object| object.fate != Fate::Drop)
+        self.present.iter().all(|&present| present) && !self.removes_any()
     }
 
-    pub fn fate(&self, object: usize) -> Fate {
-        self.listed.get(object).map_or(Fate::Drop, |object| object.fate)
-    }
-}
-
-impl Dest {
-    pub fn survey(
-        &self,
-        session: &Session,
-        asked: &Asked,
-        wanted: &Wanted,
-        unnamed: &HashSet<Id>,
-    ) -> Fallible<Survey> {
-        let (present, unnamed) = (vec![false; wanted.len()], unnamed.clone());
-        let mut survey = Survey { listed: Vec::new(), unnamed, present };
-        let covers = self.inspect(session, asked, wanted, &mut survey)?;
-        self.drop_uncovered(asked, wanted, covers, &mut survey);
-        survey.present.fill(false);
-        for object in &survey.listed {
-            if let Fate::Keep(index) = object.fate {
-                survey.present[index] = true;
-            }
-        }
-        Ok(survey)
+    pub(super) fn removes_any(&self) -> bool {
+        self.listed.iter().any(|object| object.action == Action::Remove)
     }
 
-    /// Gives each object its fate, and returns which are covered by which.
-    fn inspect(
-        &self,
-        session: &Session,
-        asked: &Asked,
-        wanted: &Wanted,
-        survey: &mut Survey,
-    ) -> Fallible<HashSet<(usize, Id)>> {
-        let (mut manifest, mut folders) = (self.books.list(MANIFEST)?, Folders::new(&self.dir));
-        let is_trusted = self.record.is_trusted();
-        // What the other nodes of this job have done to their files is the job's own business.
+    pub(super) fn action(&self, object: usize) -> Action {
+        self.listed.get(object).map_or(Action::Remove, |object| object.action)
+    }
+
+    /// Chooses each object's action, by comparing its files with the manifest.
+    fn inspect(&mut self, dest: &Dest, asked: &Asked, wanted: &Wanted) -> Fallible<Covers> {
+        let (mut manifest, mut folders) = (dest.state.manifest()?, Folders::new(&dest.dir));
+        let is_trusted = dest.record.is_trusted();
+        // Changes that the other nodes of this job have made to the files are left alone.
         let sources = asked.parts.iter().map(|part| part.id);
-        let running: Vec<_> = sources.filter(|&id| self.is_used_by_own_job(id, asked)).collect();
-        // A path that is not as listed, unless a later line explains it.
-        let (mut suspects, mut covers) = (HashMap::<PathBuf, usize>::new(), HashSet::new());
+        let running: Vec<_> = sources.filter(|&id| dest.is_used_by_own_job(id, asked)).collect();
+        // Paths that are not as listed. A later line of the same archive may still explain one.
+        let (mut changed, mut covers) = (HashMap::<PathBuf, usize>::new(), Covers::new());
         while let Some(line) = manifest.next()? {
-            session.check()?;
+            (dest.check)()?;
             let (entry, path) = match line {
                 Line::Entry(entry, path) => (entry, path),
                 Line::Object { source, id } => {
                     let index = wanted.get_index_of(&id);
-                    let fate = match index.filter(|&index| is_trusted && !survey.present[index]) {
+                    let action = match index.filter(|&index| is_trusted && !self.present[index]) {
                         Some(index) => {
-                            survey.present[index] = true;
-                            Fate::Keep(index)
+                            self.present[index] = true;
+                            Action::Keep(index)
                         }
-                        None if asked.names(source) || survey.unnamed.contains(&source) => {
-                            Fate::Drop
+                        None if asked.names(source) || self.unnamed.contains(&source) => {
+                            Action::Remove
                         }
-                        None => Fate::Foreign,
+                        None => Action::Ignore,
                     };
-                    survey.listed.push(Listed { source, id, fate });
+                    self.listed.push(Listed { source, id, action });
                     continue;
                 }
             };
-            let number = survey.listed.len().saturating_sub(1);
-            if !matches!(survey.fate(number), Fate::Keep(_)) {
+            let number = self.listed.len().saturating_sub(1);
+            if !matches!(self.action(number), Action::Keep(_)) {
                 continue;
             }
             if let Entry::Covered { by } = entry {
                 covers.insert((number, by));
                 continue;
             }
-            if !suspects.is_empty()
-                && let Some(earlier) = suspects.remove(&path)
+            if !changed.is_empty()
+                && let Some(earlier) = changed.remove(&path)
                 && earlier != number
-                && !entry.is_vague()
+                && !entry.is_v1()
             {
-                survey.listed[earlier].fate = Fate::Drop;
+                self.listed[earlier].action = Action::Remove;
             }
             match Entry::at(&mut folders, &path) {
                 Ok(Some(found)) if entry.describes(found) => {}
-                Ok(Some(_)) if running.contains(&survey.listed[number].source) => {}
-                Ok(Some(_)) => drop(suspects.insert(path, number)),
-                Ok(None) | Err(_) => survey.listed[number].fate = Fate::Drop,
+                Ok(Some(_)) if running.contains(&self.listed[number].source) => {}
+                Ok(Some(_)) => drop(changed.insert(path, number)),
+                Ok(None) | Err(_) => self.listed[number].action = Action::Remove,
             }
         }
-        suspects.into_values().for_each(|object| survey.listed[object].fate = Fate::Drop);
+        changed.into_values().for_each(|object| self.listed[object].action = Action::Remove);
         Ok(covers)
     }
 
-    /// An object that lacks a file is whole only while the one that covers it still has the right.
-    fn drop_uncovered(
-        &self,
+    /// An object with a covered path is whole only while the other object may still cover it.
+    fn remove_uncovered(
+        &mut self,
+        record: &Record,
         asked: &Asked,
         wanted: &Wanted,
-        covers: HashSet<(usize, Id)>,
-        survey: &mut Survey,
+        covers: Covers,
     ) {
-        if covers.is_empty() {
-            return;
-        }
-        let numbers = survey.listed.iter().enumerate().map(|(number, object)| (object.id, number));
-        let numbers: HashMap<_, _> = numbers.collect();
-        let holds = |survey: &Survey, number: usize, by: &Id| {
-            let Fate::Keep(index) = survey.fate(number) else { return true };
-            let Some(upper) = numbers.get(by).map(|&by| &survey.listed[by]) else { return false };
-            let origin = self.record.origin(upper.source);
-            match upper.fate {
-                Fate::Keep(later) => {
-                    let was_overlay = origin.is_some_and(|origin| origin.overlaid);
+        let numbers: HashMap<_, _> = self.listed.iter().map(|object| object.id).zip(0..).collect();
+        let holds = |survey: &Self, number: usize, by: &Id| {
+            let Action::Keep(index) = survey.action(number) else { return true };
+            let Some(upper) = numbers.get(by).map(|&by: &usize| &survey.listed[by]) else {
+                return false;
+            };
+            let (staged, request) = (record.source(upper.source), &wanted[index].source.request);
+            match upper.action {
+                Action::Keep(later) => {
+                    let was_overlay = staged.is_some_and(|staged| staged.overlaid);
                     later > index && (wanted[later].source.request.overlay || !was_overlay)
                 }
-                Fate::Foreign => origin
-                    .is_some_and(|origin| asked.yields_to(origin, &wanted[index].source.request)),
-                Fate::Drop => false,
+                Action::Ignore => staged.is_some_and(|staged| asked.yields_to(staged, request)),
+                Action::Remove => false,
             }
         };
         loop {
-            let bare = covers.iter().filter(|(number, by)| !holds(survey, *number, by));
-            let bare: Vec<_> = bare.map(|&(number, _)| number).collect();
+            let bare: Vec<_> = covers.iter().filter(|(it, by)| !holds(self, *it, by)).collect();
             if bare.is_empty() {
                 return;
             }
-            bare.into_iter().for_each(|number| survey.listed[number].fate = Fate::Drop);
+            bare.into_iter().for_each(|&(number, _)| self.listed[number].action = Action::Remove);
         }
-    }
-
-    /// Leaves the data as it is, flushing it if that is still owed.
-    pub fn keep(&mut self, asked: &Asked) -> Fallible<()> {
-        // What an interrupted run left is never read, so it may stay on a read-only volume.
-        self.remove_work();
-        let _ = (self.books.remove(DRAFT), self.books.remove(PLAN));
-        self.enter(asked, asked.parts.iter())?;
-        self.flush_if_owed()
     }
 }

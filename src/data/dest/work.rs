@@ -4,55 +4,28 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
-use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
 use cap_std::fs::{Dir, MetadataExt as _, OpenOptions};
 use nix::fcntl::renameat;
 
-use super::books::WORK;
-use super::manifest::{Reader, Writer};
-use super::{Dest, Wanted};
+use super::asked::Wanted;
+use super::destination::Dest;
+use super::manifest::{Reader, Writer, parse_id};
+use super::state::WORK;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, OnDisk};
-use crate::data::folders::{Modes, Time, make_folder, names_in, open_folder, set_mode};
+use crate::data::folders::{Time, WriteOptions, make_folder, names_in, open_folder, set_mode};
 use crate::data::id::Id;
 use crate::data::source::Item;
 use crate::os::host::boot_id;
 
-const WRITEBACK_STEP: u64 = 8 << 20;
 const INSIDE: &str = ".trainit-work";
-/// No coarser clock has this time.
+/// Only a file system that keeps nanoseconds can store this time.
 const ODD_TIME: Time = Time { seconds: 1, nanos: 123_456_789 };
 
-/// How files are written.
-#[derive(Debug, Clone, Copy)]
-pub struct Manner {
-    pub modes: Modes,
-    flush: bool,
-}
-
-impl Manner {
-    /// Where a flush will follow, lets the disk start on a large file while the rest arrives.
-    pub fn wrote(self, file: &File, range: Range<u64>) {
-        let [start, end] = [range.start, range.end].map(|at| at - at % WRITEBACK_STEP);
-        if self.flush && start < end {
-            // SAFETY: the descriptor is open, and the call touches no memory. It is only a hint.
-            unsafe {
-                libc::sync_file_range(
-                    file.as_raw_fd(),
-                    start as i64,
-                    (end - start) as i64,
-                    libc::SYNC_FILE_RANGE_WRITE,
-                );
-            }
-        }
-    }
-}
-
 pub struct Work {
-    pub manner: Manner,
+    pub options: WriteOptions,
     pub(super) dir: Dir,
     /// Whether the file system keeps any time that a file is given, to the nanosecond.
     pub(super) keeps_times: bool,
@@ -64,88 +37,83 @@ fn this_boot() -> String {
     boot_id().unwrap_or_else(|| std::process::id().to_string())
 }
 
-impl Dest {
-    pub fn work(&self, wanted: &Wanted) -> Fallible<Work> {
-        self.discard_unfinished(wanted);
-        let home = self.work_home().map_or_else(|| self.make_work_home(), Ok);
-        let (home, name) = (home.writing(&self.path)?, this_boot());
-        let fresh = !home.exists(&name);
-        let dir = make_folder(&home, name.as_ref()).writing(&self.path)?;
-        // Asking for the umask would change it for a moment, for all threads.
-        let probe = make_folder(&dir, "probe".as_ref()).writing(&self.path)?;
-        ODD_TIME.stamp(&probe);
-        let probe = probe.dir_metadata().writing(&self.path)?;
-        let keeps_times =
-            (probe.mtime(), probe.mtime_nsec() as u32) == (ODD_TIME.seconds, ODD_TIME.nanos);
-        let modes = Modes { umask: !probe.mode() & 0o777, exact: nix::unistd::geteuid().is_root() };
-        Ok(Work { manner: Manner { modes, flush: self.flush }, dir, keeps_times, fresh })
-    }
+/// The folder that holds a work folder for each boot.
+fn home(dest: &Dest) -> Option<Dir> {
+    let beside = open_folder(&dest.state.dir, dest.state.name(WORK).as_ref());
+    beside.or_else(|_| open_folder(&dest.dir, INSIDE.as_ref())).ok()
+}
 
-    fn work_home(&self) -> Option<Dir> {
-        let beside = open_folder(&self.books.dir, self.books.name(WORK).as_ref());
-        beside.or_else(|_| open_folder(&self.dir, INSIDE.as_ref())).ok()
+/// It is made in the destination and then moved out, so that files inherit the group and the ACL.
+fn make_home(dest: &Dest) -> io::Result<Dir> {
+    let home = make_folder(&dest.dir, INSIDE.as_ref())?;
+    let (mode, allowed) = (home.dir_metadata()?.mode(), dest.dir.dir_metadata()?.mode());
+    if mode & !allowed & 0o077 != 0 {
+        set_mode(&home, mode & (allowed | !0o077));
     }
+    // A quota that forbids this move would forbid moving the files back, so the folder stays.
+    let _ = renameat(&dest.dir, INSIDE, &dest.state.dir, &*dest.state.name(WORK));
+    Ok(home)
+}
 
-    /// It is born in the destination, so that files inherit that folder's group and ACL.
-    fn make_work_home(&self) -> io::Result<Dir> {
-        let home = make_folder(&self.dir, INSIDE.as_ref())?;
-        let (mode, allowed) = (home.dir_metadata()?.mode(), self.dir.dir_metadata()?.mode());
-        if mode & !allowed & 0o077 != 0 {
-            set_mode(&home, mode & (allowed | !0o077));
-        }
-        // Where a quota forbids the move, it forbids the way back too, so the folder stays.
-        let _ = renameat(&self.dir, INSIDE, &self.books.dir, &*self.books.name(WORK));
-        Ok(home)
+/// Frees the space of everything in the work folder but the wanted objects that are whole.
+/// What cannot be removed is never trusted, so it only wastes room.
+pub fn discard_unfinished(dest: &Dest, wanted: &Wanted) {
+    let (Some(home), boot) = (home(dest), this_boot()) else { return };
+    for name in names_in(&home).filter(|name| *name != *boot) {
+        let _ = home.remove_dir_all(name);
     }
-
-    /// Frees the space of everything in the work folder but the wanted objects that are whole.
-    /// What cannot be removed is never trusted, so it only wastes room.
-    pub fn discard_unfinished(&self, wanted: &Wanted) {
-        let (Some(home), boot) = (self.work_home(), this_boot()) else { return };
-        for name in names_in(&home).filter(|name| *name != *boot) {
-            let _ = home.remove_dir_all(name);
-        }
-        let Ok(work) = home.open_dir(&boot) else { return self.remove_work() };
-        let useful = |name: &OsString| {
-            let id = name
-                .to_str()
-                .and_then(|name| u128::from_str_radix(name.trim_end_matches(".list"), 16).ok());
-            id.map(Id).is_some_and(|id| wanted.contains_key(&id) && work.exists(id.to_string()))
-        };
-        for name in names_in(&work).filter(|name| !useful(name)) {
-            let _ = work.remove_file(&name).or_else(|_| work.remove_dir_all(&name));
-        }
-        if home.remove_dir(&boot).is_ok() {
-            self.remove_work();
-        }
+    let Ok(work) = home.open_dir(&boot) else { return remove(dest) };
+    let is_useful = |name: &OsString| {
+        let id = name.to_str().and_then(|name| parse_id(name.trim_end_matches(".list")));
+        id.is_some_and(|id| wanted.contains_key(&id) && work.exists(id.to_string()))
+    };
+    for name in names_in(&work).filter(|name| !is_useful(name)) {
+        let _ = work.remove_file(&name).or_else(|_| work.remove_dir_all(&name));
     }
-
-    pub(super) fn remove_work(&self) {
-        self.books.remove_folder(WORK);
-        let _ = self.dir.remove_dir_all(INSIDE);
+    if home.remove_dir(&boot).is_ok() {
+        remove(dest);
     }
 }
 
+pub fn remove(dest: &Dest) {
+    dest.state.remove_folder(WORK);
+    let _ = dest.dir.remove_dir_all(INSIDE);
+}
+
 impl Work {
+    pub fn open(dest: &Dest, wanted: &Wanted) -> Fallible<Self> {
+        discard_unfinished(dest, wanted);
+        let open = || -> io::Result<Self> {
+            let (home, name) = (home(dest).map_or_else(|| make_home(dest), Ok)?, this_boot());
+            let (fresh, dir) = (!home.exists(&name), make_folder(&home, name.as_ref())?);
+            // Asking for the umask would change it for a moment, for all threads.
+            let probe = make_folder(&dir, "probe".as_ref())?;
+            ODD_TIME.stamp(&probe);
+            let probe = probe.dir_metadata()?;
+            let keeps_times =
+                (probe.mtime(), probe.mtime_nsec()) == (ODD_TIME.seconds, ODD_TIME.nanos.into());
+            let (umask, is_root) = (!probe.mode() & 0o777, nix::unistd::geteuid().is_root());
+            let options = WriteOptions { umask, is_root, flush: dest.flush };
+            Ok(Self { options, dir, keeps_times, fresh })
+        };
+        open().writing(&dest.path)
+    }
+
     pub fn has(&self, item: &Item) -> bool {
         !self.fresh && self.dir.exists(item.id.to_string())
     }
 
     pub fn create_file(&self, item: &Item) -> Fallible<File> {
-        let object = item.object();
-        self.manner
-            .modes
-            .create(&self.dir, OsStr::new(&partial(item)), object.mode)
-            .writing(&object.name)
+        let (object, name) = (item.object(), partial(item));
+        self.options.create(&self.dir, OsStr::new(&name), object.mode).writing(&object.name)
     }
 
     pub fn finish_file(&self, item: &Item, file: &File) -> Fallible<()> {
         item.source.store.time(item.object()).inspect(|time| time.stamp(file));
-        if self.manner.flush {
+        if self.options.flush {
             // NFS reports a failed write when any descriptor of the file is closed, and only then.
-            let copy =
-                file.try_clone().map(std::os::fd::OwnedFd::from).writing(&item.object().name)?;
-            nix::unistd::close(copy).writing(&item.object().name)?;
+            let closed = file.try_clone().and_then(|copy| Ok(nix::unistd::close(copy)?));
+            closed.writing(&item.object().name)?;
         }
         self.finish_tree(item)
     }
@@ -168,10 +136,8 @@ impl Work {
 
     /// Marks an object as no longer whole, since its files are about to be moved out.
     pub(super) fn take_apart(&self, item: &Item) -> Fallible<String> {
-        let name = partial(item);
-        renameat(&self.dir, &*item.id.to_string(), &self.dir, &*name)
-            .writing(&item.object().name)?;
-        Ok(name)
+        let (whole, name) = (item.id.to_string(), partial(item));
+        renameat(&self.dir, &*whole, &self.dir, &*name).writing(&item.object().name).map(|()| name)
     }
 
     /// A file without a name, which disappears when it is closed.

@@ -10,6 +10,7 @@ use liblzma::stream::Stream;
 use zstd::stream::raw::{self, DParameter, Operation};
 
 use super::lz4::{self, Lz4};
+use super::trailer::{skip_zeros, something_follows};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Codec {
@@ -37,10 +38,11 @@ impl Codec {
     /// Decodes every member of the input, and verifies their checksums.
     pub fn decoder<'a>(self, input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
         Ok(match self {
-            Self::Gzip => members(GzDecoder::new(input)),
-            Self::Zstd => members(ZstdFrame::new(input)?),
-            Self::Bzip2 => members(BzDecoder::new(input)),
-            Self::Xz | Self::Lzma => members(xz_or_lzma(input)?),
+            Self::Gzip => members(GzDecoder::new(input), |byte| byte == 0x1f),
+            Self::Zstd => members(ZstdFrame::new(input)?, |byte| matches!(byte, 0x28 | 0x50..0x60)),
+            Self::Bzip2 => members(BzDecoder::new(input), |byte| byte == b'B'),
+            // The second is the usual first byte of lzma.
+            Self::Xz | Self::Lzma => members(xz_or_lzma(input)?, |it| matches!(it, 0xfd | 0x5d)),
             Self::Lz4 => Box::new(Lz4::new(input)),
         })
     }
@@ -60,58 +62,39 @@ fn starts_like_lzma(head: &[u8]) -> bool {
 /// A decoder that stops at the end of one member, and has read nothing beyond it.
 trait Member: Read + Sized {
     fn input(&mut self) -> &mut impl BufRead;
-    fn may_start_with(byte: u8) -> bool;
     fn into_next(self) -> io::Result<Self>;
 }
 
-struct Members<M>(Option<M>);
+struct Members<M> {
+    current: Option<M>,
+    /// Whether another member may start with this byte.
+    may_start: fn(u8) -> bool,
+}
 
-fn members<'a>(first: impl Member + 'a) -> Box<dyn Read + 'a> {
-    Box::new(Members(Some(first)))
+fn members<'a>(first: impl Member + 'a, may_start: fn(u8) -> bool) -> Box<dyn Read + 'a> {
+    Box::new(Members { current: Some(first), may_start })
 }
 
 impl<M: Member> Read for Members<M> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while let Some(member) = &mut self.0 {
+        while let Some(member) = &mut self.current {
             let length = member.read(buffer)?;
             if length > 0 || buffer.is_empty() {
                 return Ok(length);
             }
-            self.0 = match skip_zeros(member.input())? {
+            self.current = match skip_zeros(member.input())?.map(self.may_start) {
                 None => None,
-                Some(byte) if M::may_start_with(byte) => {
-                    self.0.take().map(M::into_next).transpose()?
-                }
-                Some(_) => return Err(something_follows()),
+                Some(true) => self.current.take().map(M::into_next).transpose()?,
+                Some(false) => return Err(something_follows()),
             };
         }
         Ok(0)
     }
 }
 
-/// Returns the byte after the zeros, and leaves it unread.
-pub fn skip_zeros(input: &mut impl BufRead) -> io::Result<Option<u8>> {
-    loop {
-        let bytes = input.fill_buf()?;
-        let zeros = bytes.iter().take_while(|&&byte| byte == 0).count();
-        if zeros == 0 {
-            return Ok(bytes.first().copied());
-        }
-        input.consume(zeros);
-    }
-}
-
-pub fn something_follows() -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, "something else follows the compressed data")
-}
-
 impl<R: BufRead> Member for GzDecoder<R> {
     fn input(&mut self) -> &mut impl BufRead {
         self.get_mut()
-    }
-
-    fn may_start_with(byte: u8) -> bool {
-        byte == 0x1f
     }
 
     fn into_next(self) -> io::Result<Self> {
@@ -122,10 +105,6 @@ impl<R: BufRead> Member for GzDecoder<R> {
 impl<R: BufRead> Member for BzDecoder<R> {
     fn input(&mut self) -> &mut impl BufRead {
         self.get_mut()
-    }
-
-    fn may_start_with(byte: u8) -> bool {
-        byte == b'B'
     }
 
     fn into_next(self) -> io::Result<Self> {
@@ -144,11 +123,6 @@ fn xz_or_lzma<R: BufRead>(mut input: R) -> io::Result<XzDecoder<R>> {
 impl<R: BufRead> Member for XzDecoder<R> {
     fn input(&mut self) -> &mut impl BufRead {
         self.get_mut()
-    }
-
-    /// The second is the usual first byte of lzma.
-    fn may_start_with(byte: u8) -> bool {
-        matches!(byte, 0xfd | 0x5d)
     }
 
     fn into_next(self) -> io::Result<Self> {
@@ -192,10 +166,6 @@ impl<R: BufRead> Read for ZstdFrame<R> {
 impl<R: BufRead> Member for ZstdFrame<R> {
     fn input(&mut self) -> &mut impl BufRead {
         &mut self.input
-    }
-
-    fn may_start_with(byte: u8) -> bool {
-        matches!(byte, 0x28 | 0x50..=0x5f)
     }
 
     fn into_next(self) -> io::Result<Self> {

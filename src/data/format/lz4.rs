@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 
 use lz4_flex::frame::FrameDecoder;
 
-use super::codec::{skip_zeros, something_follows};
+use super::trailer::{skip_zeros, something_follows};
 use crate::data::transfer::buffers::read_fully;
 
 const FRAME: u32 = 0x184d_2204;

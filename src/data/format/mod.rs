@@ -4,5 +4,7 @@ pub mod codec;
 pub mod encoding;
 pub mod endings;
 pub mod foreign;
-pub mod lz4;
+mod lz4;
 pub mod sniff;
+pub mod tar_header;
+mod trailer;

@@ -1,18 +1,13 @@
 //! Tells an archive's format from its content.
 
-use std::ops::Range;
-
-use tar::Header;
-
 use super::codec::Codec;
 use super::foreign::Foreign;
 use super::lz4;
+use super::tar_header::{BLOCK, is_header};
 use crate::data::transfer::buffers::read_fully;
 
 /// A bzip2 block yields nothing until all of it, under 1 MiB, has arrived.
 pub const LONGEST_HEAD: usize = 2 << 20;
-/// The unit of a tar.
-pub const BLOCK: usize = 512;
 /// A zip's end record, the longest comment, and as much again for padding.
 pub const LONGEST_TAIL: u64 = 128 << 10;
 const END_RECORD: usize = 22;
@@ -56,12 +51,12 @@ impl Sniffer {
 
 /// The format, and whether more bytes might change the answer.
 fn sniff(head: &[u8]) -> (Format, bool) {
-    let judge = |block: &[u8; BLOCK], codec| match block {
+    let classify = |block: &[u8; BLOCK], codec| match block {
         block if is_header(block) => Format::Tar(codec),
         block if block == &[0; BLOCK] => Format::Doubtful(codec),
         _ => Format::Other,
     };
-    let plain = head.first_chunk().map_or(Format::Other, |block| judge(block, None));
+    let plain = head.first_chunk().map_or(Format::Other, |block| classify(block, None));
     match Codec::of(head) {
         _ if plain != Format::Other => (plain, false),
         _ if head.starts_with(b"PK\x03\x04") || head.starts_with(b"PK\x05\x06") => {
@@ -70,29 +65,18 @@ fn sniff(head: &[u8]) -> (Format, bool) {
         None => (Foreign::of(head).map_or(Format::Other, Format::Foreign), false),
         Some(codec) => {
             if let Some(block) = (codec == Codec::Lz4).then(|| lz4::peek(head)).flatten() {
-                return (judge(&block, Some(codec)), false);
+                return (classify(&block, Some(codec)), false);
             }
             let (mut block, mut rest) = ([0; BLOCK], head);
             let decoder = codec.decoder(&mut rest);
             let read = decoder.and_then(|mut decoder| read_fully(&mut decoder, &mut block));
             match read {
-                Ok(BLOCK) => (judge(&block, Some(codec)), false),
+                Ok(BLOCK) => (classify(&block, Some(codec)), false),
                 Ok(_) => (Format::Other, true),
                 Err(_) => (Format::Doubtful(Some(codec)), rest.is_empty()),
             }
         }
     }
-}
-
-pub fn is_header(block: &[u8; BLOCK]) -> bool {
-    const FIELD: Range<usize> = 148..156;
-    let Ok(expected) = Header::from_byte_slice(block).cksum() else { return false };
-    let sum = |value: fn(u8) -> i32| {
-        let of = |bytes: &[u8]| bytes.iter().map(|&byte| value(byte)).sum::<i32>();
-        of(block) - of(&block[FIELD]) + of(b"        ")
-    };
-    // Some old programs summed signed bytes.
-    sum(i32::from) == expected as i32 || sum(|byte| (byte as i8).into()) == expected as i32
 }
 
 /// The record that ends a zip, among a file's last bytes.

@@ -4,21 +4,18 @@ use std::path::Path;
 
 use tokio_util::sync::CancellationToken;
 
-use super::Git;
-use crate::data::dest::Dest;
+use super::command::Git;
+use super::record::Record;
 use crate::data::fault::Fallible;
 use crate::data::transfer::engine::Engine;
 use crate::data::transfer::session::Session;
 use crate::os::host::Facts;
 
-/// Why the checkout must not be removed. One that git cannot vouch for stays too.
-pub fn reason_to_keep(dest: &Dest, under: &Path) -> Option<String> {
+/// Why the checkout must not be removed. One that git cannot check stays too.
+pub fn reason_to_keep(folder: &Path) -> Option<String> {
     let facts = Facts { env: std::env::vars_os().collect(), ..Facts::default() };
-    let look = || {
-        Engine::new(&facts, Default::default()).run(CancellationToken::new(), |session| {
-            look(&session.with_env(&[])?, dest, under, &facts)
-        })
-    };
+    let engine = || Engine::new(&facts, Default::default());
+    let look = || engine().run(CancellationToken::new(), |it| look(&it.with_env(&[])?, folder));
     // The caller's thread may belong to another runtime.
     match std::thread::scope(|scope| scope.spawn(look).join()) {
         Ok(Ok(work)) => work.map(|work| format!("it has {work}")),
@@ -27,16 +24,11 @@ pub fn reason_to_keep(dest: &Dest, under: &Path) -> Option<String> {
     }
 }
 
-fn look(
-    session: &Session,
-    dest: &Dest,
-    under: &Path,
-    facts: &Facts,
-) -> Fallible<Option<&'static str>> {
-    let git = Git::new(session, dest, under, facts, String::new())?;
-    let record = git.record()?;
+fn look(session: &Session, folder: &Path) -> Fallible<Option<&'static str>> {
+    let git = Git::new(session, folder, "")?;
+    let record = Record::read(&git.folder)?;
 
-    // Tags vouch for nothing here: the user's own go with the repository.
+    // A tag does not show that a commit was pushed, as it may be the user's own.
     let mut commits = vec!["rev-list", "-n1", "--ignore-missing", "--exclude=refs/tags/*", "--all"];
     commits.extend(["--not", "--remotes"]);
     commits.extend(record.commit.as_deref());

@@ -127,7 +127,7 @@ fn copy(work: &Work, item: &Item, mut input: Input, mut file: File) -> Fallible<
     let mut length = 0;
     while let Some(bytes) = input.next_chunk()? {
         file.write_all(&bytes).writing(&item.object().name)?;
-        work.manner.wrote(&file, length..length + bytes.len() as u64);
+        work.options.wrote(&file, length..length + bytes.len() as u64);
         length += bytes.len() as u64;
     }
     input.finish()?;
@@ -145,7 +145,7 @@ fn copy_in_kernel(session: &Session, work: &Work, item: &Item, mut from: File) -
         if copied == 0 {
             return Ok(file);
         }
-        work.manner.wrote(&file, length..length + copied);
+        work.options.wrote(&file, length..length + copied);
         session.progress.add(copied);
         length += copied;
     }

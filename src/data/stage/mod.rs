@@ -10,7 +10,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use tracing::{info, warn};
 
-use super::dest::{Asked, Dest, Part, Wanted, checkout, inner_destinations, nested, root_of};
+use super::dest::{self, Asked, Dest, Part, Wanted, Work, nested, root_of};
 use super::fault::{Fallible, Fault, OnDisk};
 use super::git;
 use super::id::Id;
@@ -40,26 +40,21 @@ pub fn run(session: &Session, requests: &[Request]) -> Fallible<Vec<Staged>> {
     for Group { path, asked, indices } in group(requests)? {
         let flush = asked.parts.iter().any(|part| part.request.flush);
         let patience = session.with_env(&asked.parts[0].request.env)?.limits.retry_timeout;
-        let check = || session.check();
-        let mut dest = Dest::lock(&path, flush, patience, check)?;
-        let named = asked.parts.iter().map(|part| part.under.clone());
-        for under in named.chain(inner_destinations(&path)) {
-            dest.take_over_inner(&under, patience, check)?;
-            checkout::take_over(&path.join(&under));
-        }
+        let mut dest = dest::open(&path, flush, patience, || session.check())?;
+        dest::merge_inner(&mut dest, &asked)?;
         let (listed, checkouts): (Vec<_>, Vec<_>) =
             indices.into_iter().zip(&asked.parts).partition(|&(index, _)| sources[index].is_some());
         git::refuse_several(checkouts.iter().map(|&(_, part)| part))?;
-        dest.refuse_other_shards(&asked)?;
-        dest.refuse_to_replace_fetched_checkout(&asked)?;
-        let mut unnamed = dest.unnamed(&asked)?;
-        dest.vacate(&asked, &mut unnamed, check)?;
+        dest::refuse_other_shards(&dest, &asked)?;
+        dest::refuse_to_replace_fetched_checkout(&dest, &asked)?;
+        let mut unnamed = dest::unnamed(&dest, &asked)?;
+        dest::remove_from_outer(&dest, &asked, &mut unnamed)?;
         // Files go only once their successors have arrived, unless git needs their places.
-        dest.remove_unnamed(&mut unnamed, !checkouts.is_empty(), git::reason_to_keep, check)?;
-        dest.enter(&asked, checkouts.iter().map(|&(_, part)| part))?;
+        dest::remove_unnamed(&mut dest, &mut unnamed, !checkouts.is_empty(), git::reason_to_keep)?;
+        dest.record_parts(&asked, checkouts.iter().map(|&(_, part)| part))?;
         for &(index, part) in &checkouts {
             let session = session.with_env(&part.request.env)?;
-            staged[index] = git::stage(&session, &dest, &asked, part, &session.facts)
+            staged[index] = git::stage(&session, &dest, &asked, part)
                 .map_err(|fault| fault.context(redact_url(&part.request.source)))?;
         }
         for listing in 1..=LISTINGS {
@@ -87,9 +82,9 @@ pub fn run(session: &Session, requests: &[Request]) -> Fallible<Vec<Staged>> {
         }
         for (_, part) in checkouts.iter().filter(|_| !listed.is_empty()) {
             let session = session.with_env(&part.request.env)?;
-            git::restore_missing(&session, &dest, part, &session.facts)?;
+            git::restore_missing(&session, &dest, part)?;
         }
-        dest.claim(&asked);
+        dest.mark_in_use(&asked);
     }
     Ok(staged)
 }
@@ -159,9 +154,9 @@ fn bring(
             wanted.insert(item.id, item);
         }
     }
-    let survey = dest.survey(session, asked, &wanted, unnamed)?;
+    let survey = dest::survey(dest, asked, &wanted, unnamed)?;
     if survey.is_current() {
-        dest.keep(asked)?;
+        dest::keep(dest, asked)?;
         info!(
             "{} is up to date with {}",
             dest.path.display(),
@@ -170,7 +165,7 @@ fn bring(
         return Ok(fingerprints);
     }
 
-    let work = Arc::new(dest.work(&wanted)?);
+    let work = Arc::new(Work::open(dest, &wanted)?);
     let downloaded = sources.iter().try_for_each(|source| {
         let files = wanted.values().enumerate().filter(|(_, item)| {
             Arc::ptr_eq(&item.source, source) && item.object().kind == Kind::File
@@ -190,12 +185,12 @@ fn bring(
         info!("fetched {}: {fetched} {files}, {}{reused}", source.name, report.finish());
         Ok(())
     });
-    match downloaded.and_then(|()| dest.publish(session, asked, &survey, &wanted, &work)) {
+    match downloaded.and_then(|()| dest::publish(dest, asked, &survey, &wanted, &work)) {
         Ok(()) => {}
         // A stop must be prompt; the next run clears up.
         Err(Fault::Cancelled) => return Err(Fault::Cancelled),
         Err(fault) => {
-            dest.discard_unfinished(&wanted);
+            dest::discard_unfinished(dest, &wanted);
             return Err(fault);
         }
     }

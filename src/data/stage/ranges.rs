@@ -133,7 +133,7 @@ impl Downloader {
             offset += bytes.len() as u64;
             self.session.progress.add(bytes.len() as u64);
         }
-        self.work.manner.wrote(file, start..offset);
+        self.work.options.wrote(file, start..offset);
         Ok(())
     }
 }

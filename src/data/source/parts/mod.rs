@@ -18,7 +18,8 @@ use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::format::endings::{self, ZIP};
 use crate::data::format::foreign::Foreign;
 use crate::data::format::sniff::Format;
-use crate::data::format::sniff::{BLOCK, LONGEST_TAIL, end_record};
+use crate::data::format::sniff::{LONGEST_TAIL, end_record};
+use crate::data::format::tar_header::BLOCK;
 use crate::data::request::Unpack;
 use crate::data::store::{Kind, Object};
 
@@ -50,10 +51,10 @@ pub fn gather(objects: &mut Vec<Object>, unpack: Unpack, reader: &Reader) -> Fal
     if unpack == Unpack::Never {
         return Ok(Sets::default());
     }
-    let verdicts = stream::iter(suspects(objects, unpack)).map(|run| async move {
+    let checks = stream::iter(candidates(objects, unpack)).map(|run| async move {
         Ok::<_, Fault>(run.is_one_archive(reader).await?.then_some(run.indices))
     });
-    let found: Vec<_> = reader.session.block_on(verdicts.buffered(SETS_AT_ONCE).try_collect())?;
+    let found: Vec<_> = reader.session.block_on(checks.buffered(SETS_AT_ONCE).try_collect())?;
     let (mut sets, mut places) = (Sets::default(), HashMap::new());
     for indices in found.into_iter().flatten() {
         if indices.iter().any(|index| places.contains_key(index)) {
@@ -79,7 +80,7 @@ struct Run<'a> {
 }
 
 /// The runs that are worth a look inside.
-fn suspects(objects: &[Object], unpack: Unpack) -> Vec<Run<'_>> {
+fn candidates(objects: &[Object], unpack: Unpack) -> Vec<Run<'_>> {
     let names = || {
         let files = objects.iter().enumerate();
         let files = files.filter(|(_, object)| object.kind == Kind::File && object.size.is_some());
@@ -108,11 +109,11 @@ fn suspects(objects: &[Object], unpack: Unpack) -> Vec<Run<'_>> {
             indices,
         }
     });
-    runs.filter(Run::is_suspect).collect()
+    runs.filter(Run::is_candidate).collect()
 }
 
 impl Run<'_> {
-    fn is_suspect(&self) -> bool {
+    fn is_candidate(&self) -> bool {
         match self.names[..] {
             [] => false,
             [only] => only.names_archive() && only.is_padded(),

@@ -7,8 +7,7 @@ use futures::StreamExt;
 
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::format::sniff::{Format, LONGEST_HEAD, Sniffer};
-use crate::data::store::Object;
-use crate::data::store::Store;
+use crate::data::store::{Object, Store};
 use crate::data::transfer::limits::Limits;
 use crate::data::transfer::retry::{retry, within};
 use crate::data::transfer::session::Session;

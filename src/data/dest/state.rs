@@ -1,7 +1,7 @@
-//! Where a destination's bookkeeping lies, and how its files are replaced.
+//! Where a destination's state lies, and how its files are read and replaced.
 //!
 //! Beside the folder `data` the names are `.trainit-for-data.record` and so on; inside a folder,
-//! `.trainit-record`. Those that stay are files, since a data loader might take a folder for a class.
+//! `.trainit-record`. What lasts is a file, since a data loader might take a folder for a class.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -9,48 +9,50 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cap_std::fs::{Dir, OpenOptions};
+use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, renameat};
 use nix::unistd::{AccessFlags, faccessat, geteuid};
+use serde::Serialize;
 
-use super::manifest::{Entry, Line, Reader};
+use super::manifest::{Reader, Writer, too_new};
+use super::record::{Record, VERSION};
 use crate::base::digest::Digest;
 use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{names_in, open, set_mode};
-use crate::data::id::Id;
 use crate::data::names::{BOOKKEEPING_PREFIX, is_bookkeeping};
 
 pub const MANIFEST: &str = "manifest";
 pub const RECORD: &str = "record";
 pub const LOCK: &str = "lock";
-pub const CLAIMS: &str = "claims";
+pub const USAGE: &str = "claims";
 pub const WORK: &str = "work";
 pub const ASIDE: &str = "aside";
 pub const SETUP: &str = "setup";
 /// The next version of a file, until it is whole.
 pub const DRAFT: &str = "draft";
-/// The next manifest, until it is true of what may be there.
+/// The next manifest, until it lists all that may be in the destination.
 pub const PLAN: &str = "plan";
+pub const V1_SHARD: &str = "shard";
 
 /// Leaves room for the rest of the name.
 const LONGEST_NAME: usize = 100;
 
-pub struct Books {
+pub struct StateFiles {
     pub(super) dir: Dir,
     pub(super) is_beside: bool,
     folder: PathBuf,
     prefix: String,
-    /// Whoever may not list the destination may not read its list either.
+    /// Whoever may not list the destination may not read its manifest either.
     mode: u32,
 }
 
-impl Books {
-    /// The books of the destination `root`, which must be a canonical path.
+impl StateFiles {
+    /// The state of the destination `root`, which must be a canonical path.
     pub(super) fn of(root: &Path) -> io::Result<Self> {
         let inside = Self::inside(root)?;
-        // Whoever put them there could not reach the parent, as when the folder is mounted.
-        if inside.record().map_or(true, |record| record.is_of_this_version()) {
+        // Whoever put it inside could not reach the parent, as when the folder is mounted.
+        if inside.record().map_or(true, |record| record.version == VERSION) {
             return Ok(inside);
         }
         let is_usable = |beside: &Self| match is_writable(root) {
@@ -60,18 +62,18 @@ impl Books {
         Ok(Self::beside(root).filter(is_usable).unwrap_or(inside))
     }
 
-    pub fn inside(folder: &Path) -> io::Result<Self> {
+    pub(super) fn inside(folder: &Path) -> io::Result<Self> {
         let (dir, prefix) = (open(folder)?, BOOKKEEPING_PREFIX.into());
         Ok(Self { dir, is_beside: false, folder: folder.to_owned(), prefix, mode: 0o666 })
     }
 
     pub(super) fn beside(root: &Path) -> Option<Self> {
-        let (mut books, found) = (Self::left_by(root)?, root.metadata().ok()?);
-        books.mode = found.mode() & 0o066 | 0o600;
-        // In a folder like /tmp anybody could have written them.
+        let (mut state, found) = (Self::left_by(root)?, root.metadata().ok()?);
+        state.mode = found.mode() & 0o066 | 0o600;
+        // In a folder like /tmp anybody could have written the files.
         let trusted = [0, found.uid(), geteuid().as_raw()];
-        let is_trusted = books.owners_if_sticky().all(|owner| trusted.contains(&owner));
-        (is_trusted && same_volume(root, &books.folder)).then_some(books)
+        let is_trusted = state.owners_if_sticky().all(|owner| trusted.contains(&owner));
+        (is_trusted && same_volume(root, &state.folder)).then_some(state)
     }
 
     /// The folder that a record of this name lies beside.
@@ -80,7 +82,7 @@ impl Books {
         name.strip_suffix(RECORD)?.strip_suffix('.')
     }
 
-    /// The books beside `root`, whether or not that is still there.
+    /// The state beside `root`, whether or not that is still there.
     pub(super) fn left_by(root: &Path) -> Option<Self> {
         let (parent, name) = root.parent().zip(root.file_name())?;
         let name = match name.to_str() {
@@ -93,7 +95,7 @@ impl Books {
 
     fn owners_if_sticky(&self) -> impl Iterator<Item = u32> {
         let sticky = self.folder.metadata().is_ok_and(|found| found.mode() & libc::S_ISVTX != 0);
-        let names = [LOCK, RECORD, MANIFEST, CLAIMS, WORK, ASIDE, SETUP].into_iter();
+        let names = [LOCK, RECORD, MANIFEST, USAGE, WORK, ASIDE, SETUP].into_iter();
         let names = names.filter(move |_| sticky);
         names.filter_map(|name| Some(self.path(name).symlink_metadata().ok()?.uid()))
     }
@@ -104,6 +106,14 @@ impl Books {
             && (me.is_root() || self.owners_if_sticky().all(|owner| owner == me.as_raw()))
     }
 
+    /// Whether the record's folder has been emptied or replaced. If the lock file is a new file
+    /// too, both were copied together, as into an image, and the record still holds.
+    pub(super) fn is_stale(&self, record: &Record, root: &Path) -> bool {
+        let is_replaced =
+            || record.folder != identity(root) && record.lock == identity(&self.path(LOCK));
+        !holds_data(root) || (self.is_beside && record.lock.is_some() && is_replaced())
+    }
+
     pub(super) fn name(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }
@@ -112,7 +122,7 @@ impl Books {
         self.folder.join(self.name(name))
     }
 
-    pub fn has(&self, name: &str) -> bool {
+    pub(super) fn has(&self, name: &str) -> bool {
         self.dir.exists(self.name(name))
     }
 
@@ -120,36 +130,34 @@ impl Books {
         self.dir.read(self.name(name))
     }
 
-    pub fn list(&self, name: &str) -> Fallible<Reader> {
+    /// A record that is missing or damaged reads as an empty one, which is not trusted.
+    pub(super) fn record(&self) -> Fallible<Record> {
+        let text = self.read(RECORD).unwrap_or_default();
+        let json: serde_json::Value = serde_json::from_slice(&text).unwrap_or_default();
+        if json["version"].as_u64() > Some(VERSION.into()) {
+            return Err(too_new(format_args!("{} was written", self.path(RECORD).display())));
+        }
+        let mut record: Record = serde_json::from_value(json).unwrap_or_default();
+        if record.version == 1 {
+            let shard = self.read(V1_SHARD).ok().and_then(|text| String::from_utf8(text).ok());
+            record.upgrade_v1(shard.filter(|shard| !shard.is_empty()));
+        }
+        Ok(record)
+    }
+
+    pub(super) fn list(&self, name: &str) -> Fallible<Reader> {
         Reader::open(&self.dir, &self.name(name))
     }
 
-    /// Whether a source that is `of_interest` has a file at or below any of these places.
-    pub(super) fn lists(
-        &self,
-        places: &[PathBuf],
-        of_interest: impl Fn(Id) -> bool,
-    ) -> Fallible<bool> {
-        let (mut manifest, mut counts) = (self.list(MANIFEST)?, false);
-        while let Some(line) = manifest.next()?.filter(|_| !places.is_empty()) {
-            match line {
-                Line::Object { source, .. } => counts = of_interest(source),
-                Line::Entry(Entry::File { .. } | Entry::Link(_), path)
-                    if counts && places.iter().any(|place| path.starts_with(place)) =>
-                {
-                    return Ok(true);
-                }
-                Line::Entry(..) => {}
-            }
-        }
-        Ok(false)
+    pub(super) fn manifest(&self) -> Fallible<Reader> {
+        self.list(MANIFEST)
     }
 
-    pub fn remove(&self, name: &str) -> Fallible<()> {
-        match self.dir.remove_file(self.name(name)) {
+    pub(super) fn remove(&self, names: &[&str]) -> Fallible<()> {
+        names.iter().try_for_each(|name| match self.dir.remove_file(self.name(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             result => result.writing(self.path(name)),
-        }
+        })
     }
 
     pub(super) fn remove_folder(&self, name: &str) {
@@ -160,30 +168,42 @@ impl Books {
     /// Opens a file that containers of several users must all be able to lock.
     pub(super) fn open_shared(&self, name: &str) -> io::Result<File> {
         let name = self.name(name);
-        match self.dir.open_with(&name, OpenOptions::new().read(true).write(true).create(true)) {
-            Ok(file) => {
-                let file = file.into_std();
-                set_mode(&file, 0o666);
-                Ok(file)
-            }
-            Err(error) => self.dir.open(name).map(|file| file.into_std()).map_err(|_| error),
-        }
+        let file =
+            self.dir.open_with(&name, OpenOptions::new().read(true).write(true).create(true));
+        let file = file.inspect(|file| set_mode(file, 0o666));
+        Ok(file.or_else(|error| self.dir.open(name).map_err(|_| error))?.into_std())
     }
 
-    pub(super) fn create(&self, name: &str) -> Fallible<File> {
-        use cap_std::fs::OpenOptionsExt;
-        self.remove(name)?;
+    fn create(&self, name: &str) -> Fallible<File> {
+        self.remove(&[name])?;
         let mut options = OpenOptions::new();
         options.write(true).create_new(true).mode(self.mode);
         Ok(self.dir.open_with(self.name(name), &options).writing(self.path(name))?.into_std())
     }
 
-    pub fn draft(&self) -> Fallible<File> {
-        self.create(DRAFT)
+    pub(super) fn create_list(&self, name: &str) -> Fallible<Writer> {
+        Writer::new(self.create(name)?)
     }
 
-    /// Replaces the file `name` with the draft, in one step.
-    pub fn adopt_draft(&self, draft: File, name: &str, flush: bool) -> Fallible<()> {
+    /// Replaces the list `name` in one step, with what `fill` writes.
+    pub fn write_list<T>(
+        &self,
+        name: &str,
+        flush: bool,
+        fill: impl FnOnce(&mut Writer) -> Fallible<T>,
+    ) -> Fallible<T> {
+        let mut draft = self.create_list(DRAFT)?;
+        let filled = fill(&mut draft)?;
+        self.commit(draft.finish()?, name, flush).map(|()| filled)
+    }
+
+    pub fn write_json(&self, name: &str, value: &impl Serialize, flush: bool) -> Fallible<()> {
+        let (mut draft, path) = (self.create(DRAFT)?, self.path(name));
+        draft.write_all(&serde_json::to_vec_pretty(value).writing(&path)?).writing(&path)?;
+        self.commit(draft, name, flush)
+    }
+
+    fn commit(&self, draft: File, name: &str, flush: bool) -> Fallible<()> {
         if flush {
             draft.sync_all().writing(self.path(name))?;
         }
@@ -195,16 +215,8 @@ impl Books {
         self.dir.rename(self.name(from), &self.dir, self.name(to)).writing(self.path(to))
     }
 
-    pub fn write_json(
-        &self,
-        name: &str,
-        value: &impl serde::Serialize,
-        flush: bool,
-    ) -> Fallible<()> {
-        let (mut draft, path) = (self.draft()?, self.path(name));
-        let text = serde_json::to_vec_pretty(value).writing(&path)?;
-        draft.write_all(&text).writing(&path)?;
-        self.adopt_draft(draft, name, flush)
+    pub(super) fn flush(&self, name: &str) -> Fallible<()> {
+        File::open(self.path(name)).and_then(|file| file.sync_all()).writing(self.path(name))
     }
 }
 
