@@ -13,6 +13,7 @@ mod clashes;
 mod clouds;
 mod earlier_jobs;
 mod formats;
+mod fuzzing;
 mod git;
 mod hdfs;
 mod hdfs_uploads;

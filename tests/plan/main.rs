@@ -8,6 +8,7 @@ mod cross;
 mod documentation;
 mod expansion;
 mod fixtures;
+mod fuzzing;
 mod hardware;
 mod job_file;
 mod launchers;

@@ -1,6 +1,7 @@
 //! What the test binaries share. Each includes it with `#[path = "../support/mod.rs"] mod support;`.
 #![allow(dead_code, unused_imports, unused_macros)] // No binary uses all of it.
 
+mod fuzz;
 mod hdfs;
 mod need;
 mod ports;
@@ -14,6 +15,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+pub use fuzz::fuzz;
 pub use hdfs::Hdfs;
 pub use need::{cannot_run, need};
 pub use nix::sys::signal::Signal;
