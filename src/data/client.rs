@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use super::probe::{self, Extent};
 use super::request::{Request, Staged};
-use super::transfer::engine::Engine;
-use super::transfer::limits::LimitSettings;
+use super::transfer::{Engine, LimitSettings};
 use super::upload::{self, Output, Peers, UploadContext};
 use super::{dest, stage};
 use crate::base::error::Result;

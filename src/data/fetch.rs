@@ -11,8 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::request::{Request, Shard, Stager, Unpack, UnsafeEntries};
 use super::stage;
-use super::transfer::engine::Engine;
-use super::transfer::limits::{self, LimitSettings};
+use super::transfer::{Engine, LimitSettings, limits};
 use crate::base::error::{Context, Result};
 use crate::os::host::Facts;
 

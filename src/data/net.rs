@@ -11,7 +11,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::fault::{Fallible, Fault, explain};
-use super::transfer::session::Session;
+use super::transfer::Session;
 use crate::base::crypto::tls_provider;
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::os::host::{Facts, decode_lossy};

@@ -8,7 +8,7 @@ use super::location::Location;
 use super::request::Request;
 use super::source::Source;
 use super::store::Kind;
-use super::transfer::session::Session;
+use super::transfer::Session;
 
 /// How much a source holds, before any unpacking.
 pub struct Extent {

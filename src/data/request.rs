@@ -39,7 +39,7 @@ pub struct Shard {
     pub count: u32,
 }
 
-/// Who stages a source. That decides how long its files stay, and whether other sources are removed.
+/// Who stages a source. That decides how long its files stay, and whether it removes others.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stager {
     /// Its files stay for good, and it removes no other source's.

@@ -20,7 +20,7 @@ use self::instance::Found;
 pub(super) use self::instance::Search;
 use self::providers::Chain;
 use super::fault::{Fallible, Fault};
-use super::transfer::session::Session;
+use super::transfer::Session;
 use crate::base::error::{Error, Result};
 use crate::os::host::Facts;
 
@@ -133,7 +133,7 @@ pub(super) fn no_credentials() -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::transfer::engine::Engine;
+    use crate::data::transfer::Engine;
 
     #[tokio::test]
     async fn only_temporary_keys_outlast_an_operation() {

@@ -10,7 +10,7 @@ use super::instance::{self, Found, Search};
 use super::profiles::Profiles;
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::data::fault::{Fallible, Fault, OnDisk, scrub};
-use crate::data::transfer::child::{self, Child};
+use crate::data::transfer::{Child, child};
 use crate::data::{net, xml};
 use crate::os::host::{Facts, decode_lossy, read_text};
 

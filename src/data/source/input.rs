@@ -15,8 +15,8 @@ use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::format::encoding::Decoder;
 use crate::data::format::sniff::{Format, Sniffer};
+use crate::data::transfer::Session;
 use crate::data::transfer::buffers::read_fully;
-use crate::data::transfer::session::Session;
 
 /// The first range is small, so that work starts early and little is lost if the plan changes.
 const FIRST_RANGE: u64 = 1 << 20;

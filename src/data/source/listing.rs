@@ -16,10 +16,7 @@ use crate::data::location::Location;
 use crate::data::names;
 use crate::data::request::{Request, Unpack, UnsafeEntries};
 use crate::data::store::{Listing, Object, Store};
-use crate::data::transfer::limits::{Limits, Tally};
-use crate::data::transfer::progress::Progress;
-use crate::data::transfer::retry::retry;
-use crate::data::transfer::session::Session;
+use crate::data::transfer::{Limits, Progress, Session, Tally, retry};
 
 pub struct Source {
     pub id: Id,
@@ -242,7 +239,7 @@ fn tidy(mut objects: Vec<Object>, name: &str) -> Fallible<Vec<Object>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::transfer::engine::Engine;
+    use crate::data::transfer::Engine;
     use crate::os::host::Facts;
 
     /// The ids are from the manifests of an earlier build.

@@ -10,8 +10,7 @@ use futures::StreamExt;
 use super::listing::Item;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::store::Body;
-use crate::data::transfer::progress::Progress;
-use crate::data::transfer::retry::{Backoff, within};
+use crate::data::transfer::{Backoff, Progress, within};
 
 pub struct Transfer {
     item: Item,

@@ -13,7 +13,7 @@ use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::request::Unpack;
 use crate::data::source::Item;
 use crate::data::source::input::Input;
-use crate::data::transfer::session::Session;
+use crate::data::transfer::Session;
 
 /// What all archives together may read ahead of their decompressors.
 const READ_AHEAD: u64 = 80 << 20;

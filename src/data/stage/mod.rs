@@ -18,8 +18,7 @@ use super::location::Location;
 use super::request::{Request, Staged};
 use super::source::Source;
 use super::store::Kind;
-use super::transfer::retry::retry;
-use super::transfer::session::Session;
+use super::transfer::{Session, retry};
 use crate::base::secret::redact_url;
 
 /// How often a source may be found to have changed under the transfer.

@@ -16,7 +16,7 @@ use crate::data::format::sniff::Sniffer;
 use crate::data::request::Unpack;
 use crate::data::source::Item;
 use crate::data::source::transfer::Transfer;
-use crate::data::transfer::session::Session;
+use crate::data::transfer::Session;
 
 /// Long enough to hide a request's latency at the speed of one connection to S3.
 const PART: u64 = 16 << 20;

@@ -13,6 +13,10 @@ use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::Time;
 
+/// Is told of each step of a file that is being sent, in bytes.
+pub type OnSent<'a> = &'a (dyn Fn(u64) + Sync);
+pub type Drafted<'a> = Fallible<Box<dyn Draft + 'a>>;
+
 /// Each call makes one attempt and sets its own deadlines; the caller retries. Names are relative
 /// to the sink's URL, and an empty name is the URL itself. Many nodes write to one URL at once.
 #[async_trait]
@@ -26,13 +30,8 @@ pub trait Sink: Send + Sync {
     /// Whether `stored`, which has the size of `file`, is known to have its bytes too.
     async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool>;
 
-    /// Tells `sent` of each step, in bytes. A store that takes parts retries each part itself.
-    async fn send<'a>(
-        &'a self,
-        file: &Arc<Outgoing>,
-        name: &Path,
-        sent: &(dyn Fn(u64) + Sync),
-    ) -> Fallible<Box<dyn Draft + 'a>>;
+    /// A store that takes parts retries each part itself.
+    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_>;
 
     /// Keeps the file at `name` under `to`, as it is about to be replaced. It may stay at `name` too.
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()>;

@@ -8,7 +8,7 @@ use crate::base::error::Error;
 use crate::base::secret::public_url;
 use crate::data::fault::Fallible;
 use crate::data::request::Request;
-use crate::data::transfer::session::Session;
+use crate::data::transfer::Session;
 
 pub const ENCODE_PASSWORD: &str = "percent-encode a password, such as / as %2F";
 

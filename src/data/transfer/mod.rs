@@ -8,3 +8,10 @@ pub mod limits;
 pub mod progress;
 pub mod retry;
 pub mod session;
+
+pub use self::child::Child;
+pub use self::engine::Engine;
+pub use self::limits::{LimitSettings, Limits, Tally};
+pub use self::progress::{Progress, Report};
+pub use self::retry::{Backoff, retry, within};
+pub use self::session::Session;

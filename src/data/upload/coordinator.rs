@@ -65,9 +65,7 @@ impl<'a, 's> Coordinator<'a, 's> {
             self.attendance = Attendance::Reduced;
         }
         let mut by_url = IndexMap::<&str, Vec<SenderRef>>::new();
-        for (sender, url) in
-            group.iter().filter_map(|sender| Some((sender, sender.offer.url.as_ref()?)))
-        {
+        for (sender, url) in group.iter().filter_map(|it| Some((it, it.offer.url.as_ref()?))) {
             by_url.entry(url).or_default().push(sender.clone());
         }
         let mut nested = NestedUrls::among(by_url.keys().copied());
@@ -131,12 +129,12 @@ impl<'a, 's> Coordinator<'a, 's> {
         let now = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let terms = Policy {
             attendance: self.attendance,
-            keeps: self.attendance != Attendance::Whole || group.iter().any(|h| !h.offer.succeeded),
+            keeps: self.attendance != Attendance::Whole
+                || group.iter().any(|it| !it.offer.succeeded),
             stamp: now.replace(['-', ':'], ""),
         };
         let list = |place| Task::List { terms: terms.clone(), is_shared: sharers.contains(&place) };
-        let replies =
-            self.senders.ask(group.iter().enumerate().map(|(at, sender)| (sender, list(at))));
+        let replies = self.senders.ask(group.iter().enumerate().map(|(at, it)| (it, list(at))));
         let (mut listings, mut gaps) = (Vec::new(), Vec::new());
         if matches!(terms.attendance, Attendance::Reduced | Attendance::Scattered) {
             gaps.push(Name::new());
@@ -169,8 +167,7 @@ impl<'a, 's> Coordinator<'a, 's> {
         let token = |reply| if let Some(Reply::Token(token)) = reply { token } else { None };
         let tokens = Vec::from_iter(left.into_iter().map(token));
         let earlier = |place: usize| tokens[..place].iter().flatten().cloned().collect();
-        let looks =
-            group.iter().enumerate().map(|(at, sender)| (sender, Task::FindToken(earlier(at))));
+        let looks = group.iter().enumerate().map(|(at, it)| (it, Task::FindToken(earlier(at))));
         let found = self.senders.ask(looks).await.into_iter().map(token);
         found.enumerate().filter_map(|(place, token)| token.map(|_| place)).collect()
     }
@@ -269,8 +266,7 @@ impl<'a, 's> Coordinator<'a, 's> {
             Candidate {
                 name: state.entries[file.path].name.clone(),
                 to: file.to.clone(),
-                is_superseded: others
-                    .any(|copy| copy.sender == file.sender && !copy.entry.is_fresh),
+                is_superseded: others.any(|it| it.sender == file.sender && !it.entry.is_fresh),
             }
         });
         let replies = self.tell(state.group, &asked, Task::Examine).await;
@@ -302,9 +298,7 @@ impl<'a, 's> Coordinator<'a, 's> {
         lists: &BTreeMap<usize, Vec<T>>,
         task: impl Fn(Vec<T>) -> Task,
     ) -> Vec<Option<Reply>> {
-        self.senders
-            .ask(lists.iter().map(|(&sender, list)| (&group[sender], task(list.clone()))))
-            .await
+        self.senders.ask(lists.iter().map(|(&at, list)| (&group[at], task(list.clone())))).await
     }
 }
 
@@ -333,9 +327,8 @@ impl Upload<'_> {
         let mut outdated = HashSet::new();
         for file in replaced.filter(|file| !self.saves.markers.contains_key(&file.path)) {
             let ends = file.to.match_indices('/').map(|(slash, _)| slash + 1).chain([0]);
-            outdated.extend(
-                ends.filter_map(|end| self.pending_markers.remove(&file.to[..end])).flatten(),
-            );
+            let markers = ends.filter_map(|end| self.pending_markers.remove(&file.to[..end]));
+            outdated.extend(markers.flatten());
         }
         outdated
     }

@@ -37,7 +37,7 @@ use super::fault::Fallible;
 use super::location::Location;
 use super::store::sink::Outgoing;
 use super::store::url::read_only;
-use super::transfer::session::Session;
+use super::transfer::Session;
 use crate::base::error::Error;
 use crate::base::secret::redact_url;
 

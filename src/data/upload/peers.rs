@@ -1,4 +1,4 @@
-//! Carries the coordinator's tasks to the senders, on this node or on another, and their replies back.
+//! Carries the coordinator's tasks to the senders, on any node, and their replies back.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 

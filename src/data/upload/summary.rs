@@ -11,7 +11,7 @@ use super::output::Output;
 use super::target::Target;
 use crate::base::secret::redact_url;
 use crate::data::fault::{Fallible, Fault, shown};
-use crate::data::transfer::progress::Report;
+use crate::data::transfer::Report;
 
 /// How many files one message names.
 const NAMED: usize = 10;

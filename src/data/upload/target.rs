@@ -8,11 +8,9 @@ use crate::base::secret::redact_url;
 use crate::data::fault::Fallible;
 use crate::data::location::Location;
 use crate::data::request::Request;
-use crate::data::store::sink::{Draft, Outgoing, Sink};
+use crate::data::store::sink::{Draft, Drafted, Outgoing, Sink};
 use crate::data::store::{Kind, Listing, Object};
-use crate::data::transfer::progress::Progress;
-use crate::data::transfer::retry::{Backoff, retry, within};
-use crate::data::transfer::session::Session;
+use crate::data::transfer::{Backoff, Progress, Session, retry, within};
 
 pub struct Target {
     /// Fit for a log.
@@ -72,7 +70,7 @@ impl Target {
     }
 
     /// An attempt that gets further than any before it renews the allowance.
-    pub async fn send(&self, file: &Arc<Outgoing>, name: &Path) -> Fallible<Box<dyn Draft + '_>> {
+    pub async fn send(&self, file: &Arc<Outgoing>, name: &Path) -> Drafted<'_> {
         let (mut backoff, mut furthest) = (Backoff::new(&self.session.limits), 0);
         loop {
             let total = AtomicU64::new(0);

@@ -17,7 +17,7 @@ use super::url::{Address, StoreUrl};
 use crate::base::error::{Error, Result};
 use crate::data::fault::Fallible;
 use crate::data::request::Request;
-use crate::data::transfer::session::Session;
+use crate::data::transfer::Session;
 
 #[derive(Debug)]
 struct BucketUrl(Cloud, Address);

@@ -15,7 +15,7 @@ use super::client::{Call, Client, Cloud, Refusal, header_text, read_text};
 use super::wire::{self, Entry, bare_tag};
 use crate::base::error::{Context, Error};
 use crate::data::fault::{Fallible, Fault};
-use crate::data::transfer::retry::within;
+use crate::data::transfer::within;
 use crate::data::xml;
 
 /// The smallest part, and the largest file that is sent in one request.

@@ -23,8 +23,8 @@ use crate::data::fault::{Fallible, Fault};
 use crate::data::id::Id;
 use crate::data::names::BOOKKEEPING_PREFIX;
 use crate::data::store::object::{Object, below};
-use crate::data::store::sink::{Draft, Outgoing, Sink};
-use crate::data::transfer::retry::{Backoff, within};
+use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Sink};
+use crate::data::transfer::{Backoff, within};
 use crate::data::{net, xml};
 
 const MEMORY_MIB: u64 = 128;
@@ -268,12 +268,7 @@ impl Sink for BucketSink {
         }
     }
 
-    async fn send<'a>(
-        &'a self,
-        file: &Arc<Outgoing>,
-        name: &Path,
-        sent: &(dyn Fn(u64) + Sync),
-    ) -> Fallible<Box<dyn Draft + 'a>> {
+    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
         let key = self.key(name)?;
         if file.size <= PART {
             sent(file.size);

@@ -27,12 +27,12 @@ use self::path::normalised;
 use self::site::Site;
 use super::object::{Listing, Object};
 use super::reading::{Body, Store};
-use super::sink::{Draft, Outgoing, Pace, Sink};
+use super::sink::{Drafted, OnSent, Outgoing, Pace, Sink};
 use super::url::{Address, StoreUrl};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::request::Request;
-use crate::data::transfer::session::Session;
+use crate::data::transfer::Session;
 
 const CLIENT_CHOICE: &str = "TRAINIT_HDFS_CLIENT";
 const KERBEROS: &str = "the cluster requires Kerberos, which a static binary cannot load";
@@ -212,12 +212,7 @@ impl Sink for Either<dyn Sink> {
         self.chosen().await?.holds(stored, file).await
     }
 
-    async fn send<'a>(
-        &'a self,
-        file: &Arc<Outgoing>,
-        name: &Path,
-        sent: &(dyn Fn(u64) + Sync),
-    ) -> Fallible<Box<dyn Draft + 'a>> {
+    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
         self.chosen().await?.send(file, name, sent).await
     }
 

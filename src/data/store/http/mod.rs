@@ -27,9 +27,7 @@ use crate::data::format::encoding::{self, Decoder};
 use crate::data::format::sniff::{Format, Sniffer};
 use crate::data::net;
 use crate::data::request::{Request, Unpack};
-use crate::data::transfer::limits::Limits;
-use crate::data::transfer::retry::within;
-use crate::data::transfer::session::Session;
+use crate::data::transfer::{Limits, Session, within};
 
 /// Enough of the first bytes to tell a page from data.
 const HEAD: usize = 2048;

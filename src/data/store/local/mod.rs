@@ -17,7 +17,7 @@ use super::url::StoreUrl;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::request::Request;
-use crate::data::transfer::session::Session;
+use crate::data::transfer::Session;
 
 struct Local {
     root: PathBuf,

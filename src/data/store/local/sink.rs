@@ -15,7 +15,7 @@ use crate::base::error::Error;
 use crate::data::fault::{Fallible, OnDisk, shown};
 use crate::data::folders::{Time, set_mode};
 use crate::data::store::object::Object;
-use crate::data::store::sink::{Draft, Outgoing, Sink};
+use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Sink};
 
 const COPY_STEP: u64 = 8 << 20;
 
@@ -75,12 +75,7 @@ impl Sink for LocalSink {
         spawn_blocking(compare).await?
     }
 
-    async fn send<'a>(
-        &'a self,
-        file: &Arc<Outgoing>,
-        name: &Path,
-        sent: &(dyn Fn(u64) + Sync),
-    ) -> Fallible<Box<dyn Draft + 'a>> {
+    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
         let target = self.path(name);
         let (copy, draft) = draft_in(make_parent(&target)?).writing(&target)?.into_parts();
         let (copy, mut done) = (Arc::new(copy), 0);

@@ -13,7 +13,7 @@ use super::variables::is_on;
 use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::aws::{Credentials, Search};
 use crate::data::fault::Fallible;
-use crate::data::transfer::session::Session;
+use crate::data::transfer::Session;
 use crate::os::host::Facts;
 
 const ENCRYPTION: &str = "x-amz-server-side-encryption";

@@ -28,10 +28,7 @@ use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::fault::Fallible;
 use crate::data::net;
 use crate::data::store::url::Address;
-use crate::data::transfer::limits::Limits;
-use crate::data::transfer::progress::Progress;
-use crate::data::transfer::retry::{retry, within};
-use crate::data::transfer::session::Session;
+use crate::data::transfer::{Limits, Progress, Session, retry, within};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cloud {

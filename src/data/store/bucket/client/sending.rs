@@ -12,7 +12,7 @@ use reqwest::{Body, Client, Request, Response};
 
 use crate::data::fault::{Fallible, Fault};
 use crate::data::net;
-use crate::data::transfer::retry::within;
+use crate::data::transfer::within;
 
 const PIECE: usize = 128 << 10;
 const LOOKS_PER_SILENCE: u32 = 4;

@@ -11,7 +11,7 @@ use object_store::{ClientOptions, RetryConfig};
 use crate::base::error::{Error, Result};
 use crate::data::fault::{Fallible, Fault, explain, scrub};
 use crate::data::net;
-use crate::data::transfer::retry::within;
+use crate::data::transfer::within;
 
 /// A metadata service is next door, so it connects at once. Its answer may take longer.
 const METADATA_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -52,14 +52,14 @@ impl Transport {
         }
         let said = serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default();
         let why = said["error_description"].as_str().or(said["error"].as_str());
-        let cause =
-            format!("the credential service answered {} {}", head.status, why.unwrap_or(""));
-        Err(match head.status.as_u16() {
-            408 | 429 | 500.. => Fault::Retryable(scrub(&cause)),
+        let (status, why) = (head.status, why.unwrap_or(""));
+        let cause = scrub(&format!("the credential service answered {status} {why}"));
+        Err(match status.as_u16() {
+            408 | 429 | 500.. => Fault::Retryable(cause),
             // Azure's service answers so while it is being updated.
-            404 | 410 if for_identity => Fault::Retryable(scrub(&cause)),
-            _ if said["error"] == "temporarily_unavailable" => Fault::Retryable(scrub(&cause)),
-            _ => Error::settings(scrub(&cause))
+            404 | 410 if for_identity => Fault::Retryable(cause),
+            _ if said["error"] == "temporarily_unavailable" => Fault::Retryable(cause),
+            _ => Error::settings(cause)
                 .hint("check the credentials, or the identity that the machine was given")
                 .into(),
         })

@@ -13,9 +13,7 @@ use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::store::hdfs::faults::{error_lines, judge, says_absent};
 use crate::data::store::url::Address;
-use crate::data::transfer::child::{self, Child};
-use crate::data::transfer::limits::Limits;
-use crate::data::transfer::session::Session;
+use crate::data::transfer::{Child, Limits, Session, child};
 use crate::os::host::{Facts, is_executable};
 
 /// `user,secret` for the vendors' forks that log in with `hadoop.job.ugi`.

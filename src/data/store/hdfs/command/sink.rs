@@ -15,8 +15,8 @@ use crate::data::fault::Fallible;
 use crate::data::store::hdfs::faults::{draft_gone, not_a_folder};
 use crate::data::store::hdfs::path::{folder_for_draft, hidden_in, upwards};
 use crate::data::store::object::{Object, below, split_key};
-use crate::data::store::sink::{Draft, Outgoing, Pace, Sink};
-use crate::data::transfer::retry::within;
+use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Pace, Sink};
+use crate::data::transfer::within;
 
 const TRANSFERS_AT_ONCE: usize = 4;
 /// In bytes. A JVM writes its files in turn and waits for each, so many are shared among several.
@@ -119,12 +119,7 @@ impl Sink for CommandSink {
         self.comparisons.call((stored.key(), file.clone()), file.size, compare).await
     }
 
-    async fn send<'a>(
-        &'a self,
-        file: &Arc<Outgoing>,
-        name: &Path,
-        sent: &(dyn Fn(u64) + Sync),
-    ) -> Fallible<Box<dyn Draft + 'a>> {
+    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
         let to = below(&self.root, name)?;
         refuse_colon(&to)?;
         let (writing, folder) =

@@ -21,7 +21,7 @@ use crate::data::store::hdfs::native::open_files::OpenFiles;
 use crate::data::store::hdfs::path::{glob_base, with_slash};
 use crate::data::store::object::{Kind, Listing, Object, split_key};
 use crate::data::store::reading::{Body, Store};
-use crate::data::transfer::limits::Limits;
+use crate::data::transfer::Limits;
 
 const BATCH_BYTES: u64 = 24 << 20;
 /// A vendor's NameNode may speak another protocol, and never answer ours.

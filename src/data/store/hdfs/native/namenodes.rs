@@ -15,8 +15,7 @@ use crate::data::fault::{Fallible, Fault};
 use crate::data::store::hdfs::faults::fault;
 use crate::data::store::hdfs::site::Site;
 use crate::data::store::url::Address;
-use crate::data::transfer::limits::Limits;
-use crate::data::transfer::retry::within;
+use crate::data::transfer::{Limits, within};
 use crate::os::host::Facts;
 
 const DEFAULT_PORT: &str = "8020";

@@ -16,8 +16,7 @@ use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::id::Id;
 use crate::data::store::hdfs::faults::fault;
 use crate::data::store::object::Object;
-use crate::data::transfer::limits::Limits;
-use crate::data::transfer::retry::within;
+use crate::data::transfer::{Limits, within};
 
 const PROTOCOL: &str = "org.apache.hadoop.hdfs.protocol.ClientProtocol";
 /// Well within a NameNode's queue.

@@ -18,10 +18,8 @@ use crate::data::folders::Time;
 use crate::data::store::hdfs::faults::{draft_gone, fault, not_a_folder};
 use crate::data::store::hdfs::path::{folder_for_draft, hidden_in, parent, upwards, with_slash};
 use crate::data::store::object::{Object, below};
-use crate::data::store::sink::{Draft, Outgoing, Sink};
-use crate::data::transfer::limits::Limits;
-use crate::data::transfer::progress::Progress;
-use crate::data::transfer::retry::{Backoff, within};
+use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Sink};
+use crate::data::transfer::{Backoff, Limits, Progress, within};
 
 const PIECE: u64 = 1 << 20;
 /// Sending less than this again is quicker than having the NameNode recover the broken file.
@@ -113,12 +111,7 @@ impl NativeSink {
         self.close(writer).await
     }
 
-    async fn upload(
-        &self,
-        file: &Outgoing,
-        path: &str,
-        sent: &(dyn Fn(u64) + Sync),
-    ) -> Fallible<()> {
+    async fn upload(&self, file: &Outgoing, path: &str, sent: OnSent<'_>) -> Fallible<()> {
         let (mut backoff, progress) = (Backoff::new(&self.limits), Progress::default());
         let (mut opened, mut furthest) = (Ok((self.create(path).await?, 0)), 0);
         loop {
@@ -247,12 +240,7 @@ impl Sink for NativeSink {
         Ok(offset == file.size)
     }
 
-    async fn send<'a>(
-        &'a self,
-        file: &Arc<Outgoing>,
-        name: &Path,
-        sent: &(dyn Fn(u64) + Sync),
-    ) -> Fallible<Box<dyn Draft + 'a>> {
+    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
         let target = below(&self.root, name)?;
         let path = hidden_in(folder_for_draft(&self.root, &target));
         let sending = async {

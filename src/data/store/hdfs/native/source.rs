@@ -20,7 +20,7 @@ use crate::data::store::hdfs::faults::fault;
 use crate::data::store::hdfs::path::{glob_base, with_slash};
 use crate::data::store::object::{Kind, Listing, Object, split_key};
 use crate::data::store::reading::{Body, Store};
-use crate::data::transfer::limits::Limits;
+use crate::data::transfer::Limits;
 
 /// Each read may queue 6 MiB inside the library.
 const MOST_CONNECTIONS: usize = 16;
