@@ -8,9 +8,12 @@ use parking_lot::Mutex;
 
 use crate::data::fault::Fallible;
 
-/// Each value with the hash of its inputs, by the hash of its type and key.
+/// The hash of its inputs, and a value.
+type Entry = (u64, Box<dyn Any + Send>);
+
+/// By the hash of each value's type and key.
 #[derive(Default)]
-pub struct Cache(Mutex<HashMap<u64, (u64, Box<dyn Any + Send>)>>);
+pub struct Cache(Mutex<HashMap<u64, Entry>>);
 
 impl Cache {
     /// A failure is not kept, as a set-up step may remove its cause. `make` must not use the cache.

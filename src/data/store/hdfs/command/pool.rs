@@ -88,3 +88,22 @@ async fn gather<Q, A>(
 pub fn for_all<A>(fault: &Fault, count: usize) -> Vec<Fallible<A>> {
     (0..count).map(|_| Err(fault.clone())).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_run_outlasts_its_caller_but_not_the_pool() {
+        let (pool, (running, mut signs)) = (Pool::<(), ()>::new(1), tokio::sync::mpsc::channel(1));
+        let run = |_| async move {
+            running.send(()).await.unwrap();
+            std::future::pending().await
+        };
+        tokio::select! { _ = pool.call((), 0, run) => panic!(), _ = signs.recv() => {} }
+        tokio::task::yield_now().await;
+        assert!(!signs.is_closed());
+        drop(pool);
+        assert_eq!(signs.recv().await, None);
+    }
+}
