@@ -35,7 +35,7 @@ pub struct Dest<'a> {
     pub(super) record: Record,
     pub(super) usage: Usage,
     /// How long to wait for a lock whose holder shows no sign of life.
-    pub(super) patience: Duration,
+    pub(super) timeout: Duration,
     /// Fails once the work is cancelled.
     pub(super) check: Box<dyn Fn() -> Fallible<()> + 'a>,
     _lock: Lock,
@@ -46,15 +46,15 @@ impl<'a> Dest<'a> {
     pub(super) fn locked(
         path: &Path,
         flush: bool,
-        patience: Duration,
+        timeout: Duration,
         check: Box<dyn Fn() -> Fallible<()> + 'a>,
     ) -> Fallible<Self> {
         let dir = folders::open(path).writing(path)?;
-        let (state, _lock) = Waiting { path, patience, check: &check }.lock()?;
+        let (state, _lock) = Waiting { path, timeout, check: &check }.lock()?;
         // Another host cannot tell whether this one has rebooted since.
         let flush = flush || boot_id().is_none() || !is_local(&dir);
         let (path, record, usage) = (path.to_owned(), Record::default(), Usage::open(&state));
-        Ok(Self { path, flush, dir, state, record, usage, patience, check, _lock })
+        Ok(Self { path, flush, dir, state, record, usage, timeout, check, _lock })
     }
 
     /// What lies at `path` now.

@@ -37,7 +37,7 @@ pub struct Held {
 pub struct Waiting<'a> {
     pub path: &'a Path,
     /// How long to wait for a holder that shows no sign of life.
-    pub patience: Duration,
+    pub timeout: Duration,
     pub check: &'a dyn Fn() -> Fallible<()>,
 }
 
@@ -99,7 +99,7 @@ impl Waiting<'_> {
             }
             let (_, seen) = last_beat.take().filter(|(last, _)| *last == beat).unzip();
             let seen = seen.unwrap_or_else(Instant::now);
-            if seen.elapsed() > self.patience + 4 * HEARTBEAT {
+            if seen.elapsed() > self.timeout + 4 * HEARTBEAT {
                 let message = format!("the process that is staging {path} has frozen");
                 return Err(Error::infrastructure(message).hint("end it, and try again").into());
             }

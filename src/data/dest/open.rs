@@ -26,10 +26,10 @@ const V1_WORK_PREFIX: &str = ".trainit-work-";
 pub fn open<'a>(
     path: &Path,
     flush: bool,
-    patience: Duration,
+    timeout: Duration,
     check: impl Fn() -> Fallible<()> + 'a,
 ) -> Fallible<Dest<'a>> {
-    let mut dest = Dest::locked(path, flush, patience, Box::new(check))?;
+    let mut dest = Dest::locked(path, flush, timeout, Box::new(check))?;
     let (root, here) = (path.canonicalize().reading(path)?, Path::new(""));
     let stored = if holds_data(&root) { dest.state.record()? } else { Record::default() };
     let is_stale = dest.state.is_stale(&stored, &root);
@@ -88,7 +88,7 @@ fn merge_others(dest: &mut Dest, under: &Path, path: &Path) -> Fallible<()> {
             continue;
         }
         let _lock =
-            Waiting { path, patience: dest.patience, check: &dest.check }.lock_state(&other)?;
+            Waiting { path, timeout: dest.timeout, check: &dest.check }.lock_state(&other)?;
         let theirs = other.record()?;
         if other.has(MANIFEST) && !other.is_stale(&theirs, &folder) {
             merge(dest, &other, &theirs, under)?;

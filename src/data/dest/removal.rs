@@ -22,7 +22,7 @@ use crate::data::folders::{Folders, set_mode};
 use crate::data::id::Id;
 use crate::data::request::Removal;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 pub const CHANGED: &str = "has changed since it was staged";
 
 /// Says why the checkout in a folder must stay, if it must.
@@ -40,7 +40,7 @@ pub fn remove(path: &Path, reason_to_keep: ReasonToKeep) -> Fallible<Removal> {
     if states.iter().all(|state| !state.has(LOCK) && !state.has(MANIFEST)) {
         return Ok(Removal::Done);
     }
-    let mut dest = open(&root, true, PATIENCE, || Ok(()))?;
+    let mut dest = open(&root, true, LOCK_TIMEOUT, || Ok(()))?;
     let here = dest.record.sources().filter(|(_, staged)| staged.under == under);
     let sources: HashSet<_> = here.map(|(id, _)| id).collect();
     if sources.iter().any(|&source| dest.is_in_use(source)) {
