@@ -11,6 +11,7 @@ tars() {
   long=$(printf 'long%.0s' {1..30})
   mkdir dir
   echo text | tee dir/file "$long" >/dev/null
+  seq 400 >numbers
   truncate -s 20000 sparse
   echo end >>sparse
   ln dir/file hard
@@ -20,13 +21,15 @@ tars() {
   mkfifo pipe
   # The last byte chooses `unsafe-entries`, and the size of the pieces.
   seed() { { tar -b1 -cf - "${@:3}" && printf %b "\\0$2"; } >"$out/seed-$1"; }
-  seed plain 0 --format=gnu --sparse --no-recursion dir dir/file "$long" sparse
+  seed gnu 6 --format=gnu --no-recursion dir numbers "$long"
+  seed sparse 3 --format=gnu --sparse sparse
+  seed pax 0 --format=posix numbers "$long"
   seed old 3 --format=v7 dir/file
   seed links 6 --format=ustar dir hard link link/file
   seed outside 1 -P --transform='s|^hard|../outside|' hard pipe up
   seed through-a-link 2 --transform='s|^hard|up/outside|' up hard
   for version in 0.0 0.1 1.0; do
-    seed "pax-$version" 0 --format=posix --sparse --sparse-version=$version sparse "$long"
+    seed "pax-$version" 0 --format=posix --sparse --sparse-version=$version sparse
   done
 }
 

@@ -41,7 +41,7 @@ mod data {
 }
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Read;
@@ -134,22 +134,35 @@ fn check_tree(outer: &Path, unsafe_entries: UnsafeEntries) {
     assert!(listed.len() as u64 <= MAX_ENTRIES && sizes.values().sum::<u64>() <= MAX_BYTES);
 }
 
-/// The crate's reading, for archives on which all tars agree: files and folders, each with at most
-/// one long name.
+/// The crate's reading, for archives on which all tars agree: files and folders, with long names of
+/// one kind, and no extended header that says more than a name and times.
 fn files_by_the_crate(bytes: &[u8]) -> Option<HashMap<PathBuf, Vec<u8>>> {
     let archive = || {
         let mut archive = tar::Archive::new(bytes);
         archive.set_ignore_zeros(true);
         archive
     };
+    let mut extension = None;
     for entry in archive().entries().ok()?.raw(true) {
         let mut entry = entry.ok()?;
         let (kind, size) = (entry.header().entry_type().as_byte(), entry.size());
         let mut text = Vec::new();
         entry.read_to_end(&mut text).ok()?;
-        let is_name =
-            || text.split_last().is_some_and(|(&end, name)| end == 0 && !name.contains(&0));
-        (matches!((kind, size), (b'0' | b'S', _) | (b'5', 0)) || (kind == b'L' && is_name()))
+        let is_plain = match kind {
+            b'0' | b'S' => true,
+            b'5' => size == 0,
+            b'L' => text.split_last().is_some_and(|(&end, name)| end == 0 && !name.contains(&0)),
+            b'x' => {
+                let mut keys = HashSet::from(["path", "mtime", "atime", "ctime"]);
+                tar::PaxExtensions::new(&text).all(|record| {
+                    record.is_ok_and(|it| {
+                        it.key().is_ok_and(|key| keys.remove(key)) && !it.value_bytes().is_empty()
+                    })
+                })
+            }
+            _ => false,
+        };
+        (is_plain && (!b"Lx".contains(&kind) || *extension.get_or_insert(kind) == kind))
             .then_some(())?;
     }
     let mut files = HashMap::new();
@@ -157,8 +170,9 @@ fn files_by_the_crate(bytes: &[u8]) -> Option<HashMap<PathBuf, Vec<u8>>> {
         let mut entry = entry.ok()?;
         let kind = entry.header().entry_type();
         if !kind.is_dir() {
-            // The crate hands on a long name that it does not know, as if it were a file.
-            (!kind.is_gnu_longname() && !entry.path_bytes().ends_with(b"/")).then_some(())?;
+            // The crate hands on an extension in a header of the old kind as if it were a file.
+            ((kind.is_file() || kind.is_gnu_sparse()) && !entry.path_bytes().ends_with(b"/"))
+                .then_some(())?;
             let path = entry.path().ok()?;
             let path =
                 path.components().filter(|part| matches!(part, Component::Normal(_))).collect();
