@@ -70,11 +70,11 @@ pub struct Cluster {
     /// `None` when no platform is in sight.
     pub platform: Option<&'static str>,
     pub job_id: Option<String>,
-    /// In the same order on every node. A position in this list is a *seat*.
+    /// In the same order on every node. A position in this list is a node's id.
     pub members: Vec<Member>,
-    /// This copy's seat.
+    /// This copy's id.
     pub me: usize,
-    /// The seat that the others dial: training node 0, or the first server if trainers are unlisted.
+    /// The node that the others dial: training node 0, or the first server if trainers are unlisted.
     pub hub: usize,
     /// Other users run on the same hosts, so an address proves nothing.
     pub shared_hosts: bool,
@@ -93,10 +93,11 @@ pub struct Peer {
     pub address: Option<IpAddr>,
 }
 
-/// Every member of the job, by seat.
+/// The members of one attempt in rank order, and then those that never run trainit.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Roster {
     pub peers: Vec<Peer>,
+    /// This copy's position in `peers`, which need not be its id.
     pub me: usize,
 }
 

@@ -80,11 +80,6 @@ impl Cause {
     pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Rank { .. } | Self::Launcher { .. } | Self::Lost | Self::Stalled)
     }
-
-    // FORWARD: use is_retryable instead
-    pub fn may_pass(&self) -> bool {
-        self.is_retryable()
-    }
 }
 
 /// The root cause of a job that did not succeed.

@@ -2,16 +2,14 @@
 //!
 //! `protocol` decides, and has no socket or clock. `transport` gives it both.
 
-mod forward;
 mod protocol;
 mod transport;
 
-// FORWARD: use the types of `protocol` and `transport` instead.
-pub use self::forward::{
-    Attendee, Entrant, Gang, Identity, News, Order, Report, Rules, Setup, Uploaders,
-};
-pub use self::protocol::message::{Login, Sshd};
-pub use self::protocol::status::{MemberStatus as SeatStatus, NodeStatus, ProcessStatus, Transfer};
+pub use self::protocol::action::{LocalNode, Order, Report};
+pub use self::protocol::ids::{Epoch, NodeId};
+pub use self::protocol::message::{Login, Participant, Registration, Sshd, Uploaders};
+pub use self::protocol::rules::{Rules, Timeouts};
+pub use self::protocol::status::{MemberStatus, NodeStatus, ProcessStatus, Transfer};
 pub use self::transport::{
-    SHELL_DEADLINE, StatusQuery as RollCall, Stream, listen, loopback_of, resolve,
+    Gang, Identity, News, SHELL_DEADLINE, Setup, StatusQuery, Stream, listen, loopback_of, resolve,
 };

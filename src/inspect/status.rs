@@ -13,7 +13,7 @@ use nix::unistd::Uid;
 use crate::base::error::{Context, Error, Result};
 use crate::base::outcome::{Exit, signal_name};
 use crate::base::table::{one_line, table};
-use crate::gang::{NodeStatus, SeatStatus};
+use crate::gang::{MemberStatus, NodeStatus};
 use crate::node::status::{JobStatus, SOCKET_PREFIX};
 
 const ANSWER_DEADLINE: Duration = Duration::from_secs(5);
@@ -76,8 +76,9 @@ fn describe(job: &JobStatus) -> String {
     text += "\n";
     let header = ["NODE", "HOST", "PHASE", "FOR", "LAST OUTPUT", "NOTE"];
     text += &table(header, job.nodes.iter().map(node_row));
-    let states = job.nodes.iter().filter_map(|seat| Some((seat, seat.state.as_ref()?)));
-    let processes: Vec<_> = states.flat_map(|(seat, state)| process_rows(seat, state)).collect();
+    let states = job.nodes.iter().filter_map(|member| Some((member, member.state.as_ref()?)));
+    let processes: Vec<_> =
+        states.flat_map(|(member, state)| process_rows(member, state)).collect();
     if !processes.is_empty() {
         text += "\n";
         text += &table(["PROCESS", "NODE", "PID", "STATE", "LAST OUTPUT"], processes);
@@ -85,11 +86,11 @@ fn describe(job: &JobStatus) -> String {
     text
 }
 
-fn node_row(seat: &SeatStatus) -> [String; 6] {
-    let (name, host) = (format!("{} {}", seat.role, seat.index), seat.host.clone());
-    let Some(state) = &seat.state else {
-        let phase = if seat.absent.is_some() { "missing" } else { "joined" };
-        let note = seat.absent.clone().unwrap_or_default();
+fn node_row(member: &MemberStatus) -> [String; 6] {
+    let (name, host) = (format!("{} {}", member.role, member.index), member.host.clone());
+    let Some(state) = &member.state else {
+        let phase = if member.absent.is_some() { "missing" } else { "joined" };
+        let note = member.absent.clone().unwrap_or_default();
         return [name, host, phase.into(), "-".into(), "-".into(), note];
     };
     let transfer = state.transfer.as_ref().map(|transfer| {
@@ -100,18 +101,18 @@ fn node_row(seat: &SeatStatus) -> [String; 6] {
         })
     });
     // Nodes report every second.
-    let silence = seat.seconds_since_heard.filter(|&seconds| seconds > 2);
+    let silence = member.seconds_since_heard.filter(|&seconds| seconds > 2);
     let silence = silence.map(|seconds| format!("not heard from for {}", span(seconds)));
     let time = state.seconds_in_phase.map_or("-".into(), span);
     let note = silence.or(transfer).unwrap_or_default();
     [name, host, state.phase.clone(), time, ago(state.seconds_since_output), note]
 }
 
-fn process_rows(seat: &SeatStatus, state: &NodeStatus) -> impl Iterator<Item = [String; 5]> {
+fn process_rows(member: &MemberStatus, state: &NodeStatus) -> impl Iterator<Item = [String; 5]> {
     state.processes.iter().map(|process| {
         [
             process.rank.map_or(process.name.clone(), |rank| format!("rank {rank}")),
-            format!("{} {}", seat.role, seat.index),
+            format!("{} {}", member.role, member.index),
             process.pid.to_string(),
             match process.exit {
                 None => "running".to_owned(),

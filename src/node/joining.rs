@@ -10,7 +10,10 @@ use super::status;
 use super::steps::Node;
 use crate::base::cluster::{Roster, is_local_host};
 use crate::base::error::Result;
-use crate::gang::{self, Attendee, Entrant, Gang, Identity, Rules, Setup};
+use crate::gang::{
+    self, Gang, Identity, LocalNode, NodeId, NodeStatus, Participant, Registration, Rules, Setup,
+    Timeouts,
+};
 use crate::job::framework::Layout;
 use crate::job::plan::{Assignment, Job};
 use crate::job::settings::{Ending, LogFormat, LogLevel};
@@ -21,9 +24,21 @@ fn rules(job: &Job) -> Rules {
     let (mut members, mut hub) = (job.cluster.members.clone(), job.cluster.hub);
     if !job.has_gang() {
         hub = job.cluster.me;
-        members.iter_mut().enumerate().for_each(|(seat, member)| member.joins = seat == hub);
+        members.iter_mut().enumerate().for_each(|(place, member)| member.joins = place == hub);
     }
-    Rules { members, hub, limits: job.limits.clone() }
+    let limits = &job.limits;
+    Rules {
+        listed: (0..).map(NodeId).zip(members).collect(),
+        hub: NodeId(hub),
+        max_restarts: limits.max_restarts,
+        timeouts: Timeouts {
+            join: limits.join_timeout,
+            peer: limits.peer_timeout,
+            stall: limits.stall_timeout,
+            stop_grace: limits.stop_grace,
+            failure_grace: limits.failure_grace,
+        },
+    }
 }
 
 /// Sets up this node's messages and logs the job's warnings. Returns what messages call the node.
@@ -37,7 +52,7 @@ pub fn introduce(job: &Job) -> String {
     if job.logs.format == LogFormat::Json {
         messages::write_json(&job.node.name);
     }
-    let (own, label) = (job.me(), rules(job).label(job.cluster.me));
+    let (own, label) = (job.me(), rules(job).label(NodeId(job.cluster.me)));
     if label != own.label() {
         messages::speak_as(format!("{} {}", own.role, own.index));
     }
@@ -46,68 +61,74 @@ pub fn introduce(job: &Job) -> String {
 }
 
 pub fn join(node: &Rc<Node>) -> Result<Gang> {
-    let Node { job, tools, .. } = &**node;
-    let (cluster, rules) = (&job.cluster, rules(job));
-    let entrant = Entrant {
-        seat: cluster.me,
+    let (job, cluster) = (&node.job, &node.job.cluster);
+    let registration = Registration {
+        id: NodeId(cluster.me),
         peer: Assignment::provisional(job, &job.command).me().clone(),
         hostname: if job.node.renames_host { &job.node.name } else { &job.facts.hostname }.clone(),
         awaited: job.node.ending == Ending::Awaited,
         uploads: !job.outputs.is_empty(),
-        attempt: 0,
     };
     let identity = Identity {
         job_id: cluster.job_id.clone(),
         shape: job.shape(),
         program: job.command.program_and_script(),
-        members: rules.members.clone(),
         token: job.network.gang.as_ref().and_then(|gang| gang.token.clone()),
         trust_network: job.network.gang.as_ref().is_some_and(|gang| gang.trust_network),
     };
-    let (for_keys, for_heartbeat) = (tools.clone(), tools.clone());
-    let (for_idle, for_status) = (node.state.clone(), node.state.clone());
-    let for_server = job.clone();
-    let watches_stalls = job.limits.stall_timeout.is_some();
     Gang::join(Setup {
-        rules,
+        rules: rules(job),
         identity,
-        entrant,
+        registration,
         port: job.gang_port(),
         awaited_port: cluster.awaited_port.filter(|_| job.has_gang()),
-        listens: Box::new(move |attendees| server_listens(&for_server, attendees)),
-        login_key: tools.login_key(),
-        authorise: Box::new(move |key| for_keys.authorise_leader(key)),
-        idle: Box::new(move || {
-            let state = for_idle.lock();
-            let Some(attempt) = state.attempts.last().filter(|_| watches_stalls) else {
-                return Duration::ZERO;
-            };
-            let signs = [state.output.since_output(), for_heartbeat.since_heartbeat()];
-            signs.into_iter().flatten().fold(attempt.began.elapsed(), Duration::min)
-        }),
-        describe: Box::new(move || status::describe(&for_status)),
+        local: node.clone(),
     })
 }
 
-/// The kernel is asked, not the port: a sidecar accepts any call, and a server may count its callers.
-fn server_listens(job: &Job, attendees: &[Attendee]) -> bool {
-    let roster = roster(job, attendees);
-    let layout = Layout::new(&roster, job.network.base_port.value, true);
-    let port = layout.own_task().and_then(|task| task.port().ok());
-    // Servers on one machine may share a port, each at a loopback address of its own.
-    let only = gang::loopback_of(job.me().host.as_deref());
-    let is_ours = |at: &IpAddr| at.is_unspecified() || only.is_none_or(|own| own == *at);
-    port.is_some_and(|port| crate::os::host::listeners(port).iter().any(is_ours))
+impl LocalNode for Node {
+    fn login_key(&self) -> Option<String> {
+        self.tools.login_key()
+    }
+
+    fn authorise(&self, key: &str) {
+        self.tools.authorise_leader(key);
+    }
+
+    fn idle(&self) -> Duration {
+        let (state, watches_stalls) = (self.state.lock(), self.job.limits.stall_timeout.is_some());
+        let Some(attempt) = state.attempts.last().filter(|_| watches_stalls) else {
+            return Duration::ZERO;
+        };
+        let signs = [state.output.since_output(), self.tools.since_heartbeat()];
+        signs.into_iter().flatten().fold(attempt.began.elapsed(), Duration::min)
+    }
+
+    fn status(&self) -> NodeStatus {
+        status::describe(&self.state)
+    }
+
+    /// The kernel is asked, not the port: a sidecar accepts any call, and a server may count its
+    /// callers.
+    fn server_listens(&self, members: &[Participant]) -> bool {
+        let (job, roster) = (&self.job, roster(&self.job, members));
+        let layout = Layout::new(&roster, job.network.base_port.value, true);
+        let port = layout.own_task().and_then(|task| task.port().ok());
+        // Servers on one machine may share a port, each at a loopback address of its own.
+        let only = gang::loopback_of(job.me().host.as_deref());
+        let is_ours = |at: &IpAddr| at.is_unspecified() || only.is_none_or(|own| own == *at);
+        port.is_some_and(|port| crate::os::host::listeners(port).iter().any(is_ours))
+    }
 }
 
 /// `dialled_from` is the address from which this node reached the leader.
 pub fn assignment(
     node: &Node,
     attempt: u32,
-    attendees: &[Attendee],
+    members: &[Participant],
     dialled_from: Option<IpAddr>,
 ) -> Assignment {
-    let roster = roster(&node.job, attendees);
+    let roster = roster(&node.job, members);
     Assignment {
         attempt,
         interface: interface(&node.job, &roster, dialled_from),
@@ -117,22 +138,26 @@ pub fn assignment(
     }
 }
 
-fn roster(job: &Job, attendees: &[Attendee]) -> Roster {
-    let mut roster = Assignment::provisional(job, &job.command).roster;
-    for attendee in attendees.iter().filter(|_| job.has_gang()) {
-        if let Some(peer) = roster.peers.get_mut(attendee.seat) {
-            *peer = attendee.peer.clone();
-        }
+/// The attempt's members, and then those that never run trainit.
+fn roster(job: &Job, members: &[Participant]) -> Roster {
+    let listed = Assignment::provisional(job, &job.command).roster;
+    if !job.has_gang() {
+        return listed;
     }
+    let place = |id: usize| members.iter().position(|member| member.id == NodeId(id));
+    let mut peers: Vec<_> = members.iter().map(|member| member.peer.clone()).collect();
+    peers.extend(listed.peers.into_iter().filter(|peer| !peer.member.joins));
     // The hub's name for itself may resolve nowhere else. The one that this node dialled does.
     let hub = job.cluster.hub;
     let dialled = job.cluster.members[hub].host.as_ref().filter(|host| !is_local_host(host));
-    if let Some((own, dialled)) = roster.peers[hub].member.host.as_mut().zip(dialled)
+    let own = place(hub).and_then(|hub| peers[hub].member.host.as_mut());
+    if let Some((own, dialled)) = own.zip(dialled)
         && own.parse::<IpAddr>().is_err()
     {
         own.clone_from(dialled);
     }
-    roster
+    // The hub sends the launch order to the attempt's members alone.
+    Roster { peers, me: place(job.cluster.me).unwrap_or_default() }
 }
 
 /// The interface that the control channel itself used is one that reaches the peers.

@@ -16,7 +16,7 @@ use super::logs::Activity;
 use super::state::NodeState;
 use super::steps::Node;
 use crate::base::crypto::random_hex;
-use crate::gang::{NodeStatus, ProcessStatus, RollCall, SeatStatus, Transfer};
+use crate::gang::{MemberStatus, NodeStatus, ProcessStatus, StatusQuery, Transfer};
 
 pub const SOCKET_PREFIX: &str = "trainit-status-";
 /// After this the node answers for itself alone, as the leader may be what is wrong.
@@ -36,7 +36,7 @@ pub struct JobStatus {
     pub failure: Option<String>,
     /// False when `nodes` holds this node alone, for want of an answer from the leader.
     pub complete: bool,
-    pub nodes: Vec<SeatStatus>,
+    pub nodes: Vec<MemberStatus>,
 }
 
 pub fn describe(state: &NodeState) -> NodeStatus {
@@ -65,7 +65,7 @@ pub fn describe(state: &NodeState) -> NodeStatus {
 }
 
 /// A job runs just as well without it, so a failure is only logged.
-pub async fn serve(node: Rc<Node>, roll_call: RollCall) {
+pub async fn serve(node: Rc<Node>, query: StatusQuery) {
     let serve = async {
         let name = format!("{SOCKET_PREFIX}{}", random_hex().map_err(io::Error::other)?);
         let listener =
@@ -75,7 +75,7 @@ pub async fn serve(node: Rc<Node>, roll_call: RollCall) {
         loop {
             let (mut asker, _) = listener.accept().await?;
             if may_ask(&asker) {
-                let text = serde_json::to_vec(&gather(&node, &roll_call).await)?;
+                let text = serde_json::to_vec(&gather(&node, &query).await)?;
                 // An asker that has gone needs no answer.
                 let _ = timeout(READER_DEADLINE, asker.write_all(&text)).await;
             }
@@ -93,8 +93,8 @@ fn may_ask(asker: &UnixStream) -> bool {
     })
 }
 
-async fn gather(Node { job, state, spawner, .. }: &Node, roll_call: &RollCall) -> JobStatus {
-    let all = timeout(LEADER_DEADLINE, roll_call.ask()).await.ok().flatten();
+async fn gather(Node { job, state, spawner, .. }: &Node, query: &StatusQuery) -> JobStatus {
+    let all = timeout(LEADER_DEADLINE, query.ask()).await.ok().flatten();
     let (own, node) = (describe(state), spawner.label.clone());
     let state = state.lock();
     JobStatus {
@@ -107,7 +107,7 @@ async fn gather(Node { job, state, spawner, .. }: &Node, roll_call: &RollCall) -
         complete: all.is_some() || !job.has_gang(),
         nodes: all.filter(|_| job.has_gang()).unwrap_or_else(|| {
             let (host, role, index) = (job.node.name.clone(), job.me().role, job.me().index);
-            vec![SeatStatus {
+            vec![MemberStatus {
                 host,
                 role,
                 index,

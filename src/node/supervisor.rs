@@ -25,7 +25,7 @@ use super::{ending, joining, status};
 use crate::base::error::{Error, Result};
 use crate::base::outcome::{Cause, Failure, Outcome};
 use crate::data::{self, PeerEvent, Peers};
-use crate::gang::{self, Attendee, Gang, News, Order, Report, Uploaders};
+use crate::gang::{self, Epoch, Gang, News, NodeId, Order, Participant, Report, Uploaders};
 use crate::job::launcher::StartedBy;
 use crate::job::plan::Job;
 use crate::os::init::{Received, Relay};
@@ -100,7 +100,7 @@ impl Supervisor {
             job,
         });
         let gang = joining::join(&node)?;
-        tokio::task::spawn_local(status::serve(node.clone(), gang.roll_call()));
+        tokio::task::spawn_local(status::serve(node.clone(), gang.status_query()));
         let mut supervisor = Self {
             node,
             steps,
@@ -143,14 +143,14 @@ impl Supervisor {
                 news = self.gang.next() => match news {
                     News::Order(Order::Exit(outcome)) => return self.conclude(outcome),
                     News::Order(order) => self.obey(order),
-                    News::Shell(stream) => self.workload.iter().zip([*stream]).for_each(|(w, s)| w.serve_shell(s)),
+                    News::Shell(stream) => self.workload.iter().zip([stream]).for_each(|(w, s)| w.serve_shell(s)),
                 },
                 Some(event) = workload => match event {
                     launcher::Event::Finished => self.report(Report::Finished),
                     launcher::Event::Failed(failure) => self.report(Report::Failed(failure)),
-                    launcher::Event::WantsShell { seat, agent } => self.join_to_shell(seat, agent),
+                    launcher::Event::WantsShell { id, agent } => self.join_to_shell(id, agent),
                 },
-                Some((to, text)) = self.notes_out.recv() => self.report(Report::Note { to, text }),
+                Some((to, text)) = self.notes_out.recv() => self.report(Report::Note { to: NodeId(to), text }),
                 done = &mut self.task => self.finish_task(done),
                 Some(failure) = self.failures.recv() => self.report(Report::Failed(failure)),
             }
@@ -176,7 +176,7 @@ impl Supervisor {
 
     fn obey(&mut self, order: Order) {
         match order {
-            Order::Launch { attempt, attendees } => self.launch(attempt, attendees),
+            Order::Launch { epoch: Epoch(attempt), members } => self.launch(attempt, members),
             Order::Halt { signal, because } => self.halt(signal, because),
             Order::Kill => {
                 tracing::warn!("the grace period is over; killing what is left");
@@ -188,13 +188,16 @@ impl Supervisor {
                     tracing::warn!("{signal} was not passed on, as no process here handles it");
                 }
             }
-            Order::Reset { attempt } => {
+            Order::Reset { restarts } => {
                 let cause = self
                     .last_failure
                     .take()
                     .map(|failure| format!(" after: {failure}"))
                     .unwrap_or_default();
-                tracing::warn!("restart {attempt} of {}{cause}", self.node.job.limits.max_restarts);
+                tracing::warn!(
+                    "restart {restarts} of {}{cause}",
+                    self.node.job.limits.max_restarts
+                );
                 self.node.spawner.tree.clear();
                 self.workload = None;
                 logs::set_mode(Mode::Running);
@@ -202,24 +205,25 @@ impl Supervisor {
             }
             Order::WindUp { succeeded, uploaders } => self.wind_up(succeeded, uploaders),
             // Nobody listens once the upload is over.
-            Order::Note { from, text } => drop(self.notes_in.send(PeerEvent::Piece { from, text })),
-            Order::Left { seat } => drop(self.notes_in.send(PeerEvent::Left(seat))),
+            Order::Note { from: NodeId(from), text } => {
+                drop(self.notes_in.send(PeerEvent::Piece { from, text }))
+            }
+            Order::Left(NodeId(id)) => drop(self.notes_in.send(PeerEvent::Left(id))),
             Order::Say(news) => tracing::info!("{news}"),
             Order::Exit(_) => {}
         }
     }
 
-    fn launch(&mut self, number: u32, attendees: Vec<Attendee>) {
-        let assignment =
-            joining::assignment(&self.node, number, &attendees, self.gang.own_address());
+    fn launch(&mut self, number: u32, members: Vec<Participant>) {
+        let assignment = joining::assignment(&self.node, number, &members, self.gang.own_address());
         if self.node.job.has_gang() {
-            let (nodes, ranks) = (attendees.len(), assignment.world_size());
+            let (nodes, ranks) = (members.len(), assignment.world_size());
             tracing::info!("all {nodes} nodes are ready; starting {ranks} ranks");
         }
         self.node.state.begin_attempt(number);
         self.begin(async |node, steps| {
             let prepare = async {
-                let mut launch = Launch::new(&node.job, &node.tools, assignment, attendees)?;
+                let mut launch = Launch::new(&node.job, &node.tools, assignment, members)?;
                 steps.before_attempt(node, &mut launch).await.map(|()| launch)
             };
             Done::ReadyToLaunch(Box::new(prepare.await))
@@ -264,11 +268,12 @@ impl Supervisor {
         });
     }
 
-    fn wind_up(&mut self, succeeded: bool, Uploaders { seats, all_here }: Uploaders) {
+    fn wind_up(&mut self, succeeded: bool, Uploaders { nodes, all_here }: Uploaders) {
+        let nodes = nodes.iter().map(|id| id.0).collect();
         let Node { job, uploaders, .. } = &*self.node;
         if job.has_gang() {
             let (me, hub) = (job.cluster.me, job.cluster.hub);
-            uploaders.set(uploaders.take().map(|peers| peers.connected(me, hub, seats, all_here)));
+            uploaders.set(uploaders.take().map(|peers| peers.connected(me, hub, nodes, all_here)));
         }
         let (stops, workload) = (self.stops.clone(), self.workload.take());
         self.begin(async move |node, steps| {
@@ -300,7 +305,7 @@ impl Supervisor {
                 let WoundUp { result, lone } = *wound_up;
                 // The upload's last notes go before the report that it has ended.
                 while let Ok((to, text)) = self.notes_out.try_recv() {
-                    self.report(Report::Note { to, text });
+                    self.report(Report::Note { to: NodeId(to), text });
                 }
                 if let (Err(failure), Some(_)) = (&result, &self.last_failure) {
                     // The job's outcome is already the earlier failure.
@@ -345,8 +350,8 @@ impl Supervisor {
         }
     }
 
-    fn join_to_shell(&mut self, seat: usize, mut agent: UnixStream) {
-        let Some(shell) = self.gang.open_shell(seat) else { return };
+    fn join_to_shell(&mut self, id: NodeId, mut agent: UnixStream) {
+        let Some(shell) = self.gang.open_shell(id) else { return };
         tokio::task::spawn_local(async move {
             if let Ok(Ok(mut shell)) = tokio::time::timeout(gang::SHELL_DEADLINE, shell).await {
                 // However it ends, the agent sees its socket close and says so.

@@ -148,7 +148,7 @@ impl Follower {
             }
             (Report::WoundUp(result), Work::WindingUp) => {
                 self.work = Work::WoundUp;
-                self.send(Up::WoundUp(result));
+                self.send(Up::Concluded(result));
             }
             (Report::Note { to, text }, _) => self.send(Up::Note { to, text }),
             // Processes that we stopped are not blamed, and a second stop changes nothing.
@@ -189,7 +189,7 @@ impl Follower {
             Down::Restart(counters) => {
                 self.counters = counters;
                 self.halted = None;
-                self.failure.take_if(|failure| failure.cause.may_pass());
+                self.failure.take_if(|failure| failure.cause.is_retryable());
             }
             Down::WindUp(outcome, uploaders) => {
                 (self.verdict, self.uploaders) = (Some(outcome), uploaders);
@@ -259,7 +259,7 @@ impl Follower {
 
     fn lose_hub(&mut self, now: Instant, since: Instant, loss: Loss) {
         let lost = self.rules.lost(self.rules.hub, loss);
-        let own_fatal = self.failure.clone().filter(|failure| !failure.cause.may_pass());
+        let own_fatal = self.failure.clone().filter(|failure| !failure.cause.is_retryable());
         let cause = match (&self.verdict, &self.halted) {
             (Some(Err(failure)), _) => failure.clone(),
             (None, Some((Some(failure), at))) if !explains(since, failure, *at) => failure.clone(),

@@ -118,7 +118,7 @@ impl Hub {
                 self.stopped.push(id);
                 self.blame(now, now, stop);
             }
-            Some(Up::WoundUp(result)) => {
+            Some(Up::Concluded(result)) => {
                 node.wound_up = true;
                 if let Phase::WindingUp(outcome @ Ok(())) = &mut self.phase {
                     *outcome = result;
@@ -187,7 +187,7 @@ impl Hub {
             Phase::Gathering | Phase::StartingServers(_) | Phase::Running => {
                 self.halt(now, Some(failure));
             }
-            Phase::Halting(_) => self.last_attempt |= !failure.cause.may_pass(),
+            Phase::Halting(_) => self.last_attempt |= !failure.cause.is_retryable(),
             _ => {}
         }
     }

@@ -11,8 +11,9 @@ use super::status::{MemberStatus, NodeStatus};
 use crate::base::cluster::Peer;
 use crate::base::outcome::{Failure, Outcome};
 
-/// Changes with any change to this file that an older node could misread.
-pub const PROTOCOL: u32 = 2;
+/// Raise it with any change that an older node could misread. So that such a node can be told why
+/// it is refused, the framing, `Opening::protocol` and `Answer::Refused` never change.
+pub const PROTOCOL: u32 = 3;
 
 /// The most that a connection may send before it is admitted.
 pub const MAX_OPENING_BYTES: usize = 256 << 10;
@@ -104,7 +105,8 @@ pub enum Up {
     Stopped(Failure),
     /// None of its processes is left.
     Ended(Epoch),
-    WoundUp(Outcome),
+    /// It has wound up, with this result.
+    Concluded(Outcome),
     /// It got this signal, which all ranks should hear.
     Warned(u8),
     /// `listening`: its parameter server has opened its port in this attempt.

@@ -69,7 +69,7 @@ impl Rules {
     }
 
     pub fn may_restart(&self, counters: Counters, failure: &Failure) -> bool {
-        counters.restarts < self.max_restarts && failure.cause.may_pass()
+        counters.restarts < self.max_restarts && failure.cause.is_retryable()
     }
 
     pub fn lost(&self, id: NodeId, loss: Loss) -> Failure {

@@ -18,7 +18,7 @@ mod telemetry;
 
 pub use self::assignment::{Assignment, RuntimeFiles};
 pub use self::command::{Arg, Command, Sidecar};
-pub use self::job::{Job, Limits, LogPrefix, Mpi};
+pub use self::job::{Job, LogPrefix, Mpi};
 pub use self::preset::Preset;
 pub use self::process::{Plan, Process};
 pub use self::telemetry::Telemetry;

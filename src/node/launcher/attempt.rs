@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 
 use crate::base::error::{Error, Result};
 use crate::base::outcome::{Cause, Exit, Failure, Outcome};
+use crate::gang::NodeId;
 use crate::job::plan::{Assignment, Job, Process};
 use crate::node::process::command::Command;
 use crate::node::process::environment::Environment;
@@ -27,7 +28,7 @@ pub enum Event {
     Failed(Failure),
     /// `agent` is to be joined to a shell on another node.
     WantsShell {
-        seat: usize,
+        id: NodeId,
         agent: UnixStream,
     },
 }

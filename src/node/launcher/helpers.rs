@@ -8,6 +8,7 @@ use super::attempt::Event;
 use super::mpirun;
 use super::remote::{Remote, Route};
 use crate::base::error::Error;
+use crate::gang::NodeId;
 use crate::node::helper_socket::{self, Reply, Request, caller};
 
 pub async fn answer_all(remote: Rc<Remote>) {
@@ -40,7 +41,7 @@ async fn answer(remote: Rc<Remote>, mut stream: UnixStream) {
             std::future::pending().await
         }
         Request::Route { host } => match remote.route(&host) {
-            Ok(Route::Tunnel { seat }) => return tunnel(remote, seat, stream).await,
+            Ok(Route::Tunnel { id }) => return tunnel(remote, id, stream).await,
             Ok(Route::Reply(reply)) => reply,
             Err(error) => Reply::Refused(error.message),
         },
@@ -54,11 +55,11 @@ async fn answer(remote: Rc<Remote>, mut stream: UnixStream) {
     helper_socket::reply(&mut stream, &reply).await;
 }
 
-async fn tunnel(remote: Rc<Remote>, seat: usize, mut agent: UnixStream) {
+async fn tunnel(remote: Rc<Remote>, id: NodeId, mut agent: UnixStream) {
     helper_socket::reply(&mut agent, &Reply::Tunnel).await;
-    if seat == remote.attempt.job.cluster.me {
+    if id == NodeId(remote.attempt.job.cluster.me) {
         remote.serve_shell(agent);
     } else {
-        remote.attempt.tell(Event::WantsShell { seat, agent });
+        remote.attempt.tell(Event::WantsShell { id, agent });
     }
 }

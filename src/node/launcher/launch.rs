@@ -2,7 +2,7 @@
 
 use super::tools::Tools;
 use crate::base::error::Result;
-use crate::gang::Attendee;
+use crate::gang::Participant;
 use crate::job::plan::{Assignment, Job, Plan};
 use crate::node::process::environment::Environment;
 use crate::node::process::hostname;
@@ -13,7 +13,7 @@ pub struct Launch {
     /// For every process of the attempt.
     pub env: Environment,
     /// How to log in to each node.
-    pub attendees: Vec<Attendee>,
+    pub members: Vec<Participant>,
 }
 
 impl Launch {
@@ -21,7 +21,7 @@ impl Launch {
         job: &Job,
         tools: &Tools,
         assignment: Assignment,
-        attendees: Vec<Attendee>,
+        members: Vec<Participant>,
     ) -> Result<Self> {
         let plan = Plan::new(job, &assignment)?;
         let mut env = Environment::inherited(&job.facts).with(&plan.node_env);
@@ -38,6 +38,6 @@ impl Launch {
         if job.node.renames_host {
             hostname::rename(&mut env, &job.node.name, &tools.rank_files()?.dir)?;
         }
-        Ok(Self { assignment, plan, env, attendees })
+        Ok(Self { assignment, plan, env, members })
     }
 }

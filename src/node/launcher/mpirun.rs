@@ -29,7 +29,7 @@ pub async fn start(remote: &Remote) -> Result<()> {
     let hosts: Vec<_> = remote
         .directory
         .trainers()
-        .map(|entry| (entry.name.clone(), entry.attendee.peer.procs))
+        .map(|entry| (entry.name.clone(), entry.participant.peer.procs))
         .collect();
     let address = attempt.assignment.me().address;
     let layout = Layout {

@@ -8,6 +8,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::attempt::Attempt;
 use super::tools::Tools;
 use crate::base::error::{Error, Result};
+use crate::gang::NodeId;
 use crate::job::launcher::StartedBy;
 use crate::job::programs::{HOSTFILE, HYDRA_HOSTFILE, REMOTE_SHELL};
 use crate::node::helper_socket::{self, Reply};
@@ -28,7 +29,7 @@ pub struct Remote {
 
 pub enum Route {
     Reply(Reply),
-    Tunnel { seat: usize },
+    Tunnel { id: NodeId },
 }
 
 impl Remote {
@@ -88,7 +89,9 @@ impl Remote {
             env.default_to("OMPI_MCA_plm_rsh_no_tree_spawn", "1");
             env.default_to("PRTE_MCA_plm_ssh_no_tree_spawn", "1");
         }
-        if let Some(own) = self.directory.seat(job.cluster.me).filter(|own| own.shares_hostname) {
+        if let Some(own) =
+            self.directory.get(NodeId(job.cluster.me)).filter(|own| own.shares_hostname)
+        {
             hostname::rename(&mut env, &own.name, &self.run_dir)?;
         }
         Ok(env)
@@ -117,19 +120,19 @@ impl Remote {
         let Some(entry) = self.directory.find(host) else {
             return Ok(Route::Reply(Reply::UnknownHost));
         };
-        let (cluster, attendee) = (&self.attempt.job.cluster, &entry.attendee);
-        if attendee.seat == cluster.me {
-            return Ok(Route::Tunnel { seat: cluster.me });
+        let (cluster, participant) = (&self.attempt.job.cluster, &entry.participant);
+        if participant.id == NodeId(cluster.me) {
+            return Ok(Route::Tunnel { id: participant.id });
         }
         if cluster.me != cluster.hub {
             return Err(Error::settings(format!("only the leader can run commands on `{host}`")));
         }
         let ssh = self.tools.ssh.get().filter(|_| self.directory.obstacle_to_sshd().is_none());
-        match (ssh, &self.tools.keys, &attendee.login.sshd, attendee.peer.address) {
+        match (ssh, &self.tools.keys, &participant.login.sshd, participant.peer.address) {
             (Some(ssh), Some(keys), Some(sshd), Some(address)) => Ok(Route::Reply(Reply::Ssh {
-                argv: keys.ssh_command(ssh, sshd, address, attendee.seat)?,
+                argv: keys.ssh_command(ssh, sshd, address, participant.id)?,
             })),
-            _ => Ok(Route::Tunnel { seat: attendee.seat }),
+            _ => Ok(Route::Tunnel { id: participant.id }),
         }
     }
 }

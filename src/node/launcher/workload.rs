@@ -54,7 +54,7 @@ impl Workload {
         launch: Launch,
     ) -> Result<Self> {
         let watcher = Watcher::new(&job, &launch, spawner.tree.family());
-        let Launch { assignment, plan, env, attendees } = launch;
+        let Launch { assignment, plan, env, members } = launch;
         let mut commands = plan.processes;
         if assignment.command.launcher.is(StartedBy::Mpirun) {
             commands.retain(|process| process.placement.is_none());
@@ -77,7 +77,7 @@ impl Workload {
         let remote = attempt
             .job
             .needs_remote_shell()
-            .then(|| Remote::new(attempt.clone(), tools, Directory::new(attendees)));
+            .then(|| Remote::new(attempt.clone(), tools, Directory::new(members)));
         let (remote, lone_outcome) = (remote.transpose()?.map(Rc::new), watch::Sender::new(None));
         let starter = Rc::new(Starter { attempt, remote, lone_outcome, lone_pid: Cell::new(None) });
         // A lone command is started right here, before the next signal is read.

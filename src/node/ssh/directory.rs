@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
 
-use crate::gang::Attendee;
+use crate::gang::{NodeId, Participant};
 
 pub struct Directory {
     pub entries: Vec<Entry>,
 }
 
 pub struct Entry {
-    pub attendee: Attendee,
+    pub participant: Participant,
     /// Its name in the hostfile.
     pub name: String,
     /// An earlier node has the same host name, so MPI would take the two for one machine.
@@ -18,32 +18,37 @@ pub struct Entry {
 }
 
 impl Directory {
-    pub fn new(attendees: Vec<Attendee>) -> Self {
+    pub fn new(members: Vec<Participant>) -> Self {
         let (mut addresses, mut hostnames) = (HashSet::new(), HashSet::new());
-        let entries = attendees.into_iter().enumerate().map(|(place, attendee)| {
-            let host =
-                attendee.peer.member.host.clone().unwrap_or_else(|| attendee.hostname.clone());
-            let shares_hostname = !hostnames.insert(attendee.hostname.clone());
+        let entries = members.into_iter().enumerate().map(|(place, participant)| {
+            let host = participant
+                .peer
+                .member
+                .host
+                .clone()
+                .unwrap_or_else(|| participant.hostname.clone());
+            let shares_hostname = !hostnames.insert(participant.hostname.clone());
             let shares_address =
-                attendee.peer.address.is_some_and(|address| !addresses.insert(address));
+                participant.peer.address.is_some_and(|address| !addresses.insert(address));
             // A name that is never dialled or looked up, and that mpirun cannot take for its own.
-            let stand_in =
-                Ipv4Addr::from_bits(Ipv4Addr::new(127, 1, 0, 0).to_bits() + attendee.seat as u32);
+            let stand_in = Ipv4Addr::from_bits(
+                Ipv4Addr::new(127, 1, 0, 0).to_bits() + participant.id.0 as u32,
+            );
             let is_ambiguous =
                 shares_hostname || shares_address || (place > 0 && host.contains(':'));
             let name = if is_ambiguous { stand_in.to_string() } else { host };
-            Entry { attendee, name, shares_hostname }
+            Entry { participant, name, shares_hostname }
         });
         Self { entries: entries.collect() }
     }
 
-    pub fn seat(&self, seat: usize) -> Option<&Entry> {
-        self.entries.iter().find(|entry| entry.attendee.seat == seat)
+    pub fn get(&self, id: NodeId) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.participant.id == id)
     }
 
     /// The nodes that hold ranks.
     pub fn trainers(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.iter().filter(|entry| entry.attendee.peer.member.role.trains())
+        self.entries.iter().filter(|entry| entry.participant.peer.member.role.trains())
     }
 
     /// By its hostfile name first, then by any other that a user may know it by.
@@ -51,22 +56,22 @@ impl Directory {
         let by =
             |matches: &dyn Fn(&Entry) -> bool| self.entries.iter().find(|entry| matches(entry));
         by(&|entry| entry.name == host)
-            .or_else(|| by(&|entry| entry.attendee.peer.member.host.as_deref() == Some(host)))
+            .or_else(|| by(&|entry| entry.participant.peer.member.host.as_deref() == Some(host)))
             .or_else(|| {
-                by(&|entry| entry.attendee.peer.address.is_some_and(|ip| host.parse() == Ok(ip)))
+                by(&|entry| entry.participant.peer.address.is_some_and(|ip| host.parse() == Ok(ip)))
             })
-            .or_else(|| by(&|entry| entry.attendee.hostname == host))
+            .or_else(|| by(&|entry| entry.participant.hostname == host))
             .or_else(|| by(&|entry| entry.name.split('.').next() == Some(host)))
             .or_else(|| self.entries.first().filter(|_| matches!(host, "localhost" | "127.0.0.1")))
     }
 
     /// Why the control channel has to stand in for sshd, if it has to.
     pub fn obstacle_to_sshd(&self) -> Option<String> {
-        let entry = self.entries.iter().find(|entry| entry.attendee.login.sshd.is_none())?;
-        let host = entry.attendee.peer.member.label();
+        let entry = self.entries.iter().find(|entry| entry.participant.login.sshd.is_none())?;
+        let host = entry.participant.peer.member.label();
         Some(
             entry
-                .attendee
+                .participant
                 .login
                 .obstacle
                 .as_ref()
@@ -82,7 +87,7 @@ impl Directory {
     /// In the form that Open MPI, DeepSpeed and Horovod read.
     pub fn hostfile(&self) -> String {
         self.trainers()
-            .map(|entry| format!("{} slots={}\n", entry.name, entry.attendee.peer.procs))
+            .map(|entry| format!("{} slots={}\n", entry.name, entry.participant.peer.procs))
             .collect()
     }
 }

@@ -49,11 +49,11 @@ impl Keys {
         ssh: &Path,
         sshd: &gang::Sshd,
         address: IpAddr,
-        seat: usize,
+        gang::NodeId(id): gang::NodeId,
     ) -> Result<Vec<OsString>> {
-        let alias = format!("trainit-node-{seat}");
+        let alias = format!("trainit-node-{id}");
         let entry = format!("{alias} {}\n", normalise(&sshd.host_key)?);
-        let known_hosts = self.run_dir.write(&format!("known_host_{seat}"), entry)?;
+        let known_hosts = self.run_dir.write(&format!("known_host_{id}"), entry)?;
         let options = [
             format!("IdentityFile={}", quote(&self.run_dir.path().join(LOGIN_KEY))),
             format!("UserKnownHostsFile={}", quote(&known_hosts)),

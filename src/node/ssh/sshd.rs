@@ -140,7 +140,7 @@ impl Sshd {
             ssh,
             &self.offer,
             only.unwrap_or(Ipv4Addr::LOCALHOST.into()),
-            usize::MAX,
+            gang::NodeId(usize::MAX),
         )?;
         let mut login = runner::command(&argv[0], env.iter());
         login.args(&argv[1..]).arg(TEST_COMMAND);
