@@ -1,4 +1,4 @@
-//! Imports run downwards only: in the order that docs/architecture.md gives, and never in a circle.
+//! The source is as docs/architecture.md says: its paths exist, and imports run downwards only.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -146,6 +146,22 @@ fn each_folder_imports_only_those_below_it_in_the_docs() {
     for (from, imports) in &graphs(&sources())[&Vec::new()] {
         for (to, example) in imports {
             assert!(place(to) > place(from), "{example}");
+        }
+    }
+}
+
+#[test]
+fn the_source_files_that_the_guides_name_exist() {
+    for page in ["docs/architecture.md", "CONTRIBUTING.md"] {
+        let text = std::fs::read_to_string(repo(page)).unwrap();
+        let is_source = |word: &&str| {
+            let is_path = [".rs", ".c", "/"].iter().any(|ending| word.ends_with(ending));
+            is_path && !word.contains("NAME")
+        };
+        let paths: Vec<_> = text.split('`').skip(1).step_by(2).filter(is_source).collect();
+        assert!(paths.len() > 10, "{page}: {paths:?}");
+        for path in paths {
+            assert!(repo("src").join(path).exists() || repo(path).exists(), "{page} names {path}");
         }
     }
 }
