@@ -1,8 +1,11 @@
 //! `trainit train`: what the platform's own launcher would do.
 
 mod paddlecloud;
+mod python;
 mod sagemaker;
 
+use self::sagemaker::OutcomeFiles;
+pub use self::sagemaker::Purpose;
 use crate::base::error::{Error, Result};
 use crate::job::plan::Job;
 use crate::job::platform;
@@ -11,13 +14,6 @@ use crate::job::settings::Settings;
 use crate::node::steps::Step;
 use crate::os::host::Facts;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    Run,
-    /// Secrets are masked before they are rendered, in forms where nothing else would find them.
-    Show,
-}
-
 /// This node's job, and the work around it. Deciding it writes nothing.
 pub fn job(
     settings: &Settings,
@@ -25,7 +21,7 @@ pub fn job(
     purpose: Purpose,
 ) -> Result<(Job, Option<Box<dyn Step>>)> {
     let detected = platform::name(settings, facts)?;
-    // Being asked to `train` is a marker itself, so a broken set-up is reported and not missed.
+    // With `train`, a trace of a platform is enough, so that its broken set-up is reported.
     let by_traces = || match () {
         () if settings.platform.is_some() => None,
         () if paddlecloud::has_traces(facts) => Some(platform::paddlecloud::NAME),
@@ -50,31 +46,23 @@ pub fn names_start_script(command: &[std::ffi::OsString], facts: &Facts) -> bool
     command == ["train"] && paddlecloud::has_traces(facts) && facts.program("train").is_none()
 }
 
-/// What a job with a command of its own still owes its platform.
+/// The step that reports a failure to the platform, for a job with a command of its own.
 pub fn step_for_command(job: &Job) -> Option<Box<dyn Step>> {
-    if job.cluster.platform != Some(platform::sagemaker::NAME) {
-        return None;
-    }
-    match Layout::new(&job.facts) {
-        layout if layout.exists() => Some(Box::new(sagemaker::Report::new(&layout).of(job))),
-        _ => None,
-    }
+    let layout = Layout::new(&job.facts);
+    let is_on_sagemaker =
+        job.cluster.platform == Some(platform::sagemaker::NAME) && layout.exists();
+    is_on_sagemaker.then(|| Box::new(OutcomeFiles::new(&layout).of(job)) as _)
 }
 
-/// Forgets how an earlier job in the same folders ended, which would pass for this one's words.
+/// Removes what an earlier job in the same folders reported, so that it is not taken for this one's.
 pub fn clear_reports(facts: &Facts) {
-    sagemaker::Report::new(&Layout::new(facts)).clear();
+    OutcomeFiles::new(&Layout::new(facts)).clear();
 }
 
 /// Tells the platform of an error that came before there was a job.
 pub fn report(facts: &Facts, error: &Error) {
     let layout = Layout::new(facts);
     if sagemaker::has_traces(facts) && layout.exists() {
-        sagemaker::Report::new(&layout).record(&Err(error.clone().into()));
+        OutcomeFiles::new(&layout).record_early(&error.clone().into());
     }
-}
-
-/// The first of two names that is on `PATH`. If neither is, starting the first will say so.
-fn choose_program(facts: &Facts, names: [&'static str; 2]) -> &'static str {
-    names.into_iter().find(|name| facts.program(name).is_some()).unwrap_or(names[0])
 }

@@ -1,7 +1,7 @@
 //! The command of PaddleCloud's start script. Its variables and its download apply to any command,
 //! so they are in `platform::paddlecloud`.
 
-use super::choose_program;
+use super::python::choose_python;
 use crate::base::cluster::Role;
 use crate::base::error::{Error, Result};
 use crate::base::sourced::Sourced;
@@ -11,7 +11,7 @@ use crate::job::settings::value::Value;
 use crate::job::settings::{Problems, Settings};
 use crate::os::host::Facts;
 
-const ORIGIN: &str = "PaddleCloud's start script";
+const START_SCRIPT: &str = "PaddleCloud's start script";
 const VALUED_FLAGS: [&str; 5] =
     ["batch_size", "embedding_size", "num_passes", "model_output_dir", "sparse_feature_dim"];
 const BARE_FLAGS: [&str; 2] = ["async_mode", "no_split_var"];
@@ -27,7 +27,7 @@ pub fn job(settings: &Settings, facts: &Facts) -> Result<Job> {
     let (description, mut problems) = describe(settings, facts, is_local)?;
 
     let data = facts.var("TRAIN_DATA_LOCAL").unwrap_or("data").trim_end_matches('/');
-    let python = choose_program(facts, ["python", "python3"]);
+    let python = choose_python(facts, ["python", "python3"]);
     let mut command = Vec::from([python, "-u", "train.py"].map(String::from));
     command.extend(flags([
         ("train_data_path", format!("{data}/train.txt")),
@@ -47,10 +47,9 @@ pub fn job(settings: &Settings, facts: &Facts) -> Result<Job> {
     }
     problems.finish().map_err(|error| error.context("platform paddlecloud"))?;
 
-    let command = command.into_iter().map(Arg::literal).collect();
     let preset = Preset {
-        origin: ORIGIN.into(),
-        command,
+        origin: START_SCRIPT.into(),
+        command: command.into_iter().map(Arg::literal).collect(),
         frameworks: Some(Vec::new()),
         log_prefix: Some(LogPrefix::Off),
         description: Some(description),
@@ -64,18 +63,18 @@ pub fn job(settings: &Settings, facts: &Facts) -> Result<Job> {
     Ok(job)
 }
 
-/// The platform as the script sees it, which takes a job for local unless it is told otherwise.
+/// The platform as the start script sees it: a job is local unless a variable says otherwise.
 fn describe(settings: &Settings, facts: &Facts, is_local: bool) -> Result<(Description, Problems)> {
     let mut assumed = facts.clone();
     let defaults = [("PADDLE_IS_LOCAL", "1"), ("TRAINING_ROLE", "TRAINER")];
     let defaults = defaults.into_iter().take(if is_local { 2 } else { 1 });
     let unset = defaults.filter(|(name, _)| facts.var(name).is_none());
     assumed.env.extend(unset.map(|(name, value)| (name.into(), value.into())));
-    let platform = Some(Sourced::new(paddlecloud::NAME.into(), ORIGIN));
+    let platform = Some(Sourced::new(paddlecloud::NAME.into(), START_SCRIPT));
     let (mut description, problems) =
         platform::describe(&Settings { platform, ..settings.clone() }, &assumed)?;
     if facts.var("PADDLE_IS_LOCAL").is_none() {
-        description.vars.insert("PADDLE_IS_LOCAL".into(), Sourced::new("1".into(), ORIGIN));
+        description.vars.insert("PADDLE_IS_LOCAL".into(), Sourced::new("1".into(), START_SCRIPT));
         let has_peers = facts.var("PADDLE_PSERVERS").is_some()
             || facts.var("PADDLE_TRAINERS_NUM").is_some_and(|count| count != "1");
         description.warnings.extend((is_local && has_peers).then(|| {
@@ -93,23 +92,21 @@ fn cluster_flags(description: &Description, facts: &Facts, problems: &mut Proble
         })
     };
     let tasks = description.tasks.value.iter().flatten();
-    let servers = tasks.filter(|task| task.role == Role::Ps);
+    let servers = tasks.clone().filter(|task| task.role == Role::Ps);
     let endpoints: Vec<_> = servers
         .filter_map(|task| Some(format!("{}:{}", task.host.as_ref()?, task.port?)))
         .collect();
     let port = facts.var("PADDLE_PORT").and_then(|port| u16::parse(port).ok());
     let port = port.unwrap_or(paddlecloud::DEFAULT_PORT);
-    let listed = description.tasks.value.iter().flatten().filter(|task| task.role.trains()).count();
+    let listed = tasks.filter(|task| task.role.trains()).count();
     let trainers = description.num_nodes.value.or((listed > 0).then_some(listed as u32));
+    let trainers = trainers.map(|count| count.to_string());
     flags([
         ("role", if description.role == Some(Role::Ps) { "pserver" } else { "trainer" }.into()),
         ("endpoints", endpoints.join(",")),
         ("current_endpoint", format!("{}:{port}", required("POD_IP"))),
         ("trainer_id", required("PADDLE_TRAINER_ID").into()),
-        (
-            "trainers",
-            trainers.map_or_else(|| required("PADDLE_TRAINERS_NUM").into(), |n| n.to_string()),
-        ),
+        ("trainers", trainers.unwrap_or_else(|| required("PADDLE_TRAINERS_NUM").into())),
     ])
 }
 

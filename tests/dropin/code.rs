@@ -2,10 +2,11 @@
 
 use std::os::unix::fs::symlink;
 
+use nix::sys::stat::Mode;
 use serde_json::json;
 
 use crate::base::{Base, SHOW, Seen, assert_has};
-use crate::support::run;
+use crate::support::{Process, Signal, run, wait_until};
 
 const SETUP: &str =
     "from setuptools import setup\nsetup(name='job', version='1', packages=['job'])";
@@ -66,6 +67,22 @@ fn a_half_finished_fetch_is_not_reused() {
     Seen::one(&base.run());
     assert_eq!(base.read("code/weights.txt").as_deref(), Some(files[1].1));
     assert_eq!(base.read("output/failure"), None);
+}
+
+#[test]
+fn a_stop_is_heard_while_the_code_folder_hangs() {
+    let base = Base::new();
+    // Writing this marker blocks, as it would on a mount that hangs.
+    nix::unistd::mkfifo(&base.path("code/.trainit-unfinished"), Mode::S_IRWXU).unwrap();
+    let tarball = base.tarball("code.tar", &[("train.py", SHOW)]);
+    base.hyperparameters(
+        json!({"sagemaker_submit_directory": tarball, "sagemaker_s3_output": "file:///mounted"}),
+    );
+    let job = Process::spawn(&mut base.train());
+    wait_until("the job prepares", || base.path("output/intermediate").exists());
+    job.signal(Signal::SIGTERM);
+    job.wait().assert_code(143).assert_lacks("SEEN");
+    assert_has(&base.failure(), &["Stopped"]);
 }
 
 #[test]

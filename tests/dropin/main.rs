@@ -7,7 +7,6 @@ mod aws_mock;
 mod base;
 mod cluster;
 mod code;
-
 mod configuration;
 mod ending;
 mod paddlecloud;

@@ -6,7 +6,7 @@ use crate::base::error::{Error, Result};
 use crate::base::python::{self, Fault, Object, Value};
 use crate::job::platform::sagemaker::{ConfigFile, Layout};
 
-/// Read by the launcher and shown to nobody else.
+/// The toolkit reads these itself, and the script does not get them.
 const RESERVED: [&str; 9] = [
     "sagemaker_program",
     "sagemaker_submit_directory",
@@ -19,7 +19,6 @@ const RESERVED: [&str; 9] = [
     "_tuning_objective_metric",
 ];
 
-#[derive(Debug, Clone)]
 pub struct Hyperparameters {
     file: ConfigFile,
     reserved: Object,

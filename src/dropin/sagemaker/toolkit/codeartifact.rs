@@ -5,9 +5,10 @@ use std::time::Duration;
 use reqwest::{Client, Method, StatusCode};
 use url::Url;
 
+use super::aws::{call, regional_endpoint};
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::base::secret::Secret;
-use crate::data::{self, aws};
+use crate::data::aws;
 use crate::os::host::Facts;
 
 const VARIABLE: &str = "CA_REPOSITORY_ARN";
@@ -25,59 +26,44 @@ pub async fn index_url(facts: &Facts) -> Result<Option<Secret>> {
              arn:PARTITION:codeartifact:REGION:ACCOUNT:repository/DOMAIN/REPOSITORY"
         ))
     })?;
-    let index = async {
-        let (credentials, client) = (aws::Credentials::new(facts)?, data::http_client(facts)?);
+    let index = call(facts, async |credentials, client| {
         Api { repository, credentials, client }.index_url().await
-    };
+    });
     let doing = format!("cannot use the CodeArtifact repository in {VARIABLE}");
     index.await.map(Some).map_err(|error| error.context(doing))
 }
 
-/// The public address of an AWS service.
-pub fn regional_endpoint(service: &str, region: &str) -> String {
-    let partitions = [
-        ("cn-", "amazonaws.com.cn"),
-        ("eusc-", "amazonaws.eu"),
-        ("us-iso-", "c2s.ic.gov"),
-        ("us-isob-", "sc2s.sgov.gov"),
-        ("eu-isoe-", "cloud.adc-e.uk"),
-        ("us-isof-", "csp.hci.ic.gov"),
-    ];
-    let partition = partitions.into_iter().find(|(prefix, _)| region.starts_with(prefix));
-    let domain = partition.map_or("amazonaws.com", |(_, domain)| domain);
-    format!("https://{service}.{region}.{domain}")
+struct Repository {
+    region: String,
+    account: String,
+    domain: String,
+    name: String,
 }
 
-struct Repository<'a> {
-    region: &'a str,
-    account: &'a str,
-    domain: &'a str,
-    name: &'a str,
-}
-
-impl<'a> Repository<'a> {
-    fn parse(arn: &'a str) -> Option<Self> {
+impl Repository {
+    fn parse(arn: &str) -> Option<Self> {
         let parts: Vec<_> = arn.split([':', '/']).collect();
         let ["arn", _, SERVICE, region, account, "repository", domain, name] = parts[..] else {
             return None;
         };
         // The region becomes part of the host name that receives the job's signature.
         let is_label = region.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+        let [region, account, domain, name] = [region, account, domain, name].map(String::from);
         (is_label && !parts.contains(&"")).then_some(Self { region, account, domain, name })
     }
 }
 
-struct Api<'a> {
-    repository: Repository<'a>,
+struct Api {
+    repository: Repository,
     credentials: aws::Credentials,
     client: Client,
 }
 
-impl Api<'_> {
+impl Api {
     async fn index_url(&self) -> Result<Secret> {
         let token =
             self.ask(Method::POST, "authorization-token", &[], "authorizationToken").await?;
-        let query = [("repository", self.repository.name), ("format", "pypi")];
+        let query = [("repository", &*self.repository.name), ("format", "pypi")];
         let endpoint =
             self.ask(Method::GET, "repository/endpoint", &query, "repositoryEndpoint").await?;
         let index = format!("{}/simple/", endpoint.trim_end_matches('/'));
@@ -95,20 +81,18 @@ impl Api<'_> {
         query: &[(&str, &str)],
         field: &str,
     ) -> Result<String> {
-        let Repository { region, account, domain, .. } = self.repository;
+        let Repository { region, account, domain, .. } = &self.repository;
         let server = self.credentials.endpoint(SERVICE).map(String::from);
         let server = server.unwrap_or_else(|| regional_endpoint(SERVICE, region));
-        let query = [&[("domain", domain), ("domain-owner", account)], query].concat();
+        let query = [&[("domain", domain.as_str()), ("domain-owner", account)], query].concat();
         let url = format!("{}/v1/{path}", server.trim_end_matches('/'));
         let url = Url::parse_with_params(&url, query).or_error(ErrorKind::Settings, &server)?;
         let mut pauses = PAUSES_IN_SECONDS.into_iter();
         loop {
-            let answer = self.call(method.clone(), url.clone(), field);
+            let answer = self.send(method.clone(), url.clone(), field);
             let timed_out = |_| Err(Error::infrastructure(format!("{server} did not answer")));
-            match (
-                tokio::time::timeout(CALL_TIMEOUT, answer).await.unwrap_or_else(timed_out),
-                pauses.next(),
-            ) {
+            let answer = tokio::time::timeout(CALL_TIMEOUT, answer).await.unwrap_or_else(timed_out);
+            match (answer, pauses.next()) {
                 (Err(error), Some(pause)) if error.kind == ErrorKind::Infrastructure => {
                     tracing::warn!("CodeArtifact: {}; trying again", error.message);
                     tokio::time::sleep(Duration::from_secs(pause)).await;
@@ -118,10 +102,10 @@ impl Api<'_> {
         }
     }
 
-    async fn call(&self, method: Method, url: Url, field: &str) -> Result<String> {
+    async fn send(&self, method: Method, url: Url, field: &str) -> Result<String> {
         let path = url.path().to_owned();
         let mut request = reqwest::Request::new(method, url);
-        self.credentials.sign(&mut request, SERVICE, self.repository.region).await?;
+        self.credentials.sign(&mut request, SERVICE, &self.repository.region).await?;
         let response = self.client.execute(request).await.or_infrastructure(&path)?;
         let status = response.status();
         let body = response.bytes().await.or_infrastructure(&path)?;

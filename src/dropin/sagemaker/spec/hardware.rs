@@ -16,7 +16,6 @@ const EFA_RDMA_TYPES: [&str; 6] = [
 const OTHER_EFA_TYPES: [&str; 4] =
     ["ml.g4dn.8xlarge", "ml.g4dn.12xlarge", "ml.g5.48xlarge", "ml.p3dn.24xlarge"];
 
-#[derive(Debug, Clone)]
 pub struct Hardware {
     pub cpus: u32,
     pub gpus: u32,

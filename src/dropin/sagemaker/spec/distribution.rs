@@ -1,4 +1,4 @@
-//! Which launcher a job's switches choose, and which hosts take part.
+//! Which strategy a job's switches choose, and which hosts take part.
 
 use super::config::Config;
 use crate::base::error::Result;
@@ -10,7 +10,7 @@ const OTHER_SWITCHES: [&str; 2] =
     ["sagemaker_toolkit_native_launcher_enabled", "sagemaker_training_compiler_enabled"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Switch {
+pub enum Strategy {
     ParameterServer,
     Mpi,
     PytorchDdp,
@@ -20,7 +20,7 @@ pub enum Switch {
     Mirrored,
 }
 
-impl Switch {
+impl Strategy {
     /// The first that is on wins.
     const BY_PRIORITY: [Self; 7] = [
         Self::ParameterServer,
@@ -32,7 +32,8 @@ impl Switch {
         Self::Mirrored,
     ];
 
-    pub fn key(self) -> &'static str {
+    /// The hyperparameter that turns it on.
+    pub fn switch(self) -> &'static str {
         match self {
             Self::ParameterServer => "sagemaker_parameter_server_enabled",
             Self::Mpi => "sagemaker_mpi_enabled",
@@ -49,10 +50,9 @@ impl Switch {
     }
 }
 
-#[derive(Debug, Clone)]
 pub struct Distribution {
     /// `None` when this host runs the plain command, alone.
-    pub switch: Option<Switch>,
+    pub strategy: Option<Strategy>,
     /// The groups that take part, as `SM_DISTRIBUTION_INSTANCE_GROUPS` shows them.
     pub groups: Value,
     /// In rank order.
@@ -65,8 +65,10 @@ pub struct Distribution {
 impl Distribution {
     pub fn choose(config: &Config) -> Result<Self> {
         let Config { hyperparameters, resources, .. } = config;
-        let on: Vec<_> =
-            Switch::BY_PRIORITY.into_iter().filter(|s| hyperparameters.is_on(s.key())).collect();
+        let on: Vec<_> = Strategy::BY_PRIORITY
+            .into_iter()
+            .filter(|s| hyperparameters.is_on(s.switch()))
+            .collect();
         if resources.hosts.len() > 1 {
             refuse_unknown_switches(config)?;
         }
@@ -88,19 +90,16 @@ impl Distribution {
         if let Some(&first) = on.first() {
             check_groups(config, first, &names)?;
             if takes_part && !hosts.contains(&resources.current_host) {
-                return Err(resources.file.error(
-                    "instance_groups",
-                    format!(
-                        "does not list `{}` in its group `{}`",
-                        resources.current_host, resources.group_name
-                    ),
-                ));
+                let (host, group) = (&resources.current_host, &resources.group_name);
+                let problem = format!("does not list `{host}` in its group `{group}`");
+                return Err(resources.file.error("instance_groups", problem));
             }
         }
-        let applies = |switch: &Switch| *switch != Switch::ParameterServer || hosts.len() > 1;
+        let applies =
+            |strategy: &Strategy| *strategy != Strategy::ParameterServer || hosts.len() > 1;
         let winner = on.iter().copied().find(applies);
         let warnings = idle_switches(config, &on, winner, &names);
-        Ok(Self { switch: winner.filter(|_| takes_part), groups, hosts, master, warnings })
+        Ok(Self { strategy: winner.filter(|_| takes_part), groups, hosts, master, warnings })
     }
 }
 
@@ -116,37 +115,34 @@ fn group_names(groups: &Value) -> Option<Vec<&str>> {
     }
 }
 
-/// A misspelt group would leave every host running alone, each believing that it is the whole job.
-fn check_groups(config: &Config, switch: Switch, names: &[&str]) -> Result<()> {
+/// A misspelt group would leave every host running alone, as if it were the whole job.
+fn check_groups(config: &Config, strategy: Strategy, names: &[&str]) -> Result<()> {
     let resources = &config.resources;
     let exists = |name: &str| {
         name == resources.group_name || resources.groups.iter().any(|group| group.name == name)
     };
-    match names.iter().find(|name| !exists(name)) {
-        None => Ok(()),
-        Some(name) => Err(config.hyperparameters.error(
-            GROUPS,
-            format!("turns `{}` on for `{name}`, which is no group of this job", switch.key()),
-        )),
-    }
+    let Some(name) = names.iter().find(|name| !exists(name)) else { return Ok(()) };
+    let switch = strategy.switch();
+    let problem = format!("turns `{switch}` on for `{name}`, which is no group of this job");
+    Err(config.hyperparameters.error(GROUPS, problem))
 }
 
 fn idle_switches(
     config: &Config,
-    on: &[Switch],
-    winner: Option<Switch>,
+    on: &[Strategy],
+    winner: Option<Strategy>,
     groups: &[&str],
 ) -> Vec<String> {
-    let known = on.iter().filter_map(|&switch| {
+    let known = on.iter().filter_map(|&strategy| {
         let reason = match winner {
             _ if groups.is_empty() => format!("`{GROUPS}` is empty"),
-            Some(winner) if winner == switch => return None,
-            Some(winner) if switch != Switch::ParameterServer => {
-                format!("`{}` takes precedence", winner.key())
+            Some(winner) if winner == strategy => return None,
+            Some(winner) if strategy != Strategy::ParameterServer => {
+                format!("`{}` takes precedence", winner.switch())
             }
             _ => "it needs two or more hosts".into(),
         };
-        Some(format!("`{}` has no effect: {reason}", switch.key()))
+        Some(format!("`{}` has no effect: {reason}", strategy.switch()))
     });
     let passed_on = unknown_switches(config)
         .map(|key| format!("`{key}` names no launcher; it only reaches SM_FRAMEWORK_PARAMS"));
@@ -158,18 +154,16 @@ fn unknown_switches(config: &Config) -> impl Iterator<Item = &String> {
         key.ends_with("_enabled")
             && config.hyperparameters.is_on(key)
             && !OTHER_SWITCHES.contains(&key.as_str())
-            && !Switch::BY_PRIORITY.iter().any(|switch| switch.key() == *key)
+            && !Strategy::BY_PRIORITY.iter().any(|strategy| strategy.switch() == *key)
     })
 }
 
 /// A misspelt switch would leave every host training alone.
 fn refuse_unknown_switches(config: &Config) -> Result<()> {
     let Some(key) = unknown_switches(config).next() else { return Ok(()) };
-    let known = Switch::BY_PRIORITY.map(Switch::key).into_iter();
+    let known = Strategy::BY_PRIORITY.map(Strategy::switch).into_iter();
     let nearest = known.min_by_key(|known| strsim::osa_distance(key, known)).unwrap_or_default();
     let problem = "is on, but names no launcher, so each host could train alone";
-    Err(config
-        .hyperparameters
-        .error(key, problem)
-        .hint(format!("did you mean `{nearest}`? If it is your own, name it without `sagemaker_`")))
+    let hint = format!("did you mean `{nearest}`? If it is your own, name it without `sagemaker_`");
+    Err(config.hyperparameters.error(key, problem).hint(hint))
 }

@@ -1,15 +1,14 @@
-//! What each switch and each framework image adds to a job, as far as the configuration tells.
+//! What each strategy and each framework image adds to a job, as far as the configuration tells.
 
 use indexmap::IndexMap;
 
-use super::distribution::Switch;
 use super::environment::object;
-use super::hardware::Efa;
 use super::mpi_options::CustomOptions;
-use super::profile::Profile;
-use super::request::Request;
 use crate::base::error::Result;
 use crate::base::python::{Object, Value};
+use crate::dropin::sagemaker::spec::{
+    Efa, FrameworkImage, Spec, Strategy, plugin_chooses_protocol,
+};
 use crate::job::launcher::Launcher;
 use crate::job::plan::Mpi;
 
@@ -26,8 +25,8 @@ const TF_SERVER_PORT: u16 = 2223;
 const MPI_OPTIONS: &str = "-mca pml ob1 -mca btl ^openib";
 const DATA_PARALLEL_OPTIONS: &str = "--oversubscribe -mca pml ob1 -mca btl ^openib";
 
-#[derive(Debug, Clone)]
-pub struct Launch {
+pub struct StrategyOptions<'a> {
+    spec: &'a Spec,
     pub launcher: Launcher,
     /// How many ranks this host holds.
     pub procs: u32,
@@ -35,71 +34,63 @@ pub struct Launch {
     pub vars: IndexMap<String, String>,
 }
 
-impl Launch {
-    pub fn new(request: &Request) -> Result<Self> {
-        let launch =
-            Self { launcher: Launcher::PROCESS, procs: 1, mpi: Mpi::default(), vars: [].into() };
-        let mut builder = Builder { request, launch };
-        builder.profile();
-        match request.distribution.switch {
+impl<'a> StrategyOptions<'a> {
+    pub fn new(spec: &'a Spec) -> Result<Self> {
+        let (launcher, mpi) = (Launcher::PROCESS, Mpi::default());
+        let mut options = Self { spec, launcher, procs: 1, mpi, vars: [].into() };
+        options.image();
+        match spec.distribution.strategy {
             None => {}
-            Some(Switch::Mpi) => builder.mpi()?,
-            Some(Switch::PytorchDdp | Switch::DataParallel) => builder.data_parallel()?,
-            Some(Switch::TorchDistributed) => builder.torch_distributed()?,
-            Some(Switch::Xla) => builder.xla()?,
-            Some(Switch::Mirrored) => builder.mirrored(),
-            Some(Switch::ParameterServer) => builder.parameter_server(),
+            Some(Strategy::Mpi) => options.mpi()?,
+            Some(Strategy::PytorchDdp | Strategy::DataParallel) => options.data_parallel()?,
+            Some(Strategy::TorchDistributed) => options.torch_distributed()?,
+            Some(Strategy::Xla) => options.xla()?,
+            Some(Strategy::Mirrored) => options.mirrored(),
+            Some(Strategy::ParameterServer) => options.parameter_server(),
         }
-        Ok(builder.launch)
+        Ok(options)
     }
-}
 
-struct Builder<'a> {
-    request: &'a Request,
-    launch: Launch,
-}
-
-impl Builder<'_> {
     fn set(&mut self, name: &str, value: impl ToString) {
-        self.launch.vars.insert(name.into(), value.to_string());
+        self.vars.insert(name.into(), value.to_string());
     }
 
-    /// Tuning of the network libraries, in which the user's own value wins.
+    /// For the tuning of network libraries, where the user's own value wins.
     fn suggest(&mut self, name: &str, value: impl ToString) {
-        if self.request.facts.var(name).is_none() {
+        if self.spec.facts.var(name).is_none() {
             self.set(name, value);
         }
     }
 
-    fn profile(&mut self) {
-        let request = self.request;
-        match request.profile {
+    fn image(&mut self) {
+        let spec = self.spec;
+        match spec.image {
             None => {}
-            Some(Profile::Pytorch) => {
-                self.set("MASTER_ADDR", &request.distribution.master);
+            Some(FrameworkImage::Pytorch) => {
+                self.set("MASTER_ADDR", &spec.distribution.master);
                 self.set("MASTER_PORT", TORCH_PORT);
-                self.suggest("NCCL_SOCKET_IFNAME", &request.config.resources.interface);
+                self.suggest("NCCL_SOCKET_IFNAME", &spec.config.resources.interface);
                 self.suggest("NCCL_IB_DISABLE", 1);
                 self.suggest("NCCL_DEBUG", "WARN");
             }
-            Some(Profile::Tensorflow) => {
+            Some(FrameworkImage::Tensorflow) => {
                 self.set("TF_CPP_MIN_LOG_LEVEL", 1);
                 self.set("S3_USE_HTTPS", 1);
-                self.set("S3_REGION", request.region.as_deref().unwrap_or_default());
+                self.set("S3_REGION", spec.region.as_deref().unwrap_or_default());
             }
         }
     }
 
     fn mpi(&mut self) -> Result<()> {
-        let config = &self.request.config;
-        self.launch.mpi.num_procs = config.hyperparameters.count("sagemaker_mpi_num_processes")?;
+        let config = &self.spec.config;
+        self.mpi.num_procs = config.hyperparameters.count("sagemaker_mpi_num_processes")?;
         self.suggest("NCCL_MIN_NRINGS", 4);
         self.efa(&config.resources.instance_type);
         self.mpirun(MPI_OPTIONS, "sagemaker_mpi_custom_mpi_options")
     }
 
     fn data_parallel(&mut self) -> Result<()> {
-        let Request { config, distribution, .. } = self.request;
+        let Spec { config, distribution, .. } = self.spec;
         let instance_type = config.hyperparameters.text("sagemaker_instance_type");
         let instance_type = instance_type.as_ref().unwrap_or(&config.resources.instance_type);
         if distribution.hosts.len() > 1 {
@@ -118,20 +109,19 @@ impl Builder<'_> {
 
     /// Comes last, so that the custom options replace all else.
     fn mpirun(&mut self, defaults: &str, custom_key: &str) -> Result<()> {
-        let config = &self.request.config;
+        let config = &self.spec.config;
         let custom = CustomOptions::read(&config.hyperparameters, custom_key)?;
-        self.launch.launcher = Launcher::MPI;
-        self.launch.procs = self.request.processes_per_host()?;
+        self.launcher = Launcher::MPI;
+        self.procs = self.spec.processes_per_host()?;
         self.suggest("NCCL_SOCKET_IFNAME", &config.resources.interface);
         self.suggest("NCCL_DEBUG", "INFO");
-        self.launch.vars.extend(custom.variables);
-        self.launch.mpi.options =
-            defaults.split(' ').map(String::from).chain(custom.options).collect();
+        self.vars.extend(custom.variables);
+        self.mpi.options = defaults.split(' ').map(String::from).chain(custom.options).collect();
         Ok(())
     }
 
     fn efa(&mut self, instance_type: &str) -> Efa {
-        let efa = self.request.hardware.efa(instance_type);
+        let efa = self.spec.hardware.efa(instance_type);
         if efa >= Efa::Present {
             self.suggest("FI_PROVIDER", "efa");
             self.simple_protocol(instance_type);
@@ -143,18 +133,18 @@ impl Builder<'_> {
     }
 
     fn simple_protocol(&mut self, instance_type: &str) {
-        if !super::hardware::plugin_chooses_protocol(instance_type) {
+        if !plugin_chooses_protocol(instance_type) {
             self.suggest("NCCL_PROTO", "simple");
         }
     }
 
     fn torch_distributed(&mut self) -> Result<()> {
-        let resources = &self.request.config.resources;
-        self.launch.procs = self.request.processes_per_host()?;
-        if self.request.compiles_for_neuron() {
-            self.launch.launcher = Launcher::NODE;
+        let resources = &self.spec.config.resources;
+        self.procs = self.spec.processes_per_host()?;
+        if self.spec.compiles_for_neuron() {
+            self.launcher = Launcher::NODE;
         }
-        let distribution = &self.request.distribution;
+        let distribution = &self.spec.distribution;
         let (address, port) = match distribution.hosts.len() {
             1 => TORCHRUN_DEFAULT_MASTER,
             _ => (&*distribution.master, TORCH_PORT),
@@ -170,23 +160,21 @@ impl Builder<'_> {
     }
 
     fn xla(&mut self) -> Result<()> {
-        let Request { distribution, hardware, .. } = self.request;
+        let Spec { distribution, hardware, .. } = self.spec;
         if hardware.gpus == 0 {
-            let refusal = self.request.refusal(Switch::Xla, "needs a GPU");
-            return Err(
-                refusal.hint("`nvidia-smi --list-gpus` shows none; use a GPU instance type")
-            );
+            let hint = "`nvidia-smi --list-gpus` shows none; use a GPU instance type";
+            return Err(self.spec.refusal(Strategy::Xla, "needs a GPU").hint(hint));
         }
         let worker = |(index, host)| format!("localservice:{index};{host}:{XLA_WORKER_PORT}");
         let workers: Vec<_> = distribution.hosts.iter().enumerate().map(worker).collect();
-        self.launch.launcher = Launcher::NODE;
-        self.launch.procs = hardware.gpus;
+        self.launcher = Launcher::NODE;
+        self.procs = hardware.gpus;
         self.suggest("NCCL_DEBUG", "info");
-        self.simple_protocol(&self.request.config.resources.instance_type);
+        self.simple_protocol(&self.spec.config.resources.instance_type);
         self.suggest("FI_EFA_USE_DEVICE_RDMA", 1);
         self.set("OFI_NCCL_NIC_DUP_CONNS", hardware.gpus);
         self.set("GPU_NUM_DEVICES", hardware.gpus);
-        self.set("XRT_HOST_ORDINAL", self.request.host_rank());
+        self.set("XRT_HOST_ORDINAL", self.spec.host_rank());
         self.set("XRT_SHARD_WORLD_SIZE", workers.len());
         self.set("XRT_WORKERS", workers.join("|"));
         if workers.len() > 1 {
@@ -197,19 +185,18 @@ impl Builder<'_> {
     }
 
     fn mirrored(&mut self) {
-        let cluster =
-            object([("worker", endpoints(&self.request.distribution.hosts, MIRRORED_PORT))]);
-        self.tf_config(cluster, "worker", self.request.host_rank());
+        let cluster = object([("worker", endpoints(&self.spec.distribution.hosts, MIRRORED_PORT))]);
+        self.tf_config(cluster, "worker", self.spec.host_rank());
     }
 
     fn parameter_server(&mut self) {
-        let hosts = &self.request.distribution.hosts;
+        let hosts = &self.spec.distribution.hosts;
         let cluster = object([
             ("master", endpoints(&hosts[..1], TF_WORKER_PORT)),
             ("worker", endpoints(&hosts[1..], TF_WORKER_PORT)),
             ("ps", endpoints(hosts, TF_SERVER_PORT)),
         ]);
-        match self.request.host_rank() {
+        match self.spec.host_rank() {
             0 => self.tf_config(cluster, "master", 0),
             rank => self.tf_config(cluster, "worker", rank - 1),
         }
@@ -217,12 +204,9 @@ impl Builder<'_> {
 
     fn tf_config(&mut self, cluster: Object, task_type: &str, index: u32) {
         let task = object([("index", index.into()), ("type", task_type.into())]);
-        let config = object([
-            ("cluster", cluster.into()),
-            ("environment", "cloud".into()),
-            ("task", task.into()),
-        ]);
-        self.set("TF_CONFIG", Value::Object(config).to_spaced_json());
+        let config =
+            [("cluster", cluster.into()), ("environment", "cloud".into()), ("task", task.into())];
+        self.set("TF_CONFIG", Value::Object(object(config)).to_spaced_json());
     }
 }
 

@@ -1,4 +1,4 @@
-//! The user's program: what it may be called, and what kind of thing it is.
+//! The user's program: which names it may have, and how it is run.
 
 use std::path::Path;
 
@@ -10,11 +10,10 @@ const KEY: &str = "sagemaker_program";
 const VARIABLE: &str = "SAGEMAKER_PROGRAM";
 
 /// A relative path that can neither leave `code/` by name nor be taken for an option.
-#[derive(Debug, Clone)]
 pub struct EntryPoint(String);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum EntryKind {
     /// Run by Python, after `requirements.txt` is installed.
     Script,
     /// A module of the package that `setup.py` installs.
@@ -52,27 +51,27 @@ impl EntryPoint {
         self.stem().replace('/', ".")
     }
 
-    pub fn kind(&self, code: &Path) -> Kind {
+    pub fn kind(&self, code: &Path) -> EntryKind {
         if self.0.ends_with(".sh") {
-            Kind::Command
+            EntryKind::Command
         } else if code.join("setup.py").exists() {
-            Kind::Module
+            EntryKind::Module
         } else if self.0.ends_with(".py") {
-            Kind::Script
+            EntryKind::Script
         } else {
-            Kind::Command
+            EntryKind::Command
         }
     }
 
     /// A module is not looked for, as installing may build it or bring it from another package.
-    pub fn check_present(&self, code: &Path) -> Result<()> {
-        let (kind, path) = (self.kind(code), code.join(&self.0));
-        if kind != Kind::Module && !path.is_file() {
+    pub fn check_present(&self, code: &Path, kind: EntryKind) -> Result<()> {
+        let path = code.join(&self.0);
+        if kind != EntryKind::Module && !path.is_file() {
             let message = format!("the entry point `{}` is not in {}", self.0, code.display());
             return Err(Error::new(ErrorKind::CommandNotFound, message).hint(contents(code)));
         }
         let inside = || Some(path.canonicalize().ok()?.starts_with(code.canonicalize().ok()?));
-        if kind == Kind::Command && inside() != Some(true) {
+        if kind == EntryKind::Command && inside() != Some(true) {
             let message = format!("the entry point `{}` leads out of {}", self.0, code.display());
             return Err(Error::settings(message).hint("put the file there in place of the link"));
         }

@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
-use super::request::Request;
 use crate::base::python::{Object, Value};
+use crate::dropin::sagemaker::spec::Spec;
 
-/// Every variable that the toolkit exports whatever the launcher, but for `PYTHONPATH`.
-pub fn variables(request: &Request) -> Vec<(String, String)> {
-    let config = &request.config;
-    let shared = shared_fields(request);
+/// Every variable that the toolkit exports under any launcher, except `PYTHONPATH`.
+pub fn variables(spec: &Spec) -> Vec<(String, String)> {
+    let config = &spec.config;
+    let shared = shared_fields(spec);
     let mut training_env = shared.clone();
-    training_env.extend(fields_without_variables(request));
+    training_env.extend(fields_without_variables(spec));
 
     let mut channels: Vec<_> = config.channels.keys().collect();
     channels.sort();
@@ -19,18 +19,18 @@ pub fn variables(request: &Request) -> Vec<(String, String)> {
         ("hps", config.hyperparameters.user.clone().into()),
         ("framework_params", config.hyperparameters.framework.clone().into()),
         ("channels", Value::list(channels)),
-        ("user_args", Value::list(&request.arguments)),
+        ("user_args", Value::list(&spec.arguments)),
         ("training_env", training_env.into()),
     ]));
-    fields.extend(Some(("topology".into(), topology(request))).filter(|(_, t)| t.is_truthy()));
-    fields.extend(channel_dirs(request).into_iter().map(|(k, v)| (format!("channel_{k}"), v)));
+    fields.extend(Some(("topology".into(), topology(spec))).filter(|(_, t)| t.is_truthy()));
+    fields.extend(channel_dirs(spec).into_iter().map(|(k, v)| (format!("channel_{k}"), v)));
     fields.extend(config.hyperparameters.user.iter().map(|(k, v)| (format!("hp_{k}"), v.clone())));
 
     let job_name = config.hyperparameters.text("sagemaker_job_name");
     let unprefixed = [
         ("CURRENT_HOST".into(), config.resources.current_host.clone()),
         ("SAGEMAKER_JOB_NAME".into(), job_name.unwrap_or_default()),
-        ("SAGEMAKER_REGION".into(), request.region.clone().unwrap_or_default()),
+        ("SAGEMAKER_REGION".into(), spec.region.clone().unwrap_or_default()),
     ];
     let prefixed = fields.iter().map(|(k, v)| (format!("SM_{}", k.to_uppercase()), render(v)));
     prefixed.chain(unprefixed).collect()
@@ -45,8 +45,8 @@ fn render(value: &Value) -> String {
 }
 
 /// Each is both a key of `SM_TRAINING_ENV` and a variable of its own.
-fn shared_fields(request: &Request) -> Object {
-    let Request { config, hardware, .. } = request;
+fn shared_fields(spec: &Spec) -> Object {
+    let Spec { config, hardware, .. } = spec;
     let (layout, resources) = (&config.layout, &config.resources);
     let groups = &resources.groups;
     let by_name = groups.iter().map(|group| (group.name.clone(), group.raw.clone().into()));
@@ -69,22 +69,22 @@ fn shared_fields(request: &Request) -> Object {
         ("instance_groups_dict", Value::Object(by_name.collect())),
         ("current_instance_group_hosts", Value::list(own_group.into_iter().flat_map(|g| &g.hosts))),
         ("is_hetero", (groups.len() > 1).into()),
-        ("distribution_instance_groups", request.distribution.groups.clone()),
-        ("user_entry_point", request.entry_point.name().into()),
-        ("module_name", request.entry_point.stem().into()),
-        ("module_dir", (&request.code_source).into()),
-        ("log_level", request.python_log_level()),
-        ("framework_module", request.facts.var_or_empty("SAGEMAKER_TRAINING_MODULE").into()),
+        ("distribution_instance_groups", spec.distribution.groups.clone()),
+        ("user_entry_point", spec.entry_point.name().into()),
+        ("module_name", spec.entry_point.stem().into()),
+        ("module_dir", (&spec.code_source).into()),
+        ("log_level", spec.python_log_level()),
+        ("framework_module", spec.facts.var_or_empty("SAGEMAKER_TRAINING_MODULE").into()),
         ("num_cpus", hardware.cpus.into()),
         ("num_gpus", hardware.gpus.into()),
         ("num_neurons", hardware.neuron_cores.into()),
     ])
 }
 
-fn fields_without_variables(request: &Request) -> Object {
-    let Request { config, distribution, hardware, .. } = request;
-    // The toolkit looks before it has exported the job's own `mp_parameters`.
-    let model_parallel = match request.facts.var_or_empty("SM_HP_MP_PARAMETERS") {
+fn fields_without_variables(spec: &Spec) -> Object {
+    let Spec { config, distribution, hardware, .. } = spec;
+    // The toolkit reads this variable before it sets it, so only an inherited value counts.
+    let model_parallel = match spec.facts.var_or_empty("SM_HP_MP_PARAMETERS") {
         None => Value::Null,
         Some("") => "".into(),
         Some(parameters) => (parameters != "{}").into(),
@@ -92,9 +92,9 @@ fn fields_without_variables(request: &Request) -> Object {
     object([
         ("hyperparameters", config.hyperparameters.user.clone().into()),
         ("additional_framework_parameters", config.hyperparameters.framework.clone().into()),
-        ("channel_input_dirs", channel_dirs(request).into()),
-        ("topology", topology(request)),
-        ("job_name", request.facts.var_or_empty("TRAINING_JOB_NAME").into()),
+        ("channel_input_dirs", channel_dirs(spec).into()),
+        ("topology", topology(spec)),
+        ("job_name", spec.facts.var_or_empty("TRAINING_JOB_NAME").into()),
         ("distribution_hosts", Value::list(&distribution.hosts)),
         ("master_hostname", (&distribution.master).into()),
         ("is_master", (distribution.master == config.resources.current_host).into()),
@@ -104,13 +104,13 @@ fn fields_without_variables(request: &Request) -> Object {
     ])
 }
 
-fn channel_dirs(request: &Request) -> Object {
-    let config = &request.config;
+fn channel_dirs(spec: &Spec) -> Object {
+    let config = &spec.config;
     config.channels.keys().map(|name| (name.clone(), path(config.layout.channel(name)))).collect()
 }
 
-fn topology(request: &Request) -> Value {
-    request.config.resources.raw.get("topology").cloned().unwrap_or(Value::List(Vec::new()))
+fn topology(spec: &Spec) -> Value {
+    spec.config.resources.raw.get("topology").cloned().unwrap_or(Value::List(Vec::new()))
 }
 
 fn path(path: PathBuf) -> Value {

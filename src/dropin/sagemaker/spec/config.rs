@@ -6,7 +6,6 @@ use crate::base::python::Object;
 use crate::job::platform::sagemaker::{ConfigFile, Layout, Resources};
 use crate::job::settings::Problems;
 
-#[derive(Debug, Clone)]
 pub struct Config {
     pub layout: Layout,
     pub hyperparameters: Hyperparameters,

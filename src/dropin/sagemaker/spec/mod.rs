@@ -1,33 +1,61 @@
 //! What the job asks for, from its three files, the environment and the machine.
 
-use std::fmt::Display;
+mod arguments;
+mod config;
+mod distribution;
+mod entry_point;
+mod hardware;
+mod hyperparameters;
+mod image;
 
-use super::MAX_STRING_BYTES;
-use super::arguments::masked_fields;
-use super::config::Config;
-use super::distribution::{Distribution, Switch};
-use super::entry_point::EntryPoint;
-use super::hardware::Hardware;
-use super::profile::{self, Profile};
-use super::sync::Target;
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use self::arguments::masked_fields;
+use self::config::Config;
+use self::distribution::Distribution;
+pub use self::distribution::Strategy;
+pub use self::entry_point::EntryKind;
+use self::entry_point::EntryPoint;
+use self::hardware::Hardware;
+pub use self::hardware::{Efa, plugin_chooses_protocol};
+pub use self::hyperparameters::Hyperparameters;
+pub use self::image::FrameworkImage;
 use crate::base::error::{Error, Result};
 use crate::base::python::{self, Value};
-use crate::data::aws;
-use crate::dropin::{Purpose, choose_program};
+use crate::base::secret::redact_url;
+use crate::data::{self, aws};
+use crate::dropin::python::choose_python;
 use crate::job::platform::sagemaker::Layout;
 use crate::job::settings::{HyperparameterStyle, LogLevel, Problems, Settings};
 use crate::os::host::Facts;
 
 /// Python's `logging.INFO`.
 const DEFAULT_LOG_LEVEL: u32 = 20;
+/// Linux's limit on one argument or variable, with its final NUL.
+pub const MAX_STRING_BYTES: usize = 128 << 10;
 
-pub struct Request {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Run,
+    /// Secret hyperparameters are masked first, as nothing could find them once they are rendered.
+    Show,
+}
+
+/// Where `output/intermediate` goes while the job runs.
+pub enum MirrorTarget {
+    /// Local mode mounts the folder, which leaves nothing to copy.
+    Mounted,
+    S3(String),
+}
+
+pub struct Spec {
     pub facts: Facts,
     pub config: Config,
-    pub profile: Option<Profile>,
+    pub image: Option<FrameworkImage>,
     pub entry_point: EntryPoint,
     pub distribution: Distribution,
-    pub intermediate: Option<Target>,
+    pub intermediate: Option<MirrorTarget>,
     pub hardware: Hardware,
     pub style: HyperparameterStyle,
     /// The user's hyperparameters, in that style.
@@ -38,13 +66,13 @@ pub struct Request {
     pub python: &'static str,
 }
 
-impl Request {
+impl Spec {
     pub fn read(settings: &Settings, facts: &Facts, purpose: Purpose) -> Result<Self> {
         let mut config = Config::read(Layout::new(facts))?;
         let mut problems = Problems::default();
-        let profile = problems.check(Profile::detect(facts)).flatten();
-        if profile == Some(Profile::Tensorflow) {
-            profile::separate_tuning_trials(&mut config.hyperparameters, facts);
+        let image = problems.check(FrameworkImage::detect(facts)).flatten();
+        if image == Some(FrameworkImage::Tensorflow) {
+            image::separate_tuning_trials(&mut config.hyperparameters, facts);
         }
         if let Some(interface) = &settings.interface {
             config.resources.interface.clone_from(&interface.value);
@@ -61,7 +89,7 @@ impl Request {
                 problems.push(error.hint("pass it as a file in a channel"));
             }
         }
-        let intermediate = problems.check(Target::choose(hyperparameters, facts)).flatten();
+        let intermediate = problems.check(mirror_target(hyperparameters, facts)).flatten();
         let entry_point = problems.check(EntryPoint::choose(hyperparameters, facts));
         let distribution = problems.check(Distribution::choose(&config));
         let (Some(entry_point), Some(distribution), true) =
@@ -78,16 +106,22 @@ impl Request {
             arguments: style.arguments(&hyperparameters.user),
             code_source: text("sagemaker_submit_directory", "SAGEMAKER_SUBMIT_DIRECTORY")
                 .unwrap_or_else(code),
-            region: text("sagemaker_region", "AWS_DEFAULT_REGION")
-                .or_else(|| profile_region(facts)),
-            python: choose_program(facts, ["python3", "python"]),
+            region: text("sagemaker_region", "AWS_DEFAULT_REGION").or_else(|| {
+                Some(aws::Credentials::new(facts).ok()?.profile_value("region")?.into())
+            }),
+            python: choose_python(facts, ["python3", "python"]),
             config,
-            profile,
+            image,
             entry_point,
             distribution,
             intermediate,
             style,
         })
+    }
+
+    /// The folder that the script runs in.
+    pub fn code(&self) -> PathBuf {
+        self.config.layout.code()
     }
 
     /// This host's place among the distribution's hosts.
@@ -113,7 +147,7 @@ impl Request {
     pub fn model_parallel(&self) -> Option<Value> {
         let inherited = || python::parse(self.facts.var("SM_HP_MP_PARAMETERS")?).ok();
         let given = self.config.hyperparameters.user.get("mp_parameters").cloned();
-        let under_mpi = self.distribution.switch == Some(Switch::Mpi);
+        let under_mpi = self.distribution.strategy == Some(Strategy::Mpi);
         given.or_else(inherited).filter(|parameters| under_mpi && parameters.is_truthy())
     }
 
@@ -133,7 +167,7 @@ impl Request {
         })
     }
 
-    /// The toolkit's names for the S3 region and server, as the usual ones.
+    /// The job's S3 region and server, under the names that AWS's own clients read.
     pub fn s3_env(&self) -> Vec<(String, String)> {
         let region = self.facts.var("AWS_REGION").or(self.region.as_deref());
         let all =
@@ -141,12 +175,22 @@ impl Request {
         all.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into()))).collect()
     }
 
-    /// Says why a switch cannot be honoured.
-    pub fn refusal(&self, switch: Switch, problem: impl Display) -> Error {
-        self.config.hyperparameters.error(switch.key(), problem)
+    /// Says why a strategy cannot be honoured.
+    pub fn refusal(&self, strategy: Strategy, problem: impl Display) -> Error {
+        self.config.hyperparameters.error(strategy.switch(), problem)
     }
 }
 
-fn profile_region(facts: &Facts) -> Option<String> {
-    aws::Credentials::new(facts).ok()?.profile_value("region").map(String::from)
+fn mirror_target(hyperparameters: &Hyperparameters, facts: &Facts) -> Result<Option<MirrorTarget>> {
+    const KEY: &str = "sagemaker_s3_output";
+    let Some(url) = hyperparameters.text(KEY) else { return Ok(None) };
+    if url.starts_with("file://") {
+        return Ok(Some(MirrorTarget::Mounted));
+    }
+    if !url.starts_with("s3://") || data::check_url(&url).is_err() {
+        let problem = format!("must be an s3:// or file:// URL, not `{}`", redact_url(&url));
+        return Err(hyperparameters.error(KEY, problem));
+    }
+    let job = facts.var("TRAINING_JOB_NAME").map(|name| format!("/{name}")).unwrap_or_default();
+    Ok(Some(MirrorTarget::S3(format!("{}{job}/output/intermediate", url.trim_end_matches('/')))))
 }

@@ -1,8 +1,7 @@
-//! `output/success` and `output/failure`.
+//! `output/success` and `output/failure`, which tell SageMaker how the job ended.
 
 use std::cell::RefCell;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use async_trait::async_trait;
 
@@ -16,41 +15,45 @@ use crate::os::init::{self, Chore};
 
 /// SageMaker shows this much of the file as the job's FailureReason.
 const SHOWN: usize = 1024;
-/// What the cause may take of that when the program has left words of its own.
+/// The cause's share of that, if the program has written to the file too.
 const SHOWN_BEFORE_OWN_TEXT: usize = SHOWN / 2;
 
 pub const INSTALL_REQUIREMENTS: &str = "pip install -r requirements.txt";
 pub const INSTALL_PACKAGE: &str = "pip install .";
 
 #[derive(Debug, Clone)]
-pub struct Report {
+pub struct OutcomeFiles {
     output: PathBuf,
     /// Whether the job is one process, whose own account of a failure needs no addition.
     lone: bool,
-    /// A launcher's report that was there before this job, and so is not its program's.
-    /// `None` until the job has looked.
+    /// What the failure file held before this job, once that has been read.
     stale: RefCell<Option<Vec<u8>>>,
-    /// With secrets masked.
+    /// The script's command line, with secrets masked.
     pub command: Option<String>,
 }
 
 /// A command of the user's own may be one step of many, so its success is not the job's.
 #[async_trait(?Send)]
-impl Step for Report {
+impl Step for OutcomeFiles {
     async fn prepare(&self, _: &Node) -> Outcome {
         let file = self.output.join("failure");
-        let earlier = Task::start(move || read_own_text(&file)).within(FIRST_ANSWER).await;
+        let earlier =
+            Task::start(move || std::fs::read(file).unwrap_or_default()).within(FIRST_ANSWER).await;
         self.stale.replace(earlier.ok());
         Ok(())
     }
 
     fn notice(&self, _: bool) -> Option<Notice> {
-        let report = self.clone();
-        Some(notice(move |outcome| report.record_failure(outcome)))
+        let files = self.clone();
+        Some(notice(move |outcome| {
+            if let Err(failure) = outcome {
+                files.record_failure(failure);
+            }
+        }))
     }
 }
 
-impl Report {
+impl OutcomeFiles {
     pub fn new(layout: &Layout) -> Self {
         Self { output: layout.output(), lone: false, stale: None.into(), command: None }
     }
@@ -59,7 +62,7 @@ impl Report {
         Self { lone: job.is_lone(), ..self }
     }
 
-    /// No thread may have been started yet.
+    /// It forks, so it has to come before the first thread.
     pub fn clear(&self) {
         // Usually there is none; and a folder that cannot be changed is reported by `write`.
         let remove = |name| _ = std::fs::remove_file(self.output.join(name));
@@ -67,8 +70,8 @@ impl Report {
     }
 
     /// For an error that came before there was a job, or any thread.
-    pub fn record(&self, outcome: &Outcome) {
-        init::apart([Box::new(|| self.record_failure(outcome)) as Chore]);
+    pub fn record_early(&self, failure: &Failure) {
+        init::apart([Box::new(|| self.record_failure(failure)) as Chore]);
     }
 
     /// For a job that is all of the training, so that its success is reported too.
@@ -77,18 +80,24 @@ impl Report {
         self.stale.replace(Some(Vec::new()));
         notice(move |outcome| match outcome {
             Ok(()) => self.write("success", b""),
-            Err(_) => self.record_failure(outcome),
+            Err(failure) => self.record_failure(failure),
         })
     }
 
-    fn record_failure(&self, outcome: &Outcome) {
-        let Err(failure) = outcome else { return };
-        let own_text = read_own_text(&self.output.join("failure"));
-        if let Some(content) = self.failure_file(failure, &own_text) {
-            self.write("failure", &content);
+    /// Puts the cause before what the program wrote to the file, unless that is enough by itself.
+    fn record_failure(&self, failure: &Failure) {
+        // A file that cannot be read holds nothing that the platform could show either.
+        let own_text = std::fs::read(self.output.join("failure")).unwrap_or_default();
+        if own_text.is_empty() || self.is_stale(&own_text) {
+            self.write("failure", self.text(failure, SHOWN).as_bytes());
+        } else if !(self.lone && matches!(failure.cause, Cause::Rank { .. })) {
+            let room = SHOWN.saturating_sub(own_text.len() + 1).max(SHOWN_BEFORE_OWN_TEXT);
+            let cause = self.text(failure, room);
+            self.write("failure", &[cause.as_bytes(), b"\n", &own_text].concat());
         }
     }
 
+    /// Whether the text is a launcher's report of an earlier job.
     fn is_stale(&self, text: &[u8]) -> bool {
         memchr::memmem::find(text, b"\nExitCode ").is_some()
             && self.stale.borrow().as_ref().is_none_or(|stale| stale == text)
@@ -100,18 +109,6 @@ impl Report {
             std::fs::create_dir_all(&self.output).and_then(|()| std::fs::write(&path, content));
         if let Err(cause) = written {
             tracing::warn!("cannot write {}: {cause}", path.display());
-        }
-    }
-
-    /// `None` leaves the file as the program wrote it.
-    fn failure_file(&self, failure: &Failure, own_text: &[u8]) -> Option<Vec<u8>> {
-        if own_text.is_empty() || self.is_stale(own_text) {
-            Some(self.text(failure, SHOWN).into())
-        } else if self.lone && matches!(failure.cause, Cause::Rank { .. }) {
-            None
-        } else {
-            let room = SHOWN.saturating_sub(own_text.len() + 1).max(SHOWN_BEFORE_OWN_TEXT);
-            Some([self.text(failure, room).as_bytes(), b"\n", own_text].concat())
         }
     }
 
@@ -146,13 +143,6 @@ impl Report {
 
 fn notice(write: impl FnOnce(&Outcome) + Send + 'static) -> Notice {
     Notice { name: "the platform's report".into(), write: Box::new(write) }
-}
-
-/// A file that cannot be read holds nothing that the platform could show either.
-fn read_own_text(path: &Path) -> Vec<u8> {
-    let mut text = Vec::new();
-    let _ = std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut text));
-    text
 }
 
 fn error_name(cause: &Cause) -> &'static str {
@@ -216,8 +206,8 @@ mod tests {
             stderr_tail.push(format!("ValueError: {detail}"));
             let cause = Cause::Rank { rank: Some(3), exit: Exit::Signal(9) };
             let failure = Failure { cause, host: None, summary, stderr_tail, hint };
-            let report = Report { output: PathBuf::new(), lone: false, stale: None.into(), command: Some(command) };
-            let text = report.text(&failure, limit);
+            let files = OutcomeFiles { output: PathBuf::new(), lone: false, stale: None.into(), command: Some(command) };
+            let text = files.text(&failure, limit);
             prop_assert!(text.len() <= limit, "{} bytes", text.len());
             prop_assert!(text.contains("\nExitCode -9\n") && text.contains("ValueError: "), "{text}");
         }

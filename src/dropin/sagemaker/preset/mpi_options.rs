@@ -1,9 +1,9 @@
 //! The user's custom mpirun options.
 
-use super::hyperparameters::Hyperparameters;
 use crate::base::error::Result;
+use crate::dropin::sagemaker::spec::Hyperparameters;
 
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Default)]
 pub struct CustomOptions {
     /// For mpirun.
     pub options: Vec<String>,

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use futures::StreamExt;
 
 use crate::base::error::{Error, Result};
+use crate::dropin::sagemaker::spec::Spec;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -12,17 +13,22 @@ const REMINDER: Duration = Duration::from_secs(30);
 /// Each look-up takes a thread.
 const PARALLEL_LOOKUPS: usize = 16;
 
-pub async fn wait_for(hosts: &[String], timeout: Duration) -> Result<()> {
+pub async fn wait_for(spec: &Spec, timeout: Duration) -> Result<()> {
+    let hosts = &spec.config.resources.hosts;
+    let in_studio = spec.facts.var("SM_STUDIO_LOCAL_MODE");
+    if hosts.len() == 1 || in_studio.is_some_and(|mode| mode.eq_ignore_ascii_case("true")) {
+        return Ok(());
+    }
     let mut missing: Vec<&str> = hosts.iter().map(String::as_str).collect();
     if tokio::time::timeout(timeout, resolve_all(&mut missing)).await.is_ok() {
         return Ok(());
     }
     let (names, timeout) = (missing.join(", "), humantime::format_duration(timeout));
-    Err(Error::infrastructure(format!("these hosts never resolved within {timeout}: {names}"))
-        .hint(
-            "read their logs first; if they were still starting, raise TRAINIT_JOIN_TIMEOUT. \
+    let message = format!("these hosts never resolved within {timeout}: {names}");
+    Err(Error::infrastructure(message).hint(
+        "read their logs first; if they were still starting, raise TRAINIT_JOIN_TIMEOUT. \
          SM_STUDIO_LOCAL_MODE=true skips this wait",
-        ))
+    ))
 }
 
 async fn resolve_all(missing: &mut Vec<&str>) {
