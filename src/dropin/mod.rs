@@ -54,7 +54,7 @@ pub fn step_for_command(job: &Job) -> Option<Box<dyn Step>> {
     is_on_sagemaker.then(|| Box::new(OutcomeFiles::new(&layout).of(job)) as _)
 }
 
-/// Removes what an earlier job in the same folders reported, so that it is not taken for this one's.
+/// Removes an earlier job's reports from the same folders, so that none is taken for this job's.
 pub fn clear_reports(facts: &Facts) {
     OutcomeFiles::new(&Layout::new(facts)).clear();
 }

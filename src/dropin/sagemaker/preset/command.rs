@@ -8,13 +8,6 @@ use crate::base::error::Result;
 use crate::base::python::Value;
 use crate::dropin::sagemaker::spec::{EntryKind, Spec, Strategy};
 
-/// Serves this host's share of the variables until it is stopped. It leaves the GPUs to the script.
-const TENSORFLOW_SERVER: &str = "\
-import json, os, sys, tensorflow as tf
-cluster = tf.train.ClusterSpec(json.loads(os.environ['TF_CONFIG'])['cluster'])
-no_gpu = tf.compat.v1.ConfigProto(device_count={'GPU': 0})
-tf.distribute.Server(cluster, job_name='ps', task_index=int(sys.argv[1]), config=no_gpu).join()";
-
 /// The words before the hyperparameters. It may read the entry point's file.
 pub fn program(spec: &Spec, kind: EntryKind, has_mpi4py: bool) -> Result<Vec<String>> {
     let (python, name) = (spec.python, spec.entry_point.name());
@@ -54,10 +47,6 @@ pub fn check_kind(spec: &Spec, kind: EntryKind) -> Result<()> {
     Err(spec.refusal(strategy, problem).hint("use a .py entry point with no setup.py beside it"))
 }
 
-pub fn tensorflow_server(spec: &Spec) -> Vec<String> {
-    words(&[spec.python, "-c", TENSORFLOW_SERVER, &spec.host_rank().to_string()])
-}
-
 /// The kernel runs binaries and `#!` scripts; only the rest needs a shell.
 fn executable(code: &Path, name: &str) -> Vec<String> {
     let mut start = Vec::new();
@@ -83,11 +72,9 @@ fn neuron_compiler(spec: &Spec) -> Result<Vec<String>> {
 
 /// The per-rank launchers of SageMaker's own parallelism libraries.
 fn wrapper(spec: &Spec) -> Vec<String> {
-    let chooses_backend = |parameters: &Value| match parameters {
-        Value::Object(fields) => {
-            fields.get("ddp_dist_backend").is_some_and(|b| *b != "auto".into())
-        }
-        _ => false,
+    let chooses_backend = |parameters: &Value| {
+        let Value::Object(fields) = parameters else { return false };
+        fields.get("ddp_dist_backend").is_some_and(|backend| *backend != "auto".into())
     };
     let hardware = &spec.hardware;
     match (spec.distribution.strategy, spec.model_parallel()) {

@@ -16,6 +16,12 @@ use crate::job::platform::sagemaker::describe_hosts;
 
 /// The origin of the values that the toolkit would set.
 pub const TOOLKIT: &str = "SageMaker's toolkit";
+/// Serves this host's share of the variables until it is stopped. It leaves the GPUs to the script.
+const TENSORFLOW_SERVER: &str = "\
+import json, os, sys, tensorflow as tf
+cluster = tf.train.ClusterSpec(json.loads(os.environ['TF_CONFIG'])['cluster'])
+no_gpu = tf.compat.v1.ConfigProto(device_count={'GPU': 0})
+tf.distribute.Server(cluster, job_name='ps', task_index=int(sys.argv[1]), config=no_gpu).join()";
 
 pub fn build(spec: &Spec, program: &[String]) -> Result<Preset> {
     let Spec { config, distribution, facts, .. } = spec;
@@ -32,7 +38,9 @@ pub fn build(spec: &Spec, program: &[String]) -> Result<Preset> {
 
     let server = (distribution.strategy == Some(Strategy::ParameterServer)).then(|| Sidecar {
         name: format!("ps{}", spec.host_rank()),
-        argv: command::tensorflow_server(spec).into_iter().map(Into::into).collect(),
+        argv: [spec.python, "-c", TENSORFLOW_SERVER, &spec.host_rank().to_string()]
+            .map(Into::into)
+            .into(),
         env: Vars::new(),
     });
     let is_torchrun = distribution.strategy == Some(Strategy::TorchDistributed)

@@ -75,8 +75,7 @@ fn neuron_cores(facts: &Facts, instance_type: &str) -> Option<u32> {
 /// `NCCL_PROTO=simple` guards data under aws-ofi-nccl up to 1.5, and otherwise only turns off
 /// NCCL's low-latency protocols. P5 and later need a plugin that makes this choice itself.
 pub fn plugin_chooses_protocol(instance_type: &str) -> bool {
-    let generation = instance_type
-        .strip_prefix("ml.p")
-        .and_then(|rest| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok());
-    generation.is_some_and(|generation| generation >= 5)
+    let family = instance_type.strip_prefix("ml.p").unwrap_or_default();
+    let generation = family.split(|c: char| !c.is_ascii_digit()).next().unwrap_or_default();
+    generation.parse::<u32>().is_ok_and(|generation| generation >= 5)
 }

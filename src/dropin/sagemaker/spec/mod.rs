@@ -42,20 +42,14 @@ pub enum Purpose {
     Show,
 }
 
-/// Where `output/intermediate` goes while the job runs.
-pub enum MirrorTarget {
-    /// Local mode mounts the folder, which leaves nothing to copy.
-    Mounted,
-    S3(String),
-}
-
 pub struct Spec {
     pub facts: Facts,
     pub config: Config,
     pub image: Option<FrameworkImage>,
     pub entry_point: EntryPoint,
     pub distribution: Distribution,
-    pub intermediate: Option<MirrorTarget>,
+    /// The `s3://` or `file://` URL that `output/intermediate` is mirrored to.
+    pub mirror_url: Option<String>,
     pub hardware: Hardware,
     pub style: HyperparameterStyle,
     /// The user's hyperparameters, in that style.
@@ -89,7 +83,7 @@ impl Spec {
                 problems.push(error.hint("pass it as a file in a channel"));
             }
         }
-        let intermediate = problems.check(mirror_target(hyperparameters, facts)).flatten();
+        let mirror_url = problems.check(mirror_url(hyperparameters, facts)).flatten();
         let entry_point = problems.check(EntryPoint::choose(hyperparameters, facts));
         let distribution = problems.check(Distribution::choose(&config));
         let (Some(entry_point), Some(distribution), true) =
@@ -114,7 +108,7 @@ impl Spec {
             image,
             entry_point,
             distribution,
-            intermediate,
+            mirror_url,
             style,
         })
     }
@@ -181,16 +175,13 @@ impl Spec {
     }
 }
 
-fn mirror_target(hyperparameters: &Hyperparameters, facts: &Facts) -> Result<Option<MirrorTarget>> {
+fn mirror_url(hyperparameters: &Hyperparameters, facts: &Facts) -> Result<Option<String>> {
     const KEY: &str = "sagemaker_s3_output";
     let Some(url) = hyperparameters.text(KEY) else { return Ok(None) };
-    if url.starts_with("file://") {
-        return Ok(Some(MirrorTarget::Mounted));
-    }
-    if !url.starts_with("s3://") || data::check_url(&url).is_err() {
+    if !(url.starts_with("file://") || url.starts_with("s3://") && data::check_url(&url).is_ok()) {
         let problem = format!("must be an s3:// or file:// URL, not `{}`", redact_url(&url));
         return Err(hyperparameters.error(KEY, problem));
     }
     let job = facts.var("TRAINING_JOB_NAME").map(|name| format!("/{name}")).unwrap_or_default();
-    Ok(Some(MirrorTarget::S3(format!("{}{job}/output/intermediate", url.trim_end_matches('/')))))
+    Ok(Some(format!("{}{job}/output/intermediate", url.trim_end_matches('/'))))
 }

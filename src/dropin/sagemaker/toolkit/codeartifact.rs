@@ -12,6 +12,7 @@ use crate::data::aws;
 use crate::os::host::Facts;
 
 const VARIABLE: &str = "CA_REPOSITORY_ARN";
+const ARN_FORM: &str = "arn:PARTITION:codeartifact:REGION:ACCOUNT:repository/DOMAIN/REPOSITORY";
 const SERVICE: &str = "codeartifact";
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The pause before each retry. Every host of a job calls at once, and may be throttled.
@@ -20,50 +21,37 @@ const PAUSES_IN_SECONDS: [u64; 4] = [1, 2, 4, 8];
 /// The index's URL with its password in it, if the job names a repository.
 pub async fn index_url(facts: &Facts) -> Result<Option<Secret>> {
     let Some(arn) = facts.var(VARIABLE) else { return Ok(None) };
-    let repository = Repository::parse(arn.trim()).ok_or_else(|| {
-        Error::settings(format!(
-            "{VARIABLE} is not of the form \
-             arn:PARTITION:codeartifact:REGION:ACCOUNT:repository/DOMAIN/REPOSITORY"
-        ))
-    })?;
-    let index = call(facts, async |credentials, client| {
-        Api { repository, credentials, client }.index_url().await
+    let parts: Vec<_> = arn.trim().split([':', '/']).collect();
+    // The region becomes part of the host name that receives the job's signature.
+    let is_label = |region: &str| region.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+    let [region, account, domain, name] = match parts[..] {
+        ["arn", _, SERVICE, region, account, "repository", domain, name]
+            if is_label(region) && !parts.contains(&"") =>
+        {
+            [region, account, domain, name].map(String::from)
+        }
+        _ => return Err(Error::settings(format!("{VARIABLE} is not of the form {ARN_FORM}"))),
+    };
+    let index = call(facts, async move |credentials, client| {
+        Api { region, account, domain, credentials, client }.index_url(&name).await
     });
     let doing = format!("cannot use the CodeArtifact repository in {VARIABLE}");
     index.await.map(Some).map_err(|error| error.context(doing))
 }
 
-struct Repository {
+struct Api {
     region: String,
     account: String,
     domain: String,
-    name: String,
-}
-
-impl Repository {
-    fn parse(arn: &str) -> Option<Self> {
-        let parts: Vec<_> = arn.split([':', '/']).collect();
-        let ["arn", _, SERVICE, region, account, "repository", domain, name] = parts[..] else {
-            return None;
-        };
-        // The region becomes part of the host name that receives the job's signature.
-        let is_label = region.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-        let [region, account, domain, name] = [region, account, domain, name].map(String::from);
-        (is_label && !parts.contains(&"")).then_some(Self { region, account, domain, name })
-    }
-}
-
-struct Api {
-    repository: Repository,
     credentials: aws::Credentials,
     client: Client,
 }
 
 impl Api {
-    async fn index_url(&self) -> Result<Secret> {
+    async fn index_url(&self, repository: &str) -> Result<Secret> {
         let token =
             self.ask(Method::POST, "authorization-token", &[], "authorizationToken").await?;
-        let query = [("repository", &*self.repository.name), ("format", "pypi")];
+        let query = [("repository", repository), ("format", "pypi")];
         let endpoint =
             self.ask(Method::GET, "repository/endpoint", &query, "repositoryEndpoint").await?;
         let index = format!("{}/simple/", endpoint.trim_end_matches('/'));
@@ -81,7 +69,7 @@ impl Api {
         query: &[(&str, &str)],
         field: &str,
     ) -> Result<String> {
-        let Repository { region, account, domain, .. } = &self.repository;
+        let Self { region, account, domain, .. } = self;
         let server = self.credentials.endpoint(SERVICE).map(String::from);
         let server = server.unwrap_or_else(|| regional_endpoint(SERVICE, region));
         let query = [&[("domain", domain.as_str()), ("domain-owner", account)], query].concat();
@@ -105,7 +93,7 @@ impl Api {
     async fn send(&self, method: Method, url: Url, field: &str) -> Result<String> {
         let path = url.path().to_owned();
         let mut request = reqwest::Request::new(method, url);
-        self.credentials.sign(&mut request, SERVICE, &self.repository.region).await?;
+        self.credentials.sign(&mut request, SERVICE, &self.region).await?;
         let response = self.client.execute(request).await.or_infrastructure(&path)?;
         let status = response.status();
         let body = response.bytes().await.or_infrastructure(&path)?;

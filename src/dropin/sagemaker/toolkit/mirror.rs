@@ -21,27 +21,24 @@ use tracing::{debug, warn};
 use super::watch::Watcher;
 use crate::base::error::{Context, ErrorKind, Result};
 use crate::data;
-use crate::dropin::sagemaker::spec::{MirrorTarget, Spec};
+use crate::dropin::sagemaker::spec::Spec;
 
 const PARALLEL_UPLOADS: usize = 8;
 /// Each upload gives up by itself once it stalls; this only bounds their sum.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-pub struct Folders {
-    /// The URL of the mirror.
-    url: String,
-    copies: TempDir,
-}
-
-/// Returns nothing if there is nothing to upload. It may block.
-pub fn make_folders(spec: &Spec) -> Result<Option<Folders>> {
-    let Some(target) = &spec.intermediate else { return Ok(None) };
+/// Returns the mirror's URL and a folder for the copies, if uploads are needed. It may block.
+pub fn make_folders(spec: &Spec) -> Result<Option<(String, TempDir)>> {
+    let Some(url) = &spec.mirror_url else { return Ok(None) };
     let layout = &spec.config.layout;
     std::fs::create_dir_all(layout.intermediate()).or_infrastructure(cannot_sync(spec))?;
-    let MirrorTarget::S3(url) = target else { return Ok(None) };
+    if url.starts_with("file:") {
+        // Local mode mounts the folder, which leaves nothing to copy.
+        return Ok(None);
+    }
     // On the same volume as the originals, but outside all that the platform uploads.
     let copies = TempDir::with_prefix_in(".trainit-sync-", layout.output());
-    Ok(Some(Folders { url: url.clone(), copies: copies.or_infrastructure(cannot_sync(spec))? }))
+    Ok(Some((url.clone(), copies.or_infrastructure(cannot_sync(spec))?)))
 }
 
 fn cannot_sync(spec: &Spec) -> String {
@@ -59,7 +56,8 @@ struct Queue {
     /// The copies to upload, by the path of their original.
     waiting: Mutex<IndexMap<PathBuf, TempPath>>,
     finishing: AtomicBool,
-    folders: Folders,
+    copies: TempDir,
+    url: String,
     env: Vec<(String, String)>,
     client: data::Client,
     /// It is the last field, so it closes after the copies are gone.
@@ -67,14 +65,14 @@ struct Queue {
 }
 
 impl Mirror {
-    pub fn start(spec: &Spec, folders: Folders, client: &data::Client) -> Result<Self> {
+    pub fn start(spec: &Spec, url: String, copies: TempDir, client: &data::Client) -> Result<Self> {
         let start = || {
             let watcher = Watcher::new(spec.config.layout.intermediate())?;
             let ((stopped, stop), (wake, woken)) = (io::pipe()?, mpsc::sync_channel(1));
             let (_done, done) = oneshot::channel();
             let (waiting, finishing) = Default::default();
             let (env, client) = (spec.s3_env(), client.clone());
-            let queue = Arc::new(Queue { waiting, finishing, folders, env, client, _done });
+            let queue = Arc::new(Queue { waiting, finishing, copies, url, env, client, _done });
             let (filled, runtime) = (queue.clone(), tokio::runtime::Handle::current());
             let thread = |name: &str| std::thread::Builder::new().name(name.into());
             thread("sync-watch").spawn(move || filled.fill(watcher, &stopped, wake))?;
@@ -128,7 +126,7 @@ impl Queue {
     fn copy_aside(&self, root: &Path, file: PathBuf) {
         let copy = || -> io::Result<TempPath> {
             let mut original = std::fs::File::open(root.join(&file))?;
-            let mut copy = tempfile::NamedTempFile::new_in(&self.folders.copies)?;
+            let mut copy = tempfile::NamedTempFile::new_in(&self.copies)?;
             io::copy(&mut original, copy.as_file_mut())?;
             Ok(copy.into_temp_path())
         };
@@ -148,7 +146,7 @@ impl Queue {
     }
 
     async fn upload(&self, file: PathBuf, copy: TempPath) -> Result<(), Unreachable> {
-        let url = format!("{}/{}", self.folders.url, file.display());
+        let url = format!("{}/{}", self.url, file.display());
         let Err(error) = self.client.upload_file(&copy, &url, &self.env).await else {
             debug!("uploaded {url}");
             return Ok(());

@@ -41,8 +41,8 @@ pub struct Toolkit {
 impl Step for Toolkit {
     async fn prepare(&self, node: &Node) -> Outcome {
         let spec = &*self.spec;
-        if let Some(folders) = self.on_volume(mirror::make_folders).await? {
-            self.mirror.set(Some(Mirror::start(spec, folders, &node.data)?));
+        if let Some((url, copies)) = self.on_volume(mirror::make_folders).await? {
+            self.mirror.set(Some(Mirror::start(spec, url, copies, &node.data)?));
         }
         if let Some(request) = self.on_volume(code::begin_fetch).await? {
             let doing = "cannot fetch the code in `sagemaker_submit_directory`";
