@@ -47,9 +47,7 @@ impl Digest {
 
     /// The first 128 bits.
     pub fn number(self) -> u128 {
-        self.0.finish().as_ref()[..16]
-            .iter()
-            .fold(0, |number, &byte| number << 8 | u128::from(byte))
+        u128::from_be_bytes(self.0.finish().as_ref().first_chunk().copied().unwrap_or_default())
     }
 
     pub fn finish(self) -> String {

@@ -68,7 +68,7 @@ impl From<&Origin> for Origin {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Sourced<T> {
     pub value: T,
     pub origin: Origin,
@@ -86,30 +86,12 @@ impl<T> Sourced<T> {
     pub fn is_from_job_file(&self) -> bool {
         matches!(self.origin, Origin::JobFile { .. })
     }
-
-    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Sourced<U> {
-        Sourced { value: convert(self.value), origin: self.origin }
-    }
 }
 
 /// What was found in one place. The place is kept even if it had no value, for the message.
-#[derive(Debug, Clone)]
-pub struct Lookup<T> {
-    pub value: Option<T>,
-    pub origin: Origin,
-}
-
-impl<T> Default for Lookup<T> {
-    fn default() -> Self {
-        Self { value: None, origin: Origin::Nowhere }
-    }
-}
+pub type Lookup<T> = Sourced<Option<T>>;
 
 impl<T> Lookup<T> {
-    pub fn new(value: Option<T>, origin: impl Into<Origin>) -> Self {
-        Self { value, origin: origin.into() }
-    }
-
     pub fn known(value: T, origin: impl Into<Origin>) -> Self {
         Self::new(Some(value), origin)
     }
@@ -130,6 +112,10 @@ impl<T> Lookup<T> {
         Lookup { value: self.value.and_then(convert), origin: self.origin }
     }
 
+    pub fn or_default(self, default: T) -> Sourced<T> {
+        self.sourced().unwrap_or_else(|| Sourced::new(default, Origin::Default))
+    }
+
     pub fn sourced(self) -> Option<Sourced<T>> {
         Some(Sourced::new(self.value?, self.origin))
     }
@@ -139,6 +125,10 @@ impl<T: Clone> From<&Option<Sourced<T>>> for Lookup<T> {
     fn from(setting: &Option<Sourced<T>>) -> Self {
         setting.clone().map_or_else(Self::default, |given| Self::known(given.value, given.origin))
     }
+}
+
+pub fn value<T: Clone>(setting: &Option<Sourced<T>>) -> Option<T> {
+    setting.as_ref().map(|setting| setting.value.clone())
 }
 
 /// Variables that trainit sets on top of the inherited ones.

@@ -14,7 +14,6 @@ impl Value {
         }
     }
 
-    /// `repr(value)`.
     pub fn repr(&self) -> String {
         match self {
             Self::Null => "None".into(),
@@ -140,6 +139,7 @@ fn is_printable(c: char) -> bool {
 }
 
 fn json_string(points: &[u32]) -> String {
+    let unit = |unit: u32| format!("\\u{unit:04x}");
     let mut out = String::from('"');
     for &point in points {
         match char::from_u32(point) {
@@ -150,10 +150,8 @@ fn json_string(points: &[u32]) -> String {
             Some('\x08') => out.push_str("\\b"),
             Some('\x0c') => out.push_str("\\f"),
             Some(c @ ' '..='~') => out.push(c),
-            Some(c) => {
-                out.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
-            }
-            None => out.push_str(&format!("\\u{point:04x}")),
+            Some(c) => out.extend(c.encode_utf16(&mut [0; 2]).iter().map(|&it| unit(it.into()))),
+            None => out.push_str(&unit(point)),
         }
     }
     out.push('"');

@@ -19,30 +19,53 @@ pub enum Scope {
     Service,
 }
 
-/// The value that a variable would have if trainit left it alone.
-type Given<'a> = &'a dyn Fn(&str) -> Option<String>;
+impl Scope {
+    pub fn placement(self) -> Option<Placement> {
+        if let Self::Rank(placement) = self { Some(placement) } else { None }
+    }
+}
+
+/// Gives the value that a process would inherit for a variable.
+pub type Given<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// What decides the variables that trainit adds for frameworks and for this machine.
+#[derive(Debug, Clone)]
+pub struct Tuning {
+    /// Whether to add network and thread variables.
+    pub covers_machine: bool,
+    /// Set only the variables that a platform's own launcher would.
+    pub is_drop_in: bool,
+    /// Also zero where nothing needs the count.
+    pub gpus: u32,
+    /// The node has no accelerator of any kind.
+    pub has_only_cpus: bool,
+    /// What the platform has granted.
+    pub cpus: Option<u32>,
+}
+
+/// What a setting has fixed, and so outranks an inherited variable or a program's own option.
+#[derive(Debug, Clone)]
+pub struct IsSet {
+    pub cluster: bool,
+    pub leader: bool,
+    pub port: bool,
+    pub ranks: bool,
+    pub frameworks: bool,
+}
 
 pub struct Context<'a> {
     pub layout: &'a Layout<'a>,
     pub scope: Scope,
     pub task: &'a Task<'a>,
     pub given: Given<'a>,
-    pub gpus: u32,
-    /// The node has no accelerator of any kind.
-    pub has_only_cpus: bool,
-    /// The ranks that a launcher should start on this node.
-    pub launcher_procs: u32,
-    /// Set only the variables that a platform's own launcher would.
-    pub is_drop_in: bool,
+    pub tuning: &'a Tuning,
+    pub is_set: &'a IsSet,
+    /// The ranks that a program such as torchrun should start on this node.
+    pub could_run: u32,
     pub job_id: Option<&'a str>,
     pub attempt: u32,
     pub max_restarts: u32,
     pub error_file: Option<&'a Path>,
-    /// The user named the leader or the port in a setting, which outranks an inherited variable.
-    pub leader_is_set: bool,
-    pub port_is_set: bool,
-    /// The user changed the platform's cluster, so an inherited description of it is stale.
-    pub cluster_is_set: bool,
 }
 
 /// Collects variables under one origin.

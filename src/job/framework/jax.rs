@@ -5,13 +5,13 @@ use super::layout::endpoint;
 use crate::base::error::Result;
 
 pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
-    let Context { layout, gpus, .. } = *context;
+    let (layout, gpus) = (context.layout, context.tuning.gpus);
     let (id, count, local_rank, local_size) = match context.scope {
         Scope::Rank(at) => (at.rank, at.world_size, at.local_rank, at.local_size),
         Scope::Node => (layout.me.member.node_rank, layout.num_nodes, 0, 1),
         Scope::Job | Scope::Service => return Ok(()),
     };
-    let overruled = context.leader_is_set || context.port_is_set;
+    let overruled = context.is_set.leader || context.is_set.port;
     let coordinator = endpoint(layout.leader()?, layout.base_port);
     out.offer_unless(overruled, "JAX_COORDINATOR_ADDRESS", coordinator);
     out.set("JAX_NUM_PROCESSES", count);

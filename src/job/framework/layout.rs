@@ -77,10 +77,8 @@ impl<'a> Layout<'a> {
 
     /// The host of training node 0.
     pub fn leader(&self) -> Result<&'a str> {
-        self.trainers()
-            .next()
-            .ok_or_else(|| Error::settings("the job has no training node"))?
-            .host()
+        let first = self.trainers().next();
+        first.ok_or_else(|| Error::settings("the job has no training node"))?.host()
     }
 
     /// The GPU of a rank that sees `gpus`. A copy of trainit that holds one of its node's ranks may

@@ -4,7 +4,7 @@ mod context;
 mod layout;
 mod trainers;
 
-pub use self::context::{Context, Out, Scope};
+pub use self::context::{Context, Given, IsSet, Out, Scope, Tuning};
 pub use self::layout::{Layout, Task, endpoint, joined};
 use crate::base::error::Result;
 use crate::base::sourced::Vars;

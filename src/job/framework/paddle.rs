@@ -36,7 +36,7 @@ fn address(task: &Task) -> Result<String> {
 
 fn master(context: &Context, out: &mut Out) -> Result<()> {
     let layout = context.layout;
-    let overruled = context.leader_is_set || context.port_is_set;
+    let overruled = context.is_set.leader || context.is_set.port;
     out.offer_unless(overruled, "PADDLE_MASTER", endpoint(layout.leader()?, layout.base_port));
     out.set("PADDLE_NNODES", layout.num_nodes);
     Ok(())
@@ -48,7 +48,7 @@ fn collective(context: &Context, placement: Placement, out: &mut Out) -> Result<
     out.set("PADDLE_TRAINERS_NUM", world_size);
     out.set("PADDLE_CURRENT_ENDPOINT", address(context.task)?);
     out.set("PADDLE_TRAINER_ENDPOINTS", joined(context.layout.trainers(), address)?);
-    match local_rank.checked_rem(context.gpus) {
+    match local_rank.checked_rem(context.tuning.gpus) {
         Some(device) => out.offer_unless(local_size > 1, "FLAGS_selected_gpus", device),
         None => out.offer("PADDLE_DISTRI_BACKEND", "gloo"),
     }
@@ -79,9 +79,8 @@ fn with_servers(context: &Context, out: &mut Out) -> Result<()> {
     for name in ["TRAINING_ROLE", "PADDLE_ROLE", "PADDLE_TRAINING_ROLE"] {
         out.set(name, if is_server { "PSERVER" } else { "TRAINER" });
     }
-    let rank = layout
-        .trainers()
-        .position(|other| (other.role(), other.index) == (task.role(), task.index));
+    let is_own = |other: &Task| (other.role(), other.index) == (task.role(), task.index);
+    let rank = layout.trainers().position(is_own);
     out.offer_unless(!is_server, "PADDLE_TRAINER_ID", rank.unwrap_or(task.index as usize));
     out.set("PADDLE_TRAINERS_NUM", trainers);
     out.set("PADDLE_PSERVERS_IP_PORT_LIST", joined(layout.of_role(Role::Ps), address)?);

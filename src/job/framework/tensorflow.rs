@@ -28,11 +28,8 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
     // An inherited `TF_CONFIG` has one task for each node, which is too few for several ranks.
     let multiplied = layout.trainers().count() > layout.num_nodes as usize;
     let config = json!({"cluster": cluster, "task": own_task});
-    let is_stale = multiplied
-        || context.cluster_is_set
-        || context.leader_is_set
-        || has_stray_loopback(context);
-    out.offer_unless(is_stale, "TF_CONFIG", config);
+    let is_stale = multiplied || context.is_set.cluster || context.is_set.leader;
+    out.offer_unless(is_stale || has_stray_loopback(context), "TF_CONFIG", config);
     Ok(())
 }
 

@@ -10,14 +10,14 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
     if context.scope == Scope::Service {
         return Ok(());
     }
-    out.offer_unless(context.leader_is_set, "MASTER_ADDR", layout.leader()?);
-    out.offer_unless(context.port_is_set, "MASTER_PORT", layout.base_port);
+    out.offer_unless(context.is_set.leader, "MASTER_ADDR", layout.leader()?);
+    out.offer_unless(context.is_set.port, "MASTER_PORT", layout.base_port);
     match context.scope {
         Scope::Rank(placement) => for_rank(context, placement, out),
         Scope::Node => for_launcher(context, out),
         Scope::Job | Scope::Service => {}
     }
-    if !context.is_drop_in {
+    if !context.tuning.is_drop_in {
         trainers::set_vars(context, out);
     }
     Ok(())
@@ -29,7 +29,8 @@ fn for_rank(context: &Context, placement: Placement, out: &mut Out) {
     out.set("RANK", rank);
     out.set("WORLD_SIZE", world_size);
     // Whoever starts one container for each GPU picks the GPU by this.
-    out.offer_unless(local_size > 1, "LOCAL_RANK", context.layout.device(local_rank, context.gpus));
+    let device = context.layout.device(local_rank, context.tuning.gpus);
+    out.offer_unless(local_size > 1, "LOCAL_RANK", device);
     out.set("LOCAL_WORLD_SIZE", local_size);
     out.set("GROUP_RANK", node_rank);
     out.set("GROUP_WORLD_SIZE", num_nodes);
@@ -50,8 +51,8 @@ fn for_rank(context: &Context, placement: Placement, out: &mut Out) {
     }
     // The process may be a script that calls torchrun. If the node has several such processes,
     // torchrun takes each for a node of one rank.
-    if !context.is_drop_in {
-        let procs = if local_size > 1 { 1 } else { context.launcher_procs };
+    if !context.tuning.is_drop_in {
+        let procs = if local_size > 1 { 1 } else { context.could_run };
         for_torchrun(world_size, rank, procs, out);
     }
 }

@@ -23,14 +23,14 @@ pub fn set_vars(context: &Context, out: &mut Out) {
 }
 
 fn on_cpus(context: &Context, world_size: u32, out: &mut Out) {
-    if context.has_only_cpus && world_size > 1 {
+    if context.tuning.has_only_cpus && world_size > 1 {
         out.offer("ACCELERATE_USE_CPU", true);
     }
 }
 
 /// `Trainer` takes its defaults from `PL_TRAINER_` variables. Fabric's `LT_` ones overrule the script.
 fn lightning(context: &Context, local_size: u32, world_size: u32, out: &mut Out) {
-    let Context { layout, gpus, .. } = *context;
+    let (layout, gpus) = (context.layout, context.tuning.gpus);
     // A rank that sees only its own GPU is to Lightning a node of one device.
     let (nodes, devices) =
         if gpus == 1 && local_size > 1 { (world_size, 1) } else { (layout.num_nodes, local_size) };
@@ -40,10 +40,10 @@ fn lightning(context: &Context, local_size: u32, world_size: u32, out: &mut Out)
     }
     // By default Lightning takes every GPU, or one CPU. Nothing is set for a single process that
     // may yet call a launcher to start more.
-    if devices != gpus.max(1) && local_size == context.launcher_procs.max(local_size) {
+    if devices != gpus.max(1) && local_size == context.could_run.max(local_size) {
         out.offer("PL_TRAINER_DEVICES", devices);
         // The script's own list of GPUs must stand.
-        if context.has_only_cpus {
+        if context.tuning.has_only_cpus {
             out.offer("LT_DEVICES", devices);
         }
     }

@@ -1,4 +1,4 @@
-//! `--launcher leader`: for commands such as the user's own mpirun.
+//! `--launcher leader`: the command runs on the leader alone, and `ssh HOST` reaches every worker.
 
 use super::rules::{Rules, StartedBy, ranks_of_each_node};
 use crate::job::framework::{Layout, Scope};
@@ -7,14 +7,6 @@ use crate::job::programs::Place;
 pub struct Leader;
 
 impl Rules for Leader {
-    fn name(&self) -> &'static str {
-        "leader"
-    }
-
-    fn help(&self) -> &'static str {
-        "The command runs on the leader alone, and `ssh HOST` reaches every worker"
-    }
-
     fn ranks_started_by(&self) -> StartedBy {
         StartedBy::Command
     }

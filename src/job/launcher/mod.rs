@@ -4,18 +4,16 @@ mod rules;
 
 use std::fmt;
 
-use clap::builder::PossibleValue;
-
 use self::rules::Rules;
 pub use self::rules::StartedBy;
 
-/// Declares each launcher's module, and its place among the values of `--launcher`.
+/// Declares each launcher's module, whose name is its word in `--launcher`.
 macro_rules! launchers {
     ($($name:ident => $module:ident::$rules:ident,)*) => {
         $(mod $module;)*
 
         impl Launcher {
-            $(pub const $name: Self = Self(&$module::$rules);)*
+            $(pub const $name: Self = Self { name: stringify!($module), rules: &$module::$rules };)*
             const ALL: &[Self] = &[$(Self::$name),*];
         }
     };
@@ -29,7 +27,10 @@ launchers! {
 }
 
 #[derive(Clone, Copy)]
-pub struct Launcher(&'static dyn Rules);
+pub struct Launcher {
+    pub name: &'static str,
+    rules: &'static dyn Rules,
+}
 
 impl Launcher {
     pub fn is(self, started_by: StartedBy) -> bool {
@@ -46,13 +47,13 @@ impl std::ops::Deref for Launcher {
     type Target = dyn Rules;
 
     fn deref(&self) -> &Self::Target {
-        self.0
+        self.rules
     }
 }
 
 impl fmt::Debug for Launcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        f.write_str(self.name)
     }
 }
 
@@ -61,7 +62,7 @@ impl clap::ValueEnum for Launcher {
         Self::ALL
     }
 
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        Some(PossibleValue::new(self.name()).help(self.help()))
+    fn to_possible_value(&self) -> Option<clap::builder::PossibleValue> {
+        Some(self.name.into())
     }
 }

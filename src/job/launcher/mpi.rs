@@ -1,4 +1,4 @@
-//! `--launcher mpi`: trainit runs mpirun itself.
+//! `--launcher mpi`: the leader runs mpirun, and the workers wait.
 
 use super::rules::{Rules, StartedBy, each_rank};
 use crate::base::cluster::Placement;
@@ -8,14 +8,6 @@ use crate::job::programs::Place;
 pub struct Mpi;
 
 impl Rules for Mpi {
-    fn name(&self) -> &'static str {
-        "mpi"
-    }
-
-    fn help(&self) -> &'static str {
-        "The leader runs mpirun and the workers wait"
-    }
-
     fn ranks_started_by(&self) -> StartedBy {
         StartedBy::Mpirun
     }

@@ -1,4 +1,4 @@
-//! `--launcher node`: for commands such as torchrun.
+//! `--launcher node`: the command, such as torchrun, runs once a node and starts the ranks itself.
 
 use super::rules::{Rules, StartedBy, ranks_of_each_node};
 use crate::job::framework::{Layout, Scope};
@@ -7,14 +7,6 @@ use crate::job::programs::Place;
 pub struct Node;
 
 impl Rules for Node {
-    fn name(&self) -> &'static str {
-        "node"
-    }
-
-    fn help(&self) -> &'static str {
-        "The command runs once a node and starts the ranks itself"
-    }
-
     fn ranks_started_by(&self) -> StartedBy {
         StartedBy::Command
     }

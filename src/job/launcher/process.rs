@@ -1,4 +1,4 @@
-//! `--launcher process`: the default, which does what torchrun does.
+//! `--launcher process`: each node starts its own ranks, as torchrun would.
 
 use super::rules::{Rules, StartedBy, each_rank};
 use crate::job::framework::{Layout, Scope};
@@ -7,14 +7,6 @@ use crate::job::programs::Place;
 pub struct Process;
 
 impl Rules for Process {
-    fn name(&self) -> &'static str {
-        "process"
-    }
-
-    fn help(&self) -> &'static str {
-        "Each node starts its own ranks"
-    }
-
     fn ranks_started_by(&self) -> StartedBy {
         StartedBy::Trainit
     }

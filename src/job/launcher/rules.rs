@@ -15,11 +15,6 @@ pub enum StartedBy {
 }
 
 pub trait Rules: Sync {
-    /// Its word in `--launcher`.
-    fn name(&self) -> &'static str;
-
-    fn help(&self) -> &'static str;
-
     fn ranks_started_by(&self) -> StartedBy;
 
     /// The copies of the command that a training node runs. `mpi_ranks` is the total that the
@@ -27,7 +22,7 @@ pub trait Rules: Sync {
     fn processes(&self, layout: &Layout, mpi_ranks: Option<u32>) -> Vec<Scope>;
 
     /// Where a program such as torchrun runs if the command calls it, and how many ranks it
-    /// should start on each node. This node could run `could_run`.
+    /// should start on each node. `could_run` is how many this node has room for.
     fn place_of_program(&self, layout: &Layout, could_run: u32) -> (Place, Vec<u32>);
 
     /// Whether the leader runs commands on the other nodes.
@@ -35,12 +30,12 @@ pub trait Rules: Sync {
         false
     }
 
-    /// Whose variables a remote command gets on this training node, besides the node's.
+    /// The scope whose variables a remote command gets on this training node, besides the node's.
     fn scope_of_logins(&self, _layout: &Layout) -> Option<Scope> {
         None
     }
 
-    /// A variable that a rank gets when it starts, and that no plan lists.
+    /// The value of a variable that the launcher itself gives to a rank, so that no plan lists it.
     fn rank_variable(&self, _name: &str, _at: Placement) -> Option<u32> {
         None
     }

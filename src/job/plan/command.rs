@@ -1,11 +1,12 @@
-//! What runs. It is the one part of a job that preparing can change, as the code may come late.
+//! What runs. Unlike the rest of a job it can change, because staging may bring new scripts.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use crate::base::sourced::Vars;
+use crate::job::framework::Given;
 use crate::job::launcher::Launcher;
-use crate::job::programs::{self, Call, Given, Hidden};
+use crate::job::programs::{self, Call, Hidden};
 use crate::job::settings::Text;
 
 #[derive(Debug, Clone)]
@@ -26,7 +27,7 @@ pub enum Arg {
     Template(OsString),
     /// It reaches the program as it is.
     Literal(OsString),
-    /// From the job file. `preview` is what can be said of it before the job is decided.
+    /// From the job file. `preview` is its text with the variables that are known already.
     WithVariables { text: Text, preview: OsString },
 }
 

@@ -8,31 +8,26 @@ use super::assignment::Assignment;
 use super::command::Arg;
 use super::job::Job;
 use super::placeholders::{Values, names_in};
+use crate::base::error::Result;
 use crate::base::sourced::{Sourced, Vars};
 use crate::job::framework::{Layout, Scope, Task};
 use crate::job::programs::HOSTFILE;
 use crate::job::settings::{Expander, Problems, Text, into_string};
 
 /// For one process, or with `Scope::Node` for the whole node.
+#[derive(Clone, Copy)]
 pub struct Expansion<'a> {
-    job: &'a Job,
-    assignment: &'a Assignment,
-    pub values: Values<'a>,
+    pub job: &'a Job,
+    pub assignment: &'a Assignment,
+    pub layout: &'a Layout<'a>,
+    pub scope: Scope,
+    pub task: &'a Task<'a>,
 }
 
-impl<'a> Expansion<'a> {
-    pub fn new(
-        job: &'a Job,
-        assignment: &'a Assignment,
-        layout: &'a Layout,
-        scope: Scope,
-        task: &'a Task,
-    ) -> Self {
-        Self {
-            job,
-            assignment,
-            values: Values { layout, scope, task, host_vars: &job.user.of_host },
-        }
+impl Expansion<'_> {
+    pub fn fill_placeholders(&self, text: &OsStr) -> Result<OsString> {
+        let Self { job, layout, scope, task, .. } = *self;
+        Values { layout, scope, task, host_vars: &job.user.of_host }.expand(text)
     }
 
     /// The user's variables that have one value for the whole node.
@@ -54,7 +49,7 @@ impl<'a> Expansion<'a> {
         env: &mut Vars,
         problems: &mut Problems,
     ) -> Vec<OsString> {
-        let (user, command, values) = (&self.job.user, &self.assignment.command, &self.values);
+        let (user, command) = (&self.job.user, &self.assignment.command);
         let of_frameworks = env.clone();
         let own = |name: &str| {
             // In the user's `PATH: $PATH:/x`, the inner one must not be the user's again.
@@ -62,9 +57,7 @@ impl<'a> Expansion<'a> {
             let set = of_frameworks.get(name).or(of_node).map(|set| (&set.value).into());
             set.or_else(|| self.set_at_launch(name))
         };
-        let for_node = LazyCell::new(|| {
-            Self { values: Values { scope: Scope::Node, ..self.values }, ..*self }.node_vars()
-        });
+        let for_node = LazyCell::new(|| Self { scope: Scope::Node, ..*self }.node_vars());
         self.with_expander(&own, |expander| {
             for (name, given) in &user.previews {
                 env.shift_remove(name);
@@ -90,12 +83,12 @@ impl<'a> Expansion<'a> {
                 Ok(Some(word).filter(|word| !(word.is_empty() && text.is_only_variables())))
             };
             let args = command.args.iter().map(|arg| match arg {
-                Arg::Template(text) => values.expand(text).map(Some),
+                Arg::Template(text) => self.fill_placeholders(text).map(Some),
                 Arg::Literal(text) => Ok(Some(text.clone())),
                 Arg::WithVariables { text, .. } => word(text),
             });
             let role = &user.role;
-            let first = role.first_args.iter().filter(|_| values.task.index == 0);
+            let first = role.first_args.iter().filter(|_| self.task.index == 0);
             let added = role.args.iter().chain(first).filter(|_| !command.args.is_empty());
             args.chain(added.map(word)).filter_map(|word| problems.check(word)?).collect()
         })
@@ -109,11 +102,10 @@ impl<'a> Expansion<'a> {
     ) -> T {
         let variables = &self.job.user.variables;
         let beneath = |name: &str| {
-            let of_platform =
-                || self.assignment.command.vars.get(name).map(|set| (&set.value).into());
+            let of_platform = || Some((&self.assignment.command.vars.get(name)?.value).into());
             own(name).or_else(of_platform).or_else(|| variables.inherited(name, &self.job.facts))
         };
-        let fill = |text: &OsStr| self.values.expand(text);
+        let fill = |text: &OsStr| self.fill_placeholders(text);
         read(&Expander::new(&variables.entries, &fill, &beneath))
     }
 
@@ -122,18 +114,17 @@ impl<'a> Expansion<'a> {
         let Assignment { attempt, command, files, .. } = self.assignment;
         let file =
             |path: Option<PathBuf>, name| Some(path.map_or(format!("<{name}>").into(), Into::into));
-        match (name, self.values.scope) {
-            ("TRAINIT_ATTEMPT", _) => Some(attempt.to_string().into()),
-            ("TRAINIT_HOSTFILE", _) if self.job.needs_remote_shell() => {
+        match name {
+            "TRAINIT_ATTEMPT" => Some(attempt.to_string().into()),
+            "TRAINIT_HOSTFILE" if self.job.needs_remote_shell() => {
                 file(files.run_dir.as_ref().map(|dir| dir.join(HOSTFILE)), HOSTFILE)
             }
-            ("TRAINIT_HEARTBEAT_FILE", _) if self.job.limits.stall_timeout.is_some() => {
+            "TRAINIT_HEARTBEAT_FILE" if self.job.limits.stall_timeout.is_some() => {
                 file(files.heartbeat.clone(), "heartbeat")
             }
-            (_, Scope::Rank(at)) => {
-                Some(command.launcher.rank_variable(name, at)?.to_string().into())
-            }
-            _ => None,
+            _ => Some(
+                command.launcher.rank_variable(name, self.scope.placement()?)?.to_string().into(),
+            ),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::base::cluster::{Cluster, Member};
 use crate::base::secret::Secret;
 use crate::base::sourced::{Origin, Sourced, Vars};
 use crate::data;
-use crate::job::framework::Framework;
+use crate::job::framework::{Framework, IsSet, Tuning};
 use crate::job::launcher::{Launcher, StartedBy};
 use crate::job::settings::{
     Ending, LogFormat, LogLevel, RemoteShell, RoleSettings, SetupStep, Variables,
@@ -43,10 +43,13 @@ pub struct Job {
     /// Printed before the launch, such as that GPUs would idle.
     pub warnings: Vec<String>,
     pub(super) user: UserVars,
+    pub(super) frameworks: Vec<Sourced<Framework>>,
     pub(super) tuning: Tuning,
     pub(super) is_set: IsSet,
-    pub(super) sizing: Sizing,
-    /// For `trainit plan`, by the names that it shows.
+    pub(super) size_is_known: bool,
+    /// The total of servers and workers, where the platform does not say how many there are of each.
+    pub(super) open_total: Option<u32>,
+    /// Where each decision came from, by its name in `trainit plan`.
     pub(super) origins: Vec<(&'static str, Origin)>,
 }
 
@@ -68,7 +71,7 @@ pub struct Ranks {
     /// How many this node holds: none for a server, controller or evaluator.
     pub count: u32,
     pub(super) origin: Origin,
-    /// How many a program such as torchrun should start here, even if `count` is one.
+    /// How many a program such as torchrun should start here. It may exceed `count`.
     pub(super) could_run: u32,
     /// The ranks expect their variables, even if there is only one.
     pub(super) is_distributed: bool,
@@ -97,39 +100,6 @@ pub(super) struct UserVars {
     pub previews: Vars,
     pub of_host: HostVars,
     pub role: RoleSettings,
-}
-
-/// Which variables trainit adds for frameworks and for this machine.
-#[derive(Debug, Clone)]
-pub(super) struct Tuning {
-    pub frameworks: Vec<Sourced<Framework>>,
-    /// Whether to add network and thread variables.
-    pub covers_machine: bool,
-    /// Only those of a platform's own launcher.
-    pub is_drop_in: bool,
-    /// Zero too where nothing needs to know.
-    pub gpus: u32,
-    pub has_only_cpus: bool,
-    /// What the platform has granted.
-    pub cpus: Option<u32>,
-}
-
-/// What a setting has fixed, and so outranks an inherited variable or a program's own option.
-#[derive(Debug, Clone)]
-pub(super) struct IsSet {
-    pub cluster: bool,
-    pub leader: bool,
-    pub port: bool,
-    pub ranks: bool,
-    pub frameworks: bool,
-}
-
-/// How well the job's size is known.
-#[derive(Debug, Clone)]
-pub(super) struct Sizing {
-    pub is_known: bool,
-    /// Where the platform gives only the total of servers and workers.
-    pub open_total: Option<u32>,
 }
 
 #[derive(Debug, Clone)]
@@ -202,11 +172,10 @@ impl Job {
             *counts.entry(member.role).or_insert(0) += 1;
         }
         let roles: Vec<_> = counts.iter().map(|(role, count)| format!("{count} {role}")).collect();
-        let members =
-            self.sizing.open_total.map_or(roles.join(" + "), |all| format!("{all} nodes"));
+        let members = self.open_total.map_or(roles.join(" + "), |all| format!("{all} nodes"));
         // One node may have staged the script already, and another not.
         let Command { launcher, launcher_follows_script, .. } = self.command;
-        let launcher = if launcher_follows_script { Launcher::PROCESS } else { launcher }.name();
+        let launcher = if launcher_follows_script { Launcher::PROCESS } else { launcher }.name;
         let (port, restarts) = (self.network.base_port.value, self.limits.max_restarts);
         format!("{members}, launcher {launcher}, base-port {port}, max-restarts {restarts}")
     }
@@ -246,12 +215,24 @@ impl Job {
         !self.needs_remote_shell()
             && self.cluster.members.iter().all(|member| member.role.trains())
             && self.uses(Framework::Torch)
-            && self.tuning.frameworks.iter().all(is_usual)
+            && self.frameworks.iter().all(is_usual)
             && self.facts.var("TF_CONFIG").is_none()
     }
 
+    pub(super) fn trainers(&self) -> impl Iterator<Item = &Member> {
+        self.cluster.members.iter().filter(|member| member.role.trains())
+    }
+
+    pub(super) fn num_nodes(&self) -> Option<u32> {
+        self.trainers().map(|member| member.node_rank + 1).max()
+    }
+
+    pub(super) fn leader_host(&self) -> Option<&str> {
+        self.trainers().find(|member| member.node_rank == 0)?.host.as_deref()
+    }
+
     pub(super) fn uses(&self, framework: Framework) -> bool {
-        self.tuning.frameworks.iter().any(|used| used.value == framework)
+        self.frameworks.iter().any(|used| used.value == framework)
     }
 
     /// The value that a process has under `vars`.

@@ -2,21 +2,41 @@
 
 use std::net::IpAddr;
 
-use crate::job::framework::{Layout, Out};
+use super::job::Job;
+use crate::base::sourced::Vars;
+use crate::job::framework::{Framework, Layout, Out};
 use crate::os::host::Facts;
 
 /// The kernel refuses any one variable over 128 KiB.
 const MAX_PROXY_EXCEPTIONS: usize = 64 << 10;
 
+/// Those to add to `node_env`.
+pub fn vars(job: &Job, interface: Option<&str>, layout: &Layout, node_env: &Vars) -> Vars {
+    let (mut vars, given) = (Vars::new(), &|name: &str| job.given(node_env, name));
+    if let Some(interface) = interface {
+        let origin = &format!("interface {interface}");
+        network(&job.facts, interface, &mut Out { vars: &mut vars, origin, given });
+    }
+    // Paddle runs model replicas instead of threads, and warns at more than one.
+    if !job.uses(Framework::Paddle) {
+        let out = &mut Out { vars: &mut vars, origin: "a fair share of the CPUs", given };
+        let granted = job.tuning.cpus.map(|cpus| cpus / job.ranks.count.max(1));
+        threads(&job.facts, granted, layout.neighbours(), out);
+    }
+    if job.cluster.members.len() > 1 {
+        proxy_exceptions(layout, &mut Out { vars: &mut vars, origin: "the peers", given });
+    }
+    vars.retain(|name, set| node_env.get(name).is_none_or(|node| node.value != set.value));
+    vars
+}
+
 /// Points NCCL, Gloo and UCX at the interface that reaches the peers.
-pub fn network(facts: &Facts, interface: &str, out: &mut Out) {
+fn network(facts: &Facts, interface: &str, out: &mut Out) {
     // NCCL reads names as prefixes, so `eth1` would take in `eth10` too.
     let is_prefix =
         facts.interfaces.iter().any(|i| i.name != interface && i.name.starts_with(interface));
-    out.offer(
-        "NCCL_SOCKET_IFNAME",
-        format_args!("{}{interface}", if is_prefix { "=" } else { "" }),
-    );
+    let exactly = if is_prefix { "=" } else { "" };
+    out.offer("NCCL_SOCKET_IFNAME", format_args!("{exactly}{interface}"));
     out.offer("GLOO_SOCKET_IFNAME", interface);
     out.offer("TP_SOCKET_IFNAME", interface);
     let addresses = facts.interface(interface).map_or(&[][..], |interface| &interface.addresses);
@@ -40,7 +60,7 @@ pub fn network(facts: &Facts, interface: &str, out: &mut Out) {
 }
 
 /// Left alone, every process starts a thread for each core it sees, whatever the quota.
-pub fn threads(facts: &Facts, granted: Option<u32>, processes: u32, out: &mut Out) {
+fn threads(facts: &Facts, granted: Option<u32>, processes: u32, out: &mut Out) {
     let fair =
         granted.map_or_else(|| facts.cpus() / processes, |cpus| cpus.min(facts.cpus())).max(1);
     if processes > 1 || fair < facts.visible_cpus() {
@@ -49,16 +69,15 @@ pub fn threads(facts: &Facts, granted: Option<u32>, processes: u32, out: &mut Ou
 }
 
 /// gRPC, and so TensorFlow and JAX, would send the traffic between nodes through a proxy.
-pub fn proxy_exceptions(layout: &Layout, out: &mut Out) {
+fn proxy_exceptions(layout: &Layout, out: &mut Out) {
     let proxies = ["http_proxy", "https_proxy", "grpc_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
     if proxies.iter().all(|name| (out.given)(name).is_none()) {
         return;
     }
     let mut peers = indexmap::IndexSet::new();
     let mut length = 0;
-    for host in
-        layout.tasks.iter().flat_map(|task| [task.host().map(String::from), task.ip()]).flatten()
-    {
+    let hosts = layout.tasks.iter().flat_map(|task| [task.host().map(String::from), task.ip()]);
+    for host in hosts.flatten() {
         let more = host.len() + 1;
         if length < MAX_PROXY_EXCEPTIONS && peers.insert(host) {
             length += more;

@@ -4,7 +4,6 @@ mod assignment;
 mod command;
 mod decide;
 mod expansion;
-mod fitting;
 mod job;
 mod machine;
 mod patterns;

@@ -1,18 +1,23 @@
 //! From a job and an assignment to this node's processes.
 
-use std::borrow::Cow;
+use std::cell::LazyCell;
 
 use super::assignment::Assignment;
+use super::command::{Sidecar, lossy};
 use super::expansion::Expansion;
 use super::job::Job;
+use super::machine;
 use super::process::{Plan, Process};
-use super::{fitting, machine};
 use crate::base::cluster::{Member, Peer, Placement, Role};
 use crate::base::error::{Error, Result};
-use crate::base::sourced::Vars;
-use crate::job::framework::Framework;
-use crate::job::framework::{Context, Layout, Out, Scope, Task};
+use crate::base::sourced::{Sourced, Vars};
+use crate::job::framework::{Context, Framework, Given, Layout, Scope, Task};
+use crate::job::launcher::StartedBy;
+use crate::job::programs::{Call, Place, Shape};
 use crate::job::settings::Problems;
+
+/// Stands for the run directory in a plan.
+const RUN_DIR: &str = "<run-dir>";
 
 impl Plan {
     pub fn new(job: &Job, assignment: &Assignment) -> Result<Self> {
@@ -29,19 +34,15 @@ impl Plan {
             _ if !role.trains() => vec![Scope::Service],
             _ => launcher.processes(&planner.layout, job.mpi.num_procs),
         };
-        let sidecars = assignment.command.sidecars.iter().map(|sidecar| Process {
-            placement: None,
-            name: sidecar.name.clone(),
-            argv: sidecar.argv.clone(),
-            env: sidecar.env.clone(),
-            error_file: None,
-            sidecar: true,
-        });
+        let sidecars =
+            assignment.command.sidecars.iter().cloned().map(|Sidecar { name, argv, env }| {
+                Process { placement: None, name, argv, env, error_file: None, sidecar: true }
+            });
         let processes = scopes.into_iter().map(|scope| planner.process(scope));
         let processes = processes.chain(sidecars.map(Ok)).collect::<Result<_>>()?;
-        let Planner { layout, node_env, .. } = planner;
-        let mut plan = Self { node_env, processes, shape: None, files: Vec::new() };
-        fitting::fit(job, assignment, &layout, &mut plan).map(|()| plan)
+        let mut plan =
+            Self { node_env: planner.node_env.clone(), processes, shape: None, files: vec![] };
+        planner.fit(&mut plan).map(|()| plan)
     }
 
     /// As far as this node knows it before it has prepared or met its peers.
@@ -58,23 +59,21 @@ impl Process {
 }
 
 /// Names this node where nobody else does, and marks the hosts that only the join will tell.
-fn with_every_host<'a>(job: &Job, assignment: &'a Assignment) -> Cow<'a, Assignment> {
-    if assignment.roster.peers.iter().all(|peer| peer.member.host.is_some()) {
-        return Cow::Borrowed(assignment);
-    }
+fn with_every_host(job: &Job, assignment: &Assignment) -> Assignment {
     let Member { role, node_rank, .. } = assignment.me().member;
     let is_here = |member: &Member| (member.role, member.node_rank) == (role, node_rank);
     let mut named = assignment.clone();
     let peers = &mut named.roster.peers;
-    let own = match peers.iter().all(|peer| is_here(&peer.member)) {
+    let is_alone = peers.iter().all(|peer| is_here(&peer.member));
+    let own = LazyCell::new(|| match is_alone {
         true => "127.0.0.1".into(),
         false => job.facts.own_address().map_or(job.node.name.clone(), |ip| ip.to_string()),
-    };
+    });
     for Peer { member, .. } in peers.iter_mut().filter(|peer| peer.member.host.is_none()) {
         let pending = job.has_gang().then(|| format!("<{}{}>", member.role, member.node_rank));
         member.host = if is_here(member) { Some(own.clone()) } else { pending };
     }
-    Cow::Owned(named)
+    named
 }
 
 struct Planner<'a> {
@@ -88,44 +87,23 @@ impl<'a> Planner<'a> {
     fn new(job: &'a Job, assignment: &'a Assignment) -> Result<Self> {
         let layout = assignment.layout(job);
         let mut node_env = assignment.command.vars.clone();
-        let expansion = Expansion::new(job, assignment, &layout, Scope::Node, own_task(&layout)?);
-        node_env.extend(expansion.node_vars());
-        let mut planner = Self { job, assignment, layout, node_env };
+        let (scope, task) = (Scope::Node, own_task(&layout)?);
+        node_env.extend(Expansion { job, assignment, layout: &layout, scope, task }.node_vars());
         if job.tuning.covers_machine {
-            let tuned = planner.machine_vars();
-            planner.node_env.extend(tuned);
+            node_env.extend(machine::vars(
+                job,
+                assignment.interface.as_deref(),
+                &layout,
+                &node_env,
+            ));
         }
-        Ok(planner)
-    }
-
-    fn machine_vars(&self) -> Vars {
-        let Self { job, layout, node_env, .. } = self;
-        let mut tuned = Vars::new();
-        let given = &|name: &str| job.given(node_env, name);
-        if let Some(interface) = &self.assignment.interface {
-            let origin = &format!("interface {interface}");
-            machine::network(&job.facts, interface, &mut Out { vars: &mut tuned, origin, given });
-        }
-        let out = &mut Out { vars: &mut tuned, origin: "a fair share of the CPUs", given };
-        // Paddle runs model replicas instead of threads, and warns at more than one.
-        if !job.uses(Framework::Paddle) {
-            let granted = job.tuning.cpus.map(|cpus| cpus / job.ranks.count.max(1));
-            machine::threads(&job.facts, granted, layout.neighbours(), out);
-        }
-        if self.assignment.roster.peers.len() > 1 {
-            let out = &mut Out { vars: &mut tuned, origin: "the peers", given };
-            machine::proxy_exceptions(layout, out);
-        }
-        tuned.retain(|name, tuned| {
-            given(name).as_ref() != Some(&tuned.value) || !node_env.contains_key(name)
-        });
-        tuned
+        Ok(Self { job, assignment, layout, node_env })
     }
 
     fn process(&self, scope: Scope) -> Result<Process> {
         let Self { job, assignment, layout, node_env } = self;
-        let (member, attempt) = (&layout.me.member, assignment.attempt);
-        let placement = if let Scope::Rank(placement) = scope { Some(placement) } else { None };
+        let (member, attempt, placement) =
+            (&layout.me.member, assignment.attempt, scope.placement());
         // mpirun may oversubscribe, and then a rank has no task of its own.
         let task = placement.and_then(|at| layout.trainers().nth(at.rank as usize));
         let task = task.map_or_else(|| own_task(layout), Ok)?;
@@ -144,20 +122,16 @@ impl<'a> Planner<'a> {
             scope,
             task,
             given: &|name| job.given(node_env, name),
-            gpus: job.tuning.gpus,
-            has_only_cpus: job.tuning.has_only_cpus,
-            launcher_procs: job.ranks.could_run,
-            is_drop_in: job.tuning.is_drop_in,
+            tuning: &job.tuning,
+            is_set: &job.is_set,
+            could_run: job.ranks.could_run,
             job_id: job.cluster.job_id.as_deref(),
             attempt,
             max_restarts: job.limits.max_restarts,
             error_file: error_file.as_deref(),
-            leader_is_set: job.is_set.leader,
-            port_is_set: job.is_set.port,
-            cluster_is_set: job.is_set.cluster,
         };
         let (mut env, mut problems) = (Vars::new(), Problems::default());
-        for framework in &job.tuning.frameworks {
+        for framework in &job.frameworks {
             let mut vars = Vars::new();
             match framework.value.set_vars(&context, &mut vars) {
                 Ok(()) => env.extend(vars),
@@ -169,13 +143,65 @@ impl<'a> Planner<'a> {
             }
         }
         env.retain(|name, set| node_env.get(name).is_none_or(|node| node.value != set.value));
-        let expansion = Expansion::new(job, assignment, layout, scope, task);
+        let expansion = Expansion { job, assignment, layout, scope, task };
         let argv = expansion.process(node_env, &mut env, &mut problems);
         problems.finish()?;
         Ok(Process { placement, name, argv, env, error_file, sidecar: false })
     }
+
+    /// Gives the plan the job's shape, and completes a command that is a program such as torchrun.
+    fn fit(&self, plan: &mut Plan) -> Result<()> {
+        let (job, command) = (self.job, &self.assignment.command);
+        let Some(process) = plan.processes.first_mut().filter(|_| job.ranks.fits_programs) else {
+            return Ok(());
+        };
+        let vars = plan.node_env.clone().into_iter().chain(process.env.clone()).collect();
+        let given = &|name: &str| job.given(&vars, name);
+        let Some(shape) = self.shape(given) else { return Ok(()) };
+        let call = Call::find(&lossy(&process.argv)).zip(command.calls.direct.as_ref());
+        // Until the nodes have met, the leader cannot count their ranks, so it might refuse wrongly.
+        let is_early = shape.place == Place::OnTheLeader && !shape.has_met;
+        if let Some((call, as_read)) = call.filter(|_| !is_early) {
+            let call = call.with_config_of(as_read);
+            let fitted = call.fit(&Shape { is_command: true, ..shape.clone() }, given)?;
+            fitted.apply(&mut process.argv);
+            for (name, value) in fitted.vars {
+                if !job.user.previews.contains_key(name) {
+                    let origin = format!("for {}", call.known.name);
+                    process.env.insert(name.into(), Sourced::new(value, origin));
+                }
+            }
+            plan.files = fitted.files;
+        }
+        // A watch for known programs would find trainit's own mpirun.
+        plan.shape = Some(shape).filter(|_| !command.launcher.is(StartedBy::Mpirun));
+        Ok(())
+    }
+
+    fn shape(&self, given: Given) -> Option<Shape> {
+        let Self { job, assignment: Assignment { command, files, .. }, layout, .. } = self;
+        let (place, procs) = command.launcher.place_of_program(layout, job.ranks.could_run);
+        // A program that starts one node's ranks may run as another user, behind `gosu`.
+        let folder = if place == Place::OnTheLeader { &files.run_dir } else { &files.error_dir };
+        let workers = layout.trainers().filter(|task| task.host().ok() != layout.leader().ok());
+        let has_addresses = layout.tasks.iter().any(|task| task.peer.address.is_some());
+        Some(Shape {
+            place,
+            procs,
+            node_rank: layout.me.member.node_rank,
+            leader: given("MASTER_ADDR").or(layout.leader().ok().map(String::from))?,
+            workers: workers.filter_map(|task| task.host().ok().map(String::from)).collect(),
+            port: given("MASTER_PORT").and_then(|it| it.parse().ok()).unwrap_or(layout.base_port),
+            gpus: job.tuning.gpus,
+            procs_are_set: job.is_set.ranks,
+            nodes_are_set: job.is_set.cluster,
+            has_met: has_addresses || !job.has_gang() || !job.facts.online,
+            is_command: false,
+            folder: folder.clone().unwrap_or(RUN_DIR.into()),
+        })
+    }
 }
 
-fn own_task<'a>(layout: &'a Layout) -> Result<&'a Task<'a>> {
+pub fn own_task<'a>(layout: &'a Layout) -> Result<&'a Task<'a>> {
     layout.own_task().ok_or_else(|| Error::infrastructure("the roster gives this node no process"))
 }

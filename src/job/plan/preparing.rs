@@ -6,6 +6,7 @@ use super::assignment::Assignment;
 use super::command::{Calls, Command, lossy};
 use super::expansion::Expansion;
 use super::job::Job;
+use super::planner::own_task;
 use super::process::Plan;
 use crate::base::error::Result;
 use crate::base::sourced::Vars;
@@ -20,19 +21,20 @@ impl Job {
     }
 
     pub fn user_env(&self, command: &Command) -> Vars {
-        self.for_node(command, |node| node.node_vars()).unwrap_or_default()
+        self.for_node(command, |node| Ok(node.node_vars())).unwrap_or_default()
     }
 
     /// Fills in the placeholders that have one value for the whole node.
     pub fn expand(&self, text: &str) -> Result<String> {
-        let expanded = self.for_node(&self.command, |node| node.values.expand_str(text));
-        expanded.unwrap_or_else(|| Ok(text.into()))
+        let expanded =
+            self.for_node(&self.command, |node| node.fill_placeholders(text.as_ref()))?;
+        Ok(expanded.to_string_lossy().into_owned())
     }
 
     /// Fills in variables too. `name` is the variable that `text` is the value of.
     pub(super) fn expand_text(&self, name: Option<&str>, text: &Text) -> Result<String> {
         let plan = LazyCell::new(|| Plan::provisional(self).ok());
-        // What trainit sets counts if all of the node's processes get the same.
+        // A variable that trainit sets can be used here only if all of the node's processes share it.
         let shared = |name: &str| {
             let plan = plan.as_ref()?;
             let processes = plan.processes.iter().filter(|process| !process.sidecar);
@@ -48,7 +50,7 @@ impl Job {
                 None => expander.text(text),
             })
         });
-        expanded.map_or_else(|| Ok(text.to_string()), |text| into_string(text?))
+        into_string(expanded?)
     }
 
     /// Whether staging or set-up may bring a file that `reread_scripts` would read.
@@ -60,9 +62,9 @@ impl Job {
     pub fn reread_scripts(&self, mut command: Command) -> Command {
         let plan = Plan::new(self, &Assignment::provisional(self, &command));
         if let Some(process) = plan.as_ref().ok().and_then(|plan| plan.processes.first()) {
-            let (env, dir) =
-                (self.script_env(&command), self.workdir.clone().unwrap_or(".".into()));
-            command.calls = Calls::of(&lossy(&process.argv), &dir, &|name| self.given(&env, name));
+            let (env, dir) = (self.script_env(&command), self.workdir.as_deref());
+            let given = &|name: &str| self.given(&env, name);
+            command.calls = Calls::of(&lossy(&process.argv), dir.unwrap_or(".".as_ref()), given);
             if command.launcher_follows_script {
                 let call = command.calls.hidden_for_one_node();
                 command.launcher = call.map_or(Launcher::PROCESS, |_| Launcher::NODE);
@@ -71,9 +73,15 @@ impl Job {
         command
     }
 
-    fn for_node<T>(&self, command: &Command, read: impl FnOnce(&Expansion) -> T) -> Option<T> {
-        let assignment = Assignment::provisional(self, command);
-        let layout = assignment.layout(self);
-        Some(read(&Expansion::new(self, &assignment, &layout, Scope::Node, layout.own_task()?)))
+    fn for_node<T>(&self, command: &Command, read: impl Fn(Expansion) -> Result<T>) -> Result<T> {
+        let assignment = &Assignment::provisional(self, command);
+        let layout = &assignment.layout(self);
+        read(Expansion {
+            job: self,
+            assignment,
+            layout,
+            scope: Scope::Node,
+            task: own_task(layout)?,
+        })
     }
 }

@@ -9,8 +9,10 @@ use super::job::Job;
 use super::process::{Plan, Process};
 use crate::base::cluster::Role;
 use crate::base::error::Result;
-use crate::base::secret::{HIDDEN, redact_args, redact_script, redact_url, redact_value};
-use crate::base::sourced::{Origin, Vars};
+use crate::base::secret::{
+    HIDDEN, Secret, TOKEN_VARIABLE, redact_args, redact_script, redact_url, redact_value,
+};
+use crate::base::sourced::Origin;
 use crate::base::words::{quoted, shell_line};
 use crate::data::{Shard, Unpack};
 use crate::job::settings::Ending;
@@ -78,34 +80,22 @@ impl Job {
     pub fn summary(&self) -> Result<Summary> {
         let plan = Plan::provisional(self)?;
         let Self { cluster, network, limits, .. } = self;
-        let trainers = || cluster.members.iter().filter(|member| member.role.trains());
-        let token = self.facts.var(crate::base::secret::TOKEN_VARIABLE);
-        let token = self
-            .network
-            .gang
-            .as_ref()
-            .and_then(|gang| gang.token.as_ref())
-            .map(|t| t.expose())
-            .or(token);
+        let token = network.gang.as_ref().and_then(|gang| gang.token.as_ref());
+        let token = token.map(Secret::expose).or(self.facts.var(TOKEN_VARIABLE));
         // A very short one would match by chance.
         let hide = |text: String| {
             token.filter(|t| t.len() > 3).map_or(text.clone(), |t| text.replace(t, HIDDEN))
         };
         let launch = |process: &Process| {
-            let vars: Vars = plan.node_env.clone().into_iter().chain(process.env.clone()).collect();
-            Launch {
-                name: process.name.clone(),
-                argv: redact_args(&process.argv).into_iter().map(hide).collect(),
-                env: vars
-                    .iter()
-                    .map(|(k, set)| (k.clone(), hide(redact_value(k, &set.value))))
-                    .collect(),
-                origins: vars
-                    .into_iter()
-                    .map(|(name, set)| (name, set.origin.to_string()))
-                    .collect(),
+            let argv = redact_args(&process.argv).into_iter().map(hide).collect();
+            let (mut env, mut origins) = (IndexMap::new(), IndexMap::new());
+            for (name, set) in plan.node_env.iter().chain(&process.env) {
+                env.insert(name.clone(), hide(redact_value(name, &set.value)));
+                origins.insert(name.clone(), set.origin.to_string());
             }
+            Launch { name: process.name.clone(), argv, env, origins }
         };
+        let origins = self.origins.iter().filter(|(_, origin)| *origin != Origin::Nowhere);
         let time = |time: Option<_>| time.map(|time| humantime::format_duration(time).to_string());
         Ok(Summary {
             version: VERSION,
@@ -113,21 +103,11 @@ impl Job {
             job_id: cluster.job_id.clone(),
             role: self.me().role,
             node_rank: self.me().node_rank,
-            num_nodes: trainers()
-                .map(|member| member.node_rank + 1)
-                .max()
-                .filter(|_| self.sizing.is_known),
-            leader: trainers()
-                .find(|member| member.node_rank == 0)
-                .and_then(|member| member.host.clone()),
-            launcher: self.command.launcher.name(),
+            num_nodes: self.num_nodes().filter(|_| self.size_is_known),
+            leader: self.leader_host().map(String::from),
+            launcher: self.command.launcher.name,
             nproc_per_node: self.ranks.count,
-            frameworks: self
-                .tuning
-                .frameworks
-                .iter()
-                .map(|framework| choice_name(&framework.value))
-                .collect(),
+            frameworks: self.frameworks.iter().map(|it| choice_name(&it.value)).collect(),
             base_port: network.base_port.value,
             gang_port: self.gang_port(),
             token: token.is_some(),
@@ -144,12 +124,7 @@ impl Job {
                 ("failure_grace", time(Some(limits.failure_grace))),
                 ("keep_alive", time(limits.keep_alive)),
             ]),
-            origins: self
-                .origins
-                .iter()
-                .filter(|(_, origin)| *origin != Origin::Nowhere)
-                .map(|(name, origin)| (*name, origin.to_string()))
-                .collect(),
+            origins: origins.map(|(name, origin)| (*name, origin.to_string())).collect(),
             data: Vec::from_iter(self.data.iter().map(|request| Staging {
                 source: redact_url(&request.source),
                 dest: redact_url(&request.dest.to_string_lossy()),
@@ -205,18 +180,15 @@ impl Display for Summary {
             row("data", &format_args!("{source} -> {dest}{}{overlay}", share.unwrap_or_default()))?;
         }
         self.setup.iter().try_for_each(|step| row("setup", step))?;
-        self.outputs
-            .iter()
-            .try_for_each(|Upload { dir, url }| row("output", &format_args!("{dir} -> {url}")))?;
+        for Upload { dir, url } in &self.outputs {
+            row("output", &format_args!("{dir} -> {url}"))?;
+        }
         self.warnings.iter().try_for_each(|warning| row("warning", warning))?;
 
         let mut previous: Option<&Launch> = None;
         for launch in &self.processes {
-            let command = if launch.argv.is_empty() {
-                "(no command)".into()
-            } else {
-                shell_line(&launch.argv)
-            };
+            let command = shell_line(&launch.argv);
+            let command = if command.is_empty() { "(no command)" } else { &command };
             writeln!(f, "\nprocess {}: {command}", launch.name)?;
             if let Some(previous) = previous.filter(|previous| !previous.env.is_empty()) {
                 writeln!(f, "  as process {}, but for:", previous.name)?;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use indexmap::IndexMap;
 
 use super::patterns::Pattern;
+use crate::base::sourced::value;
 use crate::job::settings::{OFF, Problems, Settings};
 use crate::record::results::FIXED_COLUMNS;
 
@@ -28,13 +29,11 @@ impl Telemetry {
         let mut patterns = Vec::new();
         if let Some(metrics) = &settings.metrics {
             for (name, text) in &metrics.value {
-                let pattern = Pattern::new(name, text).map_err(|why| why.context(&metrics.origin));
-                patterns.extend(problems.check(pattern));
+                patterns.extend(problems.check_at(&metrics.origin, Pattern::new(name, text)));
             }
         }
         let mut columns = Vec::from(FIXED_COLUMNS.map(String::from));
-        let labels =
-            settings.labels.as_ref().map(|labels| labels.value.clone()).unwrap_or_default();
+        let labels = value(&settings.labels).unwrap_or_default();
         let of_metrics = patterns.iter().flat_map(|p| [p.name.clone(), format!("{}_sum", p.name)]);
         for column in of_metrics.chain(labels.keys().cloned()) {
             if columns.contains(&column) {
@@ -45,24 +44,12 @@ impl Telemetry {
             columns.push(column);
         }
 
-        let interval =
-            settings.sample_interval.as_ref().map_or(Some(SAMPLE_INTERVAL), |set| set.value.0);
-        let results = settings.results.as_ref().map(|results| results.value.clone());
-        let telemetry = Self {
-            record: settings
-                .record
-                .as_ref()
-                .or(settings.run_dir.as_ref())
-                .map(|dir| dir.value.clone()),
-            keeps_logs: settings.record.is_some(),
-            results: results.filter(|file| file != Path::new(OFF)),
-            sample_interval: interval.map(|interval| interval.max(SHORTEST_INTERVAL)),
-            labels,
-            patterns,
-        };
-        let is_wanted = telemetry.record.is_some()
-            || telemetry.results.is_some()
-            || !telemetry.patterns.is_empty();
-        is_wanted.then_some(telemetry)
+        let interval = value(&settings.sample_interval).map_or(Some(SAMPLE_INTERVAL), |it| it.0);
+        let sample_interval = interval.map(|interval| interval.max(SHORTEST_INTERVAL));
+        let results = value(&settings.results).filter(|file| file != Path::new(OFF));
+        let record = value(&settings.record).or(value(&settings.run_dir));
+        let keeps_logs = settings.record.is_some();
+        let is_wanted = record.is_some() || results.is_some() || !patterns.is_empty();
+        is_wanted.then_some(Self { record, keeps_logs, results, labels, patterns, sample_interval })
     }
 }

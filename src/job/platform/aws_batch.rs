@@ -1,8 +1,7 @@
 //! AWS Batch multi-node parallel jobs.
 
 use super::description::Description;
-use super::reader::{Reader, any_is_set};
-use super::variables::variables;
+use super::reader::{Reader, any_is_set, variables};
 use crate::base::sourced::Lookup;
 use crate::job::settings::Address;
 use crate::os::host::Facts;

@@ -1,8 +1,7 @@
 //! Azure Machine Learning command jobs, with a TensorFlow, PyTorch or MPI distribution.
 
 use super::description::Description;
-use super::reader::{Reader, any_is_set};
-use super::variables::variables;
+use super::reader::{Reader, any_is_set, variables};
 use super::{environment, tf_config};
 use crate::base::sourced::{Lookup, Origin};
 use crate::job::settings::Address;

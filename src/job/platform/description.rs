@@ -110,6 +110,11 @@ pub struct Description {
 }
 
 impl Description {
+    /// A job whose nodes are not listed: each knows only its own rank and the leader.
+    pub(super) fn ranked(rank: Lookup<u32>, of: Lookup<u32>, leader: Lookup<Address>) -> Self {
+        Self { node_rank: rank, num_nodes: of, leader, ..Self::default() }
+    }
+
     /// For `--nnodes 1`: makes this node the first trainer, whatever rank the platform gave it.
     pub(super) fn leave_cluster(&mut self) {
         let only_trainers = self.tasks.value.iter().flatten().all(|task| task.role.trains());
@@ -130,8 +135,7 @@ impl Description {
 
     /// Whether it says anything about other nodes or about this one's place.
     pub(super) fn describes_a_cluster(&self) -> bool {
-        [&self.tasks.origin, &self.num_nodes.origin, &self.node_rank.origin]
-            .iter()
-            .any(|origin| **origin != Origin::Nowhere)
+        let origins = [&self.tasks.origin, &self.num_nodes.origin, &self.node_rank.origin];
+        origins != [&Origin::Nowhere; 3]
     }
 }

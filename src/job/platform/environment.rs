@@ -1,8 +1,7 @@
 //! No platform, but a cluster that someone described in TensorFlow's or PyTorch's variables.
 
 use super::description::{Copies, Description, MAX_NODES};
-use super::reader::{Reader, any_is_set};
-use super::variables::variables;
+use super::reader::{Reader, any_is_set, variables};
 use super::{tf_config, torchrun};
 use crate::base::sourced::{Lookup, Origin};
 use crate::job::settings::Address;
@@ -65,13 +64,8 @@ pub fn supplement(mut description: Description, reader: &mut Reader) -> Descript
 /// For pods whose `RANK` and `WORLD_SIZE` count pods.
 pub fn per_pod(reader: &mut Reader) -> Description {
     let vars = Variables::read(reader);
-    Description {
-        node_rank: vars.rank,
-        num_nodes: vars.world_size,
-        leader: vars.master_addr,
-        base_port: vars.master_port,
-        ..Description::default()
-    }
+    let pods = Description::ranked(vars.rank, vars.world_size, vars.master_addr);
+    Description { base_port: vars.master_port, ..pods }
 }
 
 /// For a command that is started once for each rank, with `each` ranks on every node.

@@ -1,8 +1,7 @@
 //! Kubeflow's training operator, Trainer and MPI operator.
 
 use super::description::{Description, MAX_NODES, Task};
-use super::reader::Reader;
-use super::variables::variables;
+use super::reader::{Reader, variables};
 use super::{environment, identity, tf_config, torchrun};
 use crate::base::cluster::Role;
 use crate::base::sourced::Lookup;
@@ -95,8 +94,8 @@ variables! {
 }
 
 fn trainer_jax(reader: &mut Reader) -> Description {
-    let Jax { num_processes, process_id, coordinator_address: leader } = Jax::read(reader);
-    Description { num_nodes: num_processes, node_rank: process_id, leader, ..Default::default() }
+    let vars = Jax::read(reader);
+    Description::ranked(vars.process_id, vars.num_processes, vars.coordinator_address)
 }
 
 variables! {
@@ -110,13 +109,9 @@ variables! {
 
 fn jax_job(reader: &mut Reader) -> Description {
     let vars = JaxJob::read(reader);
-    Description {
-        node_rank: vars.process_id,
-        num_nodes: vars.num_processes,
-        leader: vars.coordinator_address,
-        base_port: vars.coordinator_port.or(Lookup::known(6666, "JAXJob's default")),
-        ..Description::default()
-    }
+    let base_port = vars.coordinator_port.or(Lookup::known(6666, "JAXJob's default"));
+    let job = Description::ranked(vars.process_id, vars.num_processes, vars.coordinator_address);
+    Description { base_port, ..job }
 }
 
 variables! {
@@ -135,13 +130,9 @@ fn trainer_xgboost(reader: &mut Reader) -> Description {
         let origin = &workers.origin;
         reader.problems.add(format!("{origin} is {count}, no multiple of this node's {gpus} GPUs"));
     }
-    Description {
-        node_rank: vars.task_id,
-        num_nodes: workers.map(|count| count.div_ceil(gpus)),
-        leader: vars.tracker_uri,
-        base_port: vars.tracker_port,
-        ..Description::default()
-    }
+    let job =
+        Description::ranked(vars.task_id, workers.map(|n| n.div_ceil(gpus)), vars.tracker_uri);
+    Description { base_port: vars.tracker_port, ..job }
 }
 
 variables! {

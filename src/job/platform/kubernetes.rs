@@ -2,8 +2,7 @@
 
 use super::description::Description;
 use super::environment;
-use super::reader::{Reader, any_is_set};
-use super::variables::variables;
+use super::reader::{Reader, any_is_set, variables};
 use crate::base::sourced::Lookup;
 use crate::job::settings::Address;
 use crate::os::host::{Facts, first_label};
@@ -27,13 +26,10 @@ pub fn is_present(facts: &Facts) -> bool {
 pub fn describe(reader: &mut Reader) -> Description {
     let vars = Variables::read(reader);
     if any_is_set(reader.facts, &["LWS_LEADER_ADDRESS", "LWS_GROUP_SIZE", "LWS_WORKER_INDEX"]) {
-        return Description {
-            job_id: vars.lws_leader_address.value.clone().map(|leader| leader.host),
-            leader: vars.lws_leader_address,
-            num_nodes: vars.lws_group_size,
-            node_rank: vars.lws_worker_index,
-            ..Description::default()
-        };
+        let leader = vars.lws_leader_address;
+        let job_id = leader.value.clone().map(|leader| leader.host);
+        let group = Description::ranked(vars.lws_worker_index, vars.lws_group_size, leader);
+        return Description { job_id, ..group };
     }
     let is_indexed = reader.is_set(&vars.job_completion_index);
     match reader.nnodes {
@@ -69,12 +65,8 @@ pub fn indexed(reader: &Reader, index: Lookup<u32>) -> Description {
     // With host networking the name is the machine's, and says nothing about the job.
     let stem =
         reader.pod_index().filter(|&(_, own)| Some(own) == index.value).map(|(stem, _)| stem);
-    Description {
-        leader: peer(reader, stem.map(|stem| format!("{stem}-0"))),
-        job_id: stem.map(String::from),
-        node_rank: index,
-        ..Description::default()
-    }
+    let leader = peer(reader, stem.map(|stem| format!("{stem}-0")));
+    Description { leader, job_id: stem.map(String::from), node_rank: index, ..Default::default() }
 }
 
 /// Pods named `<set>-<replicated job>-<job index>-<index>`, in child Jobs of one size.
@@ -88,11 +80,9 @@ fn job_set(reader: &mut Reader, vars: Variables, nnodes: u32) -> Description {
     }
     let earlier = vars.job_global_index.value.unwrap_or(0).saturating_mul(nnodes / jobs);
     let stem = reader.pod_index().and_then(|(stem, _)| stem.rsplit_once('-')).map(|(stem, _)| stem);
-    Description {
-        leader: peer(reader, stem.map(|stem| format!("{stem}-0-0"))),
-        node_rank: vars.job_completion_index.map(|index| earlier.saturating_add(index)),
-        ..Description::default()
-    }
+    let leader = peer(reader, stem.map(|stem| format!("{stem}-0-0")));
+    let node_rank = vars.job_completion_index.map(|index| earlier.saturating_add(index));
+    Description { leader, node_rank, ..Description::default() }
 }
 
 /// Another pod under this one's Service. No variable has the subdomain, but `/etc/hosts` does.

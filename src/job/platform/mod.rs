@@ -9,7 +9,6 @@ mod identity;
 mod reader;
 mod tf_config;
 mod torchrun;
-mod variables;
 
 use self::assemble::BY_HAND;
 pub use self::assemble::{LocalMember, assemble};

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 use super::description::{Description, MAX_NODES, Task};
-use super::reader::{Reader, any_is_set};
-use super::variables::{deserialize, variables};
+use super::reader::{Reader, any_is_set, variables};
 use crate::base::cluster::Role;
 use crate::base::error::Error;
 use crate::base::sourced::{Lookup, Origin, Sourced};
@@ -110,8 +109,8 @@ fn cluster(reader: &mut Reader, vars: Variables, role: Role) -> Description {
     if trainers.is_empty() && !servers.is_empty() {
         // Their addresses are unknown, but every node is granted the same port.
         let unlisted = num_nodes.value.filter(|&count| count <= MAX_NODES).unwrap_or(0);
-        trainers
-            .resize(unlisted as usize, Task { port: port.value, ..Task::unnamed(Role::Worker) });
+        trainers =
+            vec![Task { port: port.value, ..Task::unnamed(Role::Worker) }; unlisted as usize];
     }
     let tasks = [trainers, servers].concat();
     Description {
@@ -166,7 +165,7 @@ struct Download {
 }
 
 fn download(reader: &mut Reader) -> Option<data::Request> {
-    let vars: Download = deserialize(reader, "");
+    let vars: Download = reader.deserialize("");
     vars.need_custom_download?;
     let mut require = |value: Option<String>, name: &str| {
         reader.data_problems.check(value.ok_or(Error::settings(format!("{name} is not set"))))

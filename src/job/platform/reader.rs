@@ -2,11 +2,54 @@
 
 use std::fmt::Display;
 
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+
 use crate::base::cluster::Role;
 use crate::base::sourced::{Lookup, Origin, Sourced};
 use crate::job::settings::value::Value;
-use crate::job::settings::{Problems, Settings};
+use crate::job::settings::{Problems, Settings, is_service_link};
 use crate::os::host::{Facts, first_label};
+
+/// Declares a struct of variables, and its `read`. Each field is named like its variable after the
+/// prefix, is parsed as a setting of its type would be, and becomes a `Lookup` of that type.
+/// `=> nnodes` names the field of `Settings` that overrules the variable: once the user has
+/// given it, the variable may be malformed or contradict another.
+macro_rules! variables {
+    (struct $name:ident $(in $prefix:literal)? {
+        $($(#[$doc:meta])* $field:ident: $type:ty $(=> $setting:ident)?,)*
+    }) => {
+        struct $name { $($(#[$doc])* $field: $crate::base::sourced::Lookup<$type>,)* }
+
+        impl $name {
+            fn read(reader: &mut $crate::job::platform::reader::Reader) -> Self {
+                #[derive(Default, serde::Deserialize)]
+                struct Found { $($field: Option<$crate::job::platform::reader::Parsed<$type>>,)* }
+
+                let (prefix, mut mistakes) = (concat!($($prefix)?), Vec::new());
+                let found: Found = reader.deserialize(prefix);
+                let all = Self {$($field: {
+                    let name = format!("{prefix}{}", stringify!($field).to_ascii_uppercase());
+                    let is_overruled = false $(|| reader.settings.$setting.is_some())?;
+                    reader.check(name, found.$field, is_overruled, &mut mistakes)
+                },)*};
+                mistakes.sort();
+                mistakes.into_iter().for_each(|mistake| reader.problems.add(mistake));
+                all
+            }
+        }
+    };
+}
+pub(super) use variables;
+
+/// Keeps a mistake as a value, because envy would stop at the first.
+pub struct Parsed<T>(Result<T, String>);
+
+impl<'de, T: Value> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(T::parse(&String::deserialize(deserializer)?)))
+    }
+}
 
 pub struct Reader<'a> {
     pub facts: &'a Facts,
@@ -41,6 +84,36 @@ impl<'a> Reader<'a> {
         let settings = Settings { base_port, ..settings.clone() };
         let (overruled, problems, data_problems) = Default::default();
         Self { facts, settings, nnodes, name, overruled, problems, data_problems }
+    }
+
+    pub fn deserialize<T: DeserializeOwned + Default>(&mut self, prefix: &str) -> T {
+        // envy would take `rank` for `RANK`, and `SLURM_SLURM_NODEID` for `SLURM_NODEID`.
+        let is_exact = |name: &str| {
+            name == name.to_lowercase().to_ascii_uppercase()
+                && name.strip_prefix(prefix) == Some(name.trim_start_matches(prefix))
+        };
+        let vars = self.facts.vars();
+        let vars = vars.filter(|(name, text)| is_exact(name) && !is_service_link(name, text));
+        let all =
+            envy::prefixed(prefix).from_iter(vars.map(|(name, text)| (name.into(), text.into())));
+        all.map_err(|why| self.problems.add(why.to_string())).unwrap_or_default()
+    }
+
+    /// Adds the variable's mistake to `mistakes`, unless a setting overrules the variable.
+    pub fn check<T>(
+        &mut self,
+        name: String,
+        found: Option<Parsed<T>>,
+        is_overruled: bool,
+        mistakes: &mut Vec<String>,
+    ) -> Lookup<T> {
+        let origin = Origin::Variable(name);
+        if is_overruled {
+            self.overruled.push(origin.clone());
+        } else if let Some(Parsed(Err(why))) = &found {
+            mistakes.push(format!("{origin}: {why}"));
+        }
+        Lookup::new(found.and_then(|Parsed(value)| value.ok()), origin)
     }
 
     /// For text that `variables!` cannot declare, such as a file's.
@@ -86,9 +159,8 @@ impl<'a> Reader<'a> {
     /// Whether a worker's command, or a shell script given in it, starts sshd. Nothing else marks
     /// the workers of some platforms' MPI jobs.
     pub fn runs_sshd(&self) -> bool {
-        let Settings { roles, command, .. } = &self.settings;
-        let of_role = roles.as_ref().and_then(|roles| roles.value.get(&Role::Worker));
-        let command = of_role.and_then(|role| role.command.as_ref()).unwrap_or(command);
+        let of_role = self.settings.of_role(Role::Worker).command;
+        let command = of_role.as_ref().unwrap_or(&self.settings.command);
         let is_sshd = |word: &str| word.rsplit('/').next() == Some("sshd");
         command.iter().any(|text| text.to_string().split([' ', ';', '&', '\n']).any(is_sshd))
     }

@@ -1,8 +1,7 @@
 //! SkyPilot tasks.
 
 use super::description::{Description, Task};
-use super::reader::{Reader, any_is_set};
-use super::variables::variables;
+use super::reader::{Reader, any_is_set, variables};
 use crate::base::cluster::Role;
 use crate::base::sourced::Lookup;
 use crate::job::settings::Address;

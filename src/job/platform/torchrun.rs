@@ -1,8 +1,7 @@
 //! torchrun's `PET_` variables, as Kubeflow's PyTorch jobs set them. They mean the same elsewhere.
 
 use super::description::{Description, MAX_NODES};
-use super::reader::Reader;
-use super::variables::variables;
+use super::reader::{Reader, variables};
 use crate::base::sourced::Lookup;
 use crate::job::settings::Address;
 use crate::job::settings::value::{Nproc, Value, number_in};

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::description::{Description, Task};
-use super::reader::Reader;
-use super::variables::variables;
+use super::reader::{Reader, variables};
 use super::{environment, kubernetes, tf_config};
 use crate::base::cluster::Role;
 use crate::base::sourced::{Lookup, Origin};

@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
-use super::fit::{COPIES_REMEDY, Fit, Fitted, Given, Place, Shape};
+use super::fit::{COPIES_REMEDY, Fit, Fitted, Place, Shape};
 use super::known;
 use super::options::Options;
 use super::program::KnownProgram;
 use super::wrappers::{end_of, python_target};
 use crate::base::error::{Error, Result};
 use crate::base::shell::{self, file_name, is_python};
+use crate::job::framework::Given;
 use crate::os::host::read_text;
 
 #[derive(Debug, Clone)]
@@ -93,7 +94,8 @@ impl Call {
 
     pub fn fit(&self, shape: &Shape, given: Given) -> Result<Fitted> {
         let (name, options) = (self.known.name, &self.options);
-        let (own_ranks, fitted) = (self.ranks_a_node(shape.nodes()), Fitted::at(options.start));
+        let own_ranks = self.ranks_a_node(shape.nodes());
+        let fitted = Fitted { start: options.start, ..Fitted::default() };
         let mut fit = Fit { name, options, shape, given, own_ranks, fitted };
         if self.starts_ranks() {
             self.check_place(&fit)?;

@@ -10,11 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::options::{Opt, Options};
 use crate::base::cluster::is_local_host;
 use crate::base::error::{Error, Result};
+use crate::job::framework::{Given, endpoint};
 
 pub const COPIES_REMEDY: &str = "for independent copies, pass --launcher process";
-
-/// Gives the value of a variable in the program's environment.
-pub type Given<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// The job, as a known program on this node has to see it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,9 +51,9 @@ pub enum Place {
 #[derive(Debug, Default)]
 pub struct Fitted {
     /// Where the flags go in the command line.
-    start: usize,
-    flags: Vec<String>,
-    dropped: Vec<Range<usize>>,
+    pub(super) start: usize,
+    pub(super) flags: Vec<String>,
+    pub(super) dropped: Vec<Range<usize>>,
     pub vars: Vec<(&'static str, String)>,
     /// Files to write first.
     pub files: Vec<(PathBuf, String)>,
@@ -80,7 +78,7 @@ impl Shape {
     }
 
     pub fn endpoint(&self) -> String {
-        crate::job::framework::endpoint(&self.leader, self.port)
+        endpoint(&self.leader, self.port)
     }
 
     pub fn here(&self) -> u32 {
@@ -89,10 +87,6 @@ impl Shape {
 }
 
 impl Fitted {
-    pub(super) fn at(start: usize) -> Self {
-        Self { start, ..Self::default() }
-    }
-
     /// `argv` is the command line in which the call was found.
     pub fn apply(&self, argv: &mut Vec<OsString>) {
         let mut places = 0..;
@@ -116,10 +110,8 @@ impl Fit<'_> {
             return Err(Error::settings(problem).hint("leave --launcher out"));
         }
         let more = options.get(nodes).filter(|it| shape.nodes() == 1 && least(&it.value) > Some(1));
-        self.refuse(
-            more.filter(|_| shape.nodes_are_set && !options.has(leader)),
-            "the job has 1 node",
-        )?;
+        let is_fixed = shape.nodes_are_set && !options.has(leader);
+        self.refuse(more.filter(|_| is_fixed), "the job has 1 node")?;
         let has_no_size = shape.nodes() == 1 && !shape.procs_are_set;
         Ok(more.is_some() || has_no_size || shape.place != Place::OnEachNode)
     }
@@ -144,10 +136,8 @@ impl Fit<'_> {
     pub fn check_node_rank(&self, names: &[&str]) -> Result<()> {
         let Shape { node_rank, has_met, .. } = *self.shape;
         let differs = has_met && self.options.number(names).is_some_and(|rank| rank != node_rank);
-        self.refuse(
-            self.options.get(names).filter(|_| differs),
-            format!("this is node {node_rank}"),
-        )
+        let other = self.options.get(names).filter(|_| differs);
+        self.refuse(other, format!("this is node {node_rank}"))
     }
 
     /// Refuses a loopback address, which every node would take for itself.

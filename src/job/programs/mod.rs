@@ -10,7 +10,6 @@ mod scripts;
 mod wrappers;
 
 pub use self::call::Call;
-pub use self::fit::{Given, Place, Shape};
-pub use self::known::mpi::{HOSTFILE, HYDRA_HOSTFILE, REMOTE_SHELL};
-pub use self::known::{is_daemon, is_program};
+pub use self::fit::{Place, Shape};
+pub use self::known::{HOSTFILE, HYDRA_HOSTFILE, REMOTE_SHELL, is_daemon, is_program};
 pub use self::scripts::{Hidden, hidden_in, program_and_script};

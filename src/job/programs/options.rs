@@ -60,13 +60,10 @@ impl Options {
 
     /// The last option that has one of these names.
     pub fn get(&self, names: &[&str]) -> Option<&Opt> {
-        let is_named = |option: &&Opt| {
-            let abbreviates = option.name.len() >= SHORTEST_ABBREVIATION;
-            names
-                .iter()
-                .any(|name| *name == option.name || (abbreviates && name.starts_with(&option.name)))
+        let spells = |typed: &str, name: &str| {
+            name == typed || (typed.len() >= SHORTEST_ABBREVIATION && name.starts_with(typed))
         };
-        self.list.iter().rfind(is_named)
+        self.list.iter().rfind(|option| names.iter().any(|name| spells(&option.name, name)))
     }
 
     pub fn has(&self, names: &[&str]) -> bool {

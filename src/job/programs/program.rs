@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::fit::{Fit, Given};
+use super::fit::Fit;
 use super::options::{Options, Syntax};
 use crate::base::error::Result;
-use crate::job::framework::Framework;
+use crate::job::framework::{Framework, Given};
 
 #[derive(Debug)]
 pub struct KnownProgram {

@@ -175,10 +175,8 @@ impl Value for Line {
     const SEPARATOR: Separator = Separator::Lines;
 
     fn parse(text: &str) -> Result<Self, String> {
-        match text.is_empty() || text.contains(char::is_control) {
-            true => Err(expected("one line of text", text)),
-            false => Ok(Self(text.into())),
-        }
+        let is_line = !text.is_empty() && !text.contains(char::is_control);
+        if is_line { Ok(Self(text.into())) } else { Err(expected("one line of text", text)) }
     }
 }
 
@@ -200,8 +198,7 @@ impl JobName {
 impl Value for JobName {
     fn parse(text: &str) -> Result<Self, String> {
         let what = "a name of up to 64 letters, digits and `._-`";
-        Some(Self::nearest_to(text))
-            .filter(|name| name.0 == text)
-            .ok_or_else(|| expected(what, text))
+        let name = Self::nearest_to(text);
+        if name.0 == text { Ok(name) } else { Err(expected(what, text)) }
     }
 }

@@ -49,22 +49,18 @@ impl Layers<'_, '_> {
 
     fn in_variable<T: Value>(&mut self, name: &str) -> Option<Sourced<T>> {
         let &Given { variable, text, .. } = self.variables.iter().find(|it| it.setting == name)?;
-        self.parse(Origin::Variable(variable.into()), [text])
+        self.parse(Origin::Variable(variable.into()), &[text])
     }
 
     fn in_flags<T: Value>(&mut self, name: &str) -> Option<Sourced<T>> {
         let uses = self.flags.iter().filter(|(given, _)| *given == name);
         let texts: Vec<_> = uses.map(|(_, text)| text.as_str()).collect();
-        if texts.is_empty() { None } else { self.parse(Origin::Flag(name.into()), texts) }
+        self.parse(Origin::Flag(name.into()), &texts)
     }
 
-    fn parse<'t, T: Value>(
-        &mut self,
-        origin: Origin,
-        texts: impl IntoIterator<Item = &'t str>,
-    ) -> Option<Sourced<T>> {
-        let parse = |text| T::parse(text).map_err(|why| Error::settings(why).context(&origin));
-        let values = texts.into_iter().filter_map(|text| self.file.problems.check(parse(text)));
+    fn parse<T: Value>(&mut self, origin: Origin, texts: &[&str]) -> Option<Sourced<T>> {
+        let parsed = texts.iter().map(|text| T::parse(text).map_err(Error::settings));
+        let values = parsed.filter_map(|value| self.file.problems.check_at(&origin, value));
         let value = values.reduce(|mut all, later| {
             all.repeat(later);
             all

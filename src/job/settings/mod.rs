@@ -2,7 +2,6 @@
 //!
 //! `table.rs` defines the settings. The platform's values and the defaults come later, in `plan`.
 
-mod choices;
 mod command;
 mod environment;
 mod expand;
@@ -25,7 +24,6 @@ mod yaml;
 
 use std::path::{Path, PathBuf};
 
-pub use self::choices::*;
 use self::command::Arguments;
 pub use self::command::EnvFlag;
 pub use self::environment::{FILE_VARIABLE, given_by_variables, is_service_link, variable_for};
@@ -38,10 +36,11 @@ pub use self::rehearsal::Rehearsal;
 pub use self::roles::RoleSettings;
 pub use self::setup::{Setup, SetupStep};
 pub use self::spelling::{canonical, nearest};
-use self::table::FILE_VERSION;
+use self::table::VERSION;
 pub use self::table::{SPECS, Settings, job_file_schema};
 pub use self::text::{Env, Text, TextEnv};
 pub use self::transfers::{DEFAULT_DEST, Source, Upload};
+pub use self::value::{Ending, HyperparameterStyle, LogFormat, LogLevel, RemoteShell};
 use self::value::{Fields, is_off, switchable_path};
 use self::yaml::Node;
 use crate::base::error::{Context, Error, ErrorKind, Result};
@@ -61,9 +60,8 @@ impl Settings {
         let file = file.unwrap_or_else(Node::empty);
 
         let settings = Fields::read(&file, &mut problems, |file| {
-            if file.get("version").is_some_and(|version: u32| version != FILE_VERSION) {
-                file.problems
-                    .add(format!("this trainit reads job files of version {FILE_VERSION}"));
+            if file.get("version").is_some_and(|version: u32| version != VERSION) {
+                file.problems.add(format!("this trainit reads job files of version {VERSION}"));
             }
             let mut command = file.or_default::<Arguments>("command").0;
             if !flags.command.is_empty() {
@@ -104,8 +102,8 @@ impl Settings {
         for (setting, when_off) in unset.into_iter().chain(off) {
             problems.check(setting.as_ref().map_or(Ok(()), refuse_variables));
             let Some(Sourced { value, origin }) = setting.take() else { continue };
-            let path = switchable_path(value).map_err(|why| Error::settings(why).context(&origin));
-            let path = problems.check(path).flatten().or(when_off);
+            let path = switchable_path(value).map_err(Error::settings);
+            let path = problems.check_at(&origin, path).flatten().or(when_off);
             *setting = path.map(|path| Sourced::new(path, origin));
         }
     }

@@ -1,6 +1,7 @@
 //! Collects mistakes, so that one run reports them all.
 
 use crate::base::error::{Error, Result};
+use crate::base::sourced::Origin;
 
 /// A longer list would bury the first mistakes, which often cause the rest.
 const SHOWN: usize = 20;
@@ -19,6 +20,10 @@ impl Problems {
         self.push(Error::settings(message));
     }
 
+    pub fn advise(&mut self, message: impl Into<String>, hint: impl Into<String>) {
+        self.push(Error::settings(message).hint(hint));
+    }
+
     pub fn append(&mut self, others: Self) {
         others.0.into_iter().for_each(|problem| self.push(problem));
     }
@@ -26,6 +31,11 @@ impl Problems {
     /// The value, or `None` with the error kept for later.
     pub fn check<T>(&mut self, result: Result<T>) -> Option<T> {
         result.map_err(|problem| self.push(problem)).ok()
+    }
+
+    /// As `check`, with the origin in front of the error.
+    pub fn check_at<T>(&mut self, origin: &Origin, result: Result<T>) -> Option<T> {
+        self.check(result.map_err(|problem| problem.context(origin)))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -28,8 +28,7 @@ impl Rehearsal {
     }
 
     pub(super) fn inherited(facts: &Facts) -> Option<Self> {
-        let mut numbers =
-            facts.var(Self::VARIABLE)?.split(' ').map(|number| number.parse::<u16>().ok());
+        let mut numbers = facts.var(Self::VARIABLE)?.split(' ').map(|it| it.parse::<u16>().ok());
         let (index, nodes) = (numbers.next()??.into(), numbers.next()??.into());
         Some(Self { index, nodes, port: numbers.next()?? })
     }
@@ -40,26 +39,17 @@ impl Rehearsal {
         }
         let loopback = Ipv4Addr::LOCALHOST.to_string();
         let mut listed = settings.hosts.take().map(|hosts| hosts.value).unwrap_or_default();
-        if listed.len() != self.nodes as usize
-            && listed.iter().any(|host| host.roles != [Role::Worker])
-        {
-            let message = format!(
-                "the job gives roles to {} hosts, and this rehearsal has {}",
-                listed.len(),
-                self.nodes
-            );
-            return Err(Error::settings(message).hint(format!("pass -n {}", listed.len())));
+        let (count, nodes) = (listed.len(), self.nodes as usize);
+        if count != nodes && listed.iter().any(|host| host.roles != [Role::Worker]) {
+            let message =
+                format!("the job gives roles to {count} hosts, and this rehearsal has {nodes}");
+            return Err(Error::settings(message).hint(format!("pass -n {count}")));
         }
         if listed.is_empty() {
             listed.push(Host { roles: vec![Role::Worker], ..Host::default() });
         }
-        let here = |host: &Host| Host {
-            address: loopback.clone(),
-            port: None,
-            devices: None,
-            ..host.clone()
-        };
-        settings.hosts = ours(listed.iter().cycle().take(self.nodes as usize).map(here).collect());
+        let here = |host| Host { address: loopback.clone(), port: None, devices: None, ..host };
+        settings.hosts = ours(listed.into_iter().cycle().take(nodes).map(here).collect());
         settings.host_index = ours(self.index);
         settings.platform = ours("hosts".into());
         settings.leader = ours(Address::without_port(loopback));

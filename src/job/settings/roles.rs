@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::choices::Ending;
 use super::command::Arguments;
 use super::problems::Problems;
 use super::schema::{self, Schema};
 use super::text::{Text, TextEnv};
-use super::value::{Fields, Form, Nproc, Value};
+use super::value::{Ending, Fields, Form, Nproc, Value};
 use super::yaml::Node;
 use crate::base::cluster::Role;
 use crate::base::error::excerpt;

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
-use super::choices::*;
 use super::command::{EnvFlag, Words};
 use super::expand::{Entry, Inherited, Variables};
 use super::fleet::Fleet;
@@ -16,15 +15,18 @@ use super::schema::{self, Schema};
 use super::setup::Setup;
 use super::text::{Env, Text, TextEnv};
 use super::transfers::{Source, Upload};
-use super::value::{Nproc, Ranks, Restarts, Switch, Timer, Value};
+use super::value::{
+    Frameworks, HyperparameterStyle, LogFormat, LogLevel, Nproc, Ranks, RemoteShell, Restarts,
+    Switch, Timer, Value,
+};
 use crate::base::cluster::Role;
-use crate::base::sourced::Sourced;
+use crate::base::sourced::{Sourced, value};
 use crate::data::{LimitSettings, Unpack, UnsafeEntries};
 use crate::job::launcher::Launcher;
 use crate::os::host::Facts;
 
 /// The only version of the job file so far, and what a file with no `version` is taken to be.
-pub const FILE_VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 
 /// One setting as the command line shows it.
 pub struct Spec {
@@ -212,7 +214,7 @@ settings! {
 
 pub fn job_file_schema() -> Schema {
     let own = [
-        ("version", "The version of this format", serde_json::json!({"enum": [FILE_VERSION]})),
+        ("version", "The version of this format", serde_json::json!({"enum": [VERSION]})),
         ("command", "The command: a list, or one string split as a shell would", Words::schema()),
     ];
     let settings = SPECS.iter().map(|spec| (spec.name, spec.help, (spec.schema)()));
@@ -221,6 +223,10 @@ pub fn job_file_schema() -> Schema {
 }
 
 impl Settings {
+    pub fn of_role(&self, role: Role) -> RoleSettings {
+        self.roles.as_ref().and_then(|roles| roles.value.get(&role)).cloned().unwrap_or_default()
+    }
+
     pub fn variables(&self, role: &RoleSettings) -> Variables {
         let of_job = self.env.iter().flat_map(|env| env.value.clone()).map(|pair| (pair, false));
         let all = of_job.chain(role.env.clone().into_iter().map(|pair| (pair, true)));
@@ -235,11 +241,11 @@ impl Settings {
 
     pub fn transfer_limits(&self) -> LimitSettings {
         LimitSettings {
-            max_entries: self.max_entries.as_ref().map(|set| set.value.into()),
-            max_unpacked_size: self.max_unpacked_size.as_ref().map(|set| set.value.as_u64()),
-            idle_timeout: self.idle_timeout.as_ref().map(|set| set.value),
-            retry_timeout: self.retry_timeout.as_ref().map(|set| set.value),
-            connections: self.connections.as_ref().map(|set| set.value),
+            max_entries: value(&self.max_entries).map(Into::into),
+            max_unpacked_size: value(&self.max_unpacked_size).map(|size| size.as_u64()),
+            idle_timeout: value(&self.idle_timeout),
+            retry_timeout: value(&self.retry_timeout),
+            connections: value(&self.connections),
         }
     }
 

@@ -9,7 +9,7 @@ use crate::base::sourced::Sourced;
 use crate::job::launcher::StartedBy;
 use crate::job::plan::command::Arg;
 use crate::job::plan::job::Job;
-use crate::job::plan::placeholders::{NAMES, names_in};
+use crate::job::plan::placeholders::{names_in, plain_names};
 use crate::job::settings::{Settings, Text};
 use crate::os::host::shortages::{LOW_MEMLOCK, MEMLOCK_REMEDY, SHM_REMEDY};
 
@@ -100,26 +100,26 @@ impl Job {
     }
 
     fn refuse_unknown_names_in(&self, path: &OsStr) -> Result<()> {
-        let names = names_in(path);
+        let (names, known) = (names_in(path), plain_names().join(", "));
         let Some(name) = names.iter().find(|name| !self.is_placeholder(name)) else {
             return refuse_malformed_names(&path.to_string_lossy());
         };
         let remedy = match nearest_placeholder(name) {
             Some(meant) => format!("did you mean %{{{meant}}}?"),
-            None => format!("use one of {}, or write %%{{ for the text itself", NAMES.join(", ")),
+            None => format!("use one of {known}, or write %%{{ for the text itself"),
         };
         Err(Error::settings(format!("%{{{name}}} is no placeholder")).hint(remedy))
     }
 
     fn is_placeholder(&self, name: &str) -> bool {
         let has_parameter = name.starts_with("port+") || name.starts_with("endpoints.");
-        has_parameter || NAMES.contains(&name) || self.user.of_host.contains_key(name)
+        has_parameter || plain_names().contains(&name) || self.user.of_host.contains_key(name)
     }
 }
 
 /// Such as `{node_rank}`, `$node_rank` and `%{node_rank`.
 fn refuse_malformed_names(path: &str) -> Result<()> {
-    let is_malformed = |name: &&&str| {
+    let is_malformed = |name: &&str| {
         let rest = path.replace(&format!("%{{{name}}}"), "");
         let forms = [format!("{{{name}}}"), format!("%({name})")];
         let mut starts = ["%{", "%", "$"].iter().map(|sign| format!("{sign}{name}"));
@@ -130,12 +130,12 @@ fn refuse_malformed_names(path: &str) -> Result<()> {
         };
         forms.iter().any(|form| rest.contains(form)) || starts.any(ends_there)
     };
-    let Some(name) = NAMES.iter().find(is_malformed) else { return Ok(()) };
+    let Some(name) = plain_names().into_iter().find(is_malformed) else { return Ok(()) };
     Err(Error::settings(format!("`{name}` is not written as a placeholder"))
         .hint(format!("write %{{{name}}}")))
 }
 
 fn nearest_placeholder(name: &str) -> Option<&'static str> {
     let distance = |known: &&str| strsim::osa_distance(&name.to_lowercase(), known);
-    NAMES.iter().copied().min_by_key(distance).filter(|known| distance(known) <= 2)
+    plain_names().into_iter().min_by_key(distance).filter(|known| distance(known) <= 2)
 }

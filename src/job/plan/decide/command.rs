@@ -2,11 +2,9 @@
 
 use std::ffi::{OsStr, OsString};
 
-use super::inputs::{Inputs, or_default, value};
+use super::inputs::Inputs;
 use super::variables;
-use crate::base::error::Error;
-use crate::base::sourced::Lookup;
-use crate::base::sourced::{Origin, Sourced, Vars};
+use crate::base::sourced::{Lookup, Origin, Sourced, Vars, value};
 use crate::job::launcher::{Launcher, StartedBy};
 use crate::job::plan::command::{Arg, Calls, Command, lossy};
 use crate::job::settings::value::{Nproc, Switch};
@@ -26,8 +24,8 @@ pub fn decide(inputs: &mut Inputs, user_vars: &Vars) -> (Command, Origin) {
         && calls.direct.is_none()
         && asks_for_several_ranks(inputs)
         && !inputs.has_copies();
-    let wanted = or_default(chosen.or(implied_launcher(inputs, &calls)), Launcher::PROCESS);
-    let Sourced { value: launcher, origin } = allow_for_copies(inputs, wanted, &calls);
+    let wanted = chosen.or(implied_launcher(inputs, &calls)).or_default(Launcher::PROCESS);
+    let Sourced { value: launcher, origin } = for_copies(inputs, wanted, &calls);
     let mut vars = variables::of_platform(inputs, launcher);
     vars.extend(preset.vars.clone());
     let sidecars = preset.sidecars.clone();
@@ -88,7 +86,7 @@ fn implied_launcher(inputs: &Inputs, calls: &Calls) -> Lookup<Launcher> {
     let launcher = match call.spans_nodes() {
         false => Some(Launcher::NODE),
         true if has_no_gang => None,
-        // On one node the program knows its size better than trainit, unless there are GPUs to count.
+        // On one node, trainit has nothing to add unless it has GPUs to count for the program.
         true if is_single && (call.has_own_size() || facts.gpus() == 0) => None,
         true => Some(Launcher::LEADER),
     };
@@ -96,11 +94,7 @@ fn implied_launcher(inputs: &Inputs, calls: &Calls) -> Lookup<Launcher> {
 }
 
 /// Where the platform starts a copy of trainit for each rank, nothing else may start ranks.
-fn allow_for_copies(
-    inputs: &mut Inputs,
-    wanted: Sourced<Launcher>,
-    calls: &Calls,
-) -> Sourced<Launcher> {
+fn for_copies(inputs: &mut Inputs, wanted: Sourced<Launcher>, calls: &Calls) -> Sourced<Launcher> {
     if !inputs.has_copies() || wanted.value.is(StartedBy::Trainit) {
         return wanted;
     }
@@ -108,11 +102,10 @@ fn allow_for_copies(
     if wanted.value.runs_once_a_node() && calls.direct.is_none() {
         return Sourced::new(Launcher::PROCESS, "a copy runs for each rank");
     }
-    let (name, origin) = (wanted.value.name(), &wanted.origin);
+    let (name, origin) = (wanted.value.name, &wanted.origin);
     let message = format!(
         "launcher {name} ({origin}) starts the ranks, but the platform already starts a copy for each"
     );
-    let hint = "start one copy a node, as with `srun --ntasks-per-node=1`";
-    inputs.problems.push(Error::settings(message).hint(hint));
+    inputs.problems.advise(message, "start one copy a node, as with `srun --ntasks-per-node=1`");
     wanted
 }

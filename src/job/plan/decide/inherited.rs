@@ -31,13 +31,9 @@ type Correction = (&'static str, Option<String>);
 impl Job {
     pub(super) fn corrected_facts(&self, settings: &Settings) -> Facts {
         let mut facts = self.facts.clone();
-        let corrections = [
-            self.service_links(),
-            self.slurm_tasks(),
-            self.counts(settings),
-            self.addresses(settings),
-        ];
-        for (name, value) in corrections.concat() {
+        let of_platform = [self.service_links(), self.slurm_tasks()].concat();
+        for (name, value) in [of_platform, self.counts(settings), self.addresses(settings)].concat()
+        {
             if facts.env.remove(OsStr::new(name)).is_some() {
                 facts.env.extend(value.map(|value| (name.into(), value.into())));
             }
@@ -47,7 +43,7 @@ impl Job {
 
     fn service_links(&self) -> Vec<Correction> {
         // A command that gets no framework's variables may really want the Service's.
-        let trains = !self.is_bare(&self.command) || !self.tuning.frameworks.is_empty();
+        let trains = !self.is_bare(&self.command) || !self.frameworks.is_empty();
         let is_link = |name: &&str| self.facts.var(name).is_some_and(|v| is_service_link(name, v));
         PORTS.into_iter().filter(|name| trains && is_link(name)).map(|name| (name, None)).collect()
     }
@@ -61,12 +57,10 @@ impl Job {
     }
 
     fn counts(&self, settings: &Settings) -> Vec<Correction> {
-        let Self { cluster, is_set, ranks, .. } = self;
-        let trainers = || cluster.members.iter().filter(|member| member.role.trains());
-        let nodes = trainers().map(|member| member.node_rank + 1).max().unwrap_or(1);
+        let (Self { is_set, ranks, .. }, nodes) = (self, self.num_nodes().unwrap_or(1));
         let sized = settings.nnodes.is_some() || settings.hosts.is_some();
         let placed = (is_set.cluster || settings.leader.is_some()) && !ranks.is_managed;
-        let a_copy_a_node = trainers().count() == nodes as usize;
+        let a_copy_a_node = self.trainers().count() == nodes as usize;
         let counts = [
             ("PET_NNODES", sized, nodes),
             ("PET_NODE_RANK", placed, self.me().node_rank),
@@ -82,9 +76,7 @@ impl Job {
     fn addresses(&self, settings: &Settings) -> Vec<Correction> {
         let Self { cluster, is_set, ranks, network, facts, .. } = self;
         // If only the join can name the leader, the variable is unset, and its framework sets it later.
-        let first = cluster.members.iter().find(|m| m.role.trains() && m.node_rank == 0);
-        let leader = first.and_then(|first| first.host.as_deref());
-        let leader = leader.filter(|host| !self.has_gang() || !is_local_host(host));
+        let leader = self.leader_host().filter(|host| !self.has_gang() || !is_local_host(host));
         let leader = leader.or((cluster.members.len() == 1).then_some("127.0.0.1"));
         let replaced = is_set.leader && settings.hosts.is_some();
         let is_wrong = |host: &str| replaced || names_wrong_leader(host, settings, cluster);
@@ -94,10 +86,8 @@ impl Job {
                 corrections.push((name, leader.map(String::from)));
             }
         }
-        for name in ["MASTER_PORT", "PET_MASTER_PORT"]
-            .into_iter()
-            .filter(|_| chosen_port(settings).is_some())
-        {
+        let sets_port = chosen_port(settings).is_some();
+        for name in ["MASTER_PORT", "PET_MASTER_PORT"].into_iter().filter(|_| sets_port) {
             corrections.push((name, Some(network.base_port.value.to_string())));
         }
         let host_in =
@@ -106,13 +96,12 @@ impl Job {
         let rendezvous = ranks.is_managed.then_some(RENDEZVOUS[0]);
         for name in ["JAX_COORDINATOR_ADDRESS", "PADDLE_MASTER"].into_iter().chain(rendezvous) {
             let Some(own) = host_in(name) else { continue };
-            if is_wrong(&own) || chosen_port(settings).is_some() {
+            if is_wrong(&own) || sets_port {
                 let host = if is_wrong(&own) || own.is_empty() { leader } else { Some(&*own) };
                 corrections.push((name, host.map(|host| endpoint(host, network.base_port.value))));
             }
         }
-        let is_redrawn =
-            is_set.cluster || settings.leader.is_some() || chosen_port(settings).is_some();
+        let is_redrawn = is_set.cluster || settings.leader.is_some() || sets_port;
         let is_local = host_in(RENDEZVOUS[0]).is_some_and(|host| is_local_host(&host));
         if !ranks.is_managed && (is_redrawn || (is_local && self.has_gang())) {
             corrections.extend(RENDEZVOUS.map(|name| (name, None)));

@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use crate::base::cluster::Member;
-use crate::base::sourced::Lookup;
-use crate::base::sourced::{Origin, Sourced};
+use crate::base::sourced::{Lookup, value};
 use crate::job::plan::preset::Preset;
 use crate::job::platform::{Description, LocalMember};
 use crate::job::settings::value::Nproc;
@@ -50,12 +49,4 @@ impl<'a> Inputs<'a> {
     pub fn workdir(&self) -> Option<PathBuf> {
         value(&self.settings.workdir).or(self.preset.workdir.clone())
     }
-}
-
-pub fn value<T: Clone>(setting: &Option<Sourced<T>>) -> Option<T> {
-    setting.as_ref().map(|setting| setting.value.clone())
-}
-
-pub fn or_default<T>(found: Lookup<T>, default: T) -> Sourced<T> {
-    found.sourced().unwrap_or_else(|| Sourced::new(default, Origin::Default))
 }

@@ -13,16 +13,16 @@ mod warnings;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use self::inputs::{Inputs, value};
+use self::inputs::Inputs;
 use self::ranks::Gpus;
-use super::command::Command;
-use super::job::{IsSet, Job, Limits, LogPrefix, Logs, Node, Ranks, Sizing, Tuning};
+use super::job::{Job, Limits, LogPrefix, Logs, Node, Ranks};
 use super::preset::Preset;
 use super::process::Plan;
 use super::telemetry::Telemetry;
 use crate::base::cluster::{Cluster, Member, Role};
 use crate::base::error::{Error, Result};
-use crate::job::framework::Framework;
+use crate::base::sourced::{Sourced, value};
+use crate::job::framework::{Framework, IsSet, Tuning};
 use crate::job::launcher::Launcher;
 use crate::job::platform::{self, LocalMember};
 use crate::job::settings::value::Switch;
@@ -42,15 +42,13 @@ impl Job {
             None => platform::describe(settings, facts)?,
         };
         let decide = |local: &LocalMember| {
-            let role = local.cluster.members[local.cluster.me].role;
-            let role = settings.roles.as_ref().and_then(|roles| roles.value.get(&role));
             let mut inputs = Inputs {
                 settings,
                 facts,
                 preset,
                 platform: &platform,
                 local,
-                role: role.cloned().unwrap_or_default(),
+                role: settings.of_role(local.cluster.members[local.cluster.me].role),
                 problems: Problems::default(),
                 warnings: platform.warnings.clone(),
             };
@@ -75,9 +73,13 @@ fn processes_only(inputs: &mut Inputs) -> Job {
     warnings::check_launcher_pod(inputs, command.launcher);
     let gpus = Gpus::new(facts, &user.previews, &command.vars);
     let ranks = ranks::decide(inputs, &command, &gpus);
-    let tuning = tuning(inputs, &command, &ranks, &gpus);
+    let frameworks = variables::frameworks(inputs, ranks.is_distributed, &command.calls);
+    let tuning = tuning(inputs, &ranks, !frameworks.is_empty(), &gpus);
     let (network, interface_origin) = network::decide(inputs, command.launcher, &ranks);
-    warnings::check_cluster(inputs, command.launcher, &ranks);
+    warnings::check_membership(inputs, ranks.is_managed);
+    if ranks.is_distributed && !inputs.runs_alone() {
+        warnings::check_inherited(inputs, ranks.count, command.launcher);
+    }
     let origins = vec![
         ("node_rank", local.rank_origin.clone()),
         ("num_nodes", local.size_origin.clone()),
@@ -93,12 +95,14 @@ fn processes_only(inputs: &mut Inputs) -> Job {
     Job {
         facts: facts.clone(),
         cluster: local.cluster.clone(),
-        node: node(inputs, command.launcher, &tuning, network.gang.is_some()),
+        node: node(inputs, command.launcher, &frameworks, network.gang.is_some()),
         workdir: inputs.workdir(),
         limits: limits(inputs),
         logs: logs(inputs),
         is_set: is_set(inputs),
-        sizing: Sizing { is_known: local.size_known, open_total: platform.open_total },
+        size_is_known: local.size_known,
+        open_total: platform.open_total,
+        frameworks,
         command,
         ranks,
         network,
@@ -115,25 +119,22 @@ fn processes_only(inputs: &mut Inputs) -> Job {
 }
 
 /// Adds the work around the ranks. It comes second, as its paths may name the ranks' variables.
-fn with_work(job: Job, inputs: Inputs) -> Result<Job> {
+fn with_work(mut job: Job, inputs: Inputs) -> Result<Job> {
     let Inputs { settings, platform, mut problems, mut warnings, .. } = inputs;
-    let job = Job { facts: job.corrected_facts(settings), ..job };
-    let data = job.sources(&platform.data, settings, &mut problems);
-    let outputs = job.uploads(settings, &mut problems);
-    let setup = job.setup_steps(settings, &mut problems);
-    let job =
-        Job { data, outputs, setup, telemetry: Telemetry::of(settings, &mut problems), ..job };
+    job.facts = job.corrected_facts(settings);
+    job.data = job.sources(&platform.data, settings, &mut problems);
+    job.outputs = job.uploads(settings, &mut problems);
+    job.setup = job.steps(settings, &mut problems);
+    job.telemetry = Telemetry::of(settings, &mut problems);
     warnings.extend(job.advice(settings));
     problems.check(Plan::provisional(&job));
     problems.finish().map(|()| Job { warnings, ..job })
 }
 
-fn tuning(inputs: &Inputs, command: &Command, ranks: &Ranks, gpus: &Gpus) -> Tuning {
+fn tuning(inputs: &Inputs, ranks: &Ranks, has_frameworks: bool, gpus: &Gpus) -> Tuning {
     let (is_distributed, is_drop_in) = (ranks.is_distributed, inputs.preset.frameworks.is_some());
-    let frameworks = variables::frameworks(inputs, is_distributed, &command.calls);
-    let gpus = if is_distributed || !frameworks.is_empty() { gpus.count() } else { 0 };
+    let gpus = if is_distributed || has_frameworks { gpus.count() } else { 0 };
     Tuning {
-        frameworks,
         covers_machine: !is_drop_in && (is_distributed || inputs.settings.interface.is_some()),
         is_drop_in,
         gpus,
@@ -156,22 +157,19 @@ fn is_set(inputs: &Inputs) -> IsSet {
     }
 }
 
-fn node(inputs: &Inputs, launcher: Launcher, tuning: &Tuning, has_gang: bool) -> Node {
+fn node(inputs: &Inputs, launcher: Launcher, used: &[Sourced<Framework>], has_gang: bool) -> Node {
     let Inputs { settings, facts, platform, local, .. } = *inputs;
-    let is_tensorflow = facts.var("TF_CONFIG").is_some()
-        || tuning.frameworks.iter().any(|it| it.value == Framework::Tensorflow);
-    let usual_ending = || ending(&local.cluster, launcher, is_tensorflow);
+    let is_tensorflow =
+        facts.var("TF_CONFIG").is_some() || used.iter().any(|it| it.value == Framework::Tensorflow);
+    let ending =
+        inputs.role.ending.unwrap_or_else(|| ending(&local.cluster, launcher, is_tensorflow));
     let in_pod = facts.var("KUBERNETES_SERVICE_HOST").map(|_| "/dev/termination-log".into());
     let name = value(&settings.node_name).or(platform.node_name.value.clone());
     Node {
         name: name.unwrap_or_else(|| facts.hostname.clone()),
         renames_host: platform.rename_host,
         // With no gang, nothing tells a node that the others have finished.
-        ending: if has_gang {
-            inputs.role.ending.unwrap_or_else(usual_ending)
-        } else {
-            Ending::Awaited
-        },
+        ending: if has_gang { ending } else { Ending::Awaited },
         run_dir: value(&settings.run_dir),
         termination_log: value(&settings.termination_log).or(in_pod).filter(|file| file != OFF),
     }

@@ -1,14 +1,12 @@
 //! The job's ports, its control channel and its interface.
 
-use super::inputs::{Inputs, or_default, value};
-use crate::base::error::Error;
-use crate::base::sourced::Lookup;
-use crate::base::sourced::{Origin, Sourced};
+use super::inputs::Inputs;
+use crate::base::sourced::{Lookup, Origin, Sourced, value};
 use crate::job::launcher::Launcher;
 use crate::job::plan::job::{Gang, Network, Ranks};
 use crate::job::platform::chosen_port;
 use crate::job::settings::value::{Switch, Value};
-use crate::job::settings::{Address, RemoteShell, is_service_link};
+use crate::job::settings::{RemoteShell, is_service_link};
 
 const BASE_PORT: u16 = 29500;
 const GANG_PORT: u16 = 29300;
@@ -18,7 +16,7 @@ pub fn decide(inputs: &mut Inputs, launcher: Launcher, ranks: &Ranks) -> (Networ
     let Inputs { settings, platform, .. } = *inputs;
     let base_port = base_port(inputs, ranks.is_distributed);
     let gang_port = Lookup::from(&settings.gang_port).or(platform.gang_port.clone());
-    let gang_port = or_default(gang_port, GANG_PORT);
+    let gang_port = gang_port.or_default(GANG_PORT);
     let gang = gang(inputs, launcher, &gang_port, &base_port, ranks.is_managed);
     let Lookup { value: interface, origin } = interface(inputs);
     let remote_shell = value(&settings.remote_shell).unwrap_or(RemoteShell::Auto);
@@ -27,23 +25,19 @@ pub fn decide(inputs: &mut Inputs, launcher: Launcher, ranks: &Ranks) -> (Networ
 
 fn base_port(inputs: &mut Inputs, distributed: bool) -> Sourced<u16> {
     let Inputs { settings, platform, preset, facts, .. } = *inputs;
-    let in_leader = |leader: Lookup<Address>| {
-        Lookup::new(leader.value.and_then(|leader| leader.port), leader.origin)
-    };
     let set = settings.env_value("MASTER_PORT", facts);
     let inherited =
-        set.as_deref().or(facts.var("MASTER_PORT").filter(|_| !chosen_port(settings).is_some()));
+        set.as_deref().or(facts.var("MASTER_PORT").filter(|_| chosen_port(settings).is_none()));
     let inherited = inherited.filter(|port| !is_service_link("MASTER_PORT", port));
     let inherited = inherited.filter(|port| distributed && !port.contains("%{"));
     let inherited = inherited.map(u16::parse).transpose();
     let inherited = inherited.map_err(|why| inputs.problems.add(format!("MASTER_PORT: {why}")));
-    let port = Lookup::from(&settings.base_port)
-        .or(in_leader((&settings.leader).into()))
+    Lookup::from(&chosen_port(settings))
         .or(Lookup::new(preset.base_port, &preset.origin))
         .or(Lookup::new(inherited.ok().flatten(), Origin::variable("MASTER_PORT")))
         .or(platform.base_port.clone())
-        .or(in_leader(platform.leader.clone()));
-    or_default(port, BASE_PORT)
+        .or(platform.leader.clone().and_then(|leader| leader.port))
+        .or_default(BASE_PORT)
 }
 
 fn gang(
@@ -59,15 +53,14 @@ fn gang(
         Switch::Auto => !managed,
         switch => switch == Switch::On,
     };
-    let name = launcher.name();
+    let name = launcher.name;
     if joining().count() < 2 || !cluster.members[cluster.me].joins {
         return None;
     }
     if !wanted {
         if launcher.needs_remote_shell() {
-            let problem =
-                Error::settings(format!("launcher {name} needs the gang to reach the other nodes"));
-            inputs.problems.push(problem.hint("pass --gang on, and run trainit on every node"));
+            let problem = format!("launcher {name} needs the gang to reach the other nodes");
+            inputs.problems.advise(problem, "pass --gang on, and run trainit on every node");
         }
         return None;
     }
@@ -76,24 +69,20 @@ fn gang(
             "port {} is both the gang's ({}) and the framework's ({})",
             port.value, port.origin, base_port.origin
         );
-        inputs.problems.push(Error::settings(message).hint("change --gang-port or --base-port"));
+        inputs.problems.advise(message, "change --gang-port or --base-port");
     }
     let trust_network = value(&settings.trust_network).unwrap_or(false);
-    let weakness = match () {
-        () if cluster.shared_hosts => Some("other users share these hosts"),
-        () if joining().any(|member| member.host.is_none()) => {
-            Some("the nodes' addresses are not listed")
-        }
-        () => None,
-    };
-    if let Some(weakness) = weakness
-        .filter(|_| launcher.needs_remote_shell() && settings.token.is_none() && !trust_network)
-    {
+    let is_unproven = cluster.shared_hosts || joining().any(|member| member.host.is_none());
+    if is_unproven && launcher.needs_remote_shell() && settings.token.is_none() && !trust_network {
+        let weakness = match cluster.shared_hosts {
+            true => "other users share these hosts",
+            false => "the nodes' addresses are not listed",
+        };
         let message = format!(
             "launcher {name} runs commands on other nodes, and {weakness}, so an address proves nothing"
         );
         let hint = "give every node the same secret in TRAINIT_TOKEN or --token-file, or pass --trust-network";
-        inputs.problems.push(Error::settings(message).hint(hint));
+        inputs.problems.advise(message, hint);
     }
     Some(Gang { token: settings.token.clone(), trust_network })
 }
@@ -107,7 +96,7 @@ fn interface(inputs: &mut Inputs) -> Lookup<String> {
         let hint = format!("it has {}", known.join(", "));
         // A plan may be made on another machine than the job's.
         match inputs.facts.online {
-            true => inputs.problems.push(Error::settings(problem).hint(hint)),
+            true => inputs.problems.advise(problem, hint),
             false => inputs.warnings.push(format!("{problem}; {hint}")),
         }
     }

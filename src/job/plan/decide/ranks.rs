@@ -5,9 +5,7 @@ use std::cell::OnceCell;
 use super::inputs::Inputs;
 use super::variables::{self, VISIBLE_GPUS};
 use crate::base::cluster::Role;
-use crate::base::error::Error;
-use crate::base::sourced::Lookup;
-use crate::base::sourced::{Origin, Sourced, Vars};
+use crate::base::sourced::{Lookup, Origin, Sourced, Vars};
 use crate::job::framework::Framework;
 use crate::job::launcher::StartedBy;
 use crate::job::plan::command::Command;
@@ -49,7 +47,7 @@ pub fn decide(inputs: &mut Inputs, command: &Command, gpus: &Gpus) -> Ranks {
     let (me, by_trainit) = (inputs.me(), command.launcher.is(StartedBy::Trainit));
     let nodes = local.cluster.members.iter().filter(|member| member.role.trains()).count() as u32;
     let call = command.calls.direct.as_ref().filter(|_| !by_trainit);
-    let by_program = call.and_then(|call| call.ranks_a_node(nodes.max(1)));
+    let by_program = call.and_then(|call| call.ranks_a_node(nodes));
     let asked = (inputs.nproc())
         .or(Lookup::new(preset.nproc.map(Nproc::Count), &preset.origin))
         .or(Lookup::new(by_program.map(Nproc::Count), "the launcher's own options"));
@@ -110,7 +108,7 @@ fn could_run(inputs: &Inputs, gpus: &Gpus) -> Sourced<u32> {
     count(inputs, figure.unwrap_or(Sourced::new(Nproc::Auto, Origin::Nowhere)), gpus)
 }
 
-/// As the ranks will see them, whose `env` may group or limit them.
+/// The user's `env` may group or limit the cores, so they are counted under it.
 fn neuron_cores(inputs: &Inputs) -> u32 {
     let set = variables::of_user(inputs, Role::Worker).previews.into_iter();
     let set = set.map(|(name, set)| (name, set.value)).filter(|(_, text)| !text.contains("%{"));
@@ -120,17 +118,14 @@ fn neuron_cores(inputs: &Inputs) -> u32 {
 fn within_limits(ranks: Sourced<u32>, inputs: &mut Inputs) -> Sourced<u32> {
     let Sourced { value: count, origin } = ranks;
     if count == 0 {
-        let problem = Error::settings(format!("no GPU is visible, and the job asks for {origin}"));
-        inputs
-            .problems
-            .push(problem.hint("give the container GPUs, or pass --nproc-per-node auto"));
+        let problem = format!("no GPU is visible, and the job asks for {origin}");
+        inputs.problems.advise(problem, "give the container GPUs, or pass --nproc-per-node auto");
     }
     let world = u64::from(count) * inputs.local.cluster.members.len() as u64;
     if count > MAX_NPROC || world > MAX_RANKS.into() {
         let limits = format!("{MAX_NPROC} a node and {MAX_RANKS} a job");
-        inputs
-            .problems
-            .add(format!("{origin} gives {count} ranks a node; the limits are {limits}"));
+        let problem = format!("{origin} gives {count} ranks a node; the limits are {limits}");
+        inputs.problems.add(problem);
         return Sourced::new(1, origin);
     }
     Sourced::new(count.max(1), origin)

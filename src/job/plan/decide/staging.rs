@@ -3,12 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::inputs::value;
 use crate::base::cluster::{Member, Role};
 use crate::base::digest::Digest;
-use crate::base::error::excerpt;
-use crate::base::error::{Error, Result};
-use crate::base::sourced::{Origin, Sourced};
+use crate::base::error::{Error, Result, excerpt};
+use crate::base::sourced::{Origin, Sourced, value};
 use crate::data::{Baseline, Output, Reach, Request, Shard, Stager, check_output, check_url};
 use crate::job::plan::job::Job;
 use crate::job::plan::placeholders::names_in;
@@ -39,26 +37,26 @@ impl Job {
     }
 
     fn users_sources(&self, settings: &Settings, problems: &mut Problems) -> Vec<Request> {
-        let Some(sources) = &settings.data else { return Vec::new() };
-        let origin = &sources.origin;
+        let Some(Sourced { value: sources, origin }) = &settings.data else { return Vec::new() };
         let mut requests = Vec::new();
-        for source in sources.value.iter().filter(|source| takes(source, self.me().role)) {
-            if source.shard && self.sizing.open_total.is_some() {
-                let message = format!("{}: a shard needs the number of workers", sources.origin);
-                problems.push(Error::settings(message).hint("pass --nnodes N"));
+        for source in sources.iter().filter(|source| takes(source, self.me().role)) {
+            if source.shard && self.open_total.is_some() {
+                problems.advise(
+                    format!("{origin}: a shard needs the number of workers"),
+                    "pass --nnodes N",
+                );
             }
             // Only the destination: a misspelt source fails when it is read.
-            let spelt =
-                self.refuse_unknown_names(&source.dest).and_then(|()| refuse_boolean(&source.dest));
-            problems.check(spelt.map_err(|why| why.context(&sources.origin)));
+            let spelt = self.refuse_unknown_names(&source.dest);
+            problems.check_at(origin, spelt.and_then(|()| refuse_boolean(&source.dest)));
             let node = |member: &Member| (member.role, member.node_rank);
             let takers = self.cluster.members.iter().filter(|member| takes(source, member.role));
             let takers: BTreeSet<_> = takers.map(node).collect();
             let index = takers.range(..node(self.me())).count() as u32;
-            let parts = self.dest_and_source(source).map_err(|why| why.context(origin));
-            let Some((dest, url)) = problems.check(parts) else { continue };
+            let parts = self.dest_and_source(source);
+            let Some((dest, url)) = problems.check_at(origin, parts) else { continue };
             if let Some(url) = self.checkable(&source.source, &url) {
-                problems.check(check_url(&url).map_err(|why| why.context(origin)));
+                problems.check_at(origin, check_url(&url));
             }
             let env = self.node_vars(&source.env, origin, problems);
             requests.push(Request {
@@ -84,26 +82,16 @@ impl Job {
         }
     }
 
-    pub(super) fn setup_steps(
-        &self,
-        settings: &Settings,
-        problems: &mut Problems,
-    ) -> Vec<SetupStep> {
-        let Some(Sourced { value: steps, origin }) =
-            settings.setup.as_ref().filter(|_| !is_prepared(settings))
-        else {
-            return Vec::new();
-        };
+    pub(super) fn steps(&self, settings: &Settings, problems: &mut Problems) -> Vec<SetupStep> {
+        let setup = settings.setup.as_ref().filter(|_| !is_prepared(settings));
+        let Some(Sourced { value: steps, origin }) = setup else { return Vec::new() };
         let role = self.me().role;
         let own = steps.iter().filter(|step| step.roles.is_empty() || step.roles.contains(&role));
-        let steps = own.map(|step| {
-            let run = self.expand(&step.run).map_err(|why| why.context(origin));
-            SetupStep {
-                run: problems.check(run).unwrap_or_default(),
-                dir: step.dir.clone(),
-                env: self.node_vars(&step.env, origin, problems),
-                inputs: step.inputs.clone(),
-            }
+        let steps = own.map(|step| SetupStep {
+            run: problems.check_at(origin, self.expand(&step.run)).unwrap_or_default(),
+            dir: step.dir.clone(),
+            env: self.node_vars(&step.env, origin, problems),
+            inputs: step.inputs.clone(),
         });
         steps.collect()
     }
@@ -118,7 +106,7 @@ impl Job {
         }
         key.add(members.first().and_then(|first| first.host.as_deref()).unwrap_or(""));
         key.add(self.network.base_port.value.to_le_bytes());
-        let has_peers = members.len() > 1 || self.sizing.open_total.is_some();
+        let has_peers = members.len() > 1 || self.open_total.is_some();
         let others = sources.iter().filter(|source| {
             !takes(source, me.role) && members.iter().any(|member| takes(source, member.role))
         });
@@ -130,19 +118,17 @@ impl Job {
     }
 
     pub(super) fn uploads(&self, settings: &Settings, problems: &mut Problems) -> Vec<Output> {
-        let Some(uploads) = &settings.output else { return Vec::new() };
+        let Some(Sourced { value: uploads, origin }) = &settings.output else { return Vec::new() };
         let me = self.me();
         let same_node = |other: &Member| (other.role, other.node_rank) == (me.role, me.node_rank);
         let first_copy = !self.cluster.members[..self.cluster.me].iter().any(same_node);
         let joining = self.cluster.members.iter().filter(|member| member.joins).count();
-        let has_peers = joining > 1 || self.sizing.open_total.is_some();
+        let has_peers = joining > 1 || self.open_total.is_some();
         let mut outputs = Vec::new();
-        for (number, Upload { dir, url }) in uploads.value.iter().enumerate() {
+        for (number, Upload { dir, url }) in uploads.iter().enumerate() {
             let names: Vec<_> = url.plain_parts().into_iter().flat_map(names_in).collect();
-            let mut path = |text| {
-                let path = self.node_path(text).map_err(|why| why.context(&uploads.origin));
-                problems.check(path).unwrap_or_default()
-            };
+            let mut path =
+                |text| problems.check_at(origin, self.node_path(text)).unwrap_or_default();
             let has = |name: &str| names.iter().any(|found| found == name);
             let has_own_url = has("node_rank") || (has("role") && has("role_index"));
             let output = Output {
@@ -158,21 +144,22 @@ impl Job {
                 },
             };
             // Found now, and not after hours of training.
-            let checked =
-                [dir, url].into_iter().try_for_each(|text| self.refuse_unknown_names(text));
-            let checked = checked.and_then(|()| refuse_shell_notation(dir));
-            let checked = checked.and_then(|()| refuse_boolean(url));
-            let checked = checked.and_then(|()| match self.checkable(url, &output.url) {
-                Some(url) if !url.is_empty() => check_output(&Output { url, ..output.clone() }),
-                _ => Ok(()),
-            });
-            problems.check(checked.map_err(|why| why.context(&uploads.origin)));
-            // A server's %{node_rank} would give it a training node's URL.
+            problems.check_at(origin, self.check_upload(dir, url, &output));
+            // Servers count %{node_rank} from 0 too, so they would overwrite a training node's upload.
             if first_copy && (me.role.trains() || has("role") || !has_own_url) {
                 outputs.push(output);
             }
         }
         outputs
+    }
+
+    fn check_upload(&self, dir: &Text, url: &Text, output: &Output) -> Result<()> {
+        self.refuse_unknown_names(dir)?;
+        self.refuse_unknown_names(url)?;
+        refuse_shell_notation(dir)?;
+        refuse_boolean(url)?;
+        let url = self.checkable(url, &output.url).filter(|url| !url.is_empty());
+        url.map_or(Ok(()), |url| check_output(&Output { url, ..output.clone() }))
     }
 
     fn node_path(&self, text: &Text) -> Result<String> {
@@ -186,8 +173,7 @@ impl Job {
 
     fn node_vars(&self, env: &TextEnv, origin: &Origin, problems: &mut Problems) -> Env {
         let expand = |(name, text): (&String, &Text)| {
-            let value = self.expand_text(Some(name), text).map_err(|why| why.context(origin));
-            Some((name.clone(), problems.check(value)?))
+            Some((name.clone(), problems.check_at(origin, self.expand_text(Some(name), text))?))
         };
         env.iter().filter_map(expand).collect()
     }

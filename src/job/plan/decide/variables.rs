@@ -12,8 +12,7 @@ pub const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 
 pub fn of_user(inputs: &Inputs, role: Role) -> UserVars {
     let Inputs { settings, facts, local, .. } = *inputs;
-    let of_role = settings.roles.as_ref().and_then(|roles| roles.value.get(&role));
-    let of_role = of_role.cloned().unwrap_or_default();
+    let of_role = settings.of_role(role);
     let mut variables = settings.variables(&of_role);
     // The job's list of GPUs is for the nodes that train.
     let sees_gpus = !matches!(role, Role::Ps | Role::Controller);

@@ -3,31 +3,19 @@
 use super::inherited::names_wrong_leader;
 use super::inputs::Inputs;
 use crate::base::cluster::Role;
-use crate::base::error::Error;
+use crate::base::sourced::Origin;
 use crate::job::launcher::{Launcher, StartedBy};
-use crate::job::plan::job::Ranks;
-
-pub fn check_cluster(inputs: &mut Inputs, launcher: Launcher, ranks: &Ranks) {
-    check_membership(inputs, ranks.is_managed);
-    if ranks.is_distributed && !inputs.runs_alone() {
-        check_inherited(inputs, ranks.count, launcher.is(StartedBy::Trainit));
-    }
-}
 
 pub fn check_launcher_pod(inputs: &mut Inputs, launcher: Launcher) {
-    let me = inputs.me();
-    if me.role == Role::Controller
-        && !me.joins
-        && inputs.platform.managed
-        && launcher.needs_remote_shell()
-    {
+    let is_outside = inputs.me().role == Role::Controller && !inputs.me().joins;
+    if is_outside && inputs.platform.managed && launcher.needs_remote_shell() {
         let problem = "this pod is the launcher of a platform's own MPI job, whose workers do not run trainit";
         let hint = "run mpirun as the command, or use a job without the platform's MPI support";
-        inputs.problems.push(Error::settings(problem).hint(hint));
+        inputs.problems.advise(problem, hint);
     }
 }
 
-fn check_membership(inputs: &mut Inputs, managed: bool) {
+pub fn check_membership(inputs: &mut Inputs, managed: bool) {
     let Inputs { settings, platform, local, .. } = *inputs;
     let me = inputs.me();
     if platform.elastic && !managed && settings.nnodes.is_none() {
@@ -41,12 +29,13 @@ fn check_membership(inputs: &mut Inputs, managed: bool) {
         inputs.warnings.push(format!("the job lists no {role}, so this one runs alone; {advice}"));
     }
 
-    if let Some(host) = me.host.as_ref().filter(|&host| local.is_assumed && host != "localhost") {
+    let is_assumed = local.rank_origin == Origin::OnlyHost;
+    if let Some(host) = me.host.as_ref().filter(|&host| is_assumed && host != "localhost") {
         let advice = "separate hosts by commas alone, and read a file as --hosts \"$(cat FILE)\"";
         if std::path::Path::new(host).is_file() {
             let problem =
                 format!("`{host}` is a file, and as a host it would leave this node alone");
-            return inputs.problems.push(Error::settings(problem).hint(advice));
+            return inputs.problems.advise(problem, advice);
         }
         inputs.warnings.push(format!(
             "the only host is `{host}`, which is not known as this node, so it runs alone; {advice}"
@@ -55,7 +44,7 @@ fn check_membership(inputs: &mut Inputs, managed: bool) {
 }
 
 /// For a job of several ranks, of which this node has `procs`.
-fn check_inherited(inputs: &mut Inputs, procs: u32, starts_ranks: bool) {
+pub fn check_inherited(inputs: &mut Inputs, procs: u32, launcher: Launcher) {
     let Inputs { settings, facts, platform, local, .. } = *inputs;
     let cluster = &local.cluster;
     if cluster.members.len() == 1 {
@@ -67,10 +56,10 @@ fn check_inherited(inputs: &mut Inputs, procs: u32, starts_ranks: bool) {
         if let Some((name, value)) = sign.filter(|_| settings.nnodes.is_none()) {
             let advice = "to join a larger job, set MASTER_ADDR and RANK too, or pass --leader, --nnodes and --node-rank";
             let problem = format!("{name} is {value}, but this node runs alone");
-            // A launcher, or a script that is the node's only process, may join the rest itinputs.
-            if procs > 1 && starts_ranks {
+            // A launcher, or a script that is the node's only process, may join the rest itself.
+            if procs > 1 && launcher.is(StartedBy::Trainit) {
                 let hint = format!("{advice}; to run alone, pass --nnodes 1");
-                return inputs.problems.push(Error::settings(problem).hint(hint));
+                return inputs.problems.advise(problem, hint);
             }
             inputs.warnings.push(format!("{problem}; {advice}"));
         }

@@ -1,6 +1,5 @@
 //! What every step of the assembly reads, and where it reports what is wrong or missing.
 
-use crate::base::error::Error;
 use crate::base::sourced::Origin;
 use crate::job::platform::description::Description;
 use crate::job::settings::{Problems, Settings};
@@ -31,6 +30,6 @@ impl Inputs<'_> {
             Some(_) => format!("pass {flag}, or --platform none to run this node alone"),
             None => format!("pass {flag}"),
         };
-        self.problems.push(Error::settings(format!("{what} is unknown{why}")).hint(hint));
+        self.problems.advise(format!("{what} is unknown{why}"), hint);
     }
 }

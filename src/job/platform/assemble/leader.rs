@@ -2,7 +2,6 @@
 
 use super::inputs::Inputs;
 use crate::base::cluster::{Role, is_local_host};
-use crate::base::error::Error;
 use crate::base::sourced::{Lookup, Origin};
 use crate::job::platform::description::{Task, count_trainers};
 use crate::job::platform::identity;
@@ -68,7 +67,7 @@ pub fn unlist_loopback(
         let message =
             format!("{list} puts the leader at `{host}`, where `{other}` cannot reach it");
         let hint = "name it as the other nodes know it, in the list or with --leader";
-        inputs.problems.push(Error::settings(message).hint(hint));
+        inputs.problems.advise(message, hint);
     }
     for (_, node) in nodes.iter_mut().enumerate().filter(|(place, _)| *place != hub) {
         node.host.take_if(|host| is_local_host(host));

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 
 use super::inputs::Inputs;
 use crate::base::cluster::Role;
-use crate::base::error::Error;
 use crate::base::sourced::{Origin, Sourced};
 use crate::job::platform::description::Task;
 use crate::job::platform::identity;
@@ -65,13 +64,13 @@ pub fn locate(
             place => rank.value + u32::from(place < leader_was),
         };
         let place = at_rank(inputs, nodes, role, &rank, size)?;
-        return Some(rank.map(|_| vec![place]));
+        return Some(Sourced::new(vec![place], rank.origin));
     }
     if nodes.len() == 1 {
         let is_assumed = by_hand && found.is_empty();
         let origin = if is_assumed { Origin::OnlyHost } else { "the only node".into() };
         let only = Sourced::new(0, origin);
-        return at_rank(inputs, nodes, role, &only, size).map(|place| only.map(|_| vec![place]));
+        return Some(Sourced::new(vec![at_rank(inputs, nodes, role, &only, size)?], only.origin));
     }
     let found = if found.is_empty() { identity::resolve(&hosts, inputs.facts) } else { found };
     accept(inputs, found, nodes, role, list)
@@ -80,10 +79,8 @@ pub fn locate(
 /// The most reliable name comes first.
 fn own_names<'a>(inputs: &Inputs<'a>) -> Vec<&'a str> {
     let given = inputs.settings.node_name.as_ref().map(|name| name.value.as_str());
-    [given, inputs.platform.node_name.value.as_deref(), Some(&inputs.facts.hostname)]
-        .into_iter()
-        .flatten()
-        .collect()
+    let names = [given, inputs.platform.node_name.value.as_deref(), Some(&inputs.facts.hostname)];
+    names.into_iter().flatten().collect()
 }
 
 /// The places that a search by name has found, unless there are none or they are ambiguous.
@@ -110,12 +107,11 @@ fn accept(
         (None, None) => &"its host name".into(),
     };
     let this = format!("this node (`{}`, by {from})", own_names(inputs)[0]);
-    inputs.problems.push(match mine.len() {
-        0 => Error::settings(format!("{this} is not among the hosts of {list}"))
-            .hint("pass --node-rank I, or its listed name as --node-name"),
-        count => Error::settings(format!("{this} matches {count} hosts of {list}"))
-            .hint("pass --node-rank I"),
-    });
+    let (problem, hint) = match mine.len() {
+        0 => ("is not among the".into(), "pass --node-rank I, or its listed name as --node-name"),
+        count => (format!("matches {count}"), "pass --node-rank I"),
+    };
+    inputs.problems.advise(format!("{this} {problem} hosts of {list}"), hint);
     None
 }
 
@@ -135,15 +131,16 @@ fn at_rank(
             Some(role) => format!("the job has {} of role {role}", places.len()),
             None => format!("there are {} training nodes ({})", size.value, size.origin),
         };
-        let problem = Error::settings(format!("{origin} gives rank {rank}, but {there}"));
-        inputs.problems.push(problem.hint("ranks count from 0"));
+        inputs
+            .problems
+            .advise(format!("{origin} gives rank {rank}, but {there}"), "ranks count from 0");
         return None;
     };
     let actual = nodes[place].role;
     if let Some(asked) = inputs.settings.role.as_ref().filter(|asked| asked.value != actual) {
         let Sourced { value: asked, origin } = asked;
         let message = format!("{origin} is {asked}, but training node {rank} is a {actual}");
-        inputs.problems.push(Error::settings(message).hint("give roles in --hosts, as ROLE=HOST"));
+        inputs.problems.advise(message, "give roles in --hosts, as ROLE=HOST");
     }
     Some(place)
 }

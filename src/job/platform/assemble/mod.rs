@@ -10,8 +10,8 @@ use self::inputs::Inputs;
 use super::description::{Description, MAX_NODES, Task, count_trainers};
 use crate::base::cluster::{Cluster, Role};
 use crate::base::error::Result;
-use crate::base::sourced::{Lookup, Origin, Sourced};
-use crate::job::settings::{Host, Problems, Settings};
+use crate::base::sourced::{Lookup, Origin, Sourced, value};
+use crate::job::settings::{Address, Host, Problems, Settings};
 use crate::os::host::Facts;
 
 /// What stands for the platform in a cluster that the user describes.
@@ -25,8 +25,6 @@ pub struct LocalMember {
     pub entry: Option<Host>,
     /// False where the platform does not say how many nodes there are, and nothing here needs it.
     pub size_known: bool,
-    /// The user listed one host, and nothing shows that it is this machine.
-    pub is_assumed: bool,
     pub size_origin: Origin,
     pub leader_origin: Origin,
     pub rank_origin: Origin,
@@ -86,8 +84,7 @@ fn local_members(inputs: &mut Inputs) -> Option<Vec<LocalMember>> {
     let by_hand = settings.hosts.is_some() || settings.leader.is_some() || wanted > 1;
     // Nodes that the user ranks may come from several of the platform's jobs.
     let redrawn = settings.hosts.is_some() || settings.node_rank.is_some();
-    let job_id =
-        settings.job_id.clone().map(|id| id.value).or(platform.job_id.clone().filter(|_| !redrawn));
+    let job_id = value(&settings.job_id).or(platform.job_id.clone().filter(|_| !redrawn));
     let (members, first_ids) = members::list(&nodes);
     let local = |&me: &usize| {
         let cluster = Cluster {
@@ -107,7 +104,6 @@ fn local_members(inputs: &mut Inputs) -> Option<Vec<LocalMember>> {
             },
             entry: entry.map(|(place, hosts)| hosts.value[place].clone()),
             size_known,
-            is_assumed: mine.origin == Origin::OnlyHost,
             size_origin: size.origin.clone(),
             leader_origin: leader_origin.clone(),
             rank_origin: mine.origin.clone(),
@@ -122,10 +118,8 @@ fn tasks_of(hosts: &[Host]) -> Vec<Task> {
         host.roles.iter().enumerate().map(move |(offset, &role)| {
             let port = host.port.and_then(|port| port.checked_add(offset.try_into().ok()?));
             Task {
-                host: Some(host.address.clone()),
-                port,
                 entry: Some(entry),
-                ..Task::unnamed(role)
+                ..Task::at(role, Address { host: host.address.clone(), port })
             }
         })
     });

@@ -14,9 +14,8 @@ pub fn count(inputs: &mut Inputs, listed: u32, list: &Lookup<Vec<Task>>) -> Opti
     };
     if let Some(count) = must_match.value.filter(|&count| listed > 0 && count != listed) {
         let (list, counter) = (&list.origin, &must_match.origin);
-        inputs
-            .problems
-            .add(format!("{list} lists {listed} training nodes, but {counter} is {count}"));
+        let problem = format!("{list} lists {listed} training nodes, but {counter} is {count}");
+        inputs.problems.add(problem);
         return by_list.sourced();
     }
     if settings.hosts.is_some() && listed == 0 {

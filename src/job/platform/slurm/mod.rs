@@ -4,8 +4,7 @@ mod lists;
 
 use self::lists::{HostList, TaskCounts};
 use super::description::{Copies, Description, Task};
-use super::reader::{Reader, any_is_set};
-use super::variables::variables;
+use super::reader::{Reader, any_is_set, variables};
 use crate::base::cluster::Role;
 use crate::base::sourced::{Lookup, Origin};
 use crate::job::settings::value::Nproc;

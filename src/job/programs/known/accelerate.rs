@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use crate::base::error::Result;
-use crate::job::programs::fit::{Fit, Given, Place};
+use crate::job::framework::Given;
+use crate::job::programs::fit::{Fit, Place};
 use crate::job::programs::options::{Options, Syntax};
 use crate::job::programs::program::KnownProgram;
 

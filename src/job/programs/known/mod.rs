@@ -1,23 +1,24 @@
-//! The table of known programs. A new one is a module here and a line in `ALL`.
+//! The table of known programs.
 
-mod accelerate;
-mod deepspeed;
-mod fabric;
-pub mod mpi;
-mod paddle;
-mod torchrun;
-
+pub use self::mpi::{HOSTFILE, HYDRA_HOSTFILE, REMOTE_SHELL};
 use super::program::KnownProgram;
 
-pub const ALL: &[KnownProgram] = &[
-    torchrun::TORCHRUN,
-    accelerate::ACCELERATE,
-    deepspeed::DEEPSPEED,
-    fabric::FABRIC,
-    paddle::PADDLE,
-    mpi::MPIRUN,
-    mpi::HOROVODRUN,
-];
+/// Declares each module, and lists the programs in it.
+macro_rules! known {
+    ($($module:ident => $($program:ident)+,)*) => {
+        $(mod $module;)*
+        pub const ALL: &[KnownProgram] = &[$($($module::$program,)+)*];
+    };
+}
+
+known! {
+    torchrun => TORCHRUN,
+    accelerate => ACCELERATE,
+    deepspeed => DEEPSPEED,
+    fabric => FABRIC,
+    paddle => PADDLE,
+    mpi => MPIRUN HOROVODRUN,
+}
 
 /// Whether an executable of this name may be a known program.
 pub fn is_program(name: &str) -> bool {

@@ -51,6 +51,12 @@ impl<T: Value> Value for Vec<T> {
     }
 }
 
+/// For a type that parses a list from one text, and may be written as a YAML list too.
+pub fn read_joined<T: Value>(node: &Node, key: &str, problems: &mut Problems) -> Option<T> {
+    let value = T::parse(&Vec::<String>::read(node, key, problems)?.join(","));
+    problems.check(value.map_err(|why| node.invalid(key, why)))
+}
+
 fn check_name(name: &str) -> Result<String, String> {
     match name.is_empty() || name.contains(['=', '\0', ' ']) {
         true => Err(expected("a name", name.split_inclusive('=').next().unwrap_or(name))),
@@ -126,15 +132,11 @@ impl Value for Ranks {
     }
 
     fn read(node: &Node, key: &str, problems: &mut Problems) -> Option<Self> {
-        let parts = Vec::<String>::read(node, key, problems)?;
-        let ranks = Self::parse(&parts.join(","));
-        problems.check(ranks.map_err(|why| node.invalid(key, why)))
+        read_joined(node, key, problems)
     }
 
     fn schema() -> Schema {
-        schema::one_or_many(schema::or_off(schema::union(
-            u32::schema(),
-            schema::matching(&format!("{}|[0-9, -]+", schema::any_spelling("all"))),
-        )))
+        let ranges = schema::matching(&format!("{}|[0-9, -]+", schema::any_spelling("all")));
+        schema::one_or_many(schema::or_off(schema::union(u32::schema(), ranges)))
     }
 }

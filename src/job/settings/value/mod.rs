@@ -5,8 +5,10 @@ mod collections;
 mod read;
 mod scalars;
 
-pub use self::choice::{Choice, Switch, choice_name, parse_choice};
+pub use self::choice::{
+    Ending, Frameworks, HyperparameterStyle, LogFormat, LogLevel, RemoteShell, Switch, choice_name,
+};
 pub use self::collections::Ranks;
 pub use self::read::{Fields, Form, Separator, Value, expected};
 pub use self::scalars::*;
-pub use super::spelling::{is_off, words};
+pub use super::spelling::is_off;
