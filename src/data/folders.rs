@@ -199,14 +199,10 @@ fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
 }
 
 /// Runs `create`, and again after clearing the way if the name is taken.
-pub fn replacing<T>(
-    folder: &Dir,
-    name: &OsStr,
-    create: impl Fn() -> io::Result<T>,
-) -> io::Result<T> {
+pub fn replacing<T>(dir: &Dir, name: &OsStr, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
     match create() {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            folder.remove_file(name).or_else(|_| folder.remove_dir(name))?;
+            dir.remove_file(name).or_else(|_| dir.remove_dir(name))?;
             create()
         }
         result => result,

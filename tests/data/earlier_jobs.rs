@@ -63,6 +63,14 @@ fn what_a_running_job_uses_is_not_taken_away() {
 }
 
 #[test]
+fn a_job_marks_all_its_sources_in_a_destination_through_one_descriptor() {
+    let s = Scratch::new();
+    s.sh("mkdir a b c; touch a/a b/b c/c");
+    run(&mut s.job("a, b, c", "ls -l /proc/$PPID/fd >open")).assert_success();
+    assert_eq!(s.text("open").matches("data.claims").count(), 1, "{}", s.text("open"));
+}
+
+#[test]
 fn nodes_of_one_job_keep_each_others_sources() {
     let s = Scratch::new();
     s.sh("for name in part0 part1 table corpus; do mkdir $name; echo 1 >$name/$name; done");

@@ -130,7 +130,6 @@ impl Walk<'_, '_> {
         let name = name.map_or_else(|| header.path_bytes(), Into::into);
         let link =
             || pax.link.clone().or(header.link_name_bytes().map(Into::into)).unwrap_or_default();
-        let size = || pax.size.map_or_else(|| stated_size(header), Ok);
         let (mode, time) = mode_and_time(header, &pax);
         self.tree.count(1, 0)?;
         let kind = header.entry_type();
@@ -146,7 +145,7 @@ impl Walk<'_, '_> {
             EntryType::Char | EntryType::Block | EntryType::Fifo => return self.tree.device(&name),
             _ => {}
         }
-        let size = size()?;
+        let size = pax.size.map_or_else(|| stated_size(header), Ok)?;
         self.tree.count(0, size)?;
         match kind.as_byte() {
             b'V' => {}

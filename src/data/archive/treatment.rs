@@ -11,8 +11,7 @@ use crate::data::format::endings::{self, TAR, ZIP};
 use crate::data::format::foreign::Foreign;
 use crate::data::format::sniff::Format;
 use crate::data::request::Unpack;
-use crate::data::source::Item;
-use crate::data::source::parts;
+use crate::data::source::{Item, parts};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Treatment {
@@ -25,9 +24,9 @@ impl Treatment {
     pub fn of(item: &Item, found: Format) -> Fallible<Self> {
         let insisted = item.source.single && item.source.request.unpack == Unpack::Always;
         let promised = insisted || item.is_joined() || has_archive_name(item);
-        let part = parts::Name::of_archive(name(item));
+        let part = parts::Name::of_archive(&item.object().name);
         let is_lone_part = item.source.single && part.is_some();
-        let archive = part.as_ref().map_or(name(item), |part| part.archive());
+        let archive = part.as_ref().map_or(&*item.object().name, |part| part.archive());
         let foreign = match found {
             Format::Foreign(kind) => Some(kind),
             Format::Tar(_) | Format::Zip => None,
@@ -53,13 +52,9 @@ impl Treatment {
     }
 }
 
-fn name(item: &Item) -> &Path {
-    &item.object().name
-}
-
 /// Whether the name promises an archive of a kind that this source unpacks.
 pub fn has_archive_name(item: &Item) -> bool {
-    let name = name(item);
+    let name = &item.object().name;
     endings::is_compressed_tar(name)
         || (item.source.unpacks_all() && (endings::has(name, TAR) || endings::has(name, ZIP)))
 }

@@ -13,8 +13,7 @@ use super::writers::{Op, Writers};
 use crate::base::error::Error;
 use crate::data::dest::manifest::{self, Entry};
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
-use crate::data::folders::replacing;
-use crate::data::folders::{Folders, Time, WriteOptions};
+use crate::data::folders::{Folders, Time, WriteOptions, replacing};
 use crate::data::names;
 use crate::data::request::UnsafeEntries;
 

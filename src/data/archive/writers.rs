@@ -11,8 +11,7 @@ use bytes::Bytes;
 use cap_std::fs::Dir;
 
 use crate::data::fault::{Fallible, Fault, OnDisk};
-use crate::data::folders::replacing;
-use crate::data::folders::{Folders, Time, WriteOptions};
+use crate::data::folders::{Folders, Time, WriteOptions, replacing};
 
 /// Creating files contends for the file system's locks; more threads than this gain nothing.
 const MOST_WRITERS: usize = 8;

@@ -34,7 +34,7 @@ fn open(file: &File) -> Fallible<ZipArchive<Cursor<'_>>> {
     if volume.is_none() && !starts_with_entry {
         return Err(no_archive());
     }
-    let opened = ZipArchive::new(Cursor::new(file, size));
+    let opened = ZipArchive::new(Cursor(BufReader::new(Position { file, size, offset: 0 })));
     match (opened, volume) {
         // The library has found the end of another zip, which is stored in this one.
         (Ok(archive), _) if starts_with_entry && archive.offset() > 0 => Err(Fault::cut_short()),
@@ -148,15 +148,9 @@ struct Position<'a> {
     offset: u64,
 }
 
-impl<'a> Cursor<'a> {
-    fn new(file: &'a File, size: u64) -> Self {
-        Self(BufReader::new(Position { file, size, offset: 0 }))
-    }
-}
-
 impl Clone for Cursor<'_> {
     fn clone(&self) -> Self {
-        Self::new(self.0.get_ref().file, self.0.get_ref().size)
+        Self(BufReader::new(Position { offset: 0, ..*self.0.get_ref() }))
     }
 }
 

@@ -9,14 +9,14 @@ use nix::unistd::{fsync, syncfs};
 
 use super::asked::{Asked, Part};
 use super::checkout;
-use super::lock::{Lock, Waiting};
+use super::lock::Lock;
 use super::manifest::Entry;
 use super::record::{Record, StagedSource, VERSION};
 use super::state::{MANIFEST, RECORD, StateFiles};
 use super::usage::Usage;
 use crate::base::secret::redact_url;
 use crate::data::fault::{Fallible, OnDisk};
-use crate::data::folders::{self, Folders, Time, set_mode};
+use crate::data::folders::{Folders, Time, set_mode};
 use crate::data::id::Id;
 use crate::data::request::Stager;
 use crate::os::host::boot_id;
@@ -38,25 +38,10 @@ pub struct Dest<'a> {
     pub(super) timeout: Duration,
     /// Fails once the work is cancelled.
     pub(super) check: Box<dyn Fn() -> Fallible<()> + 'a>,
-    _lock: Lock,
+    pub(super) _lock: Lock,
 }
 
-impl<'a> Dest<'a> {
-    /// The record is still to be read.
-    pub(super) fn locked(
-        path: &Path,
-        flush: bool,
-        timeout: Duration,
-        check: Box<dyn Fn() -> Fallible<()> + 'a>,
-    ) -> Fallible<Self> {
-        let dir = folders::open(path).writing(path)?;
-        let (state, _lock) = Waiting { path, timeout, check: &check }.lock()?;
-        // Another host cannot tell whether this one has rebooted since.
-        let flush = flush || boot_id().is_none() || !is_local(&dir);
-        let (path, record, usage) = (path.to_owned(), Record::default(), Usage::open(&state));
-        Ok(Self { path, flush, dir, state, record, usage, timeout, check, _lock })
-    }
-
+impl Dest<'_> {
     /// What lies at `path` now.
     pub(super) fn entry_at(&self, folders: &mut Folders, path: &Path) -> Fallible<Option<Entry>> {
         Entry::at(folders, path).reading(self.path.join(path))
@@ -81,9 +66,10 @@ impl<'a> Dest<'a> {
 
     /// Protects a job's sources for as long as this process lives.
     pub fn mark_in_use(&self, asked: &Asked) {
-        for part in asked.parts.iter().filter(|_| matches!(asked.stager, Stager::Job { .. })) {
-            let ids = asked.id_in_job(part.id).into_iter().chain([part.id]);
-            self.usage.add(&self.state, ids, &self.path.join(&part.under));
+        if let Stager::Job { .. } = asked.stager {
+            let ids = asked.parts.iter().flat_map(|it| [Some(it.id), asked.id_in_job(it.id)]);
+            let folders: Vec<_> = asked.parts.iter().map(|it| self.path.join(&it.under)).collect();
+            self.usage.add(&self.state, ids.flatten(), &folders);
         }
     }
 
@@ -196,17 +182,4 @@ impl<'a> Dest<'a> {
         closed.into_iter().for_each(|(path, mode, time)| finish(&path, mode, time));
         Ok(())
     }
-}
-
-/// Whether the file system is of a kind that only one host mounts at a time.
-fn is_local(dir: &Dir) -> bool {
-    const EXT: u32 = 0xEF53;
-    const XFS: u32 = 0x5846_5342;
-    const BTRFS: u32 = 0x9123_683E;
-    const ZFS: u32 = 0x2FC1_2FC1;
-    const F2FS: u32 = 0xF2F5_2010;
-    const TMPFS: u32 = 0x0102_1994;
-    const OVERLAY: u32 = 0x794C_7630;
-    let kind = nix::sys::statfs::fstatfs(dir).map(|about| about.filesystem_type().0 as u32);
-    matches!(kind, Ok(EXT | XFS | BTRFS | ZFS | F2FS | TMPFS | OVERLAY))
 }

@@ -23,10 +23,8 @@ const HEARTBEAT: Duration = Duration::from_millis(500);
 /// The byte of a folder that is locked by the process whose turn it is.
 const TURN: i64 = usage::END + 1;
 
-pub struct Lock {
-    _file: Held,
-    _turn: Held,
-}
+/// The state file's lock and the folder's, which are released in that order.
+pub type Lock = (Held, Held);
 
 /// A lock that shows signs of life until it is dropped.
 pub struct Held {
@@ -52,7 +50,7 @@ impl Waiting<'_> {
             let now = StateFiles::of(&root).writing(self.path)?.path(LOCK);
             let inode = |found: std::fs::Metadata| found.ino();
             if now.metadata().ok().map(inode) == file.file.metadata().ok().map(inode) {
-                return Ok((state, Lock { _file: file, _turn: turn }));
+                return Ok((state, (file, turn)));
             }
             (self.check)()?;
         }

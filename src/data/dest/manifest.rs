@@ -199,21 +199,17 @@ impl Reader {
         Ok(objects)
     }
 
-    /// Whether a source that is `of_interest` has a file at or below any of these places.
-    pub fn has_files_in(
-        mut self,
-        places: &[PathBuf],
-        of_interest: impl Fn(Id) -> bool,
-    ) -> Fallible<bool> {
+    /// Whether there is a file at or below any of these places, `of` one source if that is given.
+    pub fn has_files_in(mut self, places: &[PathBuf], of: Option<Id>) -> Fallible<bool> {
         let mut counts = false;
         while let Some(line) = self.next()?.filter(|_| !places.is_empty()) {
             match line {
-                Line::Object { source, .. } => counts = of_interest(source),
-                Line::Entry(entry, _) if !counts || !entry.is_leaf() => {}
-                Line::Entry(_, path) if places.iter().any(|it| path.starts_with(it)) => {
-                    return Ok(true);
+                Line::Object { source, .. } => counts = of.is_none_or(|of| of == source),
+                Line::Entry(entry, path) => {
+                    if counts && entry.is_leaf() && places.iter().any(|it| path.starts_with(it)) {
+                        return Ok(true);
+                    }
                 }
-                Line::Entry(..) => {}
             }
         }
         Ok(false)
@@ -253,11 +249,16 @@ impl Reader {
         Ok(self.parse_line())
     }
 
+    /// The number of the object that the last line belongs to.
+    pub fn object(&self) -> usize {
+        self.objects.saturating_sub(1)
+    }
+
     /// The next path, with the number of the object that it came from.
     pub fn next_entry(&mut self) -> Fallible<Option<(usize, Entry, PathBuf)>> {
         while let Some(line) = self.next()? {
             if let Line::Entry(entry, path) = line {
-                return Ok(Some((self.objects.saturating_sub(1), entry, path)));
+                return Ok(Some((self.object(), entry, path)));
             }
         }
         Ok(None)

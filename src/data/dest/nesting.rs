@@ -20,7 +20,7 @@ pub fn root_of(dest: &Path, others: &[PathBuf]) -> (PathBuf, PathBuf) {
         let is_listed = || {
             let Ok(state) = StateFiles::of(outer) else { return false };
             let sources = state.record().unwrap_or_default().sources;
-            let has_files = || state.manifest()?.has_files_in(&[below(dest)], |_| true);
+            let has_files = || state.manifest()?.has_files_in(&[below(dest)], None);
             sources.values().any(|it| it.under == below(dest) || it.under == below(root))
                 || (!sources.is_empty() && is_writable(outer) && has_files().unwrap_or(false))
         };

@@ -7,6 +7,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use cap_std::fs::Dir;
+use libc::{BTRFS_SUPER_MAGIC as BTRFS, EXT4_SUPER_MAGIC as EXT, F2FS_SUPER_MAGIC as F2FS};
+use libc::{OVERLAYFS_SUPER_MAGIC as OVERLAY, TMPFS_MAGIC as TMPFS, XFS_SUPER_MAGIC as XFS};
+
 use super::asked::Asked;
 use super::checkout;
 use super::destination::Dest;
@@ -17,9 +21,11 @@ use super::overlaps::Overlaps;
 use super::record::{NAMELESS, Record, StagedSource, VERSION};
 use super::state::{DRAFT, LOCK, MANIFEST, PLAN, RECORD, SETUP, USAGE, V1_SHARD, WORK};
 use super::state::{StateFiles, holds_data, identity};
+use super::usage::Usage;
 use crate::data::fault::{Fallible, OnDisk};
-use crate::data::folders::{Folders, Time, names_in};
+use crate::data::folders::{self, Folders, Time, names_in};
 use crate::data::id::Id;
+use crate::os::host::boot_id;
 
 const V1_WORK_PREFIX: &str = ".trainit-work-";
 
@@ -29,7 +35,13 @@ pub fn open<'a>(
     timeout: Duration,
     check: impl Fn() -> Fallible<()> + 'a,
 ) -> Fallible<Dest<'a>> {
-    let mut dest = Dest::locked(path, flush, timeout, Box::new(check))?;
+    let (dir, check) = (folders::open(path).writing(path)?, Box::new(check));
+    let (state, _lock) = Waiting { path, timeout, check: &check }.lock()?;
+    // Another host cannot tell whether this one has rebooted since.
+    let flush = flush || boot_id().is_none() || !is_local(&dir);
+    let (record, usage) = (Record::default(), Usage::open(&state));
+    let mut dest =
+        Dest { path: path.into(), flush, dir, state, record, usage, timeout, check, _lock };
     let (root, here) = (path.canonicalize().reading(path)?, Path::new(""));
     let stored = if holds_data(&root) { dest.state.record()? } else { Record::default() };
     let is_stale = dest.state.is_stale(&stored, &root);
@@ -62,6 +74,14 @@ pub fn open<'a>(
         remove_v1_files(&dest.state)?;
     }
     merge_others(&mut dest, here, path).map(|()| dest)
+}
+
+/// Whether the file system is of a kind that only one host mounts at a time.
+fn is_local(dir: &Dir) -> bool {
+    const ZFS: u32 = 0x2FC1_2FC1;
+    let local = [EXT, XFS, BTRFS, F2FS, TMPFS, OVERLAY].map(|kind| kind as u32);
+    let kind = nix::sys::statfs::fstatfs(dir).map(|about| about.filesystem_type().0 as u32);
+    kind.is_ok_and(|kind| kind == ZFS || local.contains(&kind))
 }
 
 /// Merges in the state that inner destinations had while they were staged alone.
@@ -145,11 +165,11 @@ fn convert(
         |id| if is_trusted && id != Id::default() { nested(id, under) } else { Id::default() };
     let last_writers = last_writers(other, objects.len())?;
     let (mut manifest, mut folders) = (other.manifest()?, Folders::new(&dest.dir));
-    let (mut read, mut is_known, mut overlays) = (0, false, HashSet::new());
+    let (mut is_known, mut overlays) = (false, HashSet::new());
     while let Some(line) = manifest.next()? {
         let (entry, path) = match line {
             Line::Object { source, id } => {
-                (read, is_known) = (read + 1, known.contains(&new_id(id)));
+                is_known = known.contains(&new_id(id));
                 if !is_known {
                     list.object(nested(source, under), new_id(id))?;
                 }
@@ -158,7 +178,7 @@ fn convert(
             Line::Entry(..) if is_known => continue,
             Line::Entry(entry, path) => (entry, path),
         };
-        let later = last_writers.get(&path).filter(|&&(last, _)| last >= read);
+        let later = last_writers.get(&path).filter(|&&(last, _)| last > manifest.object());
         let path = under.join(path);
         let entry = match (entry, later) {
             (Entry::Covered { by }, _) => Entry::Covered { by: new_id(by) },

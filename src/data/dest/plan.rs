@@ -1,7 +1,6 @@
 //! The next manifest, written before anything in the destination is touched: the objects that
 //! stay, and then the new ones.
 
-use std::borrow::Cow;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -46,12 +45,6 @@ pub enum Place {
     Tree,
 }
 
-impl Planned {
-    pub fn is_new(&self) -> bool {
-        !matches!(self.place, Place::Listed(_))
-    }
-}
-
 impl<'a> Plan<'a> {
     pub fn write(
         dest: &Dest,
@@ -89,7 +82,7 @@ impl<'a> Plan<'a> {
     }
 
     pub fn is_new(&self, object: usize) -> bool {
-        self.objects.get(object).is_some_and(Planned::is_new)
+        self.objects.get(object).is_some_and(|it| !matches!(it.place, Place::Listed(_)))
     }
 
     /// Opens the file that the object has for `path`.
@@ -111,11 +104,7 @@ impl<'a> Plan<'a> {
             if !entry.is_folder() {
                 item.source.store.refuse_to_overwrite(path)?;
             }
-            let path = match under.as_os_str().is_empty() {
-                true => Cow::Borrowed(path),
-                false => Cow::Owned(under.join(path)),
-            };
-            list.entry(entry, &path)
+            list.entry(entry, &under.join(path))
         };
         let entry = match &object.kind {
             Kind::Link(target) => Entry::link(target),

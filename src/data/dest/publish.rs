@@ -65,7 +65,7 @@ pub fn publish(
     for (id, staged) in &mut dest.record.sources {
         let Some(id) = parse_id(id) else { continue };
         staged.overlaid |= clashes.overlays.contains(&id);
-        if plan.objects.iter().any(|it| it.source == id && it.is_new()) {
+        if plan.objects.iter().zip(0..).any(|(it, number)| it.source == id && plan.is_new(number)) {
             staged.copy = Some(Id::random().to_string());
         }
     }
@@ -164,12 +164,12 @@ impl Change<'_> {
         emptied.remove(dest, &going.needed);
 
         let mut obstacles = Obstacles { dest, folders: Folders::new(&dest.dir), aside, free: None };
-        let (mut list, mut numbers, mut object) = (dest.state.list(PLAN)?, 0.., 0);
+        let mut list = dest.state.list(PLAN)?;
         dest.state.write_list(MANIFEST, false, |manifest| {
             while let Some(line) = list.next()? {
                 (dest.check)()?;
+                let object = list.object();
                 let Line::Entry(entry, path) = line else {
-                    object = numbers.next().unwrap_or_default();
                     manifest.object(plan.objects[object].source, plan.objects[object].id)?;
                     continue;
                 };
@@ -296,6 +296,7 @@ fn merge(from: &Dir, to: &Dir, shown: &Path) -> Fallible<()> {
     loop {
         let names: Vec<_> = names_in(from).take(4096).collect();
         if names.is_empty() {
+            // `names_in` hides a failure to read the folder.
             return from
                 .entries()
                 .and_then(|mut it| it.next().transpose())

@@ -102,16 +102,13 @@ pub fn remove_from_outer(dest: &Dest, asked: &Asked, unnamed: &mut HashSet<Id>) 
         objects.get(number).is_some_and(|it| outer.contains(&it.0)) && is_inside(path)
     };
     Selection::new(dest, &goes, true)?.clear(dest)?;
-    let (mut manifest, mut is_outer) = (dest.state.manifest()?, false);
+    let mut manifest = dest.state.manifest()?;
     dest.state.write_list(MANIFEST, true, |list| {
         while let Some(line) = manifest.next()? {
             match line {
-                Line::Object { source, id } => {
-                    is_outer = outer.contains(&source);
-                    list.object(source, id)?;
-                }
+                Line::Object { source, id } => list.object(source, id)?,
                 // No object has that id, so this one will be fetched again if it is wanted.
-                Line::Entry(_, path) if is_outer && is_inside(&path) => {
+                Line::Entry(_, path) if goes(manifest.object(), &path) => {
                     list.entry(Entry::Covered { by: Id::random() }, &path)?;
                 }
                 Line::Entry(entry, path) => list.entry(entry, &path)?,

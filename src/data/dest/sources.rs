@@ -72,7 +72,7 @@ pub fn unnamed(dest: &Dest, asked: &Asked) -> Fallible<HashSet<Id>> {
     for (id, staged) in dest.record.sources() {
         let is_ours =
             asked.names(id) || asked.others.contains(&id) || dest.is_used_by_own_job(id, asked);
-        let has_files_in = |at: &[PathBuf]| dest.state.manifest()?.has_files_in(at, |it| it == id);
+        let has_files_in = |at: &[PathBuf]| dest.state.manifest()?.has_files_in(at, Some(id));
         if is_ours || !(asked.is_in_scope(staged) || has_files_in(&asked.places())?) {
             continue;
         }

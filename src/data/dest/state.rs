@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use nix::errno::Errno;
@@ -241,7 +242,6 @@ pub fn holds_data(folder: &Path) -> bool {
 /// Tells a file or folder from one that later gets its name, and perhaps its inode.
 pub fn identity(path: &Path) -> Option<String> {
     let found = path.metadata().ok()?;
-    let born =
-        found.created().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
+    let born = found.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     Some(format!("{} {}", found.ino(), born.unwrap_or_default().as_nanos()))
 }

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use super::asked::{Asked, Wanted};
 use super::destination::Dest;
 use super::manifest::{Entry, Line};
-use super::record::Record;
 use crate::data::fault::Fallible;
 use crate::data::folders::Folders;
 use crate::data::id::Id;
@@ -46,7 +45,7 @@ pub fn survey(
     let mut survey = Survey { listed: Vec::new(), unnamed, present };
     let covers = survey.inspect(dest, asked, wanted)?;
     if !covers.is_empty() {
-        survey.remove_uncovered(&dest.record, asked, wanted, covers);
+        survey.remove_uncovered(dest, asked, wanted, covers);
     }
     survey.present.fill(false);
     for object in &survey.listed {
@@ -106,7 +105,7 @@ impl Survey {
                     continue;
                 }
             };
-            let number = self.listed.len().saturating_sub(1);
+            let number = manifest.object();
             if !matches!(self.action(number), Action::Keep(_)) {
                 continue;
             }
@@ -133,20 +132,15 @@ impl Survey {
     }
 
     /// An object with a covered path is whole only while the other object may still cover it.
-    fn remove_uncovered(
-        &mut self,
-        record: &Record,
-        asked: &Asked,
-        wanted: &Wanted,
-        covers: Covers,
-    ) {
+    fn remove_uncovered(&mut self, dest: &Dest, asked: &Asked, wanted: &Wanted, covers: Covers) {
         let numbers: HashMap<_, _> = self.listed.iter().map(|object| object.id).zip(0..).collect();
         let holds = |survey: &Self, number: usize, by: &Id| {
             let Action::Keep(index) = survey.action(number) else { return true };
             let Some(upper) = numbers.get(by).map(|&by: &usize| &survey.listed[by]) else {
                 return false;
             };
-            let (staged, request) = (record.source(upper.source), &wanted[index].source.request);
+            let staged = dest.record.source(upper.source);
+            let request = &wanted[index].source.request;
             match upper.action {
                 Action::Keep(later) => {
                     let was_overlay = staged.is_some_and(|staged| staged.overlaid);

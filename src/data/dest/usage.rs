@@ -5,7 +5,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::range_lock::{held, take};
 use super::state::{LOCK, StateFiles, USAGE, identity};
@@ -42,13 +42,13 @@ impl Usage {
     }
 
     /// The locks last until this process ends, as the files are never closed.
-    pub fn add(&self, state: &StateFiles, ids: impl Iterator<Item = Id>, folder: &Path) {
+    pub fn add(&self, state: &StateFiles, ids: impl Iterator<Item = Id>, folders: &[PathBuf]) {
         // On a read-only volume there may be no such file, and then nothing can be taken away.
         if let Ok(file) = state.open_shared(USAGE) {
             ids.for_each(|id| take(&file, byte(id), 1));
             std::mem::forget(file);
         }
-        if let Ok(folder) = File::open(folder) {
+        for folder in folders.iter().flat_map(File::open) {
             take(&folder, self.own_byte, 1);
             std::mem::forget(folder);
         }

@@ -1,7 +1,7 @@
 //! The hidden folder that objects are downloaded into. An object gets its id as its name only when
 //! it is whole, so a later run in the same boot can take it from there.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -105,7 +105,7 @@ impl Work {
 
     pub fn create_file(&self, item: &Item) -> Fallible<File> {
         let (object, name) = (item.object(), partial(item));
-        self.options.create(&self.dir, OsStr::new(&name), object.mode).writing(&object.name)
+        self.options.create(&self.dir, name.as_ref(), object.mode).writing(&object.name)
     }
 
     pub fn finish_file(&self, item: &Item, file: &File) -> Fallible<()> {

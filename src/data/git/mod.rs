@@ -2,7 +2,6 @@
 //! configuration, credential helpers and ssh agent apply.
 
 mod command;
-mod in_the_way;
 mod own_work;
 mod record;
 mod update;

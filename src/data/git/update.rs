@@ -1,15 +1,16 @@
 //! Brings a checkout to the commit that a ref names, without losing the user's work.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::command::{Git, paths};
-use super::in_the_way;
 use super::record::Record;
 use crate::base::error::Error;
 use crate::data::dest::manifest::Entry;
-use crate::data::dest::{Dest, Part, checkout, in_use};
+use crate::data::dest::{self, Dest, Part, SetAside, checkout, in_use};
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::id::Id;
 
@@ -49,7 +50,7 @@ pub fn run(
     }
     if changes {
         if !unfinished {
-            in_the_way::clear(git, dest, &part.under, &commit)?;
+            clear_the_way(git, dest, &part.under, &commit)?;
             // The dry run refuses to overwrite edits. After it, a later run may force the switch.
             git.run(&["update-index", "-q", "--refresh"]).ok();
             let mut trees = vec!["read-tree", "--dry-run", "-m", "-u"];
@@ -131,6 +132,41 @@ fn refuse_to_abandon(git: &Git, tip: &str, next: &str, place: &str) -> Fallible<
     }
     let message = format!("{} has commits of its own{place}", git.folder.display());
     Err(Error::settings(message).hint("push them, or reset the checkout").into())
+}
+
+/// Moves the untracked files whose places the commit needs. git would stop at some, and overwrite
+/// the ignored ones without a word.
+fn clear_the_way(git: &Git, dest: &Dest, under: &Path, commit: &str) -> Fallible<()> {
+    let index = git.run(&["ls-files", "-z"])?;
+    let tracked: HashSet<_> =
+        paths(&index).flat_map(Path::ancestors).chain([Path::new("")]).collect();
+    dest::remove_tracked(dest, |path| {
+        path.strip_prefix(under).is_ok_and(|it| tracked.contains(it))
+    })?;
+    let mut aside = SetAside::new(dest);
+    // Each is `MODE TYPE HASH<tab>PATH`, and a folder comes before what is in it.
+    for line in git.run(&["ls-tree", "-z", "-r", "-t", commit])?.split(|&byte| byte == 0) {
+        let mut fields = line.splitn(4, |byte| b" \t".contains(byte));
+        let mut field = || fields.next().unwrap_or_default();
+        let (_, kind, hash, name) = (field(), field(), field(), OsStr::from_bytes(field()));
+        let (path, place) = (Path::new(name), git.folder.join(name));
+        // What lies behind a tracked link is not in the checkout's way.
+        let is_link = |folder: &Path| git.folder.join(folder).is_symlink();
+        let found = match place.symlink_metadata() {
+            Ok(found) if !tracked.contains(path) => found,
+            _ => continue,
+        };
+        if (found.is_dir() && kind != b"blob") || path.ancestors().skip(1).any(is_link) {
+            continue;
+        }
+        let hash_it = [OsStr::new("hash-object"), OsStr::new("--"), name];
+        if found.is_file() && git.run(&hash_it)?.trim_ascii() == hash {
+            std::fs::remove_file(&place).writing(&place)?;
+        } else {
+            aside.take(&under.join(path), "is in the way of the checkout")?;
+        }
+    }
+    Ok(())
 }
 
 /// Returns whether any tracked file was missing.
