@@ -94,7 +94,7 @@ pub enum Action {
         dir: PathBuf,
     },
     /// Prepare plain machines and run jobs on them, over ssh
-    Fleet(Box<super::fleet::Args>),
+    Fleet(Box<crate::fleet::Args>),
     #[command(skip)]
     Generate(Generate),
 }

@@ -1,7 +1,6 @@
 //! The command line. A first word that names no subcommand is a command to run.
 
 mod args;
-mod fleet;
 mod generate;
 mod run;
 mod spelling;
@@ -90,7 +89,7 @@ fn perform(action: Action) -> Result<u8> {
         Action::Status { json, job_id } => print(status::run(job_id.as_deref(), json)?),
         Action::Report { run_dir, output } => print(report::run(&run_dir, output)?),
         Action::Install { dir } => print(format!("{}\n", crate::os::install::to(&dir)?.display())),
-        Action::Fleet(args) => Ok(crate::fleet::main(&(*args).into(), &facts)),
+        Action::Fleet(args) => Ok(crate::fleet::main(&args, &facts)),
         Action::Generate(Generate { dir }) => generate::run(&dir),
     }
 }

@@ -39,9 +39,7 @@ fn start(flags: Flags, facts: &Facts, wants_train: bool) -> Result<u8> {
         let (job, step) = dropin::job(&settings, facts, dropin::Purpose::Run)?;
         return Ok(node::run(job, step));
     }
-    let jobs = Job::for_each_role(&settings, facts, &Preset::default())?;
-    jobs.iter().try_for_each(require_command)?;
-    Ok(match <[Job; 1]>::try_from(jobs) {
+    Ok(match <[Job; 1]>::try_from(runnable_jobs(&settings, facts)?) {
         Ok([job]) => {
             let step = dropin::step_for_command(&job);
             node::run(job, step)
@@ -57,12 +55,11 @@ pub fn local(nodes: u32, flags: &Flags, facts: &Facts) -> Result<u8> {
         let message = format!("`trainit local` makes its own cluster, so it takes no --{name}");
         return Err(Error::settings(message));
     }
+    let copies = local::rehearsal(nodes, &flags.to_args())?;
     // Checked once here, so that a mistake is reported once and not by every node.
-    local::rehearse(nodes, flags.to_args(), |first| {
-        let facts = facts.with_env(&first.env);
-        let jobs = Job::for_each_role(&Settings::load(flags, &facts)?, &facts, &Preset::default())?;
-        jobs.iter().try_for_each(require_command)
-    })
+    let facts = facts.with_env(&copies[0].env);
+    runnable_jobs(&Settings::load(flags, &facts)?, &facts)?;
+    Ok(local::run_copies(copies))
 }
 
 /// What these flags would run on this host: a job for each of its roles, and at least one.
@@ -92,13 +89,14 @@ fn has_command(settings: &Settings) -> bool {
     !settings.command.is_empty() || roles.any(|role| role.command.is_some())
 }
 
-fn require_command(job: &Job) -> Result<()> {
-    if job.command.args.is_empty() {
+fn runnable_jobs(settings: &Settings, facts: &Facts) -> Result<Vec<Job>> {
+    let jobs = Job::for_each_role(settings, facts, &Preset::default())?;
+    if jobs.iter().any(|job| job.command.args.is_empty()) {
         let hint =
             "run `trainit -- COMMAND`, or give `command` in a job file; see `trainit --help`";
         return Err(Error::settings("there is no command to run").hint(hint));
     }
-    Ok(())
+    Ok(jobs)
 }
 
 /// The copy of trainit that runs one of this host's roles.

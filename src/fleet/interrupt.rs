@@ -2,7 +2,6 @@
 //! process would leave behind, unless a running job has asked to be told instead.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -11,12 +10,8 @@ use signal_hook::iterator::Signals;
 use crate::base::error::{Context, Result};
 use crate::base::outcome::Exit;
 
-#[derive(Clone)]
-enum Action {
-    Undo(Arc<dyn Fn() + Send + Sync>),
-    /// Returns whether it dealt with the signal.
-    Divert(Arc<dyn Fn(u8) -> bool + Send + Sync>),
-}
+/// Returns whether it dealt with the signal, so that the command goes on. The newest runs first.
+type Action = Box<dyn Fn(u8) -> bool + Send>;
 
 static ACTIONS: Mutex<BTreeMap<u64, Action>> = Mutex::new(BTreeMap::new());
 
@@ -30,32 +25,25 @@ pub fn watch() -> Result<()> {
         for signal in signals.forever().map(|signal| signal as u8) {
             // Held to the end, so that nothing new is started and no pid is reaped and reused.
             let actions = ACTIONS.lock();
-            if actions.values().any(|action| matches!(action, Action::Divert(f) if f(signal))) {
-                continue;
+            if !actions.values().rev().any(|action| action(signal)) {
+                std::process::exit(Exit::Signal(signal).code().into());
             }
-            for action in actions.values().rev() {
-                if let Action::Undo(undo) = action {
-                    undo();
-                }
-            }
-            std::process::exit(Exit::Signal(signal).code().into());
         }
     });
     Ok(())
 }
 
-pub fn undo(action: impl Fn() + Send + Sync + 'static) -> Registered {
-    register(Action::Undo(Arc::new(action)))
+pub fn undo(action: impl Fn() + Send + 'static) -> Registered {
+    divert(move |_| {
+        action();
+        false
+    })
 }
 
-pub fn divert(action: impl Fn(u8) -> bool + Send + Sync + 'static) -> Registered {
-    register(Action::Divert(Arc::new(action)))
-}
-
-fn register(action: Action) -> Registered {
+pub fn divert(action: impl Fn(u8) -> bool + Send + 'static) -> Registered {
     let mut actions = ACTIONS.lock();
     let key = actions.last_key_value().map_or(0, |(last, _)| last + 1);
-    actions.insert(key, action);
+    actions.insert(key, Box::new(action));
     Registered(key)
 }
 

@@ -37,13 +37,8 @@ pub struct Copy {
     pub env: Vec<(String, String)>,
 }
 
-/// Rehearses a job on `nodes` nodes, each a `trainit run` with `run_args`. None starts unless
-/// `check` accepts the first.
-pub fn rehearse(
-    nodes: u32,
-    run_args: Vec<OsString>,
-    check: impl FnOnce(&Copy) -> Result<()>,
-) -> Result<u8> {
+/// The copies that rehearse a job on `nodes` nodes, each a `trainit run` with `run_args`.
+pub fn rehearsal(nodes: u32, run_args: &[OsString]) -> Result<Vec<Copy>> {
     let port = free_ports()?;
     let job = [
         ("TRAINIT_JOB_ID".into(), format!("local-{}", std::process::id())),
@@ -51,12 +46,11 @@ pub fn rehearse(
         (TOKEN_VARIABLE.into(), random_hex()?),
     ];
     let copy = |index| Copy {
-        args: [&["run".into()], &run_args[..]].concat(),
+        args: [&["run".into()], run_args].concat(),
         hidden_args: Vec::new(),
         env: job.iter().cloned().chain([Rehearsal { index, nodes, port }.variable()]).collect(),
     };
-    check(&copy(0))?;
-    Ok(run_copies((0..nodes).map(copy).collect()))
+    Ok((0..nodes).map(copy).collect())
 }
 
 /// Runs the copies, passes signals on to them and returns the job's exit code.

@@ -5,6 +5,7 @@
 //! side and the `commands`. `local` needs none of them.
 
 mod agent;
+mod args;
 mod commands;
 mod console;
 mod files;
@@ -17,14 +18,14 @@ mod ssh;
 use std::ffi::OsString;
 use std::path::Path;
 
-pub use self::operator::invocation::{Action, Invocation, RunOptions};
+pub use self::args::Args;
 use self::ssh::askpass;
 use crate::base::outcome::Failure;
 use crate::os::host::Facts;
 
 /// The operator's side. Returns the exit code.
-pub fn main(invocation: &Invocation, facts: &Facts) -> u8 {
-    exit_code(commands::perform(invocation, facts))
+pub fn main(args: &Args, facts: &Facts) -> u8 {
+    exit_code(commands::perform(args, facts))
 }
 
 /// Runs this process as a host's agent, a run's daemon or ssh's askpass, if it was started as one,

@@ -1,4 +1,4 @@
-//! Runs the programs that trainit asks for answers, such as `nvidia-smi`, `git` and `ssh -G`.
+//! Runs the programs that trainit asks for answers, such as `nvidia-smi` and `git`.
 //!
 //! A helper sees only the variables that it is given, has no terminal to prompt on, and is killed
 //! with its children at its deadline, or when the caller stops waiting.

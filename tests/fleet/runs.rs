@@ -139,7 +139,7 @@ fn the_token_is_new_for_each_run_and_in_no_command_line_or_file() {
     let tokens = [(); 2].map(|()| {
         let running = site.start(&["run", "-f", "job.yaml"]);
         running.wait_for_count("probe is up", 2);
-        // Only the user can read the keeper's environment.
+        // Only the user can read the daemon's environment.
         let environment = "cat /proc/$(pgrep -f '__fleet [k]eep')/environ | tr '\\0' '\\n'";
         let environment = site.on(0, &format!("su ada -c \"{}\"", environment.replace('$', "\\$")));
         let token =
@@ -162,6 +162,20 @@ fn the_token_is_new_for_each_run_and_in_no_command_line_or_file() {
         token.to_owned()
     });
     assert_ne!(tokens[0], tokens[1]);
+}
+
+#[test]
+fn a_command_in_the_ssh_configuration_has_the_terminal_or_else_a_deadline() {
+    let site = Site::new(1);
+    site.write("job.yaml", "hosts: [node1]\nfleet: {ssh-config: ssh.conf}");
+    let renew = "test -e ~/renewed || (echo renewing >/dev/tty && touch ~/renewed)";
+    site.write("ssh.conf", format!("Match exec \"{renew}\"\n User ada\n"));
+    let shown = site.fleet_on_a_terminal("exec -f job.yaml whoami");
+    shown.assert_success().assert_stdout_has("renewing").assert_stdout_has("[node1] ada");
+
+    site.write("ssh.conf", "Match exec \"sleep 600\"\n");
+    let stuck = site.fleet("status -f job.yaml --connect-timeout=1s");
+    stuck.assert_code(75).assert_stderr_has("check its `Match exec` commands");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::{self, Metadata};
+use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -11,28 +11,15 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
+use walkdir::{DirEntry, WalkDir};
 
 use super::folder::STATE_VERSION;
-use super::run_dir::{
-    COLLECTED_FILE, COPIED_FILE, JOB_FILE, LOCK_FILE, OUTPUT_FILES, RunDir, SPEC_FILE, STATUS_FILE,
-    WORK_DIR,
-};
+use super::run_dir::{COLLECTED_FILE, COPIED_FILE, OUTPUT_FILES, RunDir, STATUS_FILE, WORK_DIR};
 use crate::base::digest::Digest;
 use crate::base::error::{Context, Result};
 use crate::base::stored;
 use crate::fleet::protocol::{RECORD_DIR, RunState};
 
-/// Whatever is in a run's folder besides these and `OUTPUT_FILES`, the job wrote.
-const OWN_NAMES: [&str; 8] = [
-    JOB_FILE,
-    RECORD_DIR,
-    LOCK_FILE,
-    STATUS_FILE,
-    SPEC_FILE,
-    COPIED_FILE,
-    COLLECTED_FILE,
-    WORK_DIR,
-];
 /// In a kept folder: the record, if it was not collected, and what the run wrote to `..`.
 const KEPT_RECORD: &str = "trainit-record";
 const KEPT_PARENT: &str = "trainit-parent";
@@ -46,36 +33,27 @@ pub struct Copied {
 impl Copied {
     /// A file that cannot be looked at is not noted, and so is kept.
     pub fn add(&mut self, path: &Path) {
-        self.stamps.extend(path.symlink_metadata().map(|file| stamp(path, &file)));
+        self.stamps.extend(stamp(path));
     }
 
-    fn has(&self, path: &Path, file: &Metadata) -> bool {
-        self.stamps.contains(&stamp(path, file))
+    fn has(&self, path: &Path) -> bool {
+        stamp(path).is_some_and(|stamp| self.stamps.contains(&stamp))
     }
 }
 
 /// No program can set the change time, so any write shows.
-fn stamp(path: &Path, file: &Metadata) -> String {
+fn stamp(path: &Path) -> Option<String> {
+    let file = path.symlink_metadata().ok()?;
     let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
     let state = format!("{} {} {times:?}", file.ino(), file.size());
-    Digest::of([path.as_os_str().as_bytes(), state.as_bytes()])
+    Some(Digest::of([path.as_os_str().as_bytes(), state.as_bytes()]))
 }
 
-/// Whether the test holds for every file and link below `root`. It ends at the first that fails.
-fn all_files(root: &Path, test: &mut impl FnMut(&Path, &Metadata) -> bool) -> io::Result<bool> {
-    let mut folders = vec![root.to_owned()];
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(folder)? {
-            let entry = entry?;
-            let (path, file) = (entry.path(), entry.metadata()?);
-            if file.is_dir() {
-                folders.push(path);
-            } else if (file.is_file() || file.is_symlink()) && !test(&path, &file) {
-                return Ok(false);
-            }
-        }
-    }
-    Ok(true)
+/// Every file and link in the run's working folder.
+fn working_files(run: &RunDir) -> impl Iterator<Item = Result<DirEntry, walkdir::Error>> {
+    let has_content = |it: &DirEntry| it.file_type().is_file() || it.file_type().is_symlink();
+    let entries = WalkDir::new(run.join(WORK_DIR)).into_iter();
+    entries.filter(move |entry| entry.as_ref().map_or(true, has_content))
 }
 
 fn is_bytecode(path: &Path) -> bool {
@@ -86,11 +64,9 @@ fn is_bytecode(path: &Path) -> bool {
 /// Notes the scripts and the links in a working folder that has just been filled.
 pub fn note_scripts(run: &RunDir) -> Result<()> {
     let mut copied = Copied::default();
-    all_files(&run.join(WORK_DIR), &mut |path, file| {
-        copied.stamps.insert(stamp(path, file));
-        true
-    })
-    .or_infrastructure("cannot list the copied scripts")?;
+    for file in working_files(run) {
+        copied.add(file.or_infrastructure("cannot list the copied scripts")?.path());
+    }
     stored::write(&run.join(COPIED_FILE), STATE_VERSION, &copied)
 }
 
@@ -142,10 +118,8 @@ fn must_keep(run: &RunDir, collected: &Copied) -> Result<bool> {
     }
     let scripts = stored::read(&run.join(COPIED_FILE), STATE_VERSION);
     let scripts: Copied = scripts.ok().flatten().unwrap_or_default();
-    let has_copies = all_files(&run.join(WORK_DIR), &mut |path, file| {
-        is_bytecode(path) || scripts.has(path, file) || collected.has(path, file)
-    });
-    Ok(!has_copies.unwrap_or(false))
+    let has_copy = |path: &Path| is_bytecode(path) || scripts.has(path) || collected.has(path);
+    Ok(!working_files(run).all(|file| file.is_ok_and(|file| has_copy(file.path()))))
 }
 
 /// A script that saves to `../out` writes among the run's own files.
@@ -154,9 +128,7 @@ fn keep_strays(run: &RunDir) -> Result<()> {
         .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
     let names: Vec<OsString> =
         names.or_infrastructure(format_args!("cannot list {}", run.path.display()))?;
-    for name in
-        names.iter().filter(|name| !OWN_NAMES.iter().chain(&OUTPUT_FILES).any(|own| name == own))
-    {
+    for name in names.iter().filter(|name| !RunDir::is_own_name(name)) {
         move_to(&run.path.join(name), &run.kept_folder()?.join(KEPT_PARENT).join(name))?;
     }
     Ok(())

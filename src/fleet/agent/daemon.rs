@@ -53,7 +53,7 @@ pub fn start(run: &RunDir, id: &str, args: &[String], env: Env) -> Result<()> {
     match launch().or_infrastructure("cannot start the job")?.as_deref() {
         Some(READY) => Ok(()),
         Some(said) => Err(Error::infrastructure(said.trim_start_matches("trainit: error: "))),
-        None => Err(Error::infrastructure("cannot start the job: its keeper was killed")),
+        None => Err(Error::infrastructure("cannot start the job: its daemon was killed")),
     }
 }
 

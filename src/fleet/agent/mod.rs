@@ -81,11 +81,11 @@ fn answer(
         }
         Request::Delete(wanted) => {
             let _lock = lock(LOCK)?;
-            Reply::Changes(provision::delete(folder, &wanted, session)?)
+            Reply::Changes(provision::delete(folder, &wanted, session)?, Vec::new())
         }
         Request::Jobs => Reply::Jobs(Owners::list(folder)?),
-        Request::Compare { job, likeness } => {
-            Reply::Alike(transfer::was_staged(&run(&job), &likeness))
+        Request::Compare { job, job_file, scripts } => {
+            Reply::Alike(transfer::was_staged(&run(&job), &job_file, scripts))
         }
         Request::Exec { argv, env } => {
             let (program, args) =

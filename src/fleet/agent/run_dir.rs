@@ -58,6 +58,12 @@ impl RunDir {
         states.flat_map(|state| Self::all_in(state.path())).filter(Self::is_running)
     }
 
+    /// Whatever else is in a run's folder, the job wrote.
+    pub fn is_own_name(name: &OsStr) -> bool {
+        let files = [JOB_FILE, LOCK_FILE, STATUS_FILE, SPEC_FILE, COPIED_FILE, COLLECTED_FILE];
+        files.iter().chain(&OUTPUT_FILES).chain(&[RECORD_DIR, WORK_DIR]).any(|own| name == *own)
+    }
+
     /// The job's key.
     pub fn key(&self) -> String {
         self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()

@@ -17,6 +17,7 @@ use crate::fleet::protocol::{self, Frame, MARK, Reply, Request, Sender, Stream};
 
 const QUEUED_FRAMES: usize = 16;
 const FIRST_PING: Duration = Duration::from_secs(60);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 type OnHangup = Arc<Mutex<Option<Box<dyn FnOnce() + Send>>>>;
@@ -33,14 +34,14 @@ impl Session {
     pub fn open(on_signal: impl Fn(&str, &str, bool) + Send + 'static) -> Result<Self> {
         let streams = || {
             let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-            let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+            let sender = Sender::new(File::from(io::stdout().as_fd().try_clone_to_owned()?));
             let greeting = format!("{MARK} agent {}\n", protocol::VERSION);
-            io::Write::write_all(&mut output, greeting.as_bytes()).map(|()| (input, output))
+            sender.unframed(greeting.as_bytes()).map(|()| (input, sender))
         };
-        let (input, output) = streams().or_infrastructure("cannot talk to the operator")?;
+        let (input, sender) = streams().or_infrastructure("cannot talk to the operator")?;
         let (queue, frames) = sync_channel(QUEUED_FRAMES);
         let (hangup, on_hangup) = (CancellationToken::new(), OnHangup::default());
-        let (sender, notice, action) = (Sender::new(output), hangup.clone(), on_hangup.clone());
+        let (notice, action) = (hangup.clone(), on_hangup.clone());
         std::thread::spawn(move || {
             let mut input = TimedInput { input, timeout: FIRST_PING };
             while let Ok(frame) = protocol::receive(&mut input) {
@@ -106,9 +107,7 @@ impl Session {
         if self.hangup.is_cancelled() {
             return Err(hung_up());
         }
-        std::thread::sleep(
-            (idle_since.elapsed() / 8).clamp(Duration::from_millis(2), LONGEST_PAUSE),
-        );
+        std::thread::sleep((idle_since.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         Ok(())
     }
 }

@@ -16,7 +16,7 @@ use super::session::Session;
 use crate::base::error::{Context, Result};
 use crate::base::stored;
 use crate::fleet::files::{self, Globs};
-use crate::fleet::protocol::{FILES_DIR, RECORD_DIR, Reply, RunFiles, RunSpec};
+use crate::fleet::protocol::{FILES_DIR, RECORD_DIR, RunSpec};
 
 /// Replaces the job's earlier run with one that is ready to start.
 pub fn stage(run: &RunDir, spec: &RunSpec, job_file: &str, session: &Session) -> Result<()> {
@@ -26,10 +26,9 @@ pub fn stage(run: &RunDir, spec: &RunSpec, job_file: &str, session: &Session) ->
     if let Some(kept) = cleanup::remove(run)? {
         warn!("the earlier run was never collected: kept {}", kept.display());
     }
-    let doing = format!("cannot prepare {}", run.path.display());
     fs::create_dir_all(run.join(RECORD_DIR))
         .and_then(|()| fs::write(run.join(JOB_FILE), job_file))
-        .or_infrastructure(&doing)?;
+        .or_infrastructure(format_args!("cannot prepare {}", run.path.display()))?;
     stored::write(&run.join(SPEC_FILE), STATE_VERSION, spec)?;
     if spec.fresh_folder {
         let filled = session
@@ -46,8 +45,7 @@ pub fn stage(run: &RunDir, spec: &RunSpec, job_file: &str, session: &Session) ->
 fn link_data(run: &RunDir) -> Result<()> {
     let folder = run.host_folder();
     for dest in Inventory::load(&folder)?.destinations() {
-        let names = dest.components().filter(|part| *part != Component::CurDir);
-        let dest: PathBuf = names.collect();
+        let dest: PathBuf = dest.components().filter(|part| *part != Component::CurDir).collect();
         if dest.components().all(|part| matches!(part, Component::Normal(_))) {
             link_into(&folder.dir, &run.join(WORK_DIR), &dest)
                 .or_infrastructure(format_args!("cannot link to {}", dest.display()))?;
@@ -76,12 +74,11 @@ fn link_into(from: &Path, to: &Path, path: &Path) -> io::Result<()> {
 }
 
 /// Whether the run was started from these files.
-pub fn was_staged(run: &RunDir, given: &RunFiles) -> bool {
-    let has_scripts = |(names, digest): &(Vec<PathBuf>, String)| {
-        files::digest(&run.join(WORK_DIR), names).is_ok_and(|found| found == *digest)
-    };
-    fs::read_to_string(run.join(JOB_FILE)).is_ok_and(|text| text == given.job_file)
-        && given.scripts.as_ref().is_none_or(has_scripts)
+pub fn was_staged(run: &RunDir, job_file: &str, scripts: Option<(Vec<PathBuf>, String)>) -> bool {
+    fs::read_to_string(run.join(JOB_FILE)).is_ok_and(|text| text == job_file)
+        && scripts.is_none_or(|(names, digest)| {
+            files::digest(&run.join(WORK_DIR), &names).is_ok_and(|found| found == digest)
+        })
 }
 
 /// Sends the record and the files that `collect` names, and returns the latter.
@@ -107,7 +104,6 @@ pub fn collect(run: &RunDir, id: &str, session: &Session) -> Result<Copied> {
             paths.push((workdir.join(&path), Path::new(FILES_DIR).join(path)));
         }
     }
-    session.reply(&Reply::Archive);
     let sent = session.sender.archive(|tar| {
         // Links are followed, so the operator gets nothing but plain files.
         paths.retain(|(path, _)| path.is_file());

@@ -4,8 +4,8 @@ use crate::base::error::Result;
 use crate::base::secret::{redact_args, redact_credentials, redact_url, redact_value};
 use crate::base::sourced::Origin;
 use crate::base::words::{quoted, shell_line};
+use crate::fleet::args::Action;
 use crate::fleet::operator::host_plan::HostPlan;
-use crate::fleet::operator::invocation::Action;
 use crate::fleet::operator::job::FleetJob;
 use crate::fleet::operator::scripts::Scripts;
 use crate::job::plan::{Job, Plan};
@@ -19,8 +19,7 @@ pub fn describe(job: &FleetJob, action: &Action) -> Result<String> {
     if action.provisions() && !builds.is_empty() {
         text += &section("this machine", &builds);
     }
-    let scripts = job.scripts.clone().filter(|_| matches!(action, Action::Run(_)));
-    let scripts = scripts.map(|dir| Scripts::list(job, dir)).transpose()?;
+    let scripts = if matches!(action, Action::Run { .. }) { Scripts::of(job)? } else { None };
     for host in job.chosen_hosts() {
         let mut lines = vec![("login", login(host)), ("folder", quoted(&host.target.dir))];
         if action.provisions() {
@@ -28,21 +27,21 @@ pub fn describe(job: &FleetJob, action: &Action) -> Result<String> {
         }
         lines.extend(scripts.iter().map(|scripts| ("scripts", scripts.summary())));
         match action {
-            Action::Run(_) => {
+            Action::Run { .. } => {
                 for task in &host.tasks {
                     lines.extend(processes(task)?.into_iter().map(|line| ("start", line)));
                 }
                 lines.extend(job.fleet.collect.iter().map(|pattern| ("collect", quoted(pattern))));
             }
-            Action::Exec(command) => {
+            Action::Exec { command, .. } => {
                 let words = command.iter().map(|word| host.expand(word));
                 lines.push(("exec", shell_line(redact_args(&words.collect::<Result<Vec<_>>>()?))));
             }
-            Action::Delete { setup, runs } => {
-                if *setup {
+            Action::Delete { runs, all, .. } => {
+                if !runs {
                     lines.push(("delete", "what init recorded in that folder".into()));
                 }
-                if *runs {
+                if *runs || *all {
                     lines.push(("delete", format!("the files that runs of {} left", job.name)));
                 }
             }

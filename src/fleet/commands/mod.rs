@@ -6,8 +6,8 @@ mod status;
 
 use tracing::info;
 
+use super::args::{Action, Args};
 use super::operator::hosts::{Hosts, unexpected};
-use super::operator::invocation::{Action, Invocation};
 use super::operator::job::FleetJob;
 use super::operator::provision::{provision, with_own_variables};
 use super::operator::{build, collect, lookup};
@@ -17,31 +17,32 @@ use super::{console, interrupt};
 use crate::base::outcome::{Cause, Failure};
 use crate::os::host::Facts;
 
-pub fn perform(invocation: &Invocation, facts: &Facts) -> Result<u8, Failure> {
-    let job = FleetJob::load(invocation, facts)?;
-    if invocation.dry_run {
-        console::print(&dry_run::describe(&job, &invocation.action)?);
+pub fn perform(args: &Args, facts: &Facts) -> Result<u8, Failure> {
+    let job = FleetJob::load(args, facts)?;
+    if args.common.dry_run {
+        console::print(&dry_run::describe(&job, &args.action)?);
         return Ok(0);
     }
     interrupt::watch()?;
     let ssh = job.ssh()?;
-    let visit = || Hosts::connect(&ssh, &job, Visit::IfPresent);
+    let connect = |visit| Hosts::connect(&ssh, &job, visit);
+    let visit = || connect(Visit::IfPresent);
     let init = |occasion| {
         let built = build::build(&job)?;
-        let mut hosts = Hosts::connect(&ssh, &job, Visit::Create);
+        let mut hosts = connect(Visit::Create);
         let found = lookup::find(&mut hosts);
         provision(&mut hosts, &found.identity, &built, occasion);
         Ok(hosts.report("nothing to do"))
     };
-    match &invocation.action {
-        Action::Init => init(Occasion::Init),
-        Action::Update => init(Occasion::Update),
-        Action::Delete { setup, runs } => Ok(delete(&mut visit(), *setup, *runs)),
-        Action::Run(options) => run::run(&job, options, &ssh),
-        Action::Status { json } => Ok(status::status(&mut visit(), *json)),
-        Action::Logs { follow, tail } => status::logs(&mut visit(), *follow, *tail),
-        Action::Stop { kill } => status::stop(&mut visit(), *kill),
-        Action::Exec(command) => Ok(exec(&mut Hosts::connect(&ssh, &job, Visit::Create), command)),
+    match &args.action {
+        Action::Init(_) => init(Occasion::Init),
+        Action::Update(_) => init(Occasion::Update),
+        Action::Delete { runs, all, .. } => Ok(delete(&mut visit(), !runs, *runs || *all)),
+        Action::Run { options, .. } => run::run(&job, options, &ssh),
+        Action::Status { json, .. } => Ok(status::status(&mut visit(), *json)),
+        Action::Logs(logs) => status::logs(&mut visit(), logs.follows(), logs.tail),
+        Action::Stop { kill, .. } => status::stop(&mut visit(), *kill),
+        Action::Exec { command, .. } => Ok(exec(&mut connect(Visit::Create), command)),
     }
 }
 
@@ -67,8 +68,7 @@ fn exec(hosts: &mut Hosts, command: &[String]) -> u8 {
     hosts.each(|host| {
         let argv = command.iter().map(|word| host.plan.expand(word));
         let argv = argv.collect::<Result<Vec<_>, _>>()?;
-        let expanded = with_own_variables(host, job, None)?;
-        let env = expanded.map_or_else(|| host.plan.env.clone(), |plan| plan.env);
+        let env = with_own_variables(host, job, None)?.as_ref().unwrap_or(host.plan).env.clone();
         let name = format!("`{}`", argv[0]);
         match host.link()?.ask(&Request::Exec { argv, env })? {
             Reply::Exited(exit) if exit.is_success() => Ok(()),

@@ -9,8 +9,8 @@ use crate::base::error::Result;
 use crate::base::outcome::Failure;
 use crate::base::secret::{Secret, TOKEN_VARIABLE, redact_labels};
 use crate::fleet::agent;
+use crate::fleet::args::RunOptions;
 use crate::fleet::operator::hosts::Hosts;
-use crate::fleet::operator::invocation::RunOptions;
 use crate::fleet::operator::job::FleetJob;
 use crate::fleet::operator::provision::provision;
 use crate::fleet::operator::scripts::Scripts;
@@ -21,7 +21,7 @@ use crate::fleet::ssh::{Ssh, Visit};
 use crate::record;
 
 pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failure> {
-    let scripts = job.scripts.clone().map(|folder| Scripts::list(job, folder)).transpose()?;
+    let scripts = Scripts::of(job)?;
     let built = build::build(job)?;
     let mut hosts = Hosts::connect(ssh, job, Visit::Create);
     let not_started = |hosts: &Hosts| hosts.report_with(|_| ("ready".into(), "not started".into()));
@@ -71,8 +71,7 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
         let link = host.link()?;
         link.send(&Request::Stage { job: identity, run, job_file: job.text.clone() })?;
         scripts.iter().try_for_each(|scripts| link.send_archive(|tar| scripts.add_to(tar)))?;
-        let reply = link.reply()?;
-        host.accept(reply)
+        link.reply().and_then(|reply| host.accept(reply))
     });
     if hosts.first_failure().is_some() {
         return Ok(not_started(&hosts));
@@ -91,9 +90,7 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
         watch.stop_others_if_uninformed(host, &followed);
         followed
     });
-    let is_healthy =
-        |it: &RunStatus| it.is_running() || it.end().is_some_and(|end| end.exit.is_success());
-    if options.detach && !watch.is_stopping() && hosts.statuses().all(is_healthy) {
+    if options.detach && !watch.is_stopping() && hosts.statuses().all(RunStatus::is_healthy) {
         let file = job.flags_to_repeat();
         info!("run {id} is started; follow it with `trainit fleet{file} logs -f`");
         return Ok(0);

@@ -25,7 +25,7 @@ pub struct Built<'a> {
 }
 
 /// An entry that lists its `inputs` is skipped while they stay the same.
-pub fn build<'a>(job: &'a FleetJob) -> Result<Vec<Built<'a>>, Failure> {
+pub fn build(job: &FleetJob) -> Result<Vec<Built<'_>>, Failure> {
     let mut built: Vec<Built> = Vec::new();
     for (number, entry) in (1..).zip(&job.fleet.build) {
         let dir = entry.dir.as_ref().map_or(job.base.clone(), |dir| job.base.join(dir));

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use tracing::{error, info, warn};
 
-use super::hosts::{Host, Hosts, unexpected};
+use super::hosts::{Host, Hosts};
 use super::verdict::{self, root_cause};
 use crate::base::error::{Context, Result};
 use crate::base::outcome::{Failure, Outcome};
@@ -16,7 +16,7 @@ use crate::base::stored;
 use crate::base::table::table;
 use crate::fleet::console::print;
 use crate::fleet::files::{self, Globs};
-use crate::fleet::protocol::{FILES_DIR, RECORD_DIR, Reply, Request, RunSpec, RunStatus};
+use crate::fleet::protocol::{FILES_DIR, RECORD_DIR, Request, RunSpec, RunStatus};
 use crate::record::{self, Node, Run, results};
 
 /// The record's folder and its nodes; `None` if the run had been collected before.
@@ -173,10 +173,8 @@ fn fetch(host: &mut Host, key: &str, run: &RunSpec, dir: &Path) -> Outcome {
     let received = tempfile::Builder::new().prefix(".trainit").tempdir_in(dir);
     let received = received.or_infrastructure(&doing)?;
     let link = host.link()?;
-    match link.ask(&Request::Collect { job: key.into(), id: run.id.clone() })? {
-        Reply::Archive => link.receive_archive(received.path())?,
-        other => return Err(unexpected(&other)),
-    }
+    link.send(&Request::Collect { job: key.into(), id: run.id.clone() })?;
+    link.receive_archive(received.path())?;
     let reply = link.reply()?;
     add_preparation(&received.path().join(RECORD_DIR), run)?;
     let files = dir.join(FILES_DIR).join(host.name());

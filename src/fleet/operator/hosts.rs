@@ -17,7 +17,7 @@ use crate::fleet::ssh::{Link, Ssh, Visit};
 use crate::record::Phase;
 
 pub struct Hosts<'a> {
-    pub job: &'a FleetJob<'a>,
+    pub job: &'a FleetJob,
     /// The job's key on the hosts, once `lookup::find` has found it.
     pub key: String,
     pub all: Vec<Host<'a>>,
@@ -161,8 +161,7 @@ impl Host<'_> {
     pub fn accept(&mut self, reply: Reply) -> Outcome {
         match reply {
             Reply::Done => {}
-            Reply::Changes(changes) => self.notes.extend(changes),
-            Reply::Provisioned { changes, phases } => {
+            Reply::Changes(changes, phases) => {
                 self.notes.extend(changes);
                 self.preparation = phases;
             }

@@ -5,15 +5,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::host_plan::{self, HostPlan};
-use super::invocation::{Action, Invocation, RunOptions};
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::base::secret::{Secret, TOKEN_VARIABLE};
 use crate::base::sourced::{Origin, Sourced};
 use crate::base::words::quoted;
+use crate::fleet::args::{Action, Args, Common, RunOptions};
 use crate::fleet::protocol::{Env, Ports, Project};
 use crate::fleet::ssh::{self, Ssh, Target};
 use crate::job::settings::fleet::{Fleet, JobName, Login};
-use crate::job::settings::value::OptionalPath;
 use crate::job::settings::{
     self, Expander, FILE_VARIABLE, Flags, Inherited, OFF, Problems, Settings, SetupStep,
     into_string, variable_for,
@@ -28,7 +27,7 @@ const GRACE: Duration = Duration::from_secs(30);
 const DECIDED_BY_FLEET: [&str; 8] =
     ["host-index", "node-rank", "role", "job-id", "token-file", "record", "results", "prepared"];
 
-pub struct FleetJob<'a> {
+pub struct FleetJob {
     pub name: String,
     /// Whether the user gave the name, which then means one job whatever the project.
     pub is_named: bool,
@@ -46,15 +45,14 @@ pub struct FleetJob<'a> {
     /// The steps of the `build` entries that have one, by the entry's position.
     pub build_steps: BTreeMap<usize, SetupStep>,
     pub settings: Settings,
-    given: &'a Invocation,
-    /// The job file, by flag or by variable.
-    file: Option<PathBuf>,
+    given: Common,
+    flags: Flags,
     password_files: Vec<PathBuf>,
 }
 
-impl<'a> FleetJob<'a> {
-    pub fn load(given: &'a Invocation, facts: &Facts) -> Result<Self> {
-        let mut flags = given.flags.clone();
+impl FleetJob {
+    pub fn load(args: &Args, facts: &Facts) -> Result<Self> {
+        let (given, mut flags) = (args.common.clone(), args.flags());
         flags.file = flags.file.or_else(|| facts.var(FILE_VARIABLE).map(PathBuf::from));
         let settings = Settings { inherited: Inherited::Unknown, ..Settings::load(&flags, facts)? };
         let Some(listed) = settings.hosts.as_ref().filter(|hosts| !hosts.value.is_empty()) else {
@@ -79,8 +77,8 @@ impl<'a> FleetJob<'a> {
             ..Login::default()
         }
         .or(&fleet.login);
-        let provisions = given.action.provisions();
-        let needs_plan = provisions || matches!(given.action, Action::Exec(_));
+        let provisions = args.action.provisions();
+        let needs_plan = provisions || matches!(args.action, Action::Exec { .. });
         let (mut hosts, mut password_files) = (Vec::new(), Vec::new());
         let mut problems = Problems::default();
         for (index, entry) in listed.value.iter().enumerate() {
@@ -105,7 +103,7 @@ impl<'a> FleetJob<'a> {
                 needs_plan.then(|| problems.check(host_plan::tasks(&settings, index, &forwarded)));
             hosts.push(HostPlan::new(target, tasks.flatten().unwrap_or_default(), &settings));
         }
-        check(given, &hosts, &mut problems);
+        check(args, &hosts, &mut problems);
         let build_steps = provisions.then(|| problems.check(build_steps(&fleet, facts))).flatten();
         problems.finish()?;
         if provisions {
@@ -118,18 +116,16 @@ impl<'a> FleetJob<'a> {
             Some(set) if set.is_from_job_file() => Some(in_file(&set.value)),
             Some(set) => Some(absolute(&set.value)?),
         };
-        let scripts = match &given.action {
-            Action::Run(RunOptions { scripts: Some(OptionalPath(dir)), .. }) => dir.clone(),
+        let scripts = match &args.action {
+            Action::Run { options: RunOptions { scripts: Some(dir), .. }, .. } => dir.0.clone(),
             _ => fleet.scripts.as_ref().map(in_file),
         };
-        let text = file.map(read_text).transpose();
+        let text = file.map_or(Ok(String::new()), read_text);
         Ok(Self {
             project: Project::at(&base, &facts.hostname)?,
-            text: text
-                .or_error(ErrorKind::Settings, "cannot read the job file")?
-                .unwrap_or_default(),
+            text: text.or_error(ErrorKind::Settings, "cannot read the job file")?,
             build_steps: build_steps.unwrap_or_default(),
-            file: flags.file,
+            flags,
             name,
             is_named,
             scripts,
@@ -145,16 +141,16 @@ impl<'a> FleetJob<'a> {
     }
 
     pub fn ssh(&self) -> Result<Ssh> {
-        let (given, fleet, in_file) = (self.given, &self.fleet, |path| resolve(&self.base, path));
+        let (given, fleet, in_file) = (&self.given, &self.fleet, |path| resolve(&self.base, path));
         let extra = fleet.ssh_options.iter().map(|option| &option.0);
         let timeout = given.connect_timeout.or(fleet.connect_timeout).unwrap_or(CONNECT_TIMEOUT);
         let options = ssh::Options {
             config: given.ssh_config.clone().or(fleet.ssh_config.as_deref().map(in_file)),
-            extra: given.ssh_options.iter().chain(extra).cloned().collect(),
+            extra: given.ssh_option.iter().chain(extra).cloned().collect(),
             timeout: timeout.max(Duration::from_secs(1)),
             same_password: given.same_password,
         };
-        let mut binaries = given.binaries.clone();
+        let mut binaries = given.binary.clone();
         binaries.extend(fleet.binaries.iter().map(|path| in_file(path)));
         Ssh::new(options, &binaries, &Vec::from_iter(self.hosts.iter().map(|host| &host.target)))
     }
@@ -201,7 +197,7 @@ impl<'a> FleetJob<'a> {
 
     /// The arguments of `trainit run` on the host, which adds the paths that only it knows.
     pub fn node_args(&self, host: &HostPlan, id: &str, ports: Ports) -> Vec<String> {
-        let mut flags = Flags { file: None, ..self.given.flags.clone() };
+        let mut flags = Flags { file: None, ..self.flags.clone() };
         flags.given.retain(|(name, _)| !DECIDED_BY_FLEET.contains(name) && *name != "data");
         let planned = self.ports(&[]);
         if ports.gang != planned.gang {
@@ -230,7 +226,7 @@ impl<'a> FleetJob<'a> {
         let flag = |file: &PathBuf| format!(" -f {}", quoted(&file.to_string_lossy()));
         let is_by_flag = self.is_named && self.fleet.name.as_ref().is_none_or(|n| n.0 != self.name);
         let name = is_by_flag.then(|| format!(" --name {}", self.name));
-        self.file.iter().map(flag).chain(name).collect()
+        self.flags.file.iter().map(flag).chain(name).collect()
     }
 }
 
@@ -273,20 +269,18 @@ fn idle_settings(settings: &Settings, facts: &Facts) -> Vec<String> {
     [settings.idle_variables(facts), ours.into_iter().flatten().map(overruled).collect()].concat()
 }
 
-fn check(given: &Invocation, hosts: &[HostPlan], problems: &mut Problems) {
+fn check(Args { common: given, action, .. }: &Args, hosts: &[HostPlan], problems: &mut Problems) {
     let names = || hosts.iter().map(|host| host.target.name.as_str());
     for unknown in given.only.iter().filter(|name| !names().any(|known| known == *name)) {
         let problem = Error::settings(format!("--only: `{unknown}` is not one of the hosts"));
         let nearest = settings::nearest(unknown, names()).unwrap_or_default();
         problems.push(problem.hint(format!("the nearest is `{nearest}`")));
     }
-    if !matches!(given.action, Action::Run(_)) {
-        return;
-    }
+    let Action::Run { flags, .. } = action else { return };
     if !given.only.is_empty() {
         problems.add("--only: a run takes every host; pass --hosts to run on others");
     }
-    if given.flags.command.iter().any(|word| word.to_str().is_none()) {
+    if flags.command.iter().any(|word| word.to_str().is_none()) {
         problems.add("the command is not UTF-8");
     }
     if hosts.iter().flat_map(|host| &host.tasks).any(|task| task.command.args.is_empty()) {

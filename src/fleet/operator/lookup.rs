@@ -5,8 +5,7 @@ use tracing::{info, warn};
 use super::hosts::{Hosts, unexpected};
 use super::job::FleetJob;
 use super::scripts::Scripts;
-use crate::fleet::files;
-use crate::fleet::protocol::{Identity, Listed, Ports, Reply, Request, RunFiles};
+use crate::fleet::protocol::{Identity, Listed, Ports, Reply, Request};
 
 pub struct Found {
     pub identity: Identity,
@@ -94,17 +93,9 @@ fn has_record(job: &FleetJob, listed: &Listed) -> bool {
 
 /// Whether the run under the job's bare name has this job file and these scripts.
 fn is_alike(hosts: &mut Hosts, job: &FleetJob) -> bool {
-    let scripts = job.scripts.clone().map(|folder| {
-        let Scripts { folder, mut paths } = Scripts::list(job, folder).ok()?;
-        paths.retain(|name| name.to_str().is_some() && folder.join(name).is_file());
-        let digest = files::digest(&folder, &paths).ok()?;
-        Some((paths, digest))
-    });
-    if scripts.as_ref().is_some_and(Option::is_none) {
-        return false;
-    }
-    let likeness = RunFiles { job_file: job.text.clone(), scripts: scripts.flatten() };
-    let request = Request::Compare { job: job.name.clone(), likeness };
+    let Ok(scripts) = Scripts::of(job) else { return false };
+    let Ok(scripts) = scripts.map(Scripts::digest).transpose() else { return false };
+    let request = Request::Compare { job: job.name.clone(), job_file: job.text.clone(), scripts };
     let answers = hosts.each(|host| match host.link()?.ask(&request)? {
         Reply::Alike(is_alike) => Ok(is_alike),
         other => Err(unexpected(&other)),

@@ -4,7 +4,6 @@ pub mod build;
 pub mod collect;
 pub mod host_plan;
 pub mod hosts;
-pub mod invocation;
 pub mod job;
 pub mod lookup;
 pub mod provision;

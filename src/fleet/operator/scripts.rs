@@ -1,7 +1,7 @@
 //! The files of the script folder that a run copies to each host.
 
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use super::job::FleetJob;
 use crate::base::error::{Context, ErrorKind, Result};
@@ -10,18 +10,18 @@ use crate::fleet::protocol::Tar;
 use crate::node::steps::setup;
 
 pub struct Scripts {
-    pub folder: PathBuf,
-    pub paths: Vec<PathBuf>,
+    folder: PathBuf,
+    paths: Vec<PathBuf>,
 }
 
 impl Scripts {
     /// Leaves out what earlier runs have put in the folder, so that it does not grow with each.
-    pub fn list(job: &FleetJob, folder: PathBuf) -> Result<Self> {
+    pub fn of(job: &FleetJob) -> Result<Option<Self>> {
+        let Some(folder) = &job.scripts else { return Ok(None) };
         let doing = format!("cannot read the script folder {}", folder.display());
         let folder = folder.canonicalize().or_error(ErrorKind::Settings, &doing)?;
         let excluded = Globs::new(&job.fleet.exclude)?;
-        let private =
-            job.own_files().filter_map(|path| path.canonicalize().ok()).collect::<Vec<_>>();
+        let private: Vec<_> = job.own_files().flat_map(fs::canonicalize).collect();
         let skip = |path: &Path| {
             let name = Path::new(path.file_name().unwrap_or_default());
             setup::is_incidental(name.as_os_str().as_encoded_bytes())
@@ -35,7 +35,7 @@ impl Scripts {
             let path = folder.join(name);
             path.is_file() || path.is_dir() || path.is_symlink()
         });
-        Ok(Self { folder, paths })
+        Ok(Some(Self { folder, paths }))
     }
 
     pub fn add_to(&self, tar: &mut Tar) -> io::Result<()> {
@@ -45,6 +45,12 @@ impl Scripts {
             tar.follow_symlinks(path.is_file());
             files::add(tar, &path, name)
         })
+    }
+
+    /// The files whose names JSON can hold, and their digest.
+    pub fn digest(mut self) -> io::Result<(Vec<PathBuf>, String)> {
+        self.paths.retain(|name| name.to_str().is_some() && self.folder.join(name).is_file());
+        files::digest(&self.folder, &self.paths).map(|digest| (self.paths, digest))
     }
 
     pub fn summary(&self) -> String {

@@ -13,7 +13,7 @@ use crate::base::table::table;
 use crate::base::words::shell_line;
 use crate::fleet::console::Style;
 use crate::fleet::interrupt::{self, Registered};
-use crate::fleet::protocol::{Reply, Request, RunState, Sender, Until};
+use crate::fleet::protocol::{Reply, Request, RunStatus, Sender, Until};
 use crate::record::Node;
 
 pub struct Watch {
@@ -24,11 +24,12 @@ pub struct Watch {
     _diverted: Option<Registered>,
 }
 
+#[derive(Default)]
 struct Stopper {
     job: String,
     /// The run's id, because a later run of the same job is not ours to stop.
     id: String,
-    hosts: Vec<Sender>,
+    senders: Vec<Sender>,
     stopping: AtomicBool,
     /// The operator's first signal, or zero.
     signal: AtomicU8,
@@ -39,14 +40,8 @@ impl Watch {
     /// Ctrl-C ends the command and leaves the job alone.
     pub fn observing(hosts: &Hosts, id: &str) -> Self {
         let links = hosts.all.iter().filter_map(|host| host.link.as_ref());
-        let stopper = Arc::new(Stopper {
-            job: hosts.key.clone(),
-            id: id.into(),
-            hosts: links.map(|link| link.sender.clone()).collect(),
-            stopping: AtomicBool::new(false),
-            signal: AtomicU8::new(0),
-            killing: AtomicBool::new(false),
-        });
+        let (job, senders) = (hosts.key.clone(), links.map(|link| link.sender.clone()).collect());
+        let stopper = Arc::new(Stopper { job, id: id.into(), senders, ..Stopper::default() });
         let style = if hosts.job.hosts.len() == 1 { Style::Alone } else { Style::Job };
         Self { stopper, style, launched: None, _diverted: None }
     }
@@ -95,22 +90,17 @@ impl Watch {
         let Some(launched) = &self.launched else { return };
         let mut launched = launched.lock();
         launched.insert(host, nodes);
-        if launched.len() == self.stopper.hosts.len() {
-            let nodes = launched.values().flatten();
-            info!("started\n{}", process_table(nodes).trim_end());
+        if launched.len() == self.stopper.senders.len() {
+            info!("started\n{}", process_table(launched.values().flatten()).trim_end());
         }
     }
 
     /// Once the nodes have met, they tell each other of a failure, with its cause. Before that,
     /// the others would wait out the join timeout.
     pub fn stop_others_if_uninformed(&self, host: &Host, followed: &Outcome) {
-        let are_informed = host.status.as_ref().is_some_and(|status| match status.state {
-            RunState::Running => true,
-            RunState::Ended(end) if end.exit.is_success() => true,
-            RunState::Ended(_) => status.nodes.iter().any(|node| node.launches > 0),
-            RunState::Vanished => false,
-        });
-        if followed.is_err() || !are_informed {
+        let has_met = |it: &RunStatus| it.nodes.iter().any(|node| node.launches > 0);
+        let has_told = |it: &RunStatus| it.is_healthy() || (it.end().is_some() && has_met(it));
+        if followed.is_err() || !host.status.as_ref().is_some_and(has_told) {
             self.stopper.stop(false);
         }
     }
@@ -132,7 +122,7 @@ impl Stopper {
 
     fn stop(&self, kill: bool) {
         if !self.stopping.swap(true, SeqCst) || kill {
-            for host in &self.hosts {
+            for host in &self.senders {
                 // A lost host is reported by whoever reads from it, and stops by itself.
                 let _ = host.message(&self.request(kill));
             }

@@ -8,17 +8,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::base::frame::{self, Header, garbled};
+use crate::node::logs::Stream;
 
 pub const CHUNK: usize = 64 * 1024;
 const MAX_FRAME: usize = 64 * 1024 * 1024;
 
 pub type Tar<'a> = tar::Builder<&'a mut dyn Write>;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stream {
-    Stdout,
-    Stderr,
-}
 
 #[derive(Debug, PartialEq)]
 pub enum Frame<M> {
@@ -44,11 +39,11 @@ pub fn receive<M: DeserializeOwned>(from: &mut impl Read) -> io::Result<Frame<M>
 
 /// The sending end. Clones may be used from several threads; frames stay whole.
 #[derive(Clone)]
-pub struct Sender(Arc<Mutex<Box<dyn Write + Send>>>);
+pub struct Sender(Arc<Mutex<dyn Write + Send>>);
 
 impl Sender {
     pub fn new(to: impl Write + Send + 'static) -> Self {
-        Self(Arc::new(Mutex::new(Box::new(to))))
+        Self(Arc::new(Mutex::new(to)))
     }
 
     pub fn message(&self, message: &impl Serialize) -> io::Result<()> {
@@ -70,7 +65,12 @@ impl Sender {
     }
 
     fn frame(&self, kind: u8, payload: &[u8]) -> io::Result<()> {
-        self.0.lock().write_all(&frame::encode(kind, payload))
+        self.unframed(&frame::encode(kind, payload))
+    }
+
+    /// For the handshake, which a shell reads.
+    pub fn unframed(&self, bytes: &[u8]) -> io::Result<()> {
+        self.0.lock().write_all(bytes)
     }
 }
 

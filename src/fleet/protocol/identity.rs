@@ -2,7 +2,7 @@
 //! that was given no name is known by its project too.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
@@ -88,14 +88,6 @@ pub struct Listed {
     pub run: Option<String>,
     /// `Some` while it runs.
     pub ports: Option<Ports>,
-}
-
-/// The files that a run was started from. They identify a run that has no recorded project.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct RunFiles {
-    pub job_file: String,
-    /// The files of the script folder, and their digest.
-    pub scripts: Option<(Vec<PathBuf>, String)>,
 }
 
 #[cfg(test)]

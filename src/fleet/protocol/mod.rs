@@ -10,13 +10,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::frames::{CHUNK, Frame, Sender, Stream, Tar, receive, unpack};
-pub use self::identity::{Identity, Listed, Project, RunFiles};
+pub use self::frames::{CHUNK, Frame, Sender, Tar, receive, unpack};
+pub use self::identity::{Identity, Listed, Project};
 pub use self::run::{End, EndedBy, Ports, RunSpec, RunState, RunStatus};
 use crate::base::outcome::{Exit, Failure};
 use crate::data;
 use crate::job::settings::SetupStep;
 pub use crate::job::settings::fleet::Exports;
+pub use crate::node::logs::Stream;
 use crate::record::{Node, Phase};
 
 /// `--binary` may be another release, so the agent states this before anything else.
@@ -43,10 +44,13 @@ pub enum Request {
     Provision(Provision),
     Delete(Deletion),
     Jobs,
-    /// Asks whether the job's latest run was started from these files.
+    /// Asks whether the job's latest run was started from these files. That identifies a run
+    /// which has no recorded project.
     Compare {
         job: String,
-        likeness: RunFiles,
+        job_file: String,
+        /// The files of the script folder, and their digest.
+        scripts: Option<(Vec<PathBuf>, String)>,
     },
     Exec {
         argv: Vec<String>,
@@ -86,7 +90,7 @@ pub enum Request {
         job: String,
         kill: bool,
     },
-    /// Asks for a tar of the record and the chosen files.
+    /// Asks for a tar of the record and the chosen files, which comes before the reply.
     Collect {
         job: String,
         id: String,
@@ -102,13 +106,8 @@ pub enum Request {
 pub enum Reply {
     Done,
     Failed(Failure),
-    /// What `Delete` changed, for the table.
-    Changes(Vec<String>),
-    /// What `Provision` changed, and the phases in which there was work to do.
-    Provisioned {
-        changes: Vec<String>,
-        phases: Vec<Phase>,
-    },
+    /// What changed, for the table, and the phases in which `Provision` had work to do.
+    Changes(Vec<String>, Vec<Phase>),
     /// The host lacks the product at this position and waits for a tar of it.
     Wants(usize),
     Variables(Env),
@@ -118,8 +117,6 @@ pub enum Reply {
     Status(Option<Box<RunStatus>>),
     /// Every task on the host has started its processes.
     Launched(Vec<Node>),
-    /// A tar follows.
-    Archive,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

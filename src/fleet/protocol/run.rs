@@ -58,6 +58,11 @@ impl RunStatus {
         self.state == RunState::Running
     }
 
+    /// Whether it is running, or has succeeded.
+    pub fn is_healthy(&self) -> bool {
+        self.end().map_or(self.is_running(), |end| end.exit.is_success())
+    }
+
     pub fn end(&self) -> Option<End> {
         if let RunState::Ended(end) = self.state { Some(end) } else { None }
     }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
-use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use crate::base::error::{Context, Result};
@@ -158,10 +157,8 @@ fn ask(prompt: &str) -> io::Result<Secret> {
         hidden.local_flags.remove(LocalFlags::ECHO);
         hidden.local_flags.insert(LocalFlags::ECHONL);
     }
-    let (same_terminal, saved) = (terminal.try_clone()?, Mutex::new(usual.clone()));
-    let _echo = interrupt::undo(move || {
-        let _ = tcsetattr(&same_terminal, SetArg::TCSAFLUSH, &saved.lock());
-    });
+    let (same_terminal, saved) = (terminal.try_clone()?, usual.clone());
+    let _echo = interrupt::undo(move || _ = tcsetattr(&same_terminal, SetArg::TCSAFLUSH, &saved));
     tcsetattr(&terminal, SetArg::TCSANOW, &hidden)?;
     let mut line = String::new();
     let read = terminal
@@ -183,9 +180,7 @@ pub fn helper(link: &Path, prompt: Option<OsString>) -> u8 {
         let mut operator = UnixStream::connect(socket)?;
         write!(operator, "{}\n{prompt}", std::env::var(HOST_VARIABLE).unwrap_or_default())?;
         operator.shutdown(Shutdown::Write)?;
-        let mut answer = Vec::new();
-        operator.read_to_end(&mut answer)?;
-        io::stdout().write_all(&answer).map(|()| !answer.is_empty())
+        io::copy(&mut operator, &mut io::stdout()).map(|length| length > 0)
     };
     u8::from(!relay(link.with_file_name(SOCKET_NAME)).unwrap_or(false))
 }

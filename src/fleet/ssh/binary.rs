@@ -1,7 +1,7 @@
 //! The binaries that may be copied to hosts, and which of them fits a host.
 
 use std::fs::File;
-use std::io;
+use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -15,41 +15,38 @@ const MACHINES: [(u16, &str); 4] =
 
 pub struct Binary {
     path: PathBuf,
-    /// Kept open, so that a rebuild in the meantime cannot change what is sent.
-    file: File,
+    /// Read once, so that a rebuild in the meantime cannot change what is sent.
+    pub bytes: Vec<u8>,
     machine: &'static str,
     is_static: bool,
-    pub size: u64,
     /// Its name on a host; it changes with the content.
     pub name: String,
 }
 
-/// Those that the user supplied, then this program.
-pub struct Binaries(Vec<Binary>);
-
-impl Binaries {
-    pub fn load(supplied: &[PathBuf]) -> Result<Self> {
+impl Binary {
+    /// Those that the user supplied, then this program.
+    pub fn all(supplied: &[PathBuf]) -> Result<Vec<Self>> {
         let mut binaries = Vec::new();
         for path in supplied {
-            let binary = Binary::open(path)?;
+            let binary = Self::open(path)?;
             binary.check_static()?;
             binaries.push(binary);
         }
         if binaries.iter().all(|b| b.machine != std::env::consts::ARCH) {
             let own =
                 std::env::current_exe().or_infrastructure("cannot find trainit's own file")?;
-            binaries.push(Binary::open(&own)?);
+            binaries.push(Self::open(&own)?);
         }
-        Ok(Self(binaries))
+        Ok(binaries)
     }
 
     /// `system` is what `uname -sm` printed there.
-    pub fn for_host(&self, system: &str) -> Result<&Binary> {
+    pub fn for_host<'a>(all: &'a [Self], system: &str) -> Result<&'a Self> {
         let Some(machine) = system.strip_prefix("Linux ") else {
             return Err(Error::settings(format!("the host runs {system}; trainit needs Linux")));
         };
-        let Some(binary) = self.0.iter().find(|binary| binary.machine == machine) else {
-            let have: Vec<_> = self.0.iter().map(|binary| binary.machine).collect();
+        let Some(binary) = all.iter().find(|binary| binary.machine == machine) else {
+            let have: Vec<_> = all.iter().map(|binary| binary.machine).collect();
             let message =
                 format!("the host is {machine}, and trainit is for {}", have.join(" and "));
             let hint = format!("pass a static trainit for {machine} with `--binary FILE`");
@@ -57,21 +54,19 @@ impl Binaries {
         };
         binary.check_static().map(|()| binary)
     }
-}
 
-impl Binary {
     fn open(path: &Path) -> Result<Self> {
         let doing = format!("cannot read the binary {}", path.display());
-        let file = File::open(path).or_error(ErrorKind::Settings, &doing)?;
+        let mut file = File::open(path).or_error(ErrorKind::Settings, &doing)?;
         let Some((machine, is_static)) = read_elf(&file) else {
             let message = format!("{} is no 64-bit Linux program", path.display());
             return Err(Error::settings(message).hint("`--binary` takes a static build of trainit"));
         };
-        let mut digest = Digest::default();
-        digest.add_reader(&file).or_infrastructure(&doing)?;
-        let size = file.metadata().or_infrastructure(&doing)?.len();
+        let (mut bytes, mut digest) = (Vec::new(), Digest::default());
+        let read = file.read_to_end(&mut bytes).and_then(|_| digest.add_reader(&bytes[..]));
+        read.or_infrastructure(doing)?;
         let name = format!("trainit-{}", digest.finish());
-        Ok(Self { path: path.to_owned(), file, machine, is_static, size, name })
+        Ok(Self { path: path.to_owned(), bytes, machine, is_static, name })
     }
 
     fn check_static(&self) -> Result<()> {
@@ -81,19 +76,6 @@ impl Binary {
         let path = self.path.display();
         Err(Error::settings(format!("{path} is not static, so hosts may lack its libraries"))
             .hint("build trainit with `make build` and pass `--binary dist/trainit`"))
-    }
-
-    /// Several threads may do this at once.
-    pub fn copy_to(&self, to: &mut impl io::Write) -> io::Result<()> {
-        let mut buffer = vec![0; crate::fleet::protocol::CHUNK];
-        let mut offset = 0;
-        while offset < self.size {
-            let length = buffer.len().min((self.size - offset) as usize);
-            self.file.read_exact_at(&mut buffer[..length], offset)?;
-            to.write_all(&buffer[..length])?;
-            offset += length as u64;
-        }
-        Ok(())
     }
 }
 

@@ -3,11 +3,9 @@
 
 pub mod askpass;
 mod binary;
-mod client;
 mod diagnosis;
 mod link;
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -15,8 +13,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use self::askpass::Askpass;
-use self::binary::Binaries;
-use self::client::Client;
+use self::binary::Binary;
 use self::diagnosis::Stage;
 pub use self::link::Link;
 use super::{agent, protocol};
@@ -64,7 +61,7 @@ pub enum Visit {
 
 pub struct Ssh {
     options: Options,
-    binaries: Binaries,
+    binaries: Vec<Binary>,
     askpass: Askpass,
     has_terminal: bool,
     /// How many logins through a jump host are under way.
@@ -75,7 +72,7 @@ pub struct Ssh {
 impl Ssh {
     /// `targets` are all the hosts of the job file.
     pub fn new(options: Options, binaries: &[PathBuf], targets: &[&Target]) -> Result<Self> {
-        let binaries = Binaries::load(binaries)?;
+        let binaries = Binary::all(binaries)?;
         let passwords = targets.iter().map(|target| target.password.clone()).collect();
         let askpass = Askpass::serve(passwords, options.same_password)?;
         let has_terminal = askpass::terminal().is_ok();
@@ -88,7 +85,9 @@ impl Ssh {
         let configured = self.configuration(target)?;
         let is_set = |line: &str| configured.lines().any(|known| known.starts_with(line));
         let seconds = self.options.timeout.as_secs().max(1);
-        let mut fixed = vec![
+        // For each option ssh keeps the first value that it is given.
+        let mut options = self.options.extra.clone();
+        options.extend([
             format!("ConnectTimeout={seconds}"),
             format!("ServerAliveInterval={}", seconds.div_ceil(KEEPALIVES)),
             format!("ServerAliveCountMax={}", KEEPALIVES - 1),
@@ -97,17 +96,17 @@ impl Ssh {
             "RemoteCommand=none".into(),
             // A quiet ssh would not say why it failed.
             "LogLevel=INFO".into(),
-        ];
+        ]);
         // `no` would let a changed key pass, and `ask` would stop for each new host.
         if !is_set("stricthostkeychecking true") {
-            fixed.push("StrictHostKeyChecking=accept-new".into());
+            options.insert(0, "StrictHostKeyChecking=accept-new".into());
         }
         if !self.has_terminal && target.password.is_none() {
-            fixed.push("BatchMode=yes".into());
+            options.push("BatchMode=yes".into());
         }
 
         let mut ssh = Command::new("ssh");
-        self.add_arguments(ssh.arg("-T"), target, &fixed);
+        self.add_arguments(ssh.arg("-T"), target, &options);
         detach(&mut ssh).arg(bootstrap());
         let value = |key: &str| configured.lines().find_map(|line| line.strip_prefix(key));
         let name = value("hostkeyalias ").or(value("hostname ")).unwrap_or(&target.ssh_host);
@@ -119,35 +118,42 @@ impl Ssh {
 
     /// Logs in, and answers `bootstrap.sh` until the agent runs.
     fn open(&self, ssh: Command, target: &Target, visit: Visit) -> Result<Option<Link>> {
-        let (mut client, mut input) = Client::spawn(ssh, &target.name)?;
+        let mut link = Link::spawn(ssh, &target.name)?;
         let allowance = LOGIN_ALLOWANCE * self.options.timeout;
-        let mut hear = |stage| client.handshake(stage, allowance, &self.askpass);
+        let mut say = |bytes: &[u8], stage| link.handshake(bytes, stage, allowance, &self.askpass);
         let mode = if visit == Visit::Create { "create" } else { "visit" };
-        // Here and below, a write fails only if ssh has ended, which the next read explains.
-        let _ = writeln!(input, "{}\n{} {mode}", target.dir, agent::state_dir(&target.name));
-        let greeting = hear(Stage::Login)?;
+        let folder = format!("{}\n{} {mode}\n", target.dir, agent::state_dir(&target.name));
+        let greeting = say(folder.as_bytes(), Stage::Login)?;
         let Some(system) = greeting.strip_prefix("system ") else { return Ok(None) };
 
-        let binary = self.binaries.for_host(system)?;
-        let _ = writeln!(input, "{} {}", binary.name, binary.size);
-        let mut greeting = hear(Stage::Start)?;
-        let uploaded = greeting == "upload";
-        if uploaded {
-            let stage = binary.copy_to(&mut input).map_or(Stage::Upload, |()| Stage::Start);
-            greeting = hear(stage)?;
+        let Binary { name, bytes, .. } = Binary::for_host(&self.binaries, system)?;
+        let mut greeting = say(format!("{name} {}\n", bytes.len()).as_bytes(), Stage::Start)?;
+        if greeting == "upload" {
+            greeting = say(bytes, Stage::Upload)?;
+            link.uploaded = true;
         }
         if greeting != format!("agent {}", protocol::VERSION) {
             return Err(Error::settings("the binary on the host speaks another protocol")
                 .hint("give `--binary` a build of the same release as this trainit"));
         }
-        Ok(Some(Link::new(client, input, &target.name, self.options.timeout, uploaded)))
+        link.start_pings(self.options.timeout);
+        Ok(Some(link))
     }
 
     /// What ssh makes of the user's configuration for this host.
     fn configuration(&self, target: &Target) -> Result<String> {
-        let mut ssh = runner::command("ssh", std::env::vars_os());
-        self.add_arguments(ssh.arg("-G"), target, &[]);
-        let output = match runner::blocking_output(ssh, LOGIN_ALLOWANCE * self.options.timeout) {
+        // A `Match exec` command may renew a certificate, and wait for a password or a browser.
+        // So where there is an operator to answer it or to press Ctrl-C, it has no deadline.
+        let mut ssh = match self.has_terminal {
+            true => Command::new("ssh"),
+            false => runner::command("ssh", std::env::vars_os()),
+        };
+        self.add_arguments(ssh.arg("-G"), target, &self.options.extra);
+        let output = match self.has_terminal {
+            true => ssh.output(),
+            false => runner::blocking_output(ssh, LOGIN_ALLOWANCE * self.options.timeout),
+        };
+        let output = match output {
             Err(late) if late.kind() == std::io::ErrorKind::TimedOut => {
                 Err(Error::infrastructure("ssh did not finish reading its configuration")
                     .hint("check its `Match exec` commands, or raise --connect-timeout"))
@@ -163,13 +169,8 @@ impl Ssh {
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
-    /// For each option ssh keeps the first value that it is given.
-    fn add_arguments(&self, ssh: &mut Command, target: &Target, fixed: &[String]) {
-        let (host_keys, others): (Vec<_>, Vec<_>) =
-            fixed.iter().partition(|option| option.starts_with("StrictHostKeyChecking"));
-        for option in host_keys.into_iter().chain(&self.options.extra).chain(others) {
-            ssh.args(["-o", option]);
-        }
+    fn add_arguments(&self, ssh: &mut Command, target: &Target, options: &[String]) {
+        ssh.args(options.iter().flat_map(|option| ["-o", option]));
         if let Some(config) = &self.options.config {
             ssh.arg("-F").arg(config);
         }

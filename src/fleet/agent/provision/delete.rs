@@ -36,8 +36,8 @@ pub fn delete(
         };
         return Err(Error::settings(message).hint(hint).into());
     }
-    let env = Env::new();
-    let mut work = Work::new(folder, session, job, &env)?;
+    let (inventory, env) = (Inventory::load(folder)?, &Env::new());
+    let mut work = Work { folder, session, job, inventory, env, changes: Vec::new() };
     let mut owners = Owners::load(folder)?;
     for key in &wanted.siblings {
         let sibling = Identity { key: key.clone(), name: key.clone(), ..job.clone() };
@@ -196,10 +196,8 @@ fn finish(work: &mut Work, mut owners: Owners, is_ours: impl Fn(&Owner) -> bool)
 
 /// The files that record what `init` did, of those that exist.
 fn init_records(folder: &Folder) -> impl Iterator<Item = PathBuf> {
-    [Created::NAME, Inventory::NAME]
-        .map(|name| folder.state.join(name))
-        .into_iter()
-        .filter(|path| path.exists())
+    let paths = [Created::NAME, Inventory::NAME].map(|name| folder.state.join(name));
+    paths.into_iter().filter(|path| path.exists())
 }
 
 /// Only trainit's own names go, because a job that writes to `../../..` has files here too.

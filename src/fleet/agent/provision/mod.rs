@@ -12,6 +12,7 @@ pub use self::delete::delete;
 use self::work::Work;
 use super::exports;
 use super::folder::{Folder, StateFile};
+use super::inventory::Inventory;
 use super::owners::Owners;
 use super::run_dir::RunDir;
 use super::session::{Session, hung_up};
@@ -27,7 +28,8 @@ use crate::record;
 pub fn apply(folder: &Folder, wanted: &Provision, session: &Session) -> Result<Reply, Failure> {
     wanted.env.iter().for_each(|(name, value)| secret::withhold(name, value));
     remove_other_binaries(folder);
-    let work = Work::new(folder, session, &wanted.job, &wanted.env)?;
+    let (inventory, job, env) = (Inventory::load(folder)?, &wanted.job, &wanted.env);
+    let work = Work { folder, session, job, inventory, env, changes: Vec::new() };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.or_infrastructure("cannot start")?;
     let applied = runtime.block_on(session.hangup.run_until_cancelled(provision(work, wanted)));
@@ -54,8 +56,7 @@ async fn provision(mut work: Work<'_>, wanted: &Provision) -> Result<Reply, Fail
         phases.extend((work.changes.len() > changes).then_some(phase));
         (started, changes) = (ended, work.changes.len());
     };
-    let mut staged =
-        sources::stage(&mut work, &wanted.data, wanted.limits, wanted.occasion).await?;
+    let mut staged = sources::stage(&mut work, wanted).await?;
     end_phase(Phase::Data, &work);
     for (position, product) in wanted.products.iter().enumerate() {
         products::deliver(&mut work, position, product)?;
@@ -77,7 +78,7 @@ async fn provision(mut work: Work<'_>, wanted: &Provision) -> Result<Reply, Fail
     let written = exports::write_file(&work.folder.dir, &work.inventory.exports)
         .or_infrastructure(format_args!("cannot write {}", exports::FILE))?;
     work.changes.extend(written.then(|| format!("wrote {}", exports::FILE)));
-    Ok(Reply::Provisioned { changes: work.changes, phases })
+    Ok(Reply::Changes(work.changes, phases))
 }
 
 /// Removes other builds of trainit and unfinished uploads, unless a running job may need one.

@@ -17,6 +17,7 @@ use crate::fleet::protocol::{Product, Reply};
 
 pub fn deliver(work: &mut Work, position: usize, product: &Product) -> Outcome {
     let Product { name, dest, install, uninstall, .. } = product;
+    // Hosts store the digest, so this text must not change.
     let options = format!("{dest:?} {install:?} {uninstall:?}");
     let digest = Some(Digest::of([&product.digest, &options]));
     let entry = work.inventory.products.entry(name.clone()).or_default();

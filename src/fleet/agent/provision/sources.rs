@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use super::work::Work;
 use crate::base::digest::Digest;
 use crate::base::error::{Error, Result};
-use crate::data::{self, Request, Staged, Stager};
+use crate::data::{self, Request, Shard, Staged, Stager, Unpack};
 use crate::fleet::agent::created::Created;
 use crate::fleet::agent::folder::StateFile;
 use crate::fleet::agent::inventory::Source;
 use crate::fleet::agent::owners::{Owner, Owners};
 use crate::fleet::agent::run_dir::RunDir;
-use crate::fleet::protocol::Occasion;
+use crate::fleet::protocol::{Occasion, Provision};
 use crate::node::steps::setup;
 
 /// A source that has to be staged.
@@ -25,12 +25,8 @@ struct Due<'a> {
     is_present: bool,
 }
 
-pub async fn stage(
-    work: &mut Work<'_>,
-    requests: &[Request],
-    limits: data::LimitSettings,
-    occasion: Occasion,
-) -> Result<Vec<Staged>> {
+pub async fn stage(work: &mut Work<'_>, wanted: &Provision) -> Result<Vec<Staged>> {
+    let (requests, occasion) = (&wanted.data, wanted.occasion);
     let dropped = no_longer_named(work, requests);
     dropped.iter().try_for_each(|(_, dest)| refuse_if_in_use(work, dest))?;
     let places: BTreeSet<_> = requests.iter().map(|request| place(&request.dest)).collect();
@@ -40,9 +36,8 @@ pub async fn stage(
     if !due.is_empty() {
         let batch: Vec<_> = due.iter().map(|due| durable(work, due.request, requests)).collect();
         note_start(work, &due, requests)?;
-        for (due, staged) in
-            due.iter().zip(data::Client::new(&work.facts()?, limits).stage(&batch).await?)
-        {
+        let client = data::Client::new(&work.facts()?, wanted.limits);
+        for (due, staged) in due.iter().zip(client.stage(&batch).await?) {
             note_arrival(work, due, staged, occasion);
         }
         dropped.iter().for_each(|(key, _)| _ = work.inventory.data.remove(key));
@@ -145,9 +140,8 @@ fn note_arrival(work: &mut Work, due: &Due, Staged { fingerprint }: Staged, occa
         };
         work.changes.push(format!("{verb} {}", dest.display()));
     }
-    work.inventory
-        .data
-        .insert(key_of(due.request), Source { dest, fingerprint: Some(fingerprint) });
+    let source = Source { dest, fingerprint: Some(fingerprint) };
+    work.inventory.data.insert(key_of(due.request), source);
 }
 
 /// A path that is the same for every spelling of the folder.
@@ -160,9 +154,17 @@ fn has_files(dest: &Path) -> bool {
     entries.any(|entry| !setup::is_incidental(entry.file_name().as_bytes()))
 }
 
-/// It is stored on hosts and hashes `Debug` text, so that text must never change.
-fn key_of(request: &Request) -> String {
-    let Request { source, dest, unpack, sha256, shard, .. } = request;
-    let options = format!("{unpack:?} {sha256:?} {shard:?}");
+/// Hosts store it, so a change to any of this text makes users fetch their data again.
+fn key_of(Request { source, dest, unpack, sha256, shard, .. }: &Request) -> String {
+    let unpack = match unpack {
+        Unpack::Auto => "Auto",
+        Unpack::Always => "Always",
+        Unpack::Never => "Never",
+    };
+    let sha256 = sha256.as_ref().map_or("None".into(), |hex| format!("Some(\"{hex}\")"));
+    let shard = shard.map_or("None".into(), |Shard { index, count }| {
+        format!("Some(Shard {{ index: {index}, count: {count} }})")
+    });
+    let options = format!("{unpack} {sha256} {shard}");
     Digest::of([source.as_bytes(), dest.as_os_str().as_bytes(), options.as_bytes()])
 }

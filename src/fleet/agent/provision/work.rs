@@ -28,23 +28,7 @@ pub struct Work<'a> {
     pub changes: Vec<String>,
 }
 
-impl<'a> Work<'a> {
-    pub fn new(
-        folder: &'a Folder,
-        session: &'a Session,
-        job: &'a Identity,
-        env: &'a Env,
-    ) -> Result<Self> {
-        Ok(Self {
-            folder,
-            session,
-            job,
-            inventory: Inventory::load(folder)?,
-            env,
-            changes: Vec::new(),
-        })
-    }
-
+impl Work<'_> {
     pub fn scope(&self) -> String {
         self.folder.state.display().to_string()
     }

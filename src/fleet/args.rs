@@ -1,11 +1,10 @@
-//! The command line of `trainit fleet`.
+//! The command line of `trainit fleet`. Each option outranks the job file's key of the same name.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Subcommand;
 
-use crate::fleet::{self, Invocation};
 use crate::job::settings::Flags;
 use crate::job::settings::fleet::JobName;
 use crate::job::settings::value::{OptionalPath, Timer, Value};
@@ -25,49 +24,49 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
     #[command(flatten)]
-    common: Common,
+    pub common: Common,
     #[command(subcommand)]
-    action: Action,
+    pub action: Action,
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Clone, clap::Args)]
 #[command(next_help_heading = HOSTS)]
-struct Common {
+pub struct Common {
     /// Show what would be done on each host, and connect to none
     #[arg(long, global = true)]
-    dry_run: bool,
+    pub dry_run: bool,
     /// Only these hosts, by address (not for `run`)
     #[arg(long, global = true, value_name = "A,B", value_delimiter = ',')]
-    only: Vec<String>,
+    pub only: Vec<String>,
     /// The job's name on the hosts, the same from any folder [default: the job file's name,
     /// within its folder]
     #[arg(long, global = true, value_parser = JobName::parse)]
-    name: Option<JobName>,
+    pub name: Option<JobName>,
     /// A static trainit for the hosts; repeat it for hosts of several architectures
     #[arg(long, global = true, value_name = "FILE")]
-    binary: Vec<PathBuf>,
+    pub binary: Vec<PathBuf>,
     /// The private key, as for `ssh -i`
     #[arg(short, long, global = true, value_name = "FILE")]
-    identity: Option<PathBuf>,
+    pub identity: Option<PathBuf>,
     /// A file with the password of the hosts that ask for one
     #[arg(long, global = true, value_name = "FILE")]
-    password_file: Option<PathBuf>,
+    pub password_file: Option<PathBuf>,
     /// Ask for one password and give it to every host that wants one
     #[arg(long, global = true)]
-    same_password: bool,
+    pub same_password: bool,
     /// The ssh configuration, as for `ssh -F`
     #[arg(short = 'F', long, global = true, value_name = "FILE")]
-    ssh_config: Option<PathBuf>,
+    pub ssh_config: Option<PathBuf>,
     /// An option as for `ssh -o`; repeatable
     #[arg(short = 'o', long, global = true, value_name = "NAME=VALUE")]
-    ssh_option: Vec<String>,
+    pub ssh_option: Vec<String>,
     /// How long a host may take to answer, at login and later [default: 30s]
     #[arg(long, global = true, value_name = "TIME", value_parser = Duration::parse)]
-    connect_timeout: Option<Duration>,
+    pub connect_timeout: Option<Duration>,
 }
 
 #[derive(Debug, Subcommand)]
-enum Action {
+pub enum Action {
     /// Fetch what is missing, run the steps that are out of date, and export the variables
     Init(Flags),
     /// As init, and also fetch what has changed at the sources
@@ -120,24 +119,24 @@ enum Action {
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = HOSTS)]
-struct RunOptions {
+pub struct RunOptions {
     /// Return once the job has started; it outlives the connection
     #[arg(short, long)]
-    detach: bool,
+    pub detach: bool,
     /// Stop the job after this long, and exit 75
     #[arg(long, value_name = "TIME", value_parser = Timer::parse)]
-    time_limit: Option<Timer>,
+    pub time_limit: Option<Timer>,
     /// Copy this folder to a fresh working folder on every host
     #[arg(long, value_name = "DIR", value_parser = OptionalPath::parse)]
-    scripts: Option<OptionalPath>,
+    pub scripts: Option<OptionalPath>,
     /// Keep the working folders even if they hold nothing uncollected
     #[arg(long)]
-    keep: bool,
+    pub keep: bool,
 }
 
 /// For the commands that need only the list of hosts.
 #[derive(Debug, clap::Args)]
-struct Job {
+pub struct Job {
     /// The job file, in YAML
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
@@ -147,7 +146,7 @@ struct Job {
 }
 
 #[derive(Debug, clap::Args)]
-struct Logs {
+pub struct Logs {
     /// Alone, the same as --follow; with a value, the same as --file
     #[arg(short = 'f', value_name = "FILE", num_args = 0..=1, default_missing_value = "")]
     file_or_follow: Vec<std::ffi::OsString>,
@@ -156,7 +155,7 @@ struct Logs {
     follow: bool,
     /// Start with each host's last N lines
     #[arg(short = 'n', long, value_name = "N")]
-    tail: Option<usize>,
+    pub tail: Option<usize>,
     /// The job file, in YAML
     #[arg(long, value_name = "FILE")]
     file: Option<PathBuf>,
@@ -165,51 +164,39 @@ struct Logs {
     hosts: Option<String>,
 }
 
-impl From<Args> for Invocation {
-    fn from(Args { file, common, action }: Args) -> Self {
-        let (action, flags) = action.split();
-        Self {
-            action,
-            flags: Flags { file: flags.file.or(file), ..flags },
-            dry_run: common.dry_run,
-            only: common.only,
-            name: common.name,
-            binaries: common.binary,
-            identity: common.identity,
-            password_file: common.password_file,
-            same_password: common.same_password,
-            ssh_config: common.ssh_config,
-            ssh_options: common.ssh_option,
-            connect_timeout: common.connect_timeout,
-        }
+impl Args {
+    /// What `trainit run` would have been given.
+    pub fn flags(&self) -> Flags {
+        let of = |file: Option<PathBuf>, hosts: &Option<String>| {
+            let given = Vec::from_iter(hosts.clone().map(|hosts| ("hosts", hosts)));
+            Flags { file, given, ..Flags::default() }
+        };
+        let flags = match &self.action {
+            Action::Init(flags) | Action::Update(flags) | Action::Run { flags, .. } => {
+                flags.clone()
+            }
+            Action::Delete { job, .. }
+            | Action::Status { job, .. }
+            | Action::Stop { job, .. }
+            | Action::Exec { job, .. } => of(job.file.clone(), &job.hosts),
+            Action::Logs(logs) => {
+                let short = logs.file_or_follow.iter().rfind(|value| !value.is_empty());
+                of(logs.file.clone().or(short.map(PathBuf::from)), &logs.hosts)
+            }
+        };
+        Flags { file: flags.file.or(self.file.clone()), ..flags }
     }
 }
 
 impl Action {
-    /// What to do, and the flags that `trainit run` would have been given.
-    fn split(self) -> (fleet::Action, Flags) {
-        use fleet::Action as To;
-        let of = |Job { file, hosts }| {
-            let given = Vec::from_iter(hosts.map(|hosts| ("hosts", hosts)));
-            Flags { file, given, ..Flags::default() }
-        };
-        match self {
-            Self::Init(flags) => (To::Init, flags),
-            Self::Update(flags) => (To::Update, flags),
-            Self::Delete { job, runs, all } => {
-                (To::Delete { setup: !runs, runs: runs || all }, of(job))
-            }
-            Self::Run { options: RunOptions { detach, time_limit, scripts, keep }, flags } => {
-                (To::Run(fleet::RunOptions { detach, time_limit, scripts, keep }), flags)
-            }
-            Self::Status { job, json } => (To::Status { json }, of(job)),
-            Self::Logs(Logs { file_or_follow: short, follow, tail, file, hosts }) => {
-                let follow = follow || short.iter().any(|value| value.is_empty());
-                let file = file.or(short.iter().rfind(|value| !value.is_empty()).map(Into::into));
-                (To::Logs { follow, tail }, of(Job { file, hosts }))
-            }
-            Self::Stop { job, kill } => (To::Stop { kill }, of(job)),
-            Self::Exec { job, command } => (To::Exec(command), of(job)),
-        }
+    /// Whether it builds, and brings the hosts' folders up to date.
+    pub fn provisions(&self) -> bool {
+        matches!(self, Self::Init(_) | Self::Update(_) | Self::Run { .. })
+    }
+}
+
+impl Logs {
+    pub fn follows(&self) -> bool {
+        self.follow || self.file_or_follow.iter().any(|value| value.is_empty())
     }
 }
