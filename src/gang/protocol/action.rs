@@ -1,10 +1,12 @@
-//! What the protocol exchanges with its own node, and what it asks of the transport.
+//! What the protocol exchanges with its own node, and with the transport.
 
 use std::time::Duration;
 
 use super::ids::{Counters, Epoch, LinkId, NodeId};
+use super::membership::{Absence, Join};
 use super::message::{Down, Login, Participant, Up, Uploaders};
 use super::status::{MemberStatus, NodeStatus};
+use crate::base::error::Error;
 use crate::base::outcome::{Failure, Outcome};
 
 /// What the gang needs from its node at once. These calls run on the event loop.
@@ -78,6 +80,27 @@ pub enum Order {
     Left(NodeId),
     Say(String),
     Exit(Outcome),
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Report(Report),
+    Tick,
+    StatusWanted,
+    /// The hub has welcomed this node, and sent its login key.
+    Admitted(LinkId, Option<String>),
+    /// Dialling goes on, and this is why it has not worked yet.
+    DialFailed(String),
+    /// The hub will never admit this node.
+    Refused(Error),
+    /// `None` when the link has closed.
+    FromHub(LinkId, Option<Down>),
+    /// Follows an `Endpoint::answer` that was a welcome.
+    Joined(LinkId, Box<Join>),
+    /// Why a node has not joined.
+    Absent(NodeId, Absence),
+    /// `None` when the link has closed.
+    FromFollower(LinkId, Option<Up>),
 }
 
 #[derive(Debug)]

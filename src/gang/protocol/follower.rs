@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 
-use super::action::{Action, LocalNode, Order, Report};
+use super::action::{Action, Event, LocalNode, Order, Report};
 use super::ids::{Counters, LinkId, NodeId};
 use super::message::{Down, Login, Participant, Up, Uploaders};
 use super::rules::{Loss, Reminder, Rules, Timeouts, explains};
@@ -82,10 +82,33 @@ impl Follower {
         }
     }
 
-    pub fn admitted(&mut self, now: Instant, id: LinkId, login_key: Option<String>) {
-        if !matches!(self.link, Link::Dialling { .. }) {
-            return self.actions.push_back(Action::Close(id));
+    pub fn handle(&mut self, now: Instant, event: Event) {
+        match (event, &mut self.link) {
+            (Event::Report(report), _) => self.report(now, report),
+            (Event::Tick, _) => self.tick(now),
+            (Event::Admitted(id, key), Link::Dialling { .. }) => self.admitted(now, id, key),
+            (Event::Admitted(id, _), _) => self.actions.push_back(Action::Close(id)),
+            (Event::DialFailed(reason), Link::Dialling { why, .. }) => *why = reason,
+            (Event::Refused(error), Link::Dialling { .. }) => self.leave(Err(error.into())),
+            (Event::FromHub(link, Some(message)), Link::Up { id, heard }) if link == *id => {
+                *heard = now;
+                self.obey(now, message);
+            }
+            (Event::FromHub(link, None), Link::Up { id, .. }) if link == *id => {
+                self.lose_hub(now, now, Loss::Closed);
+            }
+            (Event::StatusWanted, Link::Up { .. }) => {
+                self.send(Up::Status(self.local.status()));
+                self.send(Up::StatusWanted);
+            }
+            (Event::StatusWanted, _) => self.actions.push_back(Action::Statuses(None)),
+            // It is for a hub, or from a link or a dial that has been given up.
+            _ => {}
         }
+        self.advance(now);
+    }
+
+    fn admitted(&mut self, now: Instant, id: LinkId, login_key: Option<String>) {
         login_key.iter().for_each(|key| self.local.authorise(key));
         self.link = Link::Up { id, heard: now };
         if let Some(failure) = self.failure.clone() {
@@ -95,28 +118,7 @@ impl Follower {
         }
     }
 
-    pub fn dial_failed(&mut self, reason: String) {
-        if let Link::Dialling { why, .. } = &mut self.link {
-            *why = reason;
-        }
-    }
-
-    pub fn refused(&mut self, now: Instant, error: Error) {
-        if matches!(self.link, Link::Dialling { .. }) {
-            self.leave(Err(error.into()));
-            self.advance(now);
-        }
-    }
-
-    pub fn ask_for_statuses(&mut self) {
-        if !matches!(self.link, Link::Up { .. }) {
-            return self.actions.push_back(Action::Statuses(None));
-        }
-        self.send(Up::Status(self.local.status()));
-        self.send(Up::StatusWanted);
-    }
-
-    pub fn report(&mut self, now: Instant, report: Report) {
+    fn report(&mut self, now: Instant, report: Report) {
         let epoch = self.counters.epoch;
         match (report, self.work) {
             (Report::Prepared(login), Work::Preparing) => {
@@ -154,20 +156,6 @@ impl Follower {
             // Processes that we stopped are not blamed, and a second stop changes nothing.
             _ => {}
         }
-        self.advance(now);
-    }
-
-    /// `None` means that the link has closed.
-    pub fn receive(&mut self, now: Instant, link: LinkId, message: Option<Down>) {
-        match &mut self.link {
-            Link::Up { id, heard } if *id == link => *heard = now,
-            _ => return,
-        }
-        match message {
-            Some(message) => self.obey(now, message),
-            None => self.lose_hub(now, now, Loss::Closed),
-        }
-        self.advance(now);
     }
 
     fn obey(&mut self, now: Instant, message: Down) {
@@ -212,7 +200,7 @@ impl Follower {
         self.order(Order::Launch { epoch: self.counters.epoch, members });
     }
 
-    pub fn tick(&mut self, now: Instant) {
+    fn tick(&mut self, now: Instant) {
         self.server_wait.take_if(|(_, until)| now >= *until || self.work != Work::Running);
         if self.server_wait.take_if(|(members, _)| self.local.server_listens(members)).is_some() {
             (self.listening, self.next_beat) = (true, now);
@@ -244,7 +232,6 @@ impl Follower {
             }
             _ => {}
         }
-        self.advance(now);
     }
 
     fn beat(&mut self, now: Instant) {
@@ -275,9 +262,7 @@ impl Follower {
         if matches!(self.work, Work::Running) || !may_restart {
             self.halt(now, SIGTERM, Some(cause.clone()));
         }
-        if self.stop.is_none() {
-            self.hurry(now);
-        }
+        self.hurry(now);
         if may_restart {
             self.order(Order::Say(format!("{}; waiting for it to come back", cause.summary)));
             self.counters.restart();

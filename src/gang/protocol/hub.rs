@@ -64,7 +64,7 @@ impl Hub {
             nodes: Membership::new((*rules).clone()),
             rules,
             local,
-            phase: Phase::Done,
+            phase: Phase::Gathering,
             since: now,
             counters: Counters::default(),
             stopped: Vec::new(),
@@ -77,7 +77,7 @@ impl Hub {
             reminder: Reminder::new(now),
             actions: VecDeque::new(),
         };
-        hub.gather(now);
+        hub.nodes.await_all();
         hub
     }
 
@@ -147,8 +147,9 @@ impl Hub {
             self.next_look_up = now + LOOK_UP_INTERVAL;
             self.actions.push_back(Action::LookUp(self.nodes.missing_hosts()));
         }
+        let is_late = self.nodes.any_missing() && now >= self.since + self.rules.timeouts.join;
         match self.phase {
-            Phase::Gathering => self.check_for_join_timeout(now),
+            Phase::Gathering if is_late => self.give_up_waiting(now),
             Phase::Running => self.check_for_stall(now),
             _ => {}
         }
@@ -223,10 +224,7 @@ impl Hub {
         }
     }
 
-    fn check_for_join_timeout(&mut self, now: Instant) {
-        if now < self.since + self.rules.timeouts.join || !self.nodes.any_missing() {
-            return;
-        }
+    fn give_up_waiting(&mut self, now: Instant) {
         let (count, missing) = (self.nodes.count(), self.nodes.name_missing());
         let limit = format_duration(self.rules.timeouts.join);
         let error =
@@ -381,7 +379,6 @@ impl Hub {
     }
 
     fn send_to(&mut self, id: NodeId, message: Down) {
-        let link = self.nodes.get(id).map(|node| node.link);
-        self.actions.push_back(Action::SendDown(link.into_iter().collect(), message));
+        self.send(|node| node.link.node == id, message);
     }
 }

@@ -22,10 +22,13 @@ pub struct Join {
     pub reached_at: Option<IpAddr>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum Absence {
+    #[error("has not connected")]
     NotConnected,
+    #[error("its name does not resolve")]
     Unresolved,
+    #[error("refused: {0}")]
     Refused(String),
 }
 
@@ -158,7 +161,7 @@ impl Membership {
     }
 
     pub fn name_missing(&self) -> String {
-        let name = |(&id, why)| format!("`{}` ({})", self.rules.label(id), describe(why));
+        let name = |(&id, why)| format!("`{}` ({why})", self.rules.label(id));
         first_few(self.missing.iter().map(name))
     }
 
@@ -202,7 +205,7 @@ impl Membership {
             let member = node.map_or(listed, |node| &node.registration.peer.member);
             let heard = node.map(|node| if *id == self.rules.hub { &own } else { &node.status });
             let heard = heard.and_then(Option::as_ref);
-            let why = || self.missing.get(id).map_or("has left".to_owned(), describe);
+            let why = || self.missing.get(id).map_or("has left".to_owned(), Absence::to_string);
             MemberStatus {
                 host: member.label(),
                 role: member.role,
@@ -213,14 +216,6 @@ impl Membership {
             }
         });
         statuses.collect()
-    }
-}
-
-fn describe(absence: &Absence) -> String {
-    match absence {
-        Absence::NotConnected => "has not connected".to_owned(),
-        Absence::Unresolved => "its name does not resolve".to_owned(),
-        Absence::Refused(reason) => format!("refused: {reason}"),
     }
 }
 

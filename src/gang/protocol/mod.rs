@@ -8,7 +8,7 @@ pub mod endpoint;
 mod follower;
 mod hub;
 pub mod ids;
-mod membership;
+pub mod membership;
 pub mod message;
 pub mod rules;
 #[cfg(test)]

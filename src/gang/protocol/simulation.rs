@@ -8,9 +8,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::action::{Action, LocalNode, Order, Report};
-use super::endpoint::{Absence, Endpoint, Event, Join};
+use super::action::{Action, Event, LocalNode, Order, Report};
+use super::endpoint::Endpoint;
 use super::ids::{Counters, Epoch, LinkId, NodeId};
+use super::membership::{Absence, Join};
 use super::message::{Answer, Down, Login, Participant, Registration, Up};
 use super::rules::{Rules, Timeouts};
 use super::status::{MemberStatus, NodeStatus};
@@ -87,13 +88,7 @@ impl LocalNode for Local {
 
     /// Its one number says whose it is.
     fn status(&self) -> NodeStatus {
-        NodeStatus {
-            phase: String::new(),
-            seconds_in_phase: Some(self.node as u64),
-            transfer: None,
-            seconds_since_output: None,
-            processes: Vec::new(),
-        }
+        NodeStatus { seconds_in_phase: Some(self.node as u64), ..NodeStatus::default() }
     }
 }
 
@@ -463,7 +458,7 @@ impl World {
     fn tell(&mut self, node: usize, event: Event) {
         let Some(mut container) = self.nodes[node].container.take() else { return };
         container.endpoint.handle(self.now, event);
-        while let Some(action) = container.endpoint.next_action() {
+        while let Some(action) = container.endpoint.actions.pop_front() {
             self.perform(node, &mut container, action);
         }
         let leaves = container.has_exited && !container.endpoint.is_needed();
@@ -479,10 +474,8 @@ impl World {
             Action::SendUp(link, message) => self.wire(link).up.push_back(Some(message)),
             Action::SendDown(links, message) => {
                 if let (Down::Start(counters, _), [_, ..]) = (&message, &links[..]) {
-                    assert!(
-                        counters.restarts <= self.rules.max_restarts,
-                        "the budget is overspent"
-                    );
+                    let budget = self.rules.max_restarts;
+                    assert!(counters.restarts <= budget, "the budget is overspent");
                     self.attempt((container.local.container, counters.epoch));
                 }
                 for link in links {
@@ -560,12 +553,8 @@ impl World {
                 assert!(!container.running, "a node left its ranks behind");
                 container.has_exited = true;
                 let (wire, launches) = (container.wire, container.launched.len());
-                self.endings.push(Ending {
-                    outcome,
-                    leader: container.leader(&self.wires),
-                    wire,
-                    launches,
-                });
+                let leader = container.leader(&self.wires);
+                self.endings.push(Ending { outcome, leader, wire, launches });
             }
             Order::Warn { .. } => unreachable!("nobody was warned"),
         }
@@ -610,12 +599,10 @@ impl World {
         assert!(!own.endpoint.waits_for_nodes(), "ranks start while the awaited port is held");
 
         let hub = self.nodes[self.hub()].container.as_deref().unwrap_or(own);
-        let mut others =
-            self.running_under(hub).into_iter().filter(|_| hub.local.container == leader);
-        assert!(
-            others.all(|it| it.launched.last().unwrap().1 >= epoch),
-            "attempts mix across nodes"
-        );
+        if hub.local.container == leader {
+            let is_current = |it: &&Container| it.launched.last().unwrap().1 >= epoch;
+            assert!(self.running_under(hub).iter().all(is_current), "attempts mix across nodes");
+        }
 
         let Attempt { began, listening, finished, .. } = &self.attempts[&id];
         if !self.is_server(node) && self.step < began + PEER_TIMEOUT_STEPS {

@@ -17,7 +17,7 @@ pub struct MemberStatus {
     pub state: Option<NodeStatus>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct NodeStatus {
     pub phase: String,
     pub seconds_in_phase: Option<u64>,

@@ -9,26 +9,24 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::identity::Identity;
-use super::inbox::{Inbox, Input, Stream};
+use super::inbox::{Inbox, Input, Stream, Task, spawn};
 use super::link;
+use super::setup::Setup;
 use super::socket::{self, CONNECT_DEADLINE, HANDSHAKE_DEADLINE, connect, resolve};
 use super::tls::{self, Binding, Prover};
 use crate::base::cluster::{Member, Role, is_local_address, is_local_host};
 use crate::base::error::{Context, Error, Result};
-use crate::gang::protocol::endpoint::{Absence, Event, Join};
+use crate::gang::protocol::action::Event;
+use crate::gang::protocol::membership::{Absence, Join};
 use crate::gang::protocol::message::{
     Answer, Hello, MAX_OPENING_BYTES, Opening, PROTOCOL, Purpose, Registration,
 };
-use crate::gang::protocol::rules::Rules;
 
 /// Handshakes allowed beyond one for each node. The oldest makes way, so idlers lock nobody out.
 const SPARE_HANDSHAKES: usize = 128;
@@ -36,8 +34,7 @@ const SPARE_HANDSHAKES: usize = 128;
 const MAX_PROCS: u32 = 4096;
 
 pub struct Admission {
-    identity: Rc<Identity>,
-    rules: Rc<Rules>,
+    setup: Rc<Setup>,
     acceptor: TlsAcceptor,
     /// What the first node of each role runs.
     programs: RefCell<HashMap<Role, Vec<String>>>,
@@ -50,13 +47,8 @@ struct Refusal {
 
 impl Admission {
     /// Listens until the handle is dropped.
-    pub fn start(
-        identity: Rc<Identity>,
-        rules: Rc<Rules>,
-        port: u16,
-        inbox: Inbox,
-    ) -> Result<AbortOnDropHandle<()>> {
-        raise_file_limit(rules.listed.len());
+    pub fn start(setup: Rc<Setup>, port: u16, inbox: Inbox) -> Result<Task> {
+        let Setup { rules, identity, .. } = &*setup;
         let own = &rules.listed[&rules.hub];
         // A node with no listed host may be anywhere, whatever the hub was told to call itself.
         let is_here = |member: &Member| member.host.as_deref().is_some_and(is_local_host);
@@ -68,16 +60,16 @@ impl Admission {
         })?;
         let acceptor = tls::acceptor().or_infrastructure("making the control channel's key")?;
         let programs = RefCell::new([(own.role, identity.program.clone())].into());
-        let admission = Rc::new(Self { identity, rules, acceptor, programs });
-        Ok(AbortOnDropHandle::new(tokio::task::spawn_local(admission.serve(listener, inbox))))
+        Ok(spawn(Rc::new(Self { setup, acceptor, programs }).serve(listener, inbox)))
     }
 
     async fn serve(self: Rc<Self>, listener: TcpListener, inbox: Inbox) {
-        let mut handshakes = VecDeque::<AbortOnDropHandle<()>>::new();
+        let mut handshakes = VecDeque::<Task>::new();
+        let most = self.setup.rules.listed.len() + SPARE_HANDSHAKES;
         loop {
             let accepted = listener.accept().await;
             handshakes.retain(|handshake| !handshake.is_finished());
-            if accepted.is_err() || handshakes.len() >= self.rules.listed.len() + SPARE_HANDSHAKES {
+            if accepted.is_err() || handshakes.len() >= most {
                 handshakes.pop_front();
             }
             let Ok((tcp, source)) = accepted else {
@@ -85,17 +77,16 @@ impl Admission {
                 tokio::time::sleep(Duration::from_millis(10)).await;
                 continue;
             };
-            let (admission, inbox) = (self.clone(), inbox.clone());
-            handshakes.push_back(AbortOnDropHandle::new(tokio::task::spawn_local(async move {
-                match timeout(HANDSHAKE_DEADLINE, admission.greet(tcp, source)).await {
-                    Ok(Ok(Some(input))) => drop(inbox.send(input).await),
-                    Ok(Ok(None)) => {}
-                    Ok(Err(error)) => {
-                        tracing::debug!("ignored a connection from {source}: {error}")
-                    }
-                    Err(_) => tracing::debug!("ignored an idle connection from {source}"),
-                }
-            })));
+            handshakes.push_back(spawn(self.clone().handshake(tcp, source, inbox.clone())));
+        }
+    }
+
+    async fn handshake(self: Rc<Self>, tcp: TcpStream, source: SocketAddr, inbox: Inbox) {
+        match timeout(HANDSHAKE_DEADLINE, self.greet(tcp, source)).await {
+            Ok(Ok(Some(input))) => drop(inbox.send(input).await),
+            Ok(Ok(None)) => {}
+            Ok(Err(error)) => tracing::debug!("ignored a connection from {source}: {error}"),
+            Err(_) => tracing::debug!("ignored an idle connection from {source}"),
         }
     }
 
@@ -117,18 +108,18 @@ impl Admission {
         let binding = Binding::of(&stream)?;
         match self.confirm(&hello, &binding, source.ip().to_canonical()).await {
             Ok(registration) => {
-                let token = self.identity.token.as_ref();
+                let token = self.setup.identity.token.as_ref();
                 let proof = token.map(|token| binding.prove(Prover::Hub, token));
                 let (counters, reached_at) = (hello.counters, reached_at(&stream, &registration));
                 let join = Box::new(Join { registration, counters, reached_at });
-                Ok(Some(Input::Confirmed { stream, join, proof }))
+                Ok(Some(Input::Confirmed(stream, join, proof)))
             }
             Err(Refusal { reason, retry }) => {
                 tracing::debug!("refused a node at {source}: {reason}");
                 let absent = Event::Absent(hello.registration.id, Absence::Refused(reason.clone()));
                 link::write(&mut stream, &Answer::Refused { reason, retry }).await?;
                 // Another job's node says nothing about why one of ours is missing.
-                Ok((hello.job_id == self.identity.job_id).then_some(Input::Event(absent)))
+                Ok((hello.job_id == self.setup.identity.job_id).then_some(Input::Event(absent)))
             }
         }
     }
@@ -139,7 +130,7 @@ impl Admission {
         binding: &Binding,
         source: IpAddr,
     ) -> Result<Registration, Refusal> {
-        let ours = &self.identity;
+        let ours = &self.setup.identity;
         let refuse = |reason: &str, retry| Refusal { reason: reason.to_owned(), retry };
         if hello.job_id != ours.job_id {
             // It may be an earlier job that is still ending, so the node keeps trying.
@@ -150,7 +141,7 @@ impl Admission {
         }
         let mut registration = hello.registration.clone();
         let fits = hello.shape == ours.shape && registration.peer.procs <= MAX_PROCS;
-        let Some(listed) = self.rules.listed.get(&registration.id).filter(|_| fits) else {
+        let Some(listed) = self.setup.rules.listed.get(&registration.id).filter(|_| fits) else {
             return Err(refuse("the two nodes describe different jobs", false));
         };
         // Nothing else tells this job's nodes from those of another that was given the same leader.
@@ -207,17 +198,6 @@ fn reached_at(stream: &Stream, node: &Registration) -> Option<IpAddr> {
     let own = stream.get_ref().0.local_addr().ok()?.ip().to_canonical();
     let elsewhere = node.peer.address.filter(|&at| is_local_address(own) && !is_local_address(at));
     Some(elsewhere.and_then(socket::address_towards).unwrap_or(own))
-}
-
-/// Each node costs a link, a call back and a shell, which outgrows the usual soft limit of 1024.
-fn raise_file_limit(nodes: usize) {
-    let wanted = nodes as u64 * 4 + 512;
-    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
-        && soft < wanted
-    {
-        // If it fails, so will a later `accept`, and the missing nodes are then named.
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, wanted.min(hard), hard);
-    }
 }
 
 /// Asks whoever is at the listed address whether this session is theirs.

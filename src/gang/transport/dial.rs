@@ -8,16 +8,16 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 
-use super::identity::Identity;
 use super::inbox::{Inbox, Input, KnownHub};
 use super::link;
+use super::setup::Setup;
 use super::socket::{HANDSHAKE_DEADLINE, connect, listen, resolve};
 use super::tls::{self, Binding, Prover};
 use crate::base::error::Error;
-use crate::gang::protocol::endpoint::Event;
+use crate::gang::protocol::action::Event;
 use crate::gang::protocol::ids::Counters;
 use crate::gang::protocol::message::{
-    Answer, Hello, MAX_OPENING_BYTES, Opening, PROTOCOL, Purpose, Registration,
+    Answer, Hello, MAX_OPENING_BYTES, Opening, PROTOCOL, Purpose,
 };
 
 /// The pause between tries grows with the wait: quick for a hub that is just starting, and gentle
@@ -25,91 +25,86 @@ use crate::gang::protocol::message::{
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-#[derive(Clone)]
-pub struct Dialler {
-    pub identity: Rc<Identity>,
-    pub host: String,
-    pub port: u16,
-    pub registration: Registration,
+/// Ends when admitted or refused for good; the caller holds the deadline.
+pub async fn dial(setup: Rc<Setup>, counters: Counters, inbox: Inbox) {
+    let started = Instant::now();
+    loop {
+        let input = try_once(&setup, counters).await;
+        let settled = !matches!(input, Input::Event(Event::DialFailed(_)));
+        if inbox.send(input).await.is_err() || settled {
+            return;
+        }
+        sleep((started.elapsed() / 32).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
+    }
 }
 
-impl Dialler {
-    /// Ends when admitted or refused for good; the caller holds the deadline.
-    pub async fn run(self, counters: Counters, inbox: Inbox) {
-        let started = Instant::now();
-        loop {
-            let input = self.try_once(counters).await;
-            let settled = !matches!(input, Input::Event(Event::DialFailed(_)));
-            if inbox.send(input).await.is_err() || settled {
-                return;
+async fn try_once(setup: &Setup, counters: Counters) -> Input {
+    let (host, port) = destination(setup);
+    let mut why = "its name does not resolve".to_owned();
+    for address in resolve(host, port).await.unwrap_or_default() {
+        why = match connect(address).await {
+            Ok(tcp) => match timeout(HANDSHAKE_DEADLINE, greet(setup, tcp, counters)).await {
+                Ok(Ok(input)) => return input,
+                Ok(Err(error)) => format!("port {port} does not answer as trainit: {error}"),
+                Err(_) => format!("port {port} is open, but nothing answers"),
+            },
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                format!("nothing listens on port {port} yet")
             }
-            sleep((started.elapsed() / 32).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
-        }
-    }
-
-    async fn try_once(&self, counters: Counters) -> Input {
-        let port = self.port;
-        let mut why = "its name does not resolve".to_owned();
-        for address in resolve(&self.host, port).await.unwrap_or_default() {
-            why = match connect(address).await {
-                Ok(tcp) => match timeout(HANDSHAKE_DEADLINE, self.greet(tcp, counters)).await {
-                    Ok(Ok(input)) => return input,
-                    Ok(Err(error)) => format!("port {port} does not answer as trainit: {error}"),
-                    Err(_) => format!("port {port} is open, but nothing answers"),
-                },
-                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                    format!("nothing listens on port {port} yet")
-                }
-                Err(error) => format!("cannot reach {address}: {error}"),
-            };
-        }
-        Input::Event(Event::DialFailed(why))
-    }
-
-    async fn greet(&self, tcp: TcpStream, counters: Counters) -> io::Result<Input> {
-        let (dialled_from, address) = (tcp.local_addr()?.ip(), tcp.peer_addr()?);
-        let mut stream = tls::connect(tcp, None).await?;
-        let binding = Binding::of(&stream)?;
-        let token = self.identity.token.as_ref();
-        let callback = token.is_none().then(|| listen(None, 0)).transpose()?;
-        let callback_address = callback.as_ref().map(TcpListener::local_addr).transpose()?;
-        let mut registration = self.registration.clone();
-        registration.peer.address = Some(dialled_from);
-        let hello = Hello {
-            job_id: self.identity.job_id.clone(),
-            shape: self.identity.shape.clone(),
-            program: self.identity.program.clone(),
-            proof: token.map(|token| binding.prove(Prover::Follower, token)),
-            callback_port: callback_address.map(|address| address.port()),
-            registration,
-            counters,
+            Err(error) => format!("cannot reach {address}: {error}"),
         };
-        let opening = Opening { protocol: PROTOCOL, purpose: Purpose::Join(Box::new(hello)) };
-        link::write(&mut stream, &opening).await?;
-        let answer = tokio::select! {
-            answer = link::read(&mut stream, MAX_OPENING_BYTES) => answer?,
-            error = answer_callbacks(callback, &binding) => return Err(error),
-        };
-        Ok(Input::Event(match answer {
-            Answer::Welcome { proof, login_key } => {
-                if binding.accepts(Prover::Hub, token, proof.as_deref()) {
-                    let key = tls::hub_key(&stream).unwrap_or_default();
-                    let hub = KnownHub { address, key, dialled_from };
-                    return Ok(Input::Admitted { stream, hub, login_key });
-                }
-                Event::DialFailed("what answers there cannot prove the job's token".to_owned())
+    }
+    Input::Event(Event::DialFailed(why))
+}
+
+async fn greet(setup: &Setup, tcp: TcpStream, counters: Counters) -> io::Result<Input> {
+    let (dialled_from, address) = (tcp.local_addr()?.ip(), tcp.peer_addr()?);
+    let mut stream = tls::connect(tcp, None).await?;
+    let binding = Binding::of(&stream)?;
+    let (identity, token) = (&setup.identity, setup.identity.token.as_ref());
+    let callback = token.is_none().then(|| listen(None, 0)).transpose()?;
+    let callback_address = callback.as_ref().map(TcpListener::local_addr).transpose()?;
+    let mut registration = setup.registration.clone();
+    registration.peer.address = Some(dialled_from);
+    let hello = Hello {
+        job_id: identity.job_id.clone(),
+        shape: identity.shape.clone(),
+        program: identity.program.clone(),
+        proof: token.map(|token| binding.prove(Prover::Follower, token)),
+        callback_port: callback_address.map(|address| address.port()),
+        registration,
+        counters,
+    };
+    let opening = Opening { protocol: PROTOCOL, purpose: Purpose::Join(Box::new(hello)) };
+    link::write(&mut stream, &opening).await?;
+    let answer = tokio::select! {
+        answer = link::read(&mut stream, MAX_OPENING_BYTES) => answer?,
+        error = answer_callbacks(callback, &binding) => return Err(error),
+    };
+    Ok(Input::Event(match answer {
+        Answer::Welcome { proof, login_key } => {
+            if binding.accepts(Prover::Hub, token, proof.as_deref()) {
+                let key = tls::hub_key(&stream).unwrap_or_default();
+                let hub = KnownHub { address, key, dialled_from };
+                return Ok(Input::Admitted(stream, hub, login_key));
             }
-            Answer::Refused { reason, retry: true } => Event::DialFailed(reason),
-            Answer::Refused { reason, retry: false } => Event::Refused(
-                Error::settings(format!("the leader `{}` refused this node: {reason}", self.host))
-                    .hint(format!(
-                        "give every node the same trainit, token and settings (here: {}); \
-                         if another job uses port {}, set --gang-port",
-                        self.identity.shape, self.port
-                    )),
-            ),
-        }))
-    }
+            Event::DialFailed("what answers there cannot prove the job's token".to_owned())
+        }
+        Answer::Refused { reason, retry: true } => Event::DialFailed(reason),
+        Answer::Refused { reason, retry: false } => {
+            let (shape, (host, port)) = (&identity.shape, destination(setup));
+            let error = Error::settings(format!("the leader `{host}` refused this node: {reason}"));
+            Event::Refused(error.hint(format!(
+                "give every node the same trainit, token and settings (here: {shape}); \
+                 if another job uses port {port}, set --gang-port"
+            )))
+        }
+    }))
+}
+
+fn destination(setup: &Setup) -> (&str, u16) {
+    let hub = &setup.rules.listed[&setup.rules.hub];
+    (hub.host.as_deref().unwrap_or_default(), setup.port.unwrap_or_default())
 }
 
 pub async fn attach_shell(hub: KnownHub, ticket: String, inbox: Inbox) {

@@ -1,30 +1,26 @@
-//! What the transport's tasks hand to the event loop.
+//! The transport's tasks, and what they hand to the event loop.
 
 use std::net::{IpAddr, SocketAddr};
 
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::gang::protocol::endpoint::{Event, Join};
+use crate::gang::protocol::action::Event;
+use crate::gang::protocol::membership::Join;
 use crate::gang::protocol::status::MemberStatus;
 
 pub type Inbox = mpsc::Sender<Input>;
 pub type Stream = Box<tokio_rustls::TlsStream<TcpStream>>;
+pub type Task = AbortOnDropHandle<()>;
 pub type Asker = oneshot::Sender<Option<Vec<MemberStatus>>>;
 
 pub enum Input {
     Event(Event),
-    /// A node of this job has dialled. If the hub has room for it, it is shown `proof`.
-    Confirmed {
-        stream: Stream,
-        join: Box<Join>,
-        proof: Option<Vec<u8>>,
-    },
-    Admitted {
-        stream: Stream,
-        hub: KnownHub,
-        login_key: Option<String>,
-    },
+    /// A node of this job has dialled. If the hub has room for it, it is shown the hub's proof.
+    Confirmed(Stream, Box<Join>, Option<Vec<u8>>),
+    /// With the leader's login key.
+    Admitted(Stream, KnownHub, Option<String>),
     /// On the leader, with the ticket that the node was sent.
     ShellArrived(Stream, String),
     ShellAttached(Stream),
@@ -37,4 +33,8 @@ pub struct KnownHub {
     pub address: SocketAddr,
     pub key: Vec<u8>,
     pub dialled_from: IpAddr,
+}
+
+pub fn spawn(work: impl Future<Output = ()> + 'static) -> Task {
+    Task::new(tokio::task::spawn_local(work))
 }

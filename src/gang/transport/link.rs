@@ -7,10 +7,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::inbox::{Inbox, Input, Stream};
-use crate::gang::protocol::endpoint::Event;
+use super::inbox::{Inbox, Input, Stream, Task, spawn};
+use crate::gang::protocol::action::Event;
 use crate::gang::protocol::message;
 
 pub async fn read<T: DeserializeOwned>(
@@ -34,7 +33,7 @@ pub async fn write(stream: &mut Stream, message: &impl Serialize) -> io::Result<
 /// Sending never waits. Dropping the link closes it.
 pub struct Link {
     outbox: mpsc::UnboundedSender<Bytes>,
-    _task: AbortOnDropHandle<()>,
+    _task: Task,
 }
 
 impl Link {
@@ -47,7 +46,7 @@ impl Link {
     ) -> Self {
         let (outbox, mut frames) = mpsc::unbounded_channel::<Bytes>();
         let (mut reader, mut writer) = tokio::io::split(stream);
-        let task = tokio::task::spawn_local(async move {
+        let task = spawn(async move {
             let receive = async {
                 while let Ok(message) = read(&mut reader, limit).await {
                     // The inbox closes only when the node is leaving.
@@ -65,7 +64,7 @@ impl Link {
             };
             let _ = tokio::join!(receive, transmit);
         });
-        Self { outbox, _task: AbortOnDropHandle::new(task) }
+        Self { outbox, _task: task }
     }
 
     pub fn send(&self, frame: Bytes) {

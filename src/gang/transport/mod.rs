@@ -1,16 +1,15 @@
 //! Runs the protocol on a real clock and TLS connections. It decides only who is of this job.
 
 mod admission;
-mod awaited_port;
 mod dial;
-mod identity;
 mod inbox;
 mod link;
+mod setup;
 mod socket;
 mod tls;
 
 use std::collections::{HashMap, VecDeque};
-use std::net::IpAddr;
+use std::net::{IpAddr, TcpListener};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -19,21 +18,19 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::{Interval, MissedTickBehavior};
-use tokio_util::task::AbortOnDropHandle;
 
 use self::admission::Admission;
-use self::awaited_port::AwaitedPort;
-use self::dial::{Dialler, attach_shell};
-pub use self::identity::Identity;
+use self::dial::{attach_shell, dial};
 pub use self::inbox::Stream;
-use self::inbox::{Asker, Inbox, Input, KnownHub};
+use self::inbox::{Asker, Inbox, Input, KnownHub, Task, spawn};
 use self::link::Link;
+pub use self::setup::{Identity, Setup};
 pub use self::socket::{listen, loopback_of, resolve};
-use super::protocol::action::{Action, LocalNode, Order, Report};
-use super::protocol::endpoint::{Absence, Endpoint, Event, Join};
+use super::protocol::action::{Action, Event, Order, Report};
+use super::protocol::endpoint::Endpoint;
 use super::protocol::ids::{LinkId, NodeId};
-use super::protocol::message::{Answer, Down, MAX_DOWN_BYTES, MAX_UP_BYTES, Registration, encode};
-use super::protocol::rules::Rules;
+use super::protocol::membership::{Absence, Join};
+use super::protocol::message::{Answer, Down, MAX_DOWN_BYTES, MAX_UP_BYTES, encode};
 use super::protocol::status::MemberStatus;
 use crate::base::crypto::random_hex;
 use crate::base::error::{Error, Result};
@@ -43,17 +40,6 @@ const TICK: Duration = Duration::from_millis(100);
 
 /// How long a node has to dial in with a shell that it was asked for.
 pub const SHELL_DEADLINE: Duration = Duration::from_secs(30);
-
-pub struct Setup {
-    pub rules: Rules,
-    pub identity: Identity,
-    pub registration: Registration,
-    /// `None` for a gang of one.
-    pub port: Option<u16>,
-    /// A further port on which the leader answers while nodes are missing.
-    pub awaited_port: Option<u16>,
-    pub local: Rc<dyn LocalNode>,
-}
 
 pub enum News {
     Order(Order),
@@ -74,15 +60,16 @@ impl StatusQuery {
 }
 
 pub struct Gang {
+    setup: Rc<Setup>,
     endpoint: Endpoint,
     links: HashMap<LinkId, Link>,
     last_serial: u64,
-    dialler: Dialler,
-    dialling: Option<AbortOnDropHandle<()>>,
+    dialling: Option<Task>,
     hub: Option<KnownHub>,
-    admission: Option<AbortOnDropHandle<()>>,
-    awaited_port: Option<AwaitedPort>,
-    looking_up: Option<AbortOnDropHandle<()>>,
+    admission: Option<Task>,
+    /// It has no task of its own, so the port is free as soon as this is dropped.
+    awaited_port: Option<TcpListener>,
+    looking_up: Option<Task>,
     /// Who waits for a shell, by ticket.
     shells: HashMap<String, oneshot::Sender<Stream>>,
     asker: Option<Asker>,
@@ -94,23 +81,23 @@ pub struct Gang {
 
 impl Gang {
     pub fn join(setup: Setup) -> Result<Self> {
-        let Setup { rules, identity, registration, port, awaited_port, local } = setup;
-        let (is_hub, host) = (registration.id == rules.hub, rules.listed[&rules.hub].host.clone());
-        if !is_hub && host.is_none() {
+        let is_hub = setup.registration.id == setup.rules.hub;
+        if !is_hub && setup.rules.listed[&setup.rules.hub].host.is_none() {
             return Err(Error::settings("the leader's address is unknown").hint("give --leader"));
         }
-        let (rules, identity, host) = (Rc::new(rules), Rc::new(identity), host.unwrap_or_default());
+        let (rules, setup) = (Rc::new(setup.rules.clone()), Rc::new(setup));
+        let (me, local) = (setup.registration.clone(), setup.local.clone());
         let (inbox, inputs) = mpsc::channel(256);
-        let admit = |port| Admission::start(identity.clone(), rules.clone(), port, inbox.clone());
+        let admit = |port| Admission::start(setup.clone(), port, inbox.clone());
         let mut gang = Self {
-            admission: port.filter(|_| is_hub).map(admit).transpose()?,
-            endpoint: Endpoint::new(Instant::now(), rules, registration.clone(), local),
+            admission: setup.port.filter(|_| is_hub).map(admit).transpose()?,
+            endpoint: Endpoint::new(Instant::now(), rules, me, local),
+            setup,
             links: HashMap::new(),
             last_serial: 0,
-            dialler: Dialler { identity, host, port: port.unwrap_or_default(), registration },
             dialling: None,
             hub: None,
-            awaited_port: awaited_port.map(AwaitedPort::new),
+            awaited_port: None,
             looking_up: None,
             shells: HashMap::new(),
             asker: None,
@@ -159,8 +146,8 @@ impl Gang {
     /// On the leader, asks a node to dial in with a shell. That takes a connection of its own, so
     /// that bulk output cannot delay a heartbeat.
     pub fn open_shell(&mut self, node: NodeId) -> Option<oneshot::Receiver<Stream>> {
-        let (link, ticket) = (self.endpoint.link_to(node)?, random_hex().ok()?);
-        self.send(&[link], encode(&Down::OpenShell(ticket.clone())));
+        let (link, ticket) = (self.links.get(&self.endpoint.link_to(node)?)?, random_hex().ok()?);
+        link.send(encode(&Down::OpenShell(ticket.clone())).into());
         let (sender, receiver) = oneshot::channel();
         self.shells.retain(|_, waiting| !waiting.is_closed());
         self.shells.insert(ticket, sender);
@@ -172,20 +159,27 @@ impl Gang {
             Some(input) = self.inputs.recv() => self.receive(input),
             _ = self.ticks.tick() => {
                 self.handle(Event::Tick);
-                if self.endpoint.waits_for_nodes() {
-                    self.awaited_port.iter_mut().for_each(AwaitedPort::answer);
-                }
+                self.answer_on_awaited_port();
             }
         }
+    }
+
+    /// A platform may wait for that port of the leader's ranks before it starts the other nodes.
+    fn answer_on_awaited_port(&mut self) {
+        let port = self.setup.awaited_port.filter(|_| self.endpoint.waits_for_nodes());
+        // Whatever else holds the port answers on it just as well.
+        let bind = || listen(None, port?).ok()?.into_std().ok();
+        self.awaited_port = self.awaited_port.take().or_else(bind);
+        self.awaited_port.iter().for_each(socket::reset_callers);
     }
 
     fn receive(&mut self, input: Input) {
         match input {
             Input::Event(event) => self.handle(event),
-            Input::Confirmed { stream, join, proof } => self.answer(stream, join, proof),
-            Input::Admitted { stream, hub, login_key } => {
+            Input::Confirmed(stream, join, proof) => self.answer(stream, join, proof),
+            Input::Admitted(stream, hub, login_key) => {
                 self.hub = Some(hub);
-                let id = self.dialler.registration.id;
+                let id = self.setup.registration.id;
                 let link = self.open_link(id, stream, MAX_DOWN_BYTES, Event::FromHub);
                 self.handle(Event::Admitted(link, login_key));
             }
@@ -228,29 +222,26 @@ impl Gang {
         self.endpoint.handle(Instant::now(), event);
         self.perform_actions();
         // A rank may need the port. None starts while a node is missing, or before this returns.
-        if !self.endpoint.waits_for_nodes() {
-            self.awaited_port.iter_mut().for_each(AwaitedPort::close);
-        }
+        self.awaited_port.take_if(|_| !self.endpoint.waits_for_nodes());
     }
 
     fn perform_actions(&mut self) {
-        while let Some(action) = self.endpoint.next_action() {
+        while let Some(action) = self.endpoint.actions.pop_front() {
             match action {
                 Action::Order(order) => self.news.push_back(News::Order(order)),
                 Action::SendUp(link, message) => self.send(&[link], encode(&message)),
                 Action::SendDown(links, message) => self.send(&links, encode(&message)),
                 Action::Close(link) => drop(self.links.remove(&link)),
                 Action::Dial(counters) => {
-                    let dial = self.dialler.clone().run(counters, self.inbox.clone());
-                    self.dialling = Some(AbortOnDropHandle::new(spawn_local(dial)));
+                    let dial = dial(self.setup.clone(), counters, self.inbox.clone());
+                    self.dialling = Some(spawn(dial));
                 }
                 Action::StopDialling => self.dialling = None,
-                // A slow name server must not make look-ups pile up.
-                Action::LookUp(_) if self.looking_up.as_ref().is_some_and(|t| !t.is_finished()) => {
-                }
                 Action::LookUp(hosts) => {
-                    let task = spawn_local(look_up(hosts, self.inbox.clone()));
-                    self.looking_up = Some(AbortOnDropHandle::new(task));
+                    // A slow name server must not make look-ups pile up.
+                    self.looking_up.take_if(|task| task.is_finished());
+                    let start = || spawn(look_up(hosts, self.inbox.clone()));
+                    self.looking_up.get_or_insert_with(start);
                 }
                 Action::AttachShell(ticket) => {
                     let attach = |hub| spawn_local(attach_shell(hub, ticket, self.inbox.clone()));

@@ -14,6 +14,8 @@ pub const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 pub const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
 /// All nodes of a large job dial at once.
 const BACKLOG: u32 = 4096;
+/// A flood of callers must not hold up the event loop.
+const CALLERS_AT_ONCE: usize = 256;
 
 /// A node that is listed on loopback listens there alone, and stays invisible from outside.
 pub fn loopback_of(host: Option<&str>) -> Option<IpAddr> {
@@ -35,6 +37,14 @@ pub fn listen(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
         Some(address) => bind(address),
         // The kernel may have no IPv6.
         None => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into())),
+    }
+}
+
+/// A reset leaves no closing connection on the port.
+pub fn reset_callers(listener: &std::net::TcpListener) {
+    for caller in listener.incoming().map_while(Result::ok).take(CALLERS_AT_ONCE) {
+        // If this fails, most programs can bind the port anyway.
+        let _ = setsockopt(&caller, sockopt::Linger, &libc::linger { l_onoff: 1, l_linger: 0 });
     }
 }
 

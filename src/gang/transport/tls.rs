@@ -8,7 +8,7 @@ use ring::hmac;
 use ring::rand::SystemRandom;
 use ring::signature::Ed25519KeyPair;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, verify_tls13_signature_with_raw_key};
+use rustls::crypto::verify_tls13_signature_with_raw_key;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::sign::CertifiedKey;
@@ -38,13 +38,11 @@ pub fn acceptor() -> Result<TlsAcceptor, rustls::Error> {
 
 /// With `known_key`, only the hub that showed that key before is accepted.
 pub async fn connect(tcp: TcpStream, known_key: Option<&[u8]>) -> io::Result<Stream> {
-    let provider = tls_provider();
-    let verifier = RawKey { provider: provider.clone(), known: known_key.map(Vec::from) };
-    let config = ClientConfig::builder_with_provider(provider)
+    let config = ClientConfig::builder_with_provider(tls_provider())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(io::Error::other)?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_custom_certificate_verifier(Arc::new(RawKey { known: known_key.map(Vec::from) }))
         .with_no_client_auth();
     let name = ServerName::from(tcp.peer_addr()?.ip());
     Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, tcp).await?.into()))
@@ -105,7 +103,6 @@ fn key(token: &Secret) -> hmac::Key {
 
 #[derive(Debug)]
 struct RawKey {
-    provider: Arc<CryptoProvider>,
     known: Option<Vec<u8>>,
 }
 
@@ -141,7 +138,7 @@ impl ServerCertVerifier for RawKey {
         key: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        let algorithms = &self.provider.signature_verification_algorithms;
+        let algorithms = &tls_provider().signature_verification_algorithms;
         verify_tls13_signature_with_raw_key(message, &key[..].into(), signature, algorithms)
     }
 
