@@ -1,6 +1,6 @@
 //! Errors, sorted by what should happen next.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io;
 use std::path::Path;
 
@@ -9,14 +9,18 @@ use crate::base::secret::redact_url;
 
 pub type Fallible<T> = Result<T, Fault>;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, thiserror::Error)]
 pub enum Fault {
     /// The network or a server failed; the same request may succeed later.
+    #[error("{0}")]
     Retryable(String),
     /// The source is no longer what was listed, so the listing must be repeated.
+    #[error("the source changed")]
     Changed,
+    #[error("cancelled")]
     Cancelled,
-    Fatal(Error),
+    #[error(transparent)]
+    Fatal(#[from] Error),
 }
 
 impl Fault {
@@ -80,30 +84,11 @@ impl Fault {
     }
 }
 
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Fatal(error)
-    }
-}
-
 impl From<tokio::task::JoinError> for Fault {
     fn from(error: tokio::task::JoinError) -> Self {
         Error::infrastructure(format!("a transfer ended abnormally: {error}")).into()
     }
 }
-
-impl Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Retryable(cause) => f.write_str(cause),
-            Self::Changed => f.write_str("the source changed"),
-            Self::Cancelled => f.write_str("cancelled"),
-            Self::Fatal(error) => error.fmt(f),
-        }
-    }
-}
-
-impl std::error::Error for Fault {}
 
 /// Explains a failure of the local file system.
 pub trait OnDisk<T> {

@@ -38,11 +38,31 @@ impl Codec {
     /// Decodes every member of the input, and verifies their checksums.
     pub fn decoder<'a>(self, input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
         Ok(match self {
-            Self::Gzip => members(GzDecoder::new(input), |byte| byte == 0x1f),
-            Self::Zstd => members(ZstdFrame::new(input)?, |byte| matches!(byte, 0x28 | 0x50..0x60)),
-            Self::Bzip2 => members(BzDecoder::new(input), |byte| byte == b'B'),
-            // The second is the usual first byte of lzma.
-            Self::Xz | Self::Lzma => members(xz_or_lzma(input)?, |it| matches!(it, 0xfd | 0x5d)),
+            Self::Gzip => Box::new(Members {
+                current: Some(GzDecoder::new(input)),
+                input: GzDecoder::get_mut,
+                may_start: |byte| byte == 0x1f,
+                next: |ended| Ok(GzDecoder::new(ended.into_inner())),
+            }),
+            Self::Zstd => Box::new(Members {
+                current: Some(ZstdFrame::new(input)?),
+                input: |frame| &mut frame.input,
+                may_start: |byte| matches!(byte, 0x28 | 0x50..0x60),
+                next: |ended| Ok(ZstdFrame { ended: false, ..ended }),
+            }),
+            Self::Bzip2 => Box::new(Members {
+                current: Some(BzDecoder::new(input)),
+                input: BzDecoder::get_mut,
+                may_start: |byte| byte == b'B',
+                next: |ended| Ok(BzDecoder::new(ended.into_inner())),
+            }),
+            Self::Xz | Self::Lzma => Box::new(Members {
+                current: Some(xz_or_lzma(input)?),
+                input: XzDecoder::get_mut,
+                // The second is the usual first byte of lzma.
+                may_start: |byte| matches!(byte, 0xfd | 0x5d),
+                next: |ended| xz_or_lzma(ended.into_inner()),
+            }),
             Self::Lz4 => Box::new(Lz4::new(input)),
         })
     }
@@ -59,56 +79,29 @@ fn starts_like_lzma(head: &[u8]) -> bool {
     properties < 225 && is_round && (size == u64::MAX || (1..1 << 44).contains(&size))
 }
 
-/// A decoder that stops at the end of one member, and has read nothing beyond it.
-trait Member: Read + Sized {
-    fn input(&mut self) -> &mut impl BufRead;
-    fn into_next(self) -> io::Result<Self>;
-}
-
-struct Members<M> {
+struct Members<M, R> {
+    /// A decoder that stops at the end of one member, and has read nothing beyond it.
     current: Option<M>,
+    input: fn(&mut M) -> &mut R,
     /// Whether another member may start with this byte.
     may_start: fn(u8) -> bool,
+    next: fn(M) -> io::Result<M>,
 }
 
-fn members<'a>(first: impl Member + 'a, may_start: fn(u8) -> bool) -> Box<dyn Read + 'a> {
-    Box::new(Members { current: Some(first), may_start })
-}
-
-impl<M: Member> Read for Members<M> {
+impl<M: Read, R: BufRead> Read for Members<M, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while let Some(member) = &mut self.current {
             let length = member.read(buffer)?;
             if length > 0 || buffer.is_empty() {
                 return Ok(length);
             }
-            self.current = match skip_zeros(member.input())?.map(self.may_start) {
+            self.current = match skip_zeros((self.input)(member))?.map(self.may_start) {
                 None => None,
-                Some(true) => self.current.take().map(M::into_next).transpose()?,
+                Some(true) => self.current.take().map(self.next).transpose()?,
                 Some(false) => return Err(something_follows()),
             };
         }
         Ok(0)
-    }
-}
-
-impl<R: BufRead> Member for GzDecoder<R> {
-    fn input(&mut self) -> &mut impl BufRead {
-        self.get_mut()
-    }
-
-    fn into_next(self) -> io::Result<Self> {
-        Ok(Self::new(self.into_inner()))
-    }
-}
-
-impl<R: BufRead> Member for BzDecoder<R> {
-    fn input(&mut self) -> &mut impl BufRead {
-        self.get_mut()
-    }
-
-    fn into_next(self) -> io::Result<Self> {
-        Ok(Self::new(self.into_inner()))
     }
 }
 
@@ -118,16 +111,6 @@ fn xz_or_lzma<R: BufRead>(mut input: R) -> io::Result<XzDecoder<R>> {
         _ => Stream::new_lzma_decoder(u64::MAX)?,
     };
     Ok(XzDecoder::new_stream(input, stream))
-}
-
-impl<R: BufRead> Member for XzDecoder<R> {
-    fn input(&mut self) -> &mut impl BufRead {
-        self.get_mut()
-    }
-
-    fn into_next(self) -> io::Result<Self> {
-        xz_or_lzma(self.into_inner())
-    }
 }
 
 /// Keeps its window for the next frame, of which a file may have millions.
@@ -160,16 +143,6 @@ impl<R: BufRead> Read for ZstdFrame<R> {
             }
         }
         Ok(0)
-    }
-}
-
-impl<R: BufRead> Member for ZstdFrame<R> {
-    fn input(&mut self) -> &mut impl BufRead {
-        &mut self.input
-    }
-
-    fn into_next(self) -> io::Result<Self> {
-        Ok(Self { ended: false, ..self })
     }
 }
 

@@ -234,8 +234,7 @@ impl ReadAhead {
         };
         self.next_start = size.min(start.saturating_add(length));
         let later = (start > 0).then(|| item.clone());
-        let mut transfer =
-            Transfer::new(item.clone(), start..self.next_start, session.progress.clone());
+        let mut transfer = Transfer::new(item.clone(), start..self.next_start);
         if self.next_start == size {
             self.objects.pop_front();
             self.next_start = 0;

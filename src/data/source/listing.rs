@@ -24,6 +24,7 @@ pub struct Source {
     pub name: String,
     pub request: Request,
     pub limits: Limits,
+    pub progress: Arc<Progress>,
     pub store: Box<dyn Store>,
     /// Whether the source is one object rather than a folder.
     pub single: bool,
@@ -51,11 +52,10 @@ impl Source {
     pub fn list(session: &Session, request: &Request, location: &Location) -> Fallible<Arc<Self>> {
         let name = redact_url(request.source.trim());
         let session = &session.with_env(&request.env)?;
-        let limits = session.limits;
         let sha256 = request.sha256.as_deref().map(parse_sha256).transpose()?;
         let store = location.store()?.open(request, session)?;
         let listing =
-            session.block_on(retry(&name, &limits, &session.progress, || store.list()))?;
+            session.block_on(retry(&name, &session.limits, &session.progress, || store.list()))?;
         let (single, mut objects) = match listing {
             Listing::One(_) if request.shard.is_some_and(|shard| shard.count > 1) => {
                 let error = Error::settings("only a folder can be sharded, and this is one file");
@@ -70,7 +70,7 @@ impl Source {
         };
         let mut sets = Sets::default();
         if !single {
-            let reader = parts::Reader { session, store: &*store, limits: &limits, source: &name };
+            let reader = parts::Reader { session, store: &*store, source: &name };
             sets = parts::gather(&mut objects, request.unpack, &reader)?;
             if let Some(shard) = request.shard {
                 shards::keep_share(&mut objects, &sets, shard)?;
@@ -81,7 +81,8 @@ impl Source {
             id: Id::of([location.identity()]),
             name,
             request: request.clone(),
-            limits,
+            limits: session.limits,
+            progress: session.progress.clone(),
             store,
             single,
             sha256,
@@ -97,11 +98,11 @@ impl Source {
         self.single || self.request.unpack == Unpack::Always
     }
 
-    /// Tells the store which items are about to be read.
-    pub async fn expect(&self, items: &[Item], progress: &Progress) -> Fallible<()> {
-        let objects: Vec<_> = items.iter().map(Item::object).collect();
-        let expected = retry(&self.name, &self.limits, progress, || self.store.expect(&objects));
-        expected.await.map_err(|fault| fault.context(&self.name))
+    pub async fn retry<T, F: Future<Output = Fallible<T>>>(
+        &self,
+        attempt: impl FnMut() -> F,
+    ) -> Fallible<T> {
+        retry(&self.name, &self.limits, &self.progress, attempt).await
     }
 
     pub fn items(self: &Arc<Self>) -> impl Iterator<Item = Item> {
@@ -194,10 +195,9 @@ impl Item {
     }
 
     /// Fails with `Changed` unless the object is still the one that was listed.
-    pub async fn confirm(&self, progress: &Progress) -> Fallible<()> {
-        let Source { name, limits, store, .. } = &*self.source;
+    pub async fn confirm(&self) -> Fallible<()> {
         for object in self.objects() {
-            retry(name, limits, progress, || store.confirm(object)).await?;
+            self.source.retry(|| self.source.store.confirm(object)).await?;
         }
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! Reads one range of one object to its end, across dropped and silent connections.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use flate2::Crc;
@@ -10,16 +9,13 @@ use futures::StreamExt;
 use super::listing::Item;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::store::Body;
-use crate::data::transfer::{Backoff, Progress, within};
+use crate::data::transfer::{Backoff, within};
 
 pub struct Transfer {
     item: Item,
-    progress: Arc<Progress>,
     /// What is still to come. The end is `u64::MAX` for an object of unknown size.
     wanted: Range<u64>,
     body: Option<Body>,
-    /// What `open` has read.
-    first: Option<Bytes>,
     backoff: Backoff,
     /// Whether the store sends all of the object, whatever is asked for.
     streamed: bool,
@@ -35,21 +31,12 @@ struct Replay {
 }
 
 impl Transfer {
-    pub fn new(item: Item, wanted: Range<u64>, progress: Arc<Progress>) -> Self {
+    pub fn new(item: Item, wanted: Range<u64>) -> Self {
         let (backoff, replay) = (Backoff::new(&item.source.limits), Replay::default());
-        Self { item, progress, wanted, body: None, first: None, backoff, streamed: false, replay }
-    }
-
-    /// Waits for the first bytes, by which time the store knows how they are encoded.
-    pub async fn open(&mut self) -> Fallible<()> {
-        self.first = self.next().await?;
-        Ok(())
+        Self { item, wanted, body: None, backoff, streamed: false, replay }
     }
 
     pub async fn next(&mut self) -> Fallible<Option<Bytes>> {
-        if self.first.is_some() {
-            return Ok(self.first.take());
-        }
         loop {
             match self.attempt().await {
                 Ok(bytes) => {
@@ -58,7 +45,9 @@ impl Transfer {
                 }
                 Err(fault) => {
                     self.body = None;
-                    self.backoff.pause(fault, &self.item.name(), &self.progress).await?;
+                    self.backoff
+                        .pause(fault, &self.item.name(), &self.item.source.progress)
+                        .await?;
                 }
             }
         }

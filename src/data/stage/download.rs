@@ -59,7 +59,7 @@ fn in_any_order(item: &Item) -> bool {
 
 fn in_order(session: &Session, work: &Arc<Work>, item: &Item, share: Share) -> Fallible<()> {
     let named = |fault: Fault| fault.context(item.name());
-    let confirm = || session.block_on(item.confirm(&session.progress));
+    let confirm = || session.block_on(item.confirm());
     match read(session, work, item, share) {
         Ok(Arrived::File(file)) => {
             confirm().and_then(|()| work.finish_file(item, &file)).map_err(named)

@@ -16,9 +16,9 @@ use super::git;
 use super::id::Id;
 use super::location::Location;
 use super::request::{Request, Staged};
-use super::source::Source;
+use super::source::{Item, Source};
 use super::store::Kind;
-use super::transfer::{Session, retry};
+use super::transfer::Session;
 use crate::base::secret::redact_url;
 
 /// How often a source may be found to have changed under the transfer.
@@ -156,11 +156,8 @@ fn bring(
     let survey = dest::survey(dest, asked, &wanted, unnamed)?;
     if survey.is_current() {
         dest::keep(dest, asked)?;
-        info!(
-            "{} is up to date with {}",
-            dest.path.display(),
-            names(sources).replace(" or ", " and ")
-        );
+        let names = names(sources).replace(" or ", " and ");
+        info!("{} is up to date with {names}", dest.path.display());
         return Ok(fingerprints);
     }
 
@@ -175,23 +172,20 @@ fn bring(
         let (fetched, reused) = (missing.len(), count - missing.len());
         let total = missing.iter().fold(0, |sum: u64, item| sum.saturating_add(item.size()));
         let report = session.progress.report(format!("fetching {}", source.name), total);
-        session.block_on(source.expect(&missing, &session.progress))?;
+        let objects = Vec::from_iter(missing.iter().map(Item::object));
+        let expected = session.block_on(source.retry(|| source.store.expect(&objects)));
+        expected.map_err(|fault| fault.context(&source.name))?;
         download::run(session, &work, missing)?;
-        let confirm = || source.store.confirm_all(&source.objects);
-        session.block_on(retry(&source.name, &source.limits, &session.progress, confirm))?;
+        session.block_on(source.retry(|| source.store.confirm_all(&source.objects)))?;
         let reused = if reused > 0 { format!(", {reused} reused") } else { String::new() };
         let files = if fetched == 1 { "file" } else { "files" };
         info!("fetched {}: {fetched} {files}, {}{reused}", source.name, report.finish());
         Ok(())
     });
-    match downloaded.and_then(|()| dest::publish(dest, asked, &survey, &wanted, &work)) {
-        Ok(()) => {}
-        // A stop must be prompt; the next run clears up.
-        Err(Fault::Cancelled) => return Err(Fault::Cancelled),
-        Err(fault) => {
-            dest::discard_unfinished(dest, &wanted);
-            return Err(fault);
-        }
+    let published = downloaded.and_then(|()| dest::publish(dest, asked, &survey, &wanted, &work));
+    // A stop must be prompt; the next run clears up.
+    if !matches!(published, Ok(()) | Err(Fault::Cancelled)) {
+        dest::discard_unfinished(dest, &wanted);
     }
-    Ok(fingerprints)
+    published.map(|()| fingerprints)
 }

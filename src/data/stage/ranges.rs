@@ -2,7 +2,6 @@
 //! arrives. Nothing waits for its turn, so nothing is buffered.
 
 use std::fs::File;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -23,7 +22,6 @@ const PART: u64 = 16 << 20;
 
 #[derive(Clone)]
 struct Downloader {
-    session: Session,
     work: Arc<Work>,
     connections: Arc<Semaphore>,
 }
@@ -32,7 +30,7 @@ struct Downloader {
 pub fn download(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Fallible<Vec<Item>> {
     let Some(source) = items.first().map(|item| &item.source) else { return Ok(items) };
     let connections = Arc::new(Semaphore::new(source.store.connections(source.limits.connections)));
-    let downloader = Downloader { session: session.clone(), work: work.clone(), connections };
+    let downloader = Downloader { work: work.clone(), connections };
     let mut files = JoinSet::new();
     let result = session.block_on(async {
         let mut archives = Vec::new();
@@ -63,38 +61,35 @@ impl Downloader {
         self.connections.clone().acquire_owned().await.map_err(|_| Fault::Cancelled)
     }
 
-    fn transfer(&self, item: &Item, range: Range<u64>) -> Transfer {
-        Transfer::new(item.clone(), range, self.session.progress.clone())
-    }
-
     /// Returns false, having written nothing, if the object is to be unpacked or decoded instead.
     async fn file(&self, item: &Item, connection: OwnedSemaphorePermit) -> Fallible<bool> {
-        let mut first = self.transfer(item, 0..item.size().min(PART));
-        first.open().await?;
+        let mut first = Transfer::new(item.clone(), 0..item.size().min(PART));
+        // With the first bytes the store knows how they are encoded.
+        let mut head = Vec::from(first.next().await?.unwrap_or_default());
         if item.comes_in_order() {
             return Ok(false);
         }
-        let mut sniffer = Sniffer::default();
         if item.source.request.unpack != Unpack::Never {
-            let found = loop {
-                let Some(bytes) = first.next().await? else { break sniffer.finish() };
-                if let Some(found) = sniffer.feed(&bytes) {
-                    break found;
-                }
-            };
-            if Treatment::of(item, found)? != Treatment::Copy {
+            let mut sniffer = Sniffer::default();
+            let mut found = sniffer.feed(&head);
+            while found.is_none()
+                && let Some(bytes) = first.next().await?
+            {
+                found = sniffer.feed(&bytes);
+            }
+            if Treatment::of(item, found.unwrap_or_else(|| sniffer.finish()))? != Treatment::Copy {
                 return Ok(false);
             }
+            head = sniffer.into_head();
         }
         let file = Arc::new(self.work.create_file(item)?);
-        let head = sniffer.into_head();
         file.write_all_at(&head, 0).writing(&item.object().name)?;
-        self.session.progress.add(head.len() as u64);
+        item.source.progress.add(head.len() as u64);
         let offset = head.len() as u64;
         drop(head);
         let first = self.copy(item, first, &file, offset, connection);
         tokio::try_join!(first, self.later_parts(item, &file))?;
-        item.confirm(&self.session.progress).await?;
+        item.confirm().await?;
         self.work.finish_file(item, &file)?;
         Ok(true)
     }
@@ -106,7 +101,7 @@ impl Downloader {
             while let Some(result) = parts.try_join_next() {
                 result??;
             }
-            let transfer = self.transfer(item, start..item.size().min(start + PART));
+            let transfer = Transfer::new(item.clone(), start..item.size().min(start + PART));
             let (downloader, item, file) = (self.clone(), item.clone(), file.clone());
             parts.spawn(
                 async move { downloader.copy(&item, transfer, &file, start, connection).await },
@@ -131,7 +126,7 @@ impl Downloader {
             // This runtime serves only transfers, so a slow disk cannot stall the supervisor.
             file.write_all_at(&bytes, offset).writing(&item.object().name)?;
             offset += bytes.len() as u64;
-            self.session.progress.add(bytes.len() as u64);
+            item.source.progress.add(bytes.len() as u64);
         }
         self.work.options.wrote(file, start..offset);
         Ok(())

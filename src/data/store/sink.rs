@@ -30,7 +30,7 @@ pub trait Sink: Send + Sync {
     /// Whether `stored`, which has the size of `file`, is known to have its bytes too.
     async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool>;
 
-    /// A store that takes parts retries each part itself.
+    /// A store that takes parts retries each part itself. What `sent` is not told counts at the end.
     async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_>;
 
     /// Keeps the file at `name` under `to`, as it is about to be replaced. It may stay at `name` too.
@@ -88,7 +88,6 @@ impl Outgoing {
 
     pub fn of(file: File, path: &Path) -> Fallible<Arc<Self>> {
         let found = file.metadata().reading(path)?;
-
         Ok(Arc::new(Self {
             path: path.to_owned(),
             file,

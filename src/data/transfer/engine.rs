@@ -7,9 +7,8 @@ use parking_lot::{Condvar, Mutex};
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 
-use super::cache::Cache;
-use super::limits::LimitSettings;
-use super::session::Session;
+use super::limits::{LimitSettings, Limits};
+use super::session::{Cache, Session};
 use crate::base::error::{Context, Result};
 use crate::data::fault::{Fallible, Fault};
 use crate::os::host::Facts;
@@ -22,7 +21,6 @@ static UNDER_WAY: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
 
 pub struct Engine {
     facts: Arc<Facts>,
-    settings: LimitSettings,
     cache: Arc<Cache>,
     /// Each running operation holds a clone.
     runtime: Mutex<Option<Arc<Runtime>>>,
@@ -32,7 +30,12 @@ pub struct Engine {
 impl Engine {
     pub fn new(facts: &Facts, settings: LimitSettings) -> Self {
         let (cache, runtime, operation_ended) = Default::default();
-        Self { facts: facts.clone().into(), settings, cache, runtime, operation_ended }
+        Self {
+            facts: facts.with_env(&settings.variables()).into(),
+            cache,
+            runtime,
+            operation_ended,
+        }
     }
 
     /// Runs `work` on a thread of its own, and cancels it if the future is dropped.
@@ -92,8 +95,7 @@ impl Engine {
             buffers: Default::default(),
             cores,
             facts: self.facts.clone(),
-            limits: LimitSettings::default().resolve(&Facts::default(), &[])?,
-            settings: self.settings,
+            limits: Limits::of(&Facts::default())?,
             cache: self.cache.clone(),
             cancel,
         };

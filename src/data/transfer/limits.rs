@@ -43,21 +43,31 @@ pub struct Limits {
 }
 
 impl LimitSettings {
-    /// A source's `own` variables, which `facts` include, overrule the settings.
-    pub(super) fn resolve(&self, facts: &Facts, own: &[(String, String)]) -> Result<Limits> {
-        let vars = Vars { facts, own };
-        let time = |name, chosen, default| {
-            let expected = || format!("expected {}", duration::EXPECTED);
-            vars.get(name, chosen, default, |text| duration::parse(text).ok_or_else(expected))
+    /// As variables, which overrule the inherited ones and yield to a source's own.
+    pub(super) fn variables(&self) -> Vec<(String, String)> {
+        let seconds = |time: Duration| time.as_secs_f64().to_string();
+        let values = [
+            (MAX_ENTRIES, self.max_entries.map(|count| count.to_string())),
+            (MAX_UNPACKED_SIZE, self.max_unpacked_size.map(|bytes| bytes.to_string())),
+            (IDLE_TIMEOUT, self.idle_timeout.map(seconds)),
+            (RETRY_TIMEOUT, self.retry_timeout.map(seconds)),
+            (CONNECTIONS, self.connections.map(|count| count.to_string())),
+        ];
+        values.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+    }
+}
+
+impl Limits {
+    pub(super) fn of(facts: &Facts) -> Result<Self> {
+        let time = |text: &str| {
+            duration::parse(text).ok_or_else(|| format!("expected {}", duration::EXPECTED))
         };
-        let size = self.max_unpacked_size.map(ByteSize);
-        let connections = vars.get(CONNECTIONS, self.connections, "32", str::parse)?.to_string();
-        let limits = Limits {
-            max_entries: vars.get(MAX_ENTRIES, self.max_entries, "50000000", str::parse)?,
-            max_unpacked_size: vars.get(MAX_UNPACKED_SIZE, size, "16TiB", str::parse)?.as_u64(),
-            idle_timeout: time(IDLE_TIMEOUT, self.idle_timeout, "30s")?,
-            retry_timeout: time(RETRY_TIMEOUT, self.retry_timeout, "3m")?,
-            connections: parsed(CONNECTIONS, &connections, "32", NonZeroU8::from_str)?.get().into(),
+        let limits = Self {
+            max_entries: parsed(facts, MAX_ENTRIES, "50000000", u64::from_str)?,
+            max_unpacked_size: parsed(facts, MAX_UNPACKED_SIZE, "16TiB", ByteSize::from_str)?.0,
+            idle_timeout: parsed(facts, IDLE_TIMEOUT, "30s", time)?,
+            retry_timeout: parsed(facts, RETRY_TIMEOUT, "3m", time)?,
+            connections: parsed(facts, CONNECTIONS, "32", NonZeroU8::from_str)?.get().into(),
         };
         if limits.idle_timeout.is_zero() {
             return Err(Error::settings(format!("{IDLE_TIMEOUT} is zero"))
@@ -67,32 +77,13 @@ impl LimitSettings {
     }
 }
 
-struct Vars<'a> {
-    facts: &'a Facts,
-    own: &'a [(String, String)],
-}
-
-impl Vars<'_> {
-    fn get<T, E: Display>(
-        &self,
-        name: &str,
-        chosen: Option<T>,
-        default: &str,
-        parse: impl Fn(&str) -> Result<T, E>,
-    ) -> Result<T> {
-        match chosen {
-            Some(value) if self.own.iter().all(|(own, _)| own != name) => Ok(value),
-            _ => parsed(name, self.facts.var(name).unwrap_or(default).trim(), default, parse),
-        }
-    }
-}
-
 fn parsed<T, E: Display>(
+    facts: &Facts,
     name: &str,
-    text: &str,
     default: &str,
     parse: impl Fn(&str) -> Result<T, E>,
 ) -> Result<T> {
+    let text = facts.var(name).unwrap_or(default).trim();
     parse(text).map_err(|cause| {
         Error::settings(format!("{name} is `{text}`: {cause}"))
             .hint(format!("the default is `{default}`"))

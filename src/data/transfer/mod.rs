@@ -1,7 +1,6 @@
 //! What every transfer runs on: threads, limits, retries and reports of progress.
 
 pub mod buffers;
-mod cache;
 pub mod child;
 pub mod engine;
 pub mod limits;

@@ -33,7 +33,7 @@ pub struct Progress {
 pub struct Report {
     progress: Arc<Progress>,
     started: Instant,
-    bar: Option<ProgressBar>,
+    bar: ProgressBar,
     _ticker: AbortOnDropHandle<()>,
 }
 
@@ -65,25 +65,22 @@ impl Progress {
         self.total.store(total, Relaxed);
         *SHOWN.lock() = Arc::downgrade(self);
         let style = ProgressStyle::with_template("{prefix} [{wide_bar}] {msg}").ok();
-        let bar = style.filter(|_| std::io::stderr().is_terminal()).map(|style| {
-            ProgressBar::new(total)
-                .with_style(style.progress_chars("=> "))
-                .with_prefix(doing.clone())
-        });
-        let bar = bar.filter(|bar| !bar.is_hidden());
+        let bar = match style.filter(|_| std::io::stderr().is_terminal()) {
+            Some(style) => ProgressBar::new(total).with_style(style.progress_chars("=> ")),
+            None => ProgressBar::hidden(),
+        };
+        bar.set_prefix(doing.clone());
         let (progress, started, ticking_bar) = (self.clone(), Instant::now(), bar.clone());
         let ticker = tokio::spawn(async move {
             loop {
-                let interval = if ticking_bar.is_some() { BAR_INTERVAL } else { LINE_INTERVAL };
+                let interval = if ticking_bar.is_hidden() { LINE_INTERVAL } else { BAR_INTERVAL };
                 tokio::time::sleep(interval).await;
                 let state = describe(progress.done(), total, started.elapsed());
-                match &ticking_bar {
-                    Some(bar) => {
-                        bar.set_position(progress.done());
-                        bar.set_message(state);
-                    }
-                    None => info!("{doing}: {state}"),
+                if ticking_bar.is_hidden() {
+                    info!("{doing}: {state}");
                 }
+                ticking_bar.set_position(progress.done());
+                ticking_bar.set_message(state);
             }
         });
         Report { progress: self.clone(), started, bar, _ticker: AbortOnDropHandle::new(ticker) }
@@ -100,9 +97,7 @@ impl Report {
 impl Drop for Report {
     fn drop(&mut self) {
         *SHOWN.lock() = Weak::new();
-        if let Some(bar) = &self.bar {
-            bar.finish_and_clear();
-        }
+        self.bar.finish_and_clear();
     }
 }
 

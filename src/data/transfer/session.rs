@@ -1,6 +1,8 @@
 //! One operation's share of the client: its variables, limits, progress and cancellation.
 
-use std::hash::Hash;
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -9,12 +11,15 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::buffers::Buffers;
-use super::cache::Cache;
-use super::limits::{LimitSettings, Limits};
+use super::limits::Limits;
 use super::progress::Progress;
 use crate::base::error::Result;
 use crate::data::fault::{Fallible, Fault};
 use crate::os::host::Facts;
+
+/// Keeps HTTP clients and credentials from one operation to the next: by the hash of a value's
+/// type and name, the hash of its inputs and the value.
+pub(super) type Cache = Mutex<HashMap<u64, (u64, Box<dyn Any + Send>)>>;
 
 #[derive(Clone)]
 pub struct Session {
@@ -25,7 +30,6 @@ pub struct Session {
     pub facts: Arc<Facts>,
     /// The defaults, until `with_env` applies the settings.
     pub limits: Limits,
-    pub(super) settings: LimitSettings,
     pub(super) cache: Arc<Cache>,
     pub(super) cancel: CancellationToken,
 }
@@ -34,18 +38,30 @@ impl Session {
     /// The same session for one source or output, with the variables that apply to it alone.
     pub fn with_env(&self, env: &[(String, String)]) -> Result<Self> {
         let facts = Arc::new(self.facts.with_env(env));
-        Ok(Self { limits: self.settings.resolve(&facts, env)?, facts, ..self.clone() })
+        Ok(Self { limits: Limits::of(&facts)?, facts, ..self.clone() })
     }
 
     /// What an earlier operation with the same variables made under this name, or else what `make`
-    /// makes. `inputs` are the contents of the files that it is made from.
+    /// makes. `inputs` are the contents of the files that it is made from. A failure is not kept,
+    /// as a set-up step may remove its cause. `make` must not use the cache.
     pub fn cached<T: Clone + Send + 'static>(
         &self,
         name: impl Hash,
         inputs: impl Hash,
         make: impl FnOnce() -> Fallible<T>,
     ) -> Fallible<T> {
-        self.cache.get_or_make((name, &self.facts.env), inputs, make)
+        let mut values = self.cache.lock();
+        let key = values.hasher().hash_one((TypeId::of::<T>(), name, &self.facts.env));
+        let inputs = values.hasher().hash_one(inputs);
+        match values.get(&key).and_then(|(made_from, it)| Some((made_from, it.downcast_ref()?))) {
+            Some((made_from, value)) if *made_from == inputs => return Ok(T::clone(value)),
+            // Other values may have been made from this one.
+            Some(_) => values.clear(),
+            None => {}
+        }
+        let value = make()?;
+        values.insert(key, (inputs, Box::new(value.clone())));
+        Ok(value)
     }
 
     pub fn check(&self) -> Fallible<()> {

@@ -10,8 +10,9 @@ use super::conflicts::{Copies, Copy};
 use super::messages::{Attendance, Candidate, Comparison, Entry, Name, Policy, Reply, Task};
 use super::nested_urls::NestedUrls;
 use super::older_saves;
-use super::peers::{SenderRef, Senders};
+use super::peers::{Peers, SenderRef, Senders};
 use super::saves::{Files, Saves};
+use super::sender::Sender;
 use crate::base::error::Error;
 use crate::data::fault::Fallible;
 
@@ -54,8 +55,12 @@ struct Upload<'h> {
 }
 
 impl<'a, 's> Coordinator<'a, 's> {
-    pub fn new(senders: Senders<'a, 's>, attendance: Attendance) -> Self {
-        Self { senders, attendance }
+    pub fn new(
+        own: &'a [&Sender<'s>],
+        peers: Option<&'a mut Peers>,
+        attendance: Attendance,
+    ) -> Self {
+        Self { senders: Senders { own, peers }, attendance }
     }
 
     /// Uploads what the nodes have in common, and leaves to each what has a URL of its own.
@@ -149,7 +154,7 @@ impl<'a, 's> Coordinator<'a, 's> {
         }
         let copies = Copies::of(listings);
         let entries = Vec::from_iter(copies.paths.iter().map(|copies| copies[0].entry.clone()));
-        let saves = Saves::of(&Vec::from_iter(&entries));
+        let saves = Saves::of(&entries);
         let mut pending_markers = HashMap::<String, Files>::new();
         for (&marker, cover) in &saves.markers {
             pending_markers.entry(cover.clone()).or_default().push(marker);
@@ -194,25 +199,21 @@ impl<'a, 's> Coordinator<'a, 's> {
         }
         let changed = |save: &Files| save.iter().copied().filter(|p| due.contains_key(p)).collect();
         let changed = Vec::from_iter(saves.iter().map(changed));
-        let waves = state.saves.waves(&Vec::from_iter(&state.entries), &changed, one_by_one);
+        let waves = state.saves.waves(&state.entries, &changed, one_by_one);
         let files_of =
             |wave: &Files| Vec::from_iter(wave.iter().flat_map(|path| &due[path]).copied());
 
         // Files that appear in turn still travel together, from all nodes at once.
         let few = waves.iter().filter(|wave| wave.len() <= MOST_SENT_AHEAD).flat_map(files_of);
-        let mut ahead = state.by_sender(few.filter(|file| !state.is_marker(file)), |file| {
-            state.entries[file.path].name.clone()
-        });
+        let plain = few.filter(|file| !state.saves.markers.contains_key(&file.path));
+        let mut ahead = by_sender(plain.map(|file| (file.sender, state.name(file))));
         ahead.values_mut().for_each(|names| names.truncate(MOST_SENT_AHEAD));
         self.tell(state.group, &ahead, Task::SendAhead).await;
         if !outdated.is_empty() {
             // The old save stays whole for as long as it can.
             self.tell(state.group, &ahead, |_| Task::Settle).await;
-            let mut markers = BTreeMap::<usize, Vec<Name>>::new();
-            for Copy { sender, entry } in outdated.iter().map(|&path| &state.copies.paths[path][0])
-            {
-                markers.entry(*sender).or_default().push(entry.name.clone());
-            }
+            let markers = outdated.iter().map(|&path| &state.copies.paths[path][0]);
+            let markers = by_sender(markers.map(|copy| (copy.sender, copy.entry.name.clone())));
             self.tell(state.group, &markers, Task::Withdraw).await;
         }
         for wave in &waves {
@@ -241,10 +242,8 @@ impl<'a, 's> Coordinator<'a, 's> {
 
     async fn assign(&mut self, state: &mut Upload<'_>, saves: &[Files]) -> Vec<Placement> {
         let (paths, group) = (saves.iter().flatten().copied(), state.group);
-        let mut same_sized = BTreeMap::<usize, Vec<Name>>::new();
-        for copy in paths.clone().flat_map(|path| state.copies.same_sized(path)) {
-            same_sized.entry(copy.sender).or_default().push(copy.entry.name.clone());
-        }
+        let same_sized = paths.clone().flat_map(|path| state.copies.same_sized(path));
+        let same_sized = by_sender(same_sized.map(|copy| (copy.sender, copy.entry.name.clone())));
         let mut hashes = HashMap::new();
         let replies = self.tell(group, &same_sized, Task::Hash).await;
         for ((&sender, names), reply) in same_sized.iter().zip(replies) {
@@ -261,14 +260,11 @@ impl<'a, 's> Coordinator<'a, 's> {
     }
 
     async fn examine(&mut self, state: &Upload<'_>, files: &[Placement]) -> Vec<Comparison> {
-        let asked = state.by_sender(files, |file| {
+        let asked = by_sender(files.iter().map(|file| {
             let mut others = state.copies.paths[file.path].iter().skip(1);
-            Candidate {
-                name: state.entries[file.path].name.clone(),
-                to: file.to.clone(),
-                is_superseded: others.any(|it| it.sender == file.sender && !it.entry.is_fresh),
-            }
-        });
+            let is_superseded = others.any(|it| it.sender == file.sender && !it.entry.is_fresh);
+            (file.sender, Candidate { name: state.name(file), to: file.to.clone(), is_superseded })
+        }));
         let replies = self.tell(state.group, &asked, Task::Examine).await;
         let comparisons = replies.into_iter().map(|reply| match reply {
             Some(Reply::Standings(comparisons)) => comparisons.into_iter(),
@@ -280,9 +276,8 @@ impl<'a, 's> Coordinator<'a, 's> {
     }
 
     async fn publish(&mut self, state: &mut Upload<'_>, files: Vec<&Placement>) {
-        let files = state.by_sender(files, |file| {
-            (state.entries[file.path].name.clone(), state.lacks_something(file.path))
-        });
+        let describe = |file| (state.name(file), state.lacks_something(file.path));
+        let files = by_sender(files.into_iter().map(|file| (file.sender, describe(file))));
         let replies = self.tell(state.group, &files, Task::Publish).await;
         for (files, reply) in files.values().zip(replies) {
             match reply {
@@ -303,20 +298,8 @@ impl<'a, 's> Coordinator<'a, 's> {
 }
 
 impl Upload<'_> {
-    fn by_sender<'p, T>(
-        &self,
-        files: impl IntoIterator<Item = &'p Placement>,
-        describe: impl Fn(&Placement) -> T,
-    ) -> BTreeMap<usize, Vec<T>> {
-        let mut lists = BTreeMap::<usize, Vec<T>>::new();
-        for file in files {
-            lists.entry(file.sender).or_default().push(describe(file));
-        }
-        lists
-    }
-
-    fn is_marker(&self, file: &Placement) -> bool {
-        self.saves.markers.contains_key(&file.path)
+    fn name(&self, file: &Placement) -> Name {
+        self.entries[file.path].name.clone()
     }
 
     /// The markers whose old copies would vouch for a mix of two saves.
@@ -350,6 +333,12 @@ impl Upload<'_> {
         };
         self.gaps.iter().any(is_hit) || self.group.iter().enumerate().any(came_too_late)
     }
+}
+
+fn by_sender<T>(items: impl Iterator<Item = (usize, T)>) -> BTreeMap<usize, Vec<T>> {
+    let mut lists = BTreeMap::<usize, Vec<T>>::new();
+    items.for_each(|(sender, item)| lists.entry(sender).or_default().push(item));
+    lists
 }
 
 /// An output that no node has is a misspelt name, more often than not.

@@ -106,10 +106,6 @@ pub fn list(dir: &Path, store: Option<&Path>, before: &Baseline, only_outside: b
     contents
 }
 
-fn changed_at(found: &fs::Metadata) -> Moment {
-    moment_of(Time { seconds: found.ctime(), nanos: found.ctime_nsec() as u32 })
-}
-
 /// The last name on the first line, which TensorFlow writes as `key: "folder/name"`.
 fn pointer_text(path: &Path) -> Option<String> {
     path.file_name()?.to_str().filter(|name| markers::is_pointer(name))?;
@@ -126,13 +122,14 @@ pub fn hash(path: &Path) -> Option<String> {
 
 /// Opens a file once any further write is sure to change its date.
 pub async fn open(path: &Path) -> Fallible<Arc<Outgoing>> {
-    let changed = changed_at(&fs::metadata(path).reading(path)?);
-    if moment(SystemTime::now()).abs_diff(changed) < CLOCK_STEP.as_nanos() as u64 {
-        let file = Outgoing::open(path);
+    let found = fs::metadata(path).reading(path)?;
+    let changed = moment_of(Time { seconds: found.ctime(), nanos: found.ctime_nsec() as u32 });
+    let is_recent = moment(SystemTime::now()).abs_diff(changed) < CLOCK_STEP.as_nanos() as u64;
+    let file = Outgoing::open(path);
+    if is_recent {
         tokio::time::sleep(CLOCK_STEP).await;
-        return file;
     }
-    Outgoing::open(path)
+    file
 }
 
 /// A log that something still appends to never holds still. This is a copy of it as it stood, if

@@ -29,7 +29,6 @@ pub use self::folder::Baseline;
 use self::messages::Attendance;
 use self::nested_urls::NestedUrls;
 pub use self::output::{Output, Reach, UploadContext};
-use self::peers::Senders;
 pub use self::peers::{PeerEvent, Peers};
 use self::sender::Sender;
 use self::target::Target;
@@ -79,9 +78,12 @@ pub async fn record_baselines(outputs: &mut [Output]) {
 
 pub fn try_writing(session: &Session, outputs: &[Output]) -> Fallible<()> {
     let tries = outputs.iter().map(|output| async move {
-        let target = Target::open(session, &output.url, &output.env);
         let doing = format!("cannot upload to {}", redact_url(&output.url));
-        async { target?.try_writing().await }.await.map_err(|fault| fault.context(doing))
+        let writing = async {
+            let target = Target::open(session, &output.url, &output.env)?;
+            target.retry(|| target.sink.try_writing()).await
+        };
+        writing.await.map_err(|fault| fault.context(doing))
     });
     session.block_on(futures::future::try_join_all(tries)).map(drop)
 }
@@ -100,7 +102,6 @@ pub fn file(session: &Session, path: &Path, url: &str, env: &[(String, String)])
 pub fn outputs(
     session: &Session,
     outputs: &[Output],
-
     context: &UploadContext,
     peers: Peers,
 ) -> Fallible<()> {
@@ -129,18 +130,14 @@ pub fn outputs(
 
 async fn direct(senders: &[&Sender<'_>], mut peers: Peers) -> Fallible<()> {
     let attendance = peers.attendance;
-    let (was_coordinated, mut result) = match peers.is_coordinator() {
-        true => (
-            true,
-            Coordinator::new(Senders::new(senders, Some(&mut peers)), attendance)
-                .upload_shared()
-                .await,
-        ),
-        false => (peers.is_connected() && peers.serve(senders).await, Ok(())),
+    let (was_coordinated, mut result) = if peers.is_coordinator() {
+        (true, Coordinator::new(senders, Some(&mut peers), attendance).upload_shared().await)
+    } else {
+        (peers.is_connected() && peers.serve(senders).await, Ok(()))
     };
     // What remains has a URL of its own, or has lost its coordinator, or never had one.
     let mut remaining = IndexMap::<&str, Vec<&Sender>>::new();
-    for sender in senders.iter().filter(|sender| !sender.is_finished()) {
+    for sender in senders.iter().filter(|sender| !sender.is_finished.get()) {
         remaining.entry(&sender.target.identity).or_default().push(sender);
     }
     let mut nested = NestedUrls::among(remaining.keys().copied());
@@ -154,7 +151,7 @@ async fn direct(senders: &[&Sender<'_>], mut peers: Peers) -> Fallible<()> {
                 Attendance::Scattered
             }
         };
-        let coordinator = Coordinator::new(Senders::new(&senders, None), attendance);
+        let coordinator = Coordinator::new(&senders, None, attendance);
         result = result.and(coordinator.upload_alone(!was_coordinated, url, &mut nested).await);
     }
     result

@@ -40,18 +40,9 @@ impl Peers {
         outgoing: UnboundedSender<(usize, String)>,
         incoming: UnboundedReceiver<PeerEvent>,
     ) -> Self {
-        let (unfinished, gone) = Default::default();
+        let (me, coordinator, members, unfinished, gone) = Default::default();
         let attendance = Attendance::Unreachable;
-        Self {
-            me: 0,
-            coordinator: 0,
-            members: Vec::new(),
-            attendance,
-            outgoing,
-            incoming,
-            unfinished,
-            gone,
-        }
+        Self { me, coordinator, members, attendance, outgoing, incoming, unfinished, gone }
     }
 
     /// `members` is empty if the coordinator was lost before it named them.
@@ -144,15 +135,11 @@ pub struct SenderRef {
 
 /// All senders, as the coordinator sees them.
 pub struct Senders<'a, 's> {
-    own: &'a [&'a Sender<'s>],
-    peers: Option<&'a mut Peers>,
+    pub own: &'a [&'a Sender<'s>],
+    pub peers: Option<&'a mut Peers>,
 }
 
-impl<'a, 's> Senders<'a, 's> {
-    pub fn new(own: &'a [&'a Sender<'s>], peers: Option<&'a mut Peers>) -> Self {
-        Self { own, peers }
-    }
-
+impl Senders<'_, '_> {
     /// Every sender, and whether every node has answered.
     pub async fn all(&mut self) -> (Vec<SenderRef>, bool) {
         let nodes = self.peers.as_ref().map_or(vec![0], |peers| peers.members.clone());

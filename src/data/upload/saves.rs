@@ -26,7 +26,7 @@ pub struct Saves {
 }
 
 impl Saves {
-    pub fn of(files: &[&Entry]) -> Self {
+    pub fn of(files: &[Entry]) -> Self {
         let mut finder = Finder { files, markers: HashMap::new() };
         let saves = finder.within("", (0..files.len()).collect());
         let in_order = |mut save: Save| {
@@ -39,7 +39,7 @@ impl Saves {
     /// Splits saves that go up together into waves, each of which waits for the one before. The
     /// last `one_by_one` files of each save get a wave each, in case one is a marker that is not
     /// known here. Known markers follow, the innermost first.
-    pub fn waves(&self, files: &[&Entry], saves: &[Files], one_by_one: usize) -> Vec<Files> {
+    pub fn waves(&self, files: &[Entry], saves: &[Files], one_by_one: usize) -> Vec<Files> {
         let mut from_the_end = vec![Files::new(); one_by_one + 1];
         let mut kinds = BTreeMap::<_, Files>::new();
         for save in saves {
@@ -64,11 +64,11 @@ impl Saves {
 }
 
 struct Finder<'a> {
-    files: &'a [&'a Entry],
+    files: &'a [Entry],
     markers: HashMap<usize, String>,
 }
 
-impl<'a> Finder<'a> {
+impl Finder<'_> {
     /// The saves among `members`, which are all that lies in `folder`, newest first.
     fn within(&mut self, folder: &str, members: Files) -> Vec<Save> {
         let files = self.files;
@@ -169,8 +169,7 @@ mod tests {
     }
 
     fn order(written: &str) -> String {
-        let entries = entries(written);
-        let files = Vec::from_iter(&entries);
+        let files = entries(written);
         let saves = Saves::of(&files);
         let waves = saves.newest_first.chunks(1).flat_map(|save| saves.waves(&files, save, 32));
         Vec::from_iter(waves.flatten().map(|file| files[file].name.as_str())).join(" ")
@@ -225,8 +224,7 @@ mod tests {
             together in 1..4usize,
             one_by_one in 0..4usize,
         ) {
-            let entries = entries(&names.join(" "));
-            let files = Vec::from_iter(&entries);
+            let files = entries(&names.join(" "));
             let saves = Saves::of(&files);
             let batches = saves.newest_first.chunks(together);
             let mut wave_of = HashMap::new();

@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures::channel::{mpsc, oneshot};
 use futures::{StreamExt, stream};
 use tempfile::TempPath;
+use tracing::warn;
 
 use super::folder;
 use super::messages::{
@@ -17,8 +18,8 @@ use super::messages::{
 use super::output::{Output, Reach, UploadContext};
 use super::summary::Summary;
 use super::target::Target;
-use crate::base::error::{Error, ErrorKind};
-use crate::data::fault::{Fallible, Fault};
+use crate::base::error::Error;
+use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::folders::Time;
 use crate::data::store::Object;
 use crate::data::store::sink::{Draft, Outgoing};
@@ -55,7 +56,7 @@ pub struct Sender<'a> {
     ahead: RefCell<HashMap<Name, oneshot::Receiver<Sent<'a>>>>,
     /// The store is unreachable, so further files fail at once.
     is_down: Cell<bool>,
-    is_finished: Cell<bool>,
+    pub is_finished: Cell<bool>,
 }
 
 impl<'a> Sender<'a> {
@@ -101,10 +102,6 @@ impl<'a> Sender<'a> {
     /// A folder that cannot even be looked at counts as there, and then as unreadable.
     fn exists(&self) -> bool {
         self.output.dir.try_exists().unwrap_or(true)
-    }
-
-    pub fn is_finished(&self) -> bool {
-        self.is_finished.get()
     }
 
     /// Has to run beside the tasks, for as long as there are any.
@@ -320,7 +317,8 @@ impl<'a> Sender<'a> {
             Ok::<_, Fault>(())
         };
         if let Err(fault) = withdrawn.await {
-            self.summary.not_withdrawn(&to, &fault);
+            let (marker, url) = (shown(&to), &self.target.name);
+            warn!("the old {marker} stays in {url} while its save is replaced: {fault}");
         }
     }
 
@@ -368,7 +366,7 @@ impl<'a> Sender<'a> {
                 self.summary.failed(&path_of(name), error.into());
             }
             Err(fault) => {
-                let may_be_outage = matches!(&fault, Fault::Fatal(error) if error.kind == ErrorKind::Infrastructure);
+                let may_be_outage = matches!(fault, Fault::Fatal(_)) && !fault.is_refusal();
                 if may_be_outage
                     && !self.is_down.get()
                     && self.target.sink.try_writing().await.is_err()
@@ -392,13 +390,13 @@ impl<'a> Sender<'a> {
             Ok(true) => self.target.publish(draft).await,
             needless_or_failed => {
                 draft.discard().await;
-                self.target.progress.undo(file.size);
+                self.target.session.progress.undo(file.size);
                 return needless_or_failed.map(drop);
             }
         };
         match &published {
             Ok(()) => self.summary.sent(name, &self.place(name).to),
-            Err(_) => self.target.progress.undo(file.size),
+            Err(_) => self.target.session.progress.undo(file.size),
         }
         published
     }

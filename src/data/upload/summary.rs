@@ -49,7 +49,7 @@ impl<'a> Summary<'a> {
     pub fn open(&self, bytes: u64, is_shared: bool) {
         let record = &mut *self.record.borrow_mut();
         let doing = format!("uploading to {}", self.target.name);
-        record.report.get_or_insert_with(|| self.target.progress.report(doing, bytes));
+        record.report.get_or_insert_with(|| self.target.session.progress.report(doing, bytes));
         record.is_shared = is_shared;
         record.failed.clear();
     }
@@ -69,7 +69,7 @@ impl<'a> Summary<'a> {
         let record = &mut *self.record.borrow_mut();
         if !record.sent.contains(name) && record.unchanged.insert(name.clone()) {
             record.unchanged_bytes += bytes;
-            self.target.progress.add(bytes);
+            self.target.session.progress.add(bytes);
         }
     }
 
@@ -85,11 +85,6 @@ impl<'a> Summary<'a> {
         self.record.borrow_mut().unconfirmed.insert(marker.to_owned());
     }
 
-    pub fn not_withdrawn(&self, marker: &Path, fault: &Fault) {
-        let (marker, url) = (shown(marker), &self.target.name);
-        warn!("the old {marker} stays in {url} while its save is replaced: {fault}");
-    }
-
     pub fn failed(&self, name: &Path, fault: Fault) {
         self.record.borrow_mut().failed.insert(name.to_owned(), fault);
     }
@@ -97,7 +92,7 @@ impl<'a> Summary<'a> {
     pub fn close(&self) {
         let (record, url) = (&mut *self.record.borrow_mut(), &self.target.name);
         let Some(report) = record.report.take() else { return };
-        self.target.progress.undo(record.unchanged_bytes);
+        self.target.session.progress.undo(record.unchanged_bytes);
         let (dir, sent, figures) = (self.output.dir.display(), record.sent.len(), report.finish());
         let files = if sent == 1 { "file" } else { "files" };
         match record.unchanged.len() {

@@ -10,7 +10,7 @@ use crate::data::location::Location;
 use crate::data::request::Request;
 use crate::data::store::sink::{Draft, Drafted, Outgoing, Sink};
 use crate::data::store::{Kind, Listing, Object};
-use crate::data::transfer::{Backoff, Progress, Session, retry, within};
+use crate::data::transfer::{Backoff, Session, retry, within};
 
 pub struct Target {
     /// Fit for a log.
@@ -18,9 +18,8 @@ pub struct Target {
     /// The same for the same place, however it was signed.
     pub identity: String,
     pub location: Location,
-    pub progress: Arc<Progress>,
     pub sink: Box<dyn Sink>,
-    session: Session,
+    pub session: Session,
 }
 
 impl Target {
@@ -29,7 +28,6 @@ impl Target {
         Ok(Self {
             name: redact_url(url),
             identity: location.identity(),
-            progress: session.progress.clone(),
             sink: location.store()?.sink(&session)?,
             location,
             session,
@@ -48,11 +46,7 @@ impl Target {
         &self,
         attempt: impl FnMut() -> F,
     ) -> Fallible<T> {
-        retry(&self.name, &self.session.limits, &self.progress, attempt).await
-    }
-
-    pub async fn try_writing(&self) -> Fallible<()> {
-        self.retry(|| self.sink.try_writing()).await
+        retry(&self.name, &self.session.limits, &self.session.progress, attempt).await
     }
 
     pub async fn stored(&self, name: &Path) -> Fallible<Option<Object>> {
@@ -76,33 +70,33 @@ impl Target {
             let total = AtomicU64::new(0);
             let sent = |bytes| {
                 total.fetch_add(bytes, Relaxed);
-                self.progress.add(bytes);
+                self.session.progress.add(bytes);
             };
             let result = self.sink.send(file, name, &sent).await;
             let reached = total.into_inner();
             let fault = match result {
                 Ok(draft) => {
                     // A small file may be sent only when it is published.
-                    self.progress.add(file.size.saturating_sub(reached));
+                    self.session.progress.add(file.size.saturating_sub(reached));
                     return Ok(draft);
                 }
                 Err(fault) => fault,
             };
-            self.progress.undo(reached);
+            self.session.progress.undo(reached);
             // A file that was cut short under the reader is no fault of the disk's.
             file.confirm()?;
             if reached > furthest {
                 furthest = reached;
                 backoff.renew();
             }
-            backoff.pause(fault, &self.name, &self.progress).await?;
+            backoff.pause(fault, &self.name, &self.session.progress).await?;
         }
     }
 
     pub async fn publish(&self, mut draft: Box<dyn Draft + '_>) -> Fallible<()> {
         let mut backoff = Backoff::new(&self.session.limits);
         while let Err(fault) = draft.publish().await {
-            if let Err(fault) = backoff.pause(fault, &self.name, &self.progress).await {
+            if let Err(fault) = backoff.pause(fault, &self.name, &self.session.progress).await {
                 draft.discard().await;
                 return Err(fault);
             }

@@ -17,8 +17,7 @@ use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::format::endings::{self, ZIP};
 use crate::data::format::foreign::Foreign;
-use crate::data::format::sniff::Format;
-use crate::data::format::sniff::{LONGEST_TAIL, end_record};
+use crate::data::format::sniff::{Format, LONGEST_TAIL, end_record};
 use crate::data::format::tar_header::BLOCK;
 use crate::data::request::Unpack;
 use crate::data::store::{Kind, Object};
@@ -102,12 +101,8 @@ fn candidates(objects: &[Object], unpack: Unpack) -> Vec<Run<'_>> {
     }
     let runs = groups.into_values().flat_map(Digits::runs).map(|(digits, members)| {
         let (names, indices): (_, Vec<usize>) = members.into_iter().unzip();
-        Run {
-            digits,
-            names,
-            objects: indices.iter().map(|&index| &objects[index]).collect(),
-            indices,
-        }
+        let objects = indices.iter().map(|&index| &objects[index]).collect();
+        Run { digits, names, objects, indices }
     });
     runs.filter(Run::is_candidate).collect()
 }

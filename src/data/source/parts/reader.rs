@@ -7,10 +7,8 @@ use futures::StreamExt;
 
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::format::sniff::{Format, LONGEST_HEAD, Sniffer};
-use crate::data::store::{Object, Store};
-use crate::data::transfer::limits::Limits;
-use crate::data::transfer::retry::{retry, within};
-use crate::data::transfer::session::Session;
+use crate::data::store::{Object, Store, cut};
+use crate::data::transfer::{Session, retry, within};
 
 /// Settles the format of all but bzip2.
 const SHORT_HEAD: u64 = 32 << 10;
@@ -18,7 +16,6 @@ const SHORT_HEAD: u64 = 32 << 10;
 pub struct Reader<'a> {
     pub session: &'a Session,
     pub store: &'a dyn Store,
-    pub limits: &'a Limits,
     /// Fit for a log.
     pub source: &'a str,
 }
@@ -49,24 +46,20 @@ impl Reader<'_> {
         }
         let Some(file) = self.store.open_local(object)? else {
             let attempt = || self.read_remote(object, range.clone());
-            return retry(self.source, self.limits, &self.session.progress, attempt).await;
+            return retry(self.source, &self.session.limits, &self.session.progress, attempt).await;
         };
         let mut bytes = vec![0; (range.end - range.start) as usize];
         file.read_exact_at(&mut bytes, range.start).reading(&object.name).map(|()| bytes)
     }
 
     async fn read_remote(&self, object: &Object, range: Range<u64>) -> Fallible<Vec<u8>> {
-        let silence = self.store.silence(self.limits.idle_timeout);
-        let mut body = within(silence, self.store.read(object, range.clone())).await??;
+        let silence = self.store.silence(self.session.limits.idle_timeout);
+        let body = within(silence, self.store.read(object, range.clone())).await??;
         let ranged = object.ranged && !self.store.is_streamed(object);
-        let (mut at, mut wanted) = (if ranged { range.start } else { 0 }, Vec::new());
-        while at < range.end {
-            let bytes = within(silence, body.next()).await?;
-            let bytes =
-                bytes.ok_or_else(|| Fault::Retryable("the connection closed early".into()))??;
-            let index = |edge: u64| edge.saturating_sub(at).min(bytes.len() as u64) as usize;
-            wanted.extend_from_slice(&bytes[index(range.start)..index(range.end)]);
-            at += bytes.len() as u64;
+        let mut body = cut(body, if ranged { range.start } else { 0 }, range.clone());
+        let mut wanted = Vec::new();
+        while (wanted.len() as u64) < range.end - range.start {
+            wanted.extend(within(silence, body.next()).await?.ok_or_else(Fault::closed_early)??);
         }
         Ok(wanted)
     }

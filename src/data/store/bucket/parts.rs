@@ -2,19 +2,21 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
+use reqwest::Method;
 use reqwest::header::HeaderMap;
-use reqwest::{Method, StatusCode};
 use serde::Serialize;
 
 use super::client::{Call, Client, Cloud, Refusal, header_text, read_text};
 use super::wire::{self, Entry, bare_tag};
 use crate::base::error::{Context, Error};
 use crate::data::fault::{Fallible, Fault};
+use crate::data::store::sink::Draft;
 use crate::data::transfer::within;
 use crate::data::xml;
 
@@ -35,9 +37,6 @@ pub const STAMP: &str = "trainitstamp";
 /// For Azure, the metadata that holds what S3 would give as the tag.
 pub const PARTS_TAG: &str = "trainitparts";
 
-/// Set once an abort has timed out, so that many drafts do not each wait.
-pub type Unreachable = Arc<AtomicBool>;
-
 pub struct Upload {
     client: Arc<Client>,
     key: String,
@@ -50,7 +49,6 @@ pub struct Upload {
     in_doubt: bool,
     /// Whether the store has parts that are of no use any more if this is dropped.
     open: bool,
-    unreachable: Unreachable,
 }
 
 #[derive(Serialize)]
@@ -106,8 +104,8 @@ pub async fn wait_for(
         };
         let silence = client.limits.idle_timeout.saturating_mul(IDLE_TIMEOUTS_OF_A_JOIN);
         let body = read_text(answer, silence).await?;
-        if xml::opens(&body, "Error") {
-            return Ok(Err(Refusal::new(StatusCode::OK, &HeaderMap::new(), &body)));
+        if let Some(refusal) = Refusal::in_body(&body) {
+            return Ok(Err(refusal));
         }
         match xml::closes(&body, result) || client.cloud == Cloud::Azure {
             true => Ok(Ok(body)),
@@ -124,7 +122,6 @@ impl Upload {
         key: &str,
         size: u64,
         metadata: Vec<(String, String)>,
-        unreachable: &Unreachable,
     ) -> Fallible<Self> {
         let id = if client.cloud == Cloud::Azure {
             format!("{:016x}", rand::random::<u64>())
@@ -145,7 +142,6 @@ impl Upload {
             in_doubt: false,
             // Azure has no abort, and drops unused blocks by itself.
             open: client.cloud != Cloud::Azure,
-            unreachable: unreachable.clone(),
         })
     }
 
@@ -156,15 +152,6 @@ impl Upload {
             Cloud::Azure => call.query("comp", "block").query("blockid", self.block(index)),
             _ => call.query("partNumber", index + 1).query("uploadId", &self.id),
         }
-    }
-
-    /// May be called again after a failure.
-    pub async fn complete(&mut self) -> Fallible<()> {
-        // After a stop in mid-request the store may still finish, which an abort would prevent.
-        let open = std::mem::take(&mut self.open);
-        let result = self.join().await;
-        (self.open, self.in_doubt) = (open && result.is_err(), true);
-        result
     }
 
     async fn join(&self) -> Fallible<()> {
@@ -196,16 +183,8 @@ impl Upload {
         Ok(())
     }
 
-    pub async fn abort(mut self) {
-        if let Some(call) = self.abort_call() {
-            // Abandoned parts cost money, but the first error is the one to report.
-            let timed_out = within(ABORT_TIMEOUT, self.client.ask(&call)).await.is_err();
-            self.unreachable.fetch_or(timed_out, Relaxed);
-        }
-    }
-
     fn abort_call(&mut self) -> Option<Call> {
-        let wanted = std::mem::take(&mut self.open) && !self.unreachable.load(Relaxed);
+        let wanted = std::mem::take(&mut self.open) && !self.client.unreachable.load(Relaxed);
         wanted.then(|| Call::new(Method::DELETE, &self.key).query("uploadId", &self.id))
     }
 
@@ -244,18 +223,34 @@ impl Upload {
     }
 }
 
+#[async_trait]
+impl Draft for Upload {
+    async fn publish(&mut self) -> Fallible<()> {
+        // After a stop in mid-request the store may still finish, which an abort would prevent.
+        let open = std::mem::take(&mut self.open);
+        let result = self.join().await;
+        (self.open, self.in_doubt) = (open && result.is_err(), true);
+        result
+    }
+
+    async fn discard(mut self: Box<Self>) {
+        if let Some(call) = self.abort_call() {
+            // Abandoned parts cost money, but the first error is the one to report.
+            let timed_out = within(ABORT_TIMEOUT, self.client.ask(&call)).await.is_err();
+            self.client.unreachable.fetch_or(timed_out, Relaxed);
+        }
+    }
+}
+
 impl Drop for Upload {
     /// The runtime may end with the operation, so the request is waited for, briefly.
     fn drop(&mut self) {
-        let Some((call, runtime)) =
-            self.abort_call().zip(tokio::runtime::Handle::try_current().ok())
-        else {
-            return;
-        };
+        let Some(call) = self.abort_call() else { return };
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         let (client, (done, wait)) = (self.client.clone(), std::sync::mpsc::channel());
         runtime.spawn(async move { done.send(client.ask(&call).await.is_ok()) });
         let answered = wait.recv_timeout(ABORT_ON_DROP_TIMEOUT).unwrap_or(false);
-        self.unreachable.fetch_or(!answered, Relaxed);
+        self.client.unreachable.fetch_or(!answered, Relaxed);
     }
 }
 

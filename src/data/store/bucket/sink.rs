@@ -15,7 +15,7 @@ use ring::digest;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::client::{Call, Client, Cloud, Refusal, header_text};
-use super::parts::{self, PART, STAMP, Unreachable, Upload};
+use super::parts::{self, PART, STAMP, Upload};
 use super::wire::{self, Entry};
 use super::{existing, tree};
 use crate::base::error::Error;
@@ -41,7 +41,6 @@ pub struct BucketSink {
     memory: Semaphore,
     /// Counts the parts that have arrived.
     arrivals: AtomicU64,
-    unreachable: Unreachable,
     /// The same at each try, so that a retry leaves no second one.
     probe: String,
 }
@@ -53,7 +52,6 @@ impl BucketSink {
             root: path.strip_prefix('/').unwrap_or(&path).into(),
             memory: Semaphore::new(MEMORY_MIB as usize),
             arrivals: AtomicU64::new(0),
-            unreachable: Unreachable::default(),
             probe: format!("{BOOKKEEPING_PREFIX}probe-{:x}", Id::random().0),
         }
     }
@@ -168,11 +166,7 @@ impl BucketSink {
 
     /// Reads an answer to its end, so that its connection is used again.
     async fn read_to_end(&self, answer: Response) -> Fallible<()> {
-        let body = self.client.text(answer).await?;
-        match xml::opens(&body, "Error") {
-            true => Err(Refusal::new(StatusCode::OK, &Default::default(), &body).into()),
-            false => Ok(()),
-        }
+        Refusal::in_body(&self.client.text(answer).await?).map_or(Ok(()), |it| Err(it.into()))
     }
 
     async fn copy_in_parts(
@@ -187,8 +181,7 @@ impl BucketSink {
             name.starts_with("x-amz-meta-") || matches!(name, "content-type" | "content-encoding")
         });
         let kept = kept.filter_map(|(name, it)| Some((name.to_string(), it.to_str().ok()?.into())));
-        let mut upload =
-            Upload::begin(&self.client, to, size, kept.collect(), &self.unreachable).await?;
+        let mut upload = Upload::begin(&self.client, to, size, kept.collect()).await?;
         let tag = header_text(from.headers(), "etag").unwrap_or("*");
         let copies = parts::layout(size, COPIED_PART).enumerate().map(|(index, range)| {
             let call = upload.part(index).header("x-amz-copy-source", source);
@@ -206,7 +199,7 @@ impl BucketSink {
         upload.tags = copies.buffered(self.client.limits.connections).try_collect().await?;
         let Client { name, limits, warnings, .. } = &*self.client;
         let mut backoff = Backoff::new(limits);
-        while let Err(fault) = upload.complete().await {
+        while let Err(fault) = upload.publish().await {
             backoff.pause(fault, name, warnings).await?;
         }
         Ok(())
@@ -271,12 +264,9 @@ impl Sink for BucketSink {
     async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
         let key = self.key(name)?;
         if file.size <= PART {
-            sent(file.size);
             return Ok(Box::new(Small { sink: self, file: file.clone(), key, idle_timeouts: 1 }));
         }
-        let mut upload =
-            Upload::begin(&self.client, &key, file.size, self.metadata(file), &self.unreachable)
-                .await?;
+        let mut upload = Upload::begin(&self.client, &key, file.size, self.metadata(file)).await?;
         let parts: Vec<_> = parts::layout(file.size, PART).enumerate().collect();
         let sending = futures::stream::iter(parts).map(|(index, range)| {
             let (call, length) = (upload.part(index), range.end - range.start);
@@ -295,7 +285,7 @@ impl Sink for BucketSink {
                 Ok(Box::new(upload))
             }
             Err(fault) => {
-                upload.abort().await;
+                Box::new(upload).discard().await;
                 Err(fault)
             }
         }
@@ -350,15 +340,4 @@ impl Draft for Small<'_> {
     }
 
     async fn discard(self: Box<Self>) {}
-}
-
-#[async_trait]
-impl Draft for Upload {
-    async fn publish(&mut self) -> Fallible<()> {
-        self.complete().await
-    }
-
-    async fn discard(self: Box<Self>) {
-        self.abort().await;
-    }
 }

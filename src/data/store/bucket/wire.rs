@@ -3,7 +3,6 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::{DateTime, SecondsFormat};
 use percent_encoding::percent_decode_str;
-use reqwest::header::HeaderMap;
 use reqwest::{Method, Response, StatusCode};
 use serde::Deserialize;
 
@@ -136,11 +135,8 @@ fn parse(cloud: Cloud, answer: &str) -> Fallible<Page> {
         Cloud::S3 | Cloud::Google if root.starts_with("ListBucket") => {
             quick_xml::de::from_str(answer).map(S3Page::into_page)
         }
-        _ if xml::opens(answer, "Error") => {
-            return Err(Refusal::new(StatusCode::OK, &HeaderMap::new(), answer).into());
-        }
         _ if root.is_empty() && answer.starts_with('<') => return Err(cut_short()),
-        _ => return Err(unfit("it is none")),
+        _ => return Err(Refusal::in_body(answer).map_or_else(|| unfit("it is none"), Into::into)),
     };
     page.map_err(|cause| match xml::closes(answer, &root) {
         true => unfit(&scrub(&cause.to_string())),

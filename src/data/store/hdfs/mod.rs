@@ -70,7 +70,7 @@ impl StoreUrl for HadoopUrl {
         let path = normalised(&self.0.path);
         Ok(match route(self, session)? {
             Route::Native(namenodes) => {
-                let native = NativeSource::new(namenodes.clone(), path.clone(), session.limits);
+                let native = NativeSource::new(namenodes.clone(), path.clone());
                 let command = HadoopCommand::find(&self.0, session, KERBEROS)
                     .map(|command| Box::new(CommandSource::new(command, path, None)) as _);
                 Box::new(Either::<dyn Store>::new(namenodes, Box::new(native), command))
@@ -88,7 +88,7 @@ impl StoreUrl for HadoopUrl {
         let path = normalised(&self.0.path);
         Ok(match route(self, session)? {
             Route::Native(namenodes) => {
-                let native = NativeSink::new(namenodes.clone(), path.clone(), session.limits);
+                let native = NativeSink { namenodes: namenodes.clone(), root: path.clone() };
                 let command = HadoopCommand::find(&self.0, session, KERBEROS)
                     .map(|command| Box::new(CommandSink::new(command, path)) as _);
                 Box::new(Either::<dyn Sink>::new(namenodes, Box::new(native), command))

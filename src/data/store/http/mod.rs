@@ -15,6 +15,7 @@ use reqwest::header::{self, HeaderMap, HeaderName};
 use reqwest::{Client, StatusCode};
 use url::Url;
 
+use self::web_page::is_stray_page;
 use super::object::{Listing, Object};
 use super::reading::{Body, Store, cut};
 use super::sink::Sink;
@@ -147,8 +148,7 @@ impl Http {
 
     fn refuse_page(&self, answer: &Answer, head: &[u8], name: &Path) -> Fallible<()> {
         let content_type = answer.text(header::CONTENT_TYPE).unwrap_or_default();
-        let page = web_page::Answer { asked: &self.url, reached: &answer.url, content_type, head };
-        if self.has_digest || !page.is_stray_page(name) {
+        if self.has_digest || !is_stray_page(&self.url, &answer.url, content_type, head, name) {
             return Ok(());
         }
         // The query of a sign-in page holds tokens.

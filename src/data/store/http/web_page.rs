@@ -17,32 +17,20 @@ const BINARY_ENDINGS: &str = "7z arrow avro bz2 ckpt feather gguf gz h5 hdf5 npy
     parquet pt pth safetensors tar tfrecord tgz xz zip zst";
 const SIGN_IN_WORDS: &str = "login signin sign_in sign-in log-in logon servicelogin authorize sso";
 
-/// What is known of an answer once its first bytes are there.
-pub struct Answer<'a> {
-    pub asked: &'a Url,
-    /// Where the redirects ended.
-    pub reached: &'a Url,
-    pub content_type: &'a str,
-    /// Decoded.
-    pub head: &'a [u8],
-}
-
-impl Answer<'_> {
-    /// Whether this is a page, and not the one that a file of this name was meant to be.
-    pub fn is_stray_page(&self, name: &Path) -> bool {
-        let kind = self.content_type.split(';').next().unwrap_or_default().trim().to_lowercase();
-        let labelled = matches!(&*kind, "text/html" | "application/xhtml+xml");
-        let is_page = begins_as_page(self.head, labelled);
-        if is_sign_in(self.reached) && !is_sign_in(self.asked) {
-            // Such a page may hold no markup at all.
-            return is_page || (labelled && !self.head.contains(&0));
-        }
-        let is_text =
-            self.head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace());
-        let ending = name.extension().unwrap_or_default().to_ascii_lowercase();
-        let wants_binary = BINARY_ENDINGS.split(' ').any(|binary| ending == binary);
-        (is_page || (labelled && is_text && wants_binary)) && !names_a_page(name)
+/// Whether an answer is a page, and not the one that a file of this name was meant to be. `reached`
+/// is where the redirects ended, and `head` holds the first bytes, decoded.
+pub fn is_stray_page(asked: &Url, reached: &Url, label: &str, head: &[u8], name: &Path) -> bool {
+    let kind = label.split(';').next().unwrap_or_default().trim().to_lowercase();
+    let labelled = matches!(&*kind, "text/html" | "application/xhtml+xml");
+    let is_page = begins_as_page(head, labelled);
+    if is_sign_in(reached) && !is_sign_in(asked) {
+        // Such a page may hold no markup at all.
+        return is_page || (labelled && !head.contains(&0));
     }
+    let is_text = head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace());
+    let ending = name.extension().unwrap_or_default().to_ascii_lowercase();
+    let wants_binary = BINARY_ENDINGS.split(' ').any(|binary| ending == binary);
+    (is_page || (labelled && is_text && wants_binary)) && !names_a_page(name)
 }
 
 fn names_a_page(name: &Path) -> bool {

@@ -164,38 +164,27 @@ fn host(bucket: &str, credentials: &Credentials, facts: &Facts) -> Fallible<Host
 
 type Headers = Vec<(String, String)>;
 
+/// The headers for a new object, and those for every use of one.
 fn encryption(facts: &Facts) -> Fallible<(Headers, Headers)> {
     let var = |name| facts.var(name).map(str::trim);
-    let headers = |values: [(&str, Option<&str>); 3]| -> Headers {
-        let named = |(ending, value): (&str, Option<&str>)| {
-            Some((format!("{ENCRYPTION}{ending}"), value?.into()))
-        };
-        values.into_iter().filter_map(named).collect()
-    };
-    match var("AWS_SERVER_SIDE_ENCRYPTION") {
-        None => Ok(Default::default()),
-        Some("sse-c") => {
-            let key = var("AWS_SSE_CUSTOMER_KEY_BASE64");
-            let bytes = key.and_then(|key| BASE64_STANDARD.decode(key).ok()).ok_or_else(|| {
-                Error::settings("`sse-c` needs a key").hint("set AWS_SSE_CUSTOMER_KEY_BASE64")
-            })?;
-            let md5 = BASE64_STANDARD.encode(Md5::digest(bytes));
-            let customer_key = headers([
-                ("-customer-algorithm", Some("AES256")),
-                ("-customer-key", key),
-                ("-customer-key-md5", Some(&md5)),
-            ]);
-            Ok((Vec::new(), customer_key))
+    let header = |ending: &str, value: &str| (format!("{ENCRYPTION}{ending}"), value.to_owned());
+    let Some(kind) = var("AWS_SERVER_SIDE_ENCRYPTION") else { return Ok(Default::default()) };
+    if kind != "sse-c" {
+        let mut headers = vec![header("", kind)];
+        headers.extend(var("AWS_SSE_KMS_KEY_ID").map(|id| header("-aws-kms-key-id", id)));
+        if var("AWS_SSE_BUCKET_KEY_ENABLED").is_some() {
+            let enabled = is_on(facts, "AWS_SSE_BUCKET_KEY_ENABLED")?;
+            headers.push(header("-bucket-key-enabled", &enabled.to_string()));
         }
-        kind => {
-            let bucket_key = is_on(facts, "AWS_SSE_BUCKET_KEY_ENABLED")?.to_string();
-            let bucket_key = var("AWS_SSE_BUCKET_KEY_ENABLED").map(|_| bucket_key.as_str());
-            let encryption = headers([
-                ("", kind),
-                ("-aws-kms-key-id", var("AWS_SSE_KMS_KEY_ID")),
-                ("-bucket-key-enabled", bucket_key),
-            ]);
-            Ok((encryption, Vec::new()))
-        }
+        return Ok((headers, Vec::new()));
     }
+    let key = var("AWS_SSE_CUSTOMER_KEY_BASE64");
+    let (key, bytes) =
+        key.zip(key.and_then(|key| BASE64_STANDARD.decode(key).ok())).ok_or_else(|| {
+            Error::settings("`sse-c` needs a key").hint("set AWS_SSE_CUSTOMER_KEY_BASE64")
+        })?;
+    let md5 = BASE64_STANDARD.encode(Md5::digest(bytes));
+    let values =
+        [("-customer-algorithm", "AES256"), ("-customer-key", key), ("-customer-key-md5", &md5)];
+    Ok((Vec::new(), values.map(|(ending, value)| header(ending, value)).into()))
 }

@@ -13,7 +13,7 @@ use crate::data::fault::{Fallible, shown};
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Call {
     pub(super) method: Method,
     /// Empty for the bucket itself.
@@ -32,17 +32,7 @@ pub struct Call {
 
 impl Call {
     pub fn new(method: Method, key: &str) -> Self {
-        Self {
-            method,
-            key: key.into(),
-            query: Vec::new(),
-            headers: Vec::new(),
-            body: Bytes::new(),
-            sha256: None,
-            creates: false,
-            accepts_gzip: false,
-            idle_timeouts: 1,
-        }
+        Self { method, key: key.into(), idle_timeouts: 1, ..Self::default() }
     }
 
     pub fn query(mut self, name: &'static str, value: impl ToString) -> Self {

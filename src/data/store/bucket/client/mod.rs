@@ -13,8 +13,10 @@ mod tokens;
 mod variables;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use object_store::client::HttpRequest;
 use reqwest::Response;
 use reqwest::header::{self, HeaderValue};
 
@@ -44,6 +46,8 @@ pub struct Client {
     pub limits: Limits,
     /// Spaces out the warnings of retries.
     pub warnings: Progress,
+    /// Set once an abort has timed out, so that many drafts do not each wait.
+    pub unreachable: AtomicBool,
     service: Service,
     http: reqwest::Client,
 }
@@ -73,8 +77,10 @@ impl Client {
                 Service::Azure(session.cached((bucket, sas), (), make)?)
             }
         };
-        let (name, warnings) = (format!("{}://{bucket}", at.scheme), Progress::default());
-        Ok((Arc::new(Self { cloud, name, limits, warnings, service, http }), path.into()))
+        let (name, (warnings, unreachable)) =
+            (format!("{}://{bucket}", at.scheme), Default::default());
+        let client = Self { cloud, name, limits, warnings, unreachable, service, http };
+        Ok((client.into(), path.into()))
     }
 
     /// What the store's own headers start with.
@@ -111,19 +117,18 @@ impl Client {
     /// The outer error is for a request that got no answer.
     pub async fn ask(&self, call: &Call) -> Fallible<Result<Response, Refusal>> {
         refuse_dots(&call.key)?;
+        let amazon = match &self.service {
+            Service::Amazon(amazon) => amazon,
+            Service::Google(google) => return self.exchange(call, google.sign(call).await?).await,
+            Service::Azure(azure) => return self.exchange(call, azure.sign(call).await?).await,
+        };
         let mut may_repeat = 2;
         loop {
-            let (request, signed) = self.request(call).await?;
-            let silence = self.limits.idle_timeout.saturating_mul(call.idle_timeouts);
-            let response = sending::send(&self.http, request, call.body.clone(), silence).await?;
-            if response.status().is_success() {
-                return Ok(Ok(response));
-            }
-            let (status, headers) = (response.status(), response.headers().clone());
-            // The status says enough if the body is lost.
-            let body = self.text(response).await.unwrap_or_default();
-            let refusal = Refusal::new(status, &headers, &body);
-            let Some((amazon, signed)) = self.amazon().zip(signed) else { return Ok(Err(refusal)) };
+            let (request, signed) = amazon.sign(call).await?;
+            let refusal = match self.exchange(call, request).await? {
+                Ok(response) => return Ok(Ok(response)),
+                Err(refusal) => refusal,
+            };
             if may_repeat == 0 || !amazon.learn_from(&refusal, &signed).await? {
                 return Ok(Err(amazon.explain(refusal, &signed).await));
             }
@@ -140,23 +145,25 @@ impl Client {
         read_text(response, self.limits.idle_timeout).await
     }
 
-    fn amazon(&self) -> Option<&Amazon> {
-        if let Service::Amazon(amazon) = &self.service { Some(amazon) } else { None }
-    }
-
-    async fn request(&self, call: &Call) -> Fallible<(reqwest::Request, Option<amazon::Signed>)> {
-        let (mut request, signed) = match &self.service {
-            Service::Amazon(amazon) => amazon.sign(call).await.map(|(it, how)| (it, Some(how)))?,
-            Service::Google(google) => (google.sign(call).await?, None),
-            Service::Azure(azure) => (azure.sign(call).await?, None),
-        };
+    async fn exchange(
+        &self,
+        call: &Call,
+        signed: HttpRequest,
+    ) -> Fallible<Result<Response, Refusal>> {
+        let url = signed.uri().to_string().parse().or_error(ErrorKind::Settings, NO_URL)?;
+        let mut request = reqwest::Request::new(call.method.clone(), url);
+        *request.headers_mut() = signed.into_parts().0.headers;
         // After the signing, since Google's front end rewrites it.
         let accepted = if call.accepts_gzip { "gzip" } else { "identity" };
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static(accepted));
-        let url = request.uri().to_string().parse().or_error(ErrorKind::Settings, NO_URL)?;
-        let mut sendable = reqwest::Request::new(call.method.clone(), url);
-        *sendable.headers_mut() = std::mem::take(request.headers_mut());
-        Ok((sendable, signed))
+        let silence = self.limits.idle_timeout.saturating_mul(call.idle_timeouts);
+        let response = sending::send(&self.http, request, call.body.clone(), silence).await?;
+        if response.status().is_success() {
+            return Ok(Ok(response));
+        }
+        let (status, headers) = (response.status(), response.headers().clone());
+        // The status says enough if the body is lost.
+        Ok(Err(Refusal::new(status, &headers, &self.text(response).await.unwrap_or_default())))
     }
 }
 

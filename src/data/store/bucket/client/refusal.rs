@@ -53,6 +53,11 @@ impl Refusal {
         Self { status, code: code.unwrap_or_default(), summary, region }
     }
 
+    /// An error in the body of an answer that began as a success.
+    pub fn in_body(body: &str) -> Option<Self> {
+        xml::opens(body, "Error").then(|| Self::new(StatusCode::OK, &HeaderMap::new(), body))
+    }
+
     pub fn is_denial(&self) -> bool {
         matches!(self.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
     }

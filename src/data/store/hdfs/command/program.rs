@@ -85,6 +85,10 @@ impl HadoopCommand {
         self.start(verb, paths, Duration::ZERO)?.output(judge).await
     }
 
+    pub fn cat(&self, paths: impl IntoIterator<Item: AsRef<str>>) -> Fallible<Child> {
+        self.start(&["-cat"], self.literals(paths), Duration::ZERO)
+    }
+
     pub fn literal(&self, path: &str) -> String {
         self.root.clone() + &escaped(path)
     }

@@ -119,7 +119,7 @@ impl Sink for CommandSink {
         self.comparisons.call((stored.key(), file.clone()), file.size, compare).await
     }
 
-    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
+    async fn send(&self, file: &Arc<Outgoing>, name: &Path, _: OnSent<'_>) -> Drafted<'_> {
         let to = below(&self.root, name)?;
         refuse_colon(&to)?;
         let (writing, folder) =
@@ -132,9 +132,7 @@ impl Sink for CommandSink {
         };
         let question = (split_key(&to).1.to_owned(), file.clone());
         let (home, from) = self.sends.call(question, file.size + COST_OF_A_FILE, send).await?;
-        sent(file.size);
-        let step = Move { from, to };
-        Ok(Box::new(CommandDraft { sink: self, home, step, size: file.size }))
+        Ok(Box::new(CommandDraft { sink: self, home, step: Move { from, to }, size: file.size }))
     }
 
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {

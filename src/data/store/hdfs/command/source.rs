@@ -51,18 +51,15 @@ impl CommandSource {
     }
 
     /// `-ls` gives times only to the minute.
-    async fn times(&self, keys: Vec<String>) -> Fallible<Vec<i64>> {
-        let mut times = Vec::new();
+    async fn times(&self, objects: &[Object]) -> Fallible<Vec<i64>> {
+        let (keys, mut times) = (Vec::from_iter(files(objects).map(Object::key)), Vec::new());
         for keys in keys.chunks(ARGUMENTS_AT_ONCE) {
             let output = self.run_on(&["-stat", "%Y"], keys).await?;
             let output = String::from_utf8_lossy(&output);
             times.extend(output.lines().filter_map(|line| line.trim().parse::<i64>().ok()));
         }
-        if times.len() == keys.len() {
-            Ok(times)
-        } else {
-            Err(Fault::Retryable("`hadoop fs -stat` left out files".into()))
-        }
+        let left_out = || Fault::Retryable("`hadoop fs -stat` left out files".into());
+        (times.len() == keys.len()).then_some(times).ok_or_else(left_out)
     }
 
     async fn load(&self, batch: &Batch) -> Fallible<HashMap<String, Bytes>> {
@@ -80,19 +77,22 @@ impl CommandSource {
     async fn refuse_open_files(&self, objects: &[&Object]) -> Fallible<()> {
         if let Some(namenodes) = &self.namenodes {
             let limits = Limits { idle_timeout: NAMENODE_TIMEOUT, ..self.command.limits };
-            let open_files = OpenFiles::new(namenodes, limits);
-            match open_files.among(objects).await {
-                Ok(open) if open.is_empty() => return Ok(()),
-                Ok(open) => return Err(open_files.wait_for(open).await),
-                Err(_) => {}
+            let open_files = OpenFiles { namenodes, limits };
+            if let Ok(open) = open_files.among(objects).await {
+                return open_files.refuse(open).await;
             }
         }
         let empty: Vec<_> =
             objects.iter().filter(|object| object.size == Some(0)).map(|it| it.key()).collect();
         for keys in empty.chunks(ARGUMENTS_AT_ONCE) {
-            let mut cat =
-                self.command.start(&["-cat"], self.command.literals(keys), Duration::ZERO)?;
-            if cat.next(judge).await.map_err(Fault::changed_if_absent)?.is_some() {
+            if self
+                .command
+                .cat(keys)?
+                .next(judge)
+                .await
+                .map_err(Fault::changed_if_absent)?
+                .is_some()
+            {
                 return Err(Fault::Changed);
             }
         }
@@ -123,7 +123,7 @@ impl Store for CommandSource {
                 None => Object::folder(name),
             });
         }
-        let times = self.times(files(&objects).map(Object::key).collect()).await?;
+        let times = self.times(&objects).await?;
         for (file, time) in objects.iter_mut().filter(|object| object.kind == Kind::File).zip(times)
         {
             (file.version, file.time) = (Some(time.to_string()), Some(Time::from_millis(time)));
@@ -159,7 +159,7 @@ impl Store for CommandSource {
             let content = batch.content.get_or_try_init(|| self.load(&batch)).await?;
             return Ok(stream::iter(content.get(&key).cloned().map(Ok)).boxed());
         }
-        let child = self.command.start(&["-cat"], self.command.literals([key]), Duration::ZERO)?;
+        let child = self.command.cat([key])?;
         let body = stream::try_unfold(child, |mut child| async move {
             Ok(child.next(judge).await?.map(|bytes| (bytes, child)))
         });
@@ -167,7 +167,7 @@ impl Store for CommandSource {
     }
 
     async fn confirm_all(&self, objects: &[Object]) -> Fallible<()> {
-        let times = self.times(files(objects).map(Object::key).collect()).await?;
+        let times = self.times(objects).await?;
         let times = times.into_iter().map(|time| Some(Time::from_millis(time)));
         let same = files(objects).map(|file| file.time).eq(times);
         if same { Ok(()) } else { Err(Fault::Changed) }

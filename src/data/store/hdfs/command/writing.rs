@@ -89,17 +89,14 @@ impl Writing {
 
     async fn copy_folder(&self, local: &Path, to: &str, files: usize, bytes: u64) -> Fallible<()> {
         let from = format!("file://{}", escaped(&local.to_string_lossy()));
-        loop {
-            let dated = self.keeps_times.load(Relaxed);
-            match self.copy(vec![from.clone(), self.command.literal(to)], dated, files, bytes).await
-            {
-                // A second copy would land inside the first.
-                Err(_) if dated && !self.keeps_times.load(Relaxed) => {
-                    self.remove(&["-r"], vec![to.into()]).await?;
-                }
-                result => return result,
-            }
+        let (paths, dated) = (vec![from, self.command.literal(to)], self.keeps_times.load(Relaxed));
+        let result = self.copy(paths.clone(), dated, files, bytes).await;
+        if result.is_err() && dated && !self.keeps_times.load(Relaxed) {
+            // A second copy would land inside the first.
+            self.remove(&["-r"], vec![to.into()]).await?;
+            return self.copy(paths, false, files, bytes).await;
         }
+        result
     }
 
     /// `-put -p` would set the owner too, which only a superuser may.
@@ -217,8 +214,7 @@ impl Writing {
         &self,
         pairs: Vec<(String, Arc<Outgoing>)>,
     ) -> Fallible<Vec<Fallible<bool>>> {
-        let paths = self.command.literals(pairs.iter().map(|(path, _)| path));
-        let mut cat = self.command.start(&["-cat"], paths, Duration::ZERO)?;
+        let mut cat = self.command.cat(pairs.iter().map(|(path, _)| path))?;
         let (mut same, mut stored) = (Vec::new(), bytes::Bytes::new());
         for (_, file) in &pairs {
             let (mut offset, mut equal) = (0, true);

@@ -28,7 +28,7 @@ pub struct NameNodes {
     authority: String,
     pub user: String,
     settings: HashMap<String, String>,
-    idle_timeout: Duration,
+    pub limits: Limits,
     /// How many times the order was rotated, and the client for that order.
     current: Mutex<(usize, Option<Client>)>,
 }
@@ -51,15 +51,15 @@ impl NameNodes {
         let user = user.or_else(login).or(facts.var("USER").map(Into::into));
         let user = user.unwrap_or_else(|| uid.to_string());
 
-        let (mut settings, idle_timeout) = (site.values, limits.idle_timeout);
+        let mut settings = site.values;
         let lists = settings.iter().filter(|(name, _)| name.starts_with(HA_LIST));
         // One round of the NameNodes; the pauses, the messages and the deadline are the caller's.
         let failovers = lists.map(|(_, list)| list.matches(',').count()).max().unwrap_or(0);
         settings.insert("dfs.client.failover.max.attempts".into(), failovers.to_string());
         settings.insert("dfs.client.failover.sleep.base.millis".into(), "10".into());
-        let millis = idle_timeout.as_millis().max(1);
+        let millis = limits.idle_timeout.as_millis().max(1);
         settings.insert("dfs.client.socket-timeout".into(), millis.to_string());
-        Ok(Self { authority, user, settings, idle_timeout, current: Mutex::default() })
+        Ok(Self { authority, user, settings, limits, current: Mutex::default() })
     }
 
     pub fn client(&self) -> Fallible<Client> {
@@ -82,7 +82,7 @@ impl NameNodes {
         &self,
         call: impl FnOnce(Client) -> F,
     ) -> Fallible<T> {
-        self.call_within(self.idle_timeout, call).await
+        self.call_within(self.limits.idle_timeout, call).await
     }
 
     pub async fn call_within<T, F: Future<Output = hdfs_native::Result<T>>>(

@@ -1,6 +1,7 @@
 //! Finds files that are still being written. A NameNode lists such a file at the length of its
 //! finished blocks, often 0, and the library has no call that would tell, so this one is made here.
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -27,23 +28,14 @@ const LONGEST_WAIT: Duration = Duration::from_secs(15);
 const PAUSE: Duration = Duration::from_millis(250);
 
 pub struct OpenFiles<'a> {
-    namenodes: &'a NameNodes,
-    limits: Limits,
+    pub namenodes: &'a NameNodes,
+    pub limits: Limits,
 }
 
-impl<'a> OpenFiles<'a> {
-    pub fn new(namenodes: &'a NameNodes, limits: Limits) -> Self {
-        Self { namenodes, limits }
-    }
-
-    /// Fails if any is open, and with `Changed` if they were closed while it waited.
-    pub async fn refuse(&self, objects: &[&Object]) -> Fallible<()> {
-        let open = self.among(objects).await?;
-        if open.is_empty() { Ok(()) } else { Err(self.wait_for(open).await) }
-    }
-
-    pub async fn wait_for(&self, mut open: Vec<&Object>) -> Fault {
-        let (began, mut said) = (Instant::now(), false);
+impl OpenFiles<'_> {
+    /// Fails if there are any, and with `Changed` if they were closed while it waited.
+    pub async fn refuse(&self, mut open: Vec<&Object>) -> Fallible<()> {
+        let (began, mut waited) = (Instant::now(), false);
         while let Some(first) = open.first() {
             let others = match open.len() {
                 1 => String::new(),
@@ -53,19 +45,19 @@ impl<'a> OpenFiles<'a> {
             if began.elapsed() >= LONGEST_WAIT.min(self.limits.retry_timeout) {
                 let hint = "wait for its writer; if that has died, close the file with \
                             `hdfs debug recoverLease -path PATH`";
-                return Error::infrastructure(what).hint(hint).into();
+                return Err(Error::infrastructure(what).hint(hint).into());
             }
-            if !std::mem::replace(&mut said, true) {
+            if !std::mem::replace(&mut waited, true) {
                 info!("{what}; waiting");
             }
             tokio::time::sleep(PAUSE).await;
             match self.among(&open).await {
                 Ok(still) => open = still,
                 Err(Fault::Retryable(_)) => {}
-                Err(fault) => return fault,
+                Err(fault) => return Err(fault),
             }
         }
-        Fault::Changed
+        if waited { Err(Fault::Changed) } else { Ok(()) }
     }
 
     pub async fn among<'o>(&self, objects: &[&'o Object]) -> Fallible<Vec<&'o Object>> {
@@ -77,7 +69,7 @@ impl<'a> OpenFiles<'a> {
             // One name may stand for all NameNodes of a service.
             let found = within(self.limits.idle_timeout, lookup_host(name)).await;
             for address in found.into_iter().flatten().flatten() {
-                result = self.ask(TcpStream::connect(address), objects).await;
+                result = self.ask(address, objects).await;
                 if !matches!(result, Err(Fault::Retryable(_))) {
                     return result;
                 }
@@ -88,11 +80,11 @@ impl<'a> OpenFiles<'a> {
 
     async fn ask<'o>(
         &self,
-        connecting: impl Future<Output = std::io::Result<TcpStream>>,
+        address: SocketAddr,
         objects: &[&'o Object],
     ) -> Fallible<Vec<&'o Object>> {
         let limit = self.limits.idle_timeout;
-        let opening = async { Connection::open(connecting.await?, &self.namenodes.user).await };
+        let opening = Connection::open(address, &self.namenodes.user);
         let mut connection = within(limit, opening).await?.map_err(fault)?;
         let mut open = Vec::new();
         for objects in objects.chunks(CALLS_AT_ONCE) {
@@ -118,8 +110,9 @@ struct Connection {
 }
 
 impl Connection {
-    async fn open(stream: TcpStream, user: &str) -> hdfs_native::Result<Self> {
+    async fn open(address: SocketAddr, user: &str) -> hdfs_native::Result<Self> {
         const CONTEXT_CALL: i32 = -3;
+        let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
         let client_id = Id::random().0.to_le_bytes().into();
         let mut connection = Self { stream: BufStream::new(stream), client_id, calls_made: 0 };

@@ -19,7 +19,7 @@ use crate::data::store::hdfs::faults::{draft_gone, fault, not_a_folder};
 use crate::data::store::hdfs::path::{folder_for_draft, hidden_in, parent, upwards, with_slash};
 use crate::data::store::object::{Object, below};
 use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Sink};
-use crate::data::transfer::{Backoff, Limits, Progress, within};
+use crate::data::transfer::{Backoff, Progress, within};
 
 const PIECE: u64 = 1 << 20;
 /// Sending less than this again is quicker than having the NameNode recover the broken file.
@@ -31,9 +31,8 @@ const CLEARING_UP: Duration = Duration::from_secs(2);
 const UNCHANGED_TIME: u64 = u64::MAX;
 
 pub struct NativeSink {
-    namenodes: Arc<NameNodes>,
-    root: String,
-    limits: Limits,
+    pub namenodes: Arc<NameNodes>,
+    pub root: String,
 }
 
 struct NativeDraft<'a> {
@@ -45,10 +44,6 @@ struct NativeDraft<'a> {
 }
 
 impl NativeSink {
-    pub fn new(namenodes: Arc<NameNodes>, root: String, limits: Limits) -> Self {
-        Self { namenodes, root, limits }
-    }
-
     async fn find(&self, path: &str) -> Fallible<Option<FileStatus>> {
         match self.namenodes.status(path).await {
             Err(fault) if fault.is_about_data() => Ok(None),
@@ -57,13 +52,11 @@ impl NativeSink {
     }
 
     async fn create(&self, path: &str) -> Fallible<FileWriter> {
-        let create =
-            |client: Client| async move { client.create(path, WriteOptions::default()).await };
-        self.namenodes.call(create).await
+        self.namenodes.call(async |it| it.create(path, WriteOptions::default()).await).await
     }
 
     async fn write(&self, writer: &mut FileWriter, bytes: Bytes) -> Fallible<()> {
-        let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.limits.idle_timeout;
+        let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.namenodes.limits.idle_timeout;
         within(limit, writer.write_bytes(bytes)).await?.map(drop).map_err(fault)
     }
 
@@ -77,23 +70,22 @@ impl NativeSink {
                 }
             }
         };
-        let limit = IDLE_TIMEOUTS_OF_A_CLOSE * self.limits.idle_timeout;
-        within(limit.max(self.limits.retry_timeout), closing).await?
+        let limit = IDLE_TIMEOUTS_OF_A_CLOSE * self.namenodes.limits.idle_timeout;
+        within(limit.max(self.namenodes.limits.retry_timeout), closing).await?
     }
 
     /// Takes back a file whose writing broke off, and tells how much of it is there.
     async fn reopen(&self, path: &str) -> Fallible<(FileWriter, u64)> {
         let began = Instant::now();
         // Each request starts the recovery anew, so they must leave it time to finish.
-        while !self.namenodes.call(|client| async move { client.recover_lease(path).await }).await?
-        {
-            if began.elapsed() > self.limits.idle_timeout {
+        while !self.namenodes.call(async |client| client.recover_lease(path).await).await? {
+            if began.elapsed() > self.namenodes.limits.idle_timeout {
                 return Err(Fault::Retryable("the NameNode has not yet recovered the file".into()));
             }
             tokio::time::sleep(Duration::from_secs(4)).await;
         }
         let length = self.namenodes.status(path).await?.length as u64;
-        Ok((self.namenodes.call(|client| async move { client.append(path).await }).await?, length))
+        Ok((self.namenodes.call(async |client| client.append(path).await).await?, length))
     }
 
     /// Writes the rest of `file`, and tells `reached` how far it has got.
@@ -112,7 +104,7 @@ impl NativeSink {
     }
 
     async fn upload(&self, file: &Outgoing, path: &str, sent: OnSent<'_>) -> Fallible<()> {
-        let (mut backoff, progress) = (Backoff::new(&self.limits), Progress::default());
+        let (mut backoff, progress) = (Backoff::new(&self.namenodes.limits), Progress::default());
         let (mut opened, mut furthest) = (Ok((self.create(path).await?, 0)), 0);
         loop {
             let before = furthest;
@@ -141,9 +133,7 @@ impl NativeSink {
     }
 
     async fn set_time(&self, path: &str, time: u64) -> Fallible<()> {
-        let set =
-            |client: Client| async move { client.set_times(path, time, UNCHANGED_TIME).await };
-        self.namenodes.call(set).await
+        self.namenodes.call(async |client| client.set_times(path, time, UNCHANGED_TIME).await).await
     }
 
     /// Staging knows a version by its time and size, so other bytes must not come with the same.
@@ -169,8 +159,7 @@ impl NativeSink {
         if self.find(from).await?.is_none() {
             return Ok(false);
         }
-        let folders = |client: Client| async move { client.mkdirs(parent(to), 0o755, true).await };
-        self.namenodes.call(folders).await?;
+        self.namenodes.call(async |client| client.mkdirs(parent(to), 0o755, true).await).await?;
         self.namenodes.call(rename).await.map(|()| true)
     }
 
@@ -222,14 +211,13 @@ impl Sink for NativeSink {
 
     async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool> {
         let key = &stored.key();
-        let reader = match self.namenodes.call(|client| async move { client.read(key).await }).await
-        {
+        let reader = match self.namenodes.call(async |client| client.read(key).await).await {
             Ok(reader) if reader.file_length() as u64 == file.size => reader,
             Err(fault @ Fault::Retryable(_)) => return Err(fault),
             _ => return Ok(false),
         };
         let (mut body, mut offset) = (reader.read_range_stream(0, file.size as usize).boxed(), 0);
-        let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.limits.idle_timeout;
+        let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.namenodes.limits.idle_timeout;
         // A copy that cannot be read is worth replacing.
         while let Ok(Some(Ok(bytes))) = within(limit, body.next()).await {
             if file.read(offset, bytes.len())? != bytes {
@@ -247,15 +235,11 @@ impl Sink for NativeSink {
             self.upload(file, &path, sent).await?;
             self.date(&path, &target, file).await
         };
-        match sending.await {
-            Ok(time) => {
-                Ok(Box::new(NativeDraft { sink: self, path, target, size: file.size, time }))
-            }
-            Err(fault) => {
-                self.clear_away(&path).await;
-                Err(fault)
-            }
+        let time = sending.await;
+        if time.is_err() {
+            self.clear_away(&path).await;
         }
+        Ok(Box::new(NativeDraft { sink: self, path, target, size: file.size, time: time? }))
     }
 
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
@@ -264,8 +248,7 @@ impl Sink for NativeSink {
 
     async fn remove(&self, name: &Path) -> Fallible<()> {
         let path = &below(&self.root, name)?;
-        let delete = |client: Client| async move { client.delete(path, false).await };
-        self.namenodes.call(delete).await.map(drop)
+        self.namenodes.call(async |client| client.delete(path, false).await).await.map(drop)
     }
 
     async fn date_folders(&self, folders: &[(PathBuf, Time)]) {

@@ -20,7 +20,6 @@ use crate::data::store::hdfs::faults::fault;
 use crate::data::store::hdfs::path::{glob_base, with_slash};
 use crate::data::store::object::{Kind, Listing, Object, split_key};
 use crate::data::store::reading::{Body, Store};
-use crate::data::transfer::Limits;
 
 /// Each read may queue 6 MiB inside the library.
 const MOST_CONNECTIONS: usize = 16;
@@ -31,14 +30,13 @@ pub const IDLE_TIMEOUTS_OF_A_BLOCK: u32 = 7;
 pub struct NativeSource {
     namenodes: Arc<NameNodes>,
     path: String,
-    limits: Limits,
     /// The block locations of the files under way, so that each range need not ask for them.
     readers: Arc<Mutex<HashMap<String, Arc<FileReader>>>>,
 }
 
 impl NativeSource {
-    pub fn new(namenodes: Arc<NameNodes>, path: String, limits: Limits) -> Self {
-        Self { namenodes, path, limits, readers: Arc::default() }
+    pub fn new(namenodes: Arc<NameNodes>, path: String) -> Self {
+        Self { namenodes, path, readers: Arc::default() }
     }
 
     async fn children(&self, folder: String) -> Fallible<Vec<FileStatus>> {
@@ -63,7 +61,7 @@ impl Store for NativeSource {
             (Ok(_), _) => (with_slash(&self.path), self.children(self.path.clone()).await?),
             (Err(fault), Some(base)) if fault.is_about_data() => {
                 let glob = |client: Client| async move { client.glob_status(&self.path).await };
-                let limit = 10 * self.limits.idle_timeout;
+                let limit = 10 * self.namenodes.limits.idle_timeout;
                 (base.to_owned(), self.namenodes.call_within(limit, glob).await?)
             }
             (Err(fault), _) => return Err(fault),
@@ -87,7 +85,8 @@ impl Store for NativeSource {
     }
 
     async fn expect(&self, objects: &[&Object]) -> Fallible<()> {
-        OpenFiles::new(&self.namenodes, self.limits).refuse(objects).await
+        let open_files = OpenFiles { namenodes: &self.namenodes, limits: self.namenodes.limits };
+        open_files.refuse(open_files.among(objects).await?).await
     }
 
     async fn read(&self, object: &Object, range: Range<u64>) -> Fallible<Body> {
@@ -96,8 +95,7 @@ impl Store for NativeSource {
         let reader = match known {
             Some(reader) => reader,
             None => {
-                let opened =
-                    self.namenodes.call(|client| async move { client.read(key).await }).await;
+                let opened = self.namenodes.call(async |client| client.read(key).await).await;
                 let reader = Arc::new(opened.map_err(Fault::changed_if_absent)?);
                 self.readers.lock().insert(key.clone(), reader.clone());
                 reader
