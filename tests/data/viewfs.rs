@@ -1,7 +1,9 @@
-//! Mount tables over a real HDFS.
+//! Mount tables over a real HDFS, and over a mock of a bucket.
 
+use crate::bucket_mock::{Mock, Reply, key};
 use crate::hdfs::site;
-use crate::kit::Scratch;
+use crate::kit::{Random, Scratch};
+use crate::servers::Answer;
 use crate::support::{Hdfs, run};
 
 #[test]
@@ -65,4 +67,21 @@ fn a_view_is_followed_into_every_mount() {
     table(&[("linkFallback", format!("{url}/rest"))]);
     fetch("viewfs://t/all", "merged").assert_success();
     assert_eq!(s.files("merged"), "a/new/x/3 a/x/1 deep/b/x/2 deep/b/y disk/x/3 own z");
+}
+
+#[test]
+fn a_mounted_bucket_may_ignore_ranges_and_keeps_its_times() {
+    let s = Scratch::new();
+    let mock = Mock::start(|asked, bucket| {
+        let stored = bucket.get(&key(asked))?;
+        let answer = Answer::new(200, stored.body).with("ETag", stored.tag);
+        Some(Reply::Whole(answer.with("x-amz-meta-mtime", 1_700_000_000)))
+    });
+    let content = Random(1).bytes(17 << 20);
+    mock.bucket.put("d/f", &content, Vec::new());
+    s.write("conf/core-site.xml", site(&[("fs.viewfs.mounttable.t.link./all/b", "s3a://box/d")]));
+    let mut fetch = s.fetching("viewfs://t/all", "out");
+    run(mock.aim(&mut fetch).env("HADOOP_CONF_DIR", "conf")).assert_success();
+    assert!(s.read("out/b/f") == content);
+    assert_eq!(s.sh("stat -c %Y out/b/f"), "1700000000");
 }

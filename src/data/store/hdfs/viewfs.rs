@@ -12,6 +12,7 @@ use super::faults::absent;
 use super::mount_table::{MountTable, Share};
 use super::path::glob_base;
 use crate::data::fault::{Fallible, Fault};
+use crate::data::folders::Time;
 use crate::data::store::object::{Kind, Listing, Object};
 use crate::data::store::reading::{Body, Store};
 use crate::data::store::url::Address;
@@ -150,6 +151,14 @@ impl Store for View {
 
     fn is_encoded(&self, object: &Object) -> bool {
         self.find(object).is_ok_and(|(index, object)| self.parts[index].store.is_encoded(&object))
+    }
+
+    fn is_streamed(&self, object: &Object) -> bool {
+        self.find(object).is_ok_and(|(index, object)| self.parts[index].store.is_streamed(&object))
+    }
+
+    fn time(&self, object: &Object) -> Option<Time> {
+        self.find(object).map_or(object.time, |(index, it)| self.parts[index].store.time(&it))
     }
 
     async fn confirm(&self, object: &Object) -> Fallible<()> {
