@@ -148,3 +148,21 @@ fn a_refusal_of_the_credential_service_is_not_retried() {
         assert!(!done.assert_code(2).stderr.contains("retrying"), "{kind}");
     }
 }
+
+#[test]
+fn keys_from_before_the_command_are_replaced_once_they_are_refused() {
+    let s = Scratch::new();
+    let bucket = Mock::start(|asked, _| {
+        let is_revoked = asked.header("authorization").contains("=granted/");
+        let is_result = asked.target.contains("weights");
+        (is_revoked && is_result).then(|| Reply::Whole(error(403, "AccessDenied")))
+    });
+    s.write("keys", KEYS.replacen('{', r#"{"Expiration": "2999-01-01T00:00:00Z", "#, 1));
+    s.write(".aws/config", "[default]\ncredential_process = cat keys");
+    s.write("model/weights", "1");
+    let mut job = s.trainit();
+    job.args(["--output", "model=s3://box/run", "sed", "-i", "s/granted/renewed/", "keys"]);
+    bucket.aim(&mut job).env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SECRET_ACCESS_KEY");
+    run(&mut job).assert_success();
+    assert_eq!(bucket.bucket.keys(), ["run/weights"]);
+}

@@ -80,6 +80,11 @@ impl Credentials {
         if let Found::Nothing(why) = self.cached.lock().await.as_ref()?.found { why } else { None }
     }
 
+    /// Makes the next `get` search again, unless the keys were found for this operation.
+    pub(super) async fn forget_earlier_keys(&self) {
+        self.cached.lock().await.take_if(|old| old.found_at < self.created);
+    }
+
     /// After a thorough search, `None` means that there are surely none.
     pub(super) async fn get(&self, mut search: Search) -> Fallible<Option<Arc<AwsCredential>>> {
         let mut cached = self.cached.lock().await;

@@ -1,8 +1,10 @@
 //! Where an S3 bucket is, and how a request to it is signed.
 
+use std::sync::Arc;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
-use object_store::aws::AwsAuthorizer;
+use object_store::aws::{AwsAuthorizer, AwsCredential};
 use object_store::client::HttpRequest;
 use parking_lot::Mutex;
 use ring::digest;
@@ -44,7 +46,7 @@ enum Host {
 /// How a request was sent.
 pub struct Signed {
     region: String,
-    lacked_credentials: bool,
+    credential: Option<Arc<AwsCredential>>,
 }
 
 impl Amazon {
@@ -82,7 +84,7 @@ impl Amazon {
                 .try_authorize(&mut request, Some(sha256.as_ref()))
                 .or_error(ErrorKind::Settings, "cannot sign the request")?;
         }
-        Ok((request, Signed { region, lacked_credentials: self.signs && credential.is_none() }))
+        Ok((request, Signed { region, credential }))
     }
 
     /// Whether the request would now be sent differently.
@@ -97,13 +99,18 @@ impl Amazon {
             *self.region.lock() = region.clone();
             return Ok(true);
         }
-        Ok(signed.lacked_credentials
-            && refusal.is_denial()
-            && self.credentials.get(Search::Thorough).await?.is_some())
+        let blames_keys =
+            refusal.is_denial() || matches!(&*refusal.code, "ExpiredToken" | "InvalidToken");
+        if !(self.signs && blames_keys) {
+            return Ok(false);
+        }
+        // They may have been revoked since, or a set-up step may have signed in anew.
+        self.credentials.forget_earlier_keys().await;
+        Ok(self.credentials.get(Search::Thorough).await? != signed.credential)
     }
 
     pub async fn explain(&self, refusal: Refusal, signed: &Signed) -> Refusal {
-        if !(signed.lacked_credentials && refusal.is_denial()) {
+        if !(self.signs && signed.credential.is_none() && refusal.is_denial()) {
             return refusal;
         }
         let why = self.credentials.why_absent().await.map(|why| format!(", and {why}"));
