@@ -24,6 +24,11 @@ impl Client {
         Self(Engine::new(facts, limits).into())
     }
 
+    /// The bytes done and the bytes in all (zero if unknown) of the transfer under way, if any.
+    pub fn progress(&self) -> Option<(u64, u64)> {
+        self.0.shown.done_and_total()
+    }
+
     pub async fn stage(&self, requests: &[Request]) -> Result<Vec<Staged>> {
         if requests.is_empty() {
             return Ok(Vec::new());

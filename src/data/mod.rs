@@ -34,7 +34,6 @@ pub use self::net::http_client;
 pub use self::request::{Removal, Request, Shard, Staged, Stager, Unpack, UnsafeEntries};
 pub use self::transfer::engine::let_cancelled_clear_up;
 pub use self::transfer::limits::LimitSettings;
-pub use self::transfer::progress::progress;
 pub use self::upload::{
     Baseline, Output, PeerEvent, Peers, Reach, UploadContext, record_baselines,
 };

@@ -105,7 +105,7 @@ impl LocalNode for Node {
     }
 
     fn status(&self) -> NodeStatus {
-        status::describe(&self.state)
+        status::describe(self)
     }
 
     /// The kernel is asked, not the port: a sidecar accepts any call, and a server may count its

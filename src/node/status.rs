@@ -13,7 +13,6 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
 use super::logs::Activity;
-use super::state::NodeState;
 use super::steps::Node;
 use crate::base::crypto::random_hex;
 use crate::gang::{MemberStatus, NodeStatus, ProcessStatus, StatusQuery, Transfer};
@@ -39,8 +38,8 @@ pub struct JobStatus {
     pub nodes: Vec<MemberStatus>,
 }
 
-pub fn describe(state: &NodeState) -> NodeStatus {
-    let state = state.lock();
+pub fn describe(node: &Node) -> NodeStatus {
+    let state = node.state.lock();
     let seconds = |output: &Activity| output.since_output().map(|idle| idle.as_secs());
     let current = state.processes.iter().filter(|process| process.attempt == state.attempt());
     let mut processes = Vec::from_iter(current.map(|process| ProcessStatus {
@@ -55,7 +54,7 @@ pub fn describe(state: &NodeState) -> NodeStatus {
     NodeStatus {
         phase: span.map_or("ended", |span| span.phase.name()).to_owned(),
         seconds_in_phase: span.map(|span| span.duration().as_secs()),
-        transfer: crate::data::progress().map(|(done_bytes, total)| Transfer {
+        transfer: node.data.progress().map(|(done_bytes, total)| Transfer {
             done_bytes,
             total_bytes: Some(total).filter(|&total| total > 0),
         }),
@@ -93,9 +92,9 @@ fn may_ask(asker: &UnixStream) -> bool {
     })
 }
 
-async fn gather(Node { job, state, spawner, .. }: &Node, query: &StatusQuery) -> JobStatus {
+async fn gather(node @ Node { job, state, spawner, .. }: &Node, query: &StatusQuery) -> JobStatus {
     let all = timeout(LEADER_DEADLINE, query.ask()).await.ok().flatten();
-    let (own, node) = (describe(state), spawner.label.clone());
+    let (own, node) = (describe(node), spawner.label.clone());
     let state = state.lock();
     JobStatus {
         job_id: job.cluster.job_id.clone(),

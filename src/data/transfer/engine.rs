@@ -8,6 +8,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 
 use super::limits::{LimitSettings, Limits};
+use super::progress::{Progress, Shown};
 use super::session::{Cache, Session};
 use crate::base::error::{Context, Result};
 use crate::data::fault::{Fallible, Fault};
@@ -20,6 +21,7 @@ const LINGER: Duration = Duration::from_secs(2);
 static UNDER_WAY: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
 
 pub struct Engine {
+    pub shown: Shown,
     facts: Arc<Facts>,
     cache: Arc<Cache>,
     /// Each running operation holds a clone.
@@ -29,13 +31,9 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(facts: &Facts, settings: LimitSettings) -> Self {
-        let (cache, runtime, operation_ended) = Default::default();
-        Self {
-            facts: facts.with_env(&settings.variables()).into(),
-            cache,
-            runtime,
-            operation_ended,
-        }
+        let facts = facts.with_env(&settings.variables()).into();
+        let (shown, cache, runtime, operation_ended) = Default::default();
+        Self { shown, facts, cache, runtime, operation_ended }
     }
 
     /// Runs `work` on a thread of its own, and cancels it if the future is dropped.
@@ -91,7 +89,7 @@ impl Engine {
         let _context = runtime.enter();
         let session = Session {
             runtime: runtime.handle().clone(),
-            progress: Arc::default(),
+            progress: Progress::new(self.shown.clone()).into(),
             buffers: Default::default(),
             cores,
             facts: self.facts.clone(),

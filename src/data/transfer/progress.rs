@@ -14,12 +14,14 @@ use tracing::{info, warn};
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 const BAR_INTERVAL: Duration = Duration::from_millis(200);
 
-static SHOWN: Mutex<Weak<Progress>> = Mutex::new(Weak::new());
+/// Which of a client's operations is being reported.
+#[derive(Clone, Default)]
+pub struct Shown(Arc<Mutex<Weak<Progress>>>);
 
-/// The bytes done and the bytes in all (zero if unknown) of the transfer under way, if any.
-pub fn progress() -> Option<(u64, u64)> {
-    let progress = SHOWN.lock().upgrade()?;
-    Some((progress.done(), progress.total.load(Relaxed)))
+impl Shown {
+    pub fn done_and_total(&self) -> Option<(u64, u64)> {
+        self.0.lock().upgrade().map(|progress| (progress.done(), progress.total.load(Relaxed)))
+    }
 }
 
 #[derive(Default)]
@@ -27,6 +29,7 @@ pub struct Progress {
     done: AtomicU64,
     total: AtomicU64,
     last_warning: Mutex<Option<Instant>>,
+    shown: Shown,
 }
 
 /// Reports until it is dropped.
@@ -38,6 +41,10 @@ pub struct Report {
 }
 
 impl Progress {
+    pub fn new(shown: Shown) -> Self {
+        Self { shown, ..Self::default() }
+    }
+
     pub fn add(&self, bytes: u64) {
         self.done.fetch_add(bytes, Relaxed);
     }
@@ -63,7 +70,7 @@ impl Progress {
     pub fn report(self: &Arc<Self>, doing: String, total: u64) -> Report {
         self.done.store(0, Relaxed);
         self.total.store(total, Relaxed);
-        *SHOWN.lock() = Arc::downgrade(self);
+        *self.shown.0.lock() = Arc::downgrade(self);
         let style = ProgressStyle::with_template("{prefix} [{wide_bar}] {msg}").ok();
         let bar = match style.filter(|_| std::io::stderr().is_terminal()) {
             Some(style) => ProgressBar::new(total).with_style(style.progress_chars("=> ")),
@@ -96,7 +103,7 @@ impl Report {
 
 impl Drop for Report {
     fn drop(&mut self) {
-        *SHOWN.lock() = Weak::new();
+        *self.progress.shown.0.lock() = Weak::new();
         self.bar.finish_and_clear();
     }
 }
