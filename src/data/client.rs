@@ -29,6 +29,11 @@ impl Client {
         self.0.shown.done_and_total()
     }
 
+    /// For after the user's programs have run, which may have signed in anew.
+    pub fn forget_credentials(&self) {
+        self.0.forget_credentials();
+    }
+
     pub async fn stage(&self, requests: &[Request]) -> Result<Vec<Staged>> {
         if requests.is_empty() {
             return Ok(Vec::new());

@@ -1,13 +1,14 @@
 //! Runs operations on one shared runtime, which exists only while it is in use.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 
-use super::limits::{LimitSettings, Limits};
+use super::limits::LimitSettings;
 use super::progress::{Progress, Shown};
 use super::session::{Cache, Session};
 use crate::base::error::{Context, Result};
@@ -23,7 +24,10 @@ static UNDER_WAY: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
 pub struct Engine {
     pub shown: Shown,
     facts: Arc<Facts>,
+    settings: LimitSettings,
     cache: Arc<Cache>,
+    /// A flag, as the cache may be locked by a thread that waits for a volume.
+    are_credentials_stale: AtomicBool,
     /// Each running operation holds a clone.
     runtime: Mutex<Option<Arc<Runtime>>>,
     operation_ended: Condvar,
@@ -31,9 +35,21 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(facts: &Facts, settings: LimitSettings) -> Self {
-        let facts = facts.with_env(&settings.variables()).into();
-        let (shown, cache, runtime, operation_ended) = Default::default();
-        Self { shown, facts, cache, runtime, operation_ended }
+        let (shown, cache, are_credentials_stale, runtime, operation_ended) = Default::default();
+        Self {
+            shown,
+            facts: facts.clone().into(),
+            settings,
+            cache,
+            are_credentials_stale,
+            runtime,
+            operation_ended,
+        }
+    }
+
+    /// The next operation starts by looking for credentials again.
+    pub fn forget_credentials(&self) {
+        self.are_credentials_stale.store(true, Relaxed);
     }
 
     /// Runs `work` on a thread of its own, and cancels it if the future is dropped.
@@ -84,6 +100,9 @@ impl Engine {
         work: impl FnOnce(&Session) -> Fallible<T>,
     ) -> Result<T> {
         prepare_heap();
+        if self.are_credentials_stale.swap(false, Relaxed) {
+            self.cache.lock().clear();
+        }
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let runtime = self.runtime(cores)?;
         let _context = runtime.enter();
@@ -93,11 +112,12 @@ impl Engine {
             buffers: Default::default(),
             cores,
             facts: self.facts.clone(),
-            limits: Limits::of(&Facts::default())?,
+            limits: LimitSettings::default().resolve(&Facts::default(), &[])?,
+            settings: self.settings,
             cache: self.cache.clone(),
             cancel,
         };
-        work(&session).map_err(Fault::into_error)
+        work(&session).map_err(Fault::into_error).inspect_err(|_| self.forget_credentials())
     }
 
     fn runtime(&self, cores: usize) -> Result<Arc<Runtime>> {
@@ -176,6 +196,17 @@ mod tests {
         drop(held);
         engine.detach(|_| Err::<(), _>(Fault::Cancelled)).await.unwrap_err();
         assert!(left_running.await.unwrap_err().is_cancelled());
+    }
+
+    #[tokio::test]
+    async fn credentials_are_kept_until_an_operation_fails_or_they_are_forgotten() {
+        let engine = Arc::new(Engine::new(&Facts::default(), LimitSettings::default()));
+        let find = async |new: u8| engine.detach(move |it| it.cached((), (), || Ok(new))).await;
+        assert_eq!([find(1).await, find(2).await], [Ok(1), Ok(1)]);
+        engine.forget_credentials();
+        assert_eq!([find(3).await, find(4).await], [Ok(3), Ok(3)]);
+        engine.detach(|_| Err::<(), _>(Fault::Cancelled)).await.unwrap_err();
+        assert_eq!(find(5).await, Ok(5));
     }
 
     #[test]

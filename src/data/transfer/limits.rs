@@ -43,32 +43,31 @@ pub struct Limits {
 }
 
 impl LimitSettings {
-    /// As variables, which overrule the inherited ones and yield to a source's own.
-    pub(super) fn variables(&self) -> Vec<(String, String)> {
-        let seconds = |time: Duration| time.as_secs_f64().to_string();
-        let values = [
-            (MAX_ENTRIES, self.max_entries.map(|count| count.to_string())),
-            (MAX_UNPACKED_SIZE, self.max_unpacked_size.map(|bytes| bytes.to_string())),
-            (IDLE_TIMEOUT, self.idle_timeout.map(seconds)),
-            (RETRY_TIMEOUT, self.retry_timeout.map(seconds)),
-            (CONNECTIONS, self.connections.map(|count| count.to_string())),
-        ];
-        values.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
-    }
-}
-
-impl Limits {
-    pub(super) fn of(facts: &Facts) -> Result<Self> {
+    /// A source's `own` variables, which `facts` include, overrule the settings. Those overrule
+    /// the inherited variables.
+    pub(super) fn resolve(&self, facts: &Facts, own: &[(String, String)]) -> Result<Limits> {
+        let vars = Vars { facts, own };
         let time = |text: &str| {
             duration::parse(text).ok_or_else(|| format!("expected {}", duration::EXPECTED))
         };
-        let limits = Self {
-            max_entries: parsed(facts, MAX_ENTRIES, "50000000", u64::from_str)?,
-            max_unpacked_size: parsed(facts, MAX_UNPACKED_SIZE, "16TiB", ByteSize::from_str)?.0,
-            idle_timeout: parsed(facts, IDLE_TIMEOUT, "30s", time)?,
-            retry_timeout: parsed(facts, RETRY_TIMEOUT, "3m", time)?,
-            connections: parsed(facts, CONNECTIONS, "32", NonZeroU8::from_str)?.get().into(),
+        let size = |text: &str| ByteSize::from_str(text).map(|size| size.0);
+        let count = |text: &str| NonZeroU8::from_str(text).map(|count| count.get().into());
+        let limits = Limits {
+            max_entries: vars.get(MAX_ENTRIES, self.max_entries, "50000000", u64::from_str)?,
+            max_unpacked_size: vars.get(
+                MAX_UNPACKED_SIZE,
+                self.max_unpacked_size,
+                "16TiB",
+                size,
+            )?,
+            idle_timeout: vars.get(IDLE_TIMEOUT, self.idle_timeout, "30s", time)?,
+            retry_timeout: vars.get(RETRY_TIMEOUT, self.retry_timeout, "3m", time)?,
+            connections: vars.get(CONNECTIONS, self.connections, "32", count)? as usize,
         };
+        if !(1..=u8::MAX.into()).contains(&limits.connections) {
+            return Err(Error::settings(format!("{CONNECTIONS} is `{}`", limits.connections))
+                .hint("give a number from 1 to 255"));
+        }
         if limits.idle_timeout.is_zero() {
             return Err(Error::settings(format!("{IDLE_TIMEOUT} is zero"))
                 .hint("give a duration such as `30s`"));
@@ -77,17 +76,28 @@ impl Limits {
     }
 }
 
-fn parsed<T, E: Display>(
-    facts: &Facts,
-    name: &str,
-    default: &str,
-    parse: impl Fn(&str) -> Result<T, E>,
-) -> Result<T> {
-    let text = facts.var(name).unwrap_or(default).trim();
-    parse(text).map_err(|cause| {
-        Error::settings(format!("{name} is `{text}`: {cause}"))
-            .hint(format!("the default is `{default}`"))
-    })
+struct Vars<'a> {
+    facts: &'a Facts,
+    own: &'a [(String, String)],
+}
+
+impl Vars<'_> {
+    fn get<T, E: Display>(
+        &self,
+        name: &str,
+        chosen: Option<T>,
+        default: &str,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<T> {
+        if let Some(value) = chosen.filter(|_| self.own.iter().all(|(own, _)| own != name)) {
+            return Ok(value);
+        }
+        let text = self.facts.var(name).unwrap_or(default).trim();
+        parse(text).map_err(|cause| {
+            Error::settings(format!("{name} is `{text}`: {cause}"))
+                .hint(format!("the default is `{default}`"))
+        })
+    }
 }
 
 /// What one source's archives have unpacked so far, held against its limits.

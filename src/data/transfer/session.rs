@@ -11,7 +11,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::buffers::Buffers;
-use super::limits::Limits;
+use super::limits::{LimitSettings, Limits};
 use super::progress::Progress;
 use crate::base::error::Result;
 use crate::data::fault::{Fallible, Fault};
@@ -30,6 +30,7 @@ pub struct Session {
     pub facts: Arc<Facts>,
     /// The defaults, until `with_env` applies the settings.
     pub limits: Limits,
+    pub(super) settings: LimitSettings,
     pub(super) cache: Arc<Cache>,
     pub(super) cancel: CancellationToken,
 }
@@ -38,7 +39,7 @@ impl Session {
     /// The same session for one source or output, with the variables that apply to it alone.
     pub fn with_env(&self, env: &[(String, String)]) -> Result<Self> {
         let facts = Arc::new(self.facts.with_env(env));
-        Ok(Self { limits: Limits::of(&facts)?, facts, ..self.clone() })
+        Ok(Self { limits: self.settings.resolve(&facts, env)?, facts, ..self.clone() })
     }
 
     /// What an earlier operation with the same variables made under this name, or else what `make`
