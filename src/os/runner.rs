@@ -50,14 +50,6 @@ pub fn detach(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) }
 }
 
-/// Fails with `TimedOut` at the deadline.
-pub async fn output(command: Command, deadline: Duration) -> io::Result<Output> {
-    let (child, group) = spawn(command)?;
-    let output = tokio::time::timeout(deadline, child.wait_with_output()).await??;
-    group.has_ended();
-    Ok(output)
-}
-
 /// For a caller that reads the output as it comes, and keeps its own deadline.
 pub fn spawn(command: Command) -> io::Result<(tokio::process::Child, Group)> {
     let child = tokio::process::Command::from(command).spawn()?;
@@ -65,7 +57,7 @@ pub fn spawn(command: Command) -> io::Result<(tokio::process::Child, Group)> {
     Ok((child, group))
 }
 
-/// As `output`, with no runtime and no thread, so it also works before init forks the supervisor.
+/// Fails with `TimedOut` at the deadline. It starts no thread, so it also works before init forks.
 pub fn blocking_output(mut command: Command, deadline: Duration) -> io::Result<Output> {
     let end = Instant::now() + deadline;
     let left = || end.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut);
@@ -130,13 +122,6 @@ mod tests {
         shell
     }
 
-    async fn both_ways(
-        helper: impl Fn() -> Command,
-        deadline: Duration,
-    ) -> [io::Result<Output>; 2] {
-        [output(helper(), deadline).await, blocking_output(helper(), deadline)]
-    }
-
     /// A zombie counts as dead, and has no command line.
     fn assert_dies(pid: &str) {
         let end = Instant::now() + AMPLE;
@@ -146,36 +131,29 @@ mod tests {
         }
     }
 
-    #[tokio::test]
-    async fn a_helper_sees_only_the_variables_that_it_is_given() {
-        for output in both_ways(|| command("/usr/bin/env", [("ONLY", "this")]), AMPLE).await {
-            assert_eq!(output.unwrap().stdout, b"ONLY=this\n");
-        }
+    #[test]
+    fn a_helper_sees_only_the_variables_that_it_is_given() {
+        let output = blocking_output(command("/usr/bin/env", [("ONLY", "this")]), AMPLE);
+        assert_eq!(output.unwrap().stdout, b"ONLY=this\n");
     }
 
-    #[tokio::test]
-    async fn both_pipes_are_drained_whichever_fills_first() {
+    #[test]
+    fn both_pipes_are_drained_whichever_fills_first() {
         let script = "head -c 300000 /dev/zero >&2; head -c 200000 /dev/zero; echo >&2; exit 3";
-        for output in both_ways(|| shell(script), AMPLE).await {
-            let Output { status, stdout, stderr } = output.unwrap();
-            assert_eq!((status.code(), stdout.len(), stderr.len()), (Some(3), 200_000, 300_001));
-        }
+        let Output { status, stdout, stderr } = blocking_output(shell(script), AMPLE).unwrap();
+        assert_eq!((status.code(), stdout.len(), stderr.len()), (Some(3), 200_000, 300_001));
     }
 
-    #[tokio::test]
-    async fn the_deadline_kills_the_children_too() {
+    #[test]
+    fn the_deadline_kills_the_children_too() {
         let file = tempfile::NamedTempFile::new().unwrap();
         // The child holds the pipes open, or the helper closes them and goes on.
         for script in ["sleep 600 & echo $! >>$0", "exec >&- 2>&-; sleep 600 & echo $! >>$0; wait"]
         {
-            let helper = || {
-                let mut shell = shell(script);
-                shell.arg(file.path());
-                shell
-            };
-            for output in both_ways(helper, Duration::from_millis(500)).await {
-                assert_eq!(output.unwrap_err().kind(), io::ErrorKind::TimedOut);
-            }
+            let mut helper = shell(script);
+            helper.arg(file.path());
+            let output = blocking_output(helper, Duration::from_millis(500));
+            assert_eq!(output.unwrap_err().kind(), io::ErrorKind::TimedOut);
         }
         let children = std::fs::read_to_string(file.path()).unwrap();
         assert!(!children.is_empty());
