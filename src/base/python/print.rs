@@ -120,9 +120,7 @@ fn repr_string(points: &[u32]) -> String {
     for &point in points {
         match char::from_u32(point) {
             Some(c) if c == quote || c == '\\' => out.extend(['\\', c]),
-            Some('\n') => out.push_str("\\n"),
-            Some('\r') => out.push_str("\\r"),
-            Some('\t') => out.push_str("\\t"),
+            Some(c @ ('\n' | '\r' | '\t')) => out.extend(c.escape_default()),
             Some(c) if is_printable(c) => out.push(c),
             _ if point <= 0xff => out.push_str(&format!("\\x{point:02x}")),
             _ if point <= 0xffff => out.push_str(&format!("\\u{point:04x}")),
@@ -143,10 +141,7 @@ fn json_string(points: &[u32]) -> String {
     let mut out = String::from('"');
     for &point in points {
         match char::from_u32(point) {
-            Some(c @ ('"' | '\\')) => out.extend(['\\', c]),
-            Some('\n') => out.push_str("\\n"),
-            Some('\r') => out.push_str("\\r"),
-            Some('\t') => out.push_str("\\t"),
+            Some(c @ ('"' | '\\' | '\n' | '\r' | '\t')) => out.extend(c.escape_default()),
             Some('\x08') => out.push_str("\\b"),
             Some('\x0c') => out.push_str("\\f"),
             Some(c @ ' '..='~') => out.push(c),

@@ -2,7 +2,6 @@
 
 mod context;
 mod layout;
-mod trainers;
 
 pub use self::context::{Context, Given, IsSet, Out, Scope, Tuning};
 pub use self::layout::{Layout, Task, endpoint, joined};

@@ -12,10 +12,8 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
         Scope::Rank(placement) if !has_servers => collective(context, placement, out),
         Scope::Node if !has_servers => for_launcher(context, out),
         Scope::Job => Ok(()),
-        _ if context.task.role().trains() || context.task.role() == Role::Ps => {
-            with_servers(context, out)
-        }
-        _ => Ok(()),
+        _ if matches!(context.task.role(), Role::Controller | Role::Evaluator) => Ok(()),
+        _ => with_servers(context, out),
     }
 }
 

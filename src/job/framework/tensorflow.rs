@@ -17,8 +17,8 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
     let mut own_task = None;
     for task in layout.tasks.iter().filter(|task| task.role() != Role::Controller) {
         // There is one chief, however many processes its node has.
-        let role =
-            if task.role() == Role::Chief && task.index > 0 { Role::Worker } else { task.role() };
+        let is_extra = task.role() == Role::Chief && task.index > 0;
+        let role = if is_extra { Role::Worker } else { task.role() };
         let entries = cluster.entry(role).or_default();
         if (task.role(), task.index) == (own.role(), own.index) {
             own_task = Some(json!({"type": role, "index": entries.len()}));

@@ -1,7 +1,6 @@
-//! PyTorch: all that torchrun sets, and what it reads.
+//! PyTorch: what torchrun sets and reads, and what the libraries on top of it need.
 
 use super::context::{Context, Out, Scope};
-use super::trainers;
 use crate::base::cluster::Placement;
 use crate::base::error::Result;
 
@@ -18,7 +17,7 @@ pub fn set_vars(context: &Context, out: &mut Out) -> Result<()> {
         Scope::Job | Scope::Service => {}
     }
     if !context.tuning.is_drop_in {
-        trainers::set_vars(context, out);
+        for_libraries(context, out);
     }
     Ok(())
 }
@@ -54,6 +53,10 @@ fn for_rank(context: &Context, placement: Placement, out: &mut Out) {
     if !context.tuning.is_drop_in {
         let procs = if local_size > 1 { 1 } else { context.could_run };
         for_torchrun(world_size, rank, procs, out);
+        // DeepSpeed's own launcher sets these.
+        out.set("LOCAL_SIZE", local_size);
+        out.set("CROSS_RANK", node_rank);
+        out.set("CROSS_SIZE", num_nodes);
     }
 }
 
@@ -74,4 +77,38 @@ fn for_torchrun(nodes: u32, node_rank: u32, procs: u32, out: &mut Out) {
     out.set("PET_NNODES", nodes);
     out.set("PET_NODE_RANK", node_rank);
     out.set("PET_NPROC_PER_NODE", procs);
+}
+
+/// These libraries ignore the other ranks unless their own variables say more.
+fn for_libraries(context: &Context, out: &mut Out) {
+    let Context { layout, scope, tuning, .. } = *context;
+    let world_size = scope.placement().unwrap_or(layout.first).world_size;
+    let local_size = scope.placement().map_or(layout.me.procs, |at| at.local_size);
+    if world_size > 1 && scope != Scope::Job {
+        lightning(context, local_size, world_size, out);
+    }
+    if world_size > 1 && tuning.has_only_cpus {
+        out.offer("ACCELERATE_USE_CPU", true);
+    }
+}
+
+/// `Trainer` takes its defaults from `PL_TRAINER_` variables. Fabric's `LT_` ones overrule the script.
+fn lightning(context: &Context, local_size: u32, world_size: u32, out: &mut Out) {
+    let (layout, gpus) = (context.layout, context.tuning.gpus);
+    // A rank that sees only its own GPU is to Lightning a node of one device.
+    let (nodes, devices) =
+        if gpus == 1 && local_size > 1 { (world_size, 1) } else { (layout.num_nodes, local_size) };
+    if nodes > 1 {
+        out.offer("PL_TRAINER_NUM_NODES", nodes);
+        out.offer("LT_NUM_NODES", nodes);
+    }
+    // By default Lightning takes every GPU, or one CPU. Nothing is set for a single process that
+    // may yet call a launcher to start more.
+    if devices != gpus.max(1) && local_size == context.could_run.max(local_size) {
+        out.offer("PL_TRAINER_DEVICES", devices);
+        // The script's own list of GPUs must stand.
+        if context.tuning.has_only_cpus {
+            out.offer("LT_DEVICES", devices);
+        }
+    }
 }

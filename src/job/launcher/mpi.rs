@@ -1,36 +1,20 @@
 //! `--launcher mpi`: the leader runs mpirun, and the workers wait.
 
-use super::rules::{Rules, StartedBy, each_rank};
-use crate::base::cluster::Placement;
-use crate::job::framework::{Layout, Scope};
+use super::rules::{Launcher, StartedBy, each_rank};
 use crate::job::programs::Place;
 
-pub struct Mpi;
-
-impl Rules for Mpi {
-    fn ranks_started_by(&self) -> StartedBy {
-        StartedBy::Mpirun
-    }
-
-    fn processes(&self, layout: &Layout, mpi_ranks: Option<u32>) -> Vec<Scope> {
-        each_rank(layout, mpi_ranks.unwrap_or(layout.first.world_size))
-    }
-
-    fn place_of_program(&self, layout: &Layout, could_run: u32) -> (Place, Vec<u32>) {
-        (Place::AsEachRank, vec![could_run; layout.num_nodes as usize])
-    }
-
-    fn needs_remote_shell(&self) -> bool {
-        true
-    }
-
-    fn rank_variable(&self, name: &str, at: Placement) -> Option<u32> {
-        match name {
-            "OMPI_COMM_WORLD_RANK" | "PMI_RANK" => Some(at.rank),
-            "OMPI_COMM_WORLD_SIZE" | "PMI_SIZE" => Some(at.world_size),
-            "OMPI_COMM_WORLD_LOCAL_RANK" | "MPI_LOCALRANKID" => Some(at.local_rank),
-            "OMPI_COMM_WORLD_LOCAL_SIZE" | "MPI_LOCALNRANKS" => Some(at.local_size),
-            _ => None,
-        }
-    }
-}
+pub const LAUNCHER: Launcher = Launcher {
+    name: "mpi",
+    started_by: StartedBy::Mpirun,
+    needs_remote_shell: true,
+    processes: |layout, mpi_ranks| each_rank(layout, mpi_ranks.unwrap_or(layout.first.world_size)),
+    place_of_program: |layout, ranks| (Place::AsEachRank, vec![ranks; layout.num_nodes as usize]),
+    scope_of_logins: |_| None,
+    rank_variable: |name, at| match name {
+        "OMPI_COMM_WORLD_RANK" | "PMI_RANK" => Some(at.rank),
+        "OMPI_COMM_WORLD_SIZE" | "PMI_SIZE" => Some(at.world_size),
+        "OMPI_COMM_WORLD_LOCAL_RANK" | "MPI_LOCALRANKID" => Some(at.local_rank),
+        "OMPI_COMM_WORLD_LOCAL_SIZE" | "MPI_LOCALNRANKS" => Some(at.local_size),
+        _ => None,
+    },
+};

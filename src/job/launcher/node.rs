@@ -1,21 +1,15 @@
 //! `--launcher node`: the command, such as torchrun, runs once a node and starts the ranks itself.
 
-use super::rules::{Rules, StartedBy, ranks_of_each_node};
-use crate::job::framework::{Layout, Scope};
+use super::rules::{Launcher, StartedBy, ranks_of_each_node};
+use crate::job::framework::Scope;
 use crate::job::programs::Place;
 
-pub struct Node;
-
-impl Rules for Node {
-    fn ranks_started_by(&self) -> StartedBy {
-        StartedBy::Command
-    }
-
-    fn processes(&self, _: &Layout, _: Option<u32>) -> Vec<Scope> {
-        vec![Scope::Node]
-    }
-
-    fn place_of_program(&self, layout: &Layout, _: u32) -> (Place, Vec<u32>) {
-        (Place::OnEachNode, ranks_of_each_node(layout))
-    }
-}
+pub const LAUNCHER: Launcher = Launcher {
+    name: "node",
+    started_by: StartedBy::Command,
+    needs_remote_shell: false,
+    processes: |_, _| vec![Scope::Node],
+    place_of_program: |layout, _| (Place::OnEachNode, ranks_of_each_node(layout)),
+    scope_of_logins: |_| None,
+    rank_variable: |_, _| None,
+};

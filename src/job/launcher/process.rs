@@ -1,26 +1,18 @@
 //! `--launcher process`: each node starts its own ranks, as torchrun would.
 
-use super::rules::{Rules, StartedBy, each_rank};
-use crate::job::framework::{Layout, Scope};
+use super::rules::{Launcher, StartedBy, each_rank};
 use crate::job::programs::Place;
 
-pub struct Process;
-
-impl Rules for Process {
-    fn ranks_started_by(&self) -> StartedBy {
-        StartedBy::Trainit
-    }
-
-    fn processes(&self, layout: &Layout, _: Option<u32>) -> Vec<Scope> {
-        each_rank(layout, layout.first.world_size)
-    }
-
-    fn place_of_program(&self, layout: &Layout, could_run: u32) -> (Place, Vec<u32>) {
-        let (place, ranks) = match layout.first.local_size {
-            // As a node's only process, the command can start the node's ranks itself.
-            ..=1 => (Place::OnEachNode, could_run),
-            ranks => (Place::AsEachRank, ranks),
-        };
-        (place, vec![ranks; layout.num_nodes as usize])
-    }
-}
+pub const LAUNCHER: Launcher = Launcher {
+    name: "process",
+    started_by: StartedBy::Trainit,
+    needs_remote_shell: false,
+    processes: |layout, _| each_rank(layout, layout.first.world_size),
+    place_of_program: |layout, could_run| match layout.first.local_size {
+        // As a node's only process, the command can start the node's ranks itself.
+        ..=1 => (Place::OnEachNode, vec![could_run; layout.num_nodes as usize]),
+        ranks => (Place::AsEachRank, vec![ranks; layout.num_nodes as usize]),
+    },
+    scope_of_logins: |_| None,
+    rank_variable: |_, _| None,
+};

@@ -14,30 +14,36 @@ pub enum StartedBy {
     Mpirun,
 }
 
-pub trait Rules: Sync {
-    fn ranks_started_by(&self) -> StartedBy;
-
-    /// The copies of the command that a training node runs. `mpi_ranks` is the total that the
-    /// user gave mpirun.
-    fn processes(&self, layout: &Layout, mpi_ranks: Option<u32>) -> Vec<Scope>;
-
+#[derive(Debug, Clone, Copy)]
+pub struct Launcher {
+    /// Its word in `--launcher`.
+    pub name: &'static str,
+    pub(super) started_by: StartedBy,
+    /// Whether the leader runs commands on the other nodes.
+    pub(super) needs_remote_shell: bool,
+    /// The copies of the command that a training node runs.
+    pub processes: fn(&Layout, mpi_ranks: Option<u32>) -> Vec<Scope>,
     /// Where a program such as torchrun runs if the command calls it, and how many ranks it
     /// should start on each node. `could_run` is how many this node has room for.
-    fn place_of_program(&self, layout: &Layout, could_run: u32) -> (Place, Vec<u32>);
-
-    /// Whether the leader runs commands on the other nodes.
-    fn needs_remote_shell(&self) -> bool {
-        false
-    }
-
+    pub place_of_program: fn(&Layout, could_run: u32) -> (Place, Vec<u32>),
     /// The scope whose variables a remote command gets on this training node, besides the node's.
-    fn scope_of_logins(&self, _layout: &Layout) -> Option<Scope> {
-        None
+    pub scope_of_logins: fn(&Layout) -> Option<Scope>,
+    /// The value of a variable that the launcher itself gives to a rank, so that no plan lists it.
+    pub rank_variable: fn(&str, Placement) -> Option<u32>,
+}
+
+impl Launcher {
+    pub fn is(self, started_by: StartedBy) -> bool {
+        self.started_by == started_by
     }
 
-    /// The value of a variable that the launcher itself gives to a rank, so that no plan lists it.
-    fn rank_variable(&self, _name: &str, _at: Placement) -> Option<u32> {
-        None
+    pub fn needs_remote_shell(self) -> bool {
+        self.needs_remote_shell
+    }
+
+    /// Whether the command runs on every node, and starts the ranks of that node alone.
+    pub fn runs_once_a_node(self) -> bool {
+        self.is(StartedBy::Command) && !self.needs_remote_shell
     }
 }
 

@@ -21,30 +21,21 @@ pub struct Command {
     pub calls: Calls,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Arg {
-    /// Its placeholders are filled in.
-    Template(OsString),
-    /// It reaches the program as it is.
-    Literal(OsString),
-    /// From the job file. `preview` is its text with the variables that are known already.
-    WithVariables { text: Text, preview: OsString },
+#[derive(Debug, Clone)]
+pub struct Arg {
+    /// What each process expands. `None` if the argument reaches the program as it is.
+    pub(super) template: Option<Text>,
+    /// Its text, with the variables that are known before the job is decided.
+    pub(super) preview: OsString,
 }
 
 impl Arg {
     pub fn literal(text: impl Into<OsString>) -> Self {
-        Self::Literal(text.into())
-    }
-
-    pub fn template(text: impl Into<OsString>) -> Self {
-        Self::Template(text.into())
+        Self { template: None, preview: text.into() }
     }
 
     pub fn text(&self) -> &OsStr {
-        let (Self::Template(text)
-        | Self::Literal(text)
-        | Self::WithVariables { preview: text, .. }) = self;
-        text
+        &self.preview
     }
 }
 

@@ -5,29 +5,34 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
 use super::assignment::Assignment;
-use super::command::Arg;
 use super::job::Job;
 use super::placeholders::{Values, names_in};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::sourced::{Sourced, Vars};
-use crate::job::framework::{Layout, Scope, Task};
+use crate::job::framework::{Layout, Scope};
 use crate::job::programs::HOSTFILE;
-use crate::job::settings::{Expander, Problems, Text, into_string};
+use crate::job::settings::{Environment, Expander, Problems, Text, into_string};
 
 /// For one process, or with `Scope::Node` for the whole node.
-#[derive(Clone, Copy)]
 pub struct Expansion<'a> {
-    pub job: &'a Job,
-    pub assignment: &'a Assignment,
-    pub layout: &'a Layout<'a>,
-    pub scope: Scope,
-    pub task: &'a Task<'a>,
+    job: &'a Job,
+    assignment: &'a Assignment,
+    pub values: Values<'a>,
 }
 
-impl Expansion<'_> {
-    pub fn fill_placeholders(&self, text: &OsStr) -> Result<OsString> {
-        let Self { job, layout, scope, task, .. } = *self;
-        Values { layout, scope, task, host_vars: &job.user.of_host }.expand(text)
+impl<'a> Expansion<'a> {
+    pub fn new(
+        job: &'a Job,
+        assignment: &'a Assignment,
+        layout: &'a Layout,
+        scope: Scope,
+    ) -> Result<Self> {
+        // mpirun may oversubscribe, and then a rank has no task of its own.
+        let of_rank = scope.placement().and_then(|at| layout.trainers().nth(at.rank as usize));
+        let no_task = || Error::infrastructure("the roster gives this node no process");
+        let task = of_rank.or(layout.own_task()).ok_or_else(no_task)?;
+        let values = Values { layout, scope, task, host_vars: &job.user.of_host };
+        Ok(Self { job, assignment, values })
     }
 
     /// The user's variables that have one value for the whole node.
@@ -43,12 +48,7 @@ impl Expansion<'_> {
 
     /// Lays the user's variables over `env`, which the frameworks have filled, and returns the
     /// process's arguments.
-    pub fn process(
-        &self,
-        node_env: &Vars,
-        env: &mut Vars,
-        problems: &mut Problems,
-    ) -> Vec<OsString> {
+    pub fn apply(&self, node_env: &Vars, env: &mut Vars, problems: &mut Problems) -> Vec<OsString> {
         let (user, command) = (&self.job.user, &self.assignment.command);
         let of_frameworks = env.clone();
         let own = |name: &str| {
@@ -57,7 +57,8 @@ impl Expansion<'_> {
             let set = of_frameworks.get(name).or(of_node).map(|set| (&set.value).into());
             set.or_else(|| self.set_at_launch(name))
         };
-        let for_node = LazyCell::new(|| Self { scope: Scope::Node, ..*self }.node_vars());
+        let of_node = Self { values: Values { scope: Scope::Node, ..self.values }, ..*self };
+        let for_node = LazyCell::new(|| of_node.node_vars());
         self.with_expander(&own, |expander| {
             for (name, given) in &user.previews {
                 env.shift_remove(name);
@@ -82,49 +83,43 @@ impl Expansion<'_> {
                 // As in a shell, `${EXTRA:-}` is no argument at all.
                 Ok(Some(word).filter(|word| !(word.is_empty() && text.is_only_variables())))
             };
-            let args = command.args.iter().map(|arg| match arg {
-                Arg::Template(text) => self.fill_placeholders(text).map(Some),
-                Arg::Literal(text) => Ok(Some(text.clone())),
-                Arg::WithVariables { text, .. } => word(text),
+            let args = command.args.iter().map(|arg| match &arg.template {
+                Some(text) => word(text),
+                None => Ok(Some(arg.text().into())),
             });
             let role = &user.role;
-            let first = role.first_args.iter().filter(|_| self.task.index == 0);
+            let first = role.first_args.iter().filter(|_| self.values.task.index == 0);
             let added = role.args.iter().chain(first).filter(|_| !command.args.is_empty());
             args.chain(added.map(word)).filter_map(|word| problems.check(word)?).collect()
         })
     }
 
     /// `own` gives the variables that trainit sets, which outrank the inherited ones.
-    pub fn with_expander<T>(
-        &self,
-        own: &dyn Fn(&str) -> Option<OsString>,
-        read: impl FnOnce(&Expander) -> T,
-    ) -> T {
+    pub fn with_expander<T>(&self, own: Environment, read: impl FnOnce(&Expander) -> T) -> T {
         let variables = &self.job.user.variables;
         let beneath = |name: &str| {
             let of_platform = || Some((&self.assignment.command.vars.get(name)?.value).into());
             own(name).or_else(of_platform).or_else(|| variables.inherited(name, &self.job.facts))
         };
-        let fill = |text: &OsStr| self.fill_placeholders(text);
+        let fill = |text: &OsStr| self.values.expand(text);
         read(&Expander::new(&variables.entries, &fill, &beneath))
     }
 
     /// The variables that no plan lists, because the node or mpirun adds them.
     fn set_at_launch(&self, name: &str) -> Option<OsString> {
         let Assignment { attempt, command, files, .. } = self.assignment;
+        let number = |number: u32| number.to_string().into();
         let file =
             |path: Option<PathBuf>, name| Some(path.map_or(format!("<{name}>").into(), Into::into));
         match name {
-            "TRAINIT_ATTEMPT" => Some(attempt.to_string().into()),
+            "TRAINIT_ATTEMPT" => Some(number(*attempt)),
             "TRAINIT_HOSTFILE" if self.job.needs_remote_shell() => {
                 file(files.run_dir.as_ref().map(|dir| dir.join(HOSTFILE)), HOSTFILE)
             }
             "TRAINIT_HEARTBEAT_FILE" if self.job.limits.stall_timeout.is_some() => {
                 file(files.heartbeat.clone(), "heartbeat")
             }
-            _ => Some(
-                command.launcher.rank_variable(name, self.scope.placement()?)?.to_string().into(),
-            ),
+            _ => (command.launcher.rank_variable)(name, self.values.scope.placement()?).map(number),
         }
     }
 }

@@ -70,7 +70,6 @@ pub struct Node {
 pub struct Ranks {
     /// How many this node holds: none for a server, controller or evaluator.
     pub count: u32,
-    pub(super) origin: Origin,
     /// How many a program such as torchrun should start here. It may exceed `count`.
     pub(super) could_run: u32,
     /// The ranks expect their variables, even if there is only one.
@@ -188,10 +187,8 @@ impl Job {
     pub fn is_lone(&self) -> bool {
         let is_alone =
             self.cluster.members.len() == 1 || (self.ranks.is_managed && !self.has_gang());
-        is_alone
-            && self.ranks.count <= 1
-            && !self.needs_remote_shell()
-            && self.command.sidecars.is_empty()
+        let is_one_process = self.ranks.count <= 1 && self.command.sidecars.is_empty();
+        is_alone && is_one_process && !self.needs_remote_shell()
     }
 
     /// A lone command that starts no ranks: it gets every signal as it comes, and keeps its own code.

@@ -11,13 +11,12 @@ mod placeholders;
 mod planner;
 mod preparing;
 mod preset;
-mod process;
 mod summary;
 mod telemetry;
 
 pub use self::assignment::{Assignment, RuntimeFiles};
 pub use self::command::{Arg, Command, Sidecar};
 pub use self::job::{Job, LogPrefix, Mpi};
+pub use self::planner::{Plan, Process};
 pub use self::preset::Preset;
-pub use self::process::{Plan, Process};
 pub use self::telemetry::Telemetry;

@@ -1,17 +1,18 @@
 //! From a job and an assignment to this node's processes.
 
 use std::cell::LazyCell;
+use std::ffi::OsString;
+use std::path::PathBuf;
 
 use super::assignment::Assignment;
 use super::command::{Sidecar, lossy};
 use super::expansion::Expansion;
 use super::job::Job;
 use super::machine;
-use super::process::{Plan, Process};
 use crate::base::cluster::{Member, Peer, Placement, Role};
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::base::sourced::{Sourced, Vars};
-use crate::job::framework::{Context, Framework, Given, Layout, Scope, Task};
+use crate::job::framework::{Context, Framework, Given, Layout, Scope};
 use crate::job::launcher::StartedBy;
 use crate::job::programs::{Call, Place, Shape};
 use crate::job::settings::Problems;
@@ -19,12 +20,39 @@ use crate::job::settings::Problems;
 /// Stands for the run directory in a plan.
 const RUN_DIR: &str = "<run-dir>";
 
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Process {
+    /// `None` for a command that is no rank: a server, or one that starts ranks itself.
+    pub placement: Option<Placement>,
+    /// What logs call it: the rank number, else a word such as `ps0` or `node1`.
+    pub name: String,
+    pub argv: Vec<OsString>,
+    /// Set on top of `Plan::node_env`.
+    pub env: Vars,
+    /// Where the process may leave a traceback in torch's `@record` format.
+    pub error_file: Option<PathBuf>,
+    /// It lives as long as the job and is then stopped, successfully.
+    pub sidecar: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Plan {
+    /// For every process on this node, remote logins and mpirun included.
+    pub node_env: Vars,
+    /// This node's processes. Under `mpi`, the ranks that mpirun places here by default.
+    pub processes: Vec<Process>,
+    /// The job as known programs are to see it; `None` where they are left as they are.
+    pub shape: Option<Shape>,
+    /// Files that the command needs, such as a launcher's configuration.
+    pub files: Vec<(PathBuf, String)>,
+}
+
 impl Plan {
     pub fn new(job: &Job, assignment: &Assignment) -> Result<Self> {
         let assignment = &with_every_host(job, assignment);
         let mut planner = Planner::new(job, assignment)?;
         let (role, launcher) = (assignment.me().member.role, assignment.command.launcher);
-        if let Some(scope) = launcher.scope_of_logins(&planner.layout).filter(|_| role.trains()) {
+        if let Some(scope) = (launcher.scope_of_logins)(&planner.layout).filter(|_| role.trains()) {
             let vars = planner.process(scope).map(|process| process.env);
             planner.node_env.extend(vars.unwrap_or_default());
         }
@@ -32,16 +60,14 @@ impl Plan {
             // The launcher pod of an MPI job: the leader does its work.
             Role::Controller if launcher.needs_remote_shell() => vec![],
             _ if !role.trains() => vec![Scope::Service],
-            _ => launcher.processes(&planner.layout, job.mpi.num_procs),
+            _ => (launcher.processes)(&planner.layout, job.mpi.num_procs),
         };
-        let sidecars =
-            assignment.command.sidecars.iter().cloned().map(|Sidecar { name, argv, env }| {
-                Process { placement: None, name, argv, env, error_file: None, sidecar: true }
-            });
         let processes = scopes.into_iter().map(|scope| planner.process(scope));
-        let processes = processes.chain(sidecars.map(Ok)).collect::<Result<_>>()?;
-        let mut plan =
-            Self { node_env: planner.node_env.clone(), processes, shape: None, files: vec![] };
+        let (node_env, processes) = (planner.node_env.clone(), processes.collect::<Result<_>>()?);
+        let mut plan = Self { node_env, processes, shape: None, files: Vec::new() };
+        for Sidecar { name, argv, env } in assignment.command.sidecars.clone() {
+            plan.processes.push(Process { name, argv, env, sidecar: true, ..Process::default() });
+        }
         planner.fit(&mut plan).map(|()| plan)
     }
 
@@ -87,26 +113,19 @@ impl<'a> Planner<'a> {
     fn new(job: &'a Job, assignment: &'a Assignment) -> Result<Self> {
         let layout = assignment.layout(job);
         let mut node_env = assignment.command.vars.clone();
-        let (scope, task) = (Scope::Node, own_task(&layout)?);
-        node_env.extend(Expansion { job, assignment, layout: &layout, scope, task }.node_vars());
+        node_env.extend(Expansion::new(job, assignment, &layout, Scope::Node)?.node_vars());
         if job.tuning.covers_machine {
-            node_env.extend(machine::vars(
-                job,
-                assignment.interface.as_deref(),
-                &layout,
-                &node_env,
-            ));
+            let interface = assignment.interface.as_deref();
+            node_env.extend(machine::vars(job, interface, &layout, &node_env));
         }
         Ok(Self { job, assignment, layout, node_env })
     }
 
     fn process(&self, scope: Scope) -> Result<Process> {
         let Self { job, assignment, layout, node_env } = self;
-        let (member, attempt, placement) =
-            (&layout.me.member, assignment.attempt, scope.placement());
-        // mpirun may oversubscribe, and then a rank has no task of its own.
-        let task = placement.and_then(|at| layout.trainers().nth(at.rank as usize));
-        let task = task.map_or_else(|| own_task(layout), Ok)?;
+        let (member, attempt) = (&layout.me.member, assignment.attempt);
+        let expansion = Expansion::new(job, assignment, layout, scope)?;
+        let placement = scope.placement();
         let name = match scope {
             Scope::Rank(placement) => placement.rank.to_string(),
             Scope::Node => format!("node{}", member.node_rank),
@@ -120,7 +139,7 @@ impl<'a> Planner<'a> {
         let context = Context {
             layout,
             scope,
-            task,
+            task: expansion.values.task,
             given: &|name| job.given(node_env, name),
             tuning: &job.tuning,
             is_set: &job.is_set,
@@ -135,16 +154,13 @@ impl<'a> Planner<'a> {
             let mut vars = Vars::new();
             match framework.value.set_vars(&context, &mut vars) {
                 Ok(()) => env.extend(vars),
-                Err(why) if job.is_set.frameworks || job.has_gang() => {
-                    problems.push(why.context(&framework.origin))
-                }
                 // Nobody asked for this framework, and a job with no gang may never know enough for it.
-                Err(_) => {}
+                Err(_) if !job.is_set.frameworks && !job.has_gang() => {}
+                Err(why) => problems.push(why.context(&framework.origin)),
             }
         }
         env.retain(|name, set| node_env.get(name).is_none_or(|node| node.value != set.value));
-        let expansion = Expansion { job, assignment, layout, scope, task };
-        let argv = expansion.process(node_env, &mut env, &mut problems);
+        let argv = expansion.apply(node_env, &mut env, &mut problems);
         problems.finish()?;
         Ok(Process { placement, name, argv, env, error_file, sidecar: false })
     }
@@ -180,7 +196,7 @@ impl<'a> Planner<'a> {
 
     fn shape(&self, given: Given) -> Option<Shape> {
         let Self { job, assignment: Assignment { command, files, .. }, layout, .. } = self;
-        let (place, procs) = command.launcher.place_of_program(layout, job.ranks.could_run);
+        let (place, procs) = (command.launcher.place_of_program)(layout, job.ranks.could_run);
         // A program that starts one node's ranks may run as another user, behind `gosu`.
         let folder = if place == Place::OnTheLeader { &files.run_dir } else { &files.error_dir };
         let workers = layout.trainers().filter(|task| task.host().ok() != layout.leader().ok());
@@ -200,8 +216,4 @@ impl<'a> Planner<'a> {
             folder: folder.clone().unwrap_or(RUN_DIR.into()),
         })
     }
-}
-
-pub fn own_task<'a>(layout: &'a Layout) -> Result<&'a Task<'a>> {
-    layout.own_task().ok_or_else(|| Error::infrastructure("the roster gives this node no process"))
 }

@@ -6,13 +6,12 @@ use super::assignment::Assignment;
 use super::command::{Calls, Command, lossy};
 use super::expansion::Expansion;
 use super::job::Job;
-use super::planner::own_task;
-use super::process::Plan;
+use super::planner::Plan;
 use crate::base::error::Result;
 use crate::base::sourced::Vars;
 use crate::job::framework::Scope;
 use crate::job::launcher::Launcher;
-use crate::job::settings::{Text, into_string};
+use crate::job::settings::{Expander, Text, into_string};
 
 impl Job {
     /// For scripts that prepare the job: the platform's variables and the user's `env`.
@@ -26,8 +25,7 @@ impl Job {
 
     /// Fills in the placeholders that have one value for the whole node.
     pub fn expand(&self, text: &str) -> Result<String> {
-        let expanded =
-            self.for_node(&self.command, |node| node.fill_placeholders(text.as_ref()))?;
+        let expanded = self.for_node(&self.command, |node| node.values.expand(text.as_ref()))?;
         Ok(expanded.to_string_lossy().into_owned())
     }
 
@@ -44,13 +42,11 @@ impl Job {
             let is_known = !first.value.contains('<') && !self.user.previews.contains_key(name);
             (is_known && values.all(|other| other == Some(first))).then(|| (&first.value).into())
         };
-        let expanded = self.for_node(&self.command, |node| {
-            node.with_expander(&shared, |expander| match name {
-                Some(name) => expander.value(name, text),
-                None => expander.text(text),
-            })
-        });
-        into_string(expanded?)
+        let expand = |expander: &Expander| match name {
+            Some(name) => expander.value(name, text),
+            None => expander.text(text),
+        };
+        into_string(self.for_node(&self.command, |node| node.with_expander(&shared, expand))?)
     }
 
     /// Whether staging or set-up may bring a file that `reread_scripts` would read.
@@ -75,13 +71,6 @@ impl Job {
 
     fn for_node<T>(&self, command: &Command, read: impl Fn(Expansion) -> Result<T>) -> Result<T> {
         let assignment = &Assignment::provisional(self, command);
-        let layout = &assignment.layout(self);
-        read(Expansion {
-            job: self,
-            assignment,
-            layout,
-            scope: Scope::Node,
-            task: own_task(layout)?,
-        })
+        read(Expansion::new(self, assignment, &assignment.layout(self), Scope::Node)?)
     }
 }

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::job::Job;
-use super::process::{Plan, Process};
+use super::planner::{Plan, Process};
 use crate::base::cluster::Role;
 use crate::base::error::Result;
 use crate::base::secret::{
@@ -83,9 +83,8 @@ impl Job {
         let token = network.gang.as_ref().and_then(|gang| gang.token.as_ref());
         let token = token.map(Secret::expose).or(self.facts.var(TOKEN_VARIABLE));
         // A very short one would match by chance.
-        let hide = |text: String| {
-            token.filter(|t| t.len() > 3).map_or(text.clone(), |t| text.replace(t, HIDDEN))
-        };
+        let to_hide = token.filter(|token| token.len() > 3);
+        let hide = |text: String| to_hide.map_or(text.clone(), |it| text.replace(it, HIDDEN));
         let launch = |process: &Process| {
             let argv = redact_args(&process.argv).into_iter().map(hide).collect();
             let (mut env, mut origins) = (IndexMap::new(), IndexMap::new());

@@ -13,9 +13,8 @@ pub fn find(hosts: &[Option<&str>], names: &[&str], facts: &Facts) -> Vec<usize>
         // A name that is qualified differently is another host's.
         let related = |host: &str| extends(host, name) || extends(name, host);
         let label = |host: &str| same_name(first_label(host), first_label(name));
-        [whole, matching(hosts, |host| label(host) && related(host)), matching(hosts, label)]
-            .into_iter()
-            .find(|found| !found.is_empty())
+        let all = [whole, matching(hosts, |it| label(it) && related(it)), matching(hosts, label)];
+        all.into_iter().find(|found| !found.is_empty())
     };
     let by_address = || {
         let is_outward = |host: &str| {

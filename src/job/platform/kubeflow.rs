@@ -135,16 +135,10 @@ fn trainer_xgboost(reader: &mut Reader) -> Description {
     Description { base_port: vars.tracker_port, ..job }
 }
 
-variables! {
-    struct Workers in "WORKER_" {
-        addrs: Vec<Address>,
-    }
-}
-
 /// XGBoostJob, and PyTorchJob before 1.7.
 fn master_and_workers(reader: &mut Reader) -> Description {
     let pods = environment::per_pod(reader);
-    let Some(workers) = Workers::read(reader).addrs.value else { return pods };
+    let Some(workers) = reader.variable::<Vec<Address>>("WORKER_ADDRS").value else { return pods };
     let all = Task::list(Role::Worker, pods.leader.value.iter().cloned().chain(workers));
     Description { tasks: Lookup::known(all, "MASTER_ADDR with WORKER_ADDRS"), ..pods }
 }

@@ -89,9 +89,8 @@ fn cluster(reader: &mut Reader, vars: Variables, role: Role) -> Description {
         }
         trainer.port = first.and_then(|first| first.port).or(port.value);
     }
-    let servers = vars.paddle_pservers.value.clone().unwrap_or_default().into_iter();
-    let servers =
-        Task::list(Role::Ps, servers.map(|at| Address { port: at.port.or(port.value), ..at }));
+    let with_port = |at: &Address| Address { port: at.port.or(port.value), ..at.clone() };
+    let servers = Task::list(Role::Ps, vars.paddle_pservers.value.iter().flatten().map(with_port));
 
     if role == Role::Ps {
         reader.require(&vars.paddle_pservers);

@@ -121,6 +121,12 @@ impl<'a> Reader<'a> {
         T::parse(text).map_err(|why| self.problems.add(format!("{origin}: {why}"))).ok()
     }
 
+    /// A variable that stands alone, or whose name is not fixed.
+    pub fn variable<T: Value>(&mut self, name: &str) -> Lookup<T> {
+        let origin = Origin::variable(name);
+        Lookup::new(self.facts.var(name).and_then(|text| self.parse(text, &origin)), origin)
+    }
+
     /// True also for a variable that is malformed.
     pub fn is_set<T>(&self, variable: &Lookup<T>) -> bool {
         matches!(&variable.origin, Origin::Variable(name) if self.facts.var(name).is_some())
@@ -147,8 +153,7 @@ impl<'a> Reader<'a> {
     /// The index that ends this node's name, as in `job-worker-12`, and what comes before it.
     pub fn pod_index(&self) -> Option<(&'a str, u32)> {
         let (stem, digits) = first_label(self.name).rsplit_once('-')?;
-        let index = digits.bytes().all(|byte| byte.is_ascii_digit()).then(|| digits.parse().ok());
-        Some((stem, index??))
+        Some((stem, digits.parse().ok().filter(|_| !digits.starts_with('+'))?))
     }
 
     pub fn pod_rank(&self) -> Lookup<u32> {

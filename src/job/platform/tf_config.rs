@@ -58,15 +58,11 @@ fn role(kind: &str) -> Result<Role, String> {
 fn read(text: &str, origin: &Origin) -> Result<Description, String> {
     let config: Config = serde_json::from_str(text).map_err(|error| error.to_string())?;
     let mut tasks = Vec::new();
-    let mut dynamic = false;
+    let dynamic = config.cluster.values().any(|entries| matches!(entries, Entries::Some(_)));
     for (kind, entries) in &config.cluster {
-        match entries {
-            Entries::All(entries) => {
-                for entry in entries {
-                    tasks.push(Task::at(role(kind)?, Address::parse(entry)?));
-                }
-            }
-            Entries::Some(_) => dynamic = true,
+        let Entries::All(entries) = entries else { continue };
+        for entry in entries {
+            tasks.push(Task::at(role(kind)?, Address::parse(entry)?));
         }
     }
     if tasks.is_empty() && !dynamic {

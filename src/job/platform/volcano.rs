@@ -89,9 +89,7 @@ fn tasks(reader: &mut Reader) -> Lookup<Vec<Task>> {
             _ => Role::Worker,
         };
         let hosts: Option<Vec<Address>> = reader.parse(&text, &origin);
-        let counter = format!("VC_{task}_NUM");
-        let (count, counter) = (reader.facts.var(&counter), Origin::Variable(counter));
-        let count = Lookup::new(count.and_then(|text| reader.parse(text, &counter)), counter);
+        let count = reader.variable(&format!("VC_{task}_NUM"));
         let length = hosts.as_ref().map(|hosts| hosts.len() as u32);
         reader.must_agree(&count, &Lookup::new(length, format!("the length of {origin}")));
         tasks.extend(Task::list(role, hosts.unwrap_or_default()));

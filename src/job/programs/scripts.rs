@@ -131,8 +131,8 @@ fn simple_commands(text: &str) -> Vec<Vec<String>> {
 
 fn words_of(tokens: &[&str]) -> Vec<String> {
     let pairs = [""].iter().chain(tokens).zip(tokens);
-    let kept =
-        pairs.filter(|(before, it)| ![before, it].iter().any(|it| it.starts_with(['<', '>'])));
+    let redirects = |token: &str| token.starts_with(['<', '>']);
+    let kept = pairs.filter(|(before, token)| !redirects(before) && !redirects(token));
     let words = kept.flat_map(|(_, token)| match shlex::split(token) {
         Some(parts) => vec![parts.join(" ")],
         // Its quote ends on another line.

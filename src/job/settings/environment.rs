@@ -73,9 +73,8 @@ impl Settings {
     pub fn idle_variables(&self, facts: &Facts) -> Vec<String> {
         let mut used = self.variables_named();
         used.extend(given_by_variables(facts).iter().map(|given| given.variable));
-        used.extend(
-            self.flags_from_env.iter().flat_map(|all| all.value.keys()).map(String::as_str),
-        );
+        let in_flags = self.flags_from_env.iter().flat_map(|all| all.value.keys());
+        used.extend(in_flags.map(String::as_str));
         used.extend([FILE_VARIABLE, TOKEN_VARIABLE]);
         let of_inherited = |(name, value): (&str, &str)| {
             let key = key_of(name)?;

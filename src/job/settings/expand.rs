@@ -91,10 +91,13 @@ fn pending(name: &str) -> OsString {
     format!("%{{${name}}}").into()
 }
 
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+type Fill<'a> = &'a dyn Fn(&OsStr) -> Result<OsString>;
+
 pub struct Expander<'a> {
     entries: &'a [Entry],
-    fill_placeholders: &'a dyn Fn(&OsStr) -> Result<OsString>,
-    inherited: &'a dyn Fn(&str) -> Option<OsString>,
+    fill_placeholders: Fill<'a>,
+    inherited: Environment<'a>,
     is_preview: bool,
     /// The entries that are being expanded. Inside one, its own name means the earlier value.
     open: RefCell<Vec<usize>>,
@@ -102,13 +105,9 @@ pub struct Expander<'a> {
 }
 
 impl<'a> Expander<'a> {
-    pub fn new(
-        entries: &'a [Entry],
-        fill_placeholders: &'a dyn Fn(&OsStr) -> Result<OsString>,
-        inherited: &'a dyn Fn(&str) -> Option<OsString>,
-    ) -> Self {
+    pub fn new(entries: &'a [Entry], fill: Fill<'a>, inherited: Environment<'a>) -> Self {
         let (open, done) = Default::default();
-        Self { entries, fill_placeholders, inherited, is_preview: false, open, done }
+        Self { entries, fill_placeholders: fill, inherited, is_preview: false, open, done }
     }
 
     pub fn text(&self, text: &Text) -> Result<OsString> {
@@ -120,13 +119,11 @@ impl<'a> Expander<'a> {
     /// An unset name that may be part of a password is left out of the error.
     fn expand(&self, text: &Text, may_be_password: bool) -> Result<OsString> {
         self.or_unset(text)?.map_err(|name| {
-            match may_be_password && !secret::is_secret_name(&name) {
-                true => {
-                    Error::settings("a `$` in it starts the name of a variable that is not set")
-                        .hint("write $$ for a dollar in a password, or set the variable")
-                }
-                false => unset(&name),
+            if !may_be_password || secret::is_secret_name(&name) {
+                return unset(&name);
             }
+            Error::settings("a `$` in it starts the name of a variable that is not set")
+                .hint("write $$ for a dollar in a password, or set the variable")
         })
     }
 

@@ -178,12 +178,9 @@ pub fn mapping(names: Schema, value: Schema) -> Schema {
 }
 
 /// A key with no value counts as absent.
-fn optional(mut schema: Schema) -> Schema {
-    match schema.get_mut("enum").and_then(Schema::as_array_mut) {
-        Some(choices) => choices.push(Schema::Null),
-        None => return union(schema, json!({"type": ["null"]})),
-    }
-    schema
+fn optional(schema: Schema) -> Schema {
+    let has_choices = schema.get("enum").is_some();
+    union(schema, if has_choices { json!({"enum": [null]}) } else { json!({"type": ["null"]}) })
 }
 
 /// Merges schemas of different types, which works because each keyword applies to one type.

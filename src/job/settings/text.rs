@@ -86,15 +86,12 @@ impl Text {
         let mut text = Self::default();
         while let Some(at) = rest.find('$') {
             text.push_plain(&rest[..at]);
-            match Piece::starting(&rest[at..], place)? {
-                Some((piece, after)) => {
-                    text.0.push(piece);
-                    rest = after;
-                }
-                None => {
-                    text.push_plain("$");
-                    rest = &rest[at + 1..];
-                }
+            if let Some((piece, after)) = Piece::starting(&rest[at..], place)? {
+                text.0.push(piece);
+                rest = after;
+            } else {
+                text.push_plain("$");
+                rest = &rest[at + 1..];
             }
         }
         text.push_plain(rest);

@@ -26,12 +26,10 @@ pub struct Source {
 pub const DEFAULT_DEST: &str = "data";
 
 type ReadText = fn(&str) -> Result<Text, String>;
+type Splitter = fn(&str) -> Result<Option<Pair<'_>>, String>;
 
 /// Never splits at an `=` in a variable's default, or at one that its value brings later.
-fn split_outside_variables(
-    text: &str,
-    split: fn(&str) -> Result<Option<Pair<'_>>, String>,
-) -> Result<Option<Pair<'_>>, String> {
+fn split_outside_variables(text: &str, split: Splitter) -> Result<Option<Pair<'_>>, String> {
     let at = split(&hide_inner_equals(text))?.map(|(first, _)| first.len());
     Ok(at.map(|at| (&text[..at], &text[at + 1..])))
 }
@@ -50,7 +48,6 @@ impl Value for Source {
     const FORM: Form = Form::Either;
     const SEPARATOR: Separator = Separator::Lines;
 
-    /// `[DEST=]SOURCE`
     fn parse(text: &str) -> Result<Self, String> {
         Self::from_pair(text, pairs::dest_and_source(text)?, Text::parse)
     }
@@ -109,7 +106,6 @@ impl Value for Upload {
     const FORM: Form = Form::Either;
     const SEPARATOR: Separator = Separator::Lines;
 
-    /// `DIR=URL`
     fn parse(text: &str) -> Result<Self, String> {
         Self::from_pair(text, pairs::dir_and_url(text)?, Text::parse)
     }

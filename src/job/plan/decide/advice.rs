@@ -1,13 +1,10 @@
 //! What is allowed, but is probably not what the user wants.
 
-use std::ffi::OsStr;
-
 use bytesize::ByteSize;
 
 use crate::base::error::{Error, Result};
 use crate::base::sourced::Sourced;
 use crate::job::launcher::StartedBy;
-use crate::job::plan::command::Arg;
 use crate::job::plan::job::Job;
 use crate::job::plan::placeholders::{names_in, plain_names};
 use crate::job::settings::{Settings, Text};
@@ -46,20 +43,14 @@ impl Job {
 
     /// Unknown names reach the program unchanged, so a typo would go unnoticed.
     fn spelling_warnings(&self) -> Vec<String> {
-        let templates = self.command.args.iter().flat_map(|arg| match arg {
-            Arg::Template(text) => vec![text.as_os_str()],
-            Arg::WithVariables { text, .. } => text.plain_parts(),
-            Arg::Literal(_) => Vec::new(),
-        });
-        let role = &self.user.role;
-        let added = role.args.iter().chain(&role.first_args).flat_map(Text::plain_parts);
-        let mut names: Vec<_> = templates.chain(added).flat_map(names_in).collect();
+        let templates = self.command.args.iter().flat_map(|arg| &arg.template);
+        let texts = templates.chain(&self.user.role.args).chain(&self.user.role.first_args);
+        let mut names: Vec<_> = texts.flat_map(Text::plain_parts).flat_map(names_in).collect();
         names.retain(|name| !self.is_placeholder(name));
         let warn = |name: &String| {
             let meant = nearest_placeholder(name)?;
-            Some(format!(
-                "%{{{name}}} is no placeholder and stays as it is; did you mean %{{{meant}}}?"
-            ))
+            let remedy = format!("did you mean %{{{meant}}}?");
+            Some(format!("%{{{name}}} is no placeholder and stays as it is; {remedy}"))
         };
         names.iter().filter_map(warn).collect()
     }
@@ -96,19 +87,18 @@ impl Job {
 
     /// In a path that trainit writes to, an unknown name would send every node to one place.
     pub(super) fn refuse_unknown_names(&self, path: &Text) -> Result<()> {
-        path.plain_parts().into_iter().try_for_each(|part| self.refuse_unknown_names_in(part))
-    }
-
-    fn refuse_unknown_names_in(&self, path: &OsStr) -> Result<()> {
-        let (names, known) = (names_in(path), plain_names().join(", "));
-        let Some(name) = names.iter().find(|name| !self.is_placeholder(name)) else {
-            return refuse_malformed_names(&path.to_string_lossy());
-        };
-        let remedy = match nearest_placeholder(name) {
-            Some(meant) => format!("did you mean %{{{meant}}}?"),
-            None => format!("use one of {known}, or write %%{{ for the text itself"),
-        };
-        Err(Error::settings(format!("%{{{name}}} is no placeholder")).hint(remedy))
+        for part in path.plain_parts() {
+            if let Some(name) = names_in(part).iter().find(|name| !self.is_placeholder(name)) {
+                let known = plain_names().join(", ");
+                let remedy = match nearest_placeholder(name) {
+                    Some(meant) => format!("did you mean %{{{meant}}}?"),
+                    None => format!("use one of {known}, or write %%{{ for the text itself"),
+                };
+                return Err(Error::settings(format!("%{{{name}}} is no placeholder")).hint(remedy));
+            }
+            refuse_malformed_names(&part.to_string_lossy())?;
+        }
+        Ok(())
     }
 
     fn is_placeholder(&self, name: &str) -> bool {

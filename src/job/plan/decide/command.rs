@@ -4,14 +4,13 @@ use std::ffi::{OsStr, OsString};
 
 use super::inputs::Inputs;
 use super::variables;
-use crate::base::sourced::{Lookup, Origin, Sourced, Vars, value};
+use crate::base::sourced::{Lookup, Sourced, Vars, value};
 use crate::job::launcher::{Launcher, StartedBy};
 use crate::job::plan::command::{Arg, Calls, Command, lossy};
 use crate::job::settings::value::{Nproc, Switch};
 use crate::job::settings::{EnvFlag, Text};
 
-/// Also returns the origin of its launcher.
-pub fn decide(inputs: &mut Inputs, user_vars: &Vars) -> (Command, Origin) {
+pub fn decide(inputs: &mut Inputs, user_vars: &Vars) -> Command {
     let Inputs { settings, facts, preset, .. } = *inputs;
     let args = args(inputs);
     let given = |name: &str| {
@@ -26,20 +25,18 @@ pub fn decide(inputs: &mut Inputs, user_vars: &Vars) -> (Command, Origin) {
         && !inputs.has_copies();
     let wanted = chosen.or(implied_launcher(inputs, &calls)).or_default(Launcher::PROCESS);
     let Sourced { value: launcher, origin } = for_copies(inputs, wanted, &calls);
+    inputs.origins.push(("launcher", origin));
     let mut vars = variables::of_platform(inputs, launcher);
     vars.extend(preset.vars.clone());
     let sidecars = preset.sidecars.clone();
-    (Command { args, vars, sidecars, launcher, launcher_follows_script, calls }, origin)
+    Command { args, vars, sidecars, launcher, launcher_follows_script, calls }
 }
 
 /// The user's command, else the preset's; then the flags from variables.
 fn args(inputs: &Inputs) -> Vec<Arg> {
     let Inputs { settings, facts, preset, role, .. } = inputs;
     let variables = settings.variables(role);
-    let arg = |text: &Text| match text.as_plain() {
-        Some(plain) => Arg::template(plain),
-        None => Arg::WithVariables { text: text.clone(), preview: variables.preview(text, facts) },
-    };
+    let arg = |it: &Text| Arg { preview: variables.preview(it, facts), template: Some(it.clone()) };
     let mut args: Vec<_> = match &role.command {
         Some(command) => command.iter().map(arg).collect(),
         None if settings.command.is_empty() => preset.command.clone(),
@@ -55,7 +52,7 @@ fn args(inputs: &Inputs) -> Vec<Arg> {
         let Some(value) = value else { continue };
         let value_after = |start: &str| match variables.entry(name) {
             Some(_) => arg(&Text::ending_in(start, name)),
-            None => Arg::Literal([start.as_ref(), &*value].into_iter().collect()),
+            None => Arg::literal(OsString::from_iter([start.as_ref(), &*value])),
         };
         match flag {
             EnvFlag::Switch(flag) => args.push(Arg::literal(flag)),

@@ -9,7 +9,6 @@ use crate::job::plan::job::Job;
 use crate::job::platform::chosen_port;
 use crate::job::settings::value::Value;
 use crate::job::settings::{Address, Settings, is_service_link};
-use crate::os::host::Facts;
 
 /// The ports that frameworks read, and that a Kubernetes Service may be named after.
 const PORTS: [&str; 8] = [
@@ -29,31 +28,25 @@ const RENDEZVOUS: [&str; 3] = ["PET_RDZV_ENDPOINT", "PET_RDZV_BACKEND", "PET_STA
 type Correction = (&'static str, Option<String>);
 
 impl Job {
-    pub(super) fn corrected_facts(&self, settings: &Settings) -> Facts {
-        let mut facts = self.facts.clone();
-        let of_platform = [self.service_links(), self.slurm_tasks()].concat();
-        for (name, value) in [of_platform, self.counts(settings), self.addresses(settings)].concat()
-        {
-            if facts.env.remove(OsStr::new(name)).is_some() {
-                facts.env.extend(value.map(|value| (name.into(), value.into())));
+    pub(super) fn correct_inherited(&mut self, settings: &Settings) {
+        let all = [self.misleading(), self.counts(settings), self.addresses(settings)];
+        for (name, value) in all.concat() {
+            if self.facts.env.remove(OsStr::new(name)).is_some() {
+                self.facts.env.extend(value.map(|value| (name.into(), value.into())));
             }
         }
-        facts
     }
 
-    fn service_links(&self) -> Vec<Correction> {
+    fn misleading(&self) -> Vec<Correction> {
         // A command that gets no framework's variables may really want the Service's.
         let trains = !self.is_bare(&self.command) || !self.frameworks.is_empty();
         let is_link = |name: &&str| self.facts.var(name).is_some_and(|v| is_service_link(name, v));
-        PORTS.into_iter().filter(|name| trains && is_link(name)).map(|name| (name, None)).collect()
-    }
-
-    /// With this variable Lightning takes Slurm's tasks for its ranks, and starts none of its own.
-    fn slurm_tasks(&self) -> Vec<Correction> {
+        let links = PORTS.into_iter().filter(|name| trains && is_link(name));
         let (calls, launcher) = (&self.command.calls, self.command.launcher);
         let starts_own_ranks = calls.direct.is_none() && calls.hidden.calls.is_empty();
+        // With this variable Lightning takes Slurm's tasks for its ranks, and starts none of its own.
         let misleads = launcher.runs_once_a_node() && self.ranks.count > 1 && starts_own_ranks;
-        misleads.then_some(("SLURM_NTASKS", None)).into_iter().collect()
+        links.chain(misleads.then_some("SLURM_NTASKS")).map(|name| (name, None)).collect()
     }
 
     fn counts(&self, settings: &Settings) -> Vec<Correction> {

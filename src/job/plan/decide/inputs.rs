@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::base::cluster::Member;
-use crate::base::sourced::{Lookup, value};
+use crate::base::sourced::{Lookup, Origin, value};
 use crate::job::plan::preset::Preset;
 use crate::job::platform::{Description, LocalMember};
 use crate::job::settings::value::Nproc;
@@ -19,6 +19,7 @@ pub struct Inputs<'a> {
     pub role: RoleSettings,
     pub problems: Problems,
     pub warnings: Vec<String>,
+    pub origins: Vec<(&'static str, Origin)>,
 }
 
 impl<'a> Inputs<'a> {

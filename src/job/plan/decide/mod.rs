@@ -16,8 +16,8 @@ use std::time::Duration;
 use self::inputs::Inputs;
 use self::ranks::Gpus;
 use super::job::{Job, Limits, LogPrefix, Logs, Node, Ranks};
+use super::planner::Plan;
 use super::preset::Preset;
-use super::process::Plan;
 use super::telemetry::Telemetry;
 use crate::base::cluster::{Cluster, Member, Role};
 use crate::base::error::{Error, Result};
@@ -51,6 +51,7 @@ impl Job {
                 role: settings.of_role(local.cluster.members[local.cluster.me].role),
                 problems: Problems::default(),
                 warnings: platform.warnings.clone(),
+                origins: local.origins.clone(),
             };
             with_work(processes_only(&mut inputs), inputs)
         };
@@ -69,27 +70,17 @@ impl Job {
 fn processes_only(inputs: &mut Inputs) -> Job {
     let Inputs { settings, facts, preset, platform, local, .. } = *inputs;
     let user = variables::of_user(inputs, inputs.me().role);
-    let (command, launcher_origin) = command::decide(inputs, &user.previews);
+    let command = command::decide(inputs, &user.previews);
     warnings::check_launcher_pod(inputs, command.launcher);
     let gpus = Gpus::new(facts, &user.previews, &command.vars);
     let ranks = ranks::decide(inputs, &command, &gpus);
     let frameworks = variables::frameworks(inputs, ranks.is_distributed, &command.calls);
     let tuning = tuning(inputs, &ranks, !frameworks.is_empty(), &gpus);
-    let (network, interface_origin) = network::decide(inputs, command.launcher, &ranks);
+    let network = network::decide(inputs, command.launcher, &ranks);
     warnings::check_membership(inputs, ranks.is_managed);
     if ranks.is_distributed && !inputs.runs_alone() {
         warnings::check_inherited(inputs, ranks.count, command.launcher);
     }
-    let origins = vec![
-        ("node_rank", local.rank_origin.clone()),
-        ("num_nodes", local.size_origin.clone()),
-        ("leader", local.leader_origin.clone()),
-        ("launcher", launcher_origin),
-        ("nproc_per_node", ranks.origin.clone()),
-        ("base_port", network.base_port.origin.clone()),
-        ("gang_port", network.gang_port.origin.clone()),
-        ("interface", interface_origin),
-    ];
     let mut mpi = preset.mpi.clone();
     mpi.options.extend(value(&settings.mpi_options).unwrap_or_default().0);
     Job {
@@ -109,7 +100,7 @@ fn processes_only(inputs: &mut Inputs) -> Job {
         mpi,
         user,
         tuning,
-        origins,
+        origins: inputs.origins.clone(),
         data: Vec::new(),
         setup: Vec::new(),
         outputs: Vec::new(),
@@ -121,7 +112,7 @@ fn processes_only(inputs: &mut Inputs) -> Job {
 /// Adds the work around the ranks. It comes second, as its paths may name the ranks' variables.
 fn with_work(mut job: Job, inputs: Inputs) -> Result<Job> {
     let Inputs { settings, platform, mut problems, mut warnings, .. } = inputs;
-    job.facts = job.corrected_facts(settings);
+    job.correct_inherited(settings);
     job.data = job.sources(&platform.data, settings, &mut problems);
     job.outputs = job.uploads(settings, &mut problems);
     job.setup = job.steps(settings, &mut problems);
@@ -159,17 +150,16 @@ fn is_set(inputs: &Inputs) -> IsSet {
 
 fn node(inputs: &Inputs, launcher: Launcher, used: &[Sourced<Framework>], has_gang: bool) -> Node {
     let Inputs { settings, facts, platform, local, .. } = *inputs;
-    let is_tensorflow =
-        facts.var("TF_CONFIG").is_some() || used.iter().any(|it| it.value == Framework::Tensorflow);
-    let ending =
-        inputs.role.ending.unwrap_or_else(|| ending(&local.cluster, launcher, is_tensorflow));
+    let uses_tensorflow = used.iter().any(|it| it.value == Framework::Tensorflow);
+    let usual =
+        ending(&local.cluster, launcher, uses_tensorflow || facts.var("TF_CONFIG").is_some());
     let in_pod = facts.var("KUBERNETES_SERVICE_HOST").map(|_| "/dev/termination-log".into());
     let name = value(&settings.node_name).or(platform.node_name.value.clone());
     Node {
         name: name.unwrap_or_else(|| facts.hostname.clone()),
         renames_host: platform.rename_host,
         // With no gang, nothing tells a node that the others have finished.
-        ending: if has_gang { ending } else { Ending::Awaited },
+        ending: if has_gang { inputs.role.ending.unwrap_or(usual) } else { Ending::Awaited },
         run_dir: value(&settings.run_dir),
         termination_log: value(&settings.termination_log).or(in_pod).filter(|file| file != OFF),
     }
@@ -209,17 +199,14 @@ fn logs(inputs: &Inputs) -> Logs {
 /// Servers never exit by themselves. Nor do workers that a controller drives, or that a chief
 /// drives through servers.
 fn ending(cluster: &Cluster, launcher: Launcher, is_tensorflow: bool) -> Ending {
+    let of_role = |role| cluster.members.iter().filter(move |member| member.role == role);
     // A server that never joins may be Vertex AI's Reduction Server, which drives nobody.
-    let has = |role| {
-        cluster.members.iter().any(|member| member.role == role && (member.joins || is_tensorflow))
-    };
-    let controls =
-        cluster.members.iter().any(|member| member.role == Role::Controller && member.joins);
-    let driven =
-        !launcher.needs_remote_shell() && (controls || (has(Role::Chief) && has(Role::Ps)));
+    let has = |role| of_role(role).any(|member| member.joins || is_tensorflow);
+    let controls = of_role(Role::Controller).any(|member| member.joins);
+    let is_driven = controls || (has(Role::Chief) && has(Role::Ps));
     match cluster.members[cluster.me].role {
         Role::Ps => Ending::Stopped,
-        Role::Worker if driven => Ending::Stopped,
+        Role::Worker if is_driven && !launcher.needs_remote_shell() => Ending::Stopped,
         Role::Controller if launcher.needs_remote_shell() => Ending::Stopped,
         _ => Ending::Awaited,
     }

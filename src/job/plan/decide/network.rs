@@ -11,16 +11,25 @@ use crate::job::settings::{RemoteShell, is_service_link};
 const BASE_PORT: u16 = 29500;
 const GANG_PORT: u16 = 29300;
 
-/// Also returns the origin of the interface.
-pub fn decide(inputs: &mut Inputs, launcher: Launcher, ranks: &Ranks) -> (Network, Origin) {
+pub fn decide(inputs: &mut Inputs, launcher: Launcher, ranks: &Ranks) -> Network {
     let Inputs { settings, platform, .. } = *inputs;
     let base_port = base_port(inputs, ranks.is_distributed);
     let gang_port = Lookup::from(&settings.gang_port).or(platform.gang_port.clone());
     let gang_port = gang_port.or_default(GANG_PORT);
-    let gang = gang(inputs, launcher, &gang_port, &base_port, ranks.is_managed);
+    let has_gang = has_gang(inputs, launcher, ranks.is_managed);
+    if has_gang && gang_port.value == base_port.value {
+        let Sourced { value: port, origin: one } = &gang_port;
+        let other = &base_port.origin;
+        let message =
+            format!("port {port} is both the gang's ({one}) and the framework's ({other})");
+        inputs.problems.advise(message, "change --gang-port or --base-port");
+    }
+    let gang = has_gang.then(|| gang(inputs, launcher));
     let Lookup { value: interface, origin } = interface(inputs);
     let remote_shell = value(&settings.remote_shell).unwrap_or(RemoteShell::Auto);
-    (Network { base_port, gang_port, gang, interface, remote_shell }, origin)
+    inputs.origins.push(("base_port", base_port.origin.clone()));
+    inputs.origins.extend([("gang_port", gang_port.origin.clone()), ("interface", origin)]);
+    Network { base_port, gang_port, gang, interface, remote_shell }
 }
 
 fn base_port(inputs: &mut Inputs, distributed: bool) -> Sourced<u16> {
@@ -40,39 +49,25 @@ fn base_port(inputs: &mut Inputs, distributed: bool) -> Sourced<u16> {
         .or_default(BASE_PORT)
 }
 
-fn gang(
-    inputs: &mut Inputs,
-    launcher: Launcher,
-    port: &Sourced<u16>,
-    base_port: &Sourced<u16>,
-    managed: bool,
-) -> Option<Gang> {
-    let (settings, cluster) = (inputs.settings, &inputs.local.cluster);
-    let joining = || cluster.members.iter().filter(|member| member.joins);
-    let wanted = match value(&settings.gang).unwrap_or(Switch::Auto) {
+fn has_gang(inputs: &mut Inputs, launcher: Launcher, managed: bool) -> bool {
+    let joining = inputs.local.cluster.members.iter().filter(|member| member.joins).count();
+    let has_peers = joining > 1 && inputs.me().joins;
+    let wanted = match value(&inputs.settings.gang).unwrap_or(Switch::Auto) {
         Switch::Auto => !managed,
         switch => switch == Switch::On,
     };
-    let name = launcher.name;
-    if joining().count() < 2 || !cluster.members[cluster.me].joins {
-        return None;
+    if has_peers && !wanted && launcher.needs_remote_shell() {
+        let problem = format!("launcher {} needs the gang to reach the other nodes", launcher.name);
+        inputs.problems.advise(problem, "pass --gang on, and run trainit on every node");
     }
-    if !wanted {
-        if launcher.needs_remote_shell() {
-            let problem = format!("launcher {name} needs the gang to reach the other nodes");
-            inputs.problems.advise(problem, "pass --gang on, and run trainit on every node");
-        }
-        return None;
-    }
-    if port.value == base_port.value {
-        let message = format!(
-            "port {} is both the gang's ({}) and the framework's ({})",
-            port.value, port.origin, base_port.origin
-        );
-        inputs.problems.advise(message, "change --gang-port or --base-port");
-    }
+    has_peers && wanted
+}
+
+fn gang(inputs: &mut Inputs, launcher: Launcher) -> Gang {
+    let (settings, cluster, name) = (inputs.settings, &inputs.local.cluster, launcher.name);
     let trust_network = value(&settings.trust_network).unwrap_or(false);
-    let is_unproven = cluster.shared_hosts || joining().any(|member| member.host.is_none());
+    let has_unlisted = cluster.members.iter().any(|member| member.joins && member.host.is_none());
+    let is_unproven = cluster.shared_hosts || has_unlisted;
     if is_unproven && launcher.needs_remote_shell() && settings.token.is_none() && !trust_network {
         let weakness = match cluster.shared_hosts {
             true => "other users share these hosts",
@@ -84,7 +79,7 @@ fn gang(
         let hint = "give every node the same secret in TRAINIT_TOKEN or --token-file, or pass --trust-network";
         inputs.problems.advise(message, hint);
     }
-    Some(Gang { token: settings.token.clone(), trust_network })
+    Gang { token: settings.token.clone(), trust_network }
 }
 
 fn interface(inputs: &mut Inputs) -> Lookup<String> {

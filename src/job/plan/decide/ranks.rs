@@ -29,11 +29,9 @@ impl<'a> Gpus<'a> {
     pub fn count(&self) -> u32 {
         // A list with a placeholder gives each rank a part of what the node has.
         let of_node = |name: &str| self.user_vars.get(name).filter(|set| !set.value.contains("%{"));
-        let set =
-            |name: &str| of_node(name).or(self.platform_vars.get(name)).map(|set| &*set.value);
-        *self.count.get_or_init(|| {
-            self.facts.gpus_under(|name| set(name).or(self.facts.var_or_empty(name)))
-        })
+        let set = |name: &str| Some(&*of_node(name).or(self.platform_vars.get(name))?.value);
+        let given = |name: &str| set(name).or(self.facts.var_or_empty(name));
+        *self.count.get_or_init(|| self.facts.gpus_under(given))
     }
 
     fn are_listed(&self) -> bool {
@@ -51,16 +49,13 @@ pub fn decide(inputs: &mut Inputs, command: &Command, gpus: &Gpus) -> Ranks {
     let asked = (inputs.nproc())
         .or(Lookup::new(preset.nproc.map(Nproc::Count), &preset.origin))
         .or(Lookup::new(by_program.map(Nproc::Count), "the launcher's own options"));
-    let wanted = match asked.sourced() {
+    let Sourced { value: count, origin } = match asked.sourced() {
         _ if !me.role.trains() => Sourced::new(0, format!("a {} holds no rank", me.role)),
         asked if inputs.has_copies() => one_rank_a_copy(inputs, asked),
-        Some(asked) if asked.value != Nproc::Auto => {
-            within_limits(count(inputs, asked, gpus), inputs)
-        }
+        Some(it) if it.value != Nproc::Auto => within_limits(count(inputs, it, gpus), inputs),
         None if by_trainit => within_limits(Sourced::new(1, Origin::Default), inputs),
         _ => within_limits(could_run(inputs, gpus), inputs),
     };
-    let Sourced { value: count, origin } = wanted;
     if origin == Origin::Default && command.calls.hidden.calls.is_empty() {
         warn_of_idle_devices(inputs, gpus);
     }
@@ -76,7 +71,8 @@ pub fn decide(inputs: &mut Inputs, command: &Command, gpus: &Gpus) -> Ranks {
         && me.role.trains()
         && preset.launcher.is_none()
         && !is_each_a_rank;
-    Ranks { count, origin, could_run, is_distributed, is_managed, fits_programs }
+    inputs.origins.push(("nproc_per_node", origin));
+    Ranks { count, could_run, is_distributed, is_managed, fits_programs }
 }
 
 fn one_rank_a_copy(inputs: &mut Inputs, asked: Option<Sourced<Nproc>>) -> Sourced<u32> {

@@ -107,9 +107,8 @@ impl Job {
         key.add(members.first().and_then(|first| first.host.as_deref()).unwrap_or(""));
         key.add(self.network.base_port.value.to_le_bytes());
         let has_peers = members.len() > 1 || self.open_total.is_some();
-        let others = sources.iter().filter(|source| {
-            !takes(source, me.role) && members.iter().any(|member| takes(source, member.role))
-        });
+        let is_taken = |source: &Source| members.iter().any(|member| takes(source, member.role));
+        let others = sources.iter().filter(|source| !takes(source, me.role) && is_taken(source));
         let others = others.filter_map(|source| {
             let (dest, source) = self.dest_and_source(source).ok()?;
             Some((self.in_workdir(dest), source))

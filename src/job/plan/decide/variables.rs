@@ -53,10 +53,8 @@ pub fn frameworks(inputs: &Inputs, is_distributed: bool, calls: &Calls) -> Vec<S
     let mut frameworks: Vec<_> = match (&settings.framework, &preset.frameworks) {
         (Some(chosen), _) => return from(&chosen.value.0, &chosen.origin),
         (None, Some(list)) => return from(list, &preset.origin),
-        (None, None) if is_distributed => {
-            from(&[Framework::Torch, Framework::Jax], &Origin::Default)
-        }
-        (None, None) => return Vec::new(),
+        (None, None) if !is_distributed => return Vec::new(),
+        (None, None) => from(&[Framework::Torch, Framework::Jax], &Origin::Default),
     };
     frameworks.extend(from(&platform.frameworks, &"the platform".into()));
     let needed = calls.direct.as_ref().and_then(|call| call.known.framework);

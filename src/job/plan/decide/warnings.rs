@@ -3,7 +3,6 @@
 use super::inherited::names_wrong_leader;
 use super::inputs::Inputs;
 use crate::base::cluster::Role;
-use crate::base::sourced::Origin;
 use crate::job::launcher::{Launcher, StartedBy};
 
 pub fn check_launcher_pod(inputs: &mut Inputs, launcher: Launcher) {
@@ -29,8 +28,7 @@ pub fn check_membership(inputs: &mut Inputs, managed: bool) {
         inputs.warnings.push(format!("the job lists no {role}, so this one runs alone; {advice}"));
     }
 
-    let is_assumed = local.rank_origin == Origin::OnlyHost;
-    if let Some(host) = me.host.as_ref().filter(|&host| is_assumed && host != "localhost") {
+    if let Some(host) = me.host.as_ref().filter(|&host| local.is_assumed && host != "localhost") {
         let advice = "separate hosts by commas alone, and read a file as --hosts \"$(cat FILE)\"";
         if std::path::Path::new(host).is_file() {
             let problem =

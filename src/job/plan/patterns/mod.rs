@@ -6,7 +6,7 @@ use regex::bytes::Regex;
 use regex_syntax::ast::parse::Parser;
 use regex_syntax::ast::{Ast, Group};
 
-use crate::base::error::{Error, Result};
+use crate::base::error::{Context, Error, ErrorKind, Result};
 
 /// What a group such as `([0-9.]+)` means to take, and would miss.
 const SIGN: &str = r"(?:(?-u:\B)[-+])?";
@@ -27,14 +27,11 @@ impl Pattern {
             return Err(Error::settings(format!("`{name}` cannot be the name of a metric"))
                 .hint("use letters, digits and `_-./:`"));
         }
-        let compile = |text: &str| {
-            Regex::new(text).map_err(|cause| {
-                Error::settings(format!("the pattern of metric `{name}`: {cause}"))
-            })
-        };
+        let doing = format!("the pattern of metric `{name}`");
+        let compile = |text: &str| Regex::new(text).or_error(ErrorKind::Settings, &doing);
         // As it was written first, so that an error quotes the user's own text.
         if compile(text)?.captures_len() < 2 {
-            return Err(Error::settings(format!("the pattern of metric `{name}` has no group"))
+            return Err(Error::settings(format!("{doing} has no group"))
                 .hint("put the number in parentheses, as in `images/sec: ([0-9.]+)`"));
         }
         Ok(Self { name: name.to_owned(), regex: compile(&widened(text))? })

@@ -1,7 +1,7 @@
 //! What every step of the assembly reads, and where it reports what is wrong or missing.
 
-use crate::base::sourced::Origin;
-use crate::job::platform::description::Description;
+use crate::base::sourced::{Lookup, Origin};
+use crate::job::platform::description::{Description, Task};
 use crate::job::settings::{Problems, Settings};
 use crate::os::host::Facts;
 
@@ -9,6 +9,8 @@ pub struct Inputs<'a> {
     pub platform: &'a Description,
     pub settings: &'a Settings,
     pub facts: &'a Facts,
+    /// The user's list of nodes, else the platform's.
+    pub list: &'a Lookup<Vec<Task>>,
     pub problems: Problems,
 }
 

@@ -8,13 +8,13 @@ use crate::job::platform::identity;
 use crate::job::settings::Address;
 
 /// Puts the named leader first. Returns the place it had, and who named it.
-pub fn put_first(inputs: &mut Inputs, nodes: &mut [Task], list: &Origin) -> (usize, Origin) {
-    let Inputs { platform, settings, .. } = *inputs;
+pub fn put_first(inputs: &mut Inputs, nodes: &mut [Task]) -> (usize, Origin) {
+    let Inputs { platform, settings, list, .. } = *inputs;
     let from_platform = settings.hosts.is_none().then(|| platform.leader.clone());
     let leader = Lookup::from(&settings.leader).or(from_platform.unwrap_or_default());
     let Some(Address { host, .. }) = leader.value else {
-        let named = nodes[0].host.is_some();
-        return (0, if named { list.into() } else { "known once the nodes have met".into() });
+        let origin = nodes[0].host.as_ref().map(|_| list.origin.clone());
+        return (0, origin.unwrap_or("known once the nodes have met".into()));
     };
     let is_leader = |node: &Task| {
         let listed = node.host.as_deref().unwrap_or_default();

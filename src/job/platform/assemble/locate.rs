@@ -17,7 +17,6 @@ pub fn locate(
     inputs: &mut Inputs,
     nodes: &mut Vec<Task>,
     leader_was: usize,
-    list: &Origin,
     size: &Sourced<u32>,
 ) -> Places {
     let Inputs { platform, settings, .. } = *inputs;
@@ -73,7 +72,7 @@ pub fn locate(
         return Some(Sourced::new(vec![at_rank(inputs, nodes, role, &only, size)?], only.origin));
     }
     let found = if found.is_empty() { identity::resolve(&hosts, inputs.facts) } else { found };
-    accept(inputs, found, nodes, role, list)
+    accept(inputs, found, nodes, role)
 }
 
 /// The most reliable name comes first.
@@ -84,14 +83,8 @@ fn own_names<'a>(inputs: &Inputs<'a>) -> Vec<&'a str> {
 }
 
 /// The places that a search by name has found, unless there are none or they are ambiguous.
-fn accept(
-    inputs: &mut Inputs,
-    found: Vec<usize>,
-    nodes: &[Task],
-    role: Option<Role>,
-    list: &Origin,
-) -> Places {
-    let Inputs { platform, settings, .. } = *inputs;
+fn accept(inputs: &mut Inputs, found: Vec<usize>, nodes: &[Task], role: Option<Role>) -> Places {
+    let Inputs { platform, settings, list, .. } = *inputs;
     let mine: Vec<_> = found.iter().map(|&at| &nodes[at]).collect();
     if mine.len() == 1 || (settings.hosts.is_some() && are_roles_of_one_host(&mine)) {
         return Some(Sourced::new(found, "its place among the hosts"));
@@ -111,7 +104,7 @@ fn accept(
         0 => ("is not among the".into(), "pass --node-rank I, or its listed name as --node-name"),
         count => (format!("matches {count}"), "pass --node-rank I"),
     };
-    inputs.problems.advise(format!("{this} {problem} hosts of {list}"), hint);
+    inputs.problems.advise(format!("{this} {problem} hosts of {}", list.origin), hint);
     None
 }
 

@@ -4,7 +4,6 @@ mod inputs;
 mod leader;
 mod locate;
 mod members;
-mod size;
 
 use self::inputs::Inputs;
 use super::description::{Description, MAX_NODES, Task, count_trainers};
@@ -25,9 +24,10 @@ pub struct LocalMember {
     pub entry: Option<Host>,
     /// False where the platform does not say how many nodes there are, and nothing here needs it.
     pub size_known: bool,
-    pub size_origin: Origin,
-    pub leader_origin: Origin,
-    pub rank_origin: Origin,
+    /// The user listed one host, and nothing shows that it is this machine.
+    pub is_assumed: bool,
+    /// By their names in `trainit plan`.
+    pub origins: Vec<(&'static str, Origin)>,
 }
 
 /// One member, unless the user's host list gives this machine several roles.
@@ -37,7 +37,9 @@ pub fn assemble(
     settings: &Settings,
     facts: &Facts,
 ) -> Result<Vec<LocalMember>> {
-    let mut inputs = Inputs { platform, settings, facts, problems };
+    let by_hand = Lookup::from(&settings.hosts).map(|hosts| tasks_of(&hosts));
+    let list = if by_hand.value.is_some() { &by_hand } else { &platform.tasks };
+    let mut inputs = Inputs { platform, settings, facts, list, problems };
     let local = local_members(&mut inputs).filter(|_| inputs.problems.is_empty());
     local.ok_or_else(|| match platform.platform {
         Some(name) => inputs.problems.take().context(format!("platform {name}")),
@@ -46,27 +48,20 @@ pub fn assemble(
 }
 
 fn local_members(inputs: &mut Inputs) -> Option<Vec<LocalMember>> {
-    let Inputs { platform, settings, .. } = *inputs;
-    let listed = match &settings.hosts {
-        Some(hosts) => Lookup::known(tasks_of(&hosts.value), &hosts.origin),
-        None => platform.tasks.clone(),
-    };
-    let mut nodes = listed.value.clone().unwrap_or_default();
+    let Inputs { platform, settings, list, .. } = *inputs;
+    let mut nodes = list.value.clone().unwrap_or_default();
     // Stable, so each role keeps its order, and the chief comes before the workers.
     nodes.sort_by_key(|node| node.role);
     if nodes.iter().filter(|node| node.role == Role::Chief).count() > 1 {
-        inputs.problems.add(format!("{} lists more than one chief", listed.origin));
+        inputs.problems.add(format!("{} lists more than one chief", list.origin));
     }
 
     let listed_trainers = count_trainers(&nodes);
-    let size = size::count(inputs, listed_trainers as u32, &listed);
+    let size = members::count_nodes(inputs, listed_trainers as u32);
     let size_known = size.is_some();
-    let size = size.or_else(|| {
-        let enough = platform.node_rank.value.unwrap_or(0).min(MAX_NODES) + 1;
-        platform.managed.then(|| Sourced::new(enough, "not told"))
-    });
-    let Some(size) = size else {
-        size::report_other_gaps(inputs, listed_trainers);
+    let enough = platform.node_rank.value.unwrap_or(0).min(MAX_NODES) + 1;
+    let Some(size) = size.or(platform.managed.then(|| Sourced::new(enough, "not told"))) else {
+        members::report_other_gaps(inputs, listed_trainers);
         return None;
     };
     let wanted = size.value as usize;
@@ -74,8 +69,8 @@ fn local_members(inputs: &mut Inputs) -> Option<Vec<LocalMember>> {
     nodes.splice(wanted.min(listed_trainers)..listed_trainers, extra);
     platform.copies.iter().for_each(|copies| members::count_copies(copies, &mut nodes));
 
-    let (leader_was, leader_origin) = leader::put_first(inputs, &mut nodes, &listed.origin);
-    let mine = locate::locate(inputs, &mut nodes, leader_was, &listed.origin, &size);
+    let (leader_was, leader_origin) = leader::put_first(inputs, &mut nodes);
+    let mine = locate::locate(inputs, &mut nodes, leader_was, &size);
     let hub = leader::hub(inputs, &nodes, mine.as_ref().map(|mine| mine.value[0]));
     let mine = mine?;
     let me = if mine.value.contains(&hub) { hub } else { mine.value[0] };
@@ -85,9 +80,12 @@ fn local_members(inputs: &mut Inputs) -> Option<Vec<LocalMember>> {
     // Nodes that the user ranks may come from several of the platform's jobs.
     let redrawn = settings.hosts.is_some() || settings.node_rank.is_some();
     let job_id = value(&settings.job_id).or(platform.job_id.clone().filter(|_| !redrawn));
+    let is_assumed = mine.origin == Origin::OnlyHost;
+    let origins =
+        [("node_rank", mine.origin), ("num_nodes", size.origin), ("leader", leader_origin)];
     let (members, first_ids) = members::list(&nodes);
     let local = |&me: &usize| {
-        let cluster = Cluster {
+        let mut cluster = Cluster {
             platform: platform.platform.or(by_hand.then_some(BY_HAND)),
             job_id: job_id.clone(),
             me: first_ids[me] + members::local_rank(inputs, &nodes[me])? as usize,
@@ -96,32 +94,25 @@ fn local_members(inputs: &mut Inputs) -> Option<Vec<LocalMember>> {
             shared_hosts: platform.shared_hosts,
             awaited_port: platform.awaited_port,
         };
+        if platform.open_total.is_some() {
+            members::number_from_both_ends(&mut cluster);
+        }
         let entry = nodes[me].entry.zip(settings.hosts.as_ref());
-        Some(LocalMember {
-            cluster: match platform.open_total {
-                Some(_) => members::number_from_both_ends(cluster),
-                None => cluster,
-            },
-            entry: entry.map(|(place, hosts)| hosts.value[place].clone()),
-            size_known,
-            size_origin: size.origin.clone(),
-            leader_origin: leader_origin.clone(),
-            rank_origin: mine.origin.clone(),
-        })
+        let entry = entry.map(|(place, hosts)| hosts.value[place].clone());
+        Some(LocalMember { cluster, entry, size_known, is_assumed, origins: origins.to_vec() })
     };
     mine.value.iter().map(local).collect()
 }
 
 /// A task for each role of each host.
 fn tasks_of(hosts: &[Host]) -> Vec<Task> {
-    let tasks = hosts.iter().enumerate().flat_map(|(entry, host)| {
-        host.roles.iter().enumerate().map(move |(offset, &role)| {
+    let mut tasks = Vec::new();
+    for (entry, host) in hosts.iter().enumerate() {
+        for (offset, &role) in host.roles.iter().enumerate() {
             let port = host.port.and_then(|port| port.checked_add(offset.try_into().ok()?));
-            Task {
-                entry: Some(entry),
-                ..Task::at(role, Address { host: host.address.clone(), port })
-            }
-        })
-    });
-    tasks.collect()
+            let address = Address { host: host.address.clone(), port };
+            tasks.push(Task { entry: Some(entry), ..Task::at(role, address) });
+        }
+    }
+    tasks
 }

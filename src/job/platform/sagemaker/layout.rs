@@ -1,8 +1,11 @@
-//! The folders that SageMaker gives a container.
+//! The folders and files that SageMaker gives a container.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use crate::os::host::Facts;
+use crate::base::error::{Error, Result};
+use crate::base::python::{self, Object, Value};
+use crate::os::host::{Facts, read_text};
 
 const DEFAULT_BASE: &str = "/opt/ml";
 
@@ -52,5 +55,29 @@ impl Layout {
 
     pub fn intermediate(&self) -> PathBuf {
         self.output().join("intermediate")
+    }
+}
+
+/// One of the JSON files in `input/config`. Every error names its file and field.
+#[derive(Debug, Clone)]
+pub struct ConfigFile(PathBuf);
+
+impl ConfigFile {
+    pub fn read(layout: &Layout, name: &str) -> Result<(Self, Object)> {
+        let path = layout.config().join(name);
+        let fail = |problem: String| Error::settings(format!("{}: {problem}", path.display()));
+        let text = read_text(&path).map_err(|cause| {
+            fail(format!("cannot be read: {cause}"))
+                .hint("SageMaker writes it from the job's request; a run by hand must supply it")
+        })?;
+        match python::parse_file(&text) {
+            Ok(Value::Object(fields)) => Ok((Self(path), fields)),
+            Ok(other) => Err(fail(format!("must hold an object, not {}", other.kind()))),
+            Err(fault) => Err(fail(format!("is not valid JSON: {fault}"))),
+        }
+    }
+
+    pub fn error(&self, field: &str, problem: impl Display) -> Error {
+        Error::settings(format!("{}: `{}` {problem}", self.0.display(), field.escape_debug()))
     }
 }

@@ -1,13 +1,11 @@
 //! Amazon SageMaker training jobs.
 
-mod config_file;
 mod layout;
 mod resources;
 
 use std::time::Duration;
 
-pub use self::config_file::ConfigFile;
-pub use self::layout::Layout;
+pub use self::layout::{ConfigFile, Layout};
 pub use self::resources::Resources;
 use super::description::{Description, Task};
 use super::reader::{Reader, any_is_set, variables};

@@ -2,8 +2,7 @@
 
 use std::fmt::Display;
 
-use super::config_file::ConfigFile;
-use super::layout::Layout;
+use super::layout::{ConfigFile, Layout};
 use crate::base::error::{Error, Result};
 use crate::base::python::{Object, Value};
 use crate::job::settings::Address;

@@ -58,18 +58,17 @@ pub fn describe(reader: &mut Reader) -> Description {
         None => (of_job, vars.job_num_nodes),
     };
     let nodes = hosts.value.as_ref().map_or(0, |hosts| hosts.0.len());
-    let name = reader.facts.var(NODE_NAME).map(String::from);
-    let name = Lookup::new(name, Origin::variable(NODE_NAME));
+    let name: Lookup<String> = reader.variable(NODE_NAME);
     let mut listed = hosts.value.iter().flat_map(|hosts| &hosts.0);
     let place = listed.position(|at| Some(&at.host) == name.value.as_ref()).map(|at| at as u32);
     let place = Lookup::new(place, format!("the place of {NODE_NAME} in {}", hosts.origin));
     reader.must_agree(&vars.nodeid, &place);
     let mut warnings = Vec::new();
     if step.is_none() && nodes > 1 && reader.nnodes != Some(1) {
+        let others = nodes - 1;
         warnings.push(format!(
-            "this is Slurm's batch script, which runs on one node, and nothing starts the other {}; \
-             put `srun` before trainit",
-            nodes - 1
+            "this is Slurm's batch script, which runs on one node, and nothing starts the other \
+             {others}; put `srun` before trainit"
         ));
     }
 

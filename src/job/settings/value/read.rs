@@ -66,14 +66,13 @@ pub trait Value: Sized {
 
     /// What the job file may hold.
     fn schema() -> Schema {
-        let keys = Fields::read(&Node::empty(), &mut Problems::default(), |fields| {
-            Self::from_fields(fields);
-            schema::section(&fields.known)
-        });
+        let (mapping, problems) = (&Node::empty(), &mut Problems::default());
+        let mut fields = Fields { mapping, values: Vec::new(), known: Vec::new(), problems };
+        Self::from_fields(&mut fields);
         match Self::FORM {
             Form::Scalar => schema::text(),
-            Form::Mapping => keys.unwrap_or_default(),
-            Form::Either => schema::union(schema::text(), keys.unwrap_or_default()),
+            Form::Mapping => schema::section(&fields.known),
+            Form::Either => schema::union(schema::text(), schema::section(&fields.known)),
         }
     }
 
