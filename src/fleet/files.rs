@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use globset::{GlobBuilder, GlobSet};
+use walkdir::{DirEntry, WalkDir};
 
 use super::protocol::Tar;
 use crate::base::digest::Digest;
@@ -47,21 +48,16 @@ impl Globs {
 /// Every path below `root`, relative to it, each folder before its content. Links are not
 /// followed, and trainit's own bookkeeping is left out.
 pub fn walk(root: &Path, skip: impl Fn(&Path) -> bool) -> io::Result<Vec<PathBuf>> {
-    let (mut paths, mut folders) = (Vec::new(), vec![PathBuf::new()]);
-    while let Some(folder) = folders.pop() {
-        let entries = match fs::read_dir(root.join(&folder)) {
-            Err(_) if folder.ends_with("lost+found") => continue,
-            entries => entries.map_err(|error| naming(&root.join(&folder), error))?,
-        };
-        for entry in entries {
-            let entry = entry?;
-            let path = folder.join(entry.file_name());
-            if !entry.file_name().as_encoded_bytes().starts_with(b".trainit") && !skip(&path) {
-                if entry.file_type()?.is_dir() {
-                    folders.push(path.clone());
-                }
-                paths.push(path);
-            }
+    let relative = |entry: &DirEntry| entry.path().strip_prefix(root).unwrap_or(root).to_owned();
+    let is_ours = |entry: &DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".trainit");
+    let is_wanted = |it: &DirEntry| it.depth() == 0 || !(is_ours(it) || skip(&relative(it)));
+    let mut paths = Vec::new();
+    // With the final slash, `root` itself may be a link.
+    for entry in WalkDir::new(root.join("")).into_iter().filter_entry(is_wanted) {
+        match entry {
+            Ok(entry) => paths.extend((entry.depth() > 0).then(|| relative(&entry))),
+            Err(error) if error.path().is_some_and(|path| path.ends_with("lost+found")) => {}
+            Err(error) => return Err(error.into()),
         }
     }
     paths.sort();
@@ -106,4 +102,24 @@ pub fn add(tar: &mut Tar, path: &Path, name: &Path) -> io::Result<()> {
 
 fn naming(path: &Path, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_walk_follows_no_link_but_its_root() {
+        let dir = tempfile::tempdir().unwrap();
+        let at = |name: &str| dir.path().join(name);
+        for folder in ["a/b/c", "a/.trainit-x/y", "a/skipped/z"] {
+            fs::create_dir_all(at(folder)).unwrap();
+        }
+        for link in ["root", "a/loop"] {
+            std::os::unix::fs::symlink(at("a"), at(link)).unwrap();
+        }
+        let found = walk(&at("root"), |path| path == "skipped").unwrap();
+        assert_eq!(found, ["b", "b/c", "loop"].map(PathBuf::from));
+        assert_eq!(walk(&at("absent"), |_| false).unwrap_err().kind(), io::ErrorKind::NotFound);
+    }
 }

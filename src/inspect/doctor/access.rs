@@ -26,10 +26,12 @@ pub async fn check(job: &Job, found: &mut Findings) {
     }
     let workdir = job.workdir.as_deref().unwrap_or(".".as_ref());
     writable(found, Verdict::Warning, "working folder", workdir);
-    if let Some(dir) = &job.logs.dir {
+    let record = job.telemetry.as_ref().and_then(|wanted| wanted.record.as_ref());
+    let is_apart = |logs: &&PathBuf| record.is_none_or(|record| !logs.starts_with(record));
+    if let Some(dir) = job.logs.dir.as_ref().filter(is_apart) {
         writable(found, Verdict::Problem, "log folder", dir);
     }
-    if let Some(dir) = job.telemetry.as_ref().and_then(|wanted| wanted.record.as_ref()) {
+    if let Some(dir) = record {
         writable(found, Verdict::Problem, "record folder", dir);
     }
     let limits = data::LimitSettings { retry_timeout: Some(RETRY_FOR), ..job.limits.transfers };
