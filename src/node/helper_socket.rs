@@ -70,15 +70,9 @@ pub fn ask(
     fd: Option<RawFd>,
 ) -> io::Result<(Reply, BlockingStream)> {
     let mut stream = with_address(run_dir, BlockingStream::connect)?;
-    let rights = fd.as_slice();
-    let control = fd.map(|_| ControlMessage::ScmRights(rights));
-    sendmsg::<()>(
-        stream.as_raw_fd(),
-        &[IoSlice::new(b" ")],
-        control.as_slice(),
-        MsgFlags::empty(),
-        None,
-    )?;
+    let (byte, control) =
+        ([IoSlice::new(b" ")], fd.map(|_| ControlMessage::ScmRights(fd.as_slice())));
+    sendmsg::<()>(stream.as_raw_fd(), &byte, control.as_slice(), MsgFlags::empty(), None)?;
     stream.write_all(&line(request))?;
     // Nothing follows a reply until the helper speaks again, so the buffer swallows nothing.
     let mut reply = String::new();

@@ -88,19 +88,22 @@ pub fn join(node: &Rc<Node>) -> Result<Gang> {
 
 impl LocalNode for Node {
     fn login_key(&self) -> Option<String> {
-        self.tools.login_key()
+        self.tools.keys.as_ref().map(|keys| keys.login.clone())
     }
 
     fn authorise(&self, key: &str) {
-        self.tools.authorise_leader(key);
+        if let Some(Err(error)) = self.tools.keys.as_ref().map(|keys| keys.authorise_leader(key)) {
+            tracing::warn!("the leader will not be able to log in: {error}");
+        }
     }
 
     fn idle(&self) -> Duration {
-        let (state, watches_stalls) = (self.state.lock(), self.job.limits.stall_timeout.is_some());
-        let Some(attempt) = state.attempts.last().filter(|_| watches_stalls) else {
+        let attempt = self.state.lock().attempts.last().copied();
+        let Some(attempt) = attempt.filter(|_| self.job.limits.stall_timeout.is_some()) else {
             return Duration::ZERO;
         };
-        let signs = [state.output.since_output(), self.tools.since_heartbeat()];
+        let heartbeat = self.tools.rank_files().ok().and_then(|files| files.since_heartbeat());
+        let signs = [self.state.lock().output.since_output(), heartbeat];
         signs.into_iter().flatten().fold(attempt.began.elapsed(), Duration::min)
     }
 
@@ -108,8 +111,8 @@ impl LocalNode for Node {
         status::describe(self)
     }
 
-    /// The kernel is asked, not the port: a sidecar accepts any call, and a server may count its
-    /// callers.
+    /// This asks the kernel and does not connect: a proxy would accept any call, and a server may
+    /// count its callers.
     fn server_listens(&self, members: &[Participant]) -> bool {
         let (job, roster) = (&self.job, roster(&self.job, members));
         let layout = Layout::new(&roster, job.network.base_port.value, true);

@@ -1,7 +1,6 @@
 //! One node's life, from the join to the exit code.
 
 mod ending;
-mod helper_modes;
 mod helper_socket;
 mod joining;
 pub mod launcher;
@@ -18,13 +17,16 @@ mod telemetry;
 mod under_init;
 mod wind_up;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::sync::Arc;
 
-pub use self::helper_modes::run_helper;
+use self::launcher::stand_in;
 pub use self::state::{Phase, rounded};
 use self::steps::{LifeCycle, Step};
 pub use self::under_init::under_init;
 use crate::job::plan::Job;
+use crate::job::programs::{REMOTE_SHELL, is_program};
 use crate::os::init::{self, IfKilled};
 
 /// Two pipes, two log files, its process and, under MPI, two sockets; and one to spare.
@@ -45,4 +47,21 @@ pub fn run(job: Job, of_platform: Option<Box<dyn Step>>) -> u8 {
         );
         supervisor::run(job.clone(), steps.clone(), relay).await
     })
+}
+
+/// Runs this process as one of the helpers that mpirun, sshd or the user's tools start, if that is
+/// what it was called as.
+pub fn run_helper(arguments: &[OsString]) -> Option<u8> {
+    let program = Path::new(arguments.first()?).file_name()?.to_str()?;
+    let result = match (program, arguments.get(1).and_then(|word| word.to_str())) {
+        (REMOTE_SHELL | "ssh", _) => Ok(ssh::run_agent(&arguments[1..])),
+        _ if is_program(program) => stand_in::run(program, arguments),
+        (_, Some("__rank")) => mpi::run_shim(),
+        (_, Some("__login")) => ssh::run_login(arguments.get(2)),
+        _ => return None,
+    };
+    Some(result.unwrap_or_else(|error| {
+        tracing::error!("{error}");
+        error.exit_code()
+    }))
 }

@@ -25,7 +25,7 @@ pub struct Snapshot {
     pub phases: Vec<Span>,
     /// Those that this node has begun.
     pub attempts: Vec<Attempt>,
-    /// How many of them got all their processes started.
+    /// How many of them had no process that failed to start.
     pub launches: u32,
     pub processes: Vec<Process>,
     /// The output of all processes together.
@@ -73,16 +73,20 @@ pub struct Process {
 }
 
 impl NodeState {
-    /// Changes made through this guard wake nobody, which suits the figures of every output line.
+    /// Unlike `update`, this does not wake the record's writer.
     pub fn lock(&self) -> MutexGuard<'_, Snapshot> {
         self.now.lock()
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut Snapshot) -> T) -> T {
         let result = change(&mut self.lock());
-        // One waiting wake-up is enough.
-        let _ = self.subscriber.get().map(|subscriber| subscriber.try_send(()));
+        self.wake_writer();
         result
+    }
+
+    pub fn wake_writer(&self) {
+        // With no record nobody listens, and one waiting wake-up is enough.
+        let _ = self.subscriber.get().map(|subscriber| subscriber.try_send(()));
     }
 
     /// The record's writer is woken at each `update`.

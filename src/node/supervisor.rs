@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
-use super::launcher::{self, Launch, Tools, Workload};
+use super::launcher::{self, Launch, Workload};
 use super::logs::{self, Mode};
 use super::process::spawn::Spawner;
 use super::process::stop::{Halt, Tree};
@@ -24,7 +24,7 @@ use super::wind_up::{self, Stops, WoundUp};
 use super::{ending, joining, status};
 use crate::base::error::{Error, Result};
 use crate::base::outcome::{Cause, Failure, Outcome};
-use crate::data::{self, PeerEvent, Peers};
+use crate::data::{PeerEvent, Peers};
 use crate::gang::{self, Epoch, Gang, News, NodeId, Order, Participant, Report, Uploaders};
 use crate::job::launcher::StartedBy;
 use crate::job::plan::Job;
@@ -42,15 +42,17 @@ struct Supervisor {
     node: Rc<Node>,
     steps: LifeCycle,
     gang: Gang,
-    /// Starting the next drops this one.
+    /// Beginning another task cancels it.
     task: Fuse<LocalBoxFuture<'static, Done>>,
     workload: Option<Workload>,
+    /// While the workload is being readied: the shells that a quicker leader has asked for.
+    early_shells: Option<Vec<gang::Stream>>,
     /// The first stop signal from outside.
     stop: Option<Received>,
     stops: Rc<Stops>,
     /// What ended the latest attempt.
     last_failure: Option<Failure>,
-    /// A lone command's own result, which outranks the stop that it answered.
+    /// A lone command's own result. After a stop it is the job's result too.
     lone_outcome: Option<Outcome>,
     failures: mpsc::UnboundedReceiver<Failure>,
     /// Between this node's upload and the gang.
@@ -88,17 +90,9 @@ impl Supervisor {
         let (fail, failures) = mpsc::unbounded_channel();
         let ((post, notes_out), (notes_in, mail)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let node = Rc::new(Node {
-            spawner: Rc::new(Spawner::new(job.clone(), label, tree, state.clone(), monitor)),
-            tools: Rc::new(Tools::new(&job)),
-            data: data::Client::new(&job.facts, job.limits.transfers),
-            command: job.command.clone().into(),
-            state: state.clone(),
-            staged: Default::default(),
-            uploaders: Some(Peers::new(post, mail)).into(),
-            failures: fail,
-            job,
-        });
+        let spawner = Spawner { job, label, tree: Rc::new(tree), state: state.clone(), monitor };
+        let node = Rc::new(Node::new(spawner, fail));
+        node.uploaders.set(Some(Peers::new(post, mail)));
         let gang = joining::join(&node)?;
         tokio::task::spawn_local(status::serve(node.clone(), gang.status_query()));
         let mut supervisor = Self {
@@ -107,6 +101,7 @@ impl Supervisor {
             gang,
             task: Fuse::terminated(),
             workload: None,
+            early_shells: None,
             stop: None,
             stops: Rc::default(),
             last_failure: None,
@@ -143,7 +138,7 @@ impl Supervisor {
                 news = self.gang.next() => match news {
                     News::Order(Order::Exit(outcome)) => return self.conclude(outcome),
                     News::Order(order) => self.obey(order),
-                    News::Shell(stream) => self.workload.iter().zip([stream]).for_each(|(w, s)| w.serve_shell(s)),
+                    News::Shell(stream) => self.serve_shell(stream),
                 },
                 Some(event) = workload => match event {
                     launcher::Event::Finished => self.report(Report::Finished),
@@ -157,7 +152,7 @@ impl Supervisor {
         }
     }
 
-    /// An error reads the same on every node, so it has to name this one.
+    /// Every node prints the same failure, so its text has to name this node.
     fn report(&mut self, report: Report) {
         let place = |failure: Failure| match failure.host {
             None if self.node.job.has_gang() => {
@@ -189,15 +184,9 @@ impl Supervisor {
                 }
             }
             Order::Reset { restarts } => {
-                let cause = self
-                    .last_failure
-                    .take()
-                    .map(|failure| format!(" after: {failure}"))
-                    .unwrap_or_default();
-                tracing::warn!(
-                    "restart {restarts} of {}{cause}",
-                    self.node.job.limits.max_restarts
-                );
+                let cause = self.last_failure.take().map(|failure| format!(" after: {failure}"));
+                let (cause, most) = (cause.unwrap_or_default(), self.node.job.limits.max_restarts);
+                tracing::warn!("restart {restarts} of {most}{cause}");
                 self.node.spawner.tree.clear();
                 self.workload = None;
                 logs::set_mode(Mode::Running);
@@ -221,6 +210,7 @@ impl Supervisor {
             tracing::info!("all {nodes} nodes are ready; starting {ranks} ranks");
         }
         self.node.state.begin_attempt(number);
+        self.early_shells = Some(Vec::new());
         self.begin(async |node, steps| {
             let prepare = async {
                 let mut launch = Launch::new(&node.job, &node.tools, assignment, members)?;
@@ -242,6 +232,7 @@ impl Supervisor {
             }
         }
         self.last_failure = because.clone();
+        self.early_shells = None;
         let limits = &self.node.job.limits;
         let halt = Halt {
             grace: match is_stop && self.workload.is_some() {
@@ -256,7 +247,6 @@ impl Supervisor {
         };
         let had_begun = self.workload.is_some();
         self.begin(async move |node, steps| {
-            node.spawner.settle().await;
             if let Some(failure) = &because {
                 steps.before_halt(node, failure).await;
             }
@@ -285,19 +275,19 @@ impl Supervisor {
         match done {
             Done::Prepared(Ok(())) => {
                 self.node.state.enter(Phase::Waiting);
-                self.report(Report::Prepared(
-                    self.node.tools.login.get().cloned().unwrap_or_default(),
-                ));
+                let login = self.node.tools.login.get().cloned();
+                self.report(Report::Prepared(login.unwrap_or_default()));
             }
             Done::Prepared(Err(failure)) => self.report(Report::Failed(failure)),
             Done::ReadyToLaunch(launch) => {
-                let Node { job, spawner, tools, .. } = &*self.node;
-                let start = |launch| {
-                    Ok(Workload::start(job.clone(), spawner.clone(), tools.clone(), launch)?)
-                };
+                let Node { spawner, tools, .. } = &*self.node;
+                let start = |launch| Ok(Workload::start(spawner.clone(), tools.clone(), launch)?);
                 match launch.and_then(start) {
                     Ok(workload) => self.workload = Some(workload),
                     Err(failure) => self.report(Report::Failed(failure)),
+                }
+                for stream in self.early_shells.take().unwrap_or_default() {
+                    self.serve_shell(stream);
                 }
             }
             Done::Drained => self.report(Report::Drained),
@@ -347,6 +337,15 @@ impl Supervisor {
                 self.workload.iter().for_each(|workload| workload.signal_lone_command(signal));
             }
             Meaning::Notify | Meaning::Nothing => {}
+        }
+    }
+
+    /// Between attempts the stream is closed, which fails the caller's command.
+    fn serve_shell(&mut self, stream: gang::Stream) {
+        if let Some(workload) = &self.workload {
+            workload.serve_shell(stream);
+        } else if let Some(early) = &mut self.early_shells {
+            early.push(stream);
         }
     }
 

@@ -14,11 +14,8 @@ pub fn under_init(passes_on_terminal: bool, supervisor: impl AsyncFnOnce(&Relay)
     let last_words = |exit| -> Vec<init::Chore> {
         vec![Box::new(move || tracing::error!("trainit's supervisor of the nodes {exit}"))]
     };
-    supervise(
-        passes_on_terminal,
-        &IfKilled { has_copies: true, last_words: &last_words },
-        supervisor,
-    )
+    let if_killed = IfKilled { has_copies: true, last_words: &last_words };
+    supervise(passes_on_terminal, &if_killed, supervisor)
 }
 
 /// Runs `supervisor` in init's child, on one thread, with messages that never block.

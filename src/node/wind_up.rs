@@ -12,7 +12,7 @@ use crate::base::outcome::Outcome;
 use crate::data;
 use crate::job::launcher::StartedBy;
 
-/// After a stop, uploads get at least this long: what is left of SageMaker's 120 s after the 110 s.
+/// After a stop, uploads get at least this long. It fits in SageMaker's 120 s after a 110 s grace.
 const LEAST_UPLOAD_TIME: Duration = Duration::from_secs(8);
 
 /// The stop signals so far, which limit how long finishing may take.

@@ -42,5 +42,8 @@ elif world.rank != 3:
     world.barrier()
 elif mode == "abort":
     world.Abort(3)
+elif mode == "abort-and-linger":
+    world.Abort(3)
+    time.sleep(60)
 else:
     os._exit(0 if mode == "vanish" else 3)

@@ -68,6 +68,13 @@ fn mpich_over_sshd() {
 }
 
 #[test]
+fn a_rank_that_is_slow_to_exit_after_mpi_abort_is_still_the_cause() {
+    let job = Job::new(2, "--remote-shell builtin", "");
+    let nodes = start_mpi(&job, &need("mpich"), "abort-and-linger");
+    all_end(&nodes, 3, "error: rank 3 on 127.0.0.2 called MPI_Abort with code 3");
+}
+
+#[test]
 fn mpirun_that_is_missing_or_fails_is_named() {
     let mpi = need("openmpi");
     let job = Job::new(2, "--launcher mpi", "true");

@@ -101,6 +101,23 @@ fn a_volume_that_hangs_early_or_late_costs_neither_the_stop_nor_the_checkpoint()
 }
 
 #[test]
+fn a_worker_whose_home_is_slow_still_answers_and_then_serves_the_shell_that_waited() {
+    let (volume, mpi) = (Volume::new(), need("openmpi"));
+    let job = Job::new(2, "--launcher mpi --remote-shell builtin", "echo up $RANK");
+    volume.hang();
+    let nodes = [(0, job.dir.path().to_owned()), (1, volume.path())].map(|(rank, home)| {
+        job.start_with(rank, |node| node.env("PATH", path_with(&mpi)).env("HOME", home))
+    });
+    wait_until("mpirun asks", || !nodes[0].descendants_named("trainit-rsh").is_empty());
+    // Only an event loop that runs can say this.
+    nodes[0].signal(Signal::SIGUSR1);
+    nodes[1].wait_for("SIGUSR1 was not passed on");
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    volume.recover();
+    all_end(&nodes, 0, "")[1].assert_stdout_has("up 1");
+}
+
+#[test]
 fn nodes_go_on_and_restart_while_a_volume_hangs_and_it_then_gets_every_line() {
     let volume = Volume::new();
     let options = format!("{} --max-restarts 1", everything_on(&volume));

@@ -6,8 +6,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::unistd::Pid;
 use tokio::net::UnixStream;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 
 use crate::base::error::{Error, Result};
@@ -39,14 +40,17 @@ pub struct Attempt {
     pub assignment: Assignment,
     pub env: Environment,
     pub halting: Cell<bool>,
-    /// What has to succeed before this node has finished: its commands, and the watch over them.
+    /// How many things have yet to succeed on this node: its commands, mpirun and the `Watcher`.
     pub awaited: Cell<usize>,
-    /// Told when only the watch is still awaited.
+    /// Told when only one of them is left.
     pub commands_succeeded: Notify,
-    /// MPI ranks that have been started and have not succeeded.
+    /// MPI ranks that have been asked for and have not succeeded.
     pub held_shims: Cell<usize>,
-    /// Live children of any kind, sidecars apart.
+    /// Commands and ranks that are starting or running. Sidecars do not count.
     pub running: Cell<usize>,
+    /// For a job that is one process.
+    pub lone_pid: Cell<Option<Pid>>,
+    pub lone_outcome: watch::Sender<Option<Outcome>>,
     pub events: mpsc::UnboundedSender<Event>,
     pub tasks: RefCell<JoinSet<()>>,
 }
@@ -94,10 +98,8 @@ impl Attempt {
         let _ = process.error_file.as_deref().map(rank_files::provide);
         let count = usize::from(!process.sidecar);
         self.running.update(|running| running + count);
-        self.spawner
-            .spawn(command)
-            .await
-            .inspect_err(|_| self.running.update(|running| running - count))
+        let started = self.spawner.spawn(command).await;
+        started.inspect_err(|_| self.running.update(|running| running - count))
     }
 
     pub async fn watch(&self, process: &Process, mut child: Child) -> Outcome {

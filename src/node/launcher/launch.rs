@@ -14,6 +14,8 @@ pub struct Launch {
     pub env: Environment,
     /// How to log in to each node.
     pub members: Vec<Participant>,
+    /// The names that Open MPI's parameter files set.
+    pub mpi_parameters: Vec<String>,
 }
 
 impl Launch {
@@ -38,6 +40,6 @@ impl Launch {
         if job.node.renames_host {
             hostname::rename(&mut env, &job.node.name, &tools.rank_files()?.dir)?;
         }
-        Ok(Self { assignment, plan, env, members })
+        Ok(Self { assignment, plan, env, members, mpi_parameters: Vec::new() })
     }
 }

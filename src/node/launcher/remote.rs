@@ -1,5 +1,6 @@
 //! The commands that the leader runs on other nodes in one attempt: their environment and route.
 
+use std::ffi::OsString;
 use std::rc::Rc;
 
 use nix::unistd::Pid;
@@ -8,10 +9,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::attempt::Attempt;
 use super::tools::Tools;
 use crate::base::error::{Error, Result};
-use crate::gang::NodeId;
+use crate::gang::{NodeId, Participant};
 use crate::job::launcher::StartedBy;
 use crate::job::programs::{HOSTFILE, HYDRA_HOSTFILE, REMOTE_SHELL};
-use crate::node::helper_socket::{self, Reply};
+use crate::node::helper_socket;
 use crate::node::mpi::variables;
 use crate::node::process::environment::Environment;
 use crate::node::process::hostname;
@@ -25,26 +26,24 @@ pub struct Remote {
     pub directory: Directory,
     /// For mpirun, its daemons and every other remote command.
     pub env: Environment,
-}
-
-pub enum Route {
-    Reply(Reply),
-    Tunnel { id: NodeId },
+    mpi_parameters: Vec<String>,
 }
 
 impl Remote {
-    pub fn new(attempt: Rc<Attempt>, tools: Rc<Tools>, directory: Directory) -> Result<Self> {
-        let run_dir = tools.run_dir()?;
-        let mut remote = Self { env: Environment::default(), attempt, tools, run_dir, directory };
+    pub fn new(
+        attempt: Rc<Attempt>,
+        tools: Rc<Tools>,
+        directory: Directory,
+        mpi_parameters: Vec<String>,
+    ) -> Result<Self> {
+        let (run_dir, env) = (tools.run_dir.clone()?, Environment::default());
+        let mut remote = Self { attempt, tools, run_dir, directory, env, mpi_parameters };
         remote.env = remote.write_environment()?;
         let Attempt { job, spawner, .. } = &*remote.attempt;
         if remote.directory.entries.len() > 1 && job.is_leader() {
-            match remote.directory.obstacle_to_sshd() {
-                None => tracing::info!("reaching the workers through sshd"),
-                Some(why) => {
-                    tracing::info!("reaching the workers through the control channel{why}")
-                }
-            }
+            let channel =
+                remote.directory.obstacle_to_sshd().map(|why| format!("the control channel{why}"));
+            tracing::info!("reaching the workers through {}", channel.as_deref().unwrap_or("sshd"));
         }
         if remote.is_for_mpirun() {
             spawner.tree.sshd.get().into_iter().for_each(|sshd| spawner.tree.mark_internal(sshd));
@@ -59,8 +58,9 @@ impl Remote {
     pub fn serve_shell(self: &Rc<Self>, stream: impl AsyncRead + AsyncWrite + 'static) {
         let remote = self.clone();
         self.attempt.spawn_task(async move {
-            let dir = remote.attempt.job.workdir.as_deref();
-            let served = session::serve(stream, &remote.env, dir, |pid| remote.note_login(pid));
+            let (dir, tree) = (remote.attempt.job.workdir.as_deref(), &remote.attempt.spawner.tree);
+            let served =
+                session::serve(stream, &remote.env, dir, tree, |pid| remote.note_login(pid));
             if let Err(error) = served.await {
                 tracing::debug!("a remote shell ended: {error}");
             }
@@ -100,39 +100,32 @@ impl Remote {
     pub fn mpi_node(&self) -> variables::Node<'_> {
         let Attempt { job, assignment, .. } = &*self.attempt;
         let address = assignment.me().address;
-        let here: u32 = assignment
-            .roster
-            .peers
-            .iter()
-            .filter(|peer| peer.address == address)
-            .map(|peer| peer.procs)
-            .sum();
+        let here = assignment.roster.peers.iter().filter(|peer| peer.address == address);
         variables::Node {
             interface: assignment.interface.as_deref(),
             user_options: &job.mpi.options,
+            in_files: &self.mpi_parameters,
             scratch: self.run_dir.path(),
             shared_memory: self.tools.shared_memory.as_ref().unwrap_or(&self.run_dir).path(),
-            crowded: here > job.facts.cpus(),
+            crowded: here.map(|peer| peer.procs).sum::<u32>() > job.facts.cpus(),
         }
     }
 
-    pub fn route(&self, host: &str) -> Result<Route> {
-        let Some(entry) = self.directory.find(host) else {
-            return Ok(Route::Reply(Reply::UnknownHost));
-        };
-        let (cluster, participant) = (&self.attempt.job.cluster, &entry.participant);
-        if participant.id == NodeId(cluster.me) {
-            return Ok(Route::Tunnel { id: participant.id });
+    /// The ssh command that reaches a node, or `None` if the built-in shell has to.
+    pub fn ssh_command(&self, host: &str, node: &Participant) -> Result<Option<Vec<OsString>>> {
+        let cluster = &self.attempt.job.cluster;
+        if node.id == NodeId(cluster.me) {
+            return Ok(None);
         }
         if cluster.me != cluster.hub {
             return Err(Error::settings(format!("only the leader can run commands on `{host}`")));
         }
         let ssh = self.tools.ssh.get().filter(|_| self.directory.obstacle_to_sshd().is_none());
-        match (ssh, &self.tools.keys, &participant.login.sshd, participant.peer.address) {
-            (Some(ssh), Some(keys), Some(sshd), Some(address)) => Ok(Route::Reply(Reply::Ssh {
-                argv: keys.ssh_command(ssh, sshd, address, participant.id)?,
-            })),
-            _ => Ok(Route::Tunnel { id: participant.id }),
+        match (ssh, &self.tools.keys, &node.login.sshd, node.peer.address) {
+            (Some(ssh), Some(keys), Some(sshd), Some(address)) => {
+                keys.ssh_command(ssh, sshd, address, node.id).map(Some)
+            }
+            _ => Ok(None),
         }
     }
 }

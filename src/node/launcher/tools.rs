@@ -4,7 +4,6 @@ use std::cell::OnceCell;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::Duration;
 
 use tokio::net::UnixListener;
 
@@ -22,9 +21,11 @@ use crate::node::ssh::{Keys, Sshd};
 use crate::os::init::tree::Family;
 
 pub struct Tools {
-    run_dir: Result<Rc<RunDir>>,
+    /// A job that can do without one goes on where nothing is writable.
+    pub(super) run_dir: Result<Rc<RunDir>>,
     rank_files: Result<RankFiles>,
-    fault: Option<Error>,
+    /// It is reported once the node has joined, so that its peers hear of it.
+    pub fault: Option<Error>,
     pub keys: Option<Keys>,
     pub(super) helper_socket: Option<UnixListener>,
     /// These are found while the node prepares.
@@ -36,7 +37,6 @@ pub struct Tools {
 }
 
 impl Tools {
-    /// What went wrong is kept for `check`, so that the node can still join and tell its peers.
     pub fn new(job: &Job) -> Self {
         let needed =
             job.needs_remote_shell() || job.node.renames_host || job.node.run_dir.is_some();
@@ -59,12 +59,8 @@ impl Tools {
         tools
     }
 
-    pub fn check(&self) -> Result<()> {
-        self.fault.clone().map_or(Ok(()), Err)
-    }
-
     fn make_files(&mut self, job: &Job) -> Result<()> {
-        let run_dir = self.run_dir()?;
+        let run_dir = self.run_dir.clone()?;
         self.rank_files()?;
         if job.needs_remote_shell() {
             self.helper_socket = Some(helper_socket::open(run_dir.path())?);
@@ -76,11 +72,6 @@ impl Tools {
         Ok(())
     }
 
-    /// A job that can do without one goes on where nothing is writable.
-    pub fn run_dir(&self) -> Result<Rc<RunDir>> {
-        self.run_dir.clone()
-    }
-
     pub fn runtime_files(&self) -> RuntimeFiles {
         let of_ranks = self.rank_files.as_ref().ok();
         RuntimeFiles {
@@ -90,22 +81,8 @@ impl Tools {
         }
     }
 
-    pub fn login_key(&self) -> Option<String> {
-        self.keys.as_ref().map(|keys| keys.login.clone())
-    }
-
-    pub fn authorise_leader(&self, key: &str) {
-        if let Some(Err(error)) = self.keys.as_ref().map(|keys| keys.authorise_leader(key)) {
-            tracing::warn!("the leader will not be able to log in: {error}");
-        }
-    }
-
     pub fn rank_files(&self) -> Result<&RankFiles> {
         self.rank_files.as_ref().map_err(Error::clone)
-    }
-
-    pub fn since_heartbeat(&self) -> Option<Duration> {
-        self.rank_files().ok()?.since_heartbeat()
     }
 }
 

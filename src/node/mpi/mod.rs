@@ -17,7 +17,6 @@ use crate::os::runner;
 
 const VERSION_DEADLINE: Duration = Duration::from_secs(60);
 
-#[derive(Clone)]
 pub struct Mpirun {
     /// A bare name: given a path, Open MPI would look for its daemon beside it on every node.
     pub program: &'static str,
@@ -27,7 +26,7 @@ pub struct Mpirun {
 impl Mpirun {
     pub async fn find(env: &Environment) -> Result<Self> {
         for program in ["mpirun", "mpiexec"] {
-            if !off_loop::programs(env, program).await?.is_empty() {
+            if off_loop::program(env, program).await?.is_some() {
                 return Self::identify(program, env).await;
             }
         }

@@ -20,11 +20,8 @@ pub fn run() -> Result<u8> {
     let fd = env.get(PMI_FD).and_then(|fd| fd.to_str()?.parse().ok());
     let dir = std::env::current_dir().or_infrastructure("reading the working directory")?.into();
     crate::os::init::release_code();
-    let reply = helper_socket::ask(
-        &helper_socket::run_dir_from_environment()?,
-        &Request::Rank { env, dir },
-        fd,
-    );
+    let run_dir = helper_socket::run_dir_from_environment()?;
+    let reply = helper_socket::ask(&run_dir, &Request::Rank { env, dir }, fd);
     // Any other ending is the supervisor's to report.
     Ok(if matches!(reply, Ok((Reply::RankSucceeded, _))) { 0 } else { 1 })
 }
@@ -41,8 +38,8 @@ pub fn placement(env: &Environment) -> Option<Placement> {
     })
 }
 
-/// The code that a rank gave to MPICH's `MPI_Abort`, from its stderr. That call returns and counts
-/// on the launcher to kill the rank; as it kills the shim instead, the rank's own code says nothing.
+/// The code that a rank gave to MPICH's `MPI_Abort`, from its stderr. That call expects the
+/// launcher to kill the rank. The launcher kills only the shim, so the rank exits with another code.
 pub fn aborted_with(stderr: &[String]) -> Option<u8> {
     stderr.iter().find_map(|line| {
         let (_, call) = line.split_once("application called MPI_Abort(")?;

@@ -14,6 +14,8 @@ const SCHEDULER_MARKERS: [&str; 4] = ["SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID"
 pub struct Node<'a> {
     pub interface: Option<&'a str>,
     pub user_options: &'a [String],
+    /// From `parameters_in_files`.
+    pub in_files: &'a [String],
     /// For MPI's session files. It is removed with the job, as mpirun may have to be killed.
     pub scratch: &'a Path,
     /// The same, for shared-memory segments.
@@ -58,17 +60,16 @@ impl Node<'_> {
 
     /// Open MPI refuses to have interfaces both included and excluded.
     fn interface_unless_chosen(&self, env: &Environment, parameters: &[&str]) -> Option<&str> {
-        let interface = self.interface?;
         let names = env.iter().filter_map(|(name, _)| name.to_str());
-        let in_files = parameters_in_files(env);
-        let mut given = names.chain(self.user_options.iter().chain(&in_files).map(String::as_str));
+        let mut given =
+            names.chain(self.user_options.iter().chain(self.in_files).map(String::as_str));
         let is_chosen = given.any(|word| parameters.iter().any(|name| word.contains(name)));
-        (!is_chosen).then_some(interface)
+        self.interface.filter(|_| !is_chosen)
     }
 }
 
-/// Every MPI sees a scheduler's variables, and would start its daemons with `srun` or the like,
-/// outside the job's containers. trainit already runs on the nodes, so they are to use `ssh`.
+/// Makes MPI start its daemons with `ssh`. Seeing a scheduler's variables, it would use `srun` or
+/// the like, and start them outside the job's containers.
 pub fn bypass_scheduler(env: &mut Environment) {
     // Since 23.11 Slurm sets these itself, and ssh would be handed its option for srun.
     let is_slurms = |(name, value): &(&OsString, &OsString)| {
@@ -89,7 +90,8 @@ pub fn bypass_scheduler(env: &mut Environment) {
 }
 
 /// The names that Open MPI's parameter files set. Images for Horovod often choose interfaces there.
-fn parameters_in_files(env: &Environment) -> Vec<String> {
+/// This blocks for as long as the volumes of `HOME` and `PATH` do.
+pub fn parameters_in_files(env: &Environment) -> Vec<String> {
     let own = env.get("HOME").map(|home| Path::new(home).join(".openmpi/mca-params.conf"));
     let installed = env.programs("mpirun").next().and_then(|mpirun| {
         Some(mpirun.canonicalize().ok()?.parent()?.with_file_name("etc/openmpi-mca-params.conf"))

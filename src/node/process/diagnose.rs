@@ -32,9 +32,8 @@ impl Resources {
     }
 
     pub async fn explain(&self, exit: Exit, failure: &mut Failure) {
-        let (dirs, is_full) = (self.dirs.clone(), |dir: &PathBuf| {
-            Space::of(dir).is_some_and(|space| space.is_full())
-        });
+        let dirs = self.dirs.clone();
+        let is_full = |dir: &PathBuf| Space::of(dir).is_some_and(|space| space.is_full());
         let full = Task::start(move || dirs.into_iter().find(is_full)).within(DISK_DEADLINE).await;
         let said = failure.stderr_tail.join("\n").to_lowercase();
         let found = (self.out_of_memory(exit))
@@ -47,7 +46,7 @@ impl Resources {
         }
     }
 
-    /// Whatever the exit: the victim may have been a data loader or the child of a shell.
+    /// Any exit counts, as the kernel may have killed a data loader or the child of a shell.
     fn out_of_memory(&self, exit: Exit) -> Option<(String, &'static str)> {
         if self.job.facts.oom_kills()? <= self.oom_kills? {
             return None;

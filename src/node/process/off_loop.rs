@@ -11,7 +11,7 @@ use crate::base::error::{Context, Result};
 use crate::node::logs::volume::Task;
 use crate::os::runner;
 
-const SEARCH_DEADLINE: Duration = Duration::from_secs(60);
+const READ_DEADLINE: Duration = Duration::from_secs(60);
 
 /// For work that may start a program. It goes on if the caller stops waiting.
 pub async fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
@@ -24,9 +24,16 @@ pub async fn helper_output(command: Command, deadline: Duration) -> io::Result<O
     tokio::time::timeout(deadline, output).await??
 }
 
-/// Every program of that name on the `PATH` of `env`, in order.
-pub async fn programs(env: &Environment, name: &str) -> Result<Vec<PathBuf>> {
+/// For work that only reads, under the rules of `Task::start`.
+pub async fn read<T: Send + 'static>(
+    doing: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    Task::start(work).within(READ_DEADLINE).await.or_infrastructure(doing)
+}
+
+/// The first program of that name on the `PATH` of `env`. Later folders are not touched.
+pub async fn program(env: &Environment, name: &str) -> Result<Option<PathBuf>> {
     let (env, wanted) = (env.clone(), name.to_owned());
-    let search = Task::start(move || env.programs(&wanted).collect());
-    search.within(SEARCH_DEADLINE).await.or_infrastructure(format!("looking for {name} on PATH"))
+    read(&format!("looking for {name} on PATH"), move || env.programs(&wanted).next()).await
 }

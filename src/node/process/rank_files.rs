@@ -1,8 +1,8 @@
 //! The files that ranks write for trainit, which stay in reach of a rank that drops root.
 //!
-//! Its new user is not known beforehand. So the files are made in advance and anyone may write to
-//! them, but their names are secret: the folders cannot be listed, and only the ranks' environment
-//! has the paths. Nobody else can add, remove or replace a file.
+//! That rank's new user is not known in advance. So the files are made first and anyone may write
+//! to them, but their names are secret: the folders cannot be listed, and only the ranks'
+//! environment has the paths. Nobody else can add, remove or replace a file.
 
 use std::fs::{self, File, Permissions};
 use std::io;

@@ -19,15 +19,11 @@ pub struct Script {
 }
 
 pub struct Scripts {
-    spawner: Rc<Spawner>,
-    env: Environment,
+    pub spawner: Rc<Spawner>,
+    pub env: Environment,
 }
 
 impl Scripts {
-    pub fn new(spawner: Rc<Spawner>, env: Environment) -> Self {
-        Self { spawner, env }
-    }
-
     pub async fn run(&self, script: Script) -> Result<(), Failure> {
         let Script { name, argv, dir, .. } = script;
         let mut env = self.env.clone();

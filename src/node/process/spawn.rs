@@ -4,15 +4,12 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use nix::unistd::Pid;
 use serde_json::{Map, Value};
-use tokio::sync::Mutex;
 
 use super::command::{Command, pid_of};
 use super::diagnose::Resources;
-use super::off_loop;
 use super::stop::Tree;
 use crate::base::error::{Context, Result};
 use crate::base::outcome::{Cause, Exit, Failure};
@@ -22,18 +19,13 @@ use crate::node::logs::{Activity, LogFile, Pump, Stream, Style, Tail};
 use crate::node::state::{self, NodeState};
 use crate::node::telemetry::Monitor;
 
-/// A start that takes longer is stuck on a volume. Its process exists, so a stop will find it.
-const START_WAIT: Duration = Duration::from_secs(1);
-
 pub struct Spawner {
-    job: Arc<Job>,
+    pub job: Arc<Job>,
     /// What messages call this node.
     pub label: String,
     pub tree: Rc<Tree>,
     pub state: NodeState,
     pub monitor: Option<Arc<Monitor>>,
-    /// Held while a process is being started.
-    starting: Arc<Mutex<()>>,
 }
 
 pub struct Child {
@@ -42,22 +34,12 @@ pub struct Child {
     state: NodeState,
     /// Its place among the state's processes.
     index: usize,
-    stderr: Option<Tail>,
+    pub stderr: Option<Tail>,
     resources: Resources,
     host: String,
 }
 
 impl Spawner {
-    pub fn new(
-        job: Arc<Job>,
-        label: String,
-        tree: Tree,
-        state: NodeState,
-        monitor: Option<Arc<Monitor>>,
-    ) -> Self {
-        Self { job, label, tree: Rc::new(tree), state, monitor, starting: Arc::default() }
-    }
-
     pub async fn spawn(&self, mut command: Command) -> Result<Child> {
         let dir = self.job.workdir.iter().chain(&command.dir).collect::<PathBuf>();
         command.dir = Some(dir).filter(|dir| dir != Path::new(""));
@@ -74,32 +56,18 @@ impl Spawner {
             // No peer waits for this node's heartbeats, and an init should need no thread.
             command.start(stdout, stderr)?
         } else {
-            let turn = self.starting.clone().lock_owned().await;
-            let start = off_loop::run(move || (command.start(stdout, stderr), turn));
-            start.await.or_infrastructure("starting a process")?.0?
+            self.tree.starts.run(move || command.start(stdout, stderr)).await?
         };
         let pid = pid_of(&process);
         self.tree.adopt(pid);
         let index = self.state.update(|state| {
             let attempt = state.attempt();
-            state.processes.push(state::Process {
-                name,
-                rank,
-                attempt,
-                pid,
-                argv,
-                output,
-                exit: None,
-            });
+            let entry = state::Process { name, rank, attempt, pid, argv, output, exit: None };
+            state.processes.push(entry);
             state.processes.len() - 1
         });
         let (state, host) = (self.state.clone(), self.label.clone());
         Ok(Child { process, pid, state, index, stderr: tail, resources, host })
-    }
-
-    /// Lets the starts that are under way finish, so that a stop misses no process.
-    pub async fn settle(&self) {
-        let _ = tokio::time::timeout(START_WAIT, self.starting.lock()).await;
     }
 
     /// No pipe means that the process writes to our own stream.

@@ -5,6 +5,8 @@ use std::net::Ipv4Addr;
 
 use crate::gang::{NodeId, Participant};
 
+const FIRST_STAND_IN: Ipv4Addr = Ipv4Addr::new(127, 1, 0, 0);
+
 pub struct Directory {
     pub entries: Vec<Entry>,
 }
@@ -21,19 +23,12 @@ impl Directory {
     pub fn new(members: Vec<Participant>) -> Self {
         let (mut addresses, mut hostnames) = (HashSet::new(), HashSet::new());
         let entries = members.into_iter().enumerate().map(|(place, participant)| {
-            let host = participant
-                .peer
-                .member
-                .host
-                .clone()
-                .unwrap_or_else(|| participant.hostname.clone());
-            let shares_hostname = !hostnames.insert(participant.hostname.clone());
-            let shares_address =
-                participant.peer.address.is_some_and(|address| !addresses.insert(address));
+            let Participant { id, peer, hostname, .. } = &participant;
+            let host = peer.member.host.as_ref().unwrap_or(hostname).clone();
+            let shares_hostname = !hostnames.insert(hostname.clone());
+            let shares_address = peer.address.is_some_and(|address| !addresses.insert(address));
             // A name that is never dialled or looked up, and that mpirun cannot take for its own.
-            let stand_in = Ipv4Addr::from_bits(
-                Ipv4Addr::new(127, 1, 0, 0).to_bits() + participant.id.0 as u32,
-            );
+            let stand_in = Ipv4Addr::from_bits(FIRST_STAND_IN.to_bits() + id.0 as u32);
             let is_ambiguous =
                 shares_hostname || shares_address || (place > 0 && host.contains(':'));
             let name = if is_ambiguous { stand_in.to_string() } else { host };
@@ -68,15 +63,10 @@ impl Directory {
     /// Why the control channel has to stand in for sshd, if it has to.
     pub fn obstacle_to_sshd(&self) -> Option<String> {
         let entry = self.entries.iter().find(|entry| entry.participant.login.sshd.is_none())?;
-        let host = entry.participant.peer.member.label();
-        Some(
-            entry
-                .participant
-                .login
-                .obstacle
-                .as_ref()
-                .map_or(String::new(), |why| format!(" (on {host}, {why})")),
-        )
+        let Participant { peer, login, .. } = &entry.participant;
+        let why =
+            login.obstacle.as_ref().map(|why| format!(" (on {}, {why})", peer.member.label()));
+        Some(why.unwrap_or_default())
     }
 
     /// In the form that MPICH and Intel MPI read.

@@ -11,11 +11,12 @@ use nix::unistd::Pid;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Mutex;
 
+use crate::base::error::Context;
 use crate::base::frame::{self, Header};
 use crate::base::outcome::Exit;
 use crate::node::process::command::pid_of;
 use crate::node::process::environment::Environment;
-use crate::node::process::off_loop;
+use crate::node::process::stop::Tree;
 
 /// The kernel's limit on one argument is far below this.
 const MAX_FRAME_BYTES: usize = 4 << 20;
@@ -81,6 +82,7 @@ pub async fn serve(
     stream: impl AsyncRead + AsyncWrite,
     env: &Environment,
     dir: Option<&Path>,
+    tree: &Tree,
     started: impl FnOnce(Pid),
 ) -> io::Result<()> {
     let (mut reader, writer) = tokio::io::split(stream);
@@ -92,9 +94,9 @@ pub async fn serve(
     let start = move || {
         let mut shell = shell(OsStr::from_bytes(&command), &env, dir.as_deref());
         shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-        tokio::process::Command::from(shell).spawn()
+        tokio::process::Command::from(shell).spawn().or_infrastructure("starting a shell")
     };
-    let mut child = off_loop::run(start).await??;
+    let mut child = tree.starts.run(start).await.map_err(io::Error::other)?;
     started(pid_of(&child));
     let (mut stdin, Some(stdout), Some(stderr)) =
         (child.stdin.take(), child.stdout.take(), child.stderr.take())

@@ -26,6 +26,7 @@ use crate::node::process::stop::Tree;
 use crate::os::runner;
 
 const START_DEADLINE: Duration = Duration::from_secs(30);
+const LOG_WAIT: Duration = Duration::from_millis(50);
 /// Another process can take a free port between our finding it and sshd binding it.
 const PORT_TRIES: u32 = 3;
 /// The remote command that only proves that a login works.
@@ -47,12 +48,14 @@ impl Sshd {
         tree: &Tree,
     ) -> Result<(Self, PathBuf)> {
         let missing = |program| Error::settings(format!("the image has no {program}"));
-        let usual = Some(PathBuf::from("/usr/sbin/sshd")).filter(|path| path.exists());
-        let on_path =
-            off_loop::programs(env, "sshd").await?.into_iter().find(|it| it.is_absolute());
-        let program = on_path.or(usual).ok_or_else(|| missing("sshd"))?;
-        let ssh = off_loop::programs(env, "ssh").await?.into_iter().next();
-        let ssh = ssh.ok_or_else(|| missing("ssh client"))?;
+        let own = env.clone();
+        let find = move || {
+            let usual = || Some(PathBuf::from("/usr/sbin/sshd")).filter(|path| path.exists());
+            own.programs("sshd").find(|path| path.is_absolute()).or_else(usual)
+        };
+        let program = off_loop::read("looking for sshd on PATH", find).await?;
+        let program = program.ok_or_else(|| missing("sshd"))?;
+        let ssh = off_loop::program(env, "ssh").await?.ok_or_else(|| missing("ssh client"))?;
         let uid = Uid::effective();
         let user = User::from_uid(uid).ok().flatten();
         let user = user.ok_or_else(|| {
@@ -136,12 +139,8 @@ impl Sshd {
         only: Option<IpAddr>,
     ) -> Result<Self> {
         keys.authorise(TEST_LOGIN, &keys.login)?;
-        let argv = keys.ssh_command(
-            ssh,
-            &self.offer,
-            only.unwrap_or(Ipv4Addr::LOCALHOST.into()),
-            gang::NodeId(usize::MAX),
-        )?;
+        let address = only.unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let argv = keys.ssh_command(ssh, &self.offer, address, gang::NodeId(usize::MAX))?;
         let mut login = runner::command(&argv[0], env.iter());
         login.args(&argv[1..]).arg(TEST_COMMAND);
         let output = off_loop::helper_output(login, START_DEADLINE).await;
@@ -152,13 +151,10 @@ impl Sshd {
         }
         // The server knows why; the client only knows that it was turned away.
         let mut said = Vec::new();
-        while let Ok(Ok(Some(line))) =
-            timeout(Duration::from_millis(50), self.log.next_line()).await
-        {
-            said.extend(
-                Some(line.trim().to_owned()).filter(|line| !line.starts_with("Server listening")),
-            );
+        while let Ok(Ok(Some(line))) = timeout(LOG_WAIT, self.log.next_line()).await {
+            said.push(line.trim().to_owned());
         }
+        said.retain(|line| !line.starts_with("Server listening"));
         let client = String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
         said.extend(client.lines().next().map(String::from));
         Err(Error::settings(format!("a test login to sshd failed: {}", said.join("; "))))

@@ -16,7 +16,7 @@ pub struct CheckFolders;
 #[async_trait(?Send)]
 impl Step for CheckFolders {
     async fn prepare(&self, node: &Node) -> Outcome {
-        node.tools.check()?;
+        node.tools.fault.clone().map_or(Ok(()), Err)?;
         let record = OptionFuture::from(node.spawner.monitor.as_ref().map(|it| it.check()));
         let (record, logs) = tokio::join!(record, check_log_dir(node));
         Ok(record.unwrap_or(Ok(())).and(logs)?)

@@ -78,3 +78,96 @@ impl LifeCycle {
         self.0.iter().filter_map(move |step| step.notice(has_failed))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use async_trait::async_trait;
+
+    use super::*;
+    use crate::base::error::Error;
+    use crate::job::plan::{Assignment, Preset};
+    use crate::job::settings::{Flags, Settings};
+    use crate::node::process::spawn::Spawner;
+    use crate::node::process::stop::Tree;
+    use crate::os::host::Facts;
+    use crate::os::init::tree::Family;
+
+    /// Logs when each call begins and ends. `p` and `q` prepare in parallel, and `x` fails.
+    struct Logged(char, Rc<RefCell<Vec<String>>>);
+
+    impl Logged {
+        async fn call(&self, moment: &str) -> Outcome {
+            self.1.borrow_mut().push(format!("{moment}({}", self.0));
+            tokio::task::yield_now().await;
+            self.1.borrow_mut().push(format!("{})", self.0));
+            if self.0 == 'x' { Err(Error::settings("x failed").into()) } else { Ok(()) }
+        }
+    }
+
+    #[async_trait(?Send)]
+    impl Step for Logged {
+        async fn prepare(&self, _: &Node) -> Outcome {
+            self.call("prepare").await
+        }
+
+        fn prepares_in_parallel(&self) -> bool {
+            "pq".contains(self.0)
+        }
+
+        async fn before_attempt(&self, _: &Node, _: &mut Launch) -> Outcome {
+            self.call("attempt").await
+        }
+
+        async fn before_halt(&self, _: &Node, _: &Failure) {
+            drop(self.call("halt").await);
+        }
+
+        async fn after_attempt(&self, _: &Node) {
+            drop(self.call("after").await);
+        }
+
+        async fn finish(&self, _: &Node, _: bool) -> Outcome {
+            self.call("finish").await
+        }
+    }
+
+    fn node() -> Node {
+        let (mut flags, facts) = (Flags::default(), Facts::probe());
+        flags.command.push("true".into());
+        flags.set("platform", "none");
+        let settings = Settings::load(&flags, &facts).unwrap();
+        let job = Job::for_each_role(&settings, &facts, &Preset::default()).unwrap().remove(0);
+        let tree = Rc::new(Tree::new(Family::of_this_process(), false));
+        let (label, state, monitor) = Default::default();
+        let spawner = Spawner { job: job.into(), label, tree, state, monitor };
+        Node::new(spawner, tokio::sync::mpsc::unbounded_channel().0)
+    }
+
+    #[tokio::test]
+    async fn steps_are_called_in_order_or_together() {
+        let (node, log) = (node(), Rc::default());
+        let steps = |names: &str| {
+            LifeCycle(
+                names.chars().map(|name| Box::new(Logged(name, Rc::clone(&log))) as _).collect(),
+            )
+        };
+        let calls = || log.take().join(" ");
+
+        steps("pqap").prepare(&node).await.unwrap();
+        assert_eq!(calls(), "prepare(p prepare(q p) q) prepare(a a) prepare(p p)");
+        let failure = steps("xa").prepare(&node).await.unwrap_err();
+        assert_eq!(calls(), "prepare(x x)");
+
+        let assignment = Assignment::provisional(&node.job, &node.job.command);
+        let mut launch = Launch::new(&node.job, &node.tools, assignment, Vec::new()).unwrap();
+        steps("pqxa").before_attempt(&node, &mut launch).await.unwrap_err();
+        assert_eq!(calls(), "attempt(p p) attempt(q q) attempt(x x)");
+
+        steps("xa").before_halt(&node, &failure).await;
+        steps("xa").after_attempt(&node).await;
+        steps("xa").finish(&node, true).await.unwrap_err();
+        assert_eq!(calls(), "halt(x halt(a x) a) after(x after(a x) a) finish(x finish(a x) a)");
+    }
+}

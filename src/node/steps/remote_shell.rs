@@ -8,9 +8,10 @@ use crate::base::outcome::Outcome;
 use crate::gang::{self, Login};
 use crate::job::launcher::StartedBy;
 use crate::job::settings::RemoteShell;
-use crate::node::launcher::BETTER_CAUSE_WAIT;
-use crate::node::mpi::Mpirun;
+use crate::node::launcher::{BETTER_CAUSE_WAIT, Launch};
+use crate::node::mpi::{Mpirun, variables};
 use crate::node::process::environment::Environment;
+use crate::node::process::off_loop;
 use crate::node::ssh::Sshd;
 
 pub struct StartRemoteShell;
@@ -26,6 +27,16 @@ impl Step for StartRemoteShell {
 
     fn prepares_in_parallel(&self) -> bool {
         true
+    }
+
+    async fn before_attempt(&self, _: &Node, launch: &mut Launch) -> Outcome {
+        let Launch { assignment, env, mpi_parameters, .. } = launch;
+        if assignment.command.launcher.is(StartedBy::Mpirun) && assignment.interface.is_some() {
+            let env = env.clone();
+            let read = move || variables::parameters_in_files(&env);
+            *mpi_parameters = off_loop::read("reading MPI's parameter files", read).await?;
+        }
+        Ok(())
     }
 }
 

@@ -31,7 +31,7 @@ impl Step for ReportStall {
 
 async fn log(workers: &[Entry], env: &Environment) {
     // The stall may be that of a volume on PATH.
-    let found = tokio::time::timeout(STACK_DEADLINE, off_loop::programs(env, "py-spy")).await;
+    let found = tokio::time::timeout(STACK_DEADLINE, off_loop::program(env, "py-spy")).await;
     let py_spy = found.into_iter().flatten().flatten().next();
     let accounts =
         workers.iter().take(MAX_PROCESSES).map(|worker| describe(worker, py_spy.as_deref(), env));

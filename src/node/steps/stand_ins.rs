@@ -20,7 +20,7 @@ impl Step for InstallStandIns {
         let mut names = Vec::new();
         for name in assignment.command.calls.hidden.programs() {
             // A script may ask whether a launcher is installed, and do without it.
-            names.extend(off_loop::programs(env, name).await?.first().map(|_| name));
+            names.extend(off_loop::program(env, name).await?.map(|_| name));
         }
         if !names.is_empty() {
             stand_in::install(&names, shape, &files.dir, env)?;

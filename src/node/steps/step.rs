@@ -16,8 +16,8 @@ use crate::node::process::script::Scripts;
 use crate::node::process::spawn::Spawner;
 use crate::node::state::NodeState;
 
-/// A step overrides the moments that concern it. Its methods are awaited beside the event loop,
-/// so they leave anything that may block to a thread. A stop drops `prepare` and `before_attempt`.
+/// A step overrides the methods that concern it. They run on the event loop's thread, so they must
+/// not block. A stop or a failure cancels `prepare` and `before_attempt`.
 #[async_trait(?Send)]
 pub trait Step {
     /// Once, while the nodes meet. It may change `Node::command`.
@@ -55,7 +55,7 @@ pub trait Step {
 pub struct Notice {
     /// What a warning calls it.
     pub name: String,
-    /// It is called where a hung volume holds up nothing.
+    /// It may block, as it gets a thread or a process of its own.
     pub write: Box<dyn FnOnce(&Outcome) + Send>,
 }
 
@@ -75,12 +75,27 @@ pub struct Node {
 }
 
 impl Node {
+    pub fn new(spawner: Spawner, failures: UnboundedSender<Failure>) -> Self {
+        let job = spawner.job.clone();
+        Self {
+            state: spawner.state.clone(),
+            spawner: Rc::new(spawner),
+            tools: Rc::new(Tools::new(&job)),
+            data: data::Client::new(&job.facts, job.limits.transfers),
+            command: job.command.clone().into(),
+            staged: RefCell::default(),
+            uploaders: Cell::default(),
+            failures,
+            job,
+        }
+    }
+
     /// For programs that run before the ranks do.
     pub fn script_env(&self) -> Environment {
         Environment::inherited(&self.job.facts).with(&self.job.script_env(&self.command.borrow()))
     }
 
     pub fn scripts(&self) -> Scripts {
-        Scripts::new(self.spawner.clone(), self.script_env())
+        Scripts { spawner: self.spawner.clone(), env: self.script_env() }
     }
 }

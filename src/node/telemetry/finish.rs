@@ -1,5 +1,5 @@
-//! Completes the record and adds the run's row to the results. Each has its own volume, and waits
-//! for no other.
+//! Completes the record and adds the run's row to the results. They may lie on different volumes,
+//! so neither waits for the other.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -24,8 +24,7 @@ impl Monitor {
     /// A failure is reported, and leaves the job's outcome alone.
     pub async fn finish(&self, job: &Job) {
         self.pending.lock().node.ended = Some(record::now());
-        // With no record nobody listens.
-        let _ = self.pending.lock().wake_writer.try_send(());
+        self.state.wake_writer();
         let (node, writer) = (self.pending.lock().with(&self.state), self.writer.lock().take());
         let program: Vec<_> = job.command.args.iter().take(2).map(|arg| arg.text()).collect();
         let run = job.is_leader().then(|| Run {
@@ -40,16 +39,13 @@ impl Monitor {
         });
         let (recorded, added) =
             tokio::join!(self.complete_record(writer, &node), self.add_row(run, &node));
-        [&recorded, &added]
-            .into_iter()
-            .filter_map(|done| done.as_ref().err())
-            .for_each(|error| warn!("{error}"));
+        for error in [&recorded, &added].into_iter().filter_map(|done| done.as_ref().err()) {
+            warn!("{error}");
+        }
         if self.dir.is_none() || recorded.is_err() {
             for (name, total) in results::totals(std::slice::from_ref(&node)) {
-                info!(
-                    "{name}: {} (the mean of this node's last values)",
-                    results::figure_text(total.mean)
-                );
+                let mean = results::figure_text(total.mean);
+                info!("{name}: {mean} (the mean of this node's last values)");
             }
         }
     }

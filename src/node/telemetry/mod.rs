@@ -5,7 +5,6 @@ mod finish;
 mod gpus;
 mod monitor;
 mod pending;
-mod view;
 mod writer;
 
 pub use self::monitor::Monitor;

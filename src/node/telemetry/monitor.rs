@@ -11,7 +11,6 @@ use tracing::warn;
 
 use super::gpus::Gpus;
 use super::pending::Pending;
-use super::view;
 use super::writer::Writer;
 use crate::base::error::Result;
 use crate::job::plan::{Job, Telemetry};
@@ -37,18 +36,12 @@ impl Monitor {
     pub fn start(job: &Job, state: &NodeState) -> Option<Arc<Self>> {
         let (wanted, me) = (job.telemetry.clone()?, job.me());
         let (wake_writer, changes) = sync_channel(1);
-        state.subscribe(wake_writer.clone());
-        let pending = Pending {
-            node: view::blank(job),
-            readings: Vec::new(),
-            written_readings: 0,
-            wake_writer,
-        };
+        state.subscribe(wake_writer);
         let monitor = Arc::new(Self {
             dir: wanted.record.as_ref().map(|record| record::node_dir(record, me.role, me.index)),
             wanted,
             state: state.clone(),
-            pending: Mutex::new(pending),
+            pending: Mutex::new(Pending::new(job)),
             opened: OnceLock::new(),
             log_files: Mutex::default(),
             writer: Mutex::default(),
@@ -75,10 +68,8 @@ impl Monitor {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         self.opened.get().cloned().unwrap_or_else(|| {
-            warn!(
-                "going on without waiting for {}: its volume did not answer in time",
-                dir.display()
-            );
+            let dir = dir.display();
+            warn!("going on without waiting for {dir}: its volume did not answer in time");
             Ok(())
         })
     }
@@ -119,7 +110,7 @@ impl Monitor {
         let figure = figures.entry(reading.process.clone());
         figure.and_modify(|figure| figure.add(reading.value)).or_insert(Figure::new(reading.value));
         if self.dir.is_some() {
-            pending.queue(reading);
+            pending.queue(reading, &self.state);
         }
     }
 }

@@ -1,38 +1,87 @@
 //! What is waiting to be written to the record.
 
-use std::sync::mpsc::SyncSender;
-
-use super::view;
-use crate::node::state::NodeState;
-use crate::record::{Node, Reading};
+use crate::base::secret::redact_args;
+use crate::job::plan::Job;
+use crate::node::state::{self, NodeState};
+use crate::record::{self, Node, Phase, Process, Reading};
 
 /// Beyond this many unwritten readings the series has gaps, though the figures count them all.
 const MAX_READINGS: usize = 100_000;
 /// The writer is woken whenever this many more are waiting.
 const READINGS_A_WRITE: usize = 5_000;
 
+/// Whoever needs both locks this first, and the node's state second.
 pub struct Pending {
     /// What the record has besides the node's state. Setting `ended` asks for the last write.
     pub node: Node,
     pub readings: Vec<Reading>,
     pub written_readings: u64,
-    pub wake_writer: SyncSender<()>,
 }
 
 impl Pending {
-    pub fn queue(&mut self, reading: Reading) {
+    pub fn new(job: &Job) -> Self {
+        let me = job.me();
+        let mut roles = std::collections::BTreeMap::new();
+        job.cluster.members.iter().for_each(|member| *roles.entry(member.role).or_default() += 1);
+        let node = Node {
+            trainit: env!("CARGO_PKG_VERSION").into(),
+            host: me.host.clone().unwrap_or_else(|| job.node.name.clone()),
+            role: me.role,
+            index: me.index,
+            roles,
+            started: record::now(),
+            ended: None,
+            exit_code: None,
+            failure: None,
+            launches: 0,
+            phases: Vec::new(),
+            processes: Vec::new(),
+            metrics: Default::default(),
+            dropped_readings: 0,
+        };
+        Self { node, readings: Vec::new(), written_readings: 0 }
+    }
+
+    pub fn queue(&mut self, reading: Reading, state: &NodeState) {
         if self.readings.len() >= MAX_READINGS {
             self.node.dropped_readings += 1;
             return;
         }
         self.readings.push(reading);
         if self.readings.len().is_multiple_of(READINGS_A_WRITE) {
-            // One waiting wake-up is enough.
-            let _ = self.wake_writer.try_send(());
+            state.wake_writer();
         }
     }
 
+    /// The node as the record stores it.
     pub fn with(&self, state: &NodeState) -> Node {
-        view::of(&state.lock(), &self.node)
+        let state = state.lock();
+        let phase = |span: &state::Span| Phase {
+            name: span.phase.name().into(),
+            started: record::time_of(span.start),
+            ended: span.end.map(record::time_of),
+        };
+        // Scripts that prepare the job are left out, because their text may hold a secret.
+        let process = |it: &state::Process| {
+            let (name, argv) = (it.name.clone(), redact_args(&it.argv));
+            Some(Process {
+                name,
+                attempt: it.attempt?,
+                pid: it.pid.as_raw() as u32,
+                argv,
+                exit: it.exit,
+            })
+        };
+        let outcome = state.outcome.as_ref().filter(|_| self.node.ended.is_some());
+        Node {
+            exit_code: outcome
+                .map(|it| it.as_ref().map_or_else(|failure| failure.exit_code(), |()| 0)),
+            failure: outcome.and_then(|outcome| outcome.clone().err()),
+            launches: state.launches,
+            phases: state.phases.iter().map(phase).collect(),
+            processes: state.processes.iter().filter_map(process).collect(),
+            metrics: state.metrics.clone(),
+            ..self.node.clone()
+        }
     }
 }

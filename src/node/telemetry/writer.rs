@@ -40,20 +40,15 @@ impl<'a> Writer<'a> {
         state: &'a NodeState,
         pending: &'a Mutex<Pending>,
     ) -> Result<Self> {
-        let create = || {
+        let create = || -> io::Result<_> {
             set_aside(dir)?;
             fs::create_dir_all(dir)?;
-            io::Result::Ok((
-                File::create(dir.join(SAMPLES_FILE))?,
-                File::create(dir.join(METRICS_FILE))?,
-            ))
+            Ok((File::create(dir.join(SAMPLES_FILE))?, File::create(dir.join(METRICS_FILE))?))
         };
+        let doing = format!("cannot write the record in {}", dir.display());
         let flag = if wanted.keeps_logs { "--record" } else { "--run-dir" };
         let (samples, readings) = create()
-            .or_error(
-                ErrorKind::Settings,
-                format_args!("cannot write the record in {}", dir.display()),
-            )
+            .or_error(ErrorKind::Settings, doing)
             .map_err(|error| error.hint(format!("point {flag} at a writable folder")))?;
         Ok(Self { dir, wanted, state, pending, samples, readings, has_warned: false })
     }
@@ -89,9 +84,8 @@ impl<'a> Writer<'a> {
             if is_last {
                 return;
             }
-            has_changed = match changes
-                .recv_timeout(interval.saturating_sub(sampled.elapsed()).min(REFRESH))
-            {
+            let pause = interval.saturating_sub(sampled.elapsed()).min(REFRESH);
+            has_changed = match changes.recv_timeout(pause) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 woken => woken.is_ok(),
             };

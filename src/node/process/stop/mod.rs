@@ -19,6 +19,7 @@ mod pipes;
 mod relays;
 mod scan;
 mod sequence;
+mod starts;
 mod state;
 mod streams;
 mod tracer;
@@ -35,6 +36,7 @@ use tokio::time::sleep;
 
 use self::scan::Scan;
 use self::sequence::Sequence;
+use self::starts::Starts;
 use crate::os::init::tree::{self, Entry, Family};
 
 /// A command's leftovers, such as a `tee`, get this long to finish before they are signalled.
@@ -50,7 +52,8 @@ const KILL_DEADLINE: Duration = Duration::from_secs(5);
 
 /// The job's processes on this node.
 pub struct Tree {
-    family: Family,
+    pub family: Family,
+    pub starts: Starts,
     /// Launchers may serve ranks on other nodes, so they stay until the whole job has ended.
     spares_launchers: bool,
     /// Our own children, for a system whose `/proc` shows nothing.
@@ -80,6 +83,7 @@ impl Tree {
     pub fn new(family: Family, spares_launchers: bool) -> Self {
         Self {
             family,
+            starts: Starts::default(),
             spares_launchers,
             children: RefCell::default(),
             internal: RefCell::default(),
@@ -88,10 +92,6 @@ impl Tree {
             killed_at: Cell::new(None),
             forwarded: RefCell::default(),
         }
-    }
-
-    pub fn family(&self) -> Family {
-        self.family.clone()
     }
 
     pub fn adopt(&self, child: Pid) {
@@ -148,6 +148,7 @@ impl Tree {
 
     /// Signals the workers, and returns when they are gone.
     pub async fn halt(&self, halt: Halt) {
+        self.starts.settle().await;
         if halt.only_leftovers && wait_until(LEFTOVER_WAIT, || self.is_drained()).await {
             return;
         }
@@ -200,6 +201,7 @@ impl Tree {
 
     /// Kills everything but sshd's listener, and forgets the attempt.
     pub fn clear(&self) {
+        self.starts.abandon();
         self.all_but_sshd().iter().for_each(|entry| entry.signal(Signal::SIGKILL));
         self.signal_without_proc(Some(Signal::SIGKILL));
         self.children.take();
@@ -211,6 +213,7 @@ impl Tree {
 
     /// For when init is dead, and its other descendants can no longer be found.
     pub fn abandon(&self) {
+        self.starts.abandon();
         tree::descendants(Pid::this()).iter().for_each(|entry| entry.signal(Signal::SIGKILL));
         self.signal_children(Some(Signal::SIGKILL));
     }

@@ -3,9 +3,9 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::sync::mpsc;
 use std::time::Duration;
 
+use crate::node::logs::volume::Task;
 use crate::os::init::tree::Entry;
 
 const READ_DEADLINE: Duration = Duration::from_millis(500);
@@ -31,7 +31,7 @@ impl Traps {
         if self.has_given_up {
             return None;
         }
-        let (shell, (sender, answer)) = (shell.clone(), mpsc::channel());
+        let shell = shell.clone();
         let read = move || {
             let mut bytes = Vec::new();
             let _ = shell.inspect(|folder| {
@@ -39,10 +39,9 @@ impl Traps {
                 let path = Some(folder.join(SCRIPT)).filter(|path| path.is_file())?;
                 File::open(path).ok()?.take(MAX_BYTES).read_to_end(&mut bytes).ok()
             });
-            let _ = sender.send(String::from_utf8_lossy(&bytes).into_owned());
+            String::from_utf8_lossy(&bytes).into_owned()
         };
-        std::thread::Builder::new().name("script".into()).spawn(read).ok()?;
-        let text = answer.recv_timeout(READ_DEADLINE).ok();
+        let text = Task::start(read).block_for(READ_DEADLINE).ok();
         self.has_given_up = text.is_none();
         text
     }
