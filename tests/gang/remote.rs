@@ -130,8 +130,10 @@ fn ssh_reaches_every_node_with_its_streams_and_code() {
 #[test]
 fn a_stop_reaches_the_ranks_of_the_users_own_mpirun_and_spares_it() {
     let (mpi, _) = (need("openmpi"), need("openssh"));
+    // Open MPI would use every interface, and hang if another test removed one of them.
     let script = format!(
-        "exec mpirun --allow-run-as-root --hostfile $TRAINIT_HOSTFILE --bind-to none python3 {} outlast",
+        "exec mpirun --allow-run-as-root --hostfile $TRAINIT_HOSTFILE --bind-to none \
+         --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo python3 {} outlast",
         repo("tests/gang/mpi_rank.py").display()
     );
     let job = Job::new(2, "--launcher leader", &script);
