@@ -64,6 +64,8 @@ impl Step for Upload {
             launched: first.map_or_else(SystemTime::now, |attempt| attempt.began_at),
             came_late: first.is_some_and(|attempt| attempt.number > 0),
         };
+        // The ranks may have signed in anew, and the earlier token may have been revoked.
+        node.data.forget_credentials();
         Ok(node.data.upload(&outputs, context, peers).await?)
     }
 }

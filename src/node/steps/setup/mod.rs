@@ -48,7 +48,10 @@ impl Step for RunSetup {
             facts: &job.facts,
             name: &step_name,
         };
-        setup.run(async |script| scripts.run(script).await).await.map(drop)
+        setup.run(async |script| scripts.run(script).await).await?;
+        // A step may have signed in anew.
+        node.data.forget_credentials();
+        Ok(())
     }
 }
 
