@@ -32,28 +32,16 @@ const ZSH_START: &str = "_trainit() {
     fi
 ";
 
-const EXIT_STATUS: &str = r#".SH "EXIT STATUS"
-.TP
-0
-The job succeeded.
-.TP
-2
-Bad settings.
-.TP
-65
-Bad data.
-.TP
-75
-Infrastructure failed, and a retry may help: a lost node, a deadline, a download.
-.TP
-126, 127
-The command cannot be run, or was not found.
-.TP
-128+N
-Signal N stopped the job, or killed the first rank that failed.
-.PP
-Any other code is that of the first rank that failed. Every node exits with the same code.
-"#;
+const EXIT_CODES: [(&str, &str); 6] = [
+    ("0", "The job succeeded."),
+    ("2", "Bad settings."),
+    ("65", "Bad data."),
+    ("75", "Infrastructure failed, and a retry may help: a lost node, a deadline, a download."),
+    ("126, 127", "The command cannot be run, or was not found."),
+    ("128+N", "Signal N stopped the job, or killed the first rank that failed."),
+];
+const OTHER_CODES: &str =
+    "Any other code is that of the first rank that failed. Every node exits with the same code.";
 
 pub fn run(dir: &Path) -> Result<u8> {
     let doing = format!("cannot write under {}", dir.display());
@@ -127,7 +115,8 @@ fn write_manual(command: &Command, dir: &Path) -> io::Result<()> {
     page.render(&mut rendered)?;
     let mut roff: String = String::from_utf8_lossy(&rendered).lines().map(typeset).collect();
     if command.get_name() == "trainit" {
-        roff.push_str(EXIT_STATUS);
+        let codes = EXIT_CODES.map(|(code, meaning)| format!(".TP\n{code}\n{meaning}\n")).concat();
+        roff += &format!(".SH \"EXIT STATUS\"\n{codes}.PP\n{OTHER_CODES}\n");
     }
     write(&dir.join(page.get_filename()), roff.as_bytes())?;
     let mut shown = command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set());

@@ -23,7 +23,7 @@ pub const FIXED_COLUMNS: [&str; 9] =
     ["version", "run", "job", "started", "seconds", "hosts", "exit_code", "cause", "record"];
 
 /// A metric over all the processes that printed it, from the last value of each.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Total {
     pub mean: f64,
     pub sum: f64,
@@ -31,11 +31,10 @@ pub struct Total {
 }
 
 pub fn totals(nodes: &[Node]) -> BTreeMap<&str, Total> {
-    let mut totals = BTreeMap::new();
+    let mut totals = BTreeMap::<_, Total>::new();
     for (name, by_process) in nodes.iter().flat_map(|node| &node.metrics) {
         for figure in by_process.values() {
-            let total =
-                totals.entry(name.as_str()).or_insert(Total { mean: 0.0, sum: 0.0, processes: 0 });
+            let total = totals.entry(name.as_str()).or_default();
             total.sum += figure.last;
             total.processes += 1;
             total.mean = total.sum / total.processes as f64;

@@ -25,8 +25,8 @@ const SLOW_WRITE: Duration = Duration::from_millis(20);
 
 /// Until this is set, a running job drops no output, however long its reader takes.
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
-static STDOUT: Queue = Queue::new(Stream::Stdout);
-static STDERR: Queue = Queue::new(Stream::Stderr);
+static STDOUT: LazyLock<Queue> = LazyLock::new(|| Queue::new(Stream::Stdout));
+static STDERR: LazyLock<Queue> = LazyLock::new(|| Queue::new(Stream::Stderr));
 
 /// After `2>&1` two writers would tear each other's lines, so one serves both.
 static MERGED: LazyLock<bool> =
@@ -57,6 +57,7 @@ pub(super) struct Queue {
     writer: Once,
 }
 
+#[derive(Default)]
 struct State {
     waiting: Vec<u8>,
     /// When the write now in progress began.
@@ -77,14 +78,8 @@ pub(super) fn queue(stream: Stream) -> &'static Queue {
 }
 
 impl Queue {
-    const fn new(stream: Stream) -> Self {
-        let state = State {
-            waiting: Vec::new(),
-            writing_since: None,
-            unwritten_bytes: 0,
-            dropped_bytes: 0,
-        };
-        Self { stream, state: Mutex::new(state), changed: Condvar::new(), writer: Once::new() }
+    fn new(stream: Stream) -> Self {
+        Self { stream, state: Mutex::default(), changed: Condvar::new(), writer: Once::new() }
     }
 
     /// Waits for room, unless that would hold up a job that is stopping.
@@ -115,11 +110,10 @@ impl Queue {
         self.wake_writer();
     }
 
-    fn wake_writer(&'static self) {
+    pub(super) fn wake_writer(&'static self) {
         self.writer.call_once(|| {
-            if let Err(error) =
-                std::thread::Builder::new().name("console".into()).spawn(|| self.write_forever())
-            {
+            let thread = std::thread::Builder::new().name("console".into());
+            if let Err(error) = thread.spawn(|| self.write_forever()) {
                 let _ = writeln!(io::stderr(), "trainit: error: cannot start logging: {error}");
             }
         });
@@ -169,10 +163,6 @@ fn write_all(target: BorrowedFd<'_>, mut bytes: &[u8]) -> usize {
         }
     }
     bytes.len()
-}
-
-pub(super) fn open_for_messages() {
-    STDERR.wake_writer();
 }
 
 /// Whether a reader that still reads has more to come.

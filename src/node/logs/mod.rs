@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub use self::console::Stream;
 pub use self::files::LogFile;
 pub use self::lines::Style;
-pub use self::mode::{Mode, mode, set_mode};
+pub use self::mode::{Mode, mode, set_mode, wait_up_to};
 pub use self::pump::{Activity, Observer, Pump, Tail};
 
 /// Only a process outside the job can still hold a pipe open.
@@ -25,25 +25,17 @@ const CATCH_UP_DEADLINE: Duration = Duration::from_millis(500);
 pub async fn flush() {
     let started = Instant::now();
     // Each stage is asked in the order in which output flows, so that none is missed on its way.
-    wait_while(|| {
+    wait_up_to(Duration::MAX, || {
         let pumping = pump::any_has_more(started.elapsed() < OPEN_PIPE_DEADLINE);
         pumping | files::hold_up_exit(started) | console::holds_up_exit()
     })
     .await;
     files::report_losses();
     console::report_losses();
-    wait_while(console::holds_up_exit).await;
+    wait_up_to(Duration::MAX, console::holds_up_exit).await;
 }
 
 /// Gives the last output of processes that have ended a moment to reach their files.
 pub async fn let_files_catch_up() {
-    let started = Instant::now();
-    let is_behind = || pump::any_has_more(false) || files::are_behind();
-    wait_while(|| is_behind() && started.elapsed() < CATCH_UP_DEADLINE).await;
-}
-
-async fn wait_while(condition: impl Fn() -> bool) {
-    while condition() {
-        tokio::time::sleep(Duration::from_millis(1)).await;
-    }
+    wait_up_to(CATCH_UP_DEADLINE, || pump::any_has_more(false) || files::are_behind()).await;
 }

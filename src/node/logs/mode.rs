@@ -1,6 +1,6 @@
 //! How the job is doing, which decides how long output waits for a reader or a volume.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -37,5 +37,13 @@ pub fn set_mode(mode: Mode) {
     let mut current = MODE.lock();
     if *current != Mode::Stopped {
         *current = mode;
+    }
+}
+
+/// Waits while `condition` holds, but no longer than `limit`.
+pub async fn wait_up_to(limit: Duration, condition: impl Fn() -> bool) {
+    let started = Instant::now();
+    while condition() && started.elapsed() < limit {
+        tokio::time::sleep(Duration::from_millis(1)).await;
     }
 }

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::console::{Stream, queue};
 use super::files::LogFile;
 use super::lines::{Splitter, Style, for_each_line};
+use super::mode::wait_up_to;
 
 const READ_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 8 << 10;
@@ -20,7 +21,7 @@ const TAIL_LINES: usize = 20;
 const TAIL_DEADLINE: Duration = Duration::from_millis(100);
 
 /// The streams that have not ended, which the exit waits for.
-static OPEN: Mutex<Vec<Arc<Source>>> = Mutex::new(Vec::new());
+static OPEN: Mutex<Vec<Arc<Pipe>>> = Mutex::new(Vec::new());
 
 /// Sees every line of a stream, without its ending.
 pub type Observer = Arc<dyn Fn(&[u8]) + Send + Sync>;
@@ -59,30 +60,30 @@ pub struct Pump {
 
 /// The end of what a stream has carried.
 #[derive(Clone)]
-pub struct Tail(Arc<Source>);
+pub struct Tail(Arc<Pipe>);
 
-struct Source {
-    pipe: PipeReader,
+struct Pipe {
+    reader: PipeReader,
     tail: Mutex<Vec<u8>>,
 }
 
 impl Pump {
     /// Returns the pipe for the process to write to.
     pub fn start(self) -> io::Result<(PipeWriter, Tail)> {
-        let (pipe, writer) = io::pipe()?;
-        let source = Arc::new(Source { pipe, tail: Mutex::default() });
-        let tail = Tail(source.clone());
-        // The lock keeps the thread from removing its source before that is added.
+        let (reader, writer) = io::pipe()?;
+        let pipe = Arc::new(Pipe { reader, tail: Mutex::default() });
+        let tail = Tail(pipe.clone());
+        // The lock keeps the thread from removing its pipe before that is added.
         let mut open = OPEN.lock();
         std::thread::Builder::new().spawn(move || {
-            self.carry(&source);
-            OPEN.lock().retain(|other| !Arc::ptr_eq(other, &source));
+            self.carry(&pipe);
+            OPEN.lock().retain(|other| !Arc::ptr_eq(other, &pipe));
         })?;
         open.push(tail.0.clone());
         Ok((writer, tail))
     }
 
-    fn carry(mut self, source: &Source) {
+    fn carry(mut self, pipe: &Pipe) {
         let file = self.file.take();
         let (mut buffer, mut out) = (vec![0; READ_BYTES], Vec::new());
         let mut splitter = Splitter::default();
@@ -91,16 +92,15 @@ impl Pump {
         let mut is_in_a_line = false;
         loop {
             let timeout = show_unfinished_at.map(|at| at.saturating_duration_since(Instant::now()));
-            if source.wait(timeout).is_empty() {
+            if pipe.wait(timeout).is_empty() {
                 splitter.flush(&mut show);
                 show_unfinished_at = None;
                 continue;
             }
-            let bytes = match source.read(&mut buffer) {
-                Ok(0) => break,
-                Ok(length) => &buffer[..length],
+            let bytes = match pipe.read(&mut buffer) {
+                Ok(length @ 1..) => &buffer[..length],
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                Err(_) => break,
+                _ => break,
             };
             self.activity.touch();
             is_in_a_line = !bytes.ends_with(b"\n");
@@ -142,14 +142,14 @@ impl Pump {
 /// Whether a pump has yet to reach the end of its stream. A stream that still has a writer may
 /// never end, so it counts only if `counts_endless`.
 pub(super) fn any_has_more(counts_endless: bool) -> bool {
-    OPEN.lock().iter().any(|source| counts_endless || source.has(PollFlags::POLLHUP))
+    OPEN.lock().iter().any(|pipe| counts_endless || pipe.has(PollFlags::POLLHUP))
 }
 
-impl Source {
+impl Pipe {
     /// No flags means that the time ran out.
     fn wait(&self, timeout: Option<Duration>) -> PollFlags {
         let timeout = timeout.and_then(|time| time.try_into().ok()).unwrap_or(PollTimeout::NONE);
-        let mut watched = [PollFd::new(self.pipe.as_fd(), PollFlags::POLLIN)];
+        let mut watched = [PollFd::new(self.reader.as_fd(), PollFlags::POLLIN)];
         while poll(&mut watched, timeout) == Err(nix::Error::EINTR) {}
         watched[0].revents().unwrap_or(PollFlags::POLLERR)
     }
@@ -161,7 +161,7 @@ impl Source {
     /// Reads under the lock, so that whatever has left the pipe is in the tail.
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut tail = self.tail.lock();
-        let length = (&self.pipe).read(buffer)?;
+        let length = (&self.reader).read(buffer)?;
         tail.extend_from_slice(&buffer[length.saturating_sub(TAIL_BYTES)..length]);
         let excess = tail.len().saturating_sub(TAIL_BYTES);
         tail.drain(..excess);
@@ -179,7 +179,7 @@ impl Source {
     fn peek(&self) -> io::Result<Vec<u8>> {
         let (mut copy, writer) = io::pipe()?;
         let mut bytes = vec![0; READ_BYTES];
-        let length = tee(&self.pipe, &writer, bytes.len(), SpliceFFlags::SPLICE_F_NONBLOCK)?;
+        let length = tee(&self.reader, &writer, bytes.len(), SpliceFFlags::SPLICE_F_NONBLOCK)?;
         bytes.truncate(length);
         copy.read_exact(&mut bytes)?;
         Ok(bytes)
@@ -189,10 +189,7 @@ impl Source {
 impl Tail {
     /// The last lines, including those still in the pipe.
     pub async fn lines(&self) -> Vec<String> {
-        let deadline = Instant::now() + TAIL_DEADLINE;
-        while self.0.has(PollFlags::POLLIN) && Instant::now() < deadline {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
+        wait_up_to(TAIL_DEADLINE, || self.0.has(PollFlags::POLLIN)).await;
         let text = String::from_utf8_lossy(&self.0.last_bytes()).into_owned();
         // Of a line that was redrawn, only its last state says anything.
         let shown = text.lines().filter_map(|line| line.rsplit('\r').find(|part| !part.is_empty()));

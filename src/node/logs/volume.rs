@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::SigSet;
 
+use super::console::{Stream, queue};
 use super::mode::{Mode, mode};
 
 /// How long the start of a job waits to hear whether a folder can be used.
@@ -60,7 +61,7 @@ fn no_answer() -> io::Error {
 /// Starts a thread under the rules of `Task::start`.
 pub(super) fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     // The console's thread must start first, or it would inherit the empty table of descriptors.
-    super::console::open_for_messages();
+    queue(Stream::Stderr).wake_writer();
     THREADS.fetch_add(1, Relaxed);
     let started = std::thread::Builder::new().name("volume".into()).spawn(|| {
         leave_descriptors();

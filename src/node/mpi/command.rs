@@ -72,41 +72,33 @@ impl Flavour {
         user_options: &[String],
     ) -> Vec<String> {
         let Layout { ranks, leader_address: leader, .. } = layout;
+        let hosts = layout.hosts.len();
+        let hostfile_option = match self {
+            Self::OpenMpi4 | Self::OpenMpi5 => "--hostfile",
+            Self::Mpich => "-f",
+            Self::Intel => "-machinefile",
+        };
         // The daemons stay attached, so that their end is noticed and they end with the job.
-        let (hostfile_option, defaults) = match self {
-            Self::OpenMpi4 => (
-                "--hostfile",
-                format!(
-                    "--allow-run-as-root --bind-to none --map-by slot --mca plm rsh \
-                     --mca plm_rsh_agent {REMOTE_SHELL} --mca plm_rsh_no_tree_spawn 1 \
-                     --mca plm_rsh_pass_environ_mca_params 0 --mca plm_rsh_num_concurrent {} \
-                     --mca orte_leave_session_attached 1 --mca orte_keep_fqdn_hostnames 1 \
-                     --mca if_base_do_not_resolve 1 --mca ras ^slurm,gridengine,tm,lsf",
-                    layout.hosts.len()
-                ),
+        let defaults = match self {
+            Self::OpenMpi4 => format!(
+                "--allow-run-as-root --bind-to none --map-by slot --mca plm rsh \
+                 --mca plm_rsh_agent {REMOTE_SHELL} --mca plm_rsh_no_tree_spawn 1 \
+                 --mca plm_rsh_pass_environ_mca_params 0 --mca plm_rsh_num_concurrent {hosts} \
+                 --mca orte_leave_session_attached 1 --mca orte_keep_fqdn_hostnames 1 \
+                 --mca if_base_do_not_resolve 1 --mca ras ^slurm,gridengine,tm,lsf"
             ),
-            Self::OpenMpi5 => (
-                "--hostfile",
-                format!(
-                    "--allow-run-as-root --bind-to none --map-by slot --prtemca plm ssh \
-                     --prtemca plm_ssh_agent {REMOTE_SHELL} --prtemca plm_ssh_no_tree_spawn 1 \
-                     --prtemca plm_ssh_pass_environ_mca_params 0 --prtemca plm_ssh_num_concurrent {} \
-                     --leave-session-attached --prtemca prte_keep_fqdn_hostnames 1 \
-                     --prtemca ras ^slurm,gridengine,pbs,lsf",
-                    layout.hosts.len()
-                ),
+            Self::OpenMpi5 => format!(
+                "--allow-run-as-root --bind-to none --map-by slot --prtemca plm ssh \
+                 --prtemca plm_ssh_agent {REMOTE_SHELL} --prtemca plm_ssh_no_tree_spawn 1 \
+                 --prtemca plm_ssh_pass_environ_mca_params 0 --prtemca plm_ssh_num_concurrent {hosts} \
+                 --leave-session-attached --prtemca prte_keep_fqdn_hostnames 1 \
+                 --prtemca ras ^slurm,gridengine,pbs,lsf"
             ),
-            Self::Mpich => (
-                "-f",
-                format!(
-                    "-launcher ssh -launcher-exec {REMOTE_SHELL} -localhost {leader} -genvnone"
-                ),
-            ),
-            Self::Intel => (
-                "-machinefile",
-                format!(
-                    "-bootstrap ssh -bootstrap-exec {REMOTE_SHELL} -localhost {leader} -branch-count 0 -genvnone"
-                ),
+            Self::Mpich => {
+                format!("-launcher ssh -launcher-exec {REMOTE_SHELL} -localhost {leader} -genvnone")
+            }
+            Self::Intel => format!(
+                "-bootstrap ssh -bootstrap-exec {REMOTE_SHELL} -localhost {leader} -branch-count 0 -genvnone"
             ),
         };
         // The leader's folder may not exist elsewhere; each rank starts in its own node's.
@@ -150,6 +142,7 @@ fn key(option: &[&str]) -> String {
     let before_value = |word: &str| word.split('=').next().unwrap_or_default().to_owned();
     let name = before_value(option[0].trim_start_matches('-'));
     let subject = before_value(option.get(1).unwrap_or(&""));
+    let parameter = subject.replace("plm_ssh_", "plm_rsh_").replace("prte_", "orte_");
     match name.as_str() {
         "np" | "n" | "c" => "np".to_owned(),
         "host" | "hosts" | "H" | "hostfile" | "machinefile" | "f" => "hosts".to_owned(),
@@ -160,12 +153,7 @@ fn key(option: &[&str]) -> String {
         }
         "genvnone" | "genvall" | "genvlist" => "genvlist".to_owned(),
         "x" | "genv" | "env" => format!("variable {subject}"),
-        _ if name.ends_with("mca") => {
-            format!(
-                "parameter {}",
-                subject.replace("plm_ssh_", "plm_rsh_").replace("prte_", "orte_")
-            )
-        }
+        _ if name.ends_with("mca") => format!("parameter {parameter}"),
         _ => name,
     }
 }

@@ -7,14 +7,17 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::Stdio;
 
+use libc::F_SETFD;
+use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::{Pid, setsid};
+use nix::unistd::Pid;
 use tokio::process::Child;
 
 use super::environment::Environment;
 use super::program::Program;
 use crate::base::error::Result;
 use crate::os::init::open_files;
+use crate::os::runner::detach;
 
 #[derive(Default)]
 pub struct Command {
@@ -71,11 +74,21 @@ impl Command {
             // Outside the foreground group it could not read its terminal.
             (true, true) => {}
             // With no terminal a prompt fails at once, where it would suspend the rank for good.
-            // SAFETY: the closure only makes a system call.
-            (true, false) => _ = unsafe { process.pre_exec(|| Ok(setsid().map(drop)?)) },
+            (true, false) => _ = detach(process.as_std_mut()),
             (false, _) => _ = process.process_group(0),
         }
-        pass_on_placement(&mut process, self);
+        if let Some((name, fd)) = &self.inherits {
+            let fd = fd.as_raw_fd();
+            process.env(name, fd.to_string());
+            // SAFETY: the closure only makes a system call, on a descriptor that outlives the spawn.
+            unsafe {
+                process.pre_exec(move || Ok(Errno::result(libc::fcntl(fd, F_SETFD, 0)).map(drop)?))
+            };
+        }
+        if let Some(cpus) = self.cpus {
+            // SAFETY: the closure only makes a system call.
+            unsafe { process.pre_exec(move || Ok(sched_setaffinity(Pid::from_raw(0), &cpus)?)) };
+        }
         open_files::restore_for(process.as_std_mut());
         process.spawn()
     }
@@ -88,22 +101,4 @@ pub fn has_terminal() -> bool {
 pub fn pid_of(child: &Child) -> Pid {
     // The id is absent only after a wait; no process has the largest one.
     Pid::from_raw(child.id().map_or(i32::MAX, |id| id as i32))
-}
-
-/// Hands on what mpirun gave the rank's shim besides variables.
-fn pass_on_placement(process: &mut tokio::process::Command, command: &Command) {
-    let (fd, cpus) = (command.inherits.as_ref().map(|(_, fd)| fd.as_raw_fd()), command.cpus);
-    process.envs(command.inherits.iter().map(|(name, fd)| (name, fd.as_raw_fd().to_string())));
-    if fd.is_none() && cpus.is_none() {
-        return;
-    }
-    // SAFETY: the closure only makes system calls, on a descriptor that outlives the spawn.
-    unsafe {
-        process.pre_exec(move || {
-            if fd.is_some_and(|fd| libc::fcntl(fd, libc::F_SETFD, 0) != 0) {
-                return Err(io::Error::last_os_error());
-            }
-            Ok(cpus.map_or(Ok(()), |cpus| sched_setaffinity(Pid::from_raw(0), &cpus))?)
-        });
-    }
 }

@@ -35,11 +35,10 @@ impl Resources {
         let dirs = self.dirs.clone();
         let is_full = |dir: &PathBuf| Space::of(dir).is_some_and(|space| space.is_full());
         let full = Task::start(move || dirs.into_iter().find(is_full)).within(DISK_DEADLINE).await;
-        let said = failure.stderr_tail.join("\n").to_lowercase();
         let found = (self.out_of_memory(exit))
-            .or_else(|| small_shm(exit, &said))
-            .or_else(|| Self::full_disk(full.ok().flatten(), &said))
-            .or_else(|| locked_memory(self.job.facts.memlock_bytes()?, &said));
+            .or_else(|| small_shm(exit, failure))
+            .or_else(|| full_disk(full.ok().flatten(), failure))
+            .or_else(|| locked_memory(self.job.facts.memlock_bytes()?, failure));
         if let Some((finding, remedy)) = found {
             failure.summary = format!("{}: {finding}", failure.summary);
             failure.hint = Some(remedy.to_owned());
@@ -51,23 +50,20 @@ impl Resources {
         if self.job.facts.oom_kills()? <= self.oom_kills? {
             return None;
         }
-        let victim = if exit.code() == Exit::Signal(libc::SIGKILL as u8).code() {
-            ""
-        } else {
-            ", and the kernel killed one of the job's processes"
-        };
+        let was_killed = exit.code() == Exit::Signal(libc::SIGKILL as u8).code();
+        let victim =
+            if was_killed { "" } else { ", and the kernel killed one of the job's processes" };
         Some((memory_shortage(&self.job.facts) + victim, MEMORY_REMEDY))
     }
+}
 
-    fn full_disk(full: Option<PathBuf>, said: &str) -> Option<(String, &'static str)> {
-        let remedy = "free some space, or write to a larger volume";
-        match full.map(|dir| std::path::absolute(&dir).unwrap_or(dir)) {
-            Some(dir) => Some((format!("the disk that holds {} is full", dir.display()), remedy)),
-            None => (said.contains("no space left on device")
-                || said.contains("disk quota exceeded"))
-            .then(|| ("a disk is full".to_owned(), remedy)),
-        }
-    }
+fn full_disk(full: Option<PathBuf>, failure: &Failure) -> Option<(String, &'static str)> {
+    let signs = ["no space left on device", "disk quota exceeded"];
+    let finding = match full.map(|dir| std::path::absolute(&dir).unwrap_or(dir)) {
+        Some(dir) => format!("the disk that holds {} is full", dir.display()),
+        None => mentions(failure, &signs).then(|| "a disk is full".to_owned())?,
+    };
+    Some((finding, "free some space, or write to a larger volume"))
 }
 
 pub fn memory_shortage(facts: &Facts) -> String {
@@ -77,11 +73,11 @@ pub fn memory_shortage(facts: &Facts) -> String {
     )
 }
 
-fn small_shm(exit: Exit, said: &str) -> Option<(String, &'static str)> {
+fn small_shm(exit: Exit, failure: &Failure) -> Option<(String, &'static str)> {
     let shm = Space::of("/dev/shm".as_ref())?;
     let signs = ["/dev/shm", "shared memory", "bus error", "</torch_"];
-    let suspected = exit.code() == Exit::Signal(libc::SIGBUS as u8).code()
-        || signs.iter().any(|sign| said.contains(sign));
+    let suspected =
+        exit.code() == Exit::Signal(libc::SIGBUS as u8).code() || mentions(failure, &signs);
     let size = ByteSize(shm.total);
     let finding = match shm.is_full() {
         true => format!("/dev/shm, which holds {size}, is full"),
@@ -90,13 +86,10 @@ fn small_shm(exit: Exit, said: &str) -> Option<(String, &'static str)> {
     (shm.is_full() || (suspected && shm.total < SMALL_SHM)).then_some((finding, SHM_REMEDY))
 }
 
-fn locked_memory(limit: u64, said: &str) -> Option<(String, &'static str)> {
+fn locked_memory(limit: u64, failure: &Failure) -> Option<(String, &'static str)> {
     let signs = ["ibv_reg_mr", "ibv_create_cq", "ibv_create_qp", "memlock", "locked memory"];
-    signs.iter().any(|sign| said.contains(sign)).then(|| {
-        let finding =
-            format!("locked memory is limited to {}, too little for RDMA", ByteSize(limit));
-        (finding, MEMLOCK_REMEDY)
-    })
+    let finding = format!("locked memory is limited to {}, too little for RDMA", ByteSize(limit));
+    mentions(failure, &signs).then_some((finding, MEMLOCK_REMEDY))
 }
 
 /// Whether a rank's last words are those of Gloo, NCCL, torch's store or MPI about a vanished peer.
@@ -109,6 +102,10 @@ pub fn lost_a_peer(failure: &Failure) -> bool {
         "connection was likely closed",
         "socket closed",
     ];
+    mentions(failure, &SIGNS)
+}
+
+fn mentions(failure: &Failure, signs: &[&str]) -> bool {
     let said = failure.stderr_tail.join("\n").to_lowercase();
-    SIGNS.iter().any(|sign| said.contains(sign))
+    signs.iter().any(|sign| said.contains(sign))
 }

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{AccessFlags, access};
 
 use super::environment::Environment;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::ErrorKind::{CommandNotFound, Infrastructure, NotExecutable, Settings};
+use crate::base::error::{Error, Result};
 
 pub struct Program<'a> {
     pub name: &'a OsStr,
@@ -57,42 +58,35 @@ impl Program<'_> {
         let (program, dir) = (self.name.to_string_lossy(), self.dir);
         // It may be a whole command line, or an assignment that was meant for a shell.
         let shown = crate::base::secret::redact_script(&program);
+        let failed = |kind, why: &str| Error::new(kind, format!("cannot run `{shown}`: {why}"));
         if let Some(dir) = dir.filter(|dir| !dir.is_dir()) {
-            return Error::settings(format!(
-                "cannot run `{shown}`: there is no folder {}",
-                dir.display()
-            ));
+            return failed(Settings, &format!("there is no folder {}", dir.display()));
         }
-        let failed = |kind, why: &dyn std::fmt::Display| {
-            Error::new(kind, format!("cannot run `{shown}`: {why}"))
-        };
         let found = self.locate().map(|path| first_line(&path));
         match (error.raw_os_error().unwrap_or(libc::ENOENT), found) {
             (libc::ENOENT, Some(line)) if line.ends_with('\r') => {
-                failed(ErrorKind::CommandNotFound, &"its `#!` line ends in a carriage return")
+                failed(CommandNotFound, "its `#!` line ends in a carriage return")
                     .hint("save the script with Unix line endings")
             }
             (libc::ENOENT, Some(line)) if line.starts_with("#!") => {
-                failed(ErrorKind::CommandNotFound, &format!("its interpreter is missing ({line})"))
+                failed(CommandNotFound, &format!("its interpreter is missing ({line})"))
                     .hint("install it in the image, or name an interpreter before the script")
             }
-            (libc::ENOENT, Some(_)) => {
-                failed(ErrorKind::CommandNotFound, &"its dynamic loader is missing")
-                    .hint("it was built for another C library than this image has")
-            }
+            (libc::ENOENT, Some(_)) => failed(CommandNotFound, "its dynamic loader is missing")
+                .hint("it was built for another C library than this image has"),
             (libc::ENOENT | libc::ENOTDIR, _) => {
                 let here = dir.unwrap_or(".".as_ref()).join(&*program).is_file();
-                failed(ErrorKind::CommandNotFound, &"command not found").hint(match here {
+                failed(CommandNotFound, "command not found").hint(match here {
                     true => format!("write `./{program}`, or name its interpreter first"),
                     false => "check its spelling, the image and PATH".to_owned(),
                 })
             }
-            (libc::EACCES, _) => failed(ErrorKind::NotExecutable, &"it is not executable")
+            (libc::EACCES, _) => failed(NotExecutable, "it is not executable")
                 .hint("run `chmod +x` on it, or name its interpreter first"),
             (libc::EAGAIN | libc::ENOMEM | libc::EMFILE, _) => {
-                failed(ErrorKind::Infrastructure, error)
+                failed(Infrastructure, &error.to_string())
             }
-            _ => failed(ErrorKind::NotExecutable, error),
+            _ => failed(NotExecutable, &error.to_string()),
         }
     }
 }

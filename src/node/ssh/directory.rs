@@ -48,15 +48,14 @@ impl Directory {
 
     /// By its hostfile name first, then by any other that a user may know it by.
     pub fn find(&self, host: &str) -> Option<&Entry> {
-        let by =
-            |matches: &dyn Fn(&Entry) -> bool| self.entries.iter().find(|entry| matches(entry));
-        by(&|entry| entry.name == host)
-            .or_else(|| by(&|entry| entry.participant.peer.member.host.as_deref() == Some(host)))
-            .or_else(|| {
-                by(&|entry| entry.participant.peer.address.is_some_and(|ip| host.parse() == Ok(ip)))
-            })
-            .or_else(|| by(&|entry| entry.participant.hostname == host))
-            .or_else(|| by(&|entry| entry.name.split('.').next() == Some(host)))
+        let names: [&dyn Fn(&Entry) -> bool; 5] = [
+            &|entry| entry.name == host,
+            &|entry| entry.participant.peer.member.host.as_deref() == Some(host),
+            &|entry| entry.participant.peer.address.is_some_and(|ip| host.parse() == Ok(ip)),
+            &|entry| entry.participant.hostname == host,
+            &|entry| entry.name.split('.').next() == Some(host),
+        ];
+        (names.iter().find_map(|matches| self.entries.iter().find(|entry| matches(entry))))
             .or_else(|| self.entries.first().filter(|_| matches!(host, "localhost" | "127.0.0.1")))
     }
 

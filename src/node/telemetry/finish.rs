@@ -25,7 +25,7 @@ impl Monitor {
     pub async fn finish(&self, job: &Job) {
         self.pending.lock().node.ended = Some(record::now());
         self.state.wake_writer();
-        let (node, writer) = (self.pending.lock().with(&self.state), self.writer.lock().take());
+        let (node, writer) = (self.pending.lock().snapshot(), self.writer.lock().take());
         let program: Vec<_> = job.command.args.iter().take(2).map(|arg| arg.text()).collect();
         let run = job.is_leader().then(|| Run {
             id: job.cluster.job_id.clone().unwrap_or_default(),

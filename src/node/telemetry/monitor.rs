@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use tracing::warn;
@@ -14,8 +14,8 @@ use super::pending::Pending;
 use super::writer::Writer;
 use crate::base::error::Result;
 use crate::job::plan::{Job, Telemetry};
-use crate::node::logs::Observer;
 use crate::node::logs::volume::{FIRST_ANSWER, Task};
+use crate::node::logs::{Observer, wait_up_to};
 use crate::node::state::NodeState;
 use crate::record::{self, Figure, Reading};
 
@@ -41,20 +41,20 @@ impl Monitor {
             dir: wanted.record.as_ref().map(|record| record::node_dir(record, me.role, me.index)),
             wanted,
             state: state.clone(),
-            pending: Mutex::new(Pending::new(job)),
+            pending: Mutex::new(Pending::new(job, state.clone())),
             opened: OnceLock::new(),
             log_files: Mutex::default(),
             writer: Mutex::default(),
             started: Instant::now(),
         });
         if let Some(dir) = monitor.dir.clone() {
-            let (own, root) = (monitor.clone(), job.facts.system_path("/"));
+            let (own, facts) = (monitor.clone(), job.facts.clone());
             let gpus = monitor.wanted.sample_interval.map(Gpus::watch);
             *monitor.writer.lock() = Some(Task::start(move || {
-                let writer = Writer::create(&dir, &own.wanted, &own.state, &own.pending);
+                let writer = Writer::create(&dir, &own.wanted, &own.pending);
                 own.opened.get_or_init(|| writer.as_ref().map(drop).map_err(Clone::clone));
                 if let Ok(writer) = writer {
-                    writer.run(&changes, &root, gpus);
+                    writer.run(&changes, &facts, gpus);
                 }
             }));
         }
@@ -64,9 +64,8 @@ impl Monitor {
     /// A folder that refuses is a mistake in the settings. One that is slow to answer may recover.
     pub async fn check(&self) -> Result<()> {
         let Some(dir) = &self.dir else { return Ok(()) };
-        while self.opened.get().is_none() && self.started.elapsed() < FIRST_ANSWER {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
+        let left = FIRST_ANSWER.saturating_sub(self.started.elapsed());
+        wait_up_to(left, || self.opened.get().is_none()).await;
         self.opened.get().cloned().unwrap_or_else(|| {
             let dir = dir.display();
             warn!("going on without waiting for {dir}: its volume did not answer in time");
@@ -110,7 +109,7 @@ impl Monitor {
         let figure = figures.entry(reading.process.clone());
         figure.and_modify(|figure| figure.add(reading.value)).or_insert(Figure::new(reading.value));
         if self.dir.is_some() {
-            pending.queue(reading, &self.state);
+            pending.queue(reading);
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What is waiting to be written to the record.
 
+use crate::base::outcome::Failure;
 use crate::base::secret::redact_args;
 use crate::job::plan::Job;
 use crate::node::state::{self, NodeState};
@@ -12,6 +13,7 @@ const READINGS_A_WRITE: usize = 5_000;
 
 /// Whoever needs both locks this first, and the node's state second.
 pub struct Pending {
+    state: NodeState,
     /// What the record has besides the node's state. Setting `ended` asks for the last write.
     pub node: Node,
     pub readings: Vec<Reading>,
@@ -19,7 +21,7 @@ pub struct Pending {
 }
 
 impl Pending {
-    pub fn new(job: &Job) -> Self {
+    pub fn new(job: &Job, state: NodeState) -> Self {
         let me = job.me();
         let mut roles = std::collections::BTreeMap::new();
         job.cluster.members.iter().for_each(|member| *roles.entry(member.role).or_default() += 1);
@@ -39,23 +41,23 @@ impl Pending {
             metrics: Default::default(),
             dropped_readings: 0,
         };
-        Self { node, readings: Vec::new(), written_readings: 0 }
+        Self { state, node, readings: Vec::new(), written_readings: 0 }
     }
 
-    pub fn queue(&mut self, reading: Reading, state: &NodeState) {
+    pub fn queue(&mut self, reading: Reading) {
         if self.readings.len() >= MAX_READINGS {
             self.node.dropped_readings += 1;
             return;
         }
         self.readings.push(reading);
         if self.readings.len().is_multiple_of(READINGS_A_WRITE) {
-            state.wake_writer();
+            self.state.wake_writer();
         }
     }
 
     /// The node as the record stores it.
-    pub fn with(&self, state: &NodeState) -> Node {
-        let state = state.lock();
+    pub fn snapshot(&self) -> Node {
+        let state = self.state.lock();
         let phase = |span: &state::Span| Phase {
             name: span.phase.name().into(),
             started: record::time_of(span.start),
@@ -63,19 +65,12 @@ impl Pending {
         };
         // Scripts that prepare the job are left out, because their text may hold a secret.
         let process = |it: &state::Process| {
-            let (name, argv) = (it.name.clone(), redact_args(&it.argv));
-            Some(Process {
-                name,
-                attempt: it.attempt?,
-                pid: it.pid.as_raw() as u32,
-                argv,
-                exit: it.exit,
-            })
+            let (attempt, pid, argv) = (it.attempt?, it.pid.as_raw() as u32, redact_args(&it.argv));
+            Some(Process { name: it.name.clone(), attempt, pid, argv, exit: it.exit })
         };
         let outcome = state.outcome.as_ref().filter(|_| self.node.ended.is_some());
         Node {
-            exit_code: outcome
-                .map(|it| it.as_ref().map_or_else(|failure| failure.exit_code(), |()| 0)),
+            exit_code: outcome.map(|it| it.as_ref().err().map_or(0, Failure::exit_code)),
             failure: outcome.and_then(|outcome| outcome.clone().err()),
             launches: state.launches,
             phases: state.phases.iter().map(phase).collect(),

@@ -16,7 +16,7 @@ use super::pending::Pending;
 use crate::base::error::{Context, ErrorKind, Result};
 use crate::base::stored;
 use crate::job::plan::Telemetry;
-use crate::node::state::NodeState;
+use crate::os::host::Facts;
 use crate::os::host::usage::Usage;
 use crate::record::{self, METRICS_FILE, NODE_FILE, Node, Reading, SAMPLES_FILE, Sample};
 
@@ -26,7 +26,6 @@ const REFRESH: Duration = Duration::from_secs(1);
 pub struct Writer<'a> {
     dir: &'a Path,
     wanted: &'a Telemetry,
-    state: &'a NodeState,
     pending: &'a Mutex<Pending>,
     samples: File,
     readings: File,
@@ -37,7 +36,6 @@ impl<'a> Writer<'a> {
     pub fn create(
         dir: &'a Path,
         wanted: &'a Telemetry,
-        state: &'a NodeState,
         pending: &'a Mutex<Pending>,
     ) -> Result<Self> {
         let create = || -> io::Result<_> {
@@ -50,12 +48,12 @@ impl<'a> Writer<'a> {
         let (samples, readings) = create()
             .or_error(ErrorKind::Settings, doing)
             .map_err(|error| error.hint(format!("point {flag} at a writable folder")))?;
-        Ok(Self { dir, wanted, state, pending, samples, readings, has_warned: false })
+        Ok(Self { dir, wanted, pending, samples, readings, has_warned: false })
     }
 
     /// Writes at each change, and a last time when the node has ended.
-    pub fn run(mut self, changes: &Receiver<()>, root: &Path, gpus: Option<Gpus>) {
-        let mut samplers = gpus.map(|gpus| (Usage::new(root, Instant::now()), gpus));
+    pub fn run(mut self, changes: &Receiver<()>, facts: &Facts, gpus: Option<Gpus>) {
+        let mut samplers = gpus.map(|gpus| (Usage::new(facts, Instant::now()), gpus));
         let interval = self.wanted.sample_interval.unwrap_or(Duration::MAX);
         let mut sampled = Instant::now();
         let mut has_changed = true;
@@ -63,7 +61,7 @@ impl<'a> Writer<'a> {
             let (node, readings) = {
                 let mut pending = self.pending.lock();
                 let readings = std::mem::take(&mut pending.readings);
-                ((has_changed || !readings.is_empty()).then(|| pending.with(self.state)), readings)
+                ((has_changed || !readings.is_empty()).then(|| pending.snapshot()), readings)
             };
             let is_last = node.as_ref().is_some_and(|node| node.ended.is_some());
             if let Some((usage, gpus)) = &mut samplers

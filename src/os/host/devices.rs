@@ -5,7 +5,7 @@ use super::facts::Facts;
 use super::vendor_tools::listed_gpus;
 
 const AMD_VENDOR: &str = "0x1002";
-const RDMA_CLASS: &str = "/sys/class/infiniband";
+pub(super) const RDMA_CLASS: &str = "/sys/class/infiniband";
 /// Where WSL 2 mounts the Windows driver's libraries and tools.
 const WSL: &str = "/usr/lib/wsl";
 /// The physical cores of a Trainium2 or Trainium3 device. Earlier devices have fewer.

@@ -1,9 +1,10 @@
 //! CPU, memory, network and RDMA figures from `/proc` and `/sys`. What is absent is left out.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::{Path, PathBuf};
 use std::time::Instant;
+
+use super::devices::RDMA_CLASS;
+use super::facts::Facts;
 
 pub type Values = BTreeMap<String, f64>;
 
@@ -12,15 +13,15 @@ const TICKS_PER_SECOND: f64 = 100.0;
 /// InfiniBand's data counters count words of four bytes.
 const BYTES_PER_WORD: f64 = 4.0;
 
-pub struct Usage {
-    root: PathBuf,
+pub struct Usage<'a> {
+    facts: &'a Facts,
     counters: Values,
     read_at: Instant,
 }
 
-impl Usage {
-    pub fn new(root: impl Into<PathBuf>, now: Instant) -> Self {
-        let mut usage = Self { root: root.into(), counters: Values::new(), read_at: now };
+impl<'a> Usage<'a> {
+    pub fn new(facts: &'a Facts, now: Instant) -> Self {
+        let mut usage = Self { facts, counters: Values::new(), read_at: now };
         usage.counters = usage.read_counters();
         usage
     }
@@ -52,10 +53,11 @@ impl Usage {
 
     /// The top of the cgroup mount is the container in a container, and the machine otherwise.
     fn cpu_seconds(&self) -> Option<f64> {
-        let v2 = || field(&self.text("sys/fs/cgroup/cpu.stat")?, "usage_usec").map(|us| us / 1e6);
-        let v1 = || self.number("sys/fs/cgroup/cpuacct/cpuacct.usage").map(|ns| ns / 1e9);
+        let v2 =
+            || field(&self.facts.read("/sys/fs/cgroup/cpu.stat")?, "usage_usec").map(|us| us / 1e6);
+        let v1 = || self.number("/sys/fs/cgroup/cpuacct/cpuacct.usage").map(|ns| ns / 1e9);
         let machine = || {
-            let stat = self.text("proc/stat")?;
+            let stat = self.facts.read("/proc/stat")?;
             let ticks = numbers(stat.lines().next()?.strip_prefix("cpu ")?);
             let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] else {
                 return None;
@@ -68,23 +70,20 @@ impl Usage {
     /// The memory in use, without the file cache that the kernel can drop at once.
     fn memory_bytes(&self) -> Option<f64> {
         let cgroup = |dir: &str, usage: &str, cache: &str| {
-            let dir = Path::new(dir);
-            let droppable = field(&self.text(dir.join("memory.stat"))?, cache)?;
-            Some((self.number(dir.join(usage))? - droppable).max(0.0))
+            let droppable = field(&self.facts.read(&format!("{dir}/memory.stat"))?, cache)?;
+            Some((self.number(&format!("{dir}/{usage}"))? - droppable).max(0.0))
         };
         let machine = || {
-            let info = self.text("proc/meminfo")?;
+            let info = self.facts.read("/proc/meminfo")?;
             Some((field(&info, "MemTotal:")? - field(&info, "MemAvailable:")?) * 1024.0)
         };
-        cgroup("sys/fs/cgroup", "memory.current", "inactive_file")
-            .or_else(|| {
-                cgroup("sys/fs/cgroup/memory", "memory.usage_in_bytes", "total_inactive_file")
-            })
-            .or_else(machine)
+        let v2 = || cgroup("/sys/fs/cgroup", "memory.current", "inactive_file");
+        let v1 = || cgroup("/sys/fs/cgroup/memory", "memory.usage_in_bytes", "total_inactive_file");
+        v2().or_else(v1).or_else(machine)
     }
 
     fn add_network(&self, counters: &mut Values) {
-        let table = self.text("proc/net/dev").unwrap_or_default();
+        let table = self.facts.read("/proc/net/dev").unwrap_or_default();
         for (name, columns) in table.lines().filter_map(|line| line.split_once(':')) {
             let name = name.trim();
             // A host has a veth for each container, and their traffic crosses a real interface too.
@@ -99,15 +98,13 @@ impl Usage {
     }
 
     fn add_rdma(&self, counters: &mut Values) {
-        let devices = Path::new("sys/class/infiniband");
-        for device in self.names_in(devices) {
-            let ports = devices.join(&device).join("ports");
-            for port in self.names_in(&ports) {
-                let dir = ports.join(&port);
+        for device in self.facts.rdma_devices() {
+            let ports = format!("{RDMA_CLASS}/{device}/ports");
+            for port in self.facts.list(&ports) {
                 for (way, words) in [("rx", "port_rcv_data"), ("tx", "port_xmit_data")] {
-                    let standard = self.number(dir.join("counters").join(words));
+                    let standard = self.number(&format!("{ports}/{port}/counters/{words}"));
                     // EFA has only counters of its own.
-                    let efa = || self.number(dir.join(format!("hw_counters/{way}_bytes")));
+                    let efa = || self.number(&format!("{ports}/{port}/hw_counters/{way}_bytes"));
                     let bytes = standard.map(|words| words * BYTES_PER_WORD).or_else(efa);
                     let name = format!("rdma.{device}:{port}.{way}_bytes_per_s");
                     counters.extend(bytes.map(|bytes| (name, bytes)));
@@ -116,17 +113,8 @@ impl Usage {
         }
     }
 
-    fn names_in(&self, dir: &Path) -> Vec<String> {
-        let entries = fs::read_dir(self.root.join(dir)).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
-    }
-
-    fn text(&self, path: impl AsRef<Path>) -> Option<String> {
-        fs::read_to_string(self.root.join(path)).ok()
-    }
-
-    fn number(&self, path: impl AsRef<Path>) -> Option<f64> {
-        self.text(path)?.trim().parse().ok()
+    fn number(&self, path: &str) -> Option<f64> {
+        self.facts.read(path)?.parse().ok()
     }
 }
 
@@ -143,8 +131,10 @@ fn field(text: &str, key: &str) -> Option<f64> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::time::Duration;
 
+    use super::super::facts::SYSROOT;
     use super::*;
 
     /// The sample of a tree whose files went from their first text to their second in two seconds.
@@ -157,7 +147,9 @@ mod tests {
         };
         files.iter().for_each(|(path, before, _)| write(path, before));
         let start = Instant::now();
-        let mut usage = Usage::new(root.path(), start);
+        let facts =
+            Facts::default().with_env(&[(SYSROOT.into(), root.path().display().to_string())]);
+        let mut usage = Usage::new(&facts, start);
         files.iter().for_each(|(path, _, after)| write(path, after));
         usage.sample(start + Duration::from_secs(2)).into_iter().collect()
     }

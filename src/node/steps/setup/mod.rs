@@ -190,10 +190,7 @@ impl Setup<'_> {
     }
 
     async fn digest_of(&self, step: &SetupStep) -> Result<String> {
-        let mut digest = Digest::default();
-        for staged in self.staged {
-            digest.add(&staged.fingerprint);
-        }
+        let mut digest = Digest::over(self.staged.iter().map(|staged| &staged.fingerprint));
         for (name, value) in BTreeMap::from_iter(self.env.iter().cloned()) {
             digest.add(name).add(value);
         }

@@ -121,11 +121,8 @@ fn unquoted(word: &str, variable: &dyn Fn(&str) -> Option<String>) -> String {
     let mut text = parts.next().unwrap_or_default().to_owned();
     for part in parts {
         let braced = part.strip_prefix('{').and_then(|inside| inside.split_once('}'));
-        let (name, rest) = braced.unwrap_or_else(|| {
-            part.split_at(
-                part.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(part.len()),
-            )
-        });
+        let end = part.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(part.len());
+        let (name, rest) = braced.unwrap_or(part.split_at(end));
         let (name, default) = name.split_once(":-").unwrap_or((name, ""));
         text += &variable(name).filter(|value| !value.is_empty()).unwrap_or(default.into());
         text += rest;
