@@ -30,6 +30,7 @@ use std::path::Path;
 
 pub use self::client::Client;
 pub use self::dest::{has_changed, is_destination, setup_notes};
+use self::location::Location;
 pub use self::net::http_client;
 pub use self::request::{Removal, Request, Shard, Staged, Stager, Unpack, UnsafeEntries};
 pub use self::transfer::engine::let_cancelled_clear_up;
@@ -47,10 +48,8 @@ pub fn remove(dest: &Path) -> Result<Removal> {
 
 /// Refuses a source that could never work, without asking any server.
 pub fn check_url(url: &str) -> Result<()> {
-    match location::Location::parse(url)? {
-        location::Location::Local(path) if !path.exists() => {
-            location::Location::refuse_mistyped(url)
-        }
+    match Location::parse(url)? {
+        Location::Local(path) if !path.exists() => Location::refuse_mistyped(url),
         _ => Ok(()),
     }
 }

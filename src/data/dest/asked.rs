@@ -20,6 +20,8 @@ pub const FETCH: &str = "fetch";
 pub type Wanted = IndexMap<Id, Item>;
 
 pub struct Asked<'a> {
+    /// The outermost destination, as the user spelt it.
+    pub path: PathBuf,
     pub stager: &'a Stager,
     pub parts: Vec<Part<'a>>,
     /// The sources that the stager has for other nodes, or for other batches.
@@ -28,10 +30,13 @@ pub struct Asked<'a> {
     pub inputs: Vec<PathBuf>,
 }
 
+#[derive(Clone)]
 pub struct Part<'a> {
     /// The source's id in the record and the manifest.
     pub id: Id,
     pub request: &'a Request,
+    /// The request's place among all that are staged together.
+    pub index: usize,
     /// Where its own destination lies in the outermost.
     pub under: PathBuf,
 }

@@ -104,7 +104,7 @@ impl Clashes {
         let requests: Vec<_> = requests.map(|item| &item.source.request).collect();
         let stays_on_top = |object: usize| {
             let staged = plan.objects.get(object).and_then(|it| dest.record.source(it.source));
-            let yields = |staged| requests.iter().all(|it| plan.asked.yields_to(staged, it));
+            let yields = |staged| requests.iter().all(|it| plan.survey.asked.yields_to(staged, it));
             plan.item(object).is_none() && staged.is_some_and(yields)
         };
         live.sort_by_key(|offer| {
@@ -140,7 +140,7 @@ impl Clashes {
 fn list_tracked(dest: &Dest, plan: &Plan) -> Fallible<bool> {
     let inner = dest.record.sources.values().map(|staged| &staged.under);
     let mut checkouts: HashSet<_> =
-        plan.asked.parts.iter().map(|it| &it.under).chain(inner).collect();
+        plan.survey.asked.parts.iter().map(|it| &it.under).chain(inner).collect();
     checkouts.retain(|under| dest.has_checkout(under));
     if checkouts.is_empty() {
         return Ok(false);

@@ -1,6 +1,6 @@
 //! A locked destination: what its record says, who uses it, and when it is flushed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use super::asked::{Asked, Part};
 use super::checkout;
 use super::lock::Lock;
 use super::manifest::Entry;
-use super::record::{Record, StagedSource, VERSION};
+use super::record::{Sources, StagedSource, StagingRecord, VERSION};
 use super::state::{MANIFEST, RECORD, StateFiles};
 use super::usage::Usage;
 use crate::base::secret::redact_url;
@@ -32,7 +32,7 @@ pub struct Dest<'a> {
     pub flush: bool,
     pub(super) dir: Dir,
     pub(super) state: StateFiles,
-    pub(super) record: Record,
+    pub(super) record: StagingRecord,
     pub(super) usage: Usage,
     /// How long to wait for a lock whose holder shows no sign of life.
     pub(super) timeout: Duration,
@@ -74,11 +74,7 @@ impl Dest<'_> {
     }
 
     /// The record's sources, with these parts among them.
-    pub(super) fn sources_with<'p>(
-        &self,
-        asked: &Asked,
-        parts: impl IntoIterator<Item = &'p Part<'p>>,
-    ) -> BTreeMap<String, StagedSource> {
+    pub(super) fn sources_with(&self, asked: &Asked, parts: &[Part]) -> Sources {
         let mut sources = self.record.sources.clone();
         for part in parts {
             let is_checkout = part.request.is_checkout();
@@ -98,11 +94,7 @@ impl Dest<'_> {
     }
 
     /// Records who has staged these parts.
-    pub fn record_parts<'p>(
-        &mut self,
-        asked: &Asked,
-        parts: impl IntoIterator<Item = &'p Part<'p>>,
-    ) -> Fallible<()> {
+    pub fn record_parts(&mut self, asked: &Asked, parts: &[Part]) -> Fallible<()> {
         let sources = self.sources_with(asked, parts);
         if sources == self.record.sources || !self.state.is_writable() {
             return Ok(());

@@ -18,7 +18,7 @@ use super::lock::Waiting;
 use super::manifest::{Entry, Line, Writer};
 use super::nesting::{inner_destinations, nested};
 use super::overlaps::Overlaps;
-use super::record::{NAMELESS, Record, StagedSource, VERSION};
+use super::record::{NAMELESS, Sources, StagedSource, StagingRecord, VERSION};
 use super::state::{DRAFT, LOCK, MANIFEST, PLAN, RECORD, SETUP, USAGE, V1_SHARD, WORK};
 use super::state::{StateFiles, holds_data, identity};
 use super::usage::Usage;
@@ -39,11 +39,11 @@ pub fn open<'a>(
     let (state, _lock) = Waiting { path, timeout, check: &check }.lock()?;
     // Another host cannot tell whether this one has rebooted since.
     let flush = flush || boot_id().is_none() || !is_local(&dir);
-    let (record, usage) = (Record::default(), Usage::open(&state));
+    let (record, usage) = (StagingRecord::default(), Usage::open(&state));
     let mut dest =
         Dest { path: path.into(), flush, dir, state, record, usage, timeout, check, _lock };
     let (root, here) = (path.canonicalize().reading(path)?, Path::new(""));
-    let stored = if holds_data(&root) { dest.state.record()? } else { Record::default() };
+    let stored = if holds_data(&root) { dest.state.record()? } else { StagingRecord::default() };
     let is_stale = dest.state.is_stale(&stored, &root);
     if !is_stale {
         dest.record = stored;
@@ -57,10 +57,9 @@ pub fn open<'a>(
     }
     let is_old = dest.record.version != VERSION;
     if is_old && dest.state.has(MANIFEST) {
-        let sources = dest.state.write_list(MANIFEST, true, |list| {
+        dest.record.sources = dest.state.write_list(MANIFEST, true, |list| {
             convert(&dest, &dest.state, &dest.record, here, &HashSet::new(), list)
         })?;
-        dest.record.sources = sources.into_iter().collect();
     }
     let identities = || (identity(&root), identity(&dest.state.path(LOCK)));
     if is_old || identities() != (dest.record.folder.clone(), dest.record.lock.clone()) {
@@ -125,7 +124,12 @@ fn merge_others(dest: &mut Dest, under: &Path, path: &Path) -> Fallible<()> {
     Ok(())
 }
 
-fn merge(dest: &mut Dest, other: &StateFiles, theirs: &Record, under: &Path) -> Fallible<()> {
+fn merge(
+    dest: &mut Dest,
+    other: &StateFiles,
+    theirs: &StagingRecord,
+    under: &Path,
+) -> Fallible<()> {
     let ours = dest.state.manifest()?.objects()?;
     let known = ours.iter().map(|&(_, id)| id).filter(|&id| id != Id::default()).collect();
     let mut plan = dest.state.create_list(PLAN)?;
@@ -154,11 +158,11 @@ fn merge(dest: &mut Dest, other: &StateFiles, theirs: &Record, under: &Path) -> 
 fn convert(
     dest: &Dest,
     other: &StateFiles,
-    record: &Record,
+    record: &StagingRecord,
     under: &Path,
     known: &HashSet<Id>,
     list: &mut Writer,
-) -> Fallible<HashMap<String, StagedSource>> {
+) -> Fallible<Sources> {
     let (objects, is_trusted) = (other.manifest()?.objects()?, record.is_trusted());
     // No wanted object has the default id, so one that gets it is fetched again.
     let new_id =

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use cap_std::fs::{Dir, File};
 
-use super::asked::{Asked, Wanted};
 use super::destination::Dest;
 use super::manifest::{Entry, Writer};
 use super::state::PLAN;
@@ -19,9 +18,7 @@ use crate::data::source::Item;
 use crate::data::store::Kind;
 
 pub struct Plan<'a> {
-    pub asked: &'a Asked<'a>,
-    pub survey: &'a Survey,
-    wanted: &'a Wanted,
+    pub survey: &'a Survey<'a>,
     pub work: &'a Work,
     /// In the order of the list.
     pub objects: Vec<Planned>,
@@ -46,14 +43,8 @@ pub enum Place {
 }
 
 impl<'a> Plan<'a> {
-    pub fn write(
-        dest: &Dest,
-        asked: &'a Asked<'a>,
-        survey: &'a Survey,
-        wanted: &'a Wanted,
-        work: &'a Work,
-    ) -> Fallible<Self> {
-        let mut plan = Self { asked, survey, wanted, work, objects: Vec::new() };
+    pub fn write(dest: &Dest, survey: &'a Survey, work: &'a Work) -> Fallible<Self> {
+        let mut plan = Self { survey, work, objects: Vec::new() };
         let mut list = dest.state.create_list(PLAN)?;
         dest.state.manifest()?.copy_to(&mut list, |it| survey.action(it) != Action::Remove)?;
         for (number, object) in survey.listed.iter().enumerate() {
@@ -67,8 +58,8 @@ impl<'a> Plan<'a> {
             let (source, place) = (object.source, Place::Listed(number));
             plan.objects.push(Planned { source, id, wanted, place });
         }
-        for (index, item) in wanted.values().enumerate().filter(|&(index, _)| !survey.has(index)) {
-            let (source, id) = (asked.part_of(item).id, item.id);
+        for (index, item) in survey.missing() {
+            let (source, id) = (survey.asked.part_of(item).id, item.id);
             list.object(source, id)?;
             let place = plan.list_new(item, &mut list)?;
             plan.objects.push(Planned { source, id, wanted: Some(index), place });
@@ -78,7 +69,7 @@ impl<'a> Plan<'a> {
     }
 
     pub fn item(&self, object: usize) -> Option<&Item> {
-        self.objects.get(object)?.wanted.map(|index| &self.wanted[index])
+        self.objects.get(object)?.wanted.map(|index| &self.survey.wanted[index])
     }
 
     pub fn is_new(&self, object: usize) -> bool {
@@ -90,7 +81,8 @@ impl<'a> Plan<'a> {
         match self.item(object).filter(|_| self.is_new(object)) {
             None => dest.open(path),
             Some(item) if self.objects[object].place == Place::Tree => {
-                let inner = path.strip_prefix(&self.asked.part_of(item).under).unwrap_or(path);
+                let under = &self.survey.asked.part_of(item).under;
+                let inner = path.strip_prefix(under).unwrap_or(path);
                 self.work.dir.open(PathBuf::from(item.id.to_string()).join(inner))
             }
             Some(item) => self.work.dir.open(item.id.to_string()),
@@ -99,7 +91,7 @@ impl<'a> Plan<'a> {
 
     fn list_new(&self, item: &Item, list: &mut Writer) -> Fallible<Place> {
         let (object, work, name) = (item.object(), self.work, item.id.to_string());
-        let under = &self.asked.part_of(item).under;
+        let under = &self.survey.asked.part_of(item).under;
         let mut add = |entry: Entry, path: &Path| {
             if !entry.is_folder() {
                 item.source.store.refuse_to_overwrite(path)?;

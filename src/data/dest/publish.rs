@@ -9,7 +9,7 @@ use cap_std::fs::Dir;
 use nix::errno::Errno;
 use nix::fcntl::renameat;
 
-use super::asked::{Asked, Wanted};
+use super::asked::Asked;
 use super::clashes::{Clashes, Resolution};
 use super::destination::Dest;
 use super::manifest::{Entry, Line, parse_id};
@@ -38,14 +38,8 @@ pub fn keep(dest: &mut Dest, asked: &Asked) -> Fallible<()> {
     dest.flush_if_owed()
 }
 
-pub fn publish(
-    dest: &mut Dest,
-    asked: &Asked,
-    survey: &Survey,
-    wanted: &Wanted,
-    work: &Work,
-) -> Fallible<()> {
-    let plan = &Plan::write(dest, asked, survey, wanted, work)?;
+pub fn publish(dest: &mut Dest, survey: &Survey, work: &Work) -> Fallible<()> {
+    let plan = &Plan::write(dest, survey, work)?;
     let clashes = &Clashes::resolve(dest, plan)?;
     let staying = plan.objects.iter().zip(0..).filter_map(|(object, number)| match object.place {
         Place::Listed(listed) => Some((listed, number)),
@@ -61,7 +55,7 @@ pub fn publish(
     (dest.check)()?;
 
     let was_trusted = dest.record.is_trusted();
-    dest.record.sources = dest.sources_with(asked, &asked.parts);
+    dest.record.sources = dest.sources_with(survey.asked, &survey.asked.parts);
     for (id, staged) in &mut dest.record.sources {
         let Some(id) = parse_id(id) else { continue };
         staged.overlaid |= clashes.overlays.contains(&id);
@@ -72,7 +66,7 @@ pub fn publish(
     // The record must stop being trusted before any staged file changes.
     let was_complete = std::mem::take(&mut dest.record.complete);
     dest.save_record(was_complete)?;
-    removal::announce(dest, &survey.unnamed);
+    removal::announce(dest, survey.unnamed);
     let change = Change { dest, plan, clashes };
     let is_plain = clashes.resolved.is_empty() && (was_trusted || staying.is_empty());
     if is_plain && !holds_data(&dest.path) {
@@ -87,7 +81,7 @@ pub fn publish(
     work::remove(dest);
     dest.finish_folders()?;
     (dest.check)()?;
-    dest.record.remove(&survey.unnamed);
+    dest.record.remove(survey.unnamed);
     dest.complete_record()
 }
 
@@ -204,7 +198,7 @@ impl Change<'_> {
         for object in (0..plan.objects.len()).filter(|&object| plan.is_new(object)) {
             let Some(item) = plan.item(object) else { continue };
             (dest.check)()?;
-            let under = &plan.asked.part_of(item).under;
+            let under = &plan.survey.asked.part_of(item).under;
             let yields = |path: &Path| {
                 let is_anothers = |it: &Resolution| it.winner != object && !it.entry.is_folder();
                 clashes.cover(object, path).is_some()
@@ -297,11 +291,8 @@ fn merge(from: &Dir, to: &Dir, shown: &Path) -> Fallible<()> {
         let names: Vec<_> = names_in(from).take(4096).collect();
         if names.is_empty() {
             // `names_in` hides a failure to read the folder.
-            return from
-                .entries()
-                .and_then(|mut it| it.next().transpose())
-                .map(drop)
-                .reading(shown);
+            let first = from.entries().and_then(|mut entries| entries.next().transpose());
+            return first.map(drop).reading(shown);
         }
         for name in names {
             let shown = shown.join(&name);

@@ -12,9 +12,12 @@ use crate::os::host::boot_id;
 pub const VERSION: u32 = 2;
 pub const NAMELESS: &str = "an earlier source";
 
+/// By the id that the manifest uses.
+pub type Sources = BTreeMap<String, StagedSource>;
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Record {
+pub struct StagingRecord {
     pub version: u32,
     /// Everything that the manifest lists was moved into place.
     pub complete: bool,
@@ -23,9 +26,8 @@ pub struct Record {
     /// The identities of the destination and of the lock file.
     pub folder: Option<String>,
     pub lock: Option<String>,
-    /// By the id that the manifest uses.
     #[serde(rename = "origins")]
-    pub sources: BTreeMap<String, StagedSource>,
+    pub sources: Sources,
     /// Version 1 has only a name for each source.
     #[serde(rename = "sources", skip_serializing)]
     v1_names: BTreeMap<String, String>,
@@ -56,7 +58,7 @@ impl StagedSource {
     }
 }
 
-impl Record {
+impl StagingRecord {
     /// Version 1 wrote a record only when all was in place, and kept the shard in another file.
     pub fn upgrade_v1(&mut self, shard: Option<String>) {
         self.complete = true;

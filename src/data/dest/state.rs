@@ -17,7 +17,7 @@ use nix::unistd::{AccessFlags, faccessat, geteuid};
 use serde::Serialize;
 
 use super::manifest::{Reader, Writer, too_new};
-use super::record::{Record, VERSION};
+use super::record::{StagingRecord, VERSION};
 use crate::base::digest::Digest;
 use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{names_in, open, set_mode};
@@ -109,7 +109,7 @@ impl StateFiles {
 
     /// Whether the record's folder has been emptied or replaced. If the lock file is a new file
     /// too, both were copied together, as into an image, and the record still holds.
-    pub(super) fn is_stale(&self, record: &Record, root: &Path) -> bool {
+    pub(super) fn is_stale(&self, record: &StagingRecord, root: &Path) -> bool {
         let is_replaced =
             || record.folder != identity(root) && record.lock == identity(&self.path(LOCK));
         !holds_data(root) || (self.is_beside && record.lock.is_some() && is_replaced())
@@ -132,13 +132,13 @@ impl StateFiles {
     }
 
     /// A record that is missing or damaged reads as an empty one, which is not trusted.
-    pub(super) fn record(&self) -> Fallible<Record> {
+    pub(super) fn record(&self) -> Fallible<StagingRecord> {
         let text = self.read(RECORD).unwrap_or_default();
         let json: serde_json::Value = serde_json::from_slice(&text).unwrap_or_default();
         if json["version"].as_u64() > Some(VERSION.into()) {
             return Err(too_new(format_args!("{} was written", self.path(RECORD).display())));
         }
-        let mut record: Record = serde_json::from_value(json).unwrap_or_default();
+        let mut record: StagingRecord = serde_json::from_value(json).unwrap_or_default();
         if record.version == 1 {
             let shard = self.read(V1_SHARD).ok().and_then(|text| String::from_utf8(text).ok());
             record.upgrade_v1(shard.filter(|shard| !shard.is_empty()));

@@ -9,6 +9,7 @@ use super::manifest::{Entry, Line};
 use crate::data::fault::Fallible;
 use crate::data::folders::Folders;
 use crate::data::id::Id;
+use crate::data::source::Item;
 
 /// What becomes of an object in the manifest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,25 +28,27 @@ pub struct Listed {
     pub action: Action,
 }
 
-pub struct Survey {
+pub struct Survey<'a> {
+    pub(super) asked: &'a Asked<'a>,
+    pub(super) wanted: &'a Wanted,
     pub(super) listed: Vec<Listed>,
     /// The sources that go altogether.
-    pub(super) unnamed: HashSet<Id>,
+    pub(super) unnamed: &'a HashSet<Id>,
     /// For each wanted object, whether it is in place.
     present: Vec<bool>,
 }
 
-pub fn survey(
+pub fn survey<'a>(
     dest: &Dest,
-    asked: &Asked,
-    wanted: &Wanted,
-    unnamed: &HashSet<Id>,
-) -> Fallible<Survey> {
-    let (present, unnamed) = (vec![false; wanted.len()], unnamed.clone());
-    let mut survey = Survey { listed: Vec::new(), unnamed, present };
-    let covers = survey.inspect(dest, asked, wanted)?;
+    asked: &'a Asked,
+    wanted: &'a Wanted,
+    unnamed: &'a HashSet<Id>,
+) -> Fallible<Survey<'a>> {
+    let present = vec![false; wanted.len()];
+    let mut survey = Survey { asked, wanted, listed: Vec::new(), unnamed, present };
+    let covers = survey.inspect(dest)?;
     if !covers.is_empty() {
-        survey.remove_uncovered(dest, asked, wanted, covers);
+        survey.remove_uncovered(dest, covers);
     }
     survey.present.fill(false);
     for object in &survey.listed {
@@ -59,9 +62,10 @@ pub fn survey(
 /// Pairs of an object's number and the id of an object that covers one of its paths.
 type Covers = HashSet<(usize, Id)>;
 
-impl Survey {
-    pub fn has(&self, wanted: usize) -> bool {
-        self.present[wanted]
+impl Survey<'_> {
+    /// The wanted objects that are not in place, each with its index.
+    pub fn missing(&self) -> impl Iterator<Item = (usize, &Item)> {
+        self.wanted.values().enumerate().filter(|&(index, _)| !self.present[index])
     }
 
     pub fn is_current(&self) -> bool {
@@ -77,9 +81,9 @@ impl Survey {
     }
 
     /// Chooses each object's action, by comparing its files with the manifest.
-    fn inspect(&mut self, dest: &Dest, asked: &Asked, wanted: &Wanted) -> Fallible<Covers> {
+    fn inspect(&mut self, dest: &Dest) -> Fallible<Covers> {
         let (mut manifest, mut folders) = (dest.state.manifest()?, Folders::new(&dest.dir));
-        let is_trusted = dest.record.is_trusted();
+        let (asked, is_trusted) = (self.asked, dest.record.is_trusted());
         // Changes that the other nodes of this job have made to the files are left alone.
         let sources = asked.parts.iter().map(|part| part.id);
         let running: Vec<_> = sources.filter(|&id| dest.is_used_by_own_job(id, asked)).collect();
@@ -90,7 +94,7 @@ impl Survey {
             let (entry, path) = match line {
                 Line::Entry(entry, path) => (entry, path),
                 Line::Object { source, id } => {
-                    let index = wanted.get_index_of(&id);
+                    let index = self.wanted.get_index_of(&id);
                     let action = match index.filter(|&index| is_trusted && !self.present[index]) {
                         Some(index) => {
                             self.present[index] = true;
@@ -132,7 +136,8 @@ impl Survey {
     }
 
     /// An object with a covered path is whole only while the other object may still cover it.
-    fn remove_uncovered(&mut self, dest: &Dest, asked: &Asked, wanted: &Wanted, covers: Covers) {
+    fn remove_uncovered(&mut self, dest: &Dest, covers: Covers) {
+        let Self { asked, wanted, .. } = *self;
         let numbers: HashMap<_, _> = self.listed.iter().map(|object| object.id).zip(0..).collect();
         let holds = |survey: &Self, number: usize, by: &Id| {
             let Action::Keep(index) = survey.action(number) else { return true };

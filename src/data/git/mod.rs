@@ -15,7 +15,7 @@ use tracing::info;
 use self::command::Git;
 pub use self::command::probe;
 pub use self::own_work::reason_to_keep;
-use self::record::Record;
+use self::record::CheckoutRecord;
 use super::dest::{Asked, Dest, Part, checkout};
 use super::fault::{Fallible, Fault, OnDisk};
 use super::location::Location;
@@ -24,9 +24,10 @@ use super::transfer::session::Session;
 use crate::base::error::Error;
 use crate::base::secret::redact_url;
 
-pub fn refuse_several<'a>(mut checkouts: impl Iterator<Item = &'a Part<'a>>) -> Fallible<()> {
+pub fn refuse_several(checkouts: &[Part]) -> Fallible<()> {
     let mut folders = HashSet::new();
-    let Some(second) = checkouts.find(|part| !folders.insert(&part.under)) else { return Ok(()) };
+    let second = checkouts.iter().find(|part| !folders.insert(&part.under));
+    let Some(second) = second else { return Ok(()) };
     let dest = second.request.dest.display();
     let message = format!("several git repositories are to be checked out in {dest}");
     Err(Error::settings(message).hint("give each a destination of its own").into())
@@ -53,7 +54,7 @@ pub fn stage(session: &Session, dest: &Dest, asked: &Asked, part: &Part) -> Fall
     create_repository(&folder, &request.dest)?;
     let git = Git::new(session, &folder, &url)?;
 
-    let mut record = Record::read(&git.folder)?;
+    let mut record = CheckoutRecord::read(&git.folder)?;
     if let Some(commit) = record.commit.as_ref().filter(|_| dest.is_used_by_own_job(part.id, asked))
     {
         // All nodes of a job run one commit, though the branch may have moved meanwhile.

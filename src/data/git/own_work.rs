@@ -5,7 +5,7 @@ use std::path::Path;
 use tokio_util::sync::CancellationToken;
 
 use super::command::Git;
-use super::record::Record;
+use super::record::CheckoutRecord;
 use crate::data::fault::Fallible;
 use crate::data::transfer::engine::Engine;
 use crate::data::transfer::session::Session;
@@ -26,7 +26,7 @@ pub fn reason_to_keep(folder: &Path) -> Option<String> {
 
 fn look(session: &Session, folder: &Path) -> Fallible<Option<&'static str>> {
     let git = Git::new(session, folder, "")?;
-    let record = Record::read(&git.folder)?;
+    let record = CheckoutRecord::read(&git.folder)?;
 
     // A tag does not show that a commit was pushed, as it may be the user's own.
     let mut commits = vec!["rev-list", "-n1", "--ignore-missing", "--exclude=refs/tags/*", "--all"];

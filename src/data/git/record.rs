@@ -13,7 +13,7 @@ const VERSION: u32 = 2;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Record {
+pub struct CheckoutRecord {
     version: u32,
     /// The last commit that was checked out completely.
     pub commit: Option<String>,
@@ -27,7 +27,7 @@ pub struct Record {
     pub copy: Option<String>,
 }
 
-impl Record {
+impl CheckoutRecord {
     pub fn read(folder: &Path) -> Fallible<Self> {
         let state = checkout::state(folder)?;
         let text = state.read(RECORD).reading(state.path(RECORD))?;

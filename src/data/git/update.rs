@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::command::{Git, paths};
-use super::record::Record;
+use super::record::CheckoutRecord;
 use crate::base::error::Error;
 use crate::data::dest::manifest::Entry;
 use crate::data::dest::{self, Dest, Part, SetAside, checkout, in_use};
@@ -25,7 +25,7 @@ pub fn run(
     dest: &Dest,
     part: &Part,
     reference: Option<&str>,
-    record: &mut Record,
+    record: &mut CheckoutRecord,
 ) -> Fallible<String> {
     let is_in_use = dest.is_in_use(part.id);
     configure(git)?;

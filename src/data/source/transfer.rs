@@ -12,9 +12,9 @@ use crate::data::store::Body;
 use crate::data::transfer::{Backoff, within};
 
 pub struct Transfer {
-    item: Item,
+    pub item: Item,
     /// What is still to come. The end is `u64::MAX` for an object of unknown size.
-    wanted: Range<u64>,
+    pub wanted: Range<u64>,
     body: Option<Body>,
     backoff: Backoff,
     /// Whether the store sends all of the object, whatever is asked for.
@@ -38,18 +38,12 @@ impl Transfer {
 
     pub async fn next(&mut self) -> Fallible<Option<Bytes>> {
         loop {
-            match self.attempt().await {
-                Ok(bytes) => {
-                    self.backoff.renew();
-                    return Ok(bytes);
-                }
-                Err(fault) => {
-                    self.body = None;
-                    self.backoff
-                        .pause(fault, &self.item.name(), &self.item.source.progress)
-                        .await?;
-                }
-            }
+            let fault = match self.attempt().await.inspect(|_| self.backoff.renew()) {
+                Ok(bytes) => return Ok(bytes),
+                Err(fault) => fault,
+            };
+            self.body = None;
+            self.backoff.pause(fault, &self.item.name(), &self.item.source.progress).await?;
         }
     }
 

@@ -36,33 +36,33 @@ pub fn run(session: &Session, requests: &[Request]) -> Fallible<Vec<Staged>> {
     // A mistake in the last source should not wait for the download of the first.
     let mut sources = requests.iter().map(list).collect::<Fallible<Vec<_>>>()?;
     let mut staged = vec![Staged { fingerprint: String::new() }; requests.len()];
-    for Group { path, asked, indices } in group(requests)? {
+    for asked in group(requests)? {
         let flush = asked.parts.iter().any(|part| part.request.flush);
         let patience = session.with_env(&asked.parts[0].request.env)?.limits.retry_timeout;
-        let mut dest = dest::open(&path, flush, patience, || session.check())?;
+        let mut dest = dest::open(&asked.path, flush, patience, || session.check())?;
         dest::merge_inner(&mut dest, &asked)?;
         let (listed, checkouts): (Vec<_>, Vec<_>) =
-            indices.into_iter().zip(&asked.parts).partition(|&(index, _)| sources[index].is_some());
-        git::refuse_several(checkouts.iter().map(|&(_, part)| part))?;
+            asked.parts.iter().cloned().partition(|part| sources[part.index].is_some());
+        git::refuse_several(&checkouts)?;
         dest::refuse_other_shards(&dest, &asked)?;
         dest::refuse_to_replace_fetched_checkout(&dest, &asked)?;
         let mut unnamed = dest::unnamed(&dest, &asked)?;
         dest::remove_from_outer(&dest, &asked, &mut unnamed)?;
         // Files go only once their successors have arrived, unless git needs their places.
         dest::remove_unnamed(&mut dest, &mut unnamed, !checkouts.is_empty(), git::reason_to_keep)?;
-        dest.record_parts(&asked, checkouts.iter().map(|&(_, part)| part))?;
-        for &(index, part) in &checkouts {
+        dest.record_parts(&asked, &checkouts)?;
+        for part in &checkouts {
             let session = session.with_env(&part.request.env)?;
-            staged[index] = git::stage(&session, &dest, &asked, part)
+            staged[part.index] = git::stage(&session, &dest, &asked, part)
                 .map_err(|fault| fault.context(redact_url(&part.request.source)))?;
         }
         for listing in 1..=LISTINGS {
             let these: Vec<_> =
-                listed.iter().filter_map(|&(index, _)| sources[index].take()).collect();
+                listed.iter().filter_map(|part| sources[part.index].take()).collect();
             match bring(session, &mut dest, &asked, &these, &unnamed) {
                 Ok(fingerprints) => {
-                    for (&(index, part), content) in listed.iter().zip(fingerprints) {
-                        staged[index] = Staged::new(content, dest.copy_of(part.id));
+                    for (part, content) in listed.iter().zip(fingerprints) {
+                        staged[part.index] = Staged::new(content, dest.copy_of(part.id));
                     }
                     break;
                 }
@@ -75,11 +75,11 @@ pub fn run(session: &Session, requests: &[Request]) -> Fallible<Vec<Staged>> {
                 Err(fault) => return Err(fault),
             }
             drop(these);
-            for &(index, _) in &listed {
-                sources[index] = list(&requests[index])?;
+            for part in &listed {
+                sources[part.index] = list(part.request)?;
             }
         }
-        for (_, part) in checkouts.iter().filter(|_| !listed.is_empty()) {
+        for part in checkouts.iter().filter(|_| !listed.is_empty()) {
             let session = session.with_env(&part.request.env)?;
             git::restore_missing(&session, &dest, part)?;
         }
@@ -88,15 +88,8 @@ pub fn run(session: &Session, requests: &[Request]) -> Fallible<Vec<Staged>> {
     Ok(staged)
 }
 
-/// The requests for one destination, and for those inside it.
-struct Group<'a> {
-    path: PathBuf,
-    asked: Asked<'a>,
-    /// Of each part, among all requests.
-    indices: Vec<usize>,
-}
-
-fn group(requests: &[Request]) -> Fallible<Vec<Group<'_>>> {
+/// Puts together the requests for each destination and for those inside it.
+fn group(requests: &[Request]) -> Fallible<Vec<Asked<'_>>> {
     let make = |dest: &Path| std::fs::create_dir_all(dest).and_then(|()| dest.canonicalize());
     let places = requests.iter().map(|request| make(&request.dest).writing(&request.dest));
     let mut places = places.collect::<Fallible<Vec<_>>>()?;
@@ -108,10 +101,10 @@ fn group(requests: &[Request]) -> Fallible<Vec<Group<'_>>> {
     let local = requests.iter().filter_map(|request| Location::parse(&request.source).ok());
     let local: Vec<_> = local.filter_map(|at| at.path()?.canonicalize().ok()).collect();
 
-    let mut groups = IndexMap::<PathBuf, Group>::new();
+    let mut groups = IndexMap::<PathBuf, Asked>::new();
     for (index, request) in requests.iter().enumerate() {
         let (root, under) = root_of(&places[index], &places);
-        let group = groups.entry(root.clone()).or_insert_with(|| {
+        let asked = groups.entry(root.clone()).or_insert_with(|| {
             let spelt = requests.iter().zip(&places).find(|&(_, place)| *place == root);
             let others = others.iter().filter_map(|(place, source)| {
                 Part::id_of(source, place.strip_prefix(&root).ok()?).ok()
@@ -120,11 +113,9 @@ fn group(requests: &[Request]) -> Fallible<Vec<Group<'_>>> {
             let path = spelt.map_or(&root, |(request, _)| &request.dest).clone();
             let inputs = local.iter().filter_map(|path| path.strip_prefix(&root).ok());
             let inputs = inputs.map(Path::to_owned).collect();
-            let asked = Asked { stager, parts: Vec::new(), others, inputs };
-            Group { path, asked, indices: Vec::new() }
+            Asked { path, stager, parts: Vec::new(), others, inputs }
         });
-        group.asked.parts.push(Part { id: Part::id_of(&request.source, &under)?, request, under });
-        group.indices.push(index);
+        asked.parts.push(Part { id: Part::id_of(&request.source, &under)?, request, index, under });
     }
     Ok(groups.into_values().collect())
 }
@@ -163,12 +154,11 @@ fn bring(
 
     let work = Arc::new(Work::open(dest, &wanted)?);
     let downloaded = sources.iter().try_for_each(|source| {
-        let files = wanted.values().enumerate().filter(|(_, item)| {
-            Arc::ptr_eq(&item.source, source) && item.object().kind == Kind::File
-        });
-        let count = files.clone().count();
-        let missing = files.filter(|&(index, item)| !survey.has(index) && !work.has(item));
-        let missing: Vec<_> = missing.map(|(_, item)| item.clone()).collect();
+        let is_its_file =
+            |item: &&Item| Arc::ptr_eq(&item.source, source) && item.object().kind == Kind::File;
+        let count = wanted.values().filter(is_its_file).count();
+        let missing = survey.missing().map(|(_, item)| item).filter(is_its_file);
+        let missing: Vec<_> = missing.filter(|item| !work.has(item)).cloned().collect();
         let (fetched, reused) = (missing.len(), count - missing.len());
         let total = missing.iter().fold(0, |sum: u64, item| sum.saturating_add(item.size()));
         let report = session.progress.report(format!("fetching {}", source.name), total);
@@ -182,7 +172,7 @@ fn bring(
         info!("fetched {}: {fetched} {files}, {}{reused}", source.name, report.finish());
         Ok(())
     });
-    let published = downloaded.and_then(|()| dest::publish(dest, asked, &survey, &wanted, &work));
+    let published = downloaded.and_then(|()| dest::publish(dest, &survey, &work));
     // A stop must be prompt; the next run clears up.
     if !matches!(published, Ok(()) | Err(Fault::Cancelled)) {
         dest::discard_unfinished(dest, &wanted);

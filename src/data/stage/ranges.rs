@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit as Permit, Semaphore};
 use tokio::task::JoinSet;
 
 use crate::data::archive::treatment::Treatment;
@@ -57,12 +57,12 @@ pub fn download(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Fallib
 }
 
 impl Downloader {
-    async fn connection(&self) -> Fallible<OwnedSemaphorePermit> {
+    async fn connection(&self) -> Fallible<Permit> {
         self.connections.clone().acquire_owned().await.map_err(|_| Fault::Cancelled)
     }
 
     /// Returns false, having written nothing, if the object is to be unpacked or decoded instead.
-    async fn file(&self, item: &Item, connection: OwnedSemaphorePermit) -> Fallible<bool> {
+    async fn file(&self, item: &Item, connection: Permit) -> Fallible<bool> {
         let mut first = Transfer::new(item.clone(), 0..item.size().min(PART));
         // With the first bytes the store knows how they are encoded.
         let mut head = Vec::from(first.next().await?.unwrap_or_default());
@@ -85,10 +85,8 @@ impl Downloader {
         let file = Arc::new(self.work.create_file(item)?);
         file.write_all_at(&head, 0).writing(&item.object().name)?;
         item.source.progress.add(head.len() as u64);
-        let offset = head.len() as u64;
         drop(head);
-        let first = self.copy(item, first, &file, offset, connection);
-        tokio::try_join!(first, self.later_parts(item, &file))?;
+        tokio::try_join!(self.copy(first, &file, connection), self.later_parts(item, &file))?;
         item.confirm().await?;
         self.work.finish_file(item, &file)?;
         Ok(true)
@@ -102,10 +100,8 @@ impl Downloader {
                 result??;
             }
             let transfer = Transfer::new(item.clone(), start..item.size().min(start + PART));
-            let (downloader, item, file) = (self.clone(), item.clone(), file.clone());
-            parts.spawn(
-                async move { downloader.copy(&item, transfer, &file, start, connection).await },
-            );
+            let (downloader, file) = (self.clone(), file.clone());
+            parts.spawn(async move { downloader.copy(transfer, &file, connection).await });
         }
         while let Some(result) = parts.join_next().await {
             result??;
@@ -113,14 +109,8 @@ impl Downloader {
         Ok(())
     }
 
-    async fn copy(
-        &self,
-        item: &Item,
-        mut transfer: Transfer,
-        file: &File,
-        start: u64,
-        _connection: OwnedSemaphorePermit,
-    ) -> Fallible<()> {
+    async fn copy(&self, mut transfer: Transfer, file: &File, _connection: Permit) -> Fallible<()> {
+        let (item, start) = (transfer.item.clone(), transfer.wanted.start);
         let mut offset = start;
         while let Some(bytes) = transfer.next().await? {
             // This runtime serves only transfers, so a slow disk cannot stall the supervisor.

@@ -59,14 +59,8 @@ impl Child {
                 heard.tail.drain(..excess);
             }
         });
-        Ok(Self {
-            process,
-            group: Some(group),
-            stdout,
-            stderr,
-            listener: AbortOnDropHandle::new(listener),
-            silence,
-        })
+        let listener = AbortOnDropHandle::new(listener);
+        Ok(Self { process, group: Some(group), stdout, stderr, listener, silence })
     }
 
     /// The next output, or `None` once the program has succeeded. If it fails, `judge` gets its stderr.

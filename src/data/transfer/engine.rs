@@ -21,6 +21,7 @@ const LINGER: Duration = Duration::from_secs(2);
 /// Each detached operation holds it for reading, until its thread has cleared up.
 static UNDER_WAY: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
 
+#[derive(Default)]
 pub struct Engine {
     pub shown: Shown,
     facts: Arc<Facts>,
@@ -35,16 +36,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(facts: &Facts, settings: LimitSettings) -> Self {
-        let (shown, cache, are_credentials_stale, runtime, operation_ended) = Default::default();
-        Self {
-            shown,
-            facts: facts.clone().into(),
-            settings,
-            cache,
-            are_credentials_stale,
-            runtime,
-            operation_ended,
-        }
+        Self { facts: facts.clone().into(), settings, ..Self::default() }
     }
 
     /// The next operation starts by looking for credentials again.

@@ -46,6 +46,8 @@ impl LimitSettings {
     /// A source's `own` variables, which `facts` include, overrule the settings. Those overrule
     /// the inherited variables.
     pub(super) fn resolve(&self, facts: &Facts, own: &[(String, String)]) -> Result<Limits> {
+        let Self { max_entries, max_unpacked_size, idle_timeout, retry_timeout, connections } =
+            *self;
         let vars = Vars { facts, own };
         let time = |text: &str| {
             duration::parse(text).ok_or_else(|| format!("expected {}", duration::EXPECTED))
@@ -53,16 +55,11 @@ impl LimitSettings {
         let size = |text: &str| ByteSize::from_str(text).map(|size| size.0);
         let count = |text: &str| NonZeroU8::from_str(text).map(|count| count.get().into());
         let limits = Limits {
-            max_entries: vars.get(MAX_ENTRIES, self.max_entries, "50000000", u64::from_str)?,
-            max_unpacked_size: vars.get(
-                MAX_UNPACKED_SIZE,
-                self.max_unpacked_size,
-                "16TiB",
-                size,
-            )?,
-            idle_timeout: vars.get(IDLE_TIMEOUT, self.idle_timeout, "30s", time)?,
-            retry_timeout: vars.get(RETRY_TIMEOUT, self.retry_timeout, "3m", time)?,
-            connections: vars.get(CONNECTIONS, self.connections, "32", count)? as usize,
+            max_entries: vars.get(MAX_ENTRIES, max_entries, "50000000", u64::from_str)?,
+            max_unpacked_size: vars.get(MAX_UNPACKED_SIZE, max_unpacked_size, "16TiB", size)?,
+            idle_timeout: vars.get(IDLE_TIMEOUT, idle_timeout, "30s", time)?,
+            retry_timeout: vars.get(RETRY_TIMEOUT, retry_timeout, "3m", time)?,
+            connections: vars.get(CONNECTIONS, connections, "32", count)? as usize,
         };
         if !(1..=u8::MAX.into()).contains(&limits.connections) {
             return Err(Error::settings(format!("{CONNECTIONS} is `{}`", limits.connections))

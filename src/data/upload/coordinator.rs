@@ -10,9 +10,8 @@ use super::conflicts::{Copies, Copy};
 use super::messages::{Attendance, Candidate, Comparison, Entry, Name, Policy, Reply, Task};
 use super::nested_urls::NestedUrls;
 use super::older_saves;
-use super::peers::{Peers, SenderRef, Senders};
+use super::peers::{SenderRef, Senders};
 use super::saves::{Files, Saves};
-use super::sender::Sender;
 use crate::base::error::Error;
 use crate::data::fault::Fallible;
 
@@ -26,8 +25,8 @@ const MOST_SENT_AHEAD: usize = 64;
 const RECHECK_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Coordinator<'a, 's> {
-    senders: Senders<'a, 's>,
-    attendance: Attendance,
+    pub senders: Senders<'a, 's>,
+    pub attendance: Attendance,
 }
 
 /// One file on its way: whose it is, which path's copy, and the name that it gets.
@@ -54,15 +53,7 @@ struct Upload<'h> {
     may_tear: bool,
 }
 
-impl<'a, 's> Coordinator<'a, 's> {
-    pub fn new(
-        own: &'a [&Sender<'s>],
-        peers: Option<&'a mut Peers>,
-        attendance: Attendance,
-    ) -> Self {
-        Self { senders: Senders { own, peers }, attendance }
-    }
-
+impl Coordinator<'_, '_> {
     /// Uploads what the nodes have in common, and leaves to each what has a URL of its own.
     pub async fn upload_shared(mut self) -> Fallible<()> {
         let (group, all_answered) = self.senders.all().await;

@@ -29,6 +29,7 @@ pub use self::folder::Baseline;
 use self::messages::Attendance;
 use self::nested_urls::NestedUrls;
 pub use self::output::{Output, Reach, UploadContext};
+use self::peers::Senders;
 pub use self::peers::{PeerEvent, Peers};
 use self::sender::Sender;
 use self::target::Target;
@@ -125,13 +126,15 @@ pub fn outputs(
             never = sending_ahead => never,
         }
     });
-    senders.iter().map(|sender| sender.summary.result()).fold(result, Result::and).and(directed)
+    let results = senders.iter().map(|sender| sender.summary.take().result(sender.output));
+    results.fold(result, Result::and).and(directed)
 }
 
 async fn direct(senders: &[&Sender<'_>], mut peers: Peers) -> Fallible<()> {
     let attendance = peers.attendance;
     let (was_coordinated, mut result) = if peers.is_coordinator() {
-        (true, Coordinator::new(senders, Some(&mut peers), attendance).upload_shared().await)
+        let senders = Senders { own: senders, peers: Some(&mut peers) };
+        (true, Coordinator { senders, attendance }.upload_shared().await)
     } else {
         (peers.is_connected() && peers.serve(senders).await, Ok(()))
     };
@@ -151,7 +154,8 @@ async fn direct(senders: &[&Sender<'_>], mut peers: Peers) -> Fallible<()> {
                 Attendance::Scattered
             }
         };
-        let coordinator = Coordinator::new(&senders, None, attendance);
+        let coordinator =
+            Coordinator { senders: Senders { own: &senders, peers: None }, attendance };
         result = result.and(coordinator.upload_alone(!was_coordinated, url, &mut nested).await);
     }
     result

@@ -92,28 +92,26 @@ impl Peers {
     /// The next whole message, or `None` once another node has gone. The caller's own deadline on
     /// silent nodes ends the wait.
     async fn receive<T: DeserializeOwned>(&mut self) -> Option<(usize, T)> {
-        loop {
+        let gone = loop {
             match self.incoming.recv().await {
                 Some(PeerEvent::Piece { from, text }) => {
                     self.unfinished.entry(from).or_default().push_str(&text);
                     if text.ends_with('\n') {
                         match serde_json::from_str(&self.unfinished.remove(&from)?) {
                             Ok(message) => return Some((from, message)),
-                            Err(_) => self.gone.insert(from),
-                        };
-                        return None;
+                            Err(_) => break from,
+                        }
                     }
                 }
-                Some(PeerEvent::Left(node)) => {
-                    self.gone.insert(node);
-                    return None;
-                }
+                Some(PeerEvent::Left(node)) => break node,
                 None => {
-                    self.gone.extend(self.members.iter().chain([&self.coordinator]));
-                    return None;
+                    self.gone.extend(&self.members);
+                    break self.coordinator;
                 }
             }
-        }
+        };
+        self.gone.insert(gone);
+        None
     }
 }
 

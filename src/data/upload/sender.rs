@@ -41,7 +41,7 @@ struct Place {
 
 pub struct Sender<'a> {
     pub output: &'a Output,
-    pub summary: Summary<'a>,
+    pub summary: RefCell<Summary>,
     pub target: &'a Target,
     context: &'a UploadContext,
     root: &'a Path,
@@ -62,14 +62,14 @@ pub struct Sender<'a> {
 impl<'a> Sender<'a> {
     pub fn new(output: &'a Output, target: &'a Target, context: &'a UploadContext) -> Self {
         let (orders, queue) = mpsc::unbounded();
+        let terms = Policy { attendance: Attendance::Whole, keeps: true, stamp: String::new() };
         Self {
             output,
-            summary: Summary::new(output, target),
+            summary: RefCell::default(),
             target,
             context,
             root: folder::root(&output.dir),
-            terms: Policy { attendance: Attendance::Whole, keeps: true, stamp: String::new() }
-                .into(),
+            terms: terms.into(),
             token: RefCell::default(),
             folders: RefCell::default(),
             places: RefCell::default(),
@@ -169,7 +169,7 @@ impl<'a> Sender<'a> {
                 if !self.is_down.get() {
                     self.target.sink.date_folders(&self.folders.take()).await;
                 }
-                self.summary.close();
+                self.summary.borrow_mut().close(self.output, self.target);
             }
         }
         Reply::Done
@@ -204,13 +204,11 @@ impl<'a> Sender<'a> {
         }
         let store = self.target.location.path();
         let contents = folder::list(&self.output.dir, store, &self.output.before, is_shared);
-        self.summary.open(contents.files.iter().map(|file| file.size).sum(), is_shared);
+        let bytes = contents.files.iter().map(|file| file.size).sum();
+        self.summary.borrow_mut().open(self.target, bytes, is_shared);
         self.folders.replace(contents.folders);
-        let mut unread = Vec::new();
-        for (name, fault) in contents.unread {
-            unread.push(name_of(&name));
-            self.summary.failed(&name, fault);
-        }
+        let unread = contents.unread.iter().map(|(name, _)| name_of(name)).collect();
+        self.summary.borrow_mut().failed.extend(contents.unread);
         Reply::Listed { files: contents.files, unread }
     }
 
@@ -251,7 +249,7 @@ impl<'a> Sender<'a> {
         }
         let comparison = match &place.occupant {
             Some(occupant) if is_there => {
-                self.summary.unchanged(name, occupant.size.unwrap_or(0));
+                self.summary.borrow_mut().unchanged(self.target, name, occupant.size.unwrap_or(0));
                 Comparison::Unchanged
             }
             Some(_) => Comparison::Replaces,
@@ -291,7 +289,7 @@ impl<'a> Sender<'a> {
     /// A place in a new folder, where no stored file can be in the way.
     fn detour(&self, to: &Path) -> Place {
         let folder = PathBuf::from(format!("unfinished-{}", self.terms.borrow().stamp));
-        self.summary.detoured(&folder);
+        self.summary.borrow_mut().detours.insert(folder.clone());
         Place { to: folder.join(to), occupant: None }
     }
 
@@ -301,7 +299,7 @@ impl<'a> Sender<'a> {
         let folder = PathBuf::from(format!(".trainit-replaced-{stamp}"));
         let aside = folder.join(to);
         self.target.retry(|| self.target.sink.set_aside(to, &aside)).await?;
-        self.summary.set_aside(&folder);
+        self.summary.borrow_mut().replaced_in.insert(folder);
         Ok(())
     }
 
@@ -343,7 +341,7 @@ impl<'a> Sender<'a> {
     async fn deliver(&self, name: &Name, is_unconfirmed: bool) -> bool {
         let meant = self.place(name).to;
         if is_unconfirmed {
-            self.summary.unconfirmed(&meant);
+            self.summary.borrow_mut().unconfirmed.insert(meant.clone());
             let place = Place { to: meant.with_added_extension("unconfirmed"), occupant: None };
             self.places.borrow_mut().insert(name.clone(), place);
         }
@@ -363,7 +361,7 @@ impl<'a> Sender<'a> {
             Err(Fault::Changed) => {
                 let error = Error::data("it kept changing while it was read")
                     .hint("let whatever writes it end before the command does");
-                self.summary.failed(&path_of(name), error.into());
+                self.summary.borrow_mut().failed.insert(path_of(name), error.into());
             }
             Err(fault) => {
                 let may_be_outage = matches!(fault, Fault::Fatal(_)) && !fault.is_refusal();
@@ -373,7 +371,7 @@ impl<'a> Sender<'a> {
                 {
                     self.is_down.set(true);
                 }
-                self.summary.failed(&path_of(name), fault);
+                self.summary.borrow_mut().failed.insert(path_of(name), fault);
             }
         }
         false
@@ -395,7 +393,7 @@ impl<'a> Sender<'a> {
             }
         };
         match &published {
-            Ok(()) => self.summary.sent(name, &self.place(name).to),
+            Ok(()) => self.summary.borrow_mut().sent(name, &self.place(name).to),
             Err(_) => self.target.session.progress.undo(file.size),
         }
         published

@@ -1,6 +1,5 @@
 //! Tells the user what became of one folder's files.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
@@ -20,119 +19,89 @@ pub fn failing(output: &Output) -> String {
     format!("cannot upload {} to {}", output.dir.display(), redact_url(&output.url))
 }
 
-pub struct Summary<'a> {
-    output: &'a Output,
-    target: &'a Target,
-    record: RefCell<Record>,
-}
-
 #[derive(Default)]
-struct Record {
+pub struct Summary {
     report: Option<Report>,
     is_shared: bool,
     sent: HashSet<Name>,
     unchanged: HashSet<Name>,
     unchanged_bytes: u64,
     beside: BTreeSet<PathBuf>,
-    unconfirmed: BTreeSet<PathBuf>,
-    replaced_in: BTreeSet<PathBuf>,
-    detours: BTreeSet<PathBuf>,
-    failed: BTreeMap<PathBuf, Fault>,
+    pub unconfirmed: BTreeSet<PathBuf>,
+    pub replaced_in: BTreeSet<PathBuf>,
+    pub detours: BTreeSet<PathBuf>,
+    pub failed: BTreeMap<PathBuf, Fault>,
 }
 
-impl<'a> Summary<'a> {
-    pub fn new(output: &'a Output, target: &'a Target) -> Self {
-        Self { output, target, record: RefCell::default() }
-    }
-
+impl Summary {
     /// A second pass goes on with the first one's figures, and tries its failures again.
-    pub fn open(&self, bytes: u64, is_shared: bool) {
-        let record = &mut *self.record.borrow_mut();
-        let doing = format!("uploading to {}", self.target.name);
-        record.report.get_or_insert_with(|| self.target.session.progress.report(doing, bytes));
-        record.is_shared = is_shared;
-        record.failed.clear();
+    pub fn open(&mut self, target: &Target, bytes: u64, is_shared: bool) {
+        let doing = format!("uploading to {}", target.name);
+        self.report.get_or_insert_with(|| target.session.progress.report(doing, bytes));
+        self.is_shared = is_shared;
+        self.failed.clear();
     }
 
-    pub fn sent(&self, name: &Name, to: &Path) {
-        let record = &mut *self.record.borrow_mut();
-        record.unchanged.remove(name);
-        record.sent.insert(name.clone());
+    pub fn sent(&mut self, name: &Name, to: &Path) {
+        self.unchanged.remove(name);
+        self.sent.insert(name.clone());
         if to.file_name() != path_of(name).file_name()
             && to.extension() != Some("unconfirmed".as_ref())
         {
-            record.beside.insert(to.to_owned());
+            self.beside.insert(to.to_owned());
         }
     }
 
-    pub fn unchanged(&self, name: &Name, bytes: u64) {
-        let record = &mut *self.record.borrow_mut();
-        if !record.sent.contains(name) && record.unchanged.insert(name.clone()) {
-            record.unchanged_bytes += bytes;
-            self.target.session.progress.add(bytes);
+    pub fn unchanged(&mut self, target: &Target, name: &Name, bytes: u64) {
+        if !self.sent.contains(name) && self.unchanged.insert(name.clone()) {
+            self.unchanged_bytes += bytes;
+            target.session.progress.add(bytes);
         }
     }
 
-    pub fn set_aside(&self, folder: &Path) {
-        self.record.borrow_mut().replaced_in.insert(folder.to_owned());
-    }
-
-    pub fn detoured(&self, folder: &Path) {
-        self.record.borrow_mut().detours.insert(folder.to_owned());
-    }
-
-    pub fn unconfirmed(&self, marker: &Path) {
-        self.record.borrow_mut().unconfirmed.insert(marker.to_owned());
-    }
-
-    pub fn failed(&self, name: &Path, fault: Fault) {
-        self.record.borrow_mut().failed.insert(name.to_owned(), fault);
-    }
-
-    pub fn close(&self) {
-        let (record, url) = (&mut *self.record.borrow_mut(), &self.target.name);
-        let Some(report) = record.report.take() else { return };
-        self.target.session.progress.undo(record.unchanged_bytes);
-        let (dir, sent, figures) = (self.output.dir.display(), record.sent.len(), report.finish());
+    pub fn close(&mut self, output: &Output, target: &Target) {
+        let url = &target.name;
+        let Some(report) = self.report.take() else { return };
+        target.session.progress.undo(self.unchanged_bytes);
+        let (dir, sent, figures) = (output.dir.display(), self.sent.len(), report.finish());
         let files = if sent == 1 { "file" } else { "files" };
-        match record.unchanged.len() {
-            0 if sent == 0 && record.is_shared => {
+        match self.unchanged.len() {
+            0 if sent == 0 && self.is_shared => {
                 info!("{dir} is shared, and another node uploaded it")
             }
-            0 if sent == 0 && !record.failed.is_empty() => {}
+            0 if sent == 0 && !self.failed.is_empty() => {}
             0 => info!("uploaded {dir} to {url}: {sent} {files}, {figures}"),
             same => info!("uploaded {dir} to {url}: {sent} {files}, {figures}, {same} unchanged"),
         }
-        if !record.beside.is_empty() {
-            info!("other bytes hold the same path, so this node's are in {}", list(&record.beside));
+        if !self.beside.is_empty() {
+            info!("other bytes hold the same path, so this node's are in {}", list(&self.beside));
         }
-        if !record.replaced_in.is_empty() {
-            info!("the copies that were replaced are in {} in {url}", list(&record.replaced_in));
+        if !self.replaced_in.is_empty() {
+            info!("the copies that were replaced are in {} in {url}", list(&self.replaced_in));
         }
-        if !record.detours.is_empty() {
-            let folders = list(&record.detours);
+        if !self.detours.is_empty() {
+            let folders = list(&self.detours);
             warn!(
                 "what lies in {url} could not safely be replaced, so some files went to {folders} there"
             );
         }
-        if !record.unconfirmed.is_empty() {
+        if !self.unconfirmed.is_empty() {
             warn!(
                 "a part of the save may be missing, so {} got the ending `.unconfirmed` in {url}; \
                  if the save is whole, take the ending off",
-                list(&record.unconfirmed)
+                list(&self.unconfirmed)
             );
         }
     }
 
-    pub fn result(&self) -> Fallible<()> {
-        let failed = std::mem::take(&mut self.record.borrow_mut().failed);
+    pub fn result(self, output: &Output) -> Fallible<()> {
         let (untried, tried): (BTreeMap<_, _>, BTreeMap<_, _>) =
-            failed.into_iter().partition(|(_, fault)| matches!(fault, Fault::Cancelled));
+            self.failed.into_iter().partition(|(_, fault)| matches!(fault, Fault::Cancelled));
         let names = list(tried.keys().chain(untried.keys()));
         let mut tried = tried.into_iter().map(|(name, fault)| (name, fault.into_error()));
         let Some((_, first)) = tried.next() else { return Ok(()) };
         tried.for_each(|(name, error)| warn!("cannot upload {}: {}", shown(&name), error.message));
-        Err(first.context(names).context(failing(self.output)).into())
+        Err(first.context(names).context(failing(output)).into())
     }
 }
 

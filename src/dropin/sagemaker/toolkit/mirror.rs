@@ -105,15 +105,15 @@ impl Queue {
         let (mut files, mut last_look) = (watcher.scan(), false);
         loop {
             for file in files {
-                self.copy_aside(watcher.root(), file);
+                self.copy_aside(&watcher.root, file);
                 // A full channel means that the uploader will wake anyway.
                 let _ = wake.try_send(());
             }
             if last_look {
                 return;
             }
-            let mut ready =
-                [watcher.as_fd(), stopped.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let ready = [watcher.inotify.as_fd(), stopped.as_fd()];
+            let mut ready = ready.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             last_look = poll(&mut ready, PollTimeout::NONE).is_ok() && ready[1].any() == Some(true);
             self.finishing.store(last_look, Ordering::Relaxed);
             files = watcher.finished();

@@ -1,16 +1,16 @@
 //! Reports each file under a folder when it is finished: closed after writing, or moved in.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::sys::inotify::{AddWatchFlags as Event, InitFlags, Inotify, WatchDescriptor};
 
 pub struct Watcher {
-    root: PathBuf,
-    inotify: Inotify,
+    pub root: PathBuf,
+    /// Readable when `finished` may have files.
+    pub inotify: Inotify,
     folders: HashMap<WatchDescriptor, PathBuf>,
     /// How each file looked when it was last reported.
     reported: HashMap<PathBuf, Version>,
@@ -24,10 +24,6 @@ impl Watcher {
     pub fn new(root: PathBuf) -> nix::Result<Self> {
         let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
         Ok(Self { root, inotify, folders: HashMap::new(), reported: HashMap::new() })
-    }
-
-    pub fn root(&self) -> &Path {
-        &self.root
     }
 
     /// Every file that differs from its last report, by its path under the root.
@@ -89,11 +85,5 @@ impl Watcher {
         let file = self.root.join(&path).symlink_metadata().ok().filter(|file| file.is_file())?;
         let version = (file.ino(), file.size(), file.ctime(), file.ctime_nsec());
         (self.reported.insert(path.clone(), version) != Some(version)).then_some(path)
-    }
-}
-
-impl AsFd for Watcher {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inotify.as_fd()
     }
 }
