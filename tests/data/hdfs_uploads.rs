@@ -130,6 +130,18 @@ fn the_command_keeps_everything_and_sends_only_changes() {
 }
 
 #[test]
+fn the_native_client_keeps_the_times_of_folders() {
+    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
+    let (url, path) = open_folder(hdfs);
+    let script = "mkdir -p out/a/b out/empty; touch out/a/b/f; \
+                  touch -d @1600000000 out/a; touch -d @1500000000 out/a/b";
+    run(&mut job(&s, hdfs, "auto", &url, script)).assert_success();
+    let status = |name| hdfs.client().get_file_info(&format!("{path}/{name}")).unwrap();
+    let seconds = ["a", "a/b"].map(|name| status(name).modification_time / 1000);
+    assert_eq!(seconds, [1_600_000_000, 1_500_000_000]);
+}
+
+#[test]
 fn the_native_client_does_not_retry_lasting_errors() {
     lasting_errors_are_not_retried("auto");
 }

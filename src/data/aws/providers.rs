@@ -51,24 +51,21 @@ impl Chain {
     }
 
     pub async fn find(&self, search: Search) -> Fallible<Found> {
-        match self.configured().await? {
-            Some(grant) => Ok(Found::Keys(grant)),
-            None => instance::find(&self.facts, search).await,
-        }
-    }
-
-    async fn configured(&self) -> Fallible<Option<Grant>> {
         let var = |name| self.facts.var(name);
-        if let Some(grant) = from_variables(&self.facts)? {
-            return Ok(Some(grant));
-        }
-        if let Some((file, role)) = var("AWS_WEB_IDENTITY_TOKEN_FILE").zip(var("AWS_ROLE_ARN")) {
-            return self.web_identity(file, role, var("AWS_ROLE_SESSION_NAME")).await.map(Some);
-        }
-        if let Some(grant) = self.profile(&self.profiles.chosen, 0).await? {
-            return Ok(Some(grant));
-        }
-        from_container(&self.facts).await
+        let grant = if let Some(grant) = from_variables(&self.facts)? {
+            grant
+        } else if let Some((file, role)) =
+            var("AWS_WEB_IDENTITY_TOKEN_FILE").zip(var("AWS_ROLE_ARN"))
+        {
+            self.web_identity(file, role, var("AWS_ROLE_SESSION_NAME")).await?
+        } else if let Some(grant) = self.profile(&self.profiles.chosen, 0).await? {
+            grant
+        } else if let Some(grant) = from_container(&self.facts).await? {
+            grant
+        } else {
+            return instance::find(&self.facts, search).await;
+        };
+        Ok(Found::Keys(grant))
     }
 
     async fn profile(&self, name: &str, depth: u32) -> Fallible<Option<Grant>> {

@@ -1,6 +1,7 @@
 //! The places that data is read from and written to.
 //!
-//! To add a store, write a module that implements `StoreUrl`, and give it a line in `STORES`.
+//! To add a store, write a module that implements `StoreUrl`, and give it a line in `STORES`. One
+//! that wraps others denies `clippy::missing_trait_methods`, so that no default hides their methods.
 
 mod bucket;
 mod hdfs;

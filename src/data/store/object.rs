@@ -9,6 +9,8 @@ use crate::base::error::Error;
 use crate::data::fault::Fallible;
 use crate::data::folders::Time;
 
+pub const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Kind {
     #[default]
@@ -71,4 +73,9 @@ pub fn below(root: &str, name: &Path) -> Fallible<String> {
 /// Splits a key into the folder, with its slash, and the last name.
 pub fn split_key(key: &str) -> (&str, &str) {
     key.split_at(key.rfind('/').map_or(0, |slash| slash + 1))
+}
+
+/// For a pattern, the folder that precedes its first wildcard.
+pub fn glob_base(path: &str) -> Option<&str> {
+    Some(split_key(&path[..path.find(WILDCARDS)?]).0)
 }

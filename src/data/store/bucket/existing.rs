@@ -24,7 +24,8 @@ const OTHER_PARTS: [u64; 6] = [5, 15, 16, 50, 64, 100];
 pub async fn find(client: &Client, mut keys: Vec<&str>) -> Fallible<HashMap<String, Entry>> {
     keys.sort_unstable();
     keys.dedup();
-    let (mut found, mut groups, mut singles) = (HashMap::new(), vec![&keys[..]], Vec::new());
+    let (mut found, mut groups, mut singles) =
+        (HashMap::new(), vec![&keys[..]], Vec::<&str>::new());
     // A listing that turns out long is given up for narrower ones. Nothing relies on its order.
     while let Some(group) = groups.pop() {
         if group.iter().filter(|key| !found.contains_key(**key)).count() <= FEW {
@@ -32,7 +33,12 @@ pub async fn find(client: &Client, mut keys: Vec<&str>) -> Fallible<HashMap<Stri
             continue;
         }
         let prefix = common_start(group[0], group[group.len() - 1]);
-        match list(client, prefix, group, &mut found).await {
+        let keep = |entry: Entry| {
+            if group.binary_search(&&*entry.key).is_ok() {
+                found.insert(entry.key.clone(), entry);
+            }
+        };
+        match wire::list(client, prefix, group.len().div_ceil(KEYS_PER_PAGE), keep).await {
             Ok(true) => {}
             Ok(false) => {
                 let next = |key: &str| key[prefix.len()..].chars().next();
@@ -43,7 +49,6 @@ pub async fn find(client: &Client, mut keys: Vec<&str>) -> Fallible<HashMap<Stri
             Err(fault) => return Err(fault),
         }
     }
-    let singles: Vec<&str> = singles;
     let heads = singles.into_iter().filter(|key| !found.contains_key(*key)).map(|key| async move {
         let answer = client.retry(|| wire::head(client, key)).await?;
         Ok::<_, Fault>(answer.map(|answer| (key.to_owned(), Entry::answered(key, &answer))))
@@ -53,26 +58,6 @@ pub async fn find(client: &Client, mut keys: Vec<&str>) -> Fallible<HashMap<Stri
     found.extend(answers.into_iter().flatten());
     found.retain(|_, entry| !entry.is_folder);
     Ok(found)
-}
-
-/// Returns whether it came to the listing's end.
-async fn list(
-    client: &Client,
-    prefix: &str,
-    keys: &[&str],
-    found: &mut HashMap<String, Entry>,
-) -> Fallible<bool> {
-    let mut token = None;
-    for _ in 0..keys.len().div_ceil(KEYS_PER_PAGE) {
-        let page = wire::page(client, prefix, token.as_deref()).await?;
-        let wanted = page.entries.into_iter().filter(|it| keys.binary_search(&&*it.key).is_ok());
-        found.extend(wanted.map(|entry| (entry.key.clone(), entry)));
-        token = page.token;
-        if token.is_none() {
-            return Ok(true);
-        }
-    }
-    Ok(false)
 }
 
 fn common_start<'a>(first: &'a str, last: &str) -> &'a str {

@@ -4,9 +4,8 @@ use regex::Regex;
 
 use crate::base::error::Error;
 use crate::data::fault::Fallible;
-use crate::data::store::object::split_key;
+use crate::data::store::object::{WILDCARDS, glob_base};
 
-const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
 /// Each alternative of a group at the start costs a listing.
 const MOST_PREFIXES: usize = 64;
 
@@ -21,7 +20,7 @@ pub struct Glob {
 impl Glob {
     /// `None` if the path has no wildcard.
     pub fn new(path: &str) -> Fallible<Option<Self>> {
-        let Some(first) = path.find(WILDCARDS) else { return Ok(None) };
+        let Some(base) = glob_base(path) else { return Ok(None) };
         let pattern = path.trim_end_matches('/');
         // A folder that matches comes with all that is in it.
         let regex = translate(pattern).and_then(|it| Regex::new(&format!("^(?:{it})(?:/|$)")).ok());
@@ -32,7 +31,7 @@ impl Glob {
         let mut prefixes = prefixes(pattern);
         prefixes.sort_unstable();
         prefixes.dedup_by(|longer, shorter| longer.starts_with(&*shorter));
-        Ok(Some(Self { base: split_key(&path[..first]).0.into(), prefixes, regex }))
+        Ok(Some(Self { base: base.into(), prefixes, regex }))
     }
 
     pub fn matches(&self, key: &str) -> bool {

@@ -8,13 +8,13 @@ use std::time::Duration;
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
+use quick_xml::escape::partial_escape;
 use reqwest::Method;
 use reqwest::header::HeaderMap;
-use serde::Serialize;
 
-use super::client::{Call, Client, Cloud, Refusal, header_text, read_text};
+use super::client::{Answer, Call, Client, Cloud, Headers, Refusal, header_text, read_text};
 use super::wire::{self, Entry, bare_tag};
-use crate::base::error::{Context, Error};
+use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::store::sink::Draft;
 use crate::data::transfer::within;
@@ -42,32 +42,13 @@ pub struct Upload {
     key: String,
     id: String,
     size: u64,
-    metadata: Vec<(String, String)>,
+    metadata: Headers,
     /// Each part's MD5 in hex, or whatever else the store calls it, in order.
     pub tags: Vec<String>,
     /// Whether a request to complete it may have been carried out.
     in_doubt: bool,
     /// Whether the store has parts that are of no use any more if this is dropped.
     open: bool,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "PascalCase")]
-struct CompleteMultipartUpload<'a> {
-    part: Vec<Part<'a>>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "PascalCase")]
-struct Part<'a> {
-    part_number: usize,
-    e_tag: &'a str,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "PascalCase")]
-struct BlockList {
-    latest: Vec<String>,
 }
 
 /// The parts of an object, each at least `smallest` long but for the last.
@@ -91,11 +72,7 @@ pub fn metadata<'a>(client: &Client, headers: &'a HeaderMap, name: &str) -> Opti
 
 /// Sends a request that the store may work on for minutes. It answers 200 early and then sends
 /// spaces, so only the body tells how it went.
-pub async fn wait_for(
-    client: &Client,
-    mut call: Call,
-    result: &str,
-) -> Fallible<Result<String, Refusal>> {
+pub async fn wait_for(client: &Client, mut call: Call, result: &str) -> Answer<String> {
     call.idle_timeouts = IDLE_TIMEOUTS_OF_A_JOIN;
     let answer = async {
         let answer = match client.ask(&call).await? {
@@ -121,7 +98,7 @@ impl Upload {
         client: &Arc<Client>,
         key: &str,
         size: u64,
-        metadata: Vec<(String, String)>,
+        metadata: Headers,
     ) -> Fallible<Self> {
         let id = if client.cloud == Cloud::Azure {
             format!("{:016x}", rand::random::<u64>())
@@ -155,7 +132,6 @@ impl Upload {
     }
 
     async fn join(&self) -> Fallible<()> {
-        let completion = self.completion()?;
         // The answer may be lost on the way although the object is there.
         let watch = async {
             loop {
@@ -165,22 +141,20 @@ impl Upload {
                 }
             }
         };
-        let answer = tokio::select! {
-            answer = wait_for(&self.client, completion, "CompleteMultipartUploadResult") => answer,
-            landed = watch => landed,
-        };
-        if let Err(refusal) = answer? {
-            let gone = matches!(&*refusal.code, "NoSuchUpload" | "InvalidBlockList");
-            if !gone {
-                return Err(refusal.into());
+        let joining = wait_for(&self.client, self.completion(), "CompleteMultipartUploadResult");
+        let answer = tokio::select! { answer = joining => answer, landed = watch => landed };
+        match answer? {
+            Ok(_) => Ok(()),
+            Err(refusal) if !matches!(&*refusal.code, "NoSuchUpload" | "InvalidBlockList") => {
+                Err(refusal.into())
             }
-            if !self.has_landed().await? {
-                // An earlier request may still be at work on it.
-                let cause = "the store no longer has the parts that were sent";
-                return Err(if self.in_doubt { Fault::Retryable(cause.into()) } else { lost() });
+            Err(_) if self.has_landed().await? => Ok(()),
+            // An earlier request may still be at work on it.
+            Err(_) if self.in_doubt => {
+                Err(Fault::Retryable("the store no longer has the parts that were sent".into()))
             }
+            Err(_) => Err(lost()),
         }
-        Ok(())
     }
 
     fn abort_call(&mut self) -> Option<Call> {
@@ -193,22 +167,23 @@ impl Upload {
         BASE64_STANDARD.encode(format!("{}{index:016x}", self.id))
     }
 
-    fn completion(&self) -> Fallible<Call> {
-        let (mut call, body) = if self.client.cloud == Cloud::Azure {
-            let latest = (0..self.tags.len()).map(|index| self.block(index)).collect();
+    fn completion(&self) -> Call {
+        let (mut call, root, parts): (_, _, String) = if self.client.cloud == Cloud::Azure {
+            let block = |index| format!("<Latest>{}</Latest>", self.block(index));
             let call = Call::new(Method::PUT, &self.key).query("comp", "blocklist");
             let tag = joined_tag(&self.tags).unwrap_or_default();
             let call = call.headers(&self.metadata).header(format!("x-ms-meta-{PARTS_TAG}"), tag);
-            (call, quick_xml::se::to_string(&BlockList { latest }))
+            (call, "BlockList", (0..self.tags.len()).map(block).collect())
         } else {
-            let parts = (1..).zip(&self.tags);
-            let part = parts.map(|(part_number, e_tag)| Part { part_number, e_tag }).collect();
+            let part =
+                |(n, tag)| format!("<Part><PartNumber>{n}</PartNumber><ETag>{tag}</ETag></Part>");
+            let parts = (1..).zip(self.tags.iter().map(partial_escape)).map(part);
             let call = Call::new(Method::POST, &self.key).query("uploadId", &self.id);
-            (call, quick_xml::se::to_string(&CompleteMultipartUpload { part }))
+            (call, "CompleteMultipartUpload", parts.collect())
         };
-        let body = body.or_infrastructure("cannot list the parts that were sent")?;
-        call.body = format!(r#"<?xml version="1.0" encoding="utf-8"?>{body}"#).into();
-        Ok(call.header("content-type", "application/xml"))
+        let body = format!(r#"<?xml version="1.0" encoding="utf-8"?><{root}>{parts}</{root}>"#);
+        call.body = body.into();
+        call.header("content-type", "application/xml")
     }
 
     /// Whether the key holds what this upload sent.

@@ -14,7 +14,7 @@ use reqwest::{Method, Response, StatusCode};
 use ring::digest;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::client::{Call, Client, Cloud, Refusal, header_text};
+use super::client::{Call, Client, Cloud, Headers, Refusal, header_text};
 use super::parts::{self, PART, STAMP, Upload};
 use super::wire::{self, Entry};
 use super::{existing, tree};
@@ -65,7 +65,7 @@ impl BucketSink {
     }
 
     /// The headers of a new object.
-    fn metadata(&self, file: &Outgoing) -> Vec<(String, String)> {
+    fn metadata(&self, file: &Outgoing) -> Headers {
         let (mtime, prefix) =
             (wire::format_mtime(self.client.cloud, file.time), self.client.prefix());
         let mut headers = vec![
@@ -169,13 +169,8 @@ impl BucketSink {
         Refusal::in_body(&self.client.text(answer).await?).map_or(Ok(()), |it| Err(it.into()))
     }
 
-    async fn copy_in_parts(
-        &self,
-        from: &Response,
-        source: &str,
-        to: &str,
-        size: u64,
-    ) -> Fallible<()> {
+    async fn copy_in_parts(&self, from: &Response, source: &str, to: &str) -> Fallible<()> {
+        let size = Entry::answered("", from).size.unwrap_or(0);
         let kept = from.headers().iter().filter(|(name, _)| {
             let name = name.as_str();
             name.starts_with("x-amz-meta-") || matches!(name, "content-type" | "content-encoding")
@@ -301,9 +296,7 @@ impl Sink for BucketSink {
         call.creates = true;
         match self.client.cloud {
             Cloud::Azure => within(parts::LONGEST_JOIN, self.copy_blob(call, &to)).await?,
-            Cloud::S3 if size > LARGEST_COPY => {
-                self.copy_in_parts(&found, &source, &to, size).await
-            }
+            Cloud::S3 if size > LARGEST_COPY => self.copy_in_parts(&found, &source, &to).await,
             _ => Ok(parts::wait_for(&self.client, call, "CopyObjectResult").await?.map(drop)?),
         }
     }

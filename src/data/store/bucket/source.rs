@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use reqwest::{Method, Response, StatusCode};
 
-use super::client::{Call, Client, Cloud, Refusal, header_text, refuse_dots};
+use super::client::{Answer, Call, Client, Cloud, header_text, refuse_dots};
 use super::glob::Glob;
 use super::parts;
 use super::tree::{self, Tree};
@@ -51,8 +51,9 @@ impl Bucket {
     /// The object, the folder or the matches at `path`, whichever is found first.
     async fn find(&self, path: &str) -> Fallible<Option<Listing>> {
         let (mut exact, mut refused) = (None, false);
+        let is_key = !path.is_empty() && !path.ends_with('/');
         // The key itself comes first, as that needs no permission to list.
-        if !path.is_empty() && !path.ends_with('/') {
+        if is_key {
             match self.ask(Call::new(Method::HEAD, path), None).await? {
                 Ok(answer) => exact = single(path, &answer),
                 Err(refusal) if refusal.status == StatusCode::NOT_FOUND => {}
@@ -66,10 +67,9 @@ impl Bucket {
         if let Some(object) = exact.take_if(|object| object.size != Some(0)) {
             return Ok(Some(Listing::One(object)));
         }
-        let slash = if path.is_empty() || path.ends_with('/') { "" } else { "/" };
-        let folder = format!("{path}{slash}");
+        let folder = if is_key { format!("{path}/") } else { path.into() };
         let mut tree = Tree::new(&folder);
-        match (self.walk(&mut tree, &folder, |_| true).await, exact) {
+        match (self.walk(&mut tree, &folder, None).await, exact) {
             // An empty object may mark a folder.
             (Ok(()), _) if !tree.is_empty() => return self.folder(tree).map(Some),
             (Err(fault), Some(_)) if !fault.is_refusal() || !tree.is_empty() => return Err(fault),
@@ -81,7 +81,7 @@ impl Bucket {
         {
             let mut tree = Tree::new(&glob.base);
             for prefix in &glob.prefixes {
-                self.walk(&mut tree, prefix, |key| glob.matches(key)).await?;
+                self.walk(&mut tree, prefix, Some(&glob)).await?;
             }
             if !tree.is_empty() {
                 return self.folder(tree).map(Some);
@@ -98,22 +98,13 @@ impl Bucket {
         }
     }
 
-    async fn walk(
-        &self,
-        tree: &mut Tree,
-        prefix: &str,
-        wanted: impl Fn(&str) -> bool,
-    ) -> Fallible<()> {
-        let mut token = None;
-        loop {
-            let page = wire::page(&self.client, prefix, token.as_deref()).await?;
-            let entries = page.entries.into_iter().filter(|entry| wanted(&entry.key));
-            entries.for_each(|entry| tree.add(entry));
-            token = page.token;
-            if token.is_none() {
-                return Ok(());
+    async fn walk(&self, tree: &mut Tree, prefix: &str, glob: Option<&Glob>) -> Fallible<()> {
+        let add = |entry: Entry| {
+            if glob.is_none_or(|glob| glob.matches(&entry.key)) {
+                tree.add(entry);
             }
-        }
+        };
+        wire::list(&self.client, prefix, usize::MAX, add).await.map(drop)
     }
 
     fn folder(&self, tree: Tree) -> Fallible<Listing> {
@@ -123,11 +114,7 @@ impl Bucket {
     }
 
     /// Asks for an object's bytes as they are stored, which have the size that was `listed`.
-    async fn ask(
-        &self,
-        mut call: Call,
-        listed: Option<u64>,
-    ) -> Fallible<Result<Response, Refusal>> {
+    async fn ask(&self, mut call: Call, listed: Option<u64>) -> Answer {
         call.accepts_gzip = self.accepts_gzip.load(Relaxed);
         let answer = self.client.ask(&call).await?;
         let looks_decoded = answer.as_ref().is_ok_and(|answer| {

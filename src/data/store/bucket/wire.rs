@@ -25,10 +25,10 @@ pub struct Entry {
     pub is_folder: bool,
 }
 
-pub struct Page {
-    pub entries: Vec<Entry>,
+struct Page {
+    entries: Vec<Entry>,
     /// Leads to the next page, if there is one.
-    pub token: Option<String>,
+    token: Option<String>,
 }
 
 impl Entry {
@@ -98,8 +98,24 @@ pub async fn head(client: &Client, key: &str) -> Fallible<Option<Response>> {
     }
 }
 
-/// One page of the keys that start with `prefix`. Retries.
-pub async fn page(client: &Client, prefix: &str, token: Option<&str>) -> Fallible<Page> {
+/// Gives `each` the keys that start with `prefix`. Retries. Returns whether it came to their end.
+pub async fn list(
+    client: &Client,
+    prefix: &str,
+    most_pages: usize,
+    mut each: impl FnMut(Entry),
+) -> Fallible<bool> {
+    let mut token = None;
+    for _ in 0..most_pages {
+        let page = page(client, prefix, token.as_deref()).await?;
+        page.entries.into_iter().for_each(&mut each);
+        let Some(next) = page.token else { return Ok(true) };
+        token = Some(next);
+    }
+    Ok(false)
+}
+
+async fn page(client: &Client, prefix: &str, token: Option<&str>) -> Fallible<Page> {
     let call = Call::new(Method::GET, "");
     let (mut call, token_name) = match client.cloud {
         // XML cannot hold control characters, which S3 allows in a key.
@@ -109,8 +125,8 @@ pub async fn page(client: &Client, prefix: &str, token: Option<&str>) -> Fallibl
         Cloud::Google => (call.query("list-type", 2), "continuation-token"),
         Cloud::Azure => (call.query("restype", "container").query("comp", "list"), "marker"),
     };
-    for (name, value) in [("prefix", Some(prefix).filter(|it| !it.is_empty())), (token_name, token)]
-    {
+    let prefix = Some(prefix).filter(|it| !it.is_empty());
+    for (name, value) in [("prefix", prefix), (token_name, token)] {
         call = value.into_iter().fold(call, |call, value| call.query(name, value));
     }
     let attempt = || async { parse(client.cloud, &client.text(client.send(&call).await?).await?) };

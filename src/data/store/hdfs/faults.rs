@@ -69,16 +69,11 @@ pub fn absent() -> Fault {
     Error::data("there is no such file or folder").hint("check the path").into()
 }
 
-pub fn not_a_folder(path: &str) -> Fault {
-    Error::settings(format!("{path} is a file, and a folder is needed there"))
-        .hint("choose another URL, or move that file away")
-        .into()
-}
-
-pub fn is_a_folder(path: &str) -> Fault {
-    Error::settings(format!("{path} is a folder, and a file is to go there"))
-        .hint("choose another URL, or move that folder away")
-        .into()
+/// For a file where a folder must be, or a folder where a file must be.
+pub fn in_the_way(path: &str, found: &str) -> Fault {
+    let wanted = if found == "file" { "a folder is needed" } else { "a file is to go" };
+    let error = Error::settings(format!("{path} is a {found}, and {wanted} there"));
+    error.hint(format!("choose another URL, or move that {found} away")).into()
 }
 
 pub fn draft_gone(path: &str) -> Fault {

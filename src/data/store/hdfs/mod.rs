@@ -8,8 +8,9 @@ mod path;
 mod site;
 mod viewfs;
 
+use std::fs::File;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,6 +32,7 @@ use super::sink::{Drafted, OnSent, Outgoing, Pace, Sink};
 use super::url::{Address, StoreUrl};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
+use crate::data::folders::Time;
 use crate::data::request::Request;
 use crate::data::transfer::Session;
 
@@ -41,24 +43,19 @@ enum Route {
     Native(Arc<NameNodes>),
     /// With the NameNodes, if they may still be asked which files are open.
     Command(Box<HadoopCommand>, Option<NameNodes>),
-    /// With the way to the mounts' targets.
-    Mounts(MountTable, MountTarget),
+    Mounts(MountTable, Box<FollowMount>),
 }
 
 /// Finds the store that serves a mount's target. `None` leaves it to Hadoop.
 type MountTarget = fn(&Address) -> Option<Box<dyn StoreUrl>>;
+
+type FollowMount = dyn Fn(&Address) -> Box<dyn StoreUrl>;
 
 #[derive(Debug)]
 struct HadoopUrl(Address, MountTarget);
 
 pub fn parse(at: Address, mount_target: MountTarget) -> Box<dyn StoreUrl> {
     Box::new(HadoopUrl(at, mount_target))
-}
-
-impl HadoopUrl {
-    fn follow(&self, target: &Address, find: MountTarget) -> Box<dyn StoreUrl> {
-        find(target).unwrap_or_else(|| parse(target.clone(), self.1))
-    }
 }
 
 impl StoreUrl for HadoopUrl {
@@ -78,8 +75,8 @@ impl StoreUrl for HadoopUrl {
             Route::Command(command, namenodes) => {
                 Box::new(CommandSource::new(*command, path, namenodes))
             }
-            Route::Mounts(table, find) => {
-                viewfs::open(table, &path, |at| self.follow(at, find).open(request, session))?
+            Route::Mounts(table, follow) => {
+                viewfs::open(table, &path, |at| follow(at).open(request, session))?
             }
         })
     }
@@ -94,14 +91,12 @@ impl StoreUrl for HadoopUrl {
                 Box::new(Either::<dyn Sink>::new(namenodes, Box::new(native), command))
             }
             Route::Command(command, _) => Box::new(CommandSink::new(*command, path)),
-            Route::Mounts(table, find) => {
-                self.follow(&table.only_target(&path)?, find).sink(session)?
-            }
+            Route::Mounts(table, follow) => follow(&table.only_target(&path)?).sink(session)?,
         })
     }
 }
 
-fn route(HadoopUrl(at, mount_target): &HadoopUrl, session: &Session) -> Fallible<Route> {
+fn route(&HadoopUrl(ref at, mount_target): &HadoopUrl, session: &Session) -> Fallible<Route> {
     let facts = &session.facts;
     let command = |why: &str, namenodes| {
         HadoopCommand::find(at, session, why).map(|found| Route::Command(found.into(), namenodes))
@@ -124,9 +119,11 @@ fn route(HadoopUrl(at, mount_target): &HadoopUrl, session: &Session) -> Fallible
     let why = chosen.or(kerberos.then(|| KERBEROS.into()));
     if let Some(name) = MountTable::name_in(at, &site) {
         // Where the command is needed, only Hadoop's configuration may hold the other stores' keys.
-        let find: MountTarget = if why.is_some() { |_| None } else { *mount_target };
+        let find: MountTarget = if why.is_some() { |_| None } else { mount_target };
+        let follow =
+            move |at: &Address| find(at).unwrap_or_else(|| parse(at.clone(), mount_target));
         return match MountTable::load(&name, &normalised(&at.path), &site) {
-            Ok(table) => Ok(Route::Mounts(table, find)),
+            Ok(table) => Ok(Route::Mounts(table, Box::new(follow))),
             Err(beyond_us) => command(&why.unwrap_or(beyond_us), None),
         };
     }
@@ -167,6 +164,7 @@ impl<T: ?Sized> Either<T> {
     }
 }
 
+#[deny(clippy::missing_trait_methods)]
 #[async_trait]
 impl Store for Either<dyn Store> {
     async fn list(&self) -> Fallible<Listing> {
@@ -189,6 +187,26 @@ impl Store for Either<dyn Store> {
         self.so_far().confirm_all(objects).await
     }
 
+    fn open_local(&self, object: &Object) -> Fallible<Option<File>> {
+        self.so_far().open_local(object)
+    }
+
+    fn is_encoded(&self, object: &Object) -> bool {
+        self.so_far().is_encoded(object)
+    }
+
+    fn is_streamed(&self, object: &Object) -> bool {
+        self.so_far().is_streamed(object)
+    }
+
+    fn time(&self, object: &Object) -> Option<Time> {
+        self.so_far().time(object)
+    }
+
+    fn refuse_to_overwrite(&self, path_in_dest: &Path) -> Fallible<()> {
+        self.so_far().refuse_to_overwrite(path_in_dest)
+    }
+
     fn connections(&self, allowed: usize) -> usize {
         self.native.connections(allowed)
     }
@@ -198,6 +216,7 @@ impl Store for Either<dyn Store> {
     }
 }
 
+#[deny(clippy::missing_trait_methods)]
 #[async_trait]
 impl Sink for Either<dyn Sink> {
     async fn try_writing(&self) -> Fallible<()> {
@@ -222,6 +241,10 @@ impl Sink for Either<dyn Sink> {
 
     async fn remove(&self, name: &Path) -> Fallible<()> {
         self.chosen().await?.remove(name).await
+    }
+
+    async fn date_folders(&self, folders: &[(PathBuf, Time)]) {
+        self.so_far().date_folders(folders).await
     }
 
     fn pace(&self) -> Pace {

@@ -3,10 +3,11 @@
 use globset::Glob;
 use percent_encoding::percent_decode_str;
 
-use super::path::{WILDCARDS, names, normalised};
+use super::path::{names, normalised};
 use super::site::Site;
 use crate::base::error::Error;
 use crate::data::fault::Fallible;
+use crate::data::store::object::WILDCARDS;
 use crate::data::store::url::Address;
 
 pub struct MountTable {

@@ -2,9 +2,6 @@
 
 use crate::data::id::Id;
 use crate::data::names::BOOKKEEPING_PREFIX;
-use crate::data::store::object::split_key;
-
-pub const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
 
 /// From the root, with no empty names, `.` or `..`. A NameNode takes no other.
 pub fn normalised(path: &str) -> String {
@@ -34,11 +31,6 @@ pub fn upwards(path: &str) -> impl Iterator<Item = &str> {
 
 pub fn with_slash(folder: &str) -> String {
     format!("{}/", folder.trim_end_matches('/'))
-}
-
-/// For a pattern, the folder that precedes its first wildcard.
-pub fn glob_base(path: &str) -> Option<&str> {
-    Some(split_key(&path[..path.find(WILDCARDS)?]).0)
 }
 
 /// A new name in `folder` that no other node chooses, and that staging leaves out.

@@ -10,10 +10,9 @@ use async_trait::async_trait;
 
 use super::faults::absent;
 use super::mount_table::{MountTable, Share};
-use super::path::glob_base;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
-use crate::data::store::object::{Kind, Listing, Object};
+use crate::data::store::object::{Kind, Listing, Object, glob_base};
 use crate::data::store::reading::{Body, Store};
 use crate::data::store::url::Address;
 
@@ -103,6 +102,7 @@ impl View {
     }
 }
 
+#[deny(clippy::missing_trait_methods)]
 #[async_trait]
 impl Store for View {
     async fn list(&self) -> Fallible<Listing> {

@@ -1,7 +1,7 @@
-//! Walks and compares local files.
+//! Walks and describes local files.
 
 use std::fs::{self, Metadata};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -116,20 +116,4 @@ pub fn walk(
 
 fn leads_nowhere(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP))
-}
-
-/// False too if either cannot be read.
-pub fn same_bytes(one: impl Read, other: impl Read) -> bool {
-    const STEP: usize = 256 << 10;
-    let mut one = BufReader::with_capacity(STEP, one);
-    let mut other = BufReader::with_capacity(STEP, other);
-    while let (Ok(a), Ok(b)) = (one.fill_buf(), other.fill_buf()) {
-        let length = a.len().min(b.len());
-        if length == 0 || a[..length] != b[..length] {
-            return a.is_empty() && b.is_empty();
-        }
-        one.consume(length);
-        other.consume(length);
-    }
-    false
 }

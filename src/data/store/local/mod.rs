@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 
-pub use self::files::{Links, same_bytes, single, walk};
+pub use self::files::{Links, single, walk};
 use super::object::{Kind, Listing, Object, file_version};
 use super::reading::{Body, Store};
 use super::sink::Sink;
@@ -18,6 +18,11 @@ use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::request::Request;
 use crate::data::transfer::Session;
+
+// FORWARD: use folders::same_bytes instead
+pub fn same_bytes(one: impl std::io::Read, other: impl std::io::Read) -> bool {
+    crate::data::folders::same_bytes(Ok(one), Ok(other))
+}
 
 struct Local {
     root: PathBuf,

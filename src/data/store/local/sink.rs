@@ -10,10 +10,10 @@ use nix::fcntl::copy_file_range;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::task::spawn_blocking;
 
-use super::files::{describe, same_bytes};
+use super::files::describe;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, OnDisk, shown};
-use crate::data::folders::{Time, set_mode};
+use crate::data::folders::{Time, same_bytes, set_mode};
 use crate::data::store::object::Object;
 use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Sink};
 
@@ -68,10 +68,8 @@ impl Sink for LocalSink {
 
     async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool> {
         let (copy, file) = (self.path(&stored.name), file.clone());
-        let compare = move || {
-            let (copy, own) = (File::open(&copy).reading(&copy)?, file.reader(0));
-            Ok(same_bytes(copy, own))
-        };
+        let compare =
+            move || Ok(same_bytes(Ok(File::open(&copy).reading(&copy)?), Ok(file.reader(0))));
         spawn_blocking(compare).await?
     }
 
@@ -82,13 +80,9 @@ impl Sink for LocalSink {
         loop {
             let (from, to) = (file.clone(), copy.clone());
             let step = spawn_blocking(move || copy_step(&from, &to, done));
-            match step.await?.writing(&target)? {
-                0 => break,
-                bytes => {
-                    sent(bytes);
-                    done += bytes;
-                }
-            }
+            let bytes @ 1.. = step.await?.writing(&target)? else { break };
+            sent(bytes);
+            done += bytes;
         }
         Ok(Box::new(LocalDraft { file: Some(draft), target }))
     }

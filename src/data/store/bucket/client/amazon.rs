@@ -9,7 +9,7 @@ use object_store::client::HttpRequest;
 use parking_lot::Mutex;
 use ring::digest;
 
-use super::call::{Call, encode_path, unsigned};
+use super::call::{Call, Headers, encode_path, unsigned};
 use super::refusal::{NOT_PUBLIC, Refusal};
 use super::variables::is_on;
 use crate::base::error::{Context, Error, ErrorKind};
@@ -21,21 +21,21 @@ use crate::os::host::Facts;
 const ENCRYPTION: &str = "x-amz-server-side-encryption";
 
 pub struct Amazon {
-    pub bucket: String,
+    bucket: String,
     pub wants_checksums: bool,
     credentials: Credentials,
     region: Mutex<String>,
-    host: Host,
+    endpoint: Endpoint,
     signs: bool,
     signs_bodies: bool,
     requester_pays: bool,
     /// Headers for a new object.
-    encryption: Vec<(String, String)>,
+    encryption: Headers,
     /// Headers for every use of an object.
-    customer_key: Vec<(String, String)>,
+    customer_key: Headers,
 }
 
-enum Host {
+enum Endpoint {
     /// The bucket's own URL.
     Given(String),
     Regional,
@@ -58,7 +58,7 @@ impl Amazon {
             bucket: bucket.into(),
             wants_checksums: facts.var("AWS_CHECKSUM_ALGORITHM").is_some(),
             region: Mutex::new(credentials.region().into()),
-            host: host(bucket, &credentials, facts)?,
+            endpoint: endpoint(bucket, &credentials, facts)?,
             credentials,
             signs: !is_on(facts, "AWS_SKIP_SIGNATURE")?,
             signs_bodies: !is_on(facts, "AWS_UNSIGNED_PAYLOAD")?,
@@ -76,7 +76,8 @@ impl Amazon {
         let region = self.region.lock().clone();
         let mut request = unsigned(call, self.url(&region, &call.key), &self.headers(call))?;
         if let Some(credential) = &credential {
-            let service = if matches!(self.host, Host::Express(_)) { "s3express" } else { "s3" };
+            let service =
+                if matches!(self.endpoint, Endpoint::Express(_)) { "s3express" } else { "s3" };
             let sha256 = call.sha256.unwrap_or_else(|| digest::digest(&digest::SHA256, &call.body));
             AwsAuthorizer::new(credential, service, &region)
                 .with_sign_payload(self.signs_bodies)
@@ -120,24 +121,24 @@ impl Amazon {
 
     fn url(&self, region: &str, key: &str) -> String {
         let bucket = &self.bucket;
-        let root = match &self.host {
-            Host::Given(url) => url.clone(),
-            Host::Express(zone) => {
+        let root = match &self.endpoint {
+            Endpoint::Given(url) => url.clone(),
+            Endpoint::Express(zone) => {
                 format!("https://{bucket}.s3express-{zone}.{region}.amazonaws.com")
             }
-            Host::Regional if region.starts_with("cn-") => {
+            Endpoint::Regional if region.starts_with("cn-") => {
                 format!("https://s3.{region}.amazonaws.com.cn/{bucket}")
             }
             // A name with dots does not match the certificate for bucket hosts.
-            Host::Regional if bucket.contains(['.', '_']) => {
+            Endpoint::Regional if bucket.contains(['.', '_']) => {
                 format!("https://s3.{region}.amazonaws.com/{bucket}")
             }
-            Host::Regional => format!("https://{bucket}.s3.{region}.amazonaws.com"),
+            Endpoint::Regional => format!("https://{bucket}.s3.{region}.amazonaws.com"),
         };
         if key.is_empty() { root } else { format!("{root}/{}", encode_path(key)) }
     }
 
-    fn headers(&self, call: &Call) -> Vec<(String, String)> {
+    fn headers(&self, call: &Call) -> Headers {
         let mut headers = if call.creates { self.encryption.clone() } else { Vec::new() };
         if call.touches_content() {
             headers.extend(self.customer_key.iter().cloned());
@@ -151,16 +152,16 @@ impl Amazon {
     }
 }
 
-fn host(bucket: &str, credentials: &Credentials, facts: &Facts) -> Fallible<Host> {
+fn endpoint(bucket: &str, credentials: &Credentials, facts: &Facts) -> Fallible<Endpoint> {
     let endpoint =
         credentials.endpoint("s3").or(facts.var("S3_ENDPOINT_URL")).or(facts.var("AWS_ENDPOINT"));
     let Some(endpoint) = endpoint.map(|url| url.trim().trim_end_matches('/')) else {
         let zoned = bucket.strip_suffix("--x-s3").or(bucket.strip_suffix("--xa-s3"));
         let zone = zoned.and_then(|name| name.rsplit_once("--"));
-        return Ok(zone.map_or(Host::Regional, |(_, zone)| Host::Express(zone.into())));
+        return Ok(zone.map_or(Endpoint::Regional, |(_, zone)| Endpoint::Express(zone.into())));
     };
     let (scheme, host) = endpoint.split_once("://").unwrap_or(("https", endpoint));
-    Ok(Host::Given(if credentials.profile_value("s3.addressing_style") == Some("virtual") {
+    Ok(Endpoint::Given(if credentials.profile_value("s3.addressing_style") == Some("virtual") {
         format!("{scheme}://{bucket}.{host}")
     } else if is_on(facts, "AWS_VIRTUAL_HOSTED_STYLE_REQUEST")? {
         format!("{scheme}://{host}")
@@ -168,8 +169,6 @@ fn host(bucket: &str, credentials: &Credentials, facts: &Facts) -> Fallible<Host
         format!("{scheme}://{host}/{bucket}")
     }))
 }
-
-type Headers = Vec<(String, String)>;
 
 /// The headers for a new object, and those for every use of one.
 fn encryption(facts: &Facts) -> Fallible<(Headers, Headers)> {

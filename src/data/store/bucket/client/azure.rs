@@ -12,7 +12,7 @@ use reqwest::header::HeaderValue;
 use ring::digest;
 use url::{Host, Url};
 
-use super::call::{Call, encode_path, unsigned};
+use super::call::{Call, Headers, encode_path, unsigned};
 use super::tokens::{self, Transport};
 use super::variables::{is_on, settings};
 use crate::base::error::{Context, Error, ErrorKind};
@@ -38,7 +38,7 @@ pub struct Azure {
     /// The container's.
     url: String,
     credentials: Option<AzureCredentialProvider>,
-    customer_key: Vec<(String, String)>,
+    customer_key: Headers,
 }
 
 /// Settings that belong to one account.
@@ -111,7 +111,9 @@ impl Azure {
 
     pub async fn sign(&self, call: &Call) -> Fallible<HttpRequest> {
         let headers = if call.touches_content() { &self.customer_key[..] } else { &[] };
-        let mut request = unsigned(call, self.url(&call.key), headers)?;
+        let slash = if call.key.is_empty() { "" } else { "/" };
+        let url = format!("{}{slash}{}", self.url, encode_path(&call.key));
+        let mut request = unsigned(call, url, headers)?;
         request.headers_mut().insert("x-ms-version", HeaderValue::from_static(API_VERSION));
         if let Some(credentials) = &self.credentials {
             let credential = credentials.get_credential().await.map_err(tokens::fault)?;
@@ -125,15 +127,6 @@ impl Azure {
                 .or_error(ErrorKind::Settings, "cannot sign the request")?;
         }
         Ok(request)
-    }
-
-    /// A blob's URL, with the shared access signature if one is in use.
-    pub async fn signed_url(&self, key: &str) -> Fallible<String> {
-        Ok(self.sign(&Call::new(reqwest::Method::GET, key)).await?.uri().to_string())
-    }
-
-    fn url(&self, key: &str) -> String {
-        if key.is_empty() { self.url.clone() } else { format!("{}/{}", self.url, encode_path(key)) }
     }
 }
 
@@ -275,7 +268,7 @@ fn is_loopback(endpoint: &str) -> bool {
 }
 
 /// The library has refused a malformed key by now.
-fn customer_key(facts: &Facts) -> Option<Vec<(String, String)>> {
+fn customer_key(facts: &Facts) -> Option<Headers> {
     let key = facts.var("AZURE_STORAGE_ENCRYPTION_KEY")?.trim();
     let sha256 = digest::digest(&digest::SHA256, &BASE64_STANDARD.decode(key).ok()?);
     Some(vec![

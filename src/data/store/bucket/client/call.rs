@@ -13,13 +13,15 @@ use crate::data::fault::{Fallible, shown};
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
 
+pub type Headers = Vec<(String, String)>;
+
 #[derive(Clone, Default)]
 pub struct Call {
     pub(super) method: Method,
     /// Empty for the bucket itself.
     pub(super) key: String,
     query: Vec<(&'static str, String)>,
-    pub(super) headers: Vec<(String, String)>,
+    pub(super) headers: Headers,
     pub body: Bytes,
     /// Of the body, if it is known already.
     pub sha256: Option<Digest>,

@@ -11,7 +11,6 @@ use crate::data::fault::Fallible;
 use crate::os::host::Facts;
 
 pub struct Google {
-    pub bucket: String,
     url: String,
     credentials: Option<GcpCredentialProvider>,
 }
@@ -42,7 +41,7 @@ impl Google {
             let store = builder.with_http_connector(transport).build();
             Some(store.map_err(tokens::bad_settings)?.credentials().clone())
         };
-        Ok(Self { bucket: bucket.into(), url, credentials })
+        Ok(Self { url, credentials })
     }
 
     pub async fn sign(&self, call: &Call) -> Fallible<HttpRequest> {

@@ -17,15 +17,15 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use object_store::client::HttpRequest;
-use reqwest::Response;
 use reqwest::header::{self, HeaderValue};
+use reqwest::{Method, Response};
 
 use self::amazon::Amazon;
 use self::azure::Azure;
-pub use self::call::{Call, refuse_dots};
+pub use self::call::{Call, Headers, refuse_dots};
 use self::call::{NO_URL, encode_path};
 use self::google::Google;
-pub use self::refusal::{Refusal, header_text};
+pub use self::refusal::{Answer, Refusal, header_text};
 use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::fault::Fallible;
 use crate::data::net;
@@ -48,6 +48,7 @@ pub struct Client {
     pub warnings: Progress,
     /// Set once an abort has timed out, so that many drafts do not each wait.
     pub unreachable: AtomicBool,
+    bucket: String,
     service: Service,
     http: reqwest::Client,
 }
@@ -77,9 +78,9 @@ impl Client {
                 Service::Azure(session.cached((bucket, sas), (), make)?)
             }
         };
-        let (name, (warnings, unreachable)) =
-            (format!("{}://{bucket}", at.scheme), Default::default());
-        let client = Self { cloud, name, limits, warnings, unreachable, service, http };
+        let (name, bucket) = (format!("{}://{bucket}", at.scheme), bucket.clone());
+        let (warnings, unreachable) = Default::default();
+        let client = Self { cloud, name, limits, warnings, unreachable, bucket, service, http };
         Ok((client.into(), path.into()))
     }
 
@@ -95,9 +96,10 @@ impl Client {
     /// How a copy names its source. For Azure this may hold a signature.
     pub async fn copy_source(&self, key: &str) -> Fallible<String> {
         match &self.service {
-            Service::Amazon(amazon) => Ok(format!("{}/{}", amazon.bucket, encode_path(key))),
-            Service::Google(google) => Ok(format!("{}/{}", google.bucket, encode_path(key))),
-            Service::Azure(azure) => azure.signed_url(key).await,
+            Service::Azure(it) => {
+                Ok(it.sign(&Call::new(Method::GET, key)).await?.uri().to_string())
+            }
+            _ => Ok(format!("{}/{}", self.bucket, encode_path(key))),
         }
     }
 
@@ -114,8 +116,7 @@ impl Client {
         retry(&self.name, &self.limits, &self.warnings, attempt).await
     }
 
-    /// The outer error is for a request that got no answer.
-    pub async fn ask(&self, call: &Call) -> Fallible<Result<Response, Refusal>> {
+    pub async fn ask(&self, call: &Call) -> Answer {
         refuse_dots(&call.key)?;
         let amazon = match &self.service {
             Service::Amazon(amazon) => amazon,
@@ -145,11 +146,7 @@ impl Client {
         read_text(response, self.limits.idle_timeout).await
     }
 
-    async fn exchange(
-        &self,
-        call: &Call,
-        signed: HttpRequest,
-    ) -> Fallible<Result<Response, Refusal>> {
+    async fn exchange(&self, call: &Call, signed: HttpRequest) -> Answer {
         let url = signed.uri().to_string().parse().or_error(ErrorKind::Settings, NO_URL)?;
         let mut request = reqwest::Request::new(call.method.clone(), url);
         *request.headers_mut() = signed.into_parts().0.headers;

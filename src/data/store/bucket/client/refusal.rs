@@ -1,10 +1,10 @@
 //! What a bucket says when it refuses a request, and whether to try again.
 
-use reqwest::StatusCode;
 use reqwest::header::HeaderMap;
+use reqwest::{Response, StatusCode};
 
 use crate::base::error::Error;
-use crate::data::fault::{Fault, scrub};
+use crate::data::fault::{Fallible, Fault, scrub};
 use crate::data::{net, xml};
 
 /// Our own code, for the denial of a request that went without credentials.
@@ -23,6 +23,9 @@ const RETRYABLE_CODES: [&str; 11] = [
     "Throttling",
     "XAmzContentSHA256Mismatch",
 ];
+
+/// The outer error is for a request that got no answer.
+pub type Answer<T = Response> = Fallible<Result<T, Refusal>>;
 
 /// An answer that is no success.
 pub struct Refusal {

@@ -16,6 +16,9 @@ const MOST_CALLS: usize = 500;
 /// A larger run saves little more of the JVM's start, and makes small files wait for large ones.
 const MOST_BYTES: u64 = 256 << 20;
 
+/// An answer to each question of a run, or a failure for all.
+pub type Answers<A> = Fallible<Vec<Fallible<A>>>;
+
 pub struct Pool<Q, A> {
     waiting: Arc<Mutex<VecDeque<Call<Q, A>>>>,
     runs: Arc<Semaphore>,
@@ -35,7 +38,7 @@ impl<Q: Send + 'static, A: Send + 'static> Pool<Q, A> {
         Self { waiting: Arc::default(), runs, tasks: Mutex::default() }
     }
 
-    /// `run` gets the questions of any callers, and answers each, or fails for all.
+    /// `run` gets the questions of any callers.
     pub async fn call<F>(
         &self,
         question: Q,
@@ -43,7 +46,7 @@ impl<Q: Send + 'static, A: Send + 'static> Pool<Q, A> {
         run: impl FnOnce(Vec<Q>) -> F + Send + 'static,
     ) -> Fallible<A>
     where
-        F: Future<Output = Fallible<Vec<Fallible<A>>>> + Send,
+        F: Future<Output = Answers<A>> + Send,
     {
         let (caller, answer) = oneshot::channel();
         self.waiting.lock().push_back(Call { question, bytes, caller });

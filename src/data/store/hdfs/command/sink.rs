@@ -12,7 +12,7 @@ use super::program::HadoopCommand;
 use super::writing::{Move, Moved, Writing};
 use crate::base::error::Error;
 use crate::data::fault::Fallible;
-use crate::data::store::hdfs::faults::{draft_gone, not_a_folder};
+use crate::data::store::hdfs::faults::{draft_gone, in_the_way};
 use crate::data::store::hdfs::path::{folder_for_draft, hidden_in, upwards};
 use crate::data::store::object::{Object, below, split_key};
 use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Pace, Sink};
@@ -61,6 +61,12 @@ impl CommandSink {
         }
     }
 
+    /// Refuses a colon, for which the command would give up on all the files that share its JVM.
+    fn path(&self, name: &Path) -> Fallible<String> {
+        let colon = || Error::settings("Hadoop takes no `:` in a name").hint("rename it").into();
+        Some(below(&self.root, name)?).filter(|path| !path.contains(':')).ok_or_else(colon)
+    }
+
     async fn size_at(&self, path: String) -> Fallible<Option<u64>> {
         let writing = self.writing.clone();
         let look = |paths: Vec<String>| async move {
@@ -75,6 +81,12 @@ impl CommandSink {
         self.moves.call(step, 0, |steps| async move { Ok(writing.move_all(steps).await) }).await
     }
 
+    async fn leave(&self, home: &DraftFolder) {
+        if home.drafts.fetch_sub(1, SeqCst) == 1 {
+            self.clear_away(home.folder.clone()).await;
+        }
+    }
+
     /// What cannot be removed is hidden, and only wastes room.
     async fn clear_away(&self, hidden: String) {
         let writing = self.writing.clone();
@@ -87,12 +99,11 @@ impl CommandSink {
 impl Sink for CommandSink {
     /// Tries the folders that are missing too, but inside a hidden one.
     async fn try_writing(&self) -> Fallible<()> {
-        refuse_colon(&self.root)?;
-        let paths: Vec<_> = upwards(&self.root).map(String::from).collect();
+        let paths: Vec<_> = upwards(&self.path(Path::new(""))?).map(String::from).collect();
         let rows = self.writing.command.look_at(&paths).await?;
         let nearest = upwards(&self.root).find(|&path| rows.contains_key(path)).unwrap_or("/");
         if rows.get(nearest).is_some_and(|row| row.size.is_some()) {
-            return Err(not_a_folder(nearest));
+            return Err(in_the_way(nearest, "file"));
         }
         let hidden = hidden_in(nearest);
         let result = self.writing.send_probe(&hidden, &self.root[nearest.len()..]).await;
@@ -103,9 +114,7 @@ impl Sink for CommandSink {
     async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
         let stored = |index: usize| async move {
             // Such a name fails when its own file is sent.
-            let path =
-                below(&self.root, names[index]).and_then(|it| refuse_colon(&it).map(|()| it));
-            let Ok(path) = path else { return Ok(None) };
+            let Ok(path) = self.path(names[index]) else { return Ok(None) };
             let base = path[..path.len() - names[index].as_os_str().len()].into();
             let object = Object { name: names[index].into(), base, ..Object::default() };
             Ok(self.size_at(path).await?.map(|size| Object { size: Some(size), ..object }))
@@ -120,8 +129,7 @@ impl Sink for CommandSink {
     }
 
     async fn send(&self, file: &Arc<Outgoing>, name: &Path, _: OnSent<'_>) -> Drafted<'_> {
-        let to = below(&self.root, name)?;
-        refuse_colon(&to)?;
+        let to = self.path(name)?;
         let (writing, folder) =
             (self.writing.clone(), hidden_in(folder_for_draft(&self.root, &to)));
         let send = |files| async move {
@@ -152,14 +160,6 @@ impl Sink for CommandSink {
     }
 }
 
-impl CommandDraft<'_> {
-    async fn leave(&self) {
-        if self.home.drafts.fetch_sub(1, SeqCst) == 1 {
-            self.sink.clear_away(self.home.folder.clone()).await;
-        }
-    }
-}
-
 #[async_trait]
 impl Draft for CommandDraft<'_> {
     async fn publish(&mut self) -> Fallible<()> {
@@ -169,19 +169,11 @@ impl Draft for CommandDraft<'_> {
             Moved::Gone { size_at_target } if size_at_target == Some(self.size) => {}
             Moved::Gone { .. } => return Err(draft_gone(&self.step.from)),
         }
-        self.leave().await;
+        self.sink.leave(&self.home).await;
         Ok(())
     }
 
     async fn discard(self: Box<Self>) {
-        self.leave().await;
-    }
-}
-
-/// The command would give up on all the files that share its JVM.
-fn refuse_colon(path: &str) -> Fallible<()> {
-    match path.contains(':') {
-        true => Err(Error::settings("Hadoop takes no `:` in a name").hint("rename it").into()),
-        false => Ok(()),
+        self.sink.leave(&self.home).await;
     }
 }

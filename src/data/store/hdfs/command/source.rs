@@ -18,8 +18,8 @@ use crate::data::folders::Time;
 use crate::data::store::hdfs::faults::judge;
 use crate::data::store::hdfs::native::namenodes::NameNodes;
 use crate::data::store::hdfs::native::open_files::OpenFiles;
-use crate::data::store::hdfs::path::{glob_base, with_slash};
-use crate::data::store::object::{Kind, Listing, Object, split_key};
+use crate::data::store::hdfs::path::with_slash;
+use crate::data::store::object::{Kind, Listing, Object, glob_base, split_key};
 use crate::data::store::reading::{Body, Store};
 use crate::data::transfer::Limits;
 
@@ -85,14 +85,8 @@ impl CommandSource {
         let empty: Vec<_> =
             objects.iter().filter(|object| object.size == Some(0)).map(|it| it.key()).collect();
         for keys in empty.chunks(ARGUMENTS_AT_ONCE) {
-            if self
-                .command
-                .cat(keys)?
-                .next(judge)
-                .await
-                .map_err(Fault::changed_if_absent)?
-                .is_some()
-            {
+            let first_bytes = self.command.cat(keys)?.next(judge).await;
+            if first_bytes.map_err(Fault::changed_if_absent)?.is_some() {
                 return Err(Fault::Changed);
             }
         }
@@ -113,16 +107,12 @@ impl Store for CommandSource {
             Some(base) => base.into(),
             None => with_slash(&self.path).into(),
         };
-        let mut objects = Vec::new();
-        for (path, Row { size, .. }) in rows {
+        let object = |(path, Row { size, .. }): (&str, Row)| {
             let name = path.strip_prefix(&*base).unwrap_or(path);
-            objects.push(match size {
-                Some(_) => {
-                    Object { name: name.into(), base: base.clone(), size, ..Object::default() }
-                }
-                None => Object::folder(name),
-            });
-        }
+            let file = Object { name: name.into(), base: base.clone(), size, ..Object::default() };
+            if size.is_some() { file } else { Object::folder(name) }
+        };
+        let mut objects: Vec<_> = rows.into_iter().map(object).collect();
         let times = self.times(&objects).await?;
         for (file, time) in objects.iter_mut().filter(|object| object.kind == Kind::File).zip(times)
         {
@@ -141,13 +131,12 @@ impl Store for CommandSource {
         objects.retain(|object| object.size.is_some_and(|size| size > 0 && size < BATCH_BYTES / 2));
         objects.sort_by_key(|object| Reverse(object.size));
         let mut batches = self.batches.lock();
-        let mut rest = &objects[..];
-        while let Some(largest) = rest.first().and_then(|object| object.size) {
-            let count = ((BATCH_BYTES / largest) as usize).min(ARGUMENTS_AT_ONCE).min(rest.len());
-            let files = rest[..count].iter().map(|object| (object.key(), object.size.unwrap_or(0)));
-            let batch = Arc::new(Batch { files: files.collect(), content: OnceCell::new() });
+        let mut rest = objects.iter().map(|it| (it.key(), it.size.unwrap_or(0))).peekable();
+        while let Some(&(_, largest)) = rest.peek() {
+            let count = ((BATCH_BYTES / largest) as usize).min(ARGUMENTS_AT_ONCE);
+            let files = rest.by_ref().take(count).collect();
+            let batch = Arc::new(Batch { files, content: OnceCell::new() });
             batches.extend(batch.files.iter().map(|(key, _)| (key.clone(), batch.clone())));
-            rest = &rest[count..];
         }
         Ok(())
     }

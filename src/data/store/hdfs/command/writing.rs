@@ -11,10 +11,10 @@ use futures::{StreamExt, stream};
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 
-use super::pool::for_all;
+use super::pool::{Answers, for_all};
 use super::program::{HadoopCommand, escaped};
 use crate::data::fault::{Fallible, Fault, OnDisk};
-use crate::data::store::hdfs::faults::{is_a_folder, judge};
+use crate::data::store::hdfs::faults::{in_the_way, judge};
 use crate::data::store::hdfs::path::parent;
 use crate::data::store::object::split_key;
 use crate::data::store::sink::Outgoing;
@@ -54,17 +54,13 @@ impl Writing {
 
     /// Copies files into the new folder `hidden`, each under the name given with it if that can be.
     /// Returns where each is.
-    pub async fn send(
-        &self,
-        hidden: &str,
-        files: Vec<(String, Arc<Outgoing>)>,
-    ) -> Fallible<Vec<Fallible<String>>> {
+    pub async fn send(&self, hidden: &str, files: Vec<(String, Arc<Outgoing>)>) -> Answers<String> {
         self.make_folders([parent(hidden)]).await?;
         let links = tempfile::tempdir().writing(std::env::temp_dir())?;
         let places = link(links.path(), &files).writing(links.path())?;
         let drafts: Vec<_> = places.iter().map(|place| format!("{hidden}/{place}")).collect();
-        let bytes = files.iter().map(|(_, file)| file.size).sum();
-        let Err(fault) = self.copy_folder(links.path(), hidden, files.len(), bytes).await else {
+        let time = time_to_copy(files.len(), files.iter().map(|(_, file)| file.size).sum());
+        let Err(fault) = self.copy_folder(links.path(), hidden, time).await else {
             return Ok(drafts.into_iter().map(Ok).collect());
         };
         // The command goes on after a file has failed, and names a file only when it is whole.
@@ -84,31 +80,24 @@ impl Writing {
         let folder = local.path().join(folders.trim_start_matches('/'));
         std::fs::create_dir_all(&folder).writing(&folder)?;
         std::fs::write(folder.join("probe"), "\n").writing(&folder)?;
-        self.copy_folder(local.path(), hidden, 1, 1).await
+        self.copy_folder(local.path(), hidden, time_to_copy(1, 1)).await
     }
 
-    async fn copy_folder(&self, local: &Path, to: &str, files: usize, bytes: u64) -> Fallible<()> {
+    async fn copy_folder(&self, local: &Path, to: &str, time: Duration) -> Fallible<()> {
         let from = format!("file://{}", escaped(&local.to_string_lossy()));
         let (paths, dated) = (vec![from, self.command.literal(to)], self.keeps_times.load(Relaxed));
-        let result = self.copy(paths.clone(), dated, files, bytes).await;
+        let result = self.copy(paths.clone(), dated, time).await;
         if result.is_err() && dated && !self.keeps_times.load(Relaxed) {
             // A second copy would land inside the first.
             self.remove(&["-r"], vec![to.into()]).await?;
-            return self.copy(paths, false, files, bytes).await;
+            return self.copy(paths, false, time).await;
         }
         result
     }
 
     /// `-put -p` would set the owner too, which only a superuser may.
-    async fn copy(
-        &self,
-        paths: Vec<String>,
-        dated: bool,
-        files: usize,
-        bytes: u64,
-    ) -> Fallible<()> {
+    async fn copy(&self, paths: Vec<String>, dated: bool, time: Duration) -> Fallible<()> {
         let verb = [PATIENT_CLOSE, "-cp", "-f", "-pt"];
-        let time = LONGEST_CLOSE + Duration::from_secs(bytes / SLOWEST_UPLOAD + files as u64);
         let judge = |stderr: &str| {
             let objections = ["option -pt", "`-pt'", "Access time", "setTimes"];
             if dated && objections.iter().any(|words| stderr.contains(words)) {
@@ -153,7 +142,7 @@ impl Writing {
         results.into_iter().map(|(_, result)| result).collect()
     }
 
-    async fn move_group(&self, group: &[&Move]) -> Fallible<Vec<Fallible<Moved>>> {
+    async fn move_group(&self, group: &[&Move]) -> Answers<Moved> {
         let (folder, target) = (parent(&group[0].to), group[0].target());
         let paths = |moves: &[&Move]| {
             self.command.literals(moves.iter().map(|step| &*step.from).chain([target]))
@@ -178,7 +167,7 @@ impl Writing {
                 (_, None, None) => {
                     self.command.run(&["-mv"], paths(&[step])).await.map(|_| Moved::Now)
                 }
-                (_, Some(to), _) if to.size.is_none() => Err(is_a_folder(&step.to)),
+                (_, Some(to), _) if to.size.is_none() => Err(in_the_way(&step.to, "folder")),
                 (from, to, _) => {
                     // Staging knows a version by its time and size, so these must not stay the same.
                     let dated = from != to && self.keeps_times.load(Relaxed);
@@ -191,29 +180,22 @@ impl Writing {
         // `-mv` replaces nothing. `-cp -f` does, once the new file is whole beside the old.
         for (dated, steps) in replacing {
             let bytes = steps.iter().filter_map(|step| rows.get(&step.from)?.size).sum();
-            let result =
-                self.copy(paths(&steps), dated, steps.len(), bytes).await.map(|()| Moved::Now);
+            let result = self.copy(paths(&steps), dated, time_to_copy(steps.len(), bytes)).await;
+            let result = result.map(|()| Moved::Now);
             results.extend(steps.into_iter().map(|step| (&step.from, result.clone())));
         }
         let result = |step: &&Move| results.get(&step.from).cloned().unwrap_or(Err(Fault::Changed));
         Ok(group.iter().map(result).collect())
     }
 
-    pub async fn remove(
-        &self,
-        options: &[&str],
-        paths: Vec<String>,
-    ) -> Fallible<Vec<Fallible<()>>> {
+    pub async fn remove(&self, options: &[&str], paths: Vec<String>) -> Answers<()> {
         let verb = [&["-rm", "-f", "-skipTrash"], options].concat();
         self.command.run(&verb, self.command.literals(&paths)).await?;
         Ok(paths.iter().map(|_| Ok(())).collect())
     }
 
     /// Whether each stored file has the bytes of its local one. They arrive back to back.
-    pub async fn compare(
-        &self,
-        pairs: Vec<(String, Arc<Outgoing>)>,
-    ) -> Fallible<Vec<Fallible<bool>>> {
+    pub async fn compare(&self, pairs: Vec<(String, Arc<Outgoing>)>) -> Answers<bool> {
         let mut cat = self.command.cat(pairs.iter().map(|(path, _)| path))?;
         let (mut same, mut stored) = (Vec::new(), bytes::Bytes::new());
         for (_, file) in &pairs {
@@ -244,6 +226,10 @@ impl Move {
         let (folder, name) = split_key(&self.to);
         if name == split_key(&self.from).1 { folder } else { &self.to }
     }
+}
+
+fn time_to_copy(files: usize, bytes: u64) -> Duration {
+    LONGEST_CLOSE + Duration::from_secs(bytes / SLOWEST_UPLOAD + files as u64)
 }
 
 /// Fills `folder` with links to the very files that were opened, whatever has their names by now.

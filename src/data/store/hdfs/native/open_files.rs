@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use hdfs_native::HdfsError;
+use hdfs_native::{HdfsError, Result};
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufStream};
 use tokio::net::{TcpStream, lookup_host};
@@ -110,14 +110,14 @@ struct Connection {
 }
 
 impl Connection {
-    async fn open(address: SocketAddr, user: &str) -> hdfs_native::Result<Self> {
+    async fn open(address: SocketAddr, user: &str) -> Result<Self> {
         const CONTEXT_CALL: i32 = -3;
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
         let client_id = Id::random().0.to_le_bytes().into();
         let mut connection = Self { stream: BufStream::new(stream), client_id, calls_made: 0 };
         connection.stream.write_all(GREETING).await?;
-        let context = Context { user: Text { text: user.into() }, protocol: PROTOCOL.into() };
+        let context = Context { user: user.into(), protocol: PROTOCOL.into() };
         connection.send(CONTEXT_CALL, &context.encode_length_delimited_to_vec()).await?;
         Ok(connection)
     }
@@ -132,14 +132,11 @@ impl Connection {
     }
 
     /// The answers come in any order.
-    async fn open_among<'o>(
-        &mut self,
-        objects: &[&'o Object],
-    ) -> hdfs_native::Result<Vec<&'o Object>> {
+    async fn open_among<'o>(&mut self, objects: &[&'o Object]) -> Result<Vec<&'o Object>> {
         let method = Method { name: "isFileClosed".into(), protocol: PROTOCOL.into(), version: 1 };
         let (method, first) = (method.encode_length_delimited_to_vec(), self.calls_made);
         for object in objects {
-            let path = Text { text: object.key() }.encode_length_delimited_to_vec();
+            let path = object.key().encode_length_delimited_to_vec();
             self.send(self.calls_made as i32, &[&method[..], &path].concat()).await?;
             self.calls_made += 1;
         }
@@ -154,7 +151,7 @@ impl Connection {
             let Some(object) = object.filter(|_| header.status == 0) else {
                 return Err(HdfsError::RPCError(header.exception, header.message));
             };
-            if !Closed::decode_length_delimited(packet)?.closed {
+            if !bool::decode_length_delimited(packet)? {
                 open.push(*object);
             }
         }
@@ -162,7 +159,8 @@ impl Connection {
     }
 }
 
-// The fields that matter here, of Hadoop's RpcHeader.proto and its neighbours.
+// The fields that matter here, of Hadoop's RpcHeader.proto and its neighbours. To prost, a
+// `String` or a `bool` is a message with just that as its first field.
 
 #[derive(Message)]
 struct CallHeader {
@@ -179,7 +177,7 @@ struct CallHeader {
 #[derive(Message)]
 struct Context {
     #[prost(message, required, tag = "2")]
-    user: Text,
+    user: String,
     #[prost(string, tag = "3")]
     protocol: String,
 }
@@ -195,12 +193,6 @@ struct Method {
 }
 
 #[derive(Message)]
-struct Text {
-    #[prost(string, tag = "1")]
-    text: String,
-}
-
-#[derive(Message)]
 struct AnswerHeader {
     #[prost(uint32, tag = "1")]
     call: u32,
@@ -210,10 +202,4 @@ struct AnswerHeader {
     exception: String,
     #[prost(string, tag = "5")]
     message: String,
-}
-
-#[derive(Message)]
-struct Closed {
-    #[prost(bool, tag = "1")]
-    closed: bool,
 }

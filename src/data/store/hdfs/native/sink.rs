@@ -15,7 +15,7 @@ use super::namenodes::NameNodes;
 use super::source::{IDLE_TIMEOUTS_OF_A_BLOCK, object};
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
-use crate::data::store::hdfs::faults::{draft_gone, fault, not_a_folder};
+use crate::data::store::hdfs::faults::{draft_gone, fault, in_the_way};
 use crate::data::store::hdfs::path::{folder_for_draft, hidden_in, parent, upwards, with_slash};
 use crate::data::store::object::{Object, below};
 use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Sink};
@@ -132,8 +132,13 @@ impl NativeSink {
         }
     }
 
+    /// A refusal is no failure: the content is what matters, and a folder with no files is not there.
     async fn set_time(&self, path: &str, time: u64) -> Fallible<()> {
-        self.namenodes.call(async |client| client.set_times(path, time, UNCHANGED_TIME).await).await
+        let set = |it: Client| async move { it.set_times(path, time, UNCHANGED_TIME).await };
+        match self.namenodes.call(set).await {
+            Err(fault @ Fault::Retryable(_)) => Err(fault),
+            _ => Ok(()),
+        }
     }
 
     /// Staging knows a version by its time and size, so other bytes must not come with the same.
@@ -142,11 +147,7 @@ impl NativeSink {
         let replaced = self.find(target).await?.map(|found| found.modification_time);
         let time =
             replaced.filter(|time| (own..own + 1000).contains(time)).map_or(own, |it| it + 1);
-        match self.set_time(path, time).await {
-            Err(fault @ Fault::Retryable(_)) => Err(fault),
-            // The content is what matters.
-            _ => Ok(time),
-        }
+        self.set_time(path, time).await.map(|()| time)
     }
 
     /// Returns false if there is nothing at `from`.
@@ -178,7 +179,7 @@ impl Sink for NativeSink {
         for path in upwards(&self.root) {
             let Some(found) = self.find(path).await? else { continue };
             if !found.isdir {
-                return Err(not_a_folder(path));
+                return Err(in_the_way(path, "file"));
             }
             nearest = path;
             break;
@@ -198,13 +199,11 @@ impl Sink for NativeSink {
     }
 
     async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
-        let base: Arc<str> = with_slash(&self.root).into();
-        let base = &base;
         let stored = |index: usize| async move {
             let path = below(&self.root, names[index])?;
             let found = self.find(&path).await?.filter(|found| !found.isdir);
-            let base = if path == self.root { &Arc::default() } else { base };
-            Ok(found.map(|found| object(base, &found)))
+            let base = if path == self.root { String::new() } else { with_slash(&self.root) };
+            Ok(found.map(|found| object(&base.into(), &found)))
         };
         stream::iter(0..names.len()).map(stored).buffered(QUESTIONS_AT_ONCE).try_collect().await
     }
@@ -254,11 +253,8 @@ impl Sink for NativeSink {
     async fn date_folders(&self, folders: &[(PathBuf, Time)]) {
         let date = |index: usize| async move {
             let (name, time) = &folders[index];
-            match async { self.set_time(&below(&self.root, name)?, millis(*time)).await }.await {
-                Err(Fault::Retryable(_)) => Err(()),
-                // A folder with no files is not there.
-                _ => Ok(()),
-            }
+            let Ok(path) = below(&self.root, name) else { return Ok(()) };
+            self.set_time(&path, millis(*time)).await
         };
         let dating = stream::iter(0..folders.len()).map(Ok);
         let _ = dating.try_for_each_concurrent(QUESTIONS_AT_ONCE, date).await;

@@ -17,8 +17,8 @@ use super::open_files::OpenFiles;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
 use crate::data::store::hdfs::faults::fault;
-use crate::data::store::hdfs::path::{glob_base, with_slash};
-use crate::data::store::object::{Kind, Listing, Object, split_key};
+use crate::data::store::hdfs::path::with_slash;
+use crate::data::store::object::{Listing, Object, glob_base, split_key};
 use crate::data::store::reading::{Body, Store};
 
 /// Each read may queue 6 MiB inside the library.
@@ -142,11 +142,10 @@ pub fn object(base: &Arc<str>, status: &FileStatus) -> Object {
     Object {
         name: name.into(),
         base: base.clone(),
-        kind: Kind::File,
         size: Some(status.length as u64),
         version: Some(status.modification_time.to_string()),
         ranged: true,
-        mode: None,
         time: Some(Time::from_millis(status.modification_time as i64)),
+        ..Object::default()
     }
 }
