@@ -11,7 +11,7 @@ use super::steps::Node;
 use crate::base::cluster::{Roster, is_local_host};
 use crate::base::error::Result;
 use crate::gang::{
-    self, Gang, Identity, LocalNode, NodeId, NodeStatus, Participant, Registration, Rules, Setup,
+    self, Gang, Identity, LocalNode, NodeId, NodeStatus, Participant, Registration, Rules, JoinOptions,
     Timeouts,
 };
 use crate::job::framework::Layout;
@@ -76,7 +76,7 @@ pub fn join(node: &Rc<Node>) -> Result<Gang> {
         token: job.network.gang.as_ref().and_then(|gang| gang.token.clone()),
         trust_network: job.network.gang.as_ref().is_some_and(|gang| gang.trust_network),
     };
-    Gang::join(Setup {
+    Gang::join(JoinOptions {
         rules: rules(job),
         identity,
         registration,

@@ -48,7 +48,7 @@ fn refuse_lone_copies(spec: &Spec, settings: &Settings) -> Result<()> {
     if spec.distribution.groups.is_truthy() || spec.config.resources.hosts.len() == 1 {
         return Ok(());
     }
-    let launcher = settings.launcher.iter().filter(|asked| asked.value.needs_remote_shell());
+    let launcher = settings.launcher.iter().filter(|asked| asked.value.needs_remote_shell);
     let framework = settings.framework.iter().filter(|asked| !asked.value.0.is_empty());
     let gang = settings.gang.iter().filter(|asked| asked.value == value::Switch::On);
     let origins = launcher.map(|asked| &asked.origin).chain(framework.map(|asked| &asked.origin));

@@ -17,7 +17,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::inbox::{Inbox, Input, Stream, Task, spawn};
 use super::link;
-use super::setup::Setup;
+use super::setup::JoinOptions;
 use super::socket::{self, CONNECT_DEADLINE, HANDSHAKE_DEADLINE, connect, resolve};
 use super::tls::{self, Binding, Prover};
 use crate::base::cluster::{Member, Role, is_local_address, is_local_host};
@@ -34,7 +34,7 @@ const SPARE_HANDSHAKES: usize = 128;
 const MAX_PROCS: u32 = 4096;
 
 pub struct Admission {
-    setup: Rc<Setup>,
+    setup: Rc<JoinOptions>,
     acceptor: TlsAcceptor,
     /// What the first node of each role runs.
     programs: RefCell<HashMap<Role, Vec<String>>>,
@@ -47,8 +47,8 @@ struct Refusal {
 
 impl Admission {
     /// Listens until the handle is dropped.
-    pub fn start(setup: Rc<Setup>, port: u16, inbox: Inbox) -> Result<Task> {
-        let Setup { rules, identity, .. } = &*setup;
+    pub fn start(setup: Rc<JoinOptions>, port: u16, inbox: Inbox) -> Result<Task> {
+        let JoinOptions { rules, identity, .. } = &*setup;
         let own = &rules.listed[&rules.hub];
         // A node with no listed host may be anywhere, whatever the hub was told to call itself.
         let is_here = |member: &Member| member.host.as_deref().is_some_and(is_local_host);

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::inbox::{Inbox, Input, KnownHub};
 use super::link;
-use super::setup::Setup;
+use super::setup::JoinOptions;
 use super::socket::{HANDSHAKE_DEADLINE, connect, listen, resolve};
 use super::tls::{self, Binding, Prover};
 use crate::base::error::Error;
@@ -26,7 +26,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Ends when admitted or refused for good; the caller holds the deadline.
-pub async fn dial(setup: Rc<Setup>, counters: Counters, inbox: Inbox) {
+pub async fn dial(setup: Rc<JoinOptions>, counters: Counters, inbox: Inbox) {
     let started = Instant::now();
     loop {
         let input = try_once(&setup, counters).await;
@@ -38,7 +38,7 @@ pub async fn dial(setup: Rc<Setup>, counters: Counters, inbox: Inbox) {
     }
 }
 
-async fn try_once(setup: &Setup, counters: Counters) -> Input {
+async fn try_once(setup: &JoinOptions, counters: Counters) -> Input {
     let (host, port) = destination(setup);
     let mut why = "its name does not resolve".to_owned();
     for address in resolve(host, port).await.unwrap_or_default() {
@@ -57,7 +57,7 @@ async fn try_once(setup: &Setup, counters: Counters) -> Input {
     Input::Event(Event::DialFailed(why))
 }
 
-async fn greet(setup: &Setup, tcp: TcpStream, counters: Counters) -> io::Result<Input> {
+async fn greet(setup: &JoinOptions, tcp: TcpStream, counters: Counters) -> io::Result<Input> {
     let (dialled_from, address) = (tcp.local_addr()?.ip(), tcp.peer_addr()?);
     let mut stream = tls::connect(tcp, None).await?;
     let binding = Binding::of(&stream)?;
@@ -102,7 +102,7 @@ async fn greet(setup: &Setup, tcp: TcpStream, counters: Counters) -> io::Result<
     }))
 }
 
-fn destination(setup: &Setup) -> (&str, u16) {
+fn destination(setup: &JoinOptions) -> (&str, u16) {
     let hub = &setup.rules.listed[&setup.rules.hub];
     (hub.host.as_deref().unwrap_or_default(), setup.port.unwrap_or_default())
 }

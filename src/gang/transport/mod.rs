@@ -24,7 +24,7 @@ use self::dial::{attach_shell, dial};
 pub use self::inbox::Stream;
 use self::inbox::{Asker, Inbox, Input, KnownHub, Task, spawn};
 use self::link::Link;
-pub use self::setup::{Identity, Setup};
+pub use self::setup::{Identity, JoinOptions};
 pub use self::socket::{listen, loopback_of, resolve};
 use super::protocol::action::{Action, Event, Order, Report};
 use super::protocol::endpoint::Endpoint;
@@ -60,7 +60,7 @@ impl StatusQuery {
 }
 
 pub struct Gang {
-    setup: Rc<Setup>,
+    setup: Rc<JoinOptions>,
     endpoint: Endpoint,
     links: HashMap<LinkId, Link>,
     last_serial: u64,
@@ -80,7 +80,7 @@ pub struct Gang {
 }
 
 impl Gang {
-    pub fn join(setup: Setup) -> Result<Self> {
+    pub fn join(setup: JoinOptions) -> Result<Self> {
         let is_hub = setup.registration.id == setup.rules.hub;
         if !is_hub && setup.rules.listed[&setup.rules.hub].host.is_none() {
             return Err(Error::settings("the leader's address is unknown").hint("give --leader"));

@@ -7,7 +7,7 @@ use crate::gang::protocol::action::LocalNode;
 use crate::gang::protocol::message::Registration;
 use crate::gang::protocol::rules::Rules;
 
-pub struct Setup {
+pub struct JoinOptions {
     pub rules: Rules,
     pub identity: Identity,
     pub registration: Registration,

@@ -8,6 +8,7 @@ pub const LAUNCHER: Launcher = Launcher {
     name: "leader",
     started_by: StartedBy::Command,
     needs_remote_shell: true,
+    runs_once_a_node: false,
     processes: |layout, _| Vec::from_iter((layout.me.member.node_rank == 0).then_some(Scope::Job)),
     place_of_program: |layout, _| (Place::OnTheLeader, ranks_of_each_node(layout)),
     // The leader's command starts ranks here by `ssh`, and may not pass its variables on.

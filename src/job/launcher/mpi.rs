@@ -7,6 +7,7 @@ pub const LAUNCHER: Launcher = Launcher {
     name: "mpi",
     started_by: StartedBy::Mpirun,
     needs_remote_shell: true,
+    runs_once_a_node: false,
     processes: |layout, mpi_ranks| each_rank(layout, mpi_ranks.unwrap_or(layout.first.world_size)),
     place_of_program: |layout, ranks| (Place::AsEachRank, vec![ranks; layout.num_nodes as usize]),
     scope_of_logins: |_| None,

@@ -7,6 +7,7 @@ pub const LAUNCHER: Launcher = Launcher {
     name: "process",
     started_by: StartedBy::Trainit,
     needs_remote_shell: false,
+    runs_once_a_node: false,
     processes: |layout, _| each_rank(layout, layout.first.world_size),
     place_of_program: |layout, could_run| match layout.first.local_size {
         // As a node's only process, the command can start the node's ranks itself.

@@ -20,7 +20,9 @@ pub struct Launcher {
     pub name: &'static str,
     pub(super) started_by: StartedBy,
     /// Whether the leader runs commands on the other nodes.
-    pub(super) needs_remote_shell: bool,
+    pub needs_remote_shell: bool,
+    /// Whether the command runs on every node, and starts the ranks of that node alone.
+    pub runs_once_a_node: bool,
     /// The copies of the command that a training node runs.
     pub processes: fn(&Layout, mpi_ranks: Option<u32>) -> Vec<Scope>,
     /// Where a program such as torchrun runs if the command calls it, and how many ranks it
@@ -35,15 +37,6 @@ pub struct Launcher {
 impl Launcher {
     pub fn is(self, started_by: StartedBy) -> bool {
         self.started_by == started_by
-    }
-
-    pub fn needs_remote_shell(self) -> bool {
-        self.needs_remote_shell
-    }
-
-    /// Whether the command runs on every node, and starts the ranks of that node alone.
-    pub fn runs_once_a_node(self) -> bool {
-        self.is(StartedBy::Command) && !self.needs_remote_shell
     }
 }
 

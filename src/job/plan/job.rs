@@ -23,7 +23,7 @@ use crate::os::host::Facts;
 pub struct Job {
     pub facts: Facts,
     pub cluster: Cluster,
-    pub node: Node,
+    pub node: NodeOptions,
     /// As it is known before the node has prepared. An attempt runs the one in its assignment.
     pub command: Command,
     /// Where commands run; `None` is trainit's own working directory.
@@ -54,7 +54,7 @@ pub struct Job {
 }
 
 #[derive(Debug, Clone)]
-pub struct Node {
+pub struct NodeOptions {
     /// The platform's name for it, else the kernel's host name.
     pub name: String,
     /// Make `gethostname()` return `name` in every process that the job starts.
@@ -85,7 +85,7 @@ pub struct Network {
     pub base_port: Sourced<u16>,
     pub gang_port: Sourced<u16>,
     /// `None` when this node runs without a control channel.
-    pub gang: Option<Gang>,
+    pub gang: Option<Admission>,
     /// The user's or the platform's choice; otherwise the join finds the one that reaches the peers.
     pub interface: Option<String>,
     pub remote_shell: RemoteShell,
@@ -102,7 +102,7 @@ pub(super) struct UserVars {
 }
 
 #[derive(Debug, Clone)]
-pub struct Gang {
+pub struct Admission {
     pub token: Option<Secret>,
     pub trust_network: bool,
 }
@@ -180,7 +180,7 @@ impl Job {
     }
 
     pub fn needs_remote_shell(&self) -> bool {
-        self.command.launcher.needs_remote_shell()
+        self.command.launcher.needs_remote_shell
     }
 
     /// Whether the whole job is one process, which then keeps stdin and unprefixed output.

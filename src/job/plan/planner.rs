@@ -58,7 +58,7 @@ impl Plan {
         }
         let scopes = match role {
             // The launcher pod of an MPI job: the leader does its work.
-            Role::Controller if launcher.needs_remote_shell() => vec![],
+            Role::Controller if launcher.needs_remote_shell => vec![],
             _ if !role.trains() => vec![Scope::Service],
             _ => (launcher.processes)(&planner.layout, job.mpi.num_procs),
         };

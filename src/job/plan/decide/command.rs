@@ -96,7 +96,7 @@ fn for_copies(inputs: &mut Inputs, wanted: Sourced<Launcher>, calls: &Calls) -> 
         return wanted;
     }
     // Such a command sees LOCAL_RANK, and then starts nothing itself.
-    if wanted.value.runs_once_a_node() && calls.direct.is_none() {
+    if wanted.value.runs_once_a_node && calls.direct.is_none() {
         return Sourced::new(Launcher::PROCESS, "a copy runs for each rank");
     }
     let (name, origin) = (wanted.value.name, &wanted.origin);

@@ -45,7 +45,7 @@ impl Job {
         let (calls, launcher) = (&self.command.calls, self.command.launcher);
         let starts_own_ranks = calls.direct.is_none() && calls.hidden.calls.is_empty();
         // With this variable Lightning takes Slurm's tasks for its ranks, and starts none of its own.
-        let misleads = launcher.runs_once_a_node() && self.ranks.count > 1 && starts_own_ranks;
+        let misleads = launcher.runs_once_a_node && self.ranks.count > 1 && starts_own_ranks;
         links.chain(misleads.then_some("SLURM_NTASKS")).map(|name| (name, None)).collect()
     }
 

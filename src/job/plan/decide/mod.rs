@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use self::inputs::Inputs;
 use self::ranks::Gpus;
-use super::job::{Job, Limits, LogPrefix, Logs, Node, Ranks};
+use super::job::{Job, Limits, LogPrefix, Logs, NodeOptions, Ranks};
 use super::planner::Plan;
 use super::preset::Preset;
 use super::telemetry::Telemetry;
@@ -148,14 +148,14 @@ fn is_set(inputs: &Inputs) -> IsSet {
     }
 }
 
-fn node(inputs: &Inputs, launcher: Launcher, used: &[Sourced<Framework>], has_gang: bool) -> Node {
+fn node(inputs: &Inputs, launcher: Launcher, used: &[Sourced<Framework>], has_gang: bool) -> NodeOptions {
     let Inputs { settings, facts, platform, local, .. } = *inputs;
     let uses_tensorflow = used.iter().any(|it| it.value == Framework::Tensorflow);
     let usual =
         ending(&local.cluster, launcher, uses_tensorflow || facts.var("TF_CONFIG").is_some());
     let in_pod = facts.var("KUBERNETES_SERVICE_HOST").map(|_| "/dev/termination-log".into());
     let name = value(&settings.node_name).or(platform.node_name.value.clone());
-    Node {
+    NodeOptions {
         name: name.unwrap_or_else(|| facts.hostname.clone()),
         renames_host: platform.rename_host,
         // With no gang, nothing tells a node that the others have finished.
@@ -206,8 +206,8 @@ fn ending(cluster: &Cluster, launcher: Launcher, is_tensorflow: bool) -> Ending 
     let is_driven = controls || (has(Role::Chief) && has(Role::Ps));
     match cluster.members[cluster.me].role {
         Role::Ps => Ending::Stopped,
-        Role::Worker if is_driven && !launcher.needs_remote_shell() => Ending::Stopped,
-        Role::Controller if launcher.needs_remote_shell() => Ending::Stopped,
+        Role::Worker if is_driven && !launcher.needs_remote_shell => Ending::Stopped,
+        Role::Controller if launcher.needs_remote_shell => Ending::Stopped,
         _ => Ending::Awaited,
     }
 }

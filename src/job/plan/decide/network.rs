@@ -3,7 +3,7 @@
 use super::inputs::Inputs;
 use crate::base::sourced::{Lookup, Origin, Sourced, value};
 use crate::job::launcher::Launcher;
-use crate::job::plan::job::{Gang, Network, Ranks};
+use crate::job::plan::job::{Admission, Network, Ranks};
 use crate::job::platform::chosen_port;
 use crate::job::settings::value::{Switch, Value};
 use crate::job::settings::{RemoteShell, is_service_link};
@@ -56,19 +56,19 @@ fn has_gang(inputs: &mut Inputs, launcher: Launcher, managed: bool) -> bool {
         Switch::Auto => !managed,
         switch => switch == Switch::On,
     };
-    if has_peers && !wanted && launcher.needs_remote_shell() {
+    if has_peers && !wanted && launcher.needs_remote_shell {
         let problem = format!("launcher {} needs the gang to reach the other nodes", launcher.name);
         inputs.problems.advise(problem, "pass --gang on, and run trainit on every node");
     }
     has_peers && wanted
 }
 
-fn gang(inputs: &mut Inputs, launcher: Launcher) -> Gang {
+fn gang(inputs: &mut Inputs, launcher: Launcher) -> Admission {
     let (settings, cluster, name) = (inputs.settings, &inputs.local.cluster, launcher.name);
     let trust_network = value(&settings.trust_network).unwrap_or(false);
     let has_unlisted = cluster.members.iter().any(|member| member.joins && member.host.is_none());
     let is_unproven = cluster.shared_hosts || has_unlisted;
-    if is_unproven && launcher.needs_remote_shell() && settings.token.is_none() && !trust_network {
+    if is_unproven && launcher.needs_remote_shell && settings.token.is_none() && !trust_network {
         let weakness = match cluster.shared_hosts {
             true => "other users share these hosts",
             false => "the nodes' addresses are not listed",
@@ -79,7 +79,7 @@ fn gang(inputs: &mut Inputs, launcher: Launcher) -> Gang {
         let hint = "give every node the same secret in TRAINIT_TOKEN or --token-file, or pass --trust-network";
         inputs.problems.advise(message, hint);
     }
-    Gang { token: settings.token.clone(), trust_network }
+    Admission { token: settings.token.clone(), trust_network }
 }
 
 fn interface(inputs: &mut Inputs) -> Lookup<String> {

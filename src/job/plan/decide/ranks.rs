@@ -59,7 +59,7 @@ pub fn decide(inputs: &mut Inputs, command: &Command, gpus: &Gpus) -> Ranks {
     if origin == Origin::Default && command.calls.hidden.calls.is_empty() {
         warn_of_idle_devices(inputs, gpus);
     }
-    let is_managed = platform.managed || (platform.elastic && command.launcher.runs_once_a_node());
+    let is_managed = platform.managed || (platform.elastic && command.launcher.runs_once_a_node);
     let is_distributed = (inputs.may_have_several_ranks() || count > 1) && !is_managed;
     let could_run = match origin == Origin::Default && is_distributed {
         true => could_run(inputs, gpus).value.max(1),

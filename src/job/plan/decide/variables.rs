@@ -30,7 +30,7 @@ pub fn of_user(inputs: &Inputs, role: Role) -> UserVars {
 pub fn of_platform(inputs: &Inputs, launcher: Launcher) -> Vars {
     let (platform, role) = (inputs.platform, inputs.me().role);
     let mut vars = platform.vars.clone();
-    if !launcher.runs_once_a_node() {
+    if !launcher.runs_once_a_node {
         vars.extend(platform.rank_vars.clone());
     }
     let devices = inputs.local.entry.as_ref().and_then(|host| host.devices.as_ref());

@@ -7,7 +7,7 @@ use crate::job::launcher::{Launcher, StartedBy};
 
 pub fn check_launcher_pod(inputs: &mut Inputs, launcher: Launcher) {
     let is_outside = inputs.me().role == Role::Controller && !inputs.me().joins;
-    if is_outside && inputs.platform.managed && launcher.needs_remote_shell() {
+    if is_outside && inputs.platform.managed && launcher.needs_remote_shell {
         let problem = "this pod is the launcher of a platform's own MPI job, whose workers do not run trainit";
         let hint = "run mpirun as the command, or use a job without the platform's MPI support";
         inputs.problems.advise(problem, hint);
