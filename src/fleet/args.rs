@@ -74,7 +74,7 @@ pub enum Action {
     /// Remove what init recorded; the files that runs left stay, unless you ask
     Delete {
         #[command(flatten)]
-        job: Job,
+        job: JobArgs,
         /// Remove the uncollected files of the job's runs instead
         #[arg(long)]
         runs: bool,
@@ -92,7 +92,7 @@ pub enum Action {
     /// Show the state of the job's latest run
     Status {
         #[command(flatten)]
-        job: Job,
+        job: JobArgs,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -102,7 +102,7 @@ pub enum Action {
     /// Stop the job on every host, and collect its record
     Stop {
         #[command(flatten)]
-        job: Job,
+        job: JobArgs,
         /// Kill it at once, with no grace period
         #[arg(long)]
         kill: bool,
@@ -110,7 +110,7 @@ pub enum Action {
     /// Run a command in every host's folder, with the exported variables
     Exec {
         #[command(flatten)]
-        job: Job,
+        job: JobArgs,
         /// The program and its arguments, which may hold a host's `vars` such as %{python}
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<String>,
@@ -136,7 +136,7 @@ pub struct RunOptions {
 
 /// For the commands that need only the list of hosts.
 #[derive(Debug, clap::Args)]
-pub struct Job {
+pub struct JobArgs {
     /// The job file, in YAML
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
