@@ -6,7 +6,7 @@ use crate::base::cluster::Role;
 use crate::base::error::{Error, Result};
 use crate::base::sourced::Sourced;
 use crate::job::plan::{Arg, Job, LogPrefix, Preset};
-use crate::job::platform::{self, Description, paddlecloud};
+use crate::job::platform::{self, Description, any_is_set, paddlecloud};
 use crate::job::settings::value::Value;
 use crate::job::settings::{Problems, Settings};
 use crate::os::host::Facts;
@@ -17,8 +17,7 @@ const VALUED_FLAGS: [&str; 5] =
 const BARE_FLAGS: [&str; 2] = ["async_mode", "no_split_var"];
 
 pub fn has_traces(facts: &Facts) -> bool {
-    let names = ["TRAINING_ROLE", "PADDLE_IS_LOCAL", "PADDLE_TRAINER_ID"];
-    names.iter().any(|name| facts.var(name).is_some())
+    any_is_set(facts, &["TRAINING_ROLE", "PADDLE_IS_LOCAL", "PADDLE_TRAINER_ID"])
 }
 
 pub fn job(settings: &Settings, facts: &Facts) -> Result<Job> {

@@ -11,5 +11,6 @@ pub use self::protocol::message::{Login, Participant, Registration, Sshd, Upload
 pub use self::protocol::rules::{Rules, Timeouts};
 pub use self::protocol::status::{MemberStatus, NodeStatus, ProcessStatus, Transfer};
 pub use self::transport::{
-    Gang, Identity, News, SHELL_DEADLINE, JoinOptions, StatusQuery, Stream, listen, loopback_of, resolve,
+    Gang, Identity, JoinOptions, News, SHELL_DEADLINE, StatusQuery, Stream, listen, loopback_of,
+    resolve,
 };

@@ -11,8 +11,8 @@ use super::steps::Node;
 use crate::base::cluster::{Roster, is_local_host};
 use crate::base::error::Result;
 use crate::gang::{
-    self, Gang, Identity, LocalNode, NodeId, NodeStatus, Participant, Registration, Rules, JoinOptions,
-    Timeouts,
+    self, Gang, Identity, JoinOptions, LocalNode, NodeId, NodeStatus, Participant, Registration,
+    Rules, Timeouts,
 };
 use crate::job::framework::Layout;
 use crate::job::plan::{Assignment, Job};

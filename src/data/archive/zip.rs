@@ -16,6 +16,7 @@ use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::folders::Time;
 use crate::data::format::sniff::{LONGEST_TAIL, end_record};
+use crate::data::store::sink::ReaderAt;
 use crate::data::transfer::buffers::read_fully;
 use crate::data::transfer::session::Session;
 
@@ -34,7 +35,7 @@ fn open(file: &File) -> Fallible<ZipArchive<Cursor<'_>>> {
     if volume.is_none() && !starts_with_entry {
         return Err(no_archive());
     }
-    let opened = ZipArchive::new(Cursor(BufReader::new(Position { file, size, offset: 0 })));
+    let opened = ZipArchive::new(Cursor(BufReader::new(ReaderAt { file, offset: 0 })));
     match (opened, volume) {
         // The library has found the end of another zip, which is stored in this one.
         (Ok(archive), _) if starts_with_entry && archive.offset() > 0 => Err(Fault::cut_short()),
@@ -139,18 +140,11 @@ fn time(entry: &ZipFile<Cursor>) -> Time {
 }
 
 /// A buffered reader with a position of its own in a file that threads share.
-struct Cursor<'a>(BufReader<Position<'a>>);
-
-#[derive(Clone, Copy)]
-struct Position<'a> {
-    file: &'a File,
-    size: u64,
-    offset: u64,
-}
+struct Cursor<'a>(BufReader<ReaderAt<'a>>);
 
 impl Clone for Cursor<'_> {
     fn clone(&self) -> Self {
-        Self(BufReader::new(Position { offset: 0, ..*self.0.get_ref() }))
+        Self(BufReader::new(ReaderAt { offset: 0, ..*self.0.get_ref() }))
     }
 }
 
@@ -167,25 +161,5 @@ impl Seek for Cursor<'_> {
 
     fn stream_position(&mut self) -> io::Result<u64> {
         self.0.stream_position()
-    }
-}
-
-impl Read for Position<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.file.read_at(buffer, self.offset)?;
-        self.offset += length as u64;
-        Ok(length)
-    }
-}
-
-impl Seek for Position<'_> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let offset = match to {
-            SeekFrom::Start(offset) => Some(offset),
-            SeekFrom::End(distance) => self.size.checked_add_signed(distance),
-            SeekFrom::Current(distance) => self.offset.checked_add_signed(distance),
-        };
-        self.offset = offset.ok_or(ErrorKind::InvalidInput)?;
-        Ok(self.offset)
     }
 }

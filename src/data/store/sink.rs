@@ -1,7 +1,7 @@
 //! The writing side of a store. A file is first sent where no reader sees it, then published.
 
 use std::fs::{File, Metadata};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -122,9 +122,10 @@ fn stamp(found: &Metadata) -> Option<String> {
     file_version(found).map(|version| format!("{:x} {version}", found.ino()))
 }
 
-struct ReaderAt<'a> {
-    file: &'a File,
-    offset: u64,
+/// A position of its own in a file that threads share.
+pub struct ReaderAt<'a> {
+    pub file: &'a File,
+    pub offset: u64,
 }
 
 impl Read for ReaderAt<'_> {
@@ -132,5 +133,17 @@ impl Read for ReaderAt<'_> {
         let length = self.file.read_at(buffer, self.offset)?;
         self.offset += length as u64;
         Ok(length)
+    }
+}
+
+impl Seek for ReaderAt<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let offset = match to {
+            SeekFrom::Start(offset) => Some(offset),
+            SeekFrom::End(distance) => self.file.metadata()?.len().checked_add_signed(distance),
+            SeekFrom::Current(distance) => self.offset.checked_add_signed(distance),
+        };
+        self.offset = offset.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.offset)
     }
 }

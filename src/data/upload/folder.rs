@@ -13,7 +13,7 @@ use super::markers;
 use super::messages::{Entry, Moment, name_of};
 use crate::base::digest::Digest;
 use crate::data::fault::{Fallible, Fault, OnDisk};
-use crate::data::folders::Time;
+use crate::data::folders::{Time, same_bytes};
 use crate::data::store::sink::Outgoing;
 use crate::data::store::{Kind, Object, local};
 
@@ -139,7 +139,7 @@ pub fn as_it_stood(file: &Outgoing) -> Fallible<Arc<Outgoing>> {
     let start = || File::open(&file.path).map(|opened| opened.take(file.size)).reading(&file.path);
     io::copy(&mut start()?, &mut copy.as_file()).writing(copy.path())?;
     let has_grown = file.file.read_at(&mut [0], file.size).reading(&file.path)? == 1;
-    if !has_grown || !local::same_bytes(start()?, copy.reopen().reading(copy.path())?) {
+    if !has_grown || !same_bytes(Ok(start()?), Ok(copy.reopen().reading(copy.path())?)) {
         return Err(Fault::Changed);
     }
     let held = copy.reopen().reading(copy.path())?;

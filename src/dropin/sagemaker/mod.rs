@@ -18,14 +18,15 @@ use self::spec::Spec;
 use self::toolkit::Toolkit;
 use crate::base::error::{Error, Result};
 use crate::job::plan::Job;
+use crate::job::platform::any_is_set;
 use crate::job::platform::sagemaker::Layout;
 use crate::job::settings::{Settings, value};
 use crate::node::steps::Step;
 use crate::os::host::Facts;
 
 pub fn has_traces(facts: &Facts) -> bool {
-    let names = ["SAGEMAKER_BASE_DIR", "SAGEMAKER_PROGRAM", "TRAINING_JOB_NAME"];
-    names.iter().any(|name| facts.var(name).is_some()) || Layout::new(facts).input().exists()
+    any_is_set(facts, &["SAGEMAKER_BASE_DIR", "SAGEMAKER_PROGRAM", "TRAINING_JOB_NAME"])
+        || Layout::new(facts).input().exists()
 }
 
 pub fn job(

@@ -14,7 +14,7 @@ use self::assemble::BY_HAND;
 pub use self::assemble::{LocalMember, assemble};
 pub use self::description::Description;
 use self::reader::Reader;
-pub use self::reader::chosen_port;
+pub use self::reader::{any_is_set, chosen_port};
 use crate::base::error::{Error, Result, excerpt};
 use crate::job::settings::{Problems, Settings};
 use crate::os::host::Facts;

@@ -19,11 +19,6 @@ use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::request::Request;
 use crate::data::transfer::Session;
 
-// FORWARD: use folders::same_bytes instead
-pub fn same_bytes(one: impl std::io::Read, other: impl std::io::Read) -> bool {
-    crate::data::folders::same_bytes(Ok(one), Ok(other))
-}
-
 struct Local {
     root: PathBuf,
     dest: PathBuf,

@@ -148,7 +148,12 @@ fn is_set(inputs: &Inputs) -> IsSet {
     }
 }
 
-fn node(inputs: &Inputs, launcher: Launcher, used: &[Sourced<Framework>], has_gang: bool) -> NodeOptions {
+fn node(
+    inputs: &Inputs,
+    launcher: Launcher,
+    used: &[Sourced<Framework>],
+    has_gang: bool,
+) -> NodeOptions {
     let Inputs { settings, facts, platform, local, .. } = *inputs;
     let uses_tensorflow = used.iter().any(|it| it.value == Framework::Tensorflow);
     let usual =
