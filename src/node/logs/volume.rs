@@ -14,6 +14,8 @@ use super::mode::{Mode, mode};
 pub const FIRST_ANSWER: Duration = Duration::from_secs(1);
 /// After a stop the platform's clock is running, and no task gets longer.
 const AFTER_A_STOP: Duration = Duration::from_secs(2);
+/// The longest that the event loop blocks for a task.
+const QUICK_ANSWER: Duration = Duration::from_millis(1);
 
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 
@@ -36,6 +38,10 @@ impl<T: Send + 'static> Task<T> {
 
     pub async fn within(self, limit: Duration) -> io::Result<T> {
         let (result, started) = (self.0?, Instant::now());
+        // Most work ends at once, and the timer below would add a millisecond or two to each.
+        if let Ok(value) = result.recv_timeout(QUICK_ANSWER) {
+            return Ok(value);
+        }
         loop {
             let is_stopped = mode() == Mode::Stopped;
             let limit = if is_stopped { limit.min(AFTER_A_STOP) } else { limit };
