@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use cap_std::fs::{Dir, MetadataExt};
 use nix::errno::Errno;
@@ -14,6 +15,18 @@ use nix::sys::stat::{Mode, UtimensatFlags, futimens, mkdirat, utimensat};
 use nix::sys::time::TimeSpec;
 
 const WRITEBACK_STEP: u64 = 8 << 20;
+
+/// Nanoseconds since 1970.
+pub type Moment = i64;
+
+pub fn moment(time: SystemTime) -> Moment {
+    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    since.as_nanos().try_into().unwrap_or(Moment::MAX)
+}
+
+pub fn moment_of(time: Time) -> Moment {
+    time.seconds.saturating_mul(1_000_000_000).saturating_add(time.nanos.into())
+}
 
 /// A modification time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -26,6 +39,11 @@ pub struct Time {
 impl Time {
     pub fn from_millis(millis: i64) -> Self {
         Self { seconds: millis.div_euclid(1000), nanos: millis.rem_euclid(1000) as u32 * 1_000_000 }
+    }
+
+    pub fn from_moment(moment: Moment) -> Self {
+        const SECOND: i64 = 1_000_000_000;
+        Self { seconds: moment.div_euclid(SECOND), nanos: moment.rem_euclid(SECOND) as u32 }
     }
 
     pub fn stamp(self, file: impl AsFd) {

@@ -6,12 +6,14 @@
 
 mod archive;
 pub mod aws;
+pub mod checkpoint;
 mod client;
 mod dest;
 mod fault;
 pub mod fetch;
 mod folders;
 mod format;
+mod generation;
 mod git;
 mod id;
 mod location;
@@ -24,12 +26,14 @@ mod stage;
 mod store;
 mod transfer;
 mod upload;
+mod vault;
 mod xml;
 
 use std::path::Path;
 
 pub use self::client::Client;
 pub use self::dest::{has_changed, is_destination, setup_notes};
+pub use self::folders::{Moment, moment};
 use self::location::Location;
 pub use self::net::http_client;
 pub use self::request::{Removal, Request, Shard, Staged, Stager, Unpack, UnsafeEntries};

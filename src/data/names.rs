@@ -1,8 +1,24 @@
-//! Which names and link targets stay inside a destination.
+//! Names below a folder: how they travel, and which names and link targets stay inside.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+
 pub const BOOKKEEPING_PREFIX: &str = ".trainit-";
+
+/// A path below a folder, percent-encoded, as it need not be UTF-8.
+pub type Name = String;
+
+pub fn name_of(path: &Path) -> Name {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    percent_encode(path.as_os_str().as_bytes(), ESCAPED).to_string()
+}
+
+pub fn path_of(name: &str) -> PathBuf {
+    OsString::from_vec(percent_decode_str(name).collect()).into()
+}
 
 /// A source that was once a destination brings records that must not replace ours.
 pub fn is_bookkeeping(path: &Path) -> bool {

@@ -138,6 +138,7 @@ pub fn assignment(
         roster,
         command: node.command.borrow().clone(),
         files: node.tools.runtime_files(),
+        resume_from: None,
     }
 }
 

@@ -11,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::logs::Activity;
 use crate::base::outcome::{Exit, Outcome};
+use crate::data::checkpoint::{SafeSave, Standing};
 use crate::record::Figure;
 
 /// A handle that any thread may hold.
@@ -32,6 +33,10 @@ pub struct Snapshot {
     pub output: Activity,
     /// By metric, then by process.
     pub metrics: BTreeMap<String, BTreeMap<String, Figure>>,
+    /// `None` until the first attempt, and in a job that keeps no checkpoints.
+    pub checkpoint: Option<Standing>,
+    /// Each save that has been the safe one, oldest first.
+    pub safe_saves: Vec<SafeSave>,
     pub outcome: Option<Outcome>,
 }
 
@@ -105,6 +110,15 @@ impl NodeState {
         let attempt = Attempt { number, began: Instant::now(), began_at: SystemTime::now() };
         self.lock().attempts.push(attempt);
         self.enter(Phase::Training);
+    }
+
+    pub fn note_checkpoint(&self, standing: Standing) {
+        self.update(|state| {
+            let is_new = |safe: &SafeSave| state.safe_saves.last() != Some(safe);
+            let newer = standing.safe.clone().filter(is_new);
+            state.safe_saves.extend(newer);
+            state.checkpoint = Some(standing);
+        });
     }
 
     pub fn end(&self, outcome: &Outcome) {

@@ -7,13 +7,13 @@ use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use super::markers;
-use super::messages::{Entry, Moment, name_of};
+use super::messages::{Entry, name_of};
 use crate::base::digest::Digest;
 use crate::data::fault::{Fallible, Fault, OnDisk};
-use crate::data::folders::{Time, same_bytes};
+use crate::data::folders::{Time, moment, moment_of, same_bytes};
 use crate::data::store::sink::Outgoing;
 use crate::data::store::{Kind, Object, local};
 
@@ -58,15 +58,6 @@ fn walk(
 /// What the names of an output's files are relative to: an output may be one file.
 pub fn root(dir: &Path) -> &Path {
     if dir.is_dir() { dir } else { dir.parent().unwrap_or(Path::new("")) }
-}
-
-pub fn moment(time: SystemTime) -> Moment {
-    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
-    since.as_nanos().try_into().unwrap_or(Moment::MAX)
-}
-
-pub fn moment_of(time: Time) -> Moment {
-    time.seconds.saturating_mul(1_000_000_000).saturating_add(time.nanos.into())
 }
 
 /// Everything in `dir` but `store`. With `only_outside`, just what links and mounts lead out to.

@@ -1,26 +1,9 @@
 //! What the coordinator asks of a sender, and what it answers. Nodes exchange these as JSON.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{Path, PathBuf};
-
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
 
-/// A path below an output's folder, percent-encoded, as it need not be UTF-8.
-pub type Name = String;
-
-pub fn name_of(path: &Path) -> Name {
-    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
-    percent_encode(path.as_os_str().as_bytes(), ESCAPED).to_string()
-}
-
-pub fn path_of(name: &str) -> PathBuf {
-    OsString::from_vec(percent_decode_str(name).collect()).into()
-}
-
-/// Nanoseconds since 1970.
-pub type Moment = i64;
+pub use crate::data::folders::Moment;
+pub use crate::data::names::{Name, name_of, path_of};
 
 /// How much is known of the other nodes that upload.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

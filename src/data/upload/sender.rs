@@ -20,7 +20,7 @@ use super::summary::Summary;
 use super::target::Target;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, shown};
-use crate::data::folders::Time;
+use crate::data::folders::{Time, moment, moment_of};
 use crate::data::store::Object;
 use crate::data::store::sink::{Draft, Outgoing};
 
@@ -94,7 +94,7 @@ impl<'a> Sender<'a> {
             node,
             precedence,
             succeeded,
-            came_at: came_late.then(|| folder::moment(launched)),
+            came_at: came_late.then(|| moment(launched)),
             one_by_one: self.target.sink.pace().one_by_one,
         }
     }
@@ -275,8 +275,8 @@ impl<'a> Sender<'a> {
 
     /// Whether a node with no coordinator must assume that another node wrote the stored file.
     fn yields_to(&self, occupant: &Object) -> bool {
-        let launched = folder::moment(self.context.launched - Duration::from_secs(1));
-        let is_recent = occupant.time.is_none_or(|time| folder::moment_of(time) >= launched);
+        let launched = moment(self.context.launched - Duration::from_secs(1));
+        let is_recent = occupant.time.is_none_or(|time| moment_of(time) >= launched);
         self.context.precedence > 0
             && match self.terms.borrow().attendance {
                 Attendance::Whole | Attendance::Reduced => false,

@@ -18,6 +18,8 @@ pub struct Assignment {
     pub interface: Option<String>,
     pub command: Command,
     pub files: RuntimeFiles,
+    /// The newest whole save, as an absolute path.
+    pub resume_from: Option<PathBuf>,
 }
 
 /// All are `None` when only planning, and for a plain init.
@@ -45,6 +47,7 @@ impl Assignment {
             interface: job.network.interface.clone(),
             command: command.clone(),
             files: RuntimeFiles::default(),
+            resume_from: None,
         }
     }
 

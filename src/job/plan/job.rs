@@ -38,6 +38,7 @@ pub struct Job {
     pub setup: Vec<SetupStep>,
     /// What this node uploads.
     pub outputs: Vec<data::Output>,
+    pub checkpoint: Option<data::checkpoint::Checkpoint>,
     /// `None` when nothing is to be measured or recorded.
     pub telemetry: Option<Telemetry>,
     /// Printed before the launch, such as that GPUs would idle.

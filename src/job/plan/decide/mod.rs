@@ -104,6 +104,7 @@ fn processes_only(inputs: &mut Inputs) -> Job {
         data: Vec::new(),
         setup: Vec::new(),
         outputs: Vec::new(),
+        checkpoint: None,
         telemetry: None,
         warnings: Vec::new(),
     }

@@ -1,0 +1,4 @@
+//! The generations at a checkpoint's URL.
+
+pub mod download;
+pub mod objects;
