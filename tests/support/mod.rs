@@ -3,6 +3,7 @@
 
 mod fuzz;
 mod hdfs;
+mod minio;
 mod need;
 mod ports;
 mod process;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 pub use fuzz::fuzz;
 pub use hdfs::Hdfs;
+pub use minio::Minio;
 pub use need::{cannot_run, need};
 pub use nix::sys::signal::Signal;
 pub use ports::{free_port, free_ports};
