@@ -47,7 +47,7 @@ impl Assignment {
             interface: job.network.interface.clone(),
             command: command.clone(),
             files: RuntimeFiles::default(),
-            resume_from: None,
+            resume_from: job.promised_save(),
         }
     }
 

@@ -27,11 +27,13 @@ pub struct Arg {
     pub(super) template: Option<Text>,
     /// Its text, with the variables that are known before the job is decided.
     pub(super) preview: OsString,
+    /// A variable that differs between attempts. While it is empty, the argument is left out.
+    pub(super) only_with: Option<String>,
 }
 
 impl Arg {
     pub fn literal(text: impl Into<OsString>) -> Self {
-        Self { template: None, preview: text.into() }
+        Self { template: None, preview: text.into(), only_with: None }
     }
 
     pub fn text(&self) -> &OsStr {

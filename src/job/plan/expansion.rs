@@ -83,7 +83,9 @@ impl<'a> Expansion<'a> {
                 // As in a shell, `${EXTRA:-}` is no argument at all.
                 Ok(Some(word).filter(|word| !(word.is_empty() && text.is_only_variables())))
             };
-            let args = command.args.iter().map(|arg| match &arg.template {
+            let has_value = |name: &String| expander.entry(name).is_ok_and(|it| !it.is_empty());
+            let args = command.args.iter().filter(|arg| arg.only_with.iter().all(has_value));
+            let args = args.map(|arg| match &arg.template {
                 Some(text) => word(text),
                 None => Ok(Some(arg.text().into())),
             });
@@ -98,6 +100,9 @@ impl<'a> Expansion<'a> {
     pub fn with_expander<T>(&self, own: Environment, read: impl FnOnce(&Expander) -> T) -> T {
         let variables = &self.job.user.variables;
         let beneath = |name: &str| {
+            if variables.is_resume_variable(name) {
+                return self.assignment.resume_from.clone().map(Into::into);
+            }
             let of_platform = || Some((&self.assignment.command.vars.get(name)?.value).into());
             own(name).or_else(of_platform).or_else(|| variables.inherited(name, &self.job.facts))
         };

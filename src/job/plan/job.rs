@@ -12,6 +12,7 @@ use crate::base::cluster::{Cluster, Member};
 use crate::base::secret::Secret;
 use crate::base::sourced::{Origin, Sourced, Vars};
 use crate::data;
+use crate::data::checkpoint::Resume;
 use crate::job::framework::{Framework, IsSet, Tuning};
 use crate::job::launcher::{Launcher, StartedBy};
 use crate::job::settings::{
@@ -177,7 +178,23 @@ impl Job {
         let Command { launcher, launcher_follows_script, .. } = self.command;
         let launcher = if launcher_follows_script { Launcher::PROCESS } else { launcher }.name;
         let (port, restarts) = (self.network.base_port.value, self.limits.max_restarts);
-        format!("{members}, launcher {launcher}, base-port {port}, max-restarts {restarts}")
+        let saves = match &self.checkpoint {
+            None => "",
+            Some(checkpoint) if checkpoint.url.is_some() => ", checkpoints at a URL",
+            Some(_) => ", checkpoints with no URL",
+        };
+        format!("{members}, launcher {launcher}, base-port {port}, max-restarts {restarts}{saves}")
+    }
+
+    /// Whether the save that a process goes on from is trainit's to name, and never inherited.
+    pub fn names_the_save(&self) -> bool {
+        self.user.variables.keeps_checkpoints
+    }
+
+    /// Stands for the save of `--resume N` until it is restored. Any other job may be a first run.
+    pub fn promised_save(&self) -> Option<PathBuf> {
+        let resume = self.checkpoint.as_ref()?.resume;
+        matches!(resume, Resume::Generation(_)).then(|| "<save>".into())
     }
 
     pub fn needs_remote_shell(&self) -> bool {

@@ -10,7 +10,7 @@ const PREFIX: &str = "TRAINIT_";
 pub const FILE_VARIABLE: &str = "TRAINIT_FILE";
 /// `TRAINIT_` variables that are not settings and earn no warning. Other modules, trainit's
 /// children, or its own scripts and tests read them.
-const NO_SETTINGS: [&str; 13] = [
+const NO_SETTINGS: [&str; 14] = [
     "HDFS_CLIENT",
     "SYSROOT",
     "ATTEMPT",
@@ -20,6 +20,7 @@ const NO_SETTINGS: [&str; 13] = [
     "NODE_BINARY",
     "NODE_DIR",
     "NODE_HOSTNAME",
+    "RESUME_FROM",
     "BIN",
     "IMAGE",
     "LAB",

@@ -12,6 +12,9 @@ use crate::base::error::{Error, Result};
 use crate::base::secret::{self, TOKEN_VARIABLE};
 use crate::os::host::Facts;
 
+/// Names the newest whole save, in a job that keeps checkpoints.
+pub const RESUME_VARIABLE: &str = "TRAINIT_RESUME_FROM";
+
 /// How long a chain of `env` entries that name each other may be.
 const MAX_DEPTH: usize = 32;
 /// Linux's limit for one argument or variable. It also stops entries that double each other.
@@ -42,6 +45,8 @@ pub struct Variables {
     /// The job's `env`, then the role's.
     pub entries: Vec<Entry>,
     pub inherited: Inherited,
+    /// Then only an attempt gives `RESUME_VARIABLE` a value.
+    pub keeps_checkpoints: bool,
 }
 
 impl Variables {
@@ -49,9 +54,23 @@ impl Variables {
         match &self.inherited {
             // No process that trainit starts may get the token.
             _ if name == TOKEN_VARIABLE => None,
+            _ if self.is_resume_variable(name) => None,
             Inherited::Own => facts.env.get(OsStr::new(name)).cloned(),
             Inherited::Unknown => Some(format!("${{{name}}}").into()),
             Inherited::Reported(values) => values.get(name).map(Into::into),
+        }
+    }
+
+    pub fn is_resume_variable(&self, name: &str) -> bool {
+        self.keeps_checkpoints && name == RESUME_VARIABLE
+    }
+
+    /// Whether the variable's value depends on the save that an attempt goes on from.
+    pub fn follows_saves(&self, name: &str, facts: &Facts) -> bool {
+        let mark = pending(RESUME_VARIABLE);
+        match self.preview_of(name, facts) {
+            Some(value) => self.keeps_checkpoints && value.contains(&*mark.to_string_lossy()),
+            None => self.is_resume_variable(name),
         }
     }
 
@@ -76,6 +95,7 @@ impl Variables {
         let inherited = |name: &str| {
             let is_replaced = ["RANK", "WORLD_SIZE", "PROCESS_ID", "TRAINER_ID"];
             let is_replaced = is_replaced.iter().any(|end| name.ends_with(end));
+            let is_replaced = is_replaced || self.is_resume_variable(name);
             if is_replaced || matches!(self.inherited, Inherited::Unknown) {
                 return Some(pending(name));
             }
@@ -246,6 +266,10 @@ fn check_length(text: &Text, length: usize) -> Result<()> {
 fn unset(name: &str) -> Error {
     let hint = match name {
         TOKEN_VARIABLE => "the job's token is for trainit alone".into(),
+        RESUME_VARIABLE => format!(
+            "--checkpoint sets it only once there is a save, and a first run has none; write \
+             ${{{name}:-}}, or pass --flags-from-env {name}=--FLAG to add a flag only with a save"
+        ),
         _ if name.ends_with("RANK") => format!(
             "trainit sets it only for the ranks of a distributed job; write ${{{name}:-0}}, or \
              %{{node_rank}} for one value a node"

@@ -152,7 +152,7 @@ impl Value for RecordsDir {
 }
 
 /// Globs that name files inside one folder.
-fn patterns(fields: &mut Fields, key: &'static str) -> Vec<String> {
+pub(super) fn patterns(fields: &mut Fields, key: &'static str) -> Vec<String> {
     let patterns = texts(fields.or_default(key));
     let leaves = |text: &&String| text.starts_with('/') || text.split('/').any(|part| part == "..");
     let outside = patterns.iter().find(leaves).map(|it| expected("a path inside the folder", it));

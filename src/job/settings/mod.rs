@@ -2,6 +2,7 @@
 //!
 //! `table.rs` defines the settings. The platform's values and the defaults come later, in `plan`.
 
+mod checkpoint;
 mod command;
 mod environment;
 mod expand;
@@ -27,7 +28,7 @@ use std::path::{Path, PathBuf};
 use self::command::Arguments;
 pub use self::command::EnvFlag;
 pub use self::environment::{FILE_VARIABLE, given_by_variables, is_service_link, variable_for};
-pub use self::expand::{Environment, Expander, Inherited, Variables, into_string};
+pub use self::expand::{Environment, Expander, Inherited, RESUME_VARIABLE, Variables, into_string};
 pub use self::flags::Flags;
 pub use self::hosts::{Address, Host};
 use self::layers::Layers;

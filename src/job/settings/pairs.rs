@@ -50,6 +50,29 @@ pub fn dir_and_url(text: &str) -> Result<Option<Pair<'_>>, String> {
     }
 }
 
+/// `None` if all of the text is the folder. A wrong guess would leave saves unguarded, so there is none.
+pub fn dir_and_optional_url(text: &str) -> Result<Option<Pair<'_>>, String> {
+    let readings = readings(text);
+    if let Some(pair) = evident(&readings) {
+        return Ok(Some(pair));
+    }
+    let is_plain = |(dir, url): Pair| {
+        url.is_empty()
+            || url.starts_with(['$', '~'])
+            || !(dir.contains('/') || url.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    match readings[..] {
+        [] => Ok(None),
+        _ if text.ends_with("/.") => Ok(None),
+        [only] if is_plain(only) => Ok(Some(only)),
+        [(dir, _), ..] => Err(format!(
+            "the folder may be {} or hold the `=`; start the URL with ./, / or a scheme, or end a \
+             folder that has no URL with /.",
+            excerpt(dir)
+        )),
+    }
+}
+
 /// `None` if all of the text is the source. If it is ambiguous, the files that exist decide.
 pub fn dest_and_source(text: &str) -> Result<Option<Pair<'_>>, String> {
     let readings = readings(text);

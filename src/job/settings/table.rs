@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
+use super::checkpoint::Saves;
 use super::command::{EnvFlag, Words};
 use super::expand::{Entry, Inherited, Variables};
 use super::fleet::Fleet;
@@ -21,6 +22,7 @@ use super::value::{
 };
 use crate::base::cluster::Role;
 use crate::base::sourced::{Sourced, value};
+use crate::data::checkpoint::{Keep, Resume};
 use crate::data::{LimitSettings, Unpack, UnsafeEntries};
 use crate::job::launcher::Launcher;
 use crate::os::host::Facts;
@@ -160,6 +162,14 @@ settings! {
         /// Skip the data and the setup steps, because this node has them already
         prepared: bool = "prepared" "BOOL";
     }
+    "Checkpoints" {
+        /// Keep the whole saves in DIR safe at URL, and restore them before each attempt
+        checkpoint: Saves = "checkpoint" "DIR[=URL]";
+        /// How many generations stay at that URL: a number, or all [default: 3]
+        keep_checkpoints: Keep = "keep-checkpoints" "N";
+        /// The generation that the first attempt gets: latest, none or its number [default: latest]
+        resume: Resume = "resume" "WHICH";
+    }
     "Deadlines and failures" {
         /// How long to wait for every node to join [default: 15m]
         join_timeout: Duration = "join-timeout" "TIME";
@@ -231,7 +241,12 @@ impl Settings {
         let of_job = self.env.iter().flat_map(|env| env.value.clone()).map(|pair| (pair, false));
         let all = of_job.chain(role.env.clone().into_iter().map(|pair| (pair, true)));
         let entries = all.map(|((name, text), is_of_role)| Entry { name, text, is_of_role });
-        Variables { entries: entries.collect(), inherited: self.inherited.clone() }
+        let (inherited, keeps_checkpoints) = (self.inherited.clone(), self.keeps_checkpoints());
+        Variables { entries: entries.collect(), inherited, keeps_checkpoints }
+    }
+
+    pub fn keeps_checkpoints(&self) -> bool {
+        self.checkpoint.as_ref().is_some_and(|saves| saves.value.dir.is_some())
     }
 
     /// The job's own value of a variable, as `Variables::preview` gives it.
@@ -261,6 +276,8 @@ impl Settings {
             texts.extend([&source.source, &source.dest].into_iter().chain(source.env.values()));
         }
         texts.extend(self.output.iter().flat_map(|all| &all.value).flat_map(|o| [&o.dir, &o.url]));
+        texts
+            .extend(self.checkpoint.iter().flat_map(|it| it.value.dir.iter().chain(&it.value.url)));
         texts.extend(self.setup.iter().flat_map(|all| &all.value).flat_map(|s| s.env.values()));
         let names: indexmap::IndexSet<_> = texts.into_iter().flat_map(Text::variables).collect();
         names.into_iter().collect()

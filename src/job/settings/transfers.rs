@@ -25,11 +25,14 @@ pub struct Source {
 
 pub const DEFAULT_DEST: &str = "data";
 
-type ReadText = fn(&str) -> Result<Text, String>;
+pub(super) type ReadText = fn(&str) -> Result<Text, String>;
 type Splitter = fn(&str) -> Result<Option<Pair<'_>>, String>;
 
 /// Never splits at an `=` in a variable's default, or at one that its value brings later.
-fn split_outside_variables(text: &str, split: Splitter) -> Result<Option<Pair<'_>>, String> {
+pub(super) fn split_outside_variables(
+    text: &str,
+    split: Splitter,
+) -> Result<Option<Pair<'_>>, String> {
     let at = split(&hide_inner_equals(text))?.map(|(first, _)| first.len());
     Ok(at.map(|at| (&text[..at], &text[at + 1..])))
 }

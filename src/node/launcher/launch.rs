@@ -4,6 +4,7 @@ use super::tools::Tools;
 use crate::base::error::Result;
 use crate::gang::Participant;
 use crate::job::plan::{Assignment, Job, Plan};
+use crate::job::settings::RESUME_VARIABLE;
 use crate::node::process::environment::Environment;
 use crate::node::process::hostname;
 
@@ -25,8 +26,14 @@ impl Launch {
         assignment: Assignment,
         members: Vec<Participant>,
     ) -> Result<Self> {
-        let plan = Plan::new(job, &assignment)?;
-        let mut env = Environment::inherited(&job.facts).with(&plan.node_env);
+        // The save is not known yet: `replan` brings it.
+        let resume_from = job.promised_save();
+        let plan = Plan::new(job, &Assignment { resume_from, ..assignment.clone() })?;
+        let mut env = Environment::inherited(&job.facts);
+        if job.names_the_save() {
+            env = without_a_save(&env);
+        }
+        let mut env = env.with(&plan.node_env);
         if !job.is_plain_init() || job.limits.max_restarts > 0 {
             env.set("TRAINIT_ATTEMPT", assignment.attempt.to_string());
         }
@@ -42,4 +49,26 @@ impl Launch {
         }
         Ok(Self { assignment, plan, env, members, mpi_parameters: Vec::new() })
     }
+
+    /// Plans again for `assignment.resume_from`. What steps have added to `env` stays.
+    pub fn replan(&mut self, job: &Job) -> Result<()> {
+        let plan = Plan::new(job, &self.assignment)?;
+        self.env = without_a_save(&self.env);
+        if let Some(save) = &self.assignment.resume_from {
+            self.env.set(RESUME_VARIABLE, save);
+        }
+        for (name, set) in &plan.node_env {
+            if name == RESUME_VARIABLE || self.plan.node_env.get(name) != Some(set) {
+                self.env.set(name, &set.value);
+            }
+        }
+        self.plan = plan;
+        Ok(())
+    }
+}
+
+fn without_a_save(env: &Environment) -> Environment {
+    let mut pairs = Vec::from(env.clone());
+    pairs.retain(|(name, _)| name != RESUME_VARIABLE);
+    pairs.into()
 }

@@ -36,7 +36,11 @@ pub fn decide(inputs: &mut Inputs, user_vars: &Vars) -> Command {
 fn args(inputs: &Inputs) -> Vec<Arg> {
     let Inputs { settings, facts, preset, role, .. } = inputs;
     let variables = settings.variables(role);
-    let arg = |it: &Text| Arg { preview: variables.preview(it, facts), template: Some(it.clone()) };
+    let arg = |it: &Text| Arg {
+        preview: variables.preview(it, facts),
+        template: Some(it.clone()),
+        only_with: None,
+    };
     let mut args: Vec<_> = match &role.command {
         Some(command) => command.iter().map(arg).collect(),
         None if settings.command.is_empty() => preset.command.clone(),
@@ -46,19 +50,22 @@ fn args(inputs: &Inputs) -> Vec<Arg> {
         return args;
     }
     for (name, flag) in settings.flags_from_env.iter().flat_map(|flags| &flags.value) {
+        let follows_saves = variables.follows_saves(name, facts);
         let set = variables.preview_of(name, facts);
         let inherited = || facts.env.get(OsStr::new(name)).cloned();
         let value = set.map(OsString::from).or_else(inherited).filter(|value| !value.is_empty());
-        let Some(value) = value else { continue };
-        let value_after = |start: &str| match variables.entry(name) {
-            Some(_) => arg(&Text::ending_in(start, name)),
-            None => Arg::literal(OsString::from_iter([start.as_ref(), &*value])),
+        let Some(value) = value.or(follows_saves.then(OsString::new)) else { continue };
+        let value_after = |start: &str| match follows_saves || variables.entry(name).is_some() {
+            true => arg(&Text::ending_in(start, name)),
+            false => Arg::literal(OsString::from_iter([start.as_ref(), &*value])),
         };
-        match flag {
-            EnvFlag::Switch(flag) => args.push(Arg::literal(flag)),
-            EnvFlag::Valued(flag) if flag.ends_with('=') => args.push(value_after(flag)),
-            EnvFlag::Valued(flag) => args.extend([Arg::literal(flag), value_after("")]),
-        }
+        let added = match flag {
+            EnvFlag::Switch(flag) => vec![Arg::literal(flag)],
+            EnvFlag::Valued(flag) if flag.ends_with('=') => vec![value_after(flag)],
+            EnvFlag::Valued(flag) => vec![Arg::literal(flag), value_after("")],
+        };
+        let only_with = follows_saves.then_some(name);
+        args.extend(added.into_iter().map(|arg| Arg { only_with: only_with.cloned(), ..arg }));
     }
     args
 }

@@ -1,6 +1,7 @@
 //! Decides every setting of a job: the user's, else the preset's, the platform's or the default.
 
 mod advice;
+mod checkpoint;
 mod command;
 mod inherited;
 mod inputs;
@@ -118,6 +119,7 @@ fn with_work(mut job: Job, inputs: Inputs) -> Result<Job> {
     job.outputs = job.uploads(settings, &mut problems);
     job.setup = job.steps(settings, &mut problems);
     job.telemetry = Telemetry::of(settings, &mut problems);
+    job.checkpoint = job.saves(&platform.data, settings, &mut problems, &mut warnings);
     warnings.extend(job.advice(settings));
     problems.check(Plan::provisional(&job));
     problems.finish().map(|()| Job { warnings, ..job })

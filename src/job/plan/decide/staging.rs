@@ -161,7 +161,7 @@ impl Job {
         url.map_or(Ok(()), |url| check_output(&Output { url, ..output.clone() }))
     }
 
-    fn node_path(&self, text: &Text) -> Result<String> {
+    pub(super) fn node_path(&self, text: &Text) -> Result<String> {
         let path = self.expand_text(None, text)?;
         if path.is_empty() && text.as_plain().is_none() {
             let message = format!("{} comes to nothing", excerpt(&text.to_string()));
@@ -179,7 +179,7 @@ impl Job {
 
     /// The URL to check for typos, or `None` while its variables are unknown. A dollar that comes
     /// from `$$` or from a variable's value is meant, so the checks do not see it.
-    fn checkable(&self, text: &Text, url: &str) -> Option<String> {
+    pub(super) fn checkable(&self, text: &Text, url: &str) -> Option<String> {
         let is_written = text.plain_parts().iter().any(|part| part.to_string_lossy().contains('$'));
         match self.user.variables.inherited {
             Inherited::Unknown if !text.variables().is_empty() => None,
@@ -188,7 +188,7 @@ impl Job {
     }
 
     /// A relative path means the same to trainit as to the command.
-    fn in_workdir(&self, path: impl AsRef<Path>) -> PathBuf {
+    pub(super) fn in_workdir(&self, path: impl AsRef<Path>) -> PathBuf {
         self.workdir.clone().unwrap_or_default().join(path)
     }
 }
@@ -199,7 +199,7 @@ fn is_prepared(settings: &Settings) -> bool {
 }
 
 /// Someone who writes `off` wants no folder of that name. `no` passes: it is also a language.
-fn refuse_boolean(path: &Text) -> Result<()> {
+pub(super) fn refuse_boolean(path: &Text) -> Result<()> {
     let path = path.to_string();
     if !["true", "false", "off"].contains(&canonical(&path).as_str()) {
         return Ok(());
@@ -208,7 +208,7 @@ fn refuse_boolean(path: &Text) -> Result<()> {
         .hint(format!("write ./{path} for a folder of that name")))
 }
 
-fn refuse_shell_notation(text: &Text) -> Result<()> {
+pub(super) fn refuse_shell_notation(text: &Text) -> Result<()> {
     let dir = text.to_string();
     let has_dollar = dir.starts_with('$') && text.as_plain().is_some();
     if dir.starts_with("./") || !(dir.starts_with("~/") || has_dollar || dir.contains('*')) {

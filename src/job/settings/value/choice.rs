@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::collections::read_joined;
 use super::read::{Value, expected};
 use crate::base::cluster::Role;
+use crate::data::checkpoint::Scope;
 use crate::data::{Unpack, UnsafeEntries};
 use crate::job::framework::Framework;
 use crate::job::launcher::Launcher;
@@ -119,6 +120,7 @@ impl Choice for LogFormat {}
 impl Choice for LogLevel {}
 impl Choice for RemoteShell {}
 impl Choice for Role {}
+impl Choice for Scope {}
 impl Choice for UnsafeEntries {}
 
 /// The `framework` setting: names, or `none`.
