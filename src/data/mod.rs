@@ -24,6 +24,7 @@ mod request;
 mod source;
 mod stage;
 mod store;
+mod target;
 mod transfer;
 mod upload;
 mod vault;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, Read};
+use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use ring::digest;
@@ -10,11 +11,11 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::listing::Item;
-use super::transfer::Transfer;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::format::encoding::Decoder;
 use crate::data::format::sniff::{Format, Sniffer};
+use crate::data::store::transfer::Transfer;
 use crate::data::transfer::Session;
 use crate::data::transfer::buffers::read_fully;
 
@@ -234,7 +235,7 @@ impl ReadAhead {
         };
         self.next_start = size.min(start.saturating_add(length));
         let later = (start > 0).then(|| item.clone());
-        let mut transfer = Transfer::new(item.clone(), start..self.next_start);
+        let mut transfer = Transfer::new(Arc::new(item.clone()), start..self.next_start);
         if self.next_start == size {
             self.objects.pop_front();
             self.next_start = 0;

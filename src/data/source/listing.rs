@@ -15,6 +15,7 @@ use crate::data::id::Id;
 use crate::data::location::Location;
 use crate::data::names;
 use crate::data::request::{Request, Unpack, UnsafeEntries};
+use crate::data::store::transfer::Readable;
 use crate::data::store::{Listing, Object, Store};
 use crate::data::transfer::{Limits, Progress, Session, Tally, retry};
 
@@ -200,6 +201,32 @@ impl Item {
             self.source.retry(|| self.source.store.confirm(object)).await?;
         }
         Ok(())
+    }
+}
+
+impl Readable for Item {
+    fn store(&self) -> &dyn Store {
+        &*self.source.store
+    }
+
+    fn object(&self) -> &Object {
+        self.object()
+    }
+
+    fn name(&self) -> String {
+        self.name()
+    }
+
+    fn limits(&self) -> &Limits {
+        &self.source.limits
+    }
+
+    fn progress(&self) -> &Progress {
+        &self.source.progress
+    }
+
+    fn checksum(&self) -> Option<u64> {
+        None
     }
 }
 

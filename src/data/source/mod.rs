@@ -5,6 +5,5 @@ mod listing;
 mod markers;
 pub mod parts;
 mod shards;
-pub mod transfer;
 
 pub use self::listing::{Item, Source};

@@ -8,15 +8,17 @@ mod hdfs;
 mod http;
 pub mod local;
 mod object;
+pub mod ranges;
 mod reading;
 pub mod sink;
+pub mod transfer;
 pub mod url;
 
 use std::path::Path;
 
 use self::bucket::Cloud;
 pub use self::object::{Kind, Listing, Object, split_key};
-pub use self::reading::{Body, Store, cut};
+pub use self::reading::{Store, cut};
 use self::url::{Address, StoreUrl};
 use crate::base::error::Result;
 

@@ -1,5 +1,6 @@
 //! The writing side of a store. A file is first sent where no reader sees it, then published.
 
+use std::ffi::OsString;
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::object::{Object, file_version};
+use super::reading::Store;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::Time;
@@ -31,13 +33,39 @@ pub trait Sink: Send + Sync {
     async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool>;
 
     /// A store that takes parts retries each part itself. What `sent` is not told counts at the end.
-    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_>;
+    /// Whatever a killed sender leaves is found at the name `draft`, if one is given.
+    async fn send(
+        &self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        draft: Option<&Path>,
+        sent: OnSent<'_>,
+    ) -> Drafted<'_>;
+
+    /// Removes what a sender of `name` has left at `draft`.
+    async fn remove_draft(&self, draft: &Path, name: &Path) -> Fallible<()>;
+
+    /// What lies right in `folder`, which may be missing.
+    async fn children(&self, folder: &Path) -> Fallible<Vec<Child>>;
+
+    async fn reader(&self) -> Fallible<Reader>;
+
+    /// Whether a file can have this name there.
+    fn takes(&self, name: &Path) -> bool;
+
+    /// Whether the store itself keeps `publish_if_free` from replacing a file.
+    async fn guards_names(&self) -> Fallible<bool> {
+        Ok(true)
+    }
 
     /// Keeps the file at `name` under `to`, as it is about to be replaced. It may stay at `name` too.
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()>;
 
     /// Removes one file, if it is there.
     async fn remove(&self, name: &Path) -> Fallible<()>;
+
+    /// Removes, in this order, those that are empty folders, as far as it can.
+    async fn remove_empty_folders(&self, _folders: &[&Path]) {}
 
     /// Gives folders their times, if the store keeps those and has the folders.
     async fn date_folders(&self, _folders: &[(PathBuf, Time)]) {}
@@ -54,8 +82,32 @@ pub trait Draft: Send {
     /// A draft that reads its file only now must `confirm` it before the bytes leave.
     async fn publish(&mut self) -> Fallible<()>;
 
+    /// Like `publish`, but returns false if a file or a folder is in the way. It knows its own
+    /// file after a lost answer.
+    async fn publish_if_free(&mut self) -> Fallible<bool>;
+
     /// Clears it away, as well as it can within a moment.
     async fn discard(self: Box<Self>);
+}
+
+pub struct Child {
+    pub name: OsString,
+    pub is_folder: bool,
+}
+
+/// Reads files by their names, with no listing. A read of a missing file, or of one with another
+/// size, fails with `Changed`.
+pub struct Reader {
+    pub store: Box<dyn Store>,
+    pub base: Arc<str>,
+    pub has_ranges: bool,
+}
+
+impl Reader {
+    pub fn object(&self, name: PathBuf, size: Option<u64>) -> Object {
+        let ranged = self.has_ranges && size.is_some();
+        Object { name, base: self.base.clone(), size, ranged, ..Object::default() }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -77,6 +129,7 @@ pub struct Outgoing {
     pub mode: u32,
     /// The same only for this very file, unchanged.
     pub stamp: String,
+    is_held: bool,
 }
 
 impl Outgoing {
@@ -87,14 +140,29 @@ impl Outgoing {
     }
 
     pub fn of(file: File, path: &Path) -> Fallible<Arc<Self>> {
+        Self::new(file, path, false)
+    }
+
+    /// For a file that may be renamed or unlinked while it is sent, which changes its ctime.
+    pub fn held(file: File, path: &Path) -> Fallible<Arc<Self>> {
+        Self::new(file, path, true)
+    }
+
+    fn new(file: File, path: &Path, is_held: bool) -> Fallible<Arc<Self>> {
         let found = file.metadata().reading(path)?;
+        let mut stamp = stamp(&found).ok_or_else(|| Error::data("it is not a file"))?;
+        if is_held {
+            // By this a sender knows its own object from another machine's.
+            stamp += &format!(" {:x}", rand::random::<u64>());
+        }
         Ok(Arc::new(Self {
             path: path.to_owned(),
             file,
             size: found.len(),
             time: Time { seconds: found.mtime(), nanos: found.mtime_nsec() as u32 },
             mode: found.mode() & 0o777,
-            stamp: stamp(&found).ok_or_else(|| Error::data("it is not a file"))?,
+            stamp,
+            is_held,
         }))
     }
 
@@ -114,7 +182,12 @@ impl Outgoing {
     /// Fails with `Changed` if the file was written to since it was opened.
     pub fn confirm(&self) -> Fallible<()> {
         let found = self.file.metadata().reading(&self.path)?;
-        if stamp(&found).as_ref() == Some(&self.stamp) { Ok(()) } else { Err(Fault::Changed) }
+        let time = Time { seconds: found.mtime(), nanos: found.mtime_nsec() as u32 };
+        let is_same = match self.is_held {
+            true => (found.len(), time) == (self.size, self.time),
+            false => stamp(&found).as_ref() == Some(&self.stamp),
+        };
+        if is_same { Ok(()) } else { Err(Fault::Changed) }
     }
 }
 

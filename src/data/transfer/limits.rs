@@ -40,6 +40,8 @@ pub struct Limits {
     /// failover and the start of a mesh sidecar.
     pub retry_timeout: Duration,
     pub connections: usize,
+    /// Whether retries go unlogged, as the caller reports failures in its own way.
+    pub retries_quietly: bool,
 }
 
 impl LimitSettings {
@@ -60,6 +62,7 @@ impl LimitSettings {
             idle_timeout: vars.get(IDLE_TIMEOUT, idle_timeout, "30s", time)?,
             retry_timeout: vars.get(RETRY_TIMEOUT, retry_timeout, "3m", time)?,
             connections: vars.get(CONNECTIONS, connections, "32", count)? as usize,
+            retries_quietly: false,
         };
         if !(1..=u8::MAX.into()).contains(&limits.connections) {
             return Err(Error::settings(format!("{CONNECTIONS} is `{}`", limits.connections))

@@ -13,13 +13,14 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// Pauses longer and longer between tries, until the time for retries is up. Progress renews it.
 pub struct Backoff {
     allowance: Duration,
+    is_quiet: bool,
     /// When the present run of failures began, and the next pause.
     failing: Option<(Instant, Duration)>,
 }
 
 impl Backoff {
     pub fn new(limits: &Limits) -> Self {
-        Self { allowance: limits.retry_timeout, failing: None }
+        Self { allowance: limits.retry_timeout, is_quiet: limits.retries_quietly, failing: None }
     }
 
     pub fn renew(&mut self) {
@@ -37,7 +38,9 @@ impl Backoff {
                 .hint(format!("check the address and the network, or raise {RETRY_TIMEOUT}"))
                 .into());
         };
-        progress.warn_of_retry(name, &cause);
+        if !self.is_quiet {
+            progress.warn_of_retry(name, &cause);
+        }
         self.failing = Some((since, (pause * 2).min(LONGEST_PAUSE)));
         // Jitter keeps the nodes of a job from returning to a busy server in step.
         let jitter = rand::random_range(0.5..1.5);

@@ -16,7 +16,6 @@ mod peers;
 mod saves;
 mod sender;
 mod summary;
-mod target;
 
 use std::path::Path;
 
@@ -32,11 +31,11 @@ pub use self::output::{Output, Reach, UploadContext};
 use self::peers::Senders;
 pub use self::peers::{PeerEvent, Peers};
 use self::sender::Sender;
-use self::target::Target;
 use super::fault::Fallible;
 use super::location::Location;
 use super::store::sink::Outgoing;
 use super::store::url::read_only;
+use super::target::Target;
 use super::transfer::Session;
 use crate::base::error::Error;
 use crate::base::secret::redact_url;
@@ -92,7 +91,7 @@ pub fn try_writing(session: &Session, outputs: &[Output]) -> Fallible<()> {
 pub fn file(session: &Session, path: &Path, url: &str, env: &[(String, String)]) -> Fallible<()> {
     let put = async {
         let (target, file) = (Target::open(session, url, env)?, Outgoing::open(path)?);
-        let draft = target.send(&file, Path::new("")).await?;
+        let draft = target.send(&file, Path::new(""), None).await?;
         target.publish(draft).await
     };
     let doing = format!("cannot upload to {}", redact_url(url));

@@ -17,12 +17,12 @@ use super::messages::{
 };
 use super::output::{Output, Reach, UploadContext};
 use super::summary::Summary;
-use super::target::Target;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::folders::{Time, moment, moment_of};
 use crate::data::store::Object;
 use crate::data::store::sink::{Draft, Outgoing};
+use crate::data::target::Target;
 
 /// How often a file may be found to have changed under its upload, and the pause after each time.
 const TRIES: u32 = 4;
@@ -333,7 +333,7 @@ impl<'a> Sender<'a> {
         if as_it_stood {
             file = tokio::task::spawn_blocking(move || folder::as_it_stood(&file)).await??;
         }
-        let draft = self.target.send(&file, &self.place(name).to).await?;
+        let draft = self.target.send(&file, &self.place(name).to, None).await?;
         Ok((file, draft))
     }
 

@@ -7,9 +7,9 @@ use tracing::{info, warn};
 
 use super::messages::{Name, path_of};
 use super::output::Output;
-use super::target::Target;
 use crate::base::secret::redact_url;
 use crate::data::fault::{Fallible, Fault, shown};
+use crate::data::target::Target;
 use crate::data::transfer::Report;
 
 /// How many files one message names.

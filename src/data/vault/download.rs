@@ -1,11 +1,29 @@
 //! Fetches stored files of a generation, and checks them.
 
-use std::fs::File;
-use std::path::PathBuf;
+use std::cmp::Reverse;
+use std::fs::{File, Permissions};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::data::fault::Fallible;
+use crc_fast::CrcAlgorithm::Crc64Nvme;
+use crc_fast::Digest;
+use tokio::task::{JoinSet, spawn_blocking};
+
+use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::generation::Stored;
-use crate::data::transfer::Session;
+use crate::data::names::path_of;
+use crate::data::store::ranges::{Connection, Ranges};
+use crate::data::store::sink::{Outgoing, Reader};
+use crate::data::store::transfer::{Readable, Transfer};
+use crate::data::store::{Object, Store};
+use crate::data::target::Target;
+use crate::data::transfer::{Limits, Progress, Session};
+
+/// Where a store has no ranges, each read is a JVM.
+const WHOLE_FILES_AT_ONCE: usize = 4;
 
 pub struct Wanted {
     pub stored: Stored,
@@ -24,11 +42,214 @@ pub struct Damage {
 }
 
 /// Fetches all that are not damaged, and adds to the session's progress.
-pub fn run(_session: &Session, _url: &str, _wanted: &[Wanted]) -> Fallible<Vec<Damage>> {
-    todo!()
+pub fn run(session: &Session, url: &str, wanted: &[Wanted]) -> Fallible<Vec<Damage>> {
+    let target = Target::open(session, url, &[])?;
+    let mut files = JoinSet::new();
+    let result = session.block_on(async {
+        let (opened, mut damage) = (Opened::of(&target).await?, Vec::new());
+        let mut left: Vec<_> = (0..wanted.len()).collect();
+        // The largest start first, so that none of them is left to run alone at the end.
+        left.sort_by_key(|&index| Reverse(wanted[index].size));
+        // Without ranges, files are read in batches, and one that is missing would fail them all.
+        if !opened.reader.has_ranges {
+            left = with_their_size(&target, wanted, left, &mut damage).await?;
+        }
+        left = fetch(&opened, wanted, &left, &mut files).await?;
+        // The way here may have been at fault, and not the store.
+        left = with_their_size(&target, wanted, left, &mut damage).await?;
+        left = fetch(&opened, wanted, &left, &mut files).await?;
+        let how = "does not match its checksum";
+        damage.extend(left.into_iter().map(|index| Damage { index, how: how.into() }));
+        damage.sort_by_key(|damage| damage.index);
+        Ok(damage)
+    });
+    // Each removes its unfinished file.
+    session.runtime.block_on(files.shutdown());
+    result
 }
 
 /// As in `Stored`, of the first `size` bytes. Blocks.
-pub fn checksum(_file: &File, _size: u64) -> std::io::Result<u64> {
-    todo!()
+pub fn checksum(file: &File, size: u64) -> io::Result<u64> {
+    add_to(Digest::new(Crc64Nvme), file, 0..size).map(|digest| digest.finalize())
+}
+
+/// The same off this thread, and in steps, so that a stop need not wait for a whole file.
+pub(super) async fn checksum_beside(file: &Arc<Outgoing>) -> Fallible<u64> {
+    const STEP: u64 = 32 << 20;
+    let mut digest = Digest::new(Crc64Nvme);
+    for start in (0..file.size).step_by(STEP as usize) {
+        let (file, end) = (file.clone(), file.size.min(start + STEP));
+        let step = move || {
+            let digest = add_to(digest, &file.file, start..end);
+            file.confirm().and(digest.reading(&file.path))
+        };
+        digest = spawn_blocking(step).await??;
+    }
+    Ok(digest.finalize())
+}
+
+fn add_to(mut digest: Digest, file: &File, range: Range<u64>) -> io::Result<Digest> {
+    const PIECE: u64 = 256 << 10;
+    let mut buffer = vec![0; PIECE.min(range.end - range.start) as usize];
+    for start in range.clone().step_by(PIECE as usize) {
+        let piece = &mut buffer[..PIECE.min(range.end - start) as usize];
+        file.read_exact_at(piece, start)?;
+        digest.update(piece);
+    }
+    Ok(digest)
+}
+
+/// Returns those that the store has at their size. The others are damaged.
+async fn with_their_size(
+    target: &Target,
+    wanted: &[Wanted],
+    indices: Vec<usize>,
+    damage: &mut Vec<Damage>,
+) -> Fallible<Vec<usize>> {
+    let names: Vec<_> = indices.iter().map(|&index| path_of(&wanted[index].stored.key)).collect();
+    let names: Vec<_> = names.iter().map(PathBuf::as_path).collect();
+    let (found, mut sound) = (target.retry(|| target.sink.stored(&names)).await?, Vec::new());
+    for (index, found) in indices.into_iter().zip(found) {
+        match (found.and_then(|found| found.size), wanted[index].size) {
+            (Some(found), size) if found != size && size > 0 => {
+                damage.push(Damage { index, how: format!("has {found} bytes instead of {size}") });
+            }
+            (None, 1..) => damage.push(Damage { index, how: "is missing".into() }),
+            _ => sound.push(index),
+        }
+    }
+    Ok(sound)
+}
+
+/// Returns those that did not arrive as they should be.
+async fn fetch(
+    opened: &Arc<Opened>,
+    wanted: &[Wanted],
+    indices: &[usize],
+    files: &mut JoinSet<Fallible<Option<usize>>>,
+) -> Fallible<Vec<usize>> {
+    let Reader { store, has_ranges, .. } = &opened.reader;
+    let file = |index: usize| {
+        let Wanted { stored, size, .. } = &wanted[index];
+        opened.file(&stored.key, Some(*size), Some(stored.checksum))
+    };
+    let mut connections = store.connections(opened.limits.connections);
+    if !has_ranges {
+        connections = connections.min(WHOLE_FILES_AT_ONCE);
+        let all: Vec<_> = indices.iter().map(|&index| file(index).object).collect();
+        store.expect(&Vec::from_iter(all.iter().filter(|it| it.size != Some(0)))).await?;
+    }
+    let (ranges, mut failed) = (Ranges::new(connections, None), Vec::new());
+    for &index in indices {
+        let connection = ranges.connection().await?;
+        while let Some(result) = files.try_join_next() {
+            failed.extend(result??);
+        }
+        let (ranges, file, to) = (ranges.clone(), Arc::new(file(index)), wanted[index].to.clone());
+        files.spawn(async move {
+            let result = fetch_one(&ranges, connection, file.clone(), &to).await;
+            file.forget().await;
+            match result {
+                Ok(true) => Ok(None),
+                Ok(false) | Err(Fault::Changed) => Ok(Some(index)),
+                Err(fault) => Err(fault.context(file.name())),
+            }
+        });
+    }
+    while let Some(result) = files.join_next().await {
+        failed.extend(result??);
+    }
+    failed.sort_by_key(|&index| Reverse(wanted[index].size));
+    Ok(failed)
+}
+
+async fn fetch_one(
+    ranges: &Ranges,
+    connection: Connection,
+    from: Arc<StoredFile>,
+    to: &Path,
+) -> Fallible<bool> {
+    let mut first = Ranges::first(from);
+    // With the first bytes it is known whether the store heeds ranges.
+    let head = first.next().await?.unwrap_or_default();
+    let mut unfinished = tempfile::Builder::new();
+    unfinished.prefix(".trainit-download-").rand_bytes(12);
+    unfinished.permissions(Permissions::from_mode(0o666));
+    let (file, path) = unfinished.tempfile_in(to.parent().unwrap_or(to)).writing(to)?.into_parts();
+    let file = Arc::new(file);
+    if !ranges.write(head.into(), first, connection, &file).await? {
+        return Ok(false);
+    }
+    // NFS reports a failed write only as the file is closed.
+    if let Some(file) = Arc::into_inner(file) {
+        nix::unistd::close(file).writing(to)?;
+    }
+    path.persist(to).writing(to).map(|()| true)
+}
+
+/// A checkpoint's URL, opened for reading.
+pub(super) struct Opened {
+    reader: Reader,
+    name: String,
+    limits: Limits,
+    progress: Arc<Progress>,
+}
+
+impl Opened {
+    pub async fn of(target: &Target) -> Fallible<Arc<Self>> {
+        let (reader, session) = (target.retry(|| target.sink.reader()).await?, &target.session);
+        let (name, progress) = (target.name.clone(), session.progress.clone());
+        Ok(Arc::new(Self { reader, name, limits: session.limits, progress }))
+    }
+
+    pub async fn read(self: &Arc<Self>, key: &str) -> Fallible<Option<Vec<u8>>> {
+        match Transfer::all(Arc::new(self.file(key, None, None))).await {
+            Err(Fault::Changed) => Ok(None),
+            bytes => bytes.map(Some),
+        }
+    }
+
+    fn file(self: &Arc<Self>, key: &str, size: Option<u64>, checksum: Option<u64>) -> StoredFile {
+        StoredFile { at: self.clone(), object: self.reader.object(path_of(key), size), checksum }
+    }
+}
+
+struct StoredFile {
+    at: Arc<Opened>,
+    object: Object,
+    checksum: Option<u64>,
+}
+
+impl StoredFile {
+    /// A store keeps notes on each file that is being read, until it is asked these two things.
+    async fn forget(&self) {
+        self.store().time(&self.object);
+        let _ = self.store().confirm(&self.object).await;
+    }
+}
+
+impl Readable for StoredFile {
+    fn store(&self) -> &dyn Store {
+        &*self.at.reader.store
+    }
+
+    fn object(&self) -> &Object {
+        &self.object
+    }
+
+    fn name(&self) -> String {
+        format!("{} in {}", shown(&self.object.name), self.at.name)
+    }
+
+    fn limits(&self) -> &Limits {
+        &self.at.limits
+    }
+
+    fn progress(&self) -> &Progress {
+        &self.at.progress
+    }
+
+    fn checksum(&self) -> Option<u64> {
+        self.checksum
+    }
 }

@@ -1,6 +1,7 @@
 //! S3, Google Cloud Storage and Azure Blob Storage.
 
 mod client;
+mod exclusive;
 mod existing;
 mod glob;
 mod parts;
@@ -42,6 +43,7 @@ impl StoreUrl for BucketUrl {
     }
 
     fn sink(&self, session: &Session) -> Fallible<Box<dyn Sink>> {
-        Ok(Box::new(sink::BucketSink::new(Client::open(self.0, &self.1, session)?)))
+        let guards_names = session.cached(self.identity(), (), || Ok(Default::default()))?;
+        Ok(Box::new(sink::BucketSink::new(Client::open(self.0, &self.1, session)?, guards_names)))
     }
 }

@@ -13,6 +13,7 @@ use reqwest::Method;
 use reqwest::header::HeaderMap;
 
 use super::client::{Answer, Call, Client, Cloud, Headers, Refusal, header_text, read_text};
+use super::exclusive::{self, rejects_condition, says_taken};
 use super::wire::{self, Entry, bare_tag};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
@@ -49,6 +50,8 @@ pub struct Upload {
     in_doubt: bool,
     /// Whether the store has parts that are of no use any more if this is dropped.
     open: bool,
+    /// The key of an object that holds `id`, for whoever clears up after a killed sender.
+    note: Option<String>,
 }
 
 /// The parts of an object, each at least `smallest` long but for the last.
@@ -117,9 +120,27 @@ impl Upload {
             metadata,
             tags: Vec::new(),
             in_doubt: false,
+            note: None,
             // Azure has no abort, and drops unused blocks by itself.
             open: client.cloud != Cloud::Azure,
         })
+    }
+
+    /// A listing of open uploads would not tell whose each is, and needs a permission of its own.
+    pub async fn leave_note(&mut self, mut put: Call, key: String) {
+        if self.client.cloud != Cloud::Azure {
+            put = put.header("content-md5", BASE64_STANDARD.encode(Md5::digest(&self.id)));
+            put.body = self.id.clone().into();
+            // Without it, the parts of a killed sender only cost money.
+            let _ = self.client.ask(&put).await;
+            self.note = Some(key);
+        }
+    }
+
+    async fn remove_note(&mut self) {
+        if let Some(key) = self.note.take().filter(|_| !self.client.unreachable.load(Relaxed)) {
+            let _ = within(ABORT_TIMEOUT, self.client.ask(&Call::new(Method::DELETE, &key))).await;
+        }
     }
 
     /// The request for the part with this index, from 0.
@@ -131,7 +152,27 @@ impl Upload {
         }
     }
 
-    async fn join(&self) -> Fallible<()> {
+    /// Stores that take a condition on a plain upload may yet ignore it here, so this looks too.
+    async fn join_if_free(&mut self) -> Fallible<bool> {
+        if let Some(is_own) = self.is_own().await? {
+            return Ok(is_own);
+        }
+        let answer = match self.client.cloud {
+            Cloud::Google => self.join(self.completion()).await,
+            cloud => self.join(exclusive::if_free(cloud, self.completion())).await,
+        };
+        self.in_doubt = true;
+        let mut answer = answer?;
+        if answer.as_ref().is_err_and(rejects_condition) {
+            answer = self.join(self.completion()).await?;
+        }
+        match answer {
+            Err(refusal) if !says_taken(&refusal) => Err(refusal.into()),
+            answer => Ok(self.is_own().await?.unwrap_or(answer.is_ok())),
+        }
+    }
+
+    async fn join(&self, completion: Call) -> Answer<()> {
         // The answer may be lost on the way although the object is there.
         let watch = async {
             loop {
@@ -141,14 +182,14 @@ impl Upload {
                 }
             }
         };
-        let joining = wait_for(&self.client, self.completion(), "CompleteMultipartUploadResult");
+        let joining = wait_for(&self.client, completion, "CompleteMultipartUploadResult");
         let answer = tokio::select! { answer = joining => answer, landed = watch => landed };
         match answer? {
-            Ok(_) => Ok(()),
+            Ok(_) => Ok(Ok(())),
             Err(refusal) if !matches!(&*refusal.code, "NoSuchUpload" | "InvalidBlockList") => {
-                Err(refusal.into())
+                Ok(Err(refusal))
             }
-            Err(_) if self.has_landed().await? => Ok(()),
+            Err(_) if self.has_landed().await? => Ok(Ok(())),
             // An earlier request may still be at work on it.
             Err(_) if self.in_doubt => {
                 Err(Fault::Retryable("the store no longer has the parts that were sent".into()))
@@ -186,6 +227,16 @@ impl Upload {
         call.header("content-type", "application/xml")
     }
 
+    /// Whether the object at the key, if there is one, is this very upload's.
+    async fn is_own(&self) -> Fallible<Option<bool>> {
+        let own = self.metadata.iter().find(|(name, _)| name.ends_with(STAMP)).map(|it| &it.1);
+        let found = exclusive::occupant(&self.client, &self.key).await?;
+        Ok(found.map(|found| match &found.stamp {
+            Some(stamp) => Some(stamp) == own,
+            None => self.in_doubt && found.entry.version == joined_tag(&self.tags),
+        }))
+    }
+
     /// Whether the key holds what this upload sent.
     async fn has_landed(&self) -> Fallible<bool> {
         let Some(answer) = wire::head(&self.client, &self.key).await? else { return Ok(false) };
@@ -203,8 +254,18 @@ impl Draft for Upload {
     async fn publish(&mut self) -> Fallible<()> {
         // After a stop in mid-request the store may still finish, which an abort would prevent.
         let open = std::mem::take(&mut self.open);
-        let result = self.join().await;
+        let result = self.join(self.completion()).await.and_then(|answer| Ok(answer?));
         (self.open, self.in_doubt) = (open && result.is_err(), true);
+        result
+    }
+
+    async fn publish_if_free(&mut self) -> Fallible<bool> {
+        let open = std::mem::take(&mut self.open);
+        let result = self.join_if_free().await;
+        self.open = open && !matches!(result, Ok(true));
+        if matches!(result, Ok(true)) {
+            self.remove_note().await;
+        }
         result
     }
 
@@ -214,6 +275,7 @@ impl Draft for Upload {
             let timed_out = within(ABORT_TIMEOUT, self.client.ask(&call)).await.is_err();
             self.client.unreachable.fetch_or(timed_out, Relaxed);
         }
+        self.remove_note().await;
     }
 }
 

@@ -12,10 +12,12 @@ use futures::{StreamExt, TryStreamExt};
 use md5::{Digest, Md5};
 use reqwest::{Method, Response, StatusCode};
 use ring::digest;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 
-use super::client::{Call, Client, Cloud, Headers, Refusal, header_text};
+use super::client::{Answer, Call, Client, Cloud, Headers, Refusal, header_text};
+use super::exclusive::{self, rejects_condition, says_taken};
 use super::parts::{self, PART, STAMP, Upload};
+use super::source::Bucket;
 use super::wire::{self, Entry};
 use super::{existing, tree};
 use crate::base::error::Error;
@@ -23,10 +25,11 @@ use crate::data::fault::{Fallible, Fault};
 use crate::data::id::Id;
 use crate::data::names::BOOKKEEPING_PREFIX;
 use crate::data::store::object::{Object, below};
-use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Sink};
+use crate::data::store::sink::{Child, Draft, Drafted, OnSent, Outgoing, Reader, Sink};
 use crate::data::transfer::{Backoff, within};
 use crate::data::{net, xml};
 
+const LONGEST_KEY: usize = 1024;
 const MEMORY_MIB: u64 = 128;
 /// S3 copies no more in one request.
 const LARGEST_COPY: u64 = 5 << 30;
@@ -43,16 +46,19 @@ pub struct BucketSink {
     arrivals: AtomicU64,
     /// The same at each try, so that a retry leaves no second one.
     probe: String,
+    /// Tried out once, and kept from one operation to the next.
+    guards_names: Arc<OnceCell<bool>>,
 }
 
 impl BucketSink {
-    pub fn new((client, path): (Arc<Client>, String)) -> Self {
+    pub fn new((client, path): (Arc<Client>, String), guards_names: Arc<OnceCell<bool>>) -> Self {
         Self {
             client,
             root: path.strip_prefix('/').unwrap_or(&path).into(),
             memory: Semaphore::new(MEMORY_MIB as usize),
             arrivals: AtomicU64::new(0),
             probe: format!("{BOOKKEEPING_PREFIX}probe-{:x}", Id::random().0),
+            guards_names,
         }
     }
 
@@ -85,6 +91,42 @@ impl BucketSink {
             Cloud::Azure => call.header("x-ms-blob-type", "BlockBlob"),
             _ => call,
         }
+    }
+
+    fn folder(&self, name: &Path) -> Fallible<String> {
+        let key = below(&self.root, name)?;
+        Ok(if key.is_empty() || key.ends_with('/') { key } else { key + "/" })
+    }
+
+    fn put_probe(&self) -> Fallible<Call> {
+        let call = self.put(&self.key(self.probe.as_ref())?);
+        Ok(match self.client.wants_checksums() {
+            true => call.header("content-md5", BASE64_STANDARD.encode(Md5::digest([]))),
+            false => call,
+        })
+    }
+
+    async fn remove_probe(&self) -> Fallible<()> {
+        match self.remove(self.probe.as_ref()).await {
+            // Uploading needs no right to delete.
+            Err(Fault::Fatal(_)) => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Whether the store refuses to make one object twice.
+    async fn try_condition(&self) -> Fallible<bool> {
+        let (call, mut is_refused) =
+            (exclusive::if_free(self.client.cloud, self.put_probe()?), false);
+        for _ in 0..2 {
+            match self.client.ask(&call).await? {
+                Ok(answer) => self.read_to_end(answer).await?,
+                Err(refusal) if says_taken(&refusal) => is_refused = true,
+                Err(refusal) if rejects_condition(&refusal) => return Ok(false),
+                Err(refusal) => return Err(refusal.into()),
+            }
+        }
+        self.remove_probe().await.map(|()| is_refused)
     }
 
     /// Gives `call` these bytes of the file. Returns their MD5 too, where the store needs it.
@@ -218,17 +260,8 @@ impl BucketSink {
 #[async_trait]
 impl Sink for BucketSink {
     async fn try_writing(&self) -> Fallible<()> {
-        let name = Path::new(&self.probe);
-        let mut call = self.put(&self.key(name)?);
-        if self.client.wants_checksums() {
-            call = call.header("content-md5", BASE64_STANDARD.encode(Md5::digest([])));
-        }
-        self.read_to_end(self.client.send(&call).await?).await?;
-        match self.remove(name).await {
-            // Uploading needs no right to delete.
-            Err(Fault::Fatal(_)) => Ok(()),
-            result => result,
-        }
+        self.read_to_end(self.client.send(&self.put_probe()?).await?).await?;
+        self.remove_probe().await
     }
 
     async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
@@ -256,12 +289,28 @@ impl Sink for BucketSink {
         }
     }
 
-    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
+    async fn send(
+        &self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        draft: Option<&Path>,
+        sent: OnSent<'_>,
+    ) -> Drafted<'_> {
         let key = self.key(name)?;
         if file.size <= PART {
-            return Ok(Box::new(Small { sink: self, file: file.clone(), key, idle_timeouts: 1 }));
+            let file = file.clone();
+            return Ok(Box::new(Small {
+                sink: self,
+                file,
+                key,
+                idle_timeouts: 1,
+                in_doubt: false,
+            }));
         }
         let mut upload = Upload::begin(&self.client, &key, file.size, self.metadata(file)).await?;
+        if let Some(note) = draft.map(|draft| self.key(draft)).transpose()? {
+            upload.leave_note(self.put(&note), note).await;
+        }
         let parts: Vec<_> = parts::layout(file.size, PART).enumerate().collect();
         let sending = futures::stream::iter(parts).map(|(index, range)| {
             let (call, length) = (upload.part(index), range.end - range.start);
@@ -284,6 +333,51 @@ impl Sink for BucketSink {
                 Err(fault)
             }
         }
+    }
+
+    async fn remove_draft(&self, draft: &Path, name: &Path) -> Fallible<()> {
+        let note = self.client.send(&Call::new(Method::GET, &self.key(draft)?)).await?;
+        let id = self.client.text(note).await?;
+        // Without an id the request would remove the object itself.
+        if !id.trim().is_empty() {
+            let abort = Call::new(Method::DELETE, &self.key(name)?).query("uploadId", id);
+            if let Err(refusal) = self.client.ask(&abort).await?
+                && let fault @ Fault::Retryable(_) = refusal.into()
+            {
+                return Err(fault);
+            }
+        }
+        self.remove(draft).await
+    }
+
+    async fn children(&self, folder: &Path) -> Fallible<Vec<Child>> {
+        let folder = self.folder(folder)?;
+        let child = |entry: Entry| {
+            let mut names = entry.key.strip_prefix(&folder)?.split('/');
+            let name = names.next().filter(|name| !name.is_empty())?.into();
+            Some(Child { name, is_folder: entry.is_folder || names.next().is_some() })
+        };
+        Ok(wire::list_level(&self.client, &folder).await?.into_iter().filter_map(child).collect())
+    }
+
+    async fn reader(&self) -> Fallible<Reader> {
+        let store = Box::new(Bucket::new((self.client.clone(), self.root.clone()))?);
+        Ok(Reader { store, base: self.folder(Path::new(""))?.into(), has_ranges: true })
+    }
+
+    /// Azure takes no control character, turns `\` into `/`, and drops a dot at the end.
+    fn takes(&self, name: &Path) -> bool {
+        let is_odd = |key: &str| key.contains('\\') || key.ends_with('.') || key.contains("./");
+        self.key(name).is_ok_and(|key| {
+            key.len() <= LONGEST_KEY
+                && !key.contains(char::is_control)
+                && !(self.client.cloud == Cloud::Azure && is_odd(&key))
+        })
+    }
+
+    async fn guards_names(&self) -> Fallible<bool> {
+        let once = || self.client.retry(|| self.try_condition());
+        self.guards_names.get_or_try_init(once).await.copied()
     }
 
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
@@ -319,17 +413,59 @@ struct Small<'a> {
     file: Arc<Outgoing>,
     key: String,
     idle_timeouts: u32,
+    /// Whether a request to upload it may have been carried out.
+    in_doubt: bool,
+}
+
+impl Small<'_> {
+    async fn put(&mut self, call: Call) -> Answer<()> {
+        let Self { sink, file, idle_timeouts, in_doubt, .. } = self;
+        let call = call.headers(&sink.metadata(file));
+        let (mut call, _, _memory) = sink.load(call, file, 0..file.size).await?;
+        call.idle_timeouts =
+            std::mem::replace(idle_timeouts, MOST_IDLE_TIMEOUTS.min(2 * *idle_timeouts));
+        *in_doubt = true;
+        match sink.client.ask(&call).await? {
+            Ok(answer) => sink.read_to_end(answer).await.map(Ok),
+            Err(refusal) => Ok(Err(refusal)),
+        }
+    }
+
+    /// Whether the object at the key, if there is one, is this very upload's.
+    async fn is_own(&self, was_sent: bool) -> Fallible<Option<bool>> {
+        let (client, file) = (&self.sink.client, &self.file);
+        let Some(found) = exclusive::occupant(client, &self.key).await? else { return Ok(None) };
+        Ok(Some(match found.stamp {
+            Some(stamp) => stamp == file.stamp,
+            None if !was_sent || found.entry.size != Some(file.size) => false,
+            None => existing::holds(client, &self.key, "", file).await?,
+        }))
+    }
 }
 
 #[async_trait]
 impl Draft for Small<'_> {
     async fn publish(&mut self) -> Fallible<()> {
-        let Self { sink, file, key, idle_timeouts } = self;
-        let call = sink.put(key).headers(&sink.metadata(file));
-        let (mut call, _, _memory) = sink.load(call, file, 0..file.size).await?;
-        call.idle_timeouts =
-            std::mem::replace(idle_timeouts, MOST_IDLE_TIMEOUTS.min(2 * *idle_timeouts));
-        sink.read_to_end(sink.client.send(&call).await?).await
+        Ok(self.put(self.sink.put(&self.key)).await??)
+    }
+
+    async fn publish_if_free(&mut self) -> Fallible<bool> {
+        let (is_guarded, in_doubt) = (self.sink.guards_names().await?, self.in_doubt);
+        if (in_doubt || !is_guarded)
+            && let Some(is_own) = self.is_own(in_doubt).await?
+        {
+            return Ok(is_own);
+        }
+        let call = self.sink.put(&self.key);
+        let call = if is_guarded { exclusive::if_free(self.sink.client.cloud, call) } else { call };
+        match self.put(call).await? {
+            Ok(()) => Ok(is_guarded || self.is_own(true).await?.unwrap_or(true)),
+            // An earlier request may have arrived only now, or a proxy have repeated this one.
+            Err(refusal) if says_taken(&refusal) => {
+                Ok(self.is_own(in_doubt).await?.unwrap_or(false))
+            }
+            Err(refusal) => Err(refusal.into()),
+        }
     }
 
     async fn discard(self: Box<Self>) {}

@@ -157,7 +157,7 @@ impl Store for Bucket {
         let (found, decoded) = (Entry::answered(&key, &answer), was_decoded(&answer));
         let listed = object.version.as_deref().map(|it| it.trim_end_matches(DECODED));
         let other_size = found.size.zip(object.size).is_some_and(|(now, listed)| now != listed);
-        if found.version.as_deref() != listed || (other_size && !decoded) {
+        if (listed.is_some() && found.version.as_deref() != listed) || (other_size && !decoded) {
             return Err(Fault::Changed);
         }
         if decoded && !encoding::must_be_undone(name, "gzip") {

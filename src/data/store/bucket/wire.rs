@@ -32,6 +32,10 @@ struct Page {
 }
 
 impl Entry {
+    fn folder(key: String) -> Self {
+        Self { key, is_folder: true, ..Self::default() }
+    }
+
     pub fn answered(key: &str, response: &Response) -> Self {
         let text = |name| header_text(response.headers(), name);
         let size = match response.status() {
@@ -103,11 +107,28 @@ pub async fn list(
     client: &Client,
     prefix: &str,
     most_pages: usize,
-    mut each: impl FnMut(Entry),
+    mut each: impl FnMut(Entry) + Send,
+) -> Fallible<bool> {
+    pages(client, prefix, None, most_pages, &mut each).await
+}
+
+/// The objects right in `folder`, and its folders, whose keys end in a slash. Retries.
+pub async fn list_level(client: &Client, folder: &str) -> Fallible<Vec<Entry>> {
+    let mut entries = Vec::new();
+    pages(client, folder, Some("/"), usize::MAX, &mut |entry| entries.push(entry)).await?;
+    Ok(entries)
+}
+
+async fn pages(
+    client: &Client,
+    prefix: &str,
+    delimiter: Option<&str>,
+    most_pages: usize,
+    mut each: &mut (dyn FnMut(Entry) + Send),
 ) -> Fallible<bool> {
     let mut token = None;
     for _ in 0..most_pages {
-        let page = page(client, prefix, token.as_deref()).await?;
+        let page = page(client, prefix, delimiter, token.as_deref()).await?;
         page.entries.into_iter().for_each(&mut each);
         let Some(next) = page.token else { return Ok(true) };
         token = Some(next);
@@ -115,7 +136,12 @@ pub async fn list(
     Ok(false)
 }
 
-async fn page(client: &Client, prefix: &str, token: Option<&str>) -> Fallible<Page> {
+async fn page(
+    client: &Client,
+    prefix: &str,
+    delimiter: Option<&str>,
+    token: Option<&str>,
+) -> Fallible<Page> {
     let call = Call::new(Method::GET, "");
     let (mut call, token_name) = match client.cloud {
         // XML cannot hold control characters, which S3 allows in a key.
@@ -126,7 +152,7 @@ async fn page(client: &Client, prefix: &str, token: Option<&str>) -> Fallible<Pa
         Cloud::Azure => (call.query("restype", "container").query("comp", "list"), "marker"),
     };
     let prefix = Some(prefix).filter(|it| !it.is_empty());
-    for (name, value) in [("prefix", prefix), (token_name, token)] {
+    for (name, value) in [("prefix", prefix), ("delimiter", delimiter), (token_name, token)] {
         call = value.into_iter().fold(call, |call, value| call.query(name, value));
     }
     let attempt = || async { parse(client.cloud, &client.text(client.send(&call).await?).await?) };
@@ -169,6 +195,8 @@ fn cut_short() -> Fault {
 struct S3Page {
     #[serde(default)]
     contents: Vec<S3Entry>,
+    #[serde(default)]
+    common_prefixes: Vec<S3Folder>,
     encoding_type: Option<String>,
     is_truncated: Option<String>,
     next_continuation_token: Option<String>,
@@ -183,6 +211,12 @@ struct S3Entry {
     last_modified: Option<String>,
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct S3Folder {
+    prefix: String,
+}
+
 impl S3Page {
     fn into_page(self) -> Fallible<Page> {
         let token = self.next_continuation_token.filter(|token| !token.is_empty());
@@ -190,17 +224,19 @@ impl S3Page {
             return Err(unfit("it is incomplete, and does not say how to go on"));
         }
         let encoded = self.encoding_type.as_deref() == Some("url");
+        let key = |key: String| if encoded { decode(&key.replace('+', " ")) } else { key };
+        let folders = self.common_prefixes.into_iter().map(|it| Entry::folder(key(it.prefix)));
         let entries = self.contents.into_iter().map(|found| {
             let time = found.last_modified.as_deref().and_then(parse_time);
             Entry {
-                key: if encoded { decode(&found.key.replace('+', " ")) } else { found.key },
+                key: key(found.key),
                 size: Some(found.size),
                 version: version(found.e_tag.as_deref(), time),
                 time,
                 ..Entry::default()
             }
         });
-        Ok(Page { entries: entries.collect(), token })
+        Ok(Page { entries: entries.chain(folders).collect(), token })
     }
 }
 
@@ -215,6 +251,14 @@ struct AzurePage {
 struct Blobs {
     #[serde(rename = "Blob", default)]
     all: Vec<Blob>,
+    #[serde(rename = "BlobPrefix", default)]
+    folders: Vec<BlobFolder>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct BlobFolder {
+    name: BlobName,
 }
 
 #[derive(Deserialize)]
@@ -247,10 +291,12 @@ struct Properties {
 
 impl AzurePage {
     fn into_page(self) -> Fallible<Page> {
+        let key = |name: BlobName| if name.encoded { decode(&name.text) } else { name.text };
+        let folders = self.blobs.folders.into_iter().map(|it| Entry::folder(key(it.name)));
         let entries = self.blobs.all.into_iter().map(|Blob { name, properties: found }| {
             let time = found.time.as_deref().and_then(parse_time);
             Entry {
-                key: if name.encoded { decode(&name.text) } else { name.text },
+                key: key(name),
                 size: Some(found.size),
                 version: version(found.etag.as_deref(), time),
                 time,
@@ -258,7 +304,10 @@ impl AzurePage {
                 is_folder: found.resource_type.as_deref() == Some("directory"),
             }
         });
-        Ok(Page { entries: entries.collect(), token: self.next_marker.filter(|it| !it.is_empty()) })
+        Ok(Page {
+            entries: entries.chain(folders).collect(),
+            token: self.next_marker.filter(|it| !it.is_empty()),
+        })
     }
 }
 
@@ -291,6 +340,14 @@ mod tests {
         let xml =
             format!("\u{feff}<EnumerationResults><Blobs>{blobs}</Blobs></EnumerationResults>");
         assert_eq!(keys(Cloud::Azure, &xml), ["a+\x01", "b%01 "]);
+    }
+
+    #[test]
+    fn folders_may_stand_between_objects() {
+        let blob = "<Blob><Name>a</Name><Properties><Content-Length>1</Content-Length></Properties></Blob>";
+        let all = format!("{blob}<BlobPrefix><Name>b/</Name></BlobPrefix>{blob}");
+        let xml = format!("<EnumerationResults><Blobs>{all}</Blobs></EnumerationResults>");
+        assert_eq!(keys(Cloud::Azure, &xml), ["a", "a", "b/"]);
     }
 
     #[test]

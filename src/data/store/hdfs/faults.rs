@@ -76,6 +76,14 @@ pub fn in_the_way(path: &str, found: &str) -> Fault {
     error.hint(format!("choose another URL, or move that {found} away")).into()
 }
 
+pub fn is_in_the_way(fault: &Fault) -> bool {
+    fault.is_refusal() && says(&fault.to_string(), &IN_THE_WAY)
+}
+
+pub fn folder_gone() -> Fault {
+    Fault::Retryable("its folder was removed meanwhile".into())
+}
+
 pub fn draft_gone(path: &str) -> Fault {
     Error::infrastructure(format!("the upload was removed from {path} before it was published"))
         .hint("check that nothing else clears that folder while the job runs")
@@ -144,7 +152,7 @@ fn says(words: &str, phrases: &[&str]) -> bool {
 pub fn error_lines(stderr: &str) -> Vec<&str> {
     let is_own = |line: &&str| {
         let verb = line.split_once(": ").map_or("", |(verb, _)| verb.trim_start_matches('-'));
-        ["ls", "stat", "cat", "cp", "put", "mv", "mkdir", "rm"].contains(&verb)
+        ["ls", "stat", "cat", "cp", "put", "mv", "mkdir", "rm", "rmdir"].contains(&verb)
     };
     stderr.lines().filter(is_own).collect()
 }

@@ -28,7 +28,7 @@ use self::path::normalised;
 use self::site::Site;
 use super::object::{Listing, Object};
 use super::reading::{Body, Store};
-use super::sink::{Drafted, OnSent, Outgoing, Pace, Sink};
+use super::sink::{Child, Drafted, OnSent, Outgoing, Pace, Reader, Sink};
 use super::url::{Address, StoreUrl};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
@@ -69,11 +69,11 @@ impl StoreUrl for HadoopUrl {
             Route::Native(namenodes) => {
                 let native = NativeSource::new(namenodes.clone(), path.clone());
                 let command = HadoopCommand::find(&self.0, session, KERBEROS)
-                    .map(|command| Box::new(CommandSource::new(command, path, None)) as _);
+                    .map(|command| Box::new(CommandSource::new(command.into(), path, None)) as _);
                 Box::new(Either::<dyn Store>::new(namenodes, Box::new(native), command))
             }
             Route::Command(command, namenodes) => {
-                Box::new(CommandSource::new(*command, path, namenodes))
+                Box::new(CommandSource::new(command.into(), path, namenodes))
             }
             Route::Mounts(table, follow) => {
                 viewfs::open(table, &path, |at| follow(at).open(request, session))?
@@ -231,8 +231,38 @@ impl Sink for Either<dyn Sink> {
         self.chosen().await?.holds(stored, file).await
     }
 
-    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
-        self.chosen().await?.send(file, name, sent).await
+    async fn send(
+        &self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        draft: Option<&Path>,
+        sent: OnSent<'_>,
+    ) -> Drafted<'_> {
+        self.chosen().await?.send(file, name, draft, sent).await
+    }
+
+    async fn remove_draft(&self, draft: &Path, name: &Path) -> Fallible<()> {
+        self.chosen().await?.remove_draft(draft, name).await
+    }
+
+    async fn children(&self, folder: &Path) -> Fallible<Vec<Child>> {
+        self.chosen().await?.children(folder).await
+    }
+
+    async fn reader(&self) -> Fallible<Reader> {
+        self.chosen().await?.reader().await
+    }
+
+    fn takes(&self, name: &Path) -> bool {
+        self.so_far().takes(name)
+    }
+
+    async fn guards_names(&self) -> Fallible<bool> {
+        self.so_far().guards_names().await
+    }
+
+    async fn remove_empty_folders(&self, folders: &[&Path]) {
+        self.so_far().remove_empty_folders(folders).await
     }
 
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {

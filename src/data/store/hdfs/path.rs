@@ -1,5 +1,7 @@
 //! Paths as Hadoop reads them.
 
+use std::path::Path;
+
 use crate::data::id::Id;
 use crate::data::names::BOOKKEEPING_PREFIX;
 
@@ -42,4 +44,9 @@ pub fn hidden_in(folder: &str) -> String {
 /// first file does and pass for the newest checkpoint.
 pub fn folder_for_draft<'a>(root: &'a str, target: &str) -> &'a str {
     if target == root { parent(root) } else { root }
+}
+
+/// Hadoop takes no colon, and its command could not list a name with a line break.
+pub fn is_usable(name: &Path) -> bool {
+    name.to_str().is_some_and(|name| !name.contains(|c: char| c == ':' || c.is_control()))
 }

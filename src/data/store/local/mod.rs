@@ -1,5 +1,6 @@
 //! Files and folders on a mounted file system.
 
+mod exclusive;
 mod files;
 mod sink;
 
@@ -8,16 +9,19 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
+use futures::StreamExt;
+use tokio::task::spawn_blocking;
 
 pub use self::files::{Links, single, walk};
 use super::object::{Kind, Listing, Object, file_version};
 use super::reading::{Body, Store};
-use super::sink::Sink;
+use super::sink::{Outgoing, Sink};
 use super::url::StoreUrl;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::request::Request;
 use crate::data::transfer::Session;
+use crate::data::transfer::buffers::CHUNK;
 
 struct Local {
     root: PathBuf,
@@ -75,8 +79,20 @@ impl Store for Local {
             .into())
     }
 
-    async fn read(&self, _object: &Object, _range: Range<u64>) -> Fallible<Body> {
-        Err(Error::infrastructure("a local file is read directly").into())
+    async fn read(&self, object: &Object, range: Range<u64>) -> Fallible<Body> {
+        let path = self.path(object);
+        let open = move || Outgoing::held(File::open(&path).reading(&path)?, &path);
+        let file = spawn_blocking(open).await?.map_err(Fault::changed_if_absent)?;
+        if object.size.is_some_and(|size| size != file.size) {
+            return Err(Fault::Changed);
+        }
+        // Without ranges, a read starts again from the first byte.
+        let range = if object.ranged { range } else { 0..file.size };
+        let piece = move |start: u64| {
+            let (file, length) = (file.clone(), (range.end - start).min(CHUNK as u64) as usize);
+            async move { spawn_blocking(move || file.read(start, length)).await?.map(Into::into) }
+        };
+        Ok(futures::stream::iter(range.step_by(CHUNK)).then(piece).boxed())
     }
 
     fn open_local(&self, object: &Object) -> Fallible<Option<File>> {
@@ -88,6 +104,9 @@ impl Store for Local {
     }
 
     async fn confirm(&self, object: &Object) -> Fallible<()> {
+        if object.version.is_none() {
+            return Ok(());
+        }
         let now = fs::metadata(self.path(object)).ok().and_then(|found| file_version(&found));
         if now == object.version { Ok(()) } else { Err(Fault::Changed) }
     }

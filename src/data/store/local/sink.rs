@@ -10,14 +10,16 @@ use nix::fcntl::copy_file_range;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::task::spawn_blocking;
 
-use super::files::describe;
+use super::files::{Links, describe};
+use super::{Local, exclusive};
 use crate::base::error::Error;
-use crate::data::fault::{Fallible, OnDisk, shown};
+use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::folders::{Time, same_bytes, set_mode};
 use crate::data::store::object::Object;
-use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Sink};
+use crate::data::store::sink::{Child, Draft, Drafted, OnSent, Outgoing, Reader, Sink};
 
 const COPY_STEP: u64 = 8 << 20;
+const ABSENT: [ErrorKind; 2] = [ErrorKind::NotFound, ErrorKind::NotADirectory];
 
 pub struct LocalSink(pub PathBuf);
 
@@ -34,6 +36,12 @@ impl LocalSink {
 
 fn draft_in(folder: &Path) -> io::Result<NamedTempFile> {
     tempfile::Builder::new().prefix(".trainit-upload-").tempfile_in(folder)
+}
+
+fn draft_at(path: &Path) -> io::Result<NamedTempFile> {
+    let (folder, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
+    exclusive::make_folder(folder)?;
+    tempfile::Builder::new().prefix(name).rand_bytes(0).tempfile_in(folder)
 }
 
 fn make_parent(path: &Path) -> Fallible<&Path> {
@@ -55,9 +63,8 @@ impl Sink for LocalSink {
     }
 
     async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
-        let absent = [ErrorKind::NotFound, ErrorKind::NotADirectory];
         let look = |name: &&Path| match fs::metadata(self.path(name)) {
-            Err(error) if absent.contains(&error.kind()) => Ok(None),
+            Err(error) if ABSENT.contains(&error.kind()) => Ok(None),
             found => {
                 let found = found.reading(self.path(name))?;
                 Ok(found.is_file().then(|| describe(name.into(), &found)))
@@ -73,9 +80,19 @@ impl Sink for LocalSink {
         spawn_blocking(compare).await?
     }
 
-    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
+    async fn send(
+        &self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        draft: Option<&Path>,
+        sent: OnSent<'_>,
+    ) -> Drafted<'_> {
         let target = self.path(name);
-        let (copy, draft) = draft_in(make_parent(&target)?).writing(&target)?.into_parts();
+        let draft = match draft {
+            Some(draft) => draft_at(&self.path(draft)),
+            None => draft_in(make_parent(&target)?),
+        };
+        let (copy, draft) = draft.writing(&target)?.into_parts();
         let (copy, mut done) = (Arc::new(copy), 0);
         loop {
             let (from, to) = (file.clone(), copy.clone());
@@ -87,6 +104,41 @@ impl Sink for LocalSink {
         Ok(Box::new(LocalDraft { file: Some(draft), target }))
     }
 
+    async fn remove_draft(&self, draft: &Path, _name: &Path) -> Fallible<()> {
+        self.remove(draft).await
+    }
+
+    async fn children(&self, folder: &Path) -> Fallible<Vec<Child>> {
+        let child = |entry: io::Result<fs::DirEntry>| {
+            let entry = entry?;
+            // What is behind a link is not the URL's own, so a link counts as a file.
+            let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
+            Ok(Child { name: entry.file_name(), is_folder })
+        };
+        let folder = self.path(folder);
+        let list = move || match fs::read_dir(&folder) {
+            Err(error) if ABSENT.contains(&error.kind()) => Ok(Vec::new()),
+            entries => entries.and_then(|entries| entries.map(child).collect()).reading(&folder),
+        };
+        spawn_blocking(list).await?
+    }
+
+    async fn reader(&self) -> Fallible<Reader> {
+        let (root, dest) = (self.0.clone(), PathBuf::new());
+        let store = Box::new(Local { root, dest, links: Links::Follow, inside: None });
+        Ok(Reader { store, base: "./".into(), has_ranges: true })
+    }
+
+    fn takes(&self, _name: &Path) -> bool {
+        true
+    }
+
+    async fn remove_empty_folders(&self, folders: &[&Path]) {
+        for folder in folders {
+            let _ = tokio::fs::remove_dir(self.path(folder)).await;
+        }
+    }
+
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
         let (from, to) = (self.path(name), self.path(to));
         make_parent(&to)?;
@@ -95,8 +147,9 @@ impl Sink for LocalSink {
     }
 
     async fn remove(&self, name: &Path) -> Fallible<()> {
-        match fs::remove_file(self.path(name)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        match tokio::fs::remove_file(self.path(name)).await {
+            Err(error) if ABSENT.contains(&error.kind()) => Ok(()),
+            Err(error) if error.kind() == ErrorKind::IsADirectory => Ok(()),
             removed => removed.writing(self.path(name)),
         }
     }
@@ -131,6 +184,17 @@ fn copy_step(from: &Outgoing, mut to: &File, done: u64) -> io::Result<u64> {
 impl Draft for LocalDraft {
     async fn publish(&mut self) -> Fallible<()> {
         self.file.take().map_or(Ok(()), |file| file.persist(&self.target).writing(&self.target))
+    }
+
+    async fn publish_if_free(&mut self) -> Fallible<bool> {
+        let Some(draft) = &self.file else { return Ok(true) };
+        let (from, to) = (draft.to_path_buf(), self.target.clone());
+        match spawn_blocking(move || exclusive::publish(&from, &to)).await? {
+            Err(error) if error.kind() == ErrorKind::NotFound && draft.exists() => {
+                Err(Fault::Retryable("its folder was removed meanwhile".into()))
+            }
+            result => result.writing(&self.target),
+        }
     }
 
     async fn discard(self: Box<Self>) {}

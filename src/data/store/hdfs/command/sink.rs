@@ -8,14 +8,15 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::pool::Pool;
-use super::program::HadoopCommand;
+use super::program::{HadoopCommand, parse_row};
+use super::source::CommandSource;
 use super::writing::{Move, Moved, Writing};
 use crate::base::error::Error;
 use crate::data::fault::Fallible;
-use crate::data::store::hdfs::faults::{draft_gone, in_the_way};
-use crate::data::store::hdfs::path::{folder_for_draft, hidden_in, upwards};
+use crate::data::store::hdfs::faults::{draft_gone, in_the_way, is_in_the_way};
+use crate::data::store::hdfs::path::{folder_for_draft, hidden_in, is_usable, upwards, with_slash};
 use crate::data::store::object::{Object, below, split_key};
-use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Pace, Sink};
+use crate::data::store::sink::{Child, Draft, Drafted, OnSent, Outgoing, Pace, Reader, Sink};
 use crate::data::transfer::within;
 
 const TRANSFERS_AT_ONCE: usize = 4;
@@ -28,7 +29,8 @@ pub struct CommandSink {
     root: String,
     looks: Pool<String, Option<u64>>,
     comparisons: Pool<(String, Arc<Outgoing>), bool>,
-    sends: Pool<(String, Arc<Outgoing>), (Arc<DraftFolder>, String)>,
+    /// Each file comes with a name for the hidden folder, and the first one's is taken.
+    sends: Pool<(String, (String, Arc<Outgoing>)), (Arc<DraftFolder>, String)>,
     moves: Pool<Move, Moved>,
     removals: Pool<String, ()>,
     clearances: Pool<String, ()>,
@@ -128,30 +130,86 @@ impl Sink for CommandSink {
         self.comparisons.call((stored.key(), file.clone()), file.size, compare).await
     }
 
-    async fn send(&self, file: &Arc<Outgoing>, name: &Path, _: OnSent<'_>) -> Drafted<'_> {
+    async fn send(
+        &self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        draft: Option<&Path>,
+        _: OnSent<'_>,
+    ) -> Drafted<'_> {
         let to = self.path(name)?;
-        let (writing, folder) =
-            (self.writing.clone(), hidden_in(folder_for_draft(&self.root, &to)));
-        let send = |files| async move {
+        let folder = match draft {
+            // The folder of an earlier try may still be there.
+            Some(draft) => format!("{}{:x}", self.path(draft)?, rand::random::<u32>()),
+            None => hidden_in(folder_for_draft(&self.root, &to)),
+        };
+        let writing = self.writing.clone();
+        let send = |files: Vec<(String, _)>| async move {
+            let folder = files[0].0.clone();
+            let files = files.into_iter().map(|(_, file)| file).collect();
             let drafts = writing.send(&folder, files).await?;
             let home = DraftFolder { folder, drafts: drafts.iter().flatten().count().into() };
             let home = Arc::new(home);
             Ok(drafts.into_iter().map(|path| Ok((home.clone(), path?))).collect())
         };
-        let question = (split_key(&to).1.to_owned(), file.clone());
+        let question = (folder, (split_key(&to).1.to_owned(), file.clone()));
         let (home, from) = self.sends.call(question, file.size + COST_OF_A_FILE, send).await?;
-        Ok(Box::new(CommandDraft { sink: self, home, step: Move { from, to }, size: file.size }))
+        Ok(Box::new(CommandDraft {
+            sink: self,
+            home,
+            step: Move { from, to, replaces: true },
+            size: file.size,
+        }))
+    }
+
+    async fn remove_draft(&self, draft: &Path, _name: &Path) -> Fallible<()> {
+        self.clear_away(self.path(draft)?).await;
+        Ok(())
+    }
+
+    async fn children(&self, folder: &Path) -> Fallible<Vec<Child>> {
+        let (command, folder) = (&self.writing.command, self.path(folder)?);
+        let output = match command.run(&["-ls"], command.literals([&folder])).await {
+            Err(fault) if fault.is_about_data() || is_in_the_way(&fault) => Vec::new(),
+            output => output?,
+        };
+        let output = String::from_utf8_lossy(&output);
+        // A file lists as itself.
+        let rows = output.lines().filter_map(parse_row).filter(|(path, _)| *path != folder);
+        let rows = rows.map(|(path, row)| (split_key(path).1.into(), row.size.is_none()));
+        Ok(rows.map(|(name, is_folder)| Child { name, is_folder }).collect())
+    }
+
+    async fn reader(&self) -> Fallible<Reader> {
+        let store = CommandSource::new(self.writing.command.clone(), self.root.clone(), None);
+        Ok(Reader {
+            store: Box::new(store),
+            base: with_slash(&self.root).into(),
+            has_ranges: false,
+        })
+    }
+
+    fn takes(&self, name: &Path) -> bool {
+        is_usable(name)
+    }
+
+    async fn remove_empty_folders(&self, folders: &[&Path]) {
+        let folders: Vec<_> = folders.iter().filter_map(|folder| self.path(folder).ok()).collect();
+        let _ = self.writing.remove_empty_folders(&folders).await;
     }
 
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
         let (from, to) = (below(&self.root, name)?, below(&self.root, to)?);
-        self.carry_out(Move { from, to }).await.map(drop)
+        self.carry_out(Move { from, to, replaces: true }).await.map(drop)
     }
 
     async fn remove(&self, name: &Path) -> Fallible<()> {
         let writing = self.writing.clone();
         let remove = |paths| async move { writing.remove(&[], paths).await };
-        self.removals.call(below(&self.root, name)?, 0, remove).await
+        match self.removals.call(below(&self.root, name)?, 0, remove).await {
+            Err(fault) if is_in_the_way(&fault) => Ok(()),
+            result => result,
+        }
     }
 
     /// Each file that goes in turn costs a JVM.
@@ -160,17 +218,31 @@ impl Sink for CommandSink {
     }
 }
 
-#[async_trait]
-impl Draft for CommandDraft<'_> {
-    async fn publish(&mut self) -> Fallible<()> {
-        match self.sink.carry_out(self.step.clone()).await? {
+impl CommandDraft<'_> {
+    async fn rename(&self, replaces: bool) -> Fallible<bool> {
+        match self.sink.carry_out(Move { replaces, ..self.step.clone() }).await? {
             Moved::Now => {}
+            Moved::Taken => return Ok(false),
             // An earlier call may have succeeded, and only its answer been lost.
             Moved::Gone { size_at_target } if size_at_target == Some(self.size) => {}
             Moved::Gone { .. } => return Err(draft_gone(&self.step.from)),
         }
         self.sink.leave(&self.home).await;
-        Ok(())
+        Ok(true)
+    }
+}
+
+#[async_trait]
+impl Draft for CommandDraft<'_> {
+    async fn publish(&mut self) -> Fallible<()> {
+        self.rename(true).await.map(drop)
+    }
+
+    async fn publish_if_free(&mut self) -> Fallible<bool> {
+        match self.rename(false).await {
+            Err(fault) if is_in_the_way(&fault) => Ok(false),
+            result => result,
+        }
     }
 
     async fn discard(self: Box<Self>) {

@@ -28,7 +28,7 @@ const BATCH_BYTES: u64 = 24 << 20;
 const NAMENODE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct CommandSource {
-    command: HadoopCommand,
+    command: Arc<HadoopCommand>,
     path: String,
     namenodes: Option<NameNodes>,
     batches: Mutex<HashMap<String, Arc<Batch>>>,
@@ -41,7 +41,7 @@ struct Batch {
 }
 
 impl CommandSource {
-    pub fn new(command: HadoopCommand, path: String, namenodes: Option<NameNodes>) -> Self {
+    pub fn new(command: Arc<HadoopCommand>, path: String, namenodes: Option<NameNodes>) -> Self {
         Self { command, path, namenodes, batches: Mutex::default() }
     }
 

@@ -12,9 +12,9 @@ use indexmap::IndexMap;
 use parking_lot::Mutex;
 
 use super::pool::{Answers, for_all};
-use super::program::{HadoopCommand, escaped};
+use super::program::{ARGUMENTS_AT_ONCE, HadoopCommand, escaped};
 use crate::data::fault::{Fallible, Fault, OnDisk};
-use crate::data::store::hdfs::faults::{in_the_way, judge};
+use crate::data::store::hdfs::faults::{folder_gone, in_the_way, judge};
 use crate::data::store::hdfs::path::parent;
 use crate::data::store::object::split_key;
 use crate::data::store::sink::Outgoing;
@@ -29,7 +29,7 @@ const PATIENT_CLOSE: &str = "-Ddfs.client.block.write.locateFollowingBlock.retri
 const LONGEST_CLOSE: Duration = Duration::from_secs(7 * 60);
 
 pub struct Writing {
-    pub command: HadoopCommand,
+    pub command: Arc<HadoopCommand>,
     folders_made: Mutex<HashSet<String>>,
     /// Until the command or the file system has objected.
     keeps_times: AtomicBool,
@@ -39,17 +39,22 @@ pub struct Writing {
 pub struct Move {
     pub from: String,
     pub to: String,
+    pub replaces: bool,
 }
 
 #[derive(Clone, Copy)]
 pub enum Moved {
     Now,
-    Gone { size_at_target: Option<u64> },
+    /// It may not replace what is there.
+    Taken,
+    Gone {
+        size_at_target: Option<u64>,
+    },
 }
 
 impl Writing {
     pub fn new(command: HadoopCommand) -> Self {
-        Self { command, folders_made: Mutex::default(), keeps_times: true.into() }
+        Self { command: command.into(), folders_made: Mutex::default(), keeps_times: true.into() }
     }
 
     /// Copies files into the new folder `hidden`, each under the name given with it if that can be.
@@ -163,6 +168,11 @@ impl Writing {
         for &step in group {
             let result = match (rows.get(&step.from), rows.get(&step.to), &failure) {
                 (None, to, _) => Ok(Moved::Gone { size_at_target: to.and_then(|row| row.size) }),
+                (_, None, Some(fault)) if fault.is_about_data() => {
+                    self.folders_made.lock().remove(folder);
+                    Err(folder_gone())
+                }
+                (_, Some(_), _) if !step.replaces => Ok(Moved::Taken),
                 (_, None, Some(fault)) => Err(fault.clone()),
                 (_, None, None) => {
                     self.command.run(&["-mv"], paths(&[step])).await.map(|_| Moved::Now)
@@ -192,6 +202,18 @@ impl Writing {
         let verb = [&["-rm", "-f", "-skipTrash"], options].concat();
         self.command.run(&verb, self.command.literals(&paths)).await?;
         Ok(paths.iter().map(|_| Ok(())).collect())
+    }
+
+    pub async fn remove_empty_folders(&self, folders: &[String]) -> Fallible<()> {
+        self.folders_made.lock().clear();
+        for folders in folders.chunks(ARGUMENTS_AT_ONCE) {
+            let verb = ["-rmdir", "--ignore-fail-on-non-empty"];
+            match self.command.run(&verb, self.command.literals(folders)).await {
+                Err(fault) if !fault.is_refusal() => return Err(fault),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Whether each stored file has the bytes of its local one. They arrive back to back.

@@ -12,13 +12,15 @@ use hdfs_native::file::FileWriter;
 use hdfs_native::{Client, HdfsError, WriteOptions};
 
 use super::namenodes::NameNodes;
-use super::source::{IDLE_TIMEOUTS_OF_A_BLOCK, object};
+use super::source::{IDLE_TIMEOUTS_OF_A_BLOCK, NativeSource, object};
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
-use crate::data::store::hdfs::faults::{draft_gone, fault, in_the_way};
-use crate::data::store::hdfs::path::{folder_for_draft, hidden_in, parent, upwards, with_slash};
-use crate::data::store::object::{Object, below};
-use crate::data::store::sink::{Draft, Drafted, OnSent, Outgoing, Sink};
+use crate::data::store::hdfs::faults::{draft_gone, fault, folder_gone, in_the_way, is_in_the_way};
+use crate::data::store::hdfs::path::{
+    folder_for_draft, hidden_in, is_usable, parent, upwards, with_slash,
+};
+use crate::data::store::object::{Object, below, split_key};
+use crate::data::store::sink::{Child, Draft, Drafted, OnSent, Outgoing, Reader, Sink};
 use crate::data::transfer::{Backoff, Progress, within};
 
 const PIECE: u64 = 1 << 20;
@@ -44,9 +46,13 @@ struct NativeDraft<'a> {
 }
 
 impl NativeSink {
+    fn source(&self) -> NativeSource {
+        NativeSource::new(self.namenodes.clone(), self.root.clone())
+    }
+
     async fn find(&self, path: &str) -> Fallible<Option<FileStatus>> {
         match self.namenodes.status(path).await {
-            Err(fault) if fault.is_about_data() => Ok(None),
+            Err(fault) if fault.is_about_data() || is_in_the_way(&fault) => Ok(None),
             found => found.map(Some),
         }
     }
@@ -151,8 +157,8 @@ impl NativeSink {
     }
 
     /// Returns false if there is nothing at `from`.
-    async fn rename(&self, from: &str, to: &str) -> Fallible<bool> {
-        let rename = |client: Client| async move { client.rename(from, to, true).await };
+    async fn rename(&self, from: &str, to: &str, replaces: bool) -> Fallible<bool> {
+        let rename = |client: Client| async move { client.rename(from, to, replaces).await };
         match self.namenodes.call(rename).await {
             Err(fault) if fault.is_about_data() => {}
             result => return result.map(|()| true),
@@ -227,9 +233,18 @@ impl Sink for NativeSink {
         Ok(offset == file.size)
     }
 
-    async fn send(&self, file: &Arc<Outgoing>, name: &Path, sent: OnSent<'_>) -> Drafted<'_> {
+    async fn send(
+        &self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        draft: Option<&Path>,
+        sent: OnSent<'_>,
+    ) -> Drafted<'_> {
         let target = below(&self.root, name)?;
-        let path = hidden_in(folder_for_draft(&self.root, &target));
+        let path = match draft {
+            Some(draft) => below(&self.root, draft)?,
+            None => hidden_in(folder_for_draft(&self.root, &target)),
+        };
         let sending = async {
             self.upload(file, &path, sent).await?;
             self.date(&path, &target, file).await
@@ -241,13 +256,63 @@ impl Sink for NativeSink {
         Ok(Box::new(NativeDraft { sink: self, path, target, size: file.size, time: time? }))
     }
 
+    async fn remove_draft(&self, draft: &Path, _name: &Path) -> Fallible<()> {
+        self.clear_away(&below(&self.root, draft)?).await;
+        Ok(())
+    }
+
+    async fn children(&self, folder: &Path) -> Fallible<Vec<Child>> {
+        let folder = below(&self.root, folder)?;
+        let found = match self.source().children(folder.clone()).await {
+            Err(fault) if fault.is_about_data() || is_in_the_way(&fault) => Vec::new(),
+            found => found?,
+        };
+        // A file lists as itself.
+        let found = found.into_iter().filter(|it| it.path.trim_end_matches('/') != folder);
+        Ok(found
+            .map(|it| Child { name: split_key(&it.path).1.into(), is_folder: it.isdir })
+            .collect())
+    }
+
+    async fn reader(&self) -> Fallible<Reader> {
+        let base = with_slash(&self.root).into();
+        Ok(Reader { store: Box::new(self.source()), base, has_ranges: true })
+    }
+
+    fn takes(&self, name: &Path) -> bool {
+        is_usable(name)
+    }
+
+    async fn remove_empty_folders(&self, folders: &[&Path]) {
+        let remove = |folder: &Path| {
+            let folder = folder.to_owned();
+            async move {
+                // The same call would remove a file.
+                match self.find(&below(&self.root, &folder)?).await? {
+                    Some(found) if found.isdir => self.remove(&folder).await,
+                    _ => Ok(()),
+                }
+            }
+        };
+        for level in folders.chunk_by(|a, b| a.iter().count() == b.iter().count()) {
+            let removals = stream::iter(0..level.len()).map(Ok);
+            let each = |index: usize| remove(level[index]);
+            if removals.try_for_each_concurrent(QUESTIONS_AT_ONCE, each).await.is_err() {
+                return;
+            }
+        }
+    }
+
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {
-        self.rename(&below(&self.root, name)?, &below(&self.root, to)?).await.map(drop)
+        self.rename(&below(&self.root, name)?, &below(&self.root, to)?, true).await.map(drop)
     }
 
     async fn remove(&self, name: &Path) -> Fallible<()> {
         let path = &below(&self.root, name)?;
-        self.namenodes.call(async |client| client.delete(path, false).await).await.map(drop)
+        match self.namenodes.call(async |client| client.delete(path, false).await).await {
+            Err(fault) if is_in_the_way(&fault) => Ok(()),
+            result => result.map(drop),
+        }
     }
 
     async fn date_folders(&self, folders: &[(PathBuf, Time)]) {
@@ -261,16 +326,34 @@ impl Sink for NativeSink {
     }
 }
 
-#[async_trait]
-impl Draft for NativeDraft<'_> {
-    async fn publish(&mut self) -> Fallible<()> {
-        if self.sink.rename(&self.path, &self.target).await? {
+impl NativeDraft<'_> {
+    async fn rename(&self, replaces: bool) -> Fallible<()> {
+        if self.sink.rename(&self.path, &self.target, replaces).await? {
             return Ok(());
         }
         // An earlier call may have succeeded, and only its answer been lost.
         let found = self.sink.find(&self.target).await?;
         let found = found.map(|found| (found.length as u64, found.modification_time));
         if found == Some((self.size, self.time)) { Ok(()) } else { Err(draft_gone(&self.path)) }
+    }
+}
+
+#[async_trait]
+impl Draft for NativeDraft<'_> {
+    async fn publish(&mut self) -> Fallible<()> {
+        self.rename(true).await
+    }
+
+    async fn publish_if_free(&mut self) -> Fallible<bool> {
+        match self.rename(false).await {
+            Ok(()) => Ok(true),
+            Err(fault) if fault.is_about_data() => Err(folder_gone()),
+            Err(fault) if is_in_the_way(&fault) => Ok(false),
+            Err(fault) if fault.is_refusal() && self.sink.find(&self.target).await?.is_some() => {
+                Ok(false)
+            }
+            Err(fault) => Err(fault),
+        }
     }
 
     async fn discard(self: Box<Self>) {

@@ -39,7 +39,7 @@ impl NativeSource {
         Self { namenodes, path, readers: Arc::default() }
     }
 
-    async fn children(&self, folder: String) -> Fallible<Vec<FileStatus>> {
+    pub async fn children(&self, folder: String) -> Fallible<Vec<FileStatus>> {
         let listing = self.namenodes.client()?.list_status_iter(&folder, false);
         let mut children = Vec::new();
         while let Some(child) =
@@ -102,9 +102,11 @@ impl Store for NativeSource {
             }
         };
         // The library panics on a range past the end.
-        if Some(reader.file_length() as u64) != object.size {
+        let length = reader.file_length() as u64;
+        if object.size.is_some_and(|size| size != length) {
             return Err(Fault::Changed);
         }
+        let range = if object.ranged { range } else { 0..length };
         let body =
             reader.read_range_stream(range.start as usize, (range.end - range.start) as usize);
         let (readers, key) = (self.readers.clone(), key.clone());
@@ -119,6 +121,9 @@ impl Store for NativeSource {
 
     async fn confirm(&self, listed: &Object) -> Fallible<()> {
         self.readers.lock().remove(&listed.key());
+        if listed.version.is_none() {
+            return Ok(());
+        }
         let now = self.namenodes.status(&listed.key()).await.map_err(Fault::changed_if_absent)?;
         let now = object(&listed.base, &now);
         let is_same = (now.size, &now.version) == (listed.size, &listed.version);

@@ -1,18 +1,31 @@
 //! Reads one range of one object to its end, across dropped and silent connections.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use flate2::Crc;
 use futures::StreamExt;
 
-use super::listing::Item;
+use super::object::Object;
+use super::reading::{Body, Store};
 use crate::data::fault::{Fallible, Fault};
-use crate::data::store::Body;
-use crate::data::transfer::{Backoff, within};
+use crate::data::transfer::{Backoff, Limits, Progress, within};
+
+/// An object, with all that it takes to read it.
+pub trait Readable: Send + Sync {
+    fn store(&self) -> &dyn Store;
+    fn object(&self) -> &Object;
+    /// Fit for a log.
+    fn name(&self) -> String;
+    fn limits(&self) -> &Limits;
+    fn progress(&self) -> &Progress;
+    /// The CRC-64/NVME that its bytes must have, if that is known.
+    fn checksum(&self) -> Option<u64>;
+}
 
 pub struct Transfer {
-    pub item: Item,
+    pub item: Arc<dyn Readable>,
     /// What is still to come. The end is `u64::MAX` for an object of unknown size.
     pub wanted: Range<u64>,
     body: Option<Body>,
@@ -31,9 +44,19 @@ struct Replay {
 }
 
 impl Transfer {
-    pub fn new(item: Item, wanted: Range<u64>) -> Self {
-        let (backoff, replay) = (Backoff::new(&item.source.limits), Replay::default());
+    pub fn new(item: Arc<dyn Readable>, wanted: Range<u64>) -> Self {
+        let (backoff, replay) = (Backoff::new(item.limits()), Replay::default());
         Self { item, wanted, body: None, backoff, streamed: false, replay }
+    }
+
+    /// All bytes of a small object.
+    pub async fn all(item: Arc<dyn Readable>) -> Fallible<Vec<u8>> {
+        let end = item.object().size.unwrap_or(u64::MAX);
+        let (mut transfer, mut all) = (Self::new(item, 0..end), Vec::new());
+        while let Some(bytes) = transfer.next().await? {
+            all.extend_from_slice(&bytes);
+        }
+        Ok(all)
     }
 
     pub async fn next(&mut self) -> Fallible<Option<Bytes>> {
@@ -43,13 +66,13 @@ impl Transfer {
                 Err(fault) => fault,
             };
             self.body = None;
-            self.backoff.pause(fault, &self.item.name(), &self.item.source.progress).await?;
+            self.backoff.pause(fault, &self.item.name(), self.item.progress()).await?;
         }
     }
 
     async fn attempt(&mut self) -> Fallible<Option<Bytes>> {
-        let (store, object) = (&self.item.source.store, self.item.object());
-        let silence = store.silence(self.item.source.limits.idle_timeout);
+        let (store, object) = (self.item.store(), self.item.object());
+        let silence = store.silence(self.item.limits().idle_timeout);
         loop {
             let body = match &mut self.body {
                 Some(body) => body,

@@ -24,7 +24,11 @@ pub struct Target {
 
 impl Target {
     pub fn open(session: &Session, url: &str, env: &[(String, String)]) -> Fallible<Self> {
-        let (session, location) = (session.with_env(env)?, Location::parse(url)?);
+        Self::with_limits_of(session.with_env(env)?, url)
+    }
+
+    pub fn with_limits_of(session: Session, url: &str) -> Fallible<Self> {
+        let location = Location::parse(url)?;
         Ok(Self {
             name: redact_url(url),
             identity: location.identity(),
@@ -64,7 +68,12 @@ impl Target {
     }
 
     /// An attempt that gets further than any before it renews the allowance.
-    pub async fn send(&self, file: &Arc<Outgoing>, name: &Path) -> Drafted<'_> {
+    pub async fn send(
+        &self,
+        file: &Arc<Outgoing>,
+        name: &Path,
+        draft: Option<&Path>,
+    ) -> Drafted<'_> {
         let (mut backoff, mut furthest) = (Backoff::new(&self.session.limits), 0);
         loop {
             let total = AtomicU64::new(0);
@@ -72,7 +81,7 @@ impl Target {
                 total.fetch_add(bytes, Relaxed);
                 self.session.progress.add(bytes);
             };
-            let result = self.sink.send(file, name, &sent).await;
+            let result = self.sink.send(file, name, draft, &sent).await;
             let reached = total.into_inner();
             let fault = match result {
                 Ok(draft) => {
@@ -102,5 +111,22 @@ impl Target {
             }
         }
         Ok(())
+    }
+
+    /// Returns false if the name is taken.
+    pub async fn publish_if_free(&self, mut draft: Box<dyn Draft + '_>) -> Fallible<bool> {
+        let mut backoff = Backoff::new(&self.session.limits);
+        let result = loop {
+            let fault = match draft.publish_if_free().await {
+                Ok(true) => return Ok(true),
+                Ok(false) => break Ok(false),
+                Err(fault) => fault,
+            };
+            if let Err(fault) = backoff.pause(fault, &self.name, &self.session.progress).await {
+                break Err(fault);
+            }
+        };
+        draft.discard().await;
+        result
     }
 }
