@@ -14,7 +14,7 @@ use crate::base::error::{Context, Error, Result};
 use crate::base::outcome::{Exit, signal_name};
 use crate::base::table::{one_line, table};
 use crate::gang::{MemberStatus, NodeStatus};
-use crate::node::status::{JobStatus, SOCKET_PREFIX};
+use crate::node::status::{CheckpointStatus, JobStatus, SOCKET_PREFIX};
 
 const ANSWER_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
@@ -73,6 +73,7 @@ fn describe(job: &JobStatus) -> String {
     } else if !job.complete {
         text += "the leader has not answered, so this is one node's view\n";
     }
+    text.extend(job.checkpoint.iter().map(CheckpointStatus::text));
     text += "\n";
     let header = ["NODE", "HOST", "PHASE", "FOR", "LAST OUTPUT", "NOTE"];
     text += &table(header, job.nodes.iter().map(node_row));

@@ -14,8 +14,12 @@ use tokio::time::timeout;
 
 use super::logs::Activity;
 use super::steps::Node;
+use super::telemetry;
 use crate::base::crypto::random_hex;
+use crate::base::table::one_line;
+use crate::data::checkpoint::Standing;
 use crate::gang::{MemberStatus, NodeStatus, ProcessStatus, StatusQuery, Transfer};
+use crate::record::{self, Save};
 
 pub const SOCKET_PREFIX: &str = "trainit-status-";
 /// After this the node answers for itself alone, as the leader may be what is wrong.
@@ -36,6 +40,36 @@ pub struct JobStatus {
     /// False when `nodes` holds this node alone, for want of an answer from the leader.
     pub complete: bool,
     pub nodes: Vec<MemberStatus>,
+    /// `None` until the first attempt, and in a job that keeps no checkpoints.
+    pub checkpoint: Option<CheckpointStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CheckpointStatus {
+    pub safe: Option<Save>,
+    pub age_seconds: Option<u64>,
+    pub trouble: Option<String>,
+}
+
+impl CheckpointStatus {
+    /// As it stands now.
+    pub fn new(safe: Option<Save>, trouble: Option<String>) -> Self {
+        let age_seconds = safe.as_ref().map(|safe| safe.age_at(record::now()) as u64);
+        Self { safe, age_seconds, trouble }
+    }
+
+    /// One line, and another for any trouble.
+    pub fn text(&self) -> String {
+        let safe = match self.safe.as_ref().zip(self.age_seconds) {
+            Some((safe, age)) => {
+                let age = humantime::format_duration(Duration::from_secs(age));
+                format!("{} is safe, and {age} old", safe.label())
+            }
+            None => "no save is safe yet".into(),
+        };
+        let lines = [&safe].into_iter().chain(&self.trouble);
+        lines.map(|line| format!("checkpoint: {}\n", one_line(line))).collect()
+    }
 }
 
 pub fn describe(node: &Node) -> NodeStatus {
@@ -116,5 +150,8 @@ async fn gather(node @ Node { job, state, spawner, .. }: &Node, query: &StatusQu
             }]
         }),
         node,
+        checkpoint: state.checkpoint.as_ref().map(|Standing { safe, trouble }| {
+            CheckpointStatus::new(safe.as_ref().map(telemetry::save), trouble.clone())
+        }),
     }
 }

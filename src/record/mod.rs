@@ -8,6 +8,7 @@
 //! worker-0/logs/           a log per process
 //! ```
 
+mod checkpoints;
 pub mod number;
 pub mod results;
 
@@ -19,6 +20,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+pub use self::checkpoints::{Checkpoints, Save};
 use crate::base::cluster::Role;
 use crate::base::error::{Context, ErrorKind, Result};
 use crate::base::outcome::{Exit, Failure};
@@ -84,6 +86,9 @@ pub struct Node {
     /// How many values the figures count but `METRICS_FILE` lacks.
     #[serde(default)]
     pub dropped_readings: u64,
+    /// `None` until the first attempt, and in a job that keeps no checkpoints.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<Checkpoints>,
 }
 
 impl Node {
@@ -171,6 +176,18 @@ pub struct Reading {
     pub metric: String,
     #[serde(with = "number")]
     pub value: f64,
+}
+
+/// The view of the node that heard last, as one that was lost knows less.
+pub fn latest_checkpoints<'a>(
+    nodes: impl IntoIterator<Item = &'a Node>,
+) -> Option<&'a Checkpoints> {
+    let known = nodes.into_iter().filter_map(|node| Some((node, node.checkpoint.as_ref()?)));
+    let order = |(node, known): &(&Node, &Checkpoints)| {
+        (known.safe.as_ref().map(|safe| safe.saved), node.ended)
+    };
+    let latest = known.reduce(|one, other| if order(&other) > order(&one) { other } else { one });
+    latest.map(|(_, known)| known)
 }
 
 pub fn node_dir(record: &Path, role: Role, index: u32) -> PathBuf {

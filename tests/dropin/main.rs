@@ -5,6 +5,7 @@ mod support;
 
 mod aws_mock;
 mod base;
+mod checkpoint;
 mod cluster;
 mod code;
 mod configuration;

@@ -39,6 +39,23 @@ fleet: {build: [{run: touch wheel, products: wheel, install: 'pip install \"$@\"
 }
 
 #[test]
+fn saves_that_the_next_run_would_not_find_earn_a_warning() {
+    let warning = "the next run will not find the saves";
+    let dry_run = |rest: &str| {
+        fleet(&format!("hosts: [127.0.0.1]\ncommand: train\n{rest}"), &["run", "--dry-run"])
+    };
+    dry_run("checkpoint: out\nfleet: {scripts: .}").assert_success().assert_stderr_has(warning);
+    for (rest, shown) in [
+        ("checkpoint: out-%{node_rank}", "out-0"),
+        ("checkpoint: $FLEET_DIR/out\nfleet: {scripts: .}", "${FLEET_DIR}/out"),
+        ("checkpoint: out=/tmp\nfleet: {scripts: .}", "out -> /tmp"),
+    ] {
+        let shown = format!("  saves   {shown}\n");
+        dry_run(rest).assert_success().assert_stdout_has(&shown).assert_lacks(warning);
+    }
+}
+
+#[test]
 fn the_examples_work_from_any_folder() {
     let file = repo("examples/fleet/benchmark/parameter-server.yaml");
     let shown = run(trainit().current_dir("/").args(["fleet", "run", "--dry-run", "-f"]).arg(file));

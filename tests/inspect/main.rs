@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod checkpoint;
 mod doctor;
 mod in_containers;
 mod metrics;

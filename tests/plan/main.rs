@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod checkpoint;
 mod command_line;
 mod cross;
 mod documentation;

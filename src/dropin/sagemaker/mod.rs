@@ -39,9 +39,30 @@ pub fn job(
     // This is a guess until the code is fetched, and `Toolkit` corrects it then.
     let kind = spec.entry_point.kind(&spec.code());
     let program = preset::command::program(&spec, kind, true)?;
-    let job = Job::new(settings, facts, &preset::build(&spec, &program)?)?;
+    let mut job = Job::new(settings, facts, &preset::build(&spec, &program)?)?;
+    keep_saves_apart(&spec, settings, &mut job)?;
     let toolkit = Toolkit::new(spec, &job, program.len());
     Ok((job, Some(Box::new(toolkit))))
+}
+
+/// A host that runs alone is a job of its own, and a URL takes the generations of one job.
+fn keep_saves_apart(spec: &Spec, settings: &Settings, job: &mut Job) -> Result<()> {
+    let is_apart = spec.config.resources.hosts.len() > 1 && spec.distribution.strategy.is_none();
+    let has_url = job.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.url.is_some());
+    let Some(asked) = settings.checkpoint.as_ref().filter(|_| is_apart && has_url) else {
+        return Ok(());
+    };
+    let origin = &asked.origin;
+    if !spec.distribution.groups.is_truthy() {
+        let message =
+            format!("{origin}: no switch is on, so each host would be a job of its own at one URL");
+        return Err(Error::settings(message)
+            .hint("give the estimator a `distribution`, or run `trainit -- COMMAND`"));
+    }
+    job.checkpoint = None;
+    job.warnings
+        .push(format!("{origin} has no effect on this host, which is in no distribution group"));
+    Ok(())
 }
 
 /// With no switch each host runs alone, and would take its own ranks for the whole job.

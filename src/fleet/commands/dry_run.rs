@@ -31,6 +31,7 @@ pub fn describe(job: &FleetJob, action: &Action) -> Result<String> {
                 for task in &host.tasks {
                     lines.extend(processes(task)?.into_iter().map(|line| ("start", line)));
                 }
+                lines.extend(saves(job, host).map(|line| ("saves", line)));
                 lines.extend(job.fleet.collect.iter().map(|pattern| ("collect", quoted(pattern))));
             }
             Action::Exec { command, .. } => {
@@ -87,6 +88,14 @@ fn provisioning(job: &FleetJob, host: &HostPlan) -> Result<Lines> {
         lines.push(("export", format!("{name}={}:${name}", folders.join(":"))));
     }
     Ok(lines)
+}
+
+/// The folder is shown as it was written, because only the host knows where the run will work.
+fn saves(job: &FleetJob, host: &HostPlan) -> Option<String> {
+    let url = &host.tasks.iter().find_map(|task| task.checkpoint.as_ref())?.url;
+    let dir = job.settings.checkpoint.as_ref()?.value.dir.as_ref()?.to_string();
+    let dir = host.expand(&dir).unwrap_or(dir);
+    Some(dir + &url.as_ref().map(|url| format!(" -> {}", redact_url(url))).unwrap_or_default())
 }
 
 fn processes(task: &Job) -> Result<Vec<String>> {

@@ -12,6 +12,8 @@ use crate::fleet::operator::verdict::{describe, root_cause};
 use crate::fleet::operator::watch::{Watch, process_table};
 use crate::fleet::operator::{collect, lookup};
 use crate::fleet::protocol::Until;
+use crate::node::status::CheckpointStatus;
+use crate::record;
 
 /// Gets the status of the job's latest run or, if it has none, of an unowned run of its name.
 /// Returns whether the run is known to be the job's, and so may be collected.
@@ -43,6 +45,13 @@ pub fn status(hosts: &mut Hosts, as_json: bool) -> u8 {
         [host.name().into(), id.into(), state, detail]
     };
     print(&table(["HOST", "RUN", "STATE", "DETAIL"], hosts.all.iter().map(row)));
+    let latest = hosts.statuses().max_by(|a, b| a.run.started.total_cmp(&b.run.started));
+    let of_latest =
+        hosts.statuses().filter(|it| latest.is_some_and(|last| last.run.id == it.run.id));
+    if let Some(known) = record::latest_checkpoints(of_latest.flat_map(|status| &status.nodes)) {
+        let status = CheckpointStatus::new(known.safe.clone(), known.trouble.clone());
+        print(&format!("\n{}", status.text()));
+    }
     let running = || hosts.statuses().filter(|status| status.is_running());
     if running().next().is_some() {
         print(&format!("\n{}", process_table(running().flat_map(|status| &status.nodes))));

@@ -120,6 +120,9 @@ impl FleetJob {
             Action::Run { options: RunOptions { scripts: Some(dir), .. }, .. } => dir.0.clone(),
             _ => fleet.scripts.as_ref().map(in_file),
         };
+        if scripts.is_some() && matches!(args.action, Action::Run { .. }) {
+            warn_of_fresh_saves(&settings);
+        }
         let text = file.map_or(Ok(String::new()), read_text);
         Ok(Self {
             project: Project::at(&base, &facts.hostname)?,
@@ -167,6 +170,7 @@ impl FleetJob {
         if !will_run {
             // What only a run uses may name variables that are not set yet.
             (settings.command, settings.output) = Default::default();
+            (settings.checkpoint, settings.keep_checkpoints, settings.resume) = Default::default();
             for role in settings.roles.iter_mut().flat_map(|roles| roles.value.values_mut()) {
                 role.command = None;
             }
@@ -267,6 +271,21 @@ fn idle_settings(settings: &Settings, facts: &Facts) -> Vec<String> {
     let ours = [of_node, [origin(job_id), origin(token_file), origin(record)]].concat();
     let overruled = |origin| format!("{origin} has no effect, because `fleet` decides it");
     [settings.idle_variables(facts), ours.into_iter().flatten().map(overruled).collect()].concat()
+}
+
+/// With `scripts`, each run has a new working folder. Only a URL would bring its saves along.
+fn warn_of_fresh_saves(settings: &Settings) {
+    let Some(Sourced { value: saves, origin }) = &settings.checkpoint else { return };
+    let Some(dir) = saves.dir.as_ref().filter(|_| saves.url.is_none()) else { return };
+    let dir = dir.to_string();
+    let is_outside = dir.starts_with(['/', '$'])
+        || settings.workdir.as_ref().is_some_and(|workdir| workdir.value.is_absolute());
+    if !is_outside {
+        tracing::warn!(
+            "{origin}: the next run will not find the saves in `{dir}`, as each run with `scripts` \
+             starts in a new folder; give a URL, or save under $FLEET_DIR"
+        );
+    }
 }
 
 fn check(Args { common: given, action, .. }: &Args, hosts: &[HostPlan], problems: &mut Problems) {

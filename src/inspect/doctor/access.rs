@@ -9,7 +9,8 @@ use super::findings::{Findings, Verdict};
 use crate::base::error::{Error, Result};
 use crate::base::secret::redact_url;
 use crate::data;
-use crate::job::plan::Job;
+use crate::data::checkpoint::Checkpoint;
+use crate::job::plan::{Job, saves_as_output};
 use crate::node::process::run_dir::RunDir;
 use crate::os::host::shortages::Space;
 
@@ -38,10 +39,12 @@ pub async fn check(job: &Job, found: &mut Findings) {
     let client = data::Client::new(&job.facts, limits);
     for output in &job.outputs {
         writable(found, Verdict::Problem, "output folder", &output.dir);
-        let name = redact_url(&output.url);
-        match in_time(&name, client.try_outputs(std::slice::from_ref(output))).await {
-            Ok(()) => found.ok("output", format!("{name} can be written")),
-            Err(error) => found.error(Verdict::Problem, "output", error, CHECK_ACCESS),
+        try_writing(found, &client, "output", output).await;
+    }
+    if let Some(Checkpoint { dir, url, .. }) = &job.checkpoint {
+        writable(found, Verdict::Problem, "checkpoint folder", dir);
+        if let Some(url) = url {
+            try_writing(found, &client, "checkpoint", &saves_as_output(dir, url)).await;
         }
     }
     for request in &job.data {
@@ -61,6 +64,19 @@ pub async fn check(job: &Job, found: &mut Findings) {
             Ok(None) => found.ok("data", format!("{name} answers")),
             Err(error) => found.error(Verdict::Problem, "data", error, CHECK_ACCESS),
         }
+    }
+}
+
+async fn try_writing(
+    found: &mut Findings,
+    client: &data::Client,
+    check: &'static str,
+    output: &data::Output,
+) {
+    let name = redact_url(&output.url);
+    match in_time(&name, client.try_outputs(std::slice::from_ref(output))).await {
+        Ok(()) => found.ok(check, format!("{name} can be written")),
+        Err(error) => found.error(Verdict::Problem, check, error, CHECK_ACCESS),
     }
 }
 

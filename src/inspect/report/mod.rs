@@ -1,5 +1,6 @@
 //! `trainit report`: draws a run's record as one HTML page, with no script and nothing to fetch.
 
+mod checkpoints;
 mod html;
 mod plot;
 mod run_data;
@@ -47,6 +48,7 @@ fn draw(data: &RunData) -> String {
     {
         facts.push(("Metric values dropped", dropped.to_string()));
     }
+    facts.extend(checkpoints::headline(data).map(|safe| ("Last safe save", safe)));
     if let Some(run) = &data.run {
         facts.push(("Run", run.id.clone()));
         facts.extend(run.labels.iter().map(|(name, value)| (name.as_str(), value.clone())));
@@ -58,6 +60,7 @@ fn draw(data: &RunData) -> String {
     let sections = [
         ("Root cause", data.failure().map(cause).unwrap_or_default()),
         ("Timeline", timeline::draw(data)),
+        ("Checkpoints", checkpoints::draw(data)),
         ("Metrics", plots(&data.metrics, data)),
         ("Resources", plots(&data.resources, data)),
         ("Processes", processes(data)),

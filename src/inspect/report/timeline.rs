@@ -27,7 +27,7 @@ pub fn draw(data: &RunData) -> String {
         html += &format!(r#"<div>{name} <small>{host}</small>{late}{lost}</div><div class="bar">"#);
         for phase in &node.phases {
             let length = phase.ended.unwrap_or(data.end) - phase.started;
-            let colour = Phase::ALL.iter().take_while(|known| known.name() != phase.name).count();
+            let colour = colour(&phase.name);
             let (left, width) = (percent(phase.started - data.start), percent(length));
             let title = format!("{} {}", Text(&phase.name), duration(length));
             let shown = if width > 14.0 { title.as_str() } else { "" };
@@ -42,10 +42,17 @@ pub fn draw(data: &RunData) -> String {
         html += &format!(r#"<span style="left:{:.2}%">{text}</span>"#, percent(time));
     }
     html += r#"</div></div><div class="legend">"#;
-    for (colour, phase) in Phase::ALL.iter().enumerate() {
-        html += &format!(r#"<span><i class="p{colour}"></i>{}</span>"#, phase.name());
+    for name in Phase::ALL.map(Phase::name) {
+        html += &format!(r#"<span><i class="p{}"></i>{name}</span>"#, colour(name));
     }
     html + "</div>"
+}
+
+/// Its number in the style sheet. A phase of a later release gets none of them.
+fn colour(phase: &str) -> usize {
+    const BY_COLOUR: [&str; 7] =
+        ["waiting for peers", "data", "set-up", "training", "stopping", "upload", "restore"];
+    BY_COLOUR.iter().take_while(|known| **known != phase).count()
 }
 
 /// The last node to be ready, and by how much. All start training at once, so the shortest wait

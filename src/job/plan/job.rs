@@ -20,6 +20,9 @@ use crate::job::settings::{
 };
 use crate::os::host::Facts;
 
+/// Stands for the path of a save in a plan.
+pub(super) const SOME_SAVE: &str = "<save>";
+
 #[derive(Debug, Clone)]
 pub struct Job {
     pub facts: Facts,
@@ -194,7 +197,7 @@ impl Job {
     /// Stands for the save of `--resume N` until it is restored. Any other job may be a first run.
     pub fn promised_save(&self) -> Option<PathBuf> {
         let resume = self.checkpoint.as_ref()?.resume;
-        matches!(resume, Resume::Generation(_)).then(|| "<save>".into())
+        matches!(resume, Resume::Generation(_)).then(|| SOME_SAVE.into())
     }
 
     pub fn needs_remote_shell(&self) -> bool {

@@ -5,15 +5,17 @@ use std::fmt::{self, Display};
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::job::Job;
+use super::assignment::Assignment;
+use super::job::{Job, SOME_SAVE};
 use super::planner::{Plan, Process};
 use crate::base::cluster::Role;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::secret::{
     HIDDEN, Secret, TOKEN_VARIABLE, redact_args, redact_script, redact_url, redact_value,
 };
 use crate::base::sourced::Origin;
 use crate::base::words::{quoted, shell_line};
+use crate::data::checkpoint::{Keep, Resume};
 use crate::data::{Shard, Unpack};
 use crate::job::settings::Ending;
 use crate::job::settings::value::choice_name;
@@ -45,6 +47,7 @@ pub struct Summary {
     origins: IndexMap<&'static str, String>,
     data: Vec<Staging>,
     outputs: Vec<Upload>,
+    checkpoint: Option<Saves>,
     setup: Vec<String>,
     processes: Vec<Launch>,
     warnings: Vec<String>,
@@ -66,6 +69,20 @@ struct Staging {
 struct Upload {
     dir: String,
     url: String,
+}
+
+#[derive(Debug, Serialize)]
+struct Saves {
+    dir: String,
+    url: Option<String>,
+    /// Null with no URL.
+    keep: Option<String>,
+    resume: String,
+    marker: Option<String>,
+    logs: Vec<String>,
+    restore: String,
+    /// The first process's arguments in an attempt that has a save to go on from.
+    argv_with_a_save: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -94,6 +111,32 @@ impl Job {
             }
             Launch { name: process.name.clone(), argv, env, origins }
         };
+        let checkpoint = self.checkpoint.as_ref().map(|it| {
+            let first = Assignment::provisional(self, &self.command);
+            let later =
+                Plan::new(self, &Assignment { resume_from: Some(SOME_SAVE.into()), ..first })?;
+            Ok::<_, Error>(Saves {
+                dir: redact_url(&it.dir.to_string_lossy()),
+                url: it.url.as_deref().map(redact_url),
+                keep: it.url.as_ref().map(|_| match it.keep {
+                    Keep::Newest(count) => count.to_string(),
+                    Keep::All => "all".into(),
+                }),
+                resume: match it.resume {
+                    Resume::Latest => "latest".into(),
+                    Resume::Nothing => "none".into(),
+                    Resume::Generation(number) => number.to_string(),
+                },
+                marker: it.marker.clone(),
+                logs: it.logs.clone(),
+                restore: choice_name(&it.restore),
+                argv_with_a_save: later
+                    .processes
+                    .first()
+                    .map(|it| launch(it).argv)
+                    .unwrap_or_default(),
+            })
+        });
         let origins = self.origins.iter().filter(|(_, origin)| *origin != Origin::Nowhere);
         let time = |time: Option<_>| time.map(|time| humantime::format_duration(time).to_string());
         Ok(Summary {
@@ -135,6 +178,7 @@ impl Job {
                 dir: redact_url(&output.dir.to_string_lossy()),
                 url: redact_url(&output.url),
             })),
+            checkpoint: checkpoint.transpose()?,
             setup: Vec::from_iter(self.setup.iter().map(|step| hide(redact_script(&step.run)))),
             processes: plan.processes.iter().map(launch).collect(),
             warnings: self.warnings.clone(),
@@ -181,6 +225,26 @@ impl Display for Summary {
         self.setup.iter().try_for_each(|step| row("setup", step))?;
         for Upload { dir, url } in &self.outputs {
             row("output", &format_args!("{dir} -> {url}"))?;
+        }
+        if let Some(Saves { dir, url, keep, resume, marker, logs, restore, argv_with_a_save }) =
+            &self.checkpoint
+        {
+            match url.as_ref().zip(keep.as_ref()) {
+                Some((url, keep)) => row(
+                    "checkpoint",
+                    &format_args!(
+                        "{dir} -> {url} (keep {keep}, resume {resume}, restore {restore})"
+                    ),
+                )?,
+                None => row("checkpoint", &format_args!("{dir} (no URL, resume {resume})"))?,
+            }
+            marker.iter().try_for_each(|marker| row("  marker", marker))?;
+            if !logs.is_empty() {
+                row("  logs", &logs.join(" "))?;
+            }
+            if self.processes.first().is_some_and(|first| first.argv != *argv_with_a_save) {
+                row("  with a save", &shell_line(argv_with_a_save))?;
+            }
         }
         self.warnings.iter().try_for_each(|warning| row("warning", warning))?;
 

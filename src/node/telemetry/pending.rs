@@ -1,5 +1,6 @@
 //! What is waiting to be written to the record.
 
+use super::checkpoints::checkpoints;
 use crate::base::outcome::Failure;
 use crate::base::secret::redact_args;
 use crate::job::plan::Job;
@@ -40,6 +41,7 @@ impl Pending {
             processes: Vec::new(),
             metrics: Default::default(),
             dropped_readings: 0,
+            checkpoint: None,
         };
         Self { state, node, readings: Vec::new(), written_readings: 0 }
     }
@@ -76,6 +78,7 @@ impl Pending {
             phases: state.phases.iter().map(phase).collect(),
             processes: state.processes.iter().filter_map(process).collect(),
             metrics: state.metrics.clone(),
+            checkpoint: checkpoints(&state, self.node.ended),
             ..self.node.clone()
         }
     }

@@ -134,11 +134,19 @@ impl Job {
             return Err(Error::settings("the URL is empty").hint("give one, or leave it out"));
         }
         let Some(checkable) = self.checkable(text, &url) else { return Ok(url) };
-        refuse_nesting(dir, &url)?;
-        let (env, before, reach) = (Vec::new(), Baseline::default(), Reach::OneUrl);
-        check_output(&Output { dir: dir.into(), url: checkable, env, number: 0, reach, before })?;
-        Ok(url)
+        // A fleet plans on another machine, in another current folder.
+        let is_here = matches!(self.user.variables.inherited, Inherited::Own);
+        if is_here || !dir.starts_with(absolute(".".as_ref())) {
+            refuse_nesting(dir, &url)?;
+        }
+        check_output(&saves_as_output(dir, &checkable)).map(|()| url)
     }
+}
+
+/// For the checks that a URL can be written.
+pub fn saves_as_output(dir: &Path, url: &str) -> Output {
+    let (env, before, reach) = (Vec::new(), Baseline::default(), Reach::OneUrl);
+    Output { dir: dir.into(), url: url.into(), env, number: 0, reach, before }
 }
 
 /// `resume` and `keep-checkpoints` mean something only beside `checkpoint`.

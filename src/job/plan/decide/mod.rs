@@ -14,6 +14,7 @@ mod warnings;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use self::checkpoint::saves_as_output;
 use self::inputs::Inputs;
 use self::ranks::Gpus;
 use super::job::{Job, Limits, LogPrefix, Logs, NodeOptions, Ranks};
