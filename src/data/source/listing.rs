@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Once};
 
+use super::checkpoint::{self, Checkpoint, Keys};
 use super::parts::{self, Sets};
 use super::{markers, shards};
 use crate::base::error::Error;
@@ -31,6 +32,8 @@ pub struct Source {
     pub single: bool,
     pub sha256: Option<[u8; 32]>,
     pub objects: Vec<Object>,
+    /// Empty unless the source is a checkpoint's URL.
+    keys: Arc<Keys>,
     /// The objects that are parts of one archive.
     sets: Sets,
     pub tally: Tally,
@@ -54,9 +57,10 @@ impl Source {
         let name = redact_url(request.source.trim());
         let session = &session.with_env(&request.env)?;
         let sha256 = request.sha256.as_deref().map(parse_sha256).transpose()?;
-        let store = location.store()?.open(request, session)?;
+        let mut store = location.store()?.open(request, session)?;
         let listing =
             session.block_on(retry(&name, &session.limits, &session.progress, || store.list()))?;
+        let (mut request, mut keys) = (request.clone(), Arc::default());
         let (single, mut objects) = match listing {
             Listing::One(_) if request.shard.is_some_and(|shard| shard.count > 1) => {
                 let error = Error::settings("only a folder can be sharded, and this is one file");
@@ -66,6 +70,18 @@ impl Source {
             Listing::Folder(_) if sha256.is_some() => {
                 let error = Error::settings("`sha256` checks one file, and this is a folder");
                 return Err(error.hint("name a file in it, or drop `sha256`").into());
+            }
+            Listing::Folder(listed) if checkpoint::is_among(&listed) => {
+                match checkpoint::Found::at(session, &request, &listed)? {
+                    Some(found) => {
+                        let objects;
+                        Checkpoint { store, objects, keys } = found.open(store, listed, &name)?;
+                        // To a script, a save that is an archive is one file.
+                        request.unpack = Unpack::Never;
+                        (false, objects)
+                    }
+                    None => (false, tidy(listed, &name)?),
+                }
             }
             Listing::Folder(objects) => (false, tidy(objects, &name)?),
         };
@@ -81,13 +97,14 @@ impl Source {
         Ok(Arc::new(Self {
             id: Id::of([location.identity()]),
             name,
-            request: request.clone(),
+            request,
             limits: session.limits,
             progress: session.progress.clone(),
             store,
             single,
             sha256,
             objects,
+            keys,
             sets,
             tally: Tally::default(),
             packed_warning: Once::new(),
@@ -226,7 +243,7 @@ impl Readable for Item {
     }
 
     fn checksum(&self) -> Option<u64> {
-        None
+        self.source.keys.get(&self.object().name).map(|stored| stored.checksum)
     }
 }
 

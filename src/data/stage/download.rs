@@ -13,6 +13,7 @@ use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::request::Unpack;
 use crate::data::source::Item;
 use crate::data::source::input::Input;
+use crate::data::store::transfer::Readable;
 use crate::data::transfer::Session;
 
 /// What all archives together may read ahead of their decompressors.
@@ -54,7 +55,9 @@ pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Fallible<()
 }
 
 fn in_any_order(item: &Item) -> bool {
-    item.object().ranged && item.source.sha256.is_none() && !item.comes_in_order()
+    // Checksums are checked on that way, which takes such a file in one piece if it must.
+    item.checksum().is_some()
+        || (item.object().ranged && item.source.sha256.is_none() && !item.comes_in_order())
 }
 
 fn in_order(session: &Session, work: &Arc<Work>, item: &Item, share: Share) -> Fallible<()> {

@@ -1,6 +1,7 @@
 //! Downloads plain files: many at once, large ones in ranges, each written where it belongs as it
 //! arrives. Nothing waits for its turn, so nothing is buffered.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use tokio::task::JoinSet;
@@ -10,8 +11,9 @@ use crate::data::dest::Work;
 use crate::data::fault::Fallible;
 use crate::data::format::sniff::Sniffer;
 use crate::data::request::Unpack;
-use crate::data::source::Item;
+use crate::data::source::{Item, wrong_checksum};
 use crate::data::store::ranges::{Connection, Ranges};
+use crate::data::store::transfer::Readable;
 use crate::data::transfer::Session;
 
 #[derive(Clone)]
@@ -21,7 +23,11 @@ struct Downloader {
 }
 
 /// Downloads objects of one source. Returns those that turned out to be archives to unpack.
-pub fn download(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Fallible<Vec<Item>> {
+pub fn download(session: &Session, work: &Arc<Work>, mut items: Vec<Item>) -> Fallible<Vec<Item>> {
+    // A store without ranges has made its batches for this order.
+    if items.iter().any(|item| !item.object().ranged) {
+        items.sort_by_key(|item| Reverse(item.size()));
+    }
     let Some(source) = items.first().map(|item| &item.source) else { return Ok(items) };
     let ranges =
         Ranges::new(source.store.connections(source.limits.connections), Some(work.options));
@@ -58,7 +64,7 @@ impl Downloader {
         let mut first = Ranges::first(Arc::new(item.clone()));
         // With the first bytes the store knows how they are encoded.
         let mut head = Vec::from(first.next().await?.unwrap_or_default());
-        if item.comes_in_order() {
+        if item.comes_in_order() && item.checksum().is_none() {
             return Ok(false);
         }
         if item.source.request.unpack != Unpack::Never {
@@ -75,7 +81,15 @@ impl Downloader {
             head = sniffer.into_head();
         }
         let file = Arc::new(self.work.create_file(item)?);
-        self.ranges.write(head, first, connection, &file).await?;
+        // The way here may have been at fault, and not the store.
+        if !self.ranges.write(head, first, connection, &file).await? {
+            let (again, connection) = (Arc::new(item.clone()), self.ranges.connection().await?);
+            let mut first = Ranges::first(again);
+            let head = first.next().await?.unwrap_or_default();
+            if !self.ranges.write(head.into(), first, connection, &file).await? {
+                return Err(wrong_checksum());
+            }
+        }
         item.confirm().await?;
         self.work.finish_file(item, &file)?;
         Ok(true)

@@ -18,7 +18,7 @@ use std::path::Path;
 
 use self::bucket::Cloud;
 pub use self::object::{Kind, Listing, Object, split_key};
-pub use self::reading::{Store, cut};
+pub use self::reading::{Body, Store, cut};
 use self::url::{Address, StoreUrl};
 use crate::base::error::Result;
 

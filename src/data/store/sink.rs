@@ -3,17 +3,21 @@
 use std::ffi::OsString;
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::StreamExt;
+use tokio::task::spawn_blocking;
 
 use super::object::{Object, file_version};
-use super::reading::Store;
+use super::reading::{Body, Store};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::Time;
+use crate::data::transfer::buffers::CHUNK;
 
 /// Is told of each step of a file that is being sent, in bytes.
 pub type OnSent<'a> = &'a (dyn Fn(u64) + Sync);
@@ -104,6 +108,23 @@ pub struct Reader {
 }
 
 impl Reader {
+    /// Where a store has no ranges, each read is a JVM.
+    pub fn connections(&self, allowed: usize) -> usize {
+        self.store.connections(if self.has_ranges { allowed } else { allowed.min(4) })
+    }
+
+    /// Lets a store without ranges read small files in batches. They must be read largest first.
+    pub async fn expect(&self, mut objects: Vec<Object>) -> Fallible<()> {
+        objects.retain(|object| !self.has_ranges && object.size != Some(0));
+        self.store.expect(&Vec::from_iter(&objects)).await
+    }
+
+    /// A store keeps notes on each file that is being read, until it is asked these two things.
+    pub async fn forget(&self, object: &Object) {
+        self.store.time(object);
+        let _ = self.store.confirm(object).await;
+    }
+
     pub fn object(&self, name: PathBuf, size: Option<u64>) -> Object {
         let ranged = self.has_ranges && size.is_some();
         Object { name, base: self.base.clone(), size, ranged, ..Object::default() }
@@ -177,6 +198,16 @@ impl Outgoing {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(Fault::Changed),
             read => read.reading(&self.path).map(|()| bytes),
         }
+    }
+
+    /// Reads off this thread, one piece at a time.
+    pub fn pieces(self: &Arc<Self>, range: Range<u64>) -> Body {
+        let file = self.clone();
+        let piece = move |start: u64| {
+            let (file, length) = (file.clone(), (range.end - start).min(CHUNK as u64) as usize);
+            async move { spawn_blocking(move || file.read(start, length)).await?.map(Into::into) }
+        };
+        futures::stream::iter(range.step_by(CHUNK)).then(piece).boxed()
     }
 
     /// Fails with `Changed` if the file was written to since it was opened.

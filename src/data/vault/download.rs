@@ -22,9 +22,6 @@ use crate::data::store::{Object, Store};
 use crate::data::target::Target;
 use crate::data::transfer::{Limits, Progress, Session};
 
-/// Where a store has no ranges, each read is a JVM.
-const WHOLE_FILES_AT_ONCE: usize = 4;
-
 pub struct Wanted {
     pub stored: Stored,
     pub size: u64,
@@ -128,17 +125,12 @@ async fn fetch(
     indices: &[usize],
     files: &mut JoinSet<Fallible<Option<usize>>>,
 ) -> Fallible<Vec<usize>> {
-    let Reader { store, has_ranges, .. } = &opened.reader;
     let file = |index: usize| {
         let Wanted { stored, size, .. } = &wanted[index];
         opened.file(&stored.key, Some(*size), Some(stored.checksum))
     };
-    let mut connections = store.connections(opened.limits.connections);
-    if !has_ranges {
-        connections = connections.min(WHOLE_FILES_AT_ONCE);
-        let all: Vec<_> = indices.iter().map(|&index| file(index).object).collect();
-        store.expect(&Vec::from_iter(all.iter().filter(|it| it.size != Some(0)))).await?;
-    }
+    opened.reader.expect(indices.iter().map(|&index| file(index).object).collect()).await?;
+    let connections = opened.reader.connections(opened.limits.connections);
     let (ranges, mut failed) = (Ranges::new(connections, None), Vec::new());
     for &index in indices {
         let connection = ranges.connection().await?;
@@ -148,7 +140,7 @@ async fn fetch(
         let (ranges, file, to) = (ranges.clone(), Arc::new(file(index)), wanted[index].to.clone());
         files.spawn(async move {
             let result = fetch_one(&ranges, connection, file.clone(), &to).await;
-            file.forget().await;
+            file.at.reader.forget(&file.object).await;
             match result {
                 Ok(true) => Ok(None),
                 Ok(false) | Err(Fault::Changed) => Ok(Some(index)),
@@ -203,7 +195,10 @@ impl Opened {
     }
 
     pub async fn read(self: &Arc<Self>, key: &str) -> Fallible<Option<Vec<u8>>> {
-        match Transfer::all(Arc::new(self.file(key, None, None))).await {
+        let file = Arc::new(self.file(key, None, None));
+        let bytes = Transfer::all(file.clone()).await;
+        self.reader.forget(&file.object).await;
+        match bytes {
             Err(Fault::Changed) => Ok(None),
             bytes => bytes.map(Some),
         }
@@ -218,14 +213,6 @@ struct StoredFile {
     at: Arc<Opened>,
     object: Object,
     checksum: Option<u64>,
-}
-
-impl StoredFile {
-    /// A store keeps notes on each file that is being read, until it is asked these two things.
-    async fn forget(&self) {
-        self.store().time(&self.object);
-        let _ = self.store().confirm(&self.object).await;
-    }
 }
 
 impl Readable for StoredFile {

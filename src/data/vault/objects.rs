@@ -21,7 +21,7 @@ use crate::data::folders::set_mode;
 use crate::data::generation::{BOOKKEEPING, MANIFESTS};
 use crate::data::id::Id;
 use crate::data::names::{BOOKKEEPING_PREFIX, Name, name_of, path_of};
-use crate::data::store::sink::{Child, Outgoing};
+use crate::data::store::sink::{Child, Outgoing, Reader};
 use crate::data::target::Target;
 use crate::data::transfer::Session;
 
@@ -46,7 +46,11 @@ impl Objects {
         if let Some(patience) = patience {
             (session.limits.retry_timeout, session.limits.retries_quietly) = (patience, true);
         }
-        Ok(Self { target: Target::with_limits_of(session, url)?, seen: Mutex::default() })
+        Target::with_limits_of(session, url).map(Self::at)
+    }
+
+    pub fn at(target: Target) -> Self {
+        Self { target, seen: Mutex::default() }
     }
 
     /// Fails unless objects can be written, listed and read. Warns if the store cannot refuse a
@@ -90,7 +94,7 @@ impl Objects {
     }
 
     pub async fn read(&self, key: &str) -> Fallible<Option<Vec<u8>>> {
-        self.opened().await?.read(key).await
+        Opened::of(&self.target).await?.read(key).await
     }
 
     /// Returns false if other bytes lie at `key`. Of callers that race, one gets true.
@@ -171,8 +175,8 @@ impl Objects {
         stream::iter(drafts).for_each_concurrent(self.at_once(), sweep).await;
     }
 
-    async fn opened(&self) -> Fallible<Arc<Opened>> {
-        Opened::of(&self.target).await
+    pub async fn reader(&self) -> Fallible<Reader> {
+        self.target.retry(|| self.target.sink.reader()).await
     }
 
     async fn children(&self, folder: &Path) -> Fallible<Vec<Child>> {

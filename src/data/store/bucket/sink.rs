@@ -136,24 +136,32 @@ impl BucketSink {
         file: &Arc<Outgoing>,
         range: Range<u64>,
     ) -> Fallible<(Call, Option<String>, SemaphorePermit<'_>)> {
-        let length = range.end - range.start;
-        let mebibytes = length.div_ceil(1 << 20).min(MEMORY_MIB) as u32;
+        // The parts of a huge file would not fit the memory, so they are read twice.
+        let is_huge = range.end - range.start > PART;
+        let mebibytes = (range.end - range.start).min(PART).div_ceil(1 << 20) as u32;
         let memory = self.memory.acquire_many(mebibytes).await.map_err(|_| Fault::Cancelled)?;
-        let (file, is_s3) = (file.clone(), self.client.cloud == Cloud::S3);
+        let is_s3 = self.client.cloud == Cloud::S3;
+        let mut sha256 = is_s3.then(|| digest::Context::new(&digest::SHA256));
         // S3 checks the SHA-256 that is signed.
-        let wants_md5 = !is_s3 || self.client.wants_checksums();
-        let load = move || {
-            call.body = file.read(range.start, length as usize)?.into();
-            file.confirm()?;
-            call.sha256 = is_s3.then(|| digest::digest(&digest::SHA256, &call.body));
-            let md5 = wants_md5.then(|| Md5::digest(&call.body));
-            if let Some(md5) = md5 {
-                call = call.header("content-md5", BASE64_STANDARD.encode(md5));
-            }
-            Ok::<_, Fault>((call, md5.map(hex::encode)))
-        };
-        let (call, md5) = tokio::task::spawn_blocking(load).await??;
-        Ok((call, md5, memory))
+        let mut md5 = (!is_s3 || self.client.wants_checksums()).then(Md5::new);
+        for start in (range.start..range.end.max(1)).step_by(PART as usize) {
+            let (file, length) = (file.clone(), PART.min(range.end - start) as usize);
+            let step = move || {
+                let bytes = file.read(start, length)?;
+                sha256.iter_mut().for_each(|sum| sum.update(&bytes));
+                md5.iter_mut().for_each(|sum| sum.update(&bytes));
+                file.confirm()
+                    .map(|()| (if is_huge { Vec::new() } else { bytes }.into(), sha256, md5))
+            };
+            (call.body, sha256, md5) = tokio::task::spawn_blocking(step).await??;
+        }
+        call.body_on_disk = is_huge.then(|| (file.clone(), range));
+        call.sha256 = sha256.map(digest::Context::finish);
+        let md5 = md5.map(Md5::finalize);
+        if let Some(md5) = md5 {
+            call = call.header("content-md5", BASE64_STANDARD.encode(md5));
+        }
+        Ok((call, md5.map(hex::encode), memory))
     }
 
     /// Retries for as long as this part or any other makes progress.
@@ -192,6 +200,8 @@ impl BucketSink {
         self.retry_part(|idle_timeouts| async move {
             let (client, mut call) = (&self.client, call.clone());
             call.idle_timeouts = idle_timeouts;
+            // Other bytes would be refused at every try.
+            call.body_on_disk.as_ref().map_or(Ok(()), |(file, _)| file.confirm())?;
             let answer = match client.ask(&call).await? {
                 Err(refusal) if refusal.code == "NoSuchUpload" => return Err(parts::lost()),
                 answer => answer?,

@@ -9,7 +9,6 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-use futures::StreamExt;
 use tokio::task::spawn_blocking;
 
 pub use self::files::{Links, single, walk};
@@ -19,9 +18,9 @@ use super::sink::{Outgoing, Sink};
 use super::url::StoreUrl;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
+use crate::data::generation::BOOKKEEPING;
 use crate::data::request::Request;
 use crate::data::transfer::Session;
-use crate::data::transfer::buffers::CHUNK;
 
 struct Local {
     root: PathBuf,
@@ -63,9 +62,12 @@ impl Store for Local {
         if !self.root.is_dir() {
             return single(&self.root).map(Listing::One);
         }
-        let objects = walk(&self.root, Some(&self.dest), self.links, &mut |_, fault| Err(fault))?;
+        let mut objects =
+            walk(&self.root, Some(&self.dest), self.links, &mut |_, fault| Err(fault))?;
         let mut files = objects.iter().filter(|object| object.kind != Kind::Folder);
         files.try_for_each(|file| self.refuse_to_overwrite(&file.name))?;
+        // The walk leaves it out, where other stores show it.
+        objects.extend(self.root.join(BOOKKEEPING).is_dir().then(|| Object::folder(BOOKKEEPING)));
         Ok(Listing::Folder(objects))
     }
 
@@ -87,12 +89,7 @@ impl Store for Local {
             return Err(Fault::Changed);
         }
         // Without ranges, a read starts again from the first byte.
-        let range = if object.ranged { range } else { 0..file.size };
-        let piece = move |start: u64| {
-            let (file, length) = (file.clone(), (range.end - start).min(CHUNK as u64) as usize);
-            async move { spawn_blocking(move || file.read(start, length)).await?.map(Into::into) }
-        };
-        Ok(futures::stream::iter(range.step_by(CHUNK)).then(piece).boxed())
+        Ok(file.pieces(if object.ranged { range } else { 0..file.size }))
     }
 
     fn open_local(&self, object: &Object) -> Fallible<Option<File>> {

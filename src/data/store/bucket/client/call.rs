@@ -1,5 +1,8 @@
 //! A request to a bucket, before it is signed.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use bytes::Bytes;
 use object_store::client::{HttpRequest, HttpRequestBody};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -9,6 +12,7 @@ use ring::digest::Digest;
 
 use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::fault::{Fallible, shown};
+use crate::data::store::sink::Outgoing;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b'/');
@@ -23,6 +27,8 @@ pub struct Call {
     query: Vec<(&'static str, String)>,
     pub(super) headers: Headers,
     pub body: Bytes,
+    /// Stands for a body that is too large to hold, and is read as it is sent.
+    pub body_on_disk: Option<(Arc<Outgoing>, Range<u64>)>,
     /// Of the body, if it is known already.
     pub sha256: Option<Digest>,
     /// Whether it makes an object, and so says how that is to be encrypted.
@@ -52,6 +58,10 @@ impl Call {
         self
     }
 
+    pub(super) fn length(&self) -> u64 {
+        self.body_on_disk.as_ref().map_or(self.body.len() as u64, |(_, it)| it.end - it.start)
+    }
+
     /// Whether it reads or writes an object's bytes, and so needs the customer's key for them.
     pub(super) fn touches_content(&self) -> bool {
         !self.key.is_empty() && self.method != Method::DELETE
@@ -79,7 +89,7 @@ pub fn unsigned(call: &Call, mut url: String, more: &[(String, String)]) -> Fall
         request.headers_mut().insert(name, value);
     }
     if matches!(call.method, Method::PUT | Method::POST) {
-        request.headers_mut().insert(header::CONTENT_LENGTH, call.body.len().into());
+        request.headers_mut().insert(header::CONTENT_LENGTH, call.length().into());
     }
     Ok(request)
 }

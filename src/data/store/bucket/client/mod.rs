@@ -154,7 +154,7 @@ impl Client {
         let accepted = if call.accepts_gzip { "gzip" } else { "identity" };
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static(accepted));
         let silence = self.limits.idle_timeout.saturating_mul(call.idle_timeouts);
-        let response = sending::send(&self.http, request, call.body.clone(), silence).await?;
+        let response = sending::send(&self.http, request, call, silence).await?;
         if response.status().is_success() {
             return Ok(Ok(response));
         }

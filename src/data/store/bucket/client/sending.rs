@@ -1,15 +1,14 @@
 //! Sends a request's body, and tells a slow link from a stalled one.
 
-use std::convert::Infallible;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use futures::StreamExt;
 use reqwest::{Body, Client, Request, Response};
 
+use super::call::Call;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::net;
 use crate::data::transfer::within;
@@ -21,18 +20,23 @@ const LOOKS_PER_SILENCE: u32 = 4;
 pub async fn send(
     client: &Client,
     mut request: Request,
-    body: Bytes,
+    call: &Call,
     silence: Duration,
 ) -> Fallible<Response> {
-    if body.len() <= PIECE / 8 {
+    let body = call.body.clone();
+    if call.length() <= PIECE as u64 / 8 {
         *request.body_mut() = (!body.is_empty()).then(|| body.into());
         return within(silence, client.execute(request)).await?.map_err(net::request_fault);
     }
     let taken = Arc::new(AtomicUsize::new(0));
     let counter = taken.clone();
-    let pieces = futures::stream::iter((0..body.len()).step_by(PIECE)).map(move |start| {
+    let piece = move |start| Ok(body.slice(start..body.len().min(start + PIECE)));
+    let pieces = match &call.body_on_disk {
+        Some((file, range)) => file.pieces(range.clone()),
+        None => futures::stream::iter((0..call.body.len()).step_by(PIECE)).map(piece).boxed(),
+    };
+    let pieces = pieces.inspect(move |_| {
         counter.fetch_add(1, Relaxed);
-        Ok::<_, Infallible>(body.slice(start..body.len().min(start + PIECE)))
     });
     *request.body_mut() = Some(Body::wrap_stream(pieces));
     let mut answer = std::pin::pin!(client.execute(request));
