@@ -3,6 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::checkpoint::{Checkpoints, Setup};
 use super::probe::{self, Extent};
 use super::request::{Request, Staged};
 use super::transfer::{Engine, LimitSettings};
@@ -70,6 +73,15 @@ impl Client {
     ) -> Result<()> {
         let outputs = outputs.to_vec();
         self.0.detach(move |session| upload::outputs(session, &outputs, &context, peers)).await
+    }
+
+    /// Starts to keep a job's checkpoints. `outgoing` takes pieces of text for other nodes.
+    pub fn keep_checkpoints(
+        &self,
+        setup: Setup,
+        outgoing: UnboundedSender<(Vec<usize>, String)>,
+    ) -> Result<Checkpoints> {
+        Checkpoints::start(self.0.clone(), setup, outgoing)
     }
 
     /// Uploads one file, quietly, to exactly `url`. `env` applies to this upload alone.

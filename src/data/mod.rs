@@ -19,6 +19,7 @@ mod id;
 mod location;
 mod names;
 mod net;
+mod notes;
 mod probe;
 mod request;
 mod source;
@@ -34,15 +35,14 @@ use std::path::Path;
 
 pub use self::client::Client;
 pub use self::dest::{has_changed, is_destination, setup_notes};
-pub use self::folders::{Moment, moment};
+pub use self::folders::Moment;
 use self::location::Location;
 pub use self::net::http_client;
+pub use self::notes::PeerEvent;
 pub use self::request::{Removal, Request, Shard, Staged, Stager, Unpack, UnsafeEntries};
 pub use self::transfer::engine::let_cancelled_clear_up;
 pub use self::transfer::limits::LimitSettings;
-pub use self::upload::{
-    Baseline, Output, PeerEvent, Peers, Reach, UploadContext, record_baselines,
-};
+pub use self::upload::{Baseline, Output, Peers, Reach, UploadContext, record_baselines};
 use crate::base::error::Result;
 
 /// Removes exactly what was staged into `dest`, git checkouts included, and the bookkeeping;

@@ -7,7 +7,7 @@ mod transport;
 
 pub use self::protocol::action::{LocalNode, Order, Report};
 pub use self::protocol::ids::{Epoch, NodeId};
-pub use self::protocol::message::{Login, Participant, Registration, Sshd, Uploaders};
+pub use self::protocol::message::{Login, Participant, Registration, Sshd, Topic, Uploaders};
 pub use self::protocol::rules::{Rules, Timeouts};
 pub use self::protocol::status::{MemberStatus, NodeStatus, ProcessStatus, Transfer};
 pub use self::transport::{

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tracing::Level;
 
+use super::state::Phase;
 use super::status;
 use super::steps::Node;
 use crate::base::cluster::{Roster, is_local_host};
@@ -99,7 +100,9 @@ impl LocalNode for Node {
 
     fn idle(&self) -> Duration {
         let attempt = self.state.lock().attempts.last().copied();
-        let Some(attempt) = attempt.filter(|_| self.job.limits.stall_timeout.is_some()) else {
+        let may_stall = self.job.limits.stall_timeout.is_some()
+            && self.state.lock().phase() != Some(Phase::Restore);
+        let Some(attempt) = attempt.filter(|_| may_stall) else {
             return Duration::ZERO;
         };
         let heartbeat = self.tools.rank_files().ok().and_then(|files| files.since_heartbeat());

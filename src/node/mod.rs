@@ -42,8 +42,9 @@ pub fn run(job: Job, of_platform: Option<Box<dyn Step>>) -> u8 {
     let if_killed = IfKilled { has_copies: false, last_words: &last_words };
     under_init::supervise(job.is_lone(), &if_killed, async |relay| {
         let ranks = job.ranks.count.max(job.mpi.num_procs.unwrap_or(0)) as usize;
+        let held = if job.checkpoint.is_some() { crate::data::checkpoint::MOST_HELD } else { 0 };
         init::open_files::make_room_for(
-            ranks * FILES_A_RANK + job.cluster.members.len() * FILES_A_PEER,
+            held + ranks * FILES_A_RANK + job.cluster.members.len() * FILES_A_PEER,
         );
         supervisor::run(job.clone(), steps.clone(), relay).await
     })

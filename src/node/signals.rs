@@ -27,17 +27,18 @@ pub enum Meaning {
 pub struct Situation {
     /// The job is one command, and it has been started.
     pub lone: bool,
-    pub may_restart: bool,
+    /// A command that a signal ends must not be restarted, or pass for one that has saved.
+    pub needs_every_stop: bool,
     pub since_stop: Option<Duration>,
 }
 
 pub fn meaning(signal: Signal, situation: &Situation) -> Meaning {
-    let Situation { lone, may_restart, since_stop } = *situation;
+    let Situation { lone, needs_every_stop, since_stop } = *situation;
     let already_stopped = since_stop.is_some();
     match signal {
         SIGTERM if !already_stopped => Meaning::Stop,
         // A lone command may take these for an interrupt or a reload, and carry on.
-        _ if is_stop(signal) && lone && (already_stopped || !may_restart) => Meaning::Forward,
+        _ if is_stop(signal) && lone && (already_stopped || !needs_every_stop) => Meaning::Forward,
         _ if is_stop(signal) && !already_stopped => Meaning::Stop,
         SIGINT if since_stop > Some(ECHO_WINDOW) => Meaning::Insist,
         _ if lone => Meaning::Notify,

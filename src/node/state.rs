@@ -46,6 +46,8 @@ pub enum Phase {
     Setup,
     /// Ready, and waiting for the peers. Joining itself goes on alongside the other phases.
     Waiting,
+    /// Fetching the checkpoint, or waiting until the other nodes have it.
+    Restore,
     Training,
     Stopping,
     Upload,
@@ -101,6 +103,8 @@ impl NodeState {
 
     pub fn enter(&self, phase: Phase) {
         self.update(|state| {
+            // An attempt that begins with a restore has not trained yet.
+            state.phases.pop_if(|last| last.phase == Phase::Training && phase == Phase::Restore);
             let start = state.close_phase();
             state.phases.push(Span { phase, start, end: None });
         });
@@ -109,6 +113,12 @@ impl NodeState {
     pub fn begin_attempt(&self, number: u32) {
         let attempt = Attempt { number, began: Instant::now(), began_at: SystemTime::now() };
         self.lock().attempts.push(attempt);
+        self.enter(Phase::Training);
+    }
+
+    /// After a restore, which is no part of the attempt's own time.
+    pub fn start_training(&self) {
+        self.lock().attempts.last_mut().into_iter().for_each(|it| it.began = Instant::now());
         self.enter(Phase::Training);
     }
 
@@ -134,6 +144,10 @@ impl Snapshot {
         self.attempts.last().map(|attempt| attempt.number)
     }
 
+    pub fn phase(&self) -> Option<Phase> {
+        self.phases.last().map(|span| span.phase)
+    }
+
     pub fn time_spent(&self) -> String {
         let parts = Phase::ALL.iter().filter_map(|&phase| {
             let spans = self.phases.iter().filter(|span| span.phase == phase);
@@ -151,14 +165,22 @@ impl Snapshot {
 }
 
 impl Phase {
-    pub const ALL: [Self; 6] =
-        [Self::Waiting, Self::Data, Self::Setup, Self::Training, Self::Stopping, Self::Upload];
+    pub const ALL: [Self; 7] = [
+        Self::Waiting,
+        Self::Data,
+        Self::Setup,
+        Self::Restore,
+        Self::Training,
+        Self::Stopping,
+        Self::Upload,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Data => "data",
             Self::Setup => "set-up",
             Self::Waiting => "waiting for peers",
+            Self::Restore => "restore",
             Self::Training => "training",
             Self::Stopping => "stopping",
             Self::Upload => "upload",

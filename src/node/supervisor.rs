@@ -25,7 +25,7 @@ use super::{ending, joining, status};
 use crate::base::error::{Error, Result};
 use crate::base::outcome::{Cause, Failure, Outcome};
 use crate::data::{PeerEvent, Peers};
-use crate::gang::{self, Epoch, Gang, News, NodeId, Order, Participant, Report, Uploaders};
+use crate::gang::{self, Epoch, Gang, News, NodeId, Order, Participant, Report, Topic, Uploaders};
 use crate::job::launcher::StartedBy;
 use crate::job::plan::Job;
 use crate::os::init::{Received, Relay};
@@ -58,6 +58,7 @@ struct Supervisor {
     /// Between this node's upload and the gang.
     notes_in: mpsc::UnboundedSender<PeerEvent>,
     notes_out: mpsc::UnboundedReceiver<(usize, String)>,
+    checkpoint_notes: mpsc::UnboundedReceiver<(Vec<usize>, String)>,
 }
 
 pub async fn run(job: Arc<Job>, steps: LifeCycle, relay: &Relay) -> u8 {
@@ -91,7 +92,8 @@ impl Supervisor {
         let ((post, notes_out), (notes_in, mail)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let spawner = Spawner { job, label, tree: Rc::new(tree), state: state.clone(), monitor };
-        let node = Rc::new(Node::new(spawner, fail));
+        let (checkpoint_post, checkpoint_notes) = mpsc::unbounded_channel();
+        let node = Rc::new(Node::new(spawner, fail, checkpoint_post));
         node.uploaders.set(Some(Peers::new(post, mail)));
         let gang = joining::join(&node)?;
         tokio::task::spawn_local(status::serve(node.clone(), gang.status_query()));
@@ -109,6 +111,7 @@ impl Supervisor {
             failures,
             notes_in,
             notes_out,
+            checkpoint_notes,
         };
         state.enter(Phase::Setup);
         supervisor.begin(async |node, steps| Done::Prepared(steps.prepare(node).await));
@@ -145,7 +148,8 @@ impl Supervisor {
                     launcher::Event::Failed(failure) => self.report(Report::Failed(failure)),
                     launcher::Event::WantsShell { id, agent } => self.join_to_shell(id, agent),
                 },
-                Some((to, text)) = self.notes_out.recv() => self.report(Report::Note { to: NodeId(to), text }),
+                Some((to, text)) = self.notes_out.recv() => self.pass_on(&[to], Topic::Upload, text),
+                Some((to, text)) = self.checkpoint_notes.recv() => self.pass_on(&to, Topic::Checkpoint, text),
                 done = &mut self.task => self.finish_task(done),
                 Some(failure) = self.failures.recv() => self.report(Report::Failed(failure)),
             }
@@ -167,6 +171,10 @@ impl Supervisor {
             other => other,
         };
         self.gang.report(report);
+    }
+
+    fn pass_on(&mut self, to: &[usize], topic: Topic, text: String) {
+        self.report(Report::Note { to: to.iter().copied().map(NodeId).collect(), topic, text });
     }
 
     fn obey(&mut self, order: Order) {
@@ -194,10 +202,17 @@ impl Supervisor {
             }
             Order::WindUp { succeeded, uploaders } => self.wind_up(succeeded, uploaders),
             // Nobody listens once the upload is over.
-            Order::Note { from: NodeId(from), text } => {
+            Order::Note { from: NodeId(from), topic: Topic::Upload, text } => {
                 drop(self.notes_in.send(PeerEvent::Piece { from, text }))
             }
-            Order::Left(NodeId(id)) => drop(self.notes_in.send(PeerEvent::Left(id))),
+            Order::Note { from: NodeId(from), topic: Topic::Checkpoint, text } => {
+                self.steps.hear(&PeerEvent::Piece { from, text });
+            }
+            Order::Left(NodeId(id)) => {
+                self.steps.hear(&PeerEvent::Left(id));
+                drop(self.notes_in.send(PeerEvent::Left(id)));
+            }
+            Order::Lost(NodeId(id)) => self.steps.hear(&PeerEvent::Left(id)),
             Order::Say(news) => tracing::info!("{news}"),
             Order::Exit(_) => {}
         }
@@ -293,9 +308,12 @@ impl Supervisor {
             Done::Drained => self.report(Report::Drained),
             Done::WoundUp(wound_up) => {
                 let WoundUp { result, lone } = *wound_up;
-                // The upload's last notes go before the report that it has ended.
+                // The last notes go before the report that their writers have ended.
                 while let Ok((to, text)) = self.notes_out.try_recv() {
-                    self.report(Report::Note { to: NodeId(to), text });
+                    self.pass_on(&[to], Topic::Upload, text);
+                }
+                while let Ok((to, text)) = self.checkpoint_notes.try_recv() {
+                    self.pass_on(&to, Topic::Checkpoint, text);
                 }
                 if let (Err(failure), Some(_)) = (&result, &self.last_failure) {
                     // The job's outcome is already the earlier failure.
@@ -309,10 +327,10 @@ impl Supervisor {
 
     fn receive(&mut self, received: Received) {
         let Received { signal, typed } = received;
-        let tree = self.node.spawner.tree.clone();
+        let (job, tree) = (&self.node.job, self.node.spawner.tree.clone());
         let situation = Situation {
             lone: self.node.job.is_bare(&self.node.command.borrow()) && self.workload.is_some(),
-            may_restart: self.node.job.limits.max_restarts > 0,
+            needs_every_stop: job.limits.max_restarts > 0 || job.checkpoint.is_some(),
             since_stop: self.stops.first_at.borrow().map(|at| at.elapsed()),
         };
         match meaning(signal, &situation) {

@@ -40,6 +40,7 @@ pub use self::publish::{keep, publish};
 pub use self::removal::{remove, remove_from_outer, remove_tracked, remove_unnamed};
 pub use self::set_aside::SetAside;
 pub use self::sources::{refuse_other_shards, refuse_to_replace_fetched_checkout, unnamed};
+pub use self::state::same_volume;
 use self::state::{LOCK, MANIFEST, SETUP, StateFiles};
 pub use self::survey::survey;
 pub use self::usage::in_use;

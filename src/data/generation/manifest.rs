@@ -21,8 +21,8 @@ pub struct Generation {
     pub number: u64,
     /// Tells the leader that committed it from all others.
     pub run: String,
-    /// It differs from the one before only in logs, so it does not count towards those kept.
-    pub only_logs: bool,
+    /// It adds only logs or older saves to the one before, and does not count towards those kept.
+    pub is_supplement: bool,
     pub snapshot: Snapshot,
 }
 

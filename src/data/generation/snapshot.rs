@@ -39,7 +39,10 @@ pub struct Entry {
     pub size: u64,
     pub time: Moment,
     pub mode: u32,
-    /// The `sequence` that brought it.
+    /// The user and the group, if trainit ran as another user.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<(u32, u32)>,
+    /// The `sequence` that brought it. Zero for what was there before, and is no save.
     pub written: u64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_log: bool,
@@ -76,9 +79,9 @@ impl Snapshot {
         versions.map(move |all| all.iter().find(|entry| entry.node == node).unwrap_or(&all[0]))
     }
 
-    /// The files that no store has yet.
-    pub fn unstored(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.iter().filter(|entry| entry.kind == Kind::File && entry.stored.is_none())
+    /// With no entries.
+    pub fn header(&self) -> Self {
+        Self { entries: Vec::new(), ..*self }
     }
 
     pub fn sort(&mut self) {

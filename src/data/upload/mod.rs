@@ -25,11 +25,12 @@ use tracing::warn;
 
 use self::coordinator::Coordinator;
 pub use self::folder::Baseline;
+pub use self::markers::is_marker;
 use self::messages::Attendance;
 use self::nested_urls::NestedUrls;
 pub use self::output::{Output, Reach, UploadContext};
+pub use self::peers::Peers;
 use self::peers::Senders;
-pub use self::peers::{PeerEvent, Peers};
 use self::sender::Sender;
 use super::fault::Fallible;
 use super::location::Location;

@@ -8,19 +8,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 use super::messages::{Ask, Attendance, Offer, Reply, Task};
 use super::sender::Sender;
-
-/// What the caller carries in one go stays well below a mebibyte, however it is escaped.
-const PIECE_BYTES: usize = 128 << 10;
-
-#[derive(Debug)]
-pub enum PeerEvent {
-    Piece {
-        from: usize,
-        text: String,
-    },
-    /// Nothing more will come from that node.
-    Left(usize),
-}
+use crate::data::notes::{self, Assembler, PeerEvent};
 
 /// The nodes that upload, and the way to reach them. Nodes are numbers of the caller's choice.
 pub struct Peers {
@@ -30,7 +18,7 @@ pub struct Peers {
     pub(super) attendance: Attendance,
     outgoing: UnboundedSender<(usize, String)>,
     incoming: UnboundedReceiver<PeerEvent>,
-    unfinished: HashMap<usize, String>,
+    unfinished: Assembler,
     gone: HashSet<usize>,
 }
 
@@ -77,33 +65,19 @@ impl Peers {
         false
     }
 
-    /// A message is one line of JSON.
     fn send(&self, to: usize, message: &impl Serialize) {
-        let line = serde_json::to_string(message).unwrap_or_default() + "\n";
-        let mut rest = line.as_str();
-        while !rest.is_empty() {
-            let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
-            // If nobody carries it, this node is leaving.
-            let _ = self.outgoing.send((to, piece.to_owned()));
-            rest = after;
-        }
+        // If nobody carries it, this node is leaving.
+        notes::split(message, |piece| drop(self.outgoing.send((to, piece))));
     }
 
     /// The next whole message, or `None` once another node has gone. The caller's own deadline on
     /// silent nodes ends the wait.
     async fn receive<T: DeserializeOwned>(&mut self) -> Option<(usize, T)> {
         let gone = loop {
-            match self.incoming.recv().await {
-                Some(PeerEvent::Piece { from, text }) => {
-                    self.unfinished.entry(from).or_default().push_str(&text);
-                    if text.ends_with('\n') {
-                        match serde_json::from_str(&self.unfinished.remove(&from)?) {
-                            Ok(message) => return Some((from, message)),
-                            Err(_) => break from,
-                        }
-                    }
-                }
-                Some(PeerEvent::Left(node)) => break node,
+            match self.incoming.recv().await.map(|event| self.unfinished.add(event)) {
+                Some(Ok(None)) => {}
+                Some(Ok(whole)) => return whole,
+                Some(Err(node)) => break node,
                 None => {
                     self.gone.extend(&self.members);
                     break self.coordinator;

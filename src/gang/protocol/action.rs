@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::ids::{Counters, Epoch, LinkId, NodeId};
 use super::membership::{Absence, Join};
-use super::message::{Down, Login, Participant, Up, Uploaders};
+use super::message::{Down, Login, Participant, Topic, Up, Uploaders};
 use super::status::{MemberStatus, NodeStatus};
 use crate::base::error::Error;
 use crate::base::outcome::{Failure, Outcome};
@@ -38,9 +38,10 @@ pub enum Report {
     Drained,
     /// Answers `Order::WindUp`.
     WoundUp(Outcome),
-    /// For the upload on another node.
+    /// For other nodes.
     Note {
-        to: NodeId,
+        to: Vec<NodeId>,
+        topic: Topic,
         text: String,
     },
 }
@@ -74,10 +75,14 @@ pub enum Order {
     },
     Note {
         from: NodeId,
+        topic: Topic,
         text: String,
     },
     /// No more notes will come from that node.
     Left(NodeId),
+    /// The link to that node is gone, but it may join again. The leader hears this of every node,
+    /// and the others of the leader.
+    Lost(NodeId),
     Say(String),
     Exit(Outcome),
 }

@@ -152,7 +152,7 @@ impl Follower {
                 self.work = Work::WoundUp;
                 self.send(Up::Concluded(result));
             }
-            (Report::Note { to, text }, _) => self.send(Up::Note { to, text }),
+            (Report::Note { to, topic, text }, _) => self.send(Up::Note { to, topic, text }),
             // Processes that we stopped are not blamed, and a second stop changes nothing.
             _ => {}
         }
@@ -182,7 +182,8 @@ impl Follower {
             Down::WindUp(outcome, uploaders) => {
                 (self.verdict, self.uploaders) = (Some(outcome), uploaders);
             }
-            Down::Note { from, text } => self.order(Order::Note { from, text }),
+            Down::Note { from, topic, text } => self.order(Order::Note { from, topic, text }),
+            Down::Lost(node) => self.order(Order::Lost(node)),
             Down::Left(node) => self.order(Order::Left(node)),
             Down::Over(outcome) => self.leave(outcome),
             Down::Warn(signal) if self.work == Work::Running => self.order(Order::Warn { signal }),
@@ -265,6 +266,7 @@ impl Follower {
         self.hurry(now);
         if may_restart {
             self.order(Order::Say(format!("{}; waiting for it to come back", cause.summary)));
+            self.order(Order::Lost(self.rules.hub));
             self.counters.restart();
             (self.failure, self.halted) = (None, None);
             self.replace_link(Link::dialling(&self.rules, now));

@@ -125,7 +125,12 @@ impl Hub {
                 }
                 self.announce_leaving(id);
             }
-            Some(Up::Note { to, text }) => self.send_to(to, Down::Note { from: id, text }),
+            Some(Up::Note { to, topic, text }) => {
+                let links =
+                    to.iter().filter_map(|&node| Some(self.nodes.get(node)?.link)).collect();
+                self.actions
+                    .push_back(Action::SendDown(links, Down::Note { from: id, topic, text }));
+            }
             Some(Up::Warned(signal)) => self.warn(now, id, signal),
             Some(Up::Status(status)) => node.status = Some((now, status)),
             Some(Up::StatusWanted) => self.send_to(id, Down::Statuses(self.statuses(now))),
@@ -204,6 +209,7 @@ impl Hub {
     fn lose(&mut self, now: Instant, id: NodeId, loss: Loss) {
         let Some((node, failure)) = self.nodes.remove(id, loss) else { return };
         self.actions.push_back(Action::Close(node.link));
+        self.send_to(self.rules.hub, Down::Lost(id));
         let owed_upload = node.registration.uploads && !node.wound_up;
         self.lost_uploaders.extend(owed_upload.then_some(id));
         self.announce_leaving(id);

@@ -13,7 +13,7 @@ use crate::base::outcome::{Failure, Outcome};
 
 /// Raise it with any change that an older node could misread. So that such a node can be told why
 /// it is refused, the framing, `Opening::protocol` and `Answer::Refused` never change.
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 4;
 
 /// The most that a connection may send before it is admitted.
 pub const MAX_OPENING_BYTES: usize = 256 << 10;
@@ -117,11 +117,19 @@ pub enum Up {
     Status(NodeStatus),
     /// Asks for `Down::Statuses`.
     StatusWanted,
-    /// What one node's upload says to another's. The hub passes it on unread.
+    /// The hub passes it on unread.
     Note {
-        to: NodeId,
+        to: Vec<NodeId>,
+        topic: Topic,
         text: String,
     },
+}
+
+/// Which part of one node speaks to the same part of others.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Topic {
+    Upload,
+    Checkpoint,
 }
 
 /// The nodes that have something to upload.
@@ -146,10 +154,13 @@ pub enum Down {
     WindUp(Outcome, Uploaders),
     Note {
         from: NodeId,
+        topic: Topic,
         text: String,
     },
     /// No more notes will come from that node.
     Left(NodeId),
+    /// For the leader alone, in any phase. That node may join again.
+    Lost(NodeId),
     Over(Outcome),
     /// Pass this signal on to the ranks.
     Warn(u8),

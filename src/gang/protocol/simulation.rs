@@ -449,7 +449,11 @@ impl World {
             _ => {}
         }
         if matches!(report, Report::WoundUp(_)) {
-            let note = Report::Note { to: self.rules.hub, text: node.to_string() };
+            let note = Report::Note {
+                to: vec![self.rules.hub],
+                topic: super::message::Topic::Upload,
+                text: node.to_string(),
+            };
             self.tell(node, Event::Report(note));
         }
         self.tell(node, Event::Report(report));
@@ -542,7 +546,8 @@ impl World {
                 let failed = self.unlucky().then(|| Error::infrastructure("upload failed").into());
                 container.pending = Some(Report::WoundUp(failed.map_or(Ok(()), Err)));
             }
-            Order::Note { from, text } => {
+            Order::Lost(id) => assert!(node == self.hub() || id == self.rules.hub),
+            Order::Note { from, text, .. } => {
                 assert_eq!((node, text), (self.hub(), from.0.to_string()))
             }
             Order::Left(id) => container.left.push(id),

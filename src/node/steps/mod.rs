@@ -1,5 +1,6 @@
 //! What a node does before, between and after its attempts: one module for each step.
 
+mod checkpoint;
 mod folders;
 mod remote_shell;
 mod reread_scripts;
@@ -34,10 +35,11 @@ impl LifeCycle {
             step(true, folders::CheckFolders),
             of_platform,
             step(!job.data.is_empty(), staging::Stage),
-            // It may install mpirun or mount a store, so the next two wait for it.
+            // It may install mpirun or mount a store, so the next three wait for it.
             step(!job.setup.is_empty(), setup::RunSetup),
             step(job.needs_remote_shell(), remote_shell::StartRemoteShell),
             step(!job.outputs.is_empty(), upload::TryOutputs),
+            job.checkpoint.clone().and_then(|it| step(true, checkpoint::KeepCheckpoints::new(it))),
             step(true, upload::Upload::default()),
             step(job.may_get_new_scripts(), reread_scripts::RereadScripts),
             step(true, stand_ins::InstallStandIns),
@@ -72,6 +74,10 @@ impl LifeCycle {
     /// One step's failure does not cut the others short.
     pub async fn finish(&self, node: &Node, succeeded: bool) -> Outcome {
         join_all(self.0.iter().map(|step| step.finish(node, succeeded))).await.into_iter().collect()
+    }
+
+    pub fn hear(&self, event: &crate::data::PeerEvent) {
+        self.0.iter().for_each(|step| step.hear(event));
     }
 
     pub fn notices(&self, has_failed: bool) -> impl Iterator<Item = Notice> {
@@ -142,7 +148,11 @@ mod tests {
         let tree = Rc::new(Tree::new(Family::of_this_process(), false));
         let (label, state, monitor) = Default::default();
         let spawner = Spawner { job: job.into(), label, tree, state, monitor };
-        Node::new(spawner, tokio::sync::mpsc::unbounded_channel().0)
+        Node::new(
+            spawner,
+            tokio::sync::mpsc::unbounded_channel().0,
+            tokio::sync::mpsc::unbounded_channel().0,
+        )
     }
 
     #[tokio::test]

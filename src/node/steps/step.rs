@@ -46,6 +46,9 @@ pub trait Step {
         Ok(())
     }
 
+    /// Gets the checkpoints' notes from other nodes, and the news that one is gone.
+    fn hear(&self, _event: &data::PeerEvent) {}
+
     /// Tells the platform the job's outcome, even if the supervisor is killed.
     fn notice(&self, _has_failed: bool) -> Option<Notice> {
         None
@@ -72,10 +75,16 @@ pub struct Node {
     pub uploaders: Cell<Option<data::Peers>>,
     /// For work that a step leaves running: a failure sent here fails the attempt.
     pub failures: UnboundedSender<Failure>,
+    /// Each goes to those nodes' `Step::hear`.
+    pub checkpoint_notes: UnboundedSender<(Vec<usize>, String)>,
 }
 
 impl Node {
-    pub fn new(spawner: Spawner, failures: UnboundedSender<Failure>) -> Self {
+    pub fn new(
+        spawner: Spawner,
+        failures: UnboundedSender<Failure>,
+        checkpoint_notes: UnboundedSender<(Vec<usize>, String)>,
+    ) -> Self {
         let job = spawner.job.clone();
         Self {
             state: spawner.state.clone(),
@@ -86,6 +95,7 @@ impl Node {
             staged: RefCell::default(),
             uploaders: Cell::default(),
             failures,
+            checkpoint_notes,
             job,
         }
     }

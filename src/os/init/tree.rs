@@ -62,6 +62,22 @@ impl Entry {
         self.inspect(|_| self.detail("maps")).contains(name)
     }
 
+    /// The files below `root` that it has open for writing. This touches none of its files.
+    pub fn writing(&self, root: &Path, or_mapped: bool) -> Vec<PathBuf> {
+        self.inspect(|folder| {
+            let links = fs::read_dir(folder.join("fd")).into_iter().flatten().flatten();
+            // The link's own mode shows how the file was opened.
+            let links = links.filter(|link| link.metadata().is_ok_and(|it| it.mode() & 0o200 != 0));
+            let mut files =
+                Vec::from_iter(links.filter_map(|link| fs::read_link(link.path()).ok()));
+            let maps = if or_mapped { self.detail("maps") } else { String::new() };
+            let shared = maps.lines().filter(|line| line.split(' ').nth(1) == Some("rw-s"));
+            files.extend(shared.filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..]))));
+            files.retain(|file| file.starts_with(root));
+            files
+        })
+    }
+
     /// The kernel function it sleeps in, if the kernel reports it.
     pub fn waiting_in(&self) -> Option<String> {
         Some(self.inspect(|_| self.detail("wchan"))).filter(|name| !matches!(&**name, "" | "0"))

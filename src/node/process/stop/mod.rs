@@ -183,6 +183,26 @@ impl Tree {
         wait_until(Duration::MAX, drained).await;
     }
 
+    /// For each rank or command, whether it would act on the signal and not just die of it.
+    pub fn handlers(&self, signal: Signal) -> Vec<bool> {
+        let scan = self.scan();
+        let is_wrapper = |entry: &Entry| {
+            let has_children = || scan.children(entry).next().is_some();
+            scan.is_launcher(entry)
+                || (kinds::is_shell(entry) && !kinds::catches(entry, signal) && has_children())
+        };
+        let is_rank = |entry: &&Entry| {
+            !is_wrapper(entry)
+                && scan.ancestors(entry).all(|it| is_wrapper(it) || scan.is_spared(it))
+        };
+        scan.workers().filter(is_rank).map(|rank| kinds::catches(rank, signal)).collect()
+    }
+
+    /// Whether this attempt's grace period has run out.
+    pub fn has_killed(&self) -> bool {
+        self.killed_at.get().is_some()
+    }
+
     /// Makes a `halt` in progress use SIGKILL.
     pub fn kill(&self) {
         self.killed_at.set(self.killed_at.get().or(Some(Instant::now())));

@@ -1,0 +1,199 @@
+//! Makes the next snapshot from a verdict: adds what is whole, and follows the script's rotation.
+
+use std::collections::{HashMap, HashSet};
+
+use super::evidence::Case;
+use super::judge::Verdict;
+use super::naming::{folders_of, is_below};
+use super::newest::newest;
+use super::saves::{Catalog, SaveId, save_of};
+use crate::data::folders::Moment;
+use crate::data::generation::{Entry, Kind, Snapshot};
+use crate::data::names::Name;
+
+pub struct Advance {
+    pub catalog: Catalog,
+    /// The changes that it has taken in, with their ids.
+    pub accepted: Vec<Entry>,
+    /// What leaves every node's disk.
+    pub removed: Vec<Name>,
+    /// Files of saves that the script rotated away before they were ever judged.
+    pub discarded: Vec<Name>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Deletions {
+    /// They are followed if a save that is as new remains.
+    WithASave,
+    /// No store keeps anything, so the snapshot has to say what is there.
+    Always,
+}
+
+pub fn advance(case: &Case, verdict: &Verdict, deletions: Deletions, now: Moment) -> Advance {
+    let with = build(case, verdict, gone(case, verdict), now);
+    let written = |catalog| newest(catalog).map(|save| save.written);
+    let is_safe = !verdict.accepted.is_empty() && written(&with.catalog) >= written(case.base);
+    match is_safe || with.removed.is_empty() || deletions == Deletions::Always {
+        true => with,
+        false => build(case, verdict, HashSet::new(), now),
+    }
+}
+
+fn build(case: &Case, verdict: &Verdict, gone: HashSet<&str>, now: Moment) -> Advance {
+    let (base, changes) = (&case.base.snapshot, &case.sight.changes);
+    // A log goes along unless it would give a torn save a folder.
+    let torn = case.saves.iter().zip(&verdict.is_whole);
+    let torn = torn.filter(|(save, is_whole)| !**is_whole && !save.files.is_empty());
+    let torn =
+        torn.filter(|(save, _)| save.id.is_some() && !case.base.saves.contains_key(&save.id));
+    let torn: HashSet<_> = torn.flat_map(|(save, _)| &save.members).collect();
+    let logs = changes.iter().enumerate().filter(|(at, change)| {
+        change.entry.is_log && change.entry.kind != Kind::Folder && !torn.contains(at)
+    });
+    let taken = verdict.accepted.iter().map(|&at| &changes[at]).chain(logs.map(|it| it.1));
+    let sequence = base.sequence + 1;
+    let stamp = |entry: &Entry| Entry { id: rand::random(), written: sequence, ..entry.clone() };
+    let mut accepted = Vec::from_iter(taken.map(|change| stamp(&change.entry)));
+
+    let mut writers = HashMap::<&str, Vec<u32>>::new();
+    accepted.iter().for_each(|new| writers.entry(&new.name).or_default().push(new.node));
+    let new_folders: HashSet<_> = accepted.iter().flat_map(|new| folders_of(&new.name)).collect();
+    let stays = |old: &&Entry| match (writers.get(&*old.name), &old.kind) {
+        _ if folders_of(&old.name).any(|folder| writers.contains_key(folder)) => false,
+        (None, Kind::Folder) => !gone.contains(&*old.name) || new_folders.contains(&*old.name),
+        (None, _) => !gone.contains(&*old.name) && !new_folders.contains(&*old.name),
+        (Some(_), Kind::Folder) => false,
+        // Each node's copy stays until that node replaces it, or the job changes size.
+        (Some(nodes), _) => {
+            let is_of_this_size = base.size == case.size && old.written >= base.size_since;
+            (is_of_this_size || old.is_log)
+                && !nodes.contains(&old.node)
+                && !gone.contains(&*old.name)
+        }
+    };
+    let mut entries = Vec::from_iter(base.entries.iter().filter(stays).cloned());
+
+    let mut holding: HashSet<_> = entries.iter().flat_map(|it| folders_of(&it.name)).collect();
+    holding.extend(new_folders);
+    let numbered = case.saves.iter().zip(&verdict.is_whole);
+    let unfinished = numbered.filter(|(save, is_whole)| save.id.is_some() && !**is_whole);
+    let unfinished: HashSet<_> = unfinished.flat_map(|(save, _)| &save.members).collect();
+    let folders = changes.iter().enumerate().filter(|(at, change)| {
+        let is_plain = verdict.is_at_rest && !unfinished.contains(at) && !change.is_temporary();
+        change.entry.kind == Kind::Folder
+            && !writers.contains_key(&*change.entry.name)
+            && (holding.contains(&*change.entry.name)
+                || (is_plain && !gone.contains(&*change.entry.name)))
+    });
+    let folders = Vec::from_iter(folders.map(|(_, change)| stamp(&change.entry)));
+    drop((holding, writers));
+    accepted.extend(folders);
+
+    entries.extend(accepted.iter().cloned());
+    // A folder has one entry: the newest, and of those the lowest node's.
+    entries.sort_by(|a, b| match a.kind {
+        Kind::Folder if a.name == b.name => (b.written, a.node).cmp(&(a.written, b.node)),
+        _ => (&a.name, a.node).cmp(&(&b.name, b.node)),
+    });
+    entries.dedup_by(|later, first| later.name == first.name && first.kind == Kind::Folder);
+
+    let has_save = !verdict.accepted.is_empty();
+    let is_resized = has_save && base.size != case.size;
+    let snapshot = Snapshot {
+        sequence,
+        taken: if has_save || base.taken == 0 { now } else { base.taken },
+        size: if has_save { case.size } else { base.size },
+        size_since: if is_resized { sequence } else { base.size_since },
+        entries,
+    };
+    let is_left =
+        |name: &&str| snapshot.entries.binary_search_by(|it| (*it.name).cmp(name)).is_err();
+    let removed = Vec::from_iter(gone.iter().copied().filter(is_left).map(String::from));
+    Advance {
+        catalog: Catalog::new(snapshot),
+        accepted,
+        removed,
+        discarded: skipped(case, verdict),
+    }
+}
+
+/// Whether a save that comes after `id` has just been found whole.
+fn is_passed(case: &Case, verdict: &Verdict, id: &SaveId) -> bool {
+    let whole = case.saves.iter().zip(&verdict.is_whole).filter(|(_, is_whole)| **is_whole);
+    whole.filter_map(|(save, _)| save.id.as_ref()).any(|later| id.is_before(later))
+}
+
+/// The names that leave the snapshot. A save that one node has removed goes with all nodes' files.
+fn gone<'a>(case: &Case<'a>, verdict: &Verdict) -> HashSet<&'a str> {
+    let (base, sight) = (case.base, case.sight);
+    let deleted: HashSet<_> = sight.deleted.iter().map(|(node, name)| (*node, &**name)).collect();
+    let names: HashSet<_> = deleted.iter().map(|&(_, name)| name).collect();
+    // A node that has removed only some files from a folder means to keep the others.
+    let thinned =
+        deleted.iter().flat_map(|&(node, name)| folders_of(name).map(move |it| (node, it)));
+    let thinned: HashSet<_> = thinned.filter(|it| !deleted.contains(it)).map(|it| it.1).collect();
+    let is_in_removed_folder =
+        |name: &str| folders_of(name).any(|it| names.contains(it) && !thinned.contains(it));
+    let taken: HashSet<_> =
+        verdict.accepted.iter().map(|&at| &sight.changes[at].entry.name).collect();
+    let lagging =
+        base.files(&None).filter(|it| it.points_to.is_some() && !taken.contains(&it.name));
+    let lagging = Vec::from_iter(lagging.filter(|it| !names.contains(&*it.name)));
+
+    let mut gone = HashSet::new();
+    for (save, entries) in &base.saves {
+        let all = || entries.iter().map(|&at| &base.snapshot.entries[at]);
+        let is_removed = |it: &&Entry| names.contains(&*it.name) || is_in_removed_folder(&it.name);
+        let is_wholly_removed = match save {
+            Some(id) if id.is_folder() => all().all(|entry| is_removed(&entry)),
+            Some(_) => {
+                let has_deleted_all = |node| {
+                    let mut own = all().filter(|entry| entry.node == node).peekable();
+                    own.peek().is_some() && own.all(|it| deleted.contains(&(node, &*it.name)))
+                };
+                let mut deleters = all().filter(|it| deleted.contains(&(it.node, &*it.name)));
+                all().all(|entry| is_removed(&entry))
+                    || (save.as_ref().is_some_and(|id| id.is_certain)
+                        && has_deleted_all(0)
+                        && deleters.all(|entry| has_deleted_all(entry.node)))
+            }
+            None => false,
+        };
+        let has_successor = save.as_ref().is_some_and(|id| is_passed(case, verdict, id));
+        let is_named = || lagging.iter().any(|pointer| base.is_named_by(save, pointer));
+        if is_wholly_removed && (verdict.is_at_rest || (has_successor && !is_named())) {
+            gone.extend(all().map(|entry| &*entry.name));
+        } else if verdict.is_at_rest {
+            gone.extend(all().filter(is_removed).map(|entry| &*entry.name));
+        }
+    }
+    gone
+}
+
+fn skipped(case: &Case, verdict: &Verdict) -> Vec<Name> {
+    let sight = case.sight;
+    let whole = verdict.accepted.iter().map(|&at| sight.changes[at].age);
+    let Some(youngest) = whole.min().filter(|_| !sight.vanished.is_empty()) else {
+        return Vec::new();
+    };
+    let save_of = |name: &Name, kind| {
+        save_of(name, kind, case.size.ranks).filter(|it| it.1 == name).map(|it| it.0)
+    };
+    let vanished = sight
+        .vanished
+        .iter()
+        .flat_map(|name| [&Kind::Folder, &Kind::File].map(|kind| save_of(name, kind)));
+    let vanished = Vec::from_iter(vanished.flatten());
+    let saves = case.saves.iter().zip(&verdict.is_whole).filter(|(save, is_whole)| {
+        let is_rotated =
+            |id: &SaveId| id.is_certain && vanished.contains(id) && is_passed(case, verdict, id);
+        // Under a name that is used again, the files are of the next save.
+        let is_older = save.files.iter().all(|file| file.age > youngest && !file.is_open);
+        !**is_whole && is_older && save.id.as_ref().is_some_and(is_rotated)
+    });
+    let members =
+        saves.flat_map(|(save, _)| &save.members).map(|&at| &sight.changes[at].entry.name);
+    let is_whole =
+        |name: &&Name| case.base.snapshot.entries.iter().any(|it| is_below(&it.name, name));
+    members.filter(|name| !is_whole(name)).cloned().collect()
+}

@@ -1,0 +1,199 @@
+//! Decides which changes are whole. It sees only what it is shown, and has no clock.
+
+use std::time::Duration;
+
+use super::evidence::{Case, Changed, Evidence};
+use super::sight::{Change, Check, Ranks, Stopped};
+use crate::data::fault::shown;
+use crate::data::names::path_of;
+
+/// A script is taken to have finished saving once it has written nothing for this long.
+pub const QUIET: Duration = Duration::from_secs(2);
+/// After a marker: long enough for the script to rotate its saves and to name the latest.
+pub const SETTLED: Duration = Duration::from_millis(200);
+/// How long a save that looks unfinished is waited for.
+pub const PATIENCE: Duration = Duration::from_secs(62);
+
+/// What it means that nothing is being written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Writers {
+    /// With `is_hurried`, marked saves come so often that the folder is never quiet.
+    Alive {
+        is_hurried: bool,
+    },
+    Succeeded,
+    /// Their stop handlers began to save, and ended by themselves.
+    Stopped,
+    /// They ended by themselves, but perhaps in the middle of a save.
+    Interrupted {
+        went_on: bool,
+    },
+    /// Nothing: a dead writer is quiet too.
+    Dead,
+}
+
+impl Writers {
+    /// From each node's report. One that gave none is broken.
+    pub fn of(nodes: &[Ranks], is_hurried: bool) -> Self {
+        let stop = |ranks: &Ranks| if let Ranks::Stopped(how) = ranks { Some(*how) } else { None };
+        let stops = Vec::from_iter(nodes.iter().filter_map(stop));
+        let any = |is: fn(&Stopped) -> bool| stops.iter().any(is);
+        let (was_saving, some_just_died) = (any(|it| it.was_saving), any(|it| !it.all_handled));
+        match () {
+            () if nodes.contains(&Ranks::Broken) => Self::Dead,
+            () if stops.len() < nodes.len() && (some_just_died || was_saving) => Self::Dead,
+            () if stops.len() < nodes.len() => Self::Alive { is_hurried },
+            () if some_just_died && (was_saving || !any(|it| it.any_handled)) => Self::Dead,
+            () if was_saving => Self::Interrupted { went_on: any(|it| it.went_on) },
+            () if some_just_died || any(|it| it.is_odd) => Self::Interrupted { went_on: true },
+            () => Self::Stopped,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Verdict {
+    /// For each of the case's saves.
+    pub is_whole: Vec<bool>,
+    /// Places among the changes: of the whole saves' files and of the pointers that may go along.
+    pub accepted: Vec<usize>,
+    /// No save is under way, so the folders are as the script meant to leave them.
+    pub is_at_rest: bool,
+    /// Why something was not accepted.
+    pub obstacle: Option<String>,
+    /// A save is proven, whether or not it was accepted.
+    pub has_proof: bool,
+}
+
+struct Weighed<'c, 'a> {
+    save: &'c Changed<'a>,
+    evidence: Evidence,
+}
+
+impl Weighed<'_, '_> {
+    fn is_changed(&self) -> bool {
+        !self.save.files.is_empty() || self.save.temporary.is_some()
+    }
+
+    fn precedes(&self, other: &Self) -> bool {
+        self.save.id.as_ref().zip(other.save.id.as_ref()).is_some_and(|(a, b)| a.is_before(b))
+    }
+
+    /// What keeps it from being whole even when no save is under way.
+    fn objection(&self, writers: Writers) -> Option<String> {
+        let Self { save, evidence } = self;
+        let say = |file: &Change, how| format!("{} {how}", shown(&path_of(&file.entry.name)));
+        let temporary = save.temporary.filter(|file| file.still < PATIENCE);
+        let doubt = temporary.map(|it| say(it, "is temporary")).or(evidence.doubt.clone());
+        let unfinished = || Some(format!("{} may be unfinished", shown(&path_of(save.root))));
+        match writers {
+            Writers::Succeeded => {
+                let cut = save.files.iter().find(|file| file.check == Check::CutShort);
+                let cut = cut.filter(|file| file.entry.size > 0).map(|it| say(it, "is cut short"));
+                // The last thing that a job writes is often no save, and has no marker.
+                evidence.obstacle.clone().filter(|_| save.id.is_some()).or(cut)
+            }
+            _ if evidence.obstacle.is_some() => evidence.obstacle.clone(),
+            Writers::Alive { .. } => doubt.filter(|_| save.still < PATIENCE),
+            Writers::Stopped if evidence.is_only_small && evidence.is_marked => None,
+            Writers::Stopped => doubt,
+            Writers::Interrupted { went_on } => {
+                let is_plausible = evidence.looks_finished && (went_on || evidence.has_precedent);
+                doubt.or_else(|| unfinished().filter(|_| !is_plausible))
+            }
+            Writers::Dead => doubt.or_else(unfinished),
+        }
+    }
+}
+
+pub fn judge(case: &Case, writers: Writers) -> Verdict {
+    let all = case.saves.iter().map(|save| Weighed { save, evidence: case.weigh(save) });
+    let all = Vec::from_iter(all);
+    let objections = Vec::from_iter(all.iter().map(|it| it.objection(writers)));
+    let is_quiet = match writers {
+        Writers::Alive { .. } => case.sight.still >= QUIET,
+        _ => writers != Writers::Dead,
+    };
+    let is_ready = |at: usize| objections[at].is_none() && !all[at].save.files.is_empty();
+    // What was given up long ago, or passed by a later save, is not a save under way.
+    let is_under_way = |at: &usize| {
+        let is_passed = || (0..all.len()).any(|it| all[*at].precedes(&all[it]) && is_ready(it));
+        all[*at].is_changed()
+            && objections[*at].is_some()
+            && all[*at].save.still < PATIENCE
+            && !is_passed()
+    };
+    let under_way = (0..all.len()).find(is_under_way).filter(|_| writers != Writers::Succeeded);
+    let open_pointer = case.pointers.iter().find(|&&at| case.sight.changes[at].is_open);
+    let is_at_rest = is_quiet && under_way.is_none() && open_pointer.is_none();
+
+    let stands_alone = |at| stands_alone(case, &all, at, writers);
+    let mut is_whole =
+        Vec::from_iter((0..all.len()).map(|at| (is_at_rest && is_ready(at)) || stands_alone(at)));
+    if let Writers::Alive { is_hurried } = writers {
+        // Between two marked saves, what came with the first goes with it.
+        let is_between = is_hurried && case.sight.still >= SETTLED && under_way.is_none();
+        let proven = Vec::from_iter((0..all.len()).filter(|&at| is_whole[at]));
+        for at in (0..all.len()).filter(|&at| is_ready(at) && !proven.is_empty()) {
+            is_whole[at] |= match all[at].save.id {
+                Some(_) => is_between && proven.iter().any(|&it| all[at].precedes(&all[it])),
+                None => is_between || all[at].save.still >= QUIET,
+            };
+        }
+    }
+
+    let whole = || all.iter().zip(&is_whole).filter(|(_, is_whole)| **is_whole).map(|it| it.0.save);
+    let members = whole().flat_map(|save| &save.members).copied();
+    let is_file =
+        |&at: &usize| case.sight.changes[at].is_data() && !case.sight.changes[at].is_temporary();
+    let mut accepted = Vec::from_iter(members.filter(is_file));
+    accepted.extend(case.pointers.iter().filter(|&&pointer| {
+        let change = &case.sight.changes[pointer];
+        let mut named = all.iter().zip(&is_whole).filter(|(it, _)| case.names(pointer, it.save));
+        let names_base =
+            || case.base.saves.keys().any(|it| case.base.is_named_by(it, &change.entry));
+        !change.is_open
+            && match named.find(|(it, _)| it.is_changed()) {
+                Some((_, &is_whole)) => is_whole,
+                None => is_at_rest || names_base(),
+            }
+    }));
+    let left_out = (0..all.len()).filter(|&at| all[at].is_changed() && !is_whole[at]);
+    let restless = || {
+        let files = case.sight.changes.iter().filter(|change| change.is_data());
+        let last = files.min_by_key(|change| change.still).filter(|_| !is_at_rest)?;
+        let how = if last.is_open { "is open for writing" } else { "keeps changing" };
+        Some(format!("{} {how}", shown(&path_of(&last.entry.name))))
+    };
+    let objection = under_way.into_iter().chain(left_out).find_map(|at| objections[at].clone());
+    let has_proof = all.iter().any(|it| it.evidence.is_proven);
+    Verdict { is_whole, accepted, is_at_rest, obstacle: objection.or_else(restless), has_proof }
+}
+
+/// Whether a save is whole although the folder as such is not at rest.
+fn stands_alone(case: &Case, all: &[Weighed], at: usize, writers: Writers) -> bool {
+    let own @ Weighed { save, evidence } = &all[at];
+    let Writers::Alive { is_hurried } = writers else {
+        return evidence.is_proven && evidence.has_whole_stragglers;
+    };
+    let is_passed = all.iter().any(|other| own.precedes(other));
+    let Some(id) = &save.id else {
+        let is_expected = is_hurried || evidence.has_precedent;
+        let is_alone = all.iter().all(|other| other.save.id.is_none() || !other.is_changed());
+        return evidence.is_proven && is_expected && is_alone && case.sight.still >= SETTLED;
+    };
+    let is_left_alone = save.still >= QUIET && own.objection(writers).is_none();
+    if is_left_alone && (evidence.is_marked || (is_passed && id.is_certain)) {
+        return !save.files.is_empty();
+    }
+    // Where there is time, the quiet also waits for what the script writes after its marker.
+    let rest_has_changed = all.iter().any(|other| other.save.id.is_none() && other.is_changed());
+    let has_settled = match (is_hurried, evidence.has_precedent, rest_has_changed) {
+        (true, true, false) => true,
+        (true, _, true) => is_passed || case.sight.still >= SETTLED || save.still >= 2 * SETTLED,
+        (true, false, false) => is_passed || save.still >= SETTLED,
+        (false, true, false) => save.still >= SETTLED,
+        (false, _, _) => false,
+    };
+    evidence.is_proven && has_settled
+}

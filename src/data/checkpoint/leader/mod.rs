@@ -1,0 +1,12 @@
+//! The leader's part: it judges what is whole across all nodes, and commits the generations.
+
+mod conduct;
+mod meeting;
+mod nodes;
+mod parcels;
+mod recovery;
+mod state;
+mod uploads;
+mod verdicts;
+
+pub use self::state::Leader;

@@ -1,0 +1,72 @@
+//! Makes the best of a whole snapshot of which some files exist no more.
+
+use std::collections::{HashMap, HashSet};
+
+use super::naming::{OCCASIONAL, folders_of};
+use super::newest::newest;
+use super::saves::{Catalog, SaveId};
+use crate::data::generation::{Entry, FileId, Kind, Snapshot};
+
+/// `stored` is the latest generation. The result has none of the `lost` files, and no half save.
+pub fn salvage(whole: &Catalog, stored: &Catalog, lost: &HashSet<FileId>) -> Snapshot {
+    let is_lost = |entry: &Entry| lost.contains(&entry.id);
+    let is_broken = |save: &Option<SaveId>| whole.files(save).any(is_lost);
+    let numbered = || whole.saves.keys().filter(|save| save.is_some());
+    let has_lost_newest = newest(whole).is_some_and(|save| save.files.into_iter().any(is_lost));
+    let needs_store = (has_lost_newest || is_broken(&None)) && !stored.snapshot.entries.is_empty();
+    // A number that may be a rank says nothing of where a save ends.
+    let is_apart =
+        |save: &Option<SaveId>| save.as_ref().is_some_and(|id| id.is_certain || id.is_folder());
+    let loose =
+        whole.saves.keys().filter(|save| !is_apart(save)).flat_map(|save| whole.files(save));
+    let torn: HashSet<_> =
+        loose.filter(|it| is_lost(it) && it.points_to.is_none()).map(|it| it.written).collect();
+    let is_companion =
+        |entry: &Entry| torn.contains(&entry.written) && !OCCASIONAL.matches(&entry.name);
+
+    let is_intact = |save: &&Option<SaveId>| match is_apart(save) {
+        true => !is_broken(save),
+        false => !needs_store && !is_broken(save) && !whole.files(save).any(is_companion),
+    };
+    let intact = Vec::from_iter(numbered().filter(is_intact));
+    let mut entries = Vec::from_iter(intact.iter().flat_map(|save| whole.entries(save)));
+    let names_no_broken_save = |pointer: &Entry| {
+        !numbered().any(|save| !intact.contains(&save) && whole.is_named_by(save, pointer))
+    };
+    entries.extend(whole.entries(&None).filter(|entry| match () {
+        () if entry.is_log || entry.kind == Kind::Folder => true,
+        () if entry.points_to.is_some() && needs_store => {
+            intact.iter().any(|it| whole.is_named_by(it, entry))
+        }
+        () if entry.points_to.is_some() => names_no_broken_save(entry),
+        () => !needs_store && !is_companion(entry),
+    }));
+    entries.retain(|entry| !is_lost(entry));
+
+    let names: HashSet<_> = entries.iter().map(|entry| (&*entry.name, entry.node)).collect();
+    let kinds: HashMap<_, _> =
+        entries.iter().map(|it| (&*it.name, it.kind == Kind::Folder)).collect();
+    for save in stored.saves.keys() {
+        let is_wanted = needs_store && !intact.contains(&save);
+        let fits = |entry: &&Entry| match entry.is_log {
+            true => !names.contains(&(&*entry.name, entry.node)) && (is_wanted || save.is_none()),
+            false => is_wanted && !kinds.contains_key(&*entry.name),
+        };
+        let is_reachable =
+            |it: &&Entry| folders_of(&it.name).all(|it| kinds.get(it) != Some(&false));
+        entries.extend(Vec::from_iter(stored.entries(save).filter(fits).filter(is_reachable)));
+    }
+
+    let data = |entries: &mut dyn Iterator<Item = &Entry>| -> HashSet<FileId> {
+        entries.filter(|it| it.kind != Kind::Folder && !it.is_log).map(|it| it.id).collect()
+    };
+    if data(&mut entries.iter().copied()) == data(&mut stored.snapshot.entries.iter())
+        && needs_store
+    {
+        return (*stored.snapshot).clone();
+    }
+    let mut snapshot =
+        Snapshot { entries: entries.into_iter().cloned().collect(), ..whole.snapshot.header() };
+    snapshot.sort();
+    snapshot
+}
