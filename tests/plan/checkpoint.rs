@@ -100,6 +100,8 @@ fn mistakes_are_refused_with_a_remedy() {
     ] {
         node().refuses(&format!("{args} -- x"), words);
     }
+    let of_unknown_size = node().vars("KUBERNETES_SERVICE_HOST=127.0.0.1 JOB_COMPLETION_INDEX=0");
+    of_unknown_size.refuses("--checkpoint out -- sshd", &["--gang on and --nnodes N"]);
     for (job, why) in [
         ("checkpoint: {dir: a, marker: b/DONE}", "with no folder"),
         ("checkpoint: {dir: a, marker: '[x'}", "unclosed character class"),

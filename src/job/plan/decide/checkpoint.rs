@@ -68,11 +68,14 @@ impl Job {
     }
 
     fn check_gang(&self) -> Result<()> {
-        if self.has_gang() || (self.trainers().count() <= 1 && self.open_total.is_none()) {
+        let is_alone =
+            self.size_is_known && self.trainers().count() <= 1 && self.open_total.is_none();
+        if self.has_gang() || is_alone {
             return Ok(());
         }
+        let size = if self.size_is_known { "" } else { " and --nnodes N" };
         Err(Error::settings("the nodes need the control channel to agree that a save is whole")
-            .hint("pass --gang on, and run trainit on every node"))
+            .hint(format!("pass --gang on{size}, and run trainit on every node")))
     }
 
     /// A fixed value would send every restart back to the same save.
