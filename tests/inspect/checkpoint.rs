@@ -81,12 +81,10 @@ fn a_store_that_fails_shows_as_trouble_also_after_a_kill() {
     let job = start(dir, &id, "--retry-timeout 1s --checkpoint out=./store");
     fs::write(dir.join("asked/step-1"), "").unwrap();
     job.wait_for("is safe at");
-    // Root may write anywhere, so a file takes the place of a folder that the next upload needs.
-    let pending = dir.join("store/.trainit-checkpoints/pending");
-    wait_until("it is blocked", || {
-        let _ = fs::remove_dir_all(&pending);
-        fs::write(&pending, "no folder").is_ok()
-    });
+    // Root may write anywhere, so files take the place of the folders that the next save needs.
+    for folder in ["store/step-2", "store/.trainit-checkpoints/objects"] {
+        fs::write(dir.join(folder), "no folder").unwrap();
+    }
     fs::write(dir.join("asked/step-2"), "").unwrap();
     wait_until("the trouble shows", || status(&id)["trouble"].is_string());
     assert_eq!(status(&id)["safe"]["name"], "step-1");
