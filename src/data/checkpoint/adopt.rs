@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::advance::{Deletions, advance};
-use super::evidence::Case;
+use super::case::Case;
 use super::judge::{Writers, judge};
 use super::naming::{Rules, WEIGHTS, folders_of};
 use super::saves::{Catalog, SaveId, save_of};

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::evidence::Case;
+use super::case::Case;
 use super::judge::Verdict;
 use super::naming::{folders_of, is_below};
 use super::newest::newest;
@@ -196,4 +196,70 @@ fn skipped(case: &Case, verdict: &Verdict) -> Vec<Name> {
     let is_whole =
         |name: &&Name| case.base.snapshot.entries.iter().any(|it| is_below(&it.name, name));
     members.filter(|name| !is_whole(name)).cloned().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::checkpoint::fixtures::{SIZE, catalog, listing, sight};
+    use crate::data::checkpoint::judge::{QUIET, Writers, judge};
+    use crate::data::checkpoint::naming::Rules;
+
+    fn next(before: &str, changes: &str, writers: Writers, vanished: &[&str]) -> Advance {
+        let (base, mut sight, rules) = (catalog(before), sight(changes, QUIET), Rules::default());
+        sight.vanished = vanished.iter().map(|&name| name.into()).collect();
+        let case = Case::new(&base, &sight, &rules, SIZE);
+        advance(&case, &judge(&case, writers), Deletions::WithASave, 9)
+    }
+
+    #[test]
+    fn the_scripts_rotation_is_followed_on_all_nodes() {
+        for (before, changes, expected) in [
+            ("s-1/a s-1/b@1", "s-2/a s-2/b@1 -s-1 -s-1/a", "s-2/a s-2/b@1"),
+            (
+                "step1-rank0 step1-rank1@1",
+                "step2-rank0 step2-rank1@1 -step1-rank0",
+                "step2-rank0 step2-rank1@1",
+            ),
+            // The leader keeps the weights, and the worker's folder was left empty.
+            (
+                "s-1/m s-1/o0 s-1/o1@1",
+                "s-2/m s-2/o0 s-2/o1@1 -s-1/o0 -s-1/o1@1 -s-1@1",
+                "s-1/m s-2/m s-2/o0 s-2/o1@1",
+            ),
+            // Deleting first, and saving much later.
+            ("s-1/a.pt", "-s-1 -s-1/a.pt config.json", "config.json s-1/a.pt"),
+            ("state.pt state.pt@1 notes", "state.pt state.pt@1 -notes@1", "state.pt state.pt@1"),
+            ("a/b.pt", "-a/b.pt a", "a"),
+            ("a", "a/b.pt@1", "a/b.pt@1"),
+        ] {
+            let next = next(before, changes, Writers::Succeeded, &[]);
+            assert_eq!(listing(&next.catalog.snapshot.entries), expected, "{before} | {changes}");
+        }
+    }
+
+    #[test]
+    fn a_save_that_is_half_removed_or_still_named_stays_whole() {
+        let old = "step1/a step1/b step1/DONE latest>step1";
+        for changes in ["-step1/a", "-step1/a -step1/b -step1/DONE -step1"] {
+            let next =
+                next(old, &format!("step2/a step2/b step2/DONE {changes}"), Writers::Dead, &[]);
+            assert_eq!(
+                next.catalog
+                    .snapshot
+                    .entries
+                    .iter()
+                    .filter(|it| it.name.starts_with("step"))
+                    .count(),
+                8
+            );
+        }
+    }
+
+    #[test]
+    fn a_workers_part_of_a_save_that_was_never_judged_goes_too() {
+        let changes = "step2/rank1@1 step3/rank0 step3/rank1@1 step3/DONE";
+        let next = next("step1/rank0 step1/rank1@1 step1/DONE", changes, Writers::Dead, &["step2"]);
+        assert_eq!(next.discarded, ["step2/rank1", "step2"]);
+    }
 }

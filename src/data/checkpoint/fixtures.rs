@@ -1,13 +1,13 @@
 //! Folders for unit tests, in a short notation.
 //!
 //! A file is `name`, with any of `@node`, `=size` and `>what it points to` after it. It is written
-//! a millisecond after the one before. A `!` in front says that it is open, and `-` that it is gone.
+//! a moment after the one before. A `!` in front says that it is open, and `-` that it is gone.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::advance::{Deletions, advance};
-use super::evidence::Case;
+use super::case::Case;
 use super::judge::{Verdict, Writers};
 use super::naming::{Rules, TRAINER_STATE, folders_of};
 use super::saves::Catalog;
@@ -72,23 +72,23 @@ pub fn sight(text: &str, still: Duration) -> Sight {
 
 /// After these verdicts, which `|` separates. Each takes all that it names.
 pub fn catalog(verdicts: &str) -> Catalog {
+    catalog_after(Catalog::default(), verdicts)
+}
+
+pub fn catalog_after(start: Catalog, verdicts: &str) -> Catalog {
     let rules = Rules::default();
-    verdicts.split('|').filter(|text| !text.trim().is_empty()).fold(
-        Catalog::default(),
-        |base, text| {
-            let sight = sight(text, Duration::MAX / 2);
-            let case = Case::new(&base, &sight, &rules, SIZE);
-            let accepted =
-                (0..sight.changes.len()).filter(|&at| sight.changes[at].is_data()).collect();
-            let verdict = Verdict {
-                is_whole: vec![true; case.saves.len()],
-                accepted,
-                is_at_rest: true,
-                ..Verdict::default()
-            };
-            advance(&case, &verdict, Deletions::Always, base.snapshot.taken + 1).catalog
-        },
-    )
+    verdicts.split('|').filter(|text| !text.trim().is_empty()).fold(start, |base, text| {
+        let sight = sight(text, Duration::MAX / 2);
+        let case = Case::new(&base, &sight, &rules, SIZE);
+        let accepted = (0..sight.changes.len()).filter(|&at| sight.changes[at].is_data()).collect();
+        let verdict = Verdict {
+            is_whole: vec![true; case.saves.len()],
+            accepted,
+            is_at_rest: true,
+            ..Verdict::default()
+        };
+        advance(&case, &verdict, Deletions::Always, base.snapshot.taken + 1).catalog
+    })
 }
 
 /// Its files, with the node where that is not the first.

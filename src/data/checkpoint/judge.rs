@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::evidence::{Case, Changed, Evidence};
+use super::case::{Case, Changed};
+use super::evidence::Evidence;
 use super::sight::{Change, Check, Ranks, Stopped};
 use crate::data::fault::shown;
 use crate::data::names::path_of;
@@ -196,4 +197,221 @@ fn stands_alone(case: &Case, all: &[Weighed], at: usize, writers: Writers) -> bo
         (false, _, _) => false,
     };
     evidence.is_proven && has_settled
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::checkpoint::fixtures::{ALIVE, SIZE, catalog, listing, sight};
+    use crate::data::checkpoint::naming::Rules;
+
+    const AT_ONCE: Duration = Duration::ZERO;
+    const HURRIED: Writers = Writers::Alive { is_hurried: true };
+    const HF_1: &str = "checkpoint-1/training_args.bin checkpoint-1/rng_state_0.pth \
+                        checkpoint-1/trainer_state.json checkpoint-1/rng_state_1.pth@1";
+
+    /// Each row has the earlier verdicts, the changes, and what is accepted: all, or these files.
+    #[track_caller]
+    fn check(marker: Option<&str>, writers: Writers, still: Duration, rows: &[(&str, &str, &str)]) {
+        let rules = Rules::new(marker, &[]).unwrap();
+        for (before, changes, expected) in rows {
+            let (base, sight) = (catalog(before), sight(changes, still));
+            let verdict = judge(&Case::new(&base, &sight, &rules, SIZE), writers);
+            let all = listing(sight.changes.iter().filter(|it| it.is_data()).map(|it| &it.entry));
+            let accepted = listing(verdict.accepted.iter().map(|&at| &sight.changes[at].entry));
+            assert_eq!(
+                accepted,
+                if *expected == "all" { &all } else { *expected },
+                "{before} | {changes}"
+            );
+            assert!(
+                !accepted.is_empty() || verdict.obstacle.is_some(),
+                "{changes} waits for no reason"
+            );
+        }
+    }
+
+    #[test]
+    fn the_quiet_makes_a_save_whole_unless_something_speaks_against_it() {
+        check(None, ALIVE, QUIET - SETTLED, &[("", "last.pt", ""), ("step-1/a", "step-2/a", "")]);
+        check(
+            None,
+            ALIVE,
+            QUIET,
+            &[
+                ("", "last.pt !train.log", "all"),
+                ("", HF_1, "all"),
+                ("", "model.pt !optimizer.pt", ""),
+                ("", "model.pt optimizer.pt=0", ""),
+                ("", "model.pt optimizer.pt.tmp", ""),
+                ("", "step.txt step-1/a !step-1/b", ""),
+                ("", "checkpoint-1/config.json", ""),
+                ("", "checkpoint-1/rng_state_0.pth checkpoint-1/trainer_state.json", ""),
+                ("", "step-1/__0_0.distcp step-1/__1_0.distcp@1", ""),
+                ("", "step1-rank0.pt", ""),
+                ("", "global_step1/mp_rank_00_model_states.pt", ""),
+                ("", "global_step1/mp_rank_00_model_states.pt latest>global_step1", "all"),
+                ("step-1/a step-1/b", "step-2/a", ""),
+                ("step-1/a step-1/DONE", "step-2/a step-2/b", ""),
+                ("step-1/a step-1/DONE", "step-1/eval.json", "all"),
+                ("step-1/a step-1/b", "step-2/a step-3/a step-3/b", "step-3/a step-3/b"),
+                ("global_step1/a latest>global_step1", "global_step2/a", ""),
+                ("rank0.pt rank1.pt@1", "rank0.pt", ""),
+                ("state.pt state.pt@1", "state.pt@1", ""),
+                ("last.pt best.pt", "last.pt", "all"),
+                ("model.pt DONE", "model.pt", ""),
+            ],
+        );
+    }
+
+    #[test]
+    fn a_doubt_ends_but_a_frameworks_marker_stays_required() {
+        check(
+            None,
+            ALIVE,
+            PATIENCE,
+            &[
+                ("step-1/a step-1/b", "step-2/a", "all"),
+                ("", "last.pt old.tmp", "last.pt"),
+                (HF_1, "checkpoint-2/model.safetensors notes.txt", "notes.txt"),
+                ("m/__0_0.distcp m/.metadata", "m/__0_0.distcp", ""),
+                ("", "!last.pt", ""),
+            ],
+        );
+    }
+
+    #[test]
+    fn the_jobs_own_marker_replaces_the_others() {
+        check(
+            Some("*.ok"),
+            ALIVE,
+            PATIENCE,
+            &[
+                ("", "step-1/a step-1/DONE", ""),
+                ("", "model.pt", ""),
+                ("", "model.pt saved.ok", "all"),
+                ("model.pt saved.ok", "model.pt", ""),
+                ("", "step-1/a saved.ok", "all"),
+                ("", "saved.ok step-1/a@1", "all"),
+                ("", "config.json step-1/a step-1/all.ok", "all"),
+            ],
+        );
+        check(
+            Some("*.ok"),
+            Writers::Dead,
+            QUIET,
+            &[("", "step-1/a saved.ok step-2/a", "saved.ok step-1/a")],
+        );
+    }
+
+    #[test]
+    fn a_marker_with_every_ranks_files_stands_in_for_the_quiet() {
+        let hf_2 = HF_1.replace("-1/", "-2/");
+        check(None, ALIVE, SETTLED, &[(HF_1, &hf_2, "all"), ("", HF_1, "")]);
+        check(
+            None,
+            HURRIED,
+            AT_ONCE,
+            &[
+                (HF_1, &hf_2, "all"),
+                (HF_1, &hf_2.replace(" checkpoint-2/rng_state_1.pth@1", ""), ""),
+                (HF_1, &hf_2.replace("checkpoint-2/rng_state_1", "!checkpoint-2/rng_state_1"), ""),
+                ("step-1/a step-1/DONE", "step-2/a step-2/DONE !step-3/a", "step-2/DONE step-2/a"),
+                ("step1/a latest>step1", "step2/a latest>step2", "all"),
+                ("step1/a step1/b latest>step1", "step2/a latest>step2", ""),
+                ("step-1/a", "step-2/a step-3/a", ""),
+            ],
+        );
+        check(
+            None,
+            HURRIED,
+            SETTLED,
+            &[
+                ("", "step-1/a step-1/DONE where.json", "all"),
+                ("model.pt DONE", "model.pt DONE", "all"),
+                ("model.pt DONE", "DONE model.pt", ""),
+                ("m/a m/DONE o/a o/DONE", "m/a m/DONE", ""),
+                ("", "epoch=0-step=5.ckpt last.ckpt", "all"),
+            ],
+        );
+    }
+
+    #[test]
+    fn after_a_death_only_a_marker_counts() {
+        check(
+            None,
+            Writers::Dead,
+            PATIENCE,
+            &[
+                ("", "last.pt", ""),
+                ("step-1/a", "step-2/a", ""),
+                ("", "step-1/model.pt step-1/DONE notes.txt", "step-1/DONE step-1/model.pt"),
+                ("", "step-1/shard0 step-1/DONE", ""),
+                ("", "step-1/m/__0_0.distcp step-1/m/__1_0.distcp@1 step-1/m/.metadata", ""),
+                ("", "step-1/m-1-of-2.bin step-1/DONE", ""),
+                (HF_1, &HF_1.replace("-1/", "-2/"), "all"),
+                (HF_1, &(HF_1.replace("-1/", "-2/") + "=4"), ""),
+                ("step1/a latest>step1", "latest>step2 step2/a=1", ""),
+                ("step1/a latest>step1", "latest>", ""),
+            ],
+        );
+    }
+
+    #[test]
+    fn a_save_that_a_stop_may_have_interrupted_has_to_look_finished() {
+        check(
+            None,
+            Writers::Stopped,
+            AT_ONCE,
+            &[
+                ("last.pt=9", "last.pt=1", "all"),
+                ("step-1/a step-1/b", "step-2/a", ""),
+                ("step-1/a step-1/b step-1/DONE", "step-2/a step-2/DONE", "all"),
+            ],
+        );
+        check(
+            None,
+            Writers::Interrupted { went_on: false },
+            AT_ONCE,
+            &[
+                ("last.pt=9", "last.pt=9", "all"),
+                ("last.pt=9", "last.pt=8", ""),
+                ("model.pt optimizer.pt config.json", "model.pt", ""),
+                ("model.pt optimizer.pt config.json", "model.pt optimizer.pt", "all"),
+                ("", "step-1/a", ""),
+            ],
+        );
+        check(
+            None,
+            Writers::Succeeded,
+            AT_ONCE,
+            &[
+                ("step-1/a step-1/b", "step-2/a final/a", "all"),
+                (HF_1, "checkpoint-2/a model.safetensors", "model.safetensors"),
+            ],
+        );
+    }
+
+    #[test]
+    fn only_ranks_that_ended_by_themselves_leave_a_quiet_that_counts() {
+        let stopped = |handled: [bool; 2], was_saving| {
+            let [any_handled, all_handled] = handled;
+            Ranks::Stopped(Stopped { any_handled, all_handled, was_saving, ..Stopped::default() })
+        };
+        let (saver, busy, killed) =
+            (stopped([true; 2], false), stopped([true; 2], true), stopped([false; 2], false));
+        for (nodes, expected) in [
+            ([Ranks::Running, Ranks::Running], ALIVE),
+            ([Ranks::Running, Ranks::Broken], Writers::Dead),
+            ([Ranks::Running, saver], ALIVE),
+            ([Ranks::Running, killed], Writers::Dead),
+            ([saver, saver], Writers::Stopped),
+            ([saver, busy], Writers::Interrupted { went_on: false }),
+            ([saver, killed], Writers::Interrupted { went_on: true }),
+            ([busy, killed], Writers::Dead),
+            ([killed, killed], Writers::Dead),
+        ] {
+            assert_eq!(Writers::of(&nodes, false), expected, "{nodes:?}");
+        }
+    }
 }

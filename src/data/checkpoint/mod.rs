@@ -6,6 +6,7 @@
 
 mod adopt;
 mod advance;
+mod case;
 mod evidence;
 #[cfg(test)]
 mod fixtures;
@@ -13,6 +14,7 @@ mod folder;
 mod host;
 mod judge;
 mod leader;
+mod markers;
 mod member;
 mod messages;
 mod naming;
@@ -20,11 +22,11 @@ mod newest;
 mod post;
 mod salvage;
 mod saves;
-mod sending;
 mod service;
 mod settings;
 mod sight;
 mod standing;
+mod study;
 
 pub use self::folder::MOST_HELD;
 pub use self::host::{Host, Setup};

@@ -24,7 +24,12 @@ macro_rules! patterns {
         $visibility static $name: Pattern = Pattern(std::sync::LazyLock::new(|| {
             regex::Regex::new(concat!("(?i-u)", $($text),+)).ok()
         }));
-    )*};
+    )*
+        #[test]
+        fn patterns_compile() {
+            $(assert!($name.0.is_some(), stringify!($name));)*
+        }
+    };
 }
 pub(super) use patterns;
 

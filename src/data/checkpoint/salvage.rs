@@ -70,3 +70,39 @@ pub fn salvage(whole: &Catalog, stored: &Catalog, lost: &HashSet<FileId>) -> Sna
     snapshot.sort();
     snapshot
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::checkpoint::fixtures::{catalog, catalog_after, listing};
+
+    #[test]
+    fn no_half_of_a_save_is_left() {
+        // The store's generation, the later verdicts, the file that is lost, and what is left.
+        for (stored, later, lost, expected) in [
+            ("step1/a", "step2/a step2/b@1", "step2/b", "step1/a"),
+            ("step1/a", "step2/a step2/b | step3/a -step1 -step1/a", "step2/b", "step3/a"),
+            ("step1/a", "step2/a -step1 -step1/a | step3/a step3/b", "step3/b", "step1/a step2/a"),
+            ("step1/a latest>step1", "step2/a latest>step2", "step2/a", "latest step1/a"),
+            ("m.pt o.pt", "m.pt o.pt new.pt", "o.pt", "m.pt o.pt"),
+            ("", "config.json | m.pt o.pt best.pt", "o.pt", "best.pt config.json"),
+            ("", "step1/a latest>step1", "step1/a", ""),
+        ] {
+            let stored = catalog(stored);
+            let whole = catalog_after(Catalog::new(stored.snapshot.clone()), later);
+            let ids = whole
+                .snapshot
+                .entries
+                .iter()
+                .filter(|it| it.name == lost)
+                .map(|it| it.id)
+                .collect();
+            let left = salvage(&whole, &stored, &ids);
+            assert_eq!(listing(&left.entries), expected, "{later}");
+            let is_old = |entry: &Entry| stored.snapshot.entries.contains(entry);
+            let mut loose =
+                left.entries.iter().filter(|it| it.name == "m.pt" || it.name == "latest");
+            assert!(loose.all(is_old), "{later}");
+        }
+    }
+}

@@ -10,7 +10,7 @@ use crate::data::generation::{Entry, Kind, Snapshot};
 
 patterns! {
     /// These numbers count the pieces of one save, or are bytes of an encoded name.
-    PIECE = r"(^|[^a-z\x80-\xff])(rank|shard|part|node|host|proc|process|worker|gpu|layer|fsdp|"
+    PIECE = r"(^|[[:punct:]\d ])(rank|shard|part|node|host|proc|process|worker|gpu|layer|fsdp|"
         r"rng_state|random_states)[-_=.]?\d+|\d+-of-\d+|(^|/)__\d+(_\d+)?\.|%[0-9a-f]{2}";
     STEP = r"(steps?|iter|iteration|epoch|ckpt|checkpoint|snapshot|save)[-_=.]?(\d+)";
     /// It ends in a number, which may or may not be a step.

@@ -2,6 +2,7 @@
 
 mod aside;
 mod bookkeeping;
+mod fates;
 mod holds;
 mod keeper;
 pub mod ledger;

@@ -9,33 +9,21 @@ use bytesize::ByteSize;
 use tracing::warn;
 
 use super::aside::{self, Reason};
+use super::fates::Fate;
 use super::keeper::Folder;
 use super::ledger::Known;
-use super::{probe, scope};
-use crate::data::checkpoint::messages::{Restore, Spare};
-use crate::data::checkpoint::naming::folders_of;
-use crate::data::checkpoint::saves::{Catalog, save_of};
+use super::scope;
+use crate::data::checkpoint::messages::Restore;
+use crate::data::checkpoint::saves::Catalog;
 use crate::data::checkpoint::settings::Scope;
 use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{self, Folders, Time, move_file};
 use crate::data::generation::{Entry, FileId, Kind};
 use crate::data::names::{Name, path_of};
-use crate::data::vault::download::{Wanted, checksum};
+use crate::data::vault::download::Wanted;
 use crate::os::host::boot_id;
 
 const INCOMING: &str = "incoming";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Fate {
-    /// It is the snapshot's version.
-    Is(FileId),
-    /// A log that is newer than the snapshot's.
-    Stays,
-    Foreign,
-    /// The store had it, and the script has removed or replaced it since.
-    Obsolete,
-    Aside(Reason),
-}
 
 /// What is left to do once the files have been fetched.
 pub struct Plan {
@@ -132,99 +120,6 @@ impl Folder {
             aside::make_room(&self.book, choice.bytes);
         }
         self.book.make(INCOMING).map(|_| plan)
-    }
-
-    /// Neither a restore nor a script waits for the disk.
-    fn may_have_lost_power(&self) -> bool {
-        self.ledger.boot != boot_id() && (self.ledger.is_open || self.ledger.attempt.is_none())
-    }
-
-    fn has_bytes_of(&self, entry: &Entry, path: &std::path::Path) -> bool {
-        let Some((stored, file)) = entry.stored.as_ref().zip(probe::open(path).ok()) else {
-            return false;
-        };
-        file.metadata().is_ok_and(|found| found.len() == entry.size)
-            && checksum(&file, entry.size).is_ok_and(|own| own == stored.checksum)
-    }
-
-    fn holds_version(&self, entry: &Entry) -> bool {
-        let Some(seen) = self.watch.seen.get(&entry.name).filter(|seen| seen.kind == entry.kind)
-        else {
-            return false;
-        };
-        let is_known = self.unchanged(&entry.name).is_some_and(|it| it.id == Some(entry.id));
-        let is_as_written = entry.node == self.place
-            && (seen.size, seen.time) == (entry.size, entry.time)
-            && !seen.is_disguised;
-        let is_trusted =
-            entry.stored.is_none() || !self.book.is_local || !self.may_have_lost_power();
-        entry.kind != Kind::File
-            || ((is_known || is_as_written) && is_trusted)
-            || self.has_bytes_of(entry, &self.book.root.join(path_of(&entry.name)))
-    }
-
-    fn fates(&self, order: &Restore, catalog: &Catalog) -> BTreeMap<Name, Fate> {
-        let wanted: HashMap<_, _> =
-            order.snapshot.for_node(self.place).map(|it| (&*it.name, it)).collect();
-        let (torn, has_store): (HashSet<_>, _) =
-            (order.torn.iter().collect(), self.ledger.url.is_some());
-        let is_in_the_way = |name: &str| {
-            let is_leaf =
-                |folder| wanted.get(folder).is_some_and(|it: &&Entry| it.kind != Kind::Folder);
-            wanted.contains_key(name) || folders_of(name).any(is_leaf)
-        };
-        let mut fates = BTreeMap::new();
-        for (name, seen) in &self.watch.seen {
-            let (entry, unchanged) = (wanted.get(&**name), self.unchanged(name));
-            let was_foreign = self.ledger.files.get(name).is_some_and(|known| known.is_foreign);
-            let is_foreign = unchanged.map_or(!self.ledger.is_open, |known| known.is_foreign);
-            let fate = match (entry, unchanged) {
-                (Some(entry), _) if self.holds_version(entry) => Fate::Is(entry.id),
-                (Some(entry), Some(known))
-                    if seen.is_log && known.is_stored && entry.stored.is_some() =>
-                {
-                    Fate::Obsolete
-                }
-                _ if seen.is_log && entry.is_none_or(|it| it.kind == seen.kind) => Fate::Stays,
-                _ if (is_foreign || (was_foreign && seen.kind == Kind::Folder))
-                    && !is_in_the_way(name)
-                    && !torn.contains(name) =>
-                {
-                    Fate::Foreign
-                }
-                _ if is_foreign || was_foreign => Fate::Aside(Reason::Displaced),
-                (_, Some(known)) if known.is_stored && order.spare != Spare::All => Fate::Obsolete,
-                (_, Some(_)) if order.spare != Spare::Nothing || !has_store => {
-                    Fate::Aside(Reason::Displaced)
-                }
-                _ => Fate::Aside(Reason::Torn),
-            };
-            fates.insert(name.clone(), fate);
-        }
-        // A log must not keep the folder of a save that goes.
-        let save = |name: &Name| {
-            save_of(name, &self.watch.seen.get(name)?.kind, order.snapshot.size.ranks)
-                .map(|it| it.0)
-        };
-        let going = fates.iter().filter(|(name, fate)| {
-            matches!(fate, Fate::Obsolete | Fate::Aside(_)) && !self.is_folder(name)
-        });
-        let going = going
-            .map(|(name, _)| save(name))
-            .filter(|id| id.is_some() && !catalog.saves.contains_key(id));
-        let going = std::collections::BTreeSet::from_iter(going);
-        for (name, fate) in
-            fates.iter_mut().filter(|(_, fate)| **fate == Fate::Stays && !going.is_empty())
-        {
-            if going.contains(&save(name)) {
-                *fate = Fate::Aside(Reason::Displaced);
-            }
-        }
-        fates
-    }
-
-    fn is_folder(&self, name: &str) -> bool {
-        self.watch.seen.get(name).is_some_and(|seen| seen.kind == Kind::Folder)
     }
 
     fn clear_incoming(&self, keep: &HashSet<FileId>) {

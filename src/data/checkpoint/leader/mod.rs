@@ -5,6 +5,8 @@ mod meeting;
 mod nodes;
 mod parcels;
 mod recovery;
+mod rescue;
+mod round;
 mod state;
 mod uploads;
 mod verdicts;

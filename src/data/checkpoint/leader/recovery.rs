@@ -8,7 +8,7 @@ use tracing::{info, warn};
 use super::state::{Company, Leader, now, title};
 use crate::data::checkpoint::adopt::adopt;
 use crate::data::checkpoint::advance::{Deletions, advance};
-use crate::data::checkpoint::evidence::Case;
+use crate::data::checkpoint::case::Case;
 use crate::data::checkpoint::judge::{Writers, judge};
 use crate::data::checkpoint::messages::{JobMark, Memory, Spare, Survey};
 use crate::data::checkpoint::newest::newest;

@@ -10,7 +10,7 @@ use tracing::{debug, info, warn};
 
 use super::state::{Leader, Reminder, now, rounded, title};
 use crate::data::checkpoint::advance::{Advance, Deletions, advance};
-use crate::data::checkpoint::evidence::Case;
+use crate::data::checkpoint::case::Case;
 use crate::data::checkpoint::judge::{PATIENCE, QUIET, SETTLED, Verdict, Writers, judge};
 use crate::data::checkpoint::messages::{Ask, Looked, Record, Reply};
 use crate::data::checkpoint::sight::{Change, Ranks, Sight};

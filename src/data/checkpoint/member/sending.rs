@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
-use super::folder::{Bookkeeping, Whole, as_it_stands};
-use super::messages::{Parcel, Sent};
+use crate::data::checkpoint::folder::{Bookkeeping, Whole, as_it_stands};
+use crate::data::checkpoint::messages::{Parcel, Sent};
 use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::generation::{FileId, Stored};
 use crate::data::names::path_of;

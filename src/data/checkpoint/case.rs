@@ -1,0 +1,88 @@
+//! The changes that are to be judged, sorted into saves.
+
+use super::naming::{Rules, TRAINER_STATE, VOUCHING_POINTER, folders_of, last_name};
+use super::saves::{Catalog, SaveId, points_at, save_of};
+use super::sight::{Change, Check, Sight};
+use crate::data::generation::{Entry, JobSize};
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// The changes to one numbered save, or to the rest.
+pub struct Changed<'a> {
+    pub id: Option<SaveId>,
+    /// For a numbered save its folder or one of its files, and else any changed file.
+    pub root: &'a str,
+    /// Places among all changes, with folders, logs and temporary files.
+    pub members: Vec<usize>,
+    pub files: Vec<&'a Change>,
+    pub temporary: Option<&'a Change>,
+    /// How long none of its files has changed.
+    pub still: Duration,
+}
+
+pub struct Case<'a> {
+    pub base: &'a Catalog,
+    pub sight: &'a Sight,
+    pub rules: &'a Rules,
+    pub size: JobSize,
+    pub saves: Vec<Changed<'a>>,
+    /// Changed files such as `latest`, which are judged by what they name.
+    pub pointers: Vec<usize>,
+    /// The changed markers that are closed and readable.
+    pub markers: Vec<&'a Change>,
+    pub uses_own_marker_for_steps: OnceCell<bool>,
+}
+
+impl<'a> Case<'a> {
+    pub fn new(base: &'a Catalog, sight: &'a Sight, rules: &'a Rules, size: JobSize) -> Self {
+        let (mut saves, mut pointers) = (BTreeMap::<_, Changed>::new(), Vec::new());
+        for (index, change) in sight.changes.iter().enumerate() {
+            let Entry { name, kind, points_to, .. } = &change.entry;
+            let (id, root) = save_of(name, kind, size.ranks).unzip();
+            if id.is_none() && points_to.is_some() && change.is_data() && !change.is_temporary() {
+                pointers.push(index);
+                continue;
+            }
+            let (members, files, still) = (Vec::new(), Vec::new(), Duration::MAX);
+            let new = Changed { id: id.clone(), root: "", members, files, temporary: None, still };
+            let save = saves.entry(id).or_insert(new);
+            save.members.push(index);
+            if save.root.is_empty() && (root.is_some() || change.is_data()) {
+                save.root = root.unwrap_or(name);
+            }
+            if change.is_data() {
+                save.still = save.still.min(change.still);
+                match change.is_temporary() {
+                    true if save.temporary.is_some_and(|it| it.still < change.still) => {}
+                    true => save.temporary = Some(change),
+                    false => save.files.push(change),
+                }
+            }
+        }
+        let is_marker = |Change { entry, check, is_open, .. }: &&Change| {
+            let vouches = entry.points_to.is_some()
+                && !rules.has_own_marker()
+                && VOUCHING_POINTER.matches(last_name(&entry.name));
+            let is_readable = last_name(&entry.name) != TRAINER_STATE || *check == Check::Intact;
+            (vouches || rules.is_marker(&entry.name)) && is_readable && !is_open
+        };
+        let markers = sight.changes.iter().filter(|it| it.is_data() && !it.is_temporary());
+        let markers = markers.filter(is_marker).collect();
+        let (saves, uses_own_marker_for_steps) = (saves.into_values().collect(), OnceCell::new());
+        Self { base, sight, rules, size, saves, pointers, markers, uses_own_marker_for_steps }
+    }
+
+    /// Whether the changed pointer at this place names `save`.
+    pub fn names(&self, pointer: usize, save: &Changed) -> bool {
+        is_pointer_to(&self.sight.changes[pointer].entry, save)
+    }
+}
+
+pub fn is_pointer_to(pointer: &Entry, save: &Changed) -> bool {
+    let Some(text) = &pointer.points_to else { return false };
+    let is_named = |root: &str| points_at(&pointer.name, text, save.id.as_ref(), root);
+    let own =
+        |file: &&Change| folders_of(&file.entry.name).chain([&*file.entry.name]).any(is_named);
+    if save.id.is_some() { is_named(save.root) } else { save.files.iter().any(own) }
+}

@@ -1,0 +1,167 @@
+//! Which files a marker vouches for, and which marker a save still lacks.
+
+use super::case::{Case, is_pointer_to};
+use super::naming::{
+    FRAMEWORK_MARKER, Pattern, SAVE_IN_ONE_FILE, TRAINER_STATE, VOUCHING_POINTER, folder_of,
+    folders_of, last_name, may_hold_state, patterns, without_digits,
+};
+use super::saves::{SaveId, points_at};
+use super::sight::{Change, Check};
+use super::study::{Study, say};
+use crate::data::fault::shown;
+use crate::data::generation::Entry;
+use crate::data::names::path_of;
+use std::time::Duration;
+
+/// Two nodes' files this close in age may have been written in either order.
+const SAME_AGE: Duration = Duration::from_millis(20);
+
+/// A file this much younger than its marker belongs to the next save.
+const NEXT_SAVE: Duration = Duration::from_secs(1);
+
+patterns! {
+    TRAINER_FOLDER = r"(^|/)checkpoint-\d+$";
+    TRAINER_BEGUN = r"^/((adapter_)?config\.json|training_args\.bin|rng_state(_\d+)?\.pth)$";
+    TRAINER_WELL_ON = r"^/(optimizer\.(pt|bin)|scheduler\.pt|rng_state(_\d+)?\.pth|global_step\d)";
+}
+
+pub fn is_after(marker: &Change, file: &Change) -> bool {
+    match marker.entry.node == file.entry.node {
+        true => marker.entry.time >= file.entry.time,
+        false => marker.age <= file.age + SAME_AGE,
+    }
+}
+
+impl<'a> Study<'_, 'a> {
+    pub fn markers_of<'f>(&'f self, file: &'f Change) -> impl Iterator<Item = &'a Change> {
+        self.markers.iter().copied().filter(move |Change { entry: marker, .. }| {
+            let mut way = folders_of(&file.entry.name).chain([&*file.entry.name]);
+            match &marker.points_to {
+                Some(text) if !self.case.rules.is_own_marker(&marker.name) => {
+                    way.any(|root| points_at(&marker.name, text, self.save.id.as_ref(), root))
+                }
+                _ => file.entry.name.starts_with(folder_of(&marker.name)),
+            }
+        })
+    }
+
+    pub fn is_vouched(&self, file: &Change) -> bool {
+        // A name with a step is written once, so other ranks' files may follow its marker.
+        let is_once = |marker: &Change| {
+            let is_own = self.fresh.contains(&(&*marker.entry.name, marker.entry.node));
+            self.is_certain() && (is_own || !self.case.rules.has_own_marker())
+        };
+        let is_all_in_one = || {
+            !self.case.rules.has_own_marker()
+                && file.check == Check::Intact
+                && SAVE_IN_ONE_FILE.matches(last_name(&file.entry.name))
+        };
+        self.markers_of(file).any(|it| is_once(it) || is_after(it, file)) || is_all_in_one()
+    }
+
+    pub fn lacks_required_marker(&self) -> Option<String> {
+        let Self { case, save, .. } = self;
+        let is_covered = |file: &'a Change, is_wanted: &dyn Fn(&str) -> bool| {
+            let is_recent =
+                |marker: &Change| marker.age <= file.age + NEXT_SAVE || self.is_certain();
+            self.markers_of(file).any(|marker| is_wanted(&marker.entry.name) && is_recent(marker))
+        };
+        if case.rules.has_own_marker() {
+            let is_marked = |entry: &Entry| case.rules.is_own_marker(&entry.name);
+            let is_needed = match save.id {
+                Some(_) => self.is_a_new_save(),
+                None => self.old.iter().any(|it| is_marked(it)) || !self.steps_have_own_marker(),
+            };
+            let bare = save.files.iter().find(|file| is_needed && !is_covered(file, &|_| true))?;
+            return Some(say(&bare.entry.name, "waits for the job's marker"));
+        }
+        let is_dcp_marker = |name: &str| name.ends_with(".metadata");
+        let mut shards = save.files.iter().filter(|file| file.entry.name.ends_with(".distcp"));
+        if let Some(shard) = shards.find(|shard| !is_covered(shard, &is_dcp_marker)) {
+            return Some(say(&shard.entry.name, "has no new `.metadata` beside it"));
+        }
+        if !self.is_folder() || !self.old.is_empty() {
+            return None;
+        }
+        let is_trainers = TRAINER_FOLDER.matches(save.root)
+            && self.has(|name| name == "/training_args.bin")
+            && self.has(|name| TRAINER_WELL_ON.matches(name));
+        let expected = self.marker_before().filter(|name| FRAMEWORK_MARKER.matches(name));
+        let expected = is_trainers.then_some(TRAINER_STATE).or(expected)?;
+        self.lacks(expected)
+    }
+
+    fn steps_have_own_marker(&self) -> bool {
+        let Case { base, saves, rules, uses_own_marker_for_steps, .. } = self.case;
+        *uses_own_marker_for_steps.get_or_init(|| {
+            let whole = base.saves.keys().filter(|id| id.is_some()).flat_map(|id| base.files(id));
+            let changed = saves.iter().filter(|it| it.id.is_some()).flat_map(|it| &it.files);
+            whole.chain(changed.map(|it| &it.entry)).any(|it| rules.is_own_marker(&it.name))
+        })
+    }
+
+    /// The last name of the marker at the top of the save before.
+    fn marker_before(&self) -> Option<&'a str> {
+        let is_at_top = |entry: &Entry| self.inner(entry).matches('/').count() <= 1;
+        let mut before = Self::before(self.case, self.save);
+        let marker = before.find(|it| self.case.rules.is_marker(&it.name) && is_at_top(it))?;
+        Some(last_name(&marker.name))
+    }
+
+    fn lacks(&self, marker: &str) -> Option<String> {
+        let is_it = |it: &&Change| {
+            without_digits(last_name(&it.entry.name)) == without_digits(marker)
+                && (!self.is_folder() || self.inner(&it.entry).matches('/').count() <= 1)
+        };
+        let how = format!("has no {} yet", shown(&path_of(marker)));
+        (!self.markers.iter().any(is_it)).then(|| say(self.save.root, &how))
+    }
+
+    pub fn lacks_usual_marker(&self) -> Option<String> {
+        let Self { case, save, .. } = self;
+        if case.rules.has_own_marker() || !self.is_a_new_save() || save.files.is_empty() {
+            return None;
+        }
+        if !self.rewritten.is_empty() {
+            // In place, the old marker stays while its files are overwritten.
+            let is_stale = |old: &&&Entry| {
+                let is_its = |it: &&Entry| {
+                    it.name.starts_with(folder_of(&old.name)) && may_hold_state(&it.name)
+                };
+                case.rules.is_marker(&old.name)
+                    && self.rewritten.iter().any(|it| is_its(it) && it.written == old.written)
+                    && !self.markers.iter().any(|new| new.entry.name == old.name)
+            };
+            return self
+                .old
+                .iter()
+                .find(is_stale)
+                .map(|old| say(&old.name, "has not been renewed"));
+        }
+        let id = save.id.as_ref()?;
+        if let Some(marker) = self.marker_before() {
+            return self.lacks(marker);
+        }
+        let is_first = Self::before(case, save).next().is_none();
+        let is_trainers = TRAINER_FOLDER.matches(save.root)
+            && self.has(|name| TRAINER_BEGUN.matches(name))
+            && !self.has(|name| name.contains("random_states"));
+        if is_first && is_trainers {
+            return self.lacks(TRAINER_STATE);
+        }
+        let vouches = |pointer: &&Entry| VOUCHING_POINTER.matches(last_name(&pointer.name));
+        let in_series = |other: &&Option<SaveId>| other.as_ref().is_some_and(|it| it.is_before(id));
+        let had_pointer = case.base.files(&None).filter(vouches).any(|pointer| {
+            case.base.saves.keys().filter(in_series).any(|it| case.base.is_named_by(it, pointer))
+        });
+        let is_deepspeeds = is_first && self.has(|name| name.ends_with("_model_states.pt"));
+        let from_here = case.saves.iter().filter(|other| {
+            other.id.as_ref().is_some_and(|other| other == id || id.is_before(other))
+        });
+        let is_named = from_here
+            .flat_map(|it| case.markers.iter().map(move |by| is_pointer_to(&by.entry, it)));
+        let is_named = is_named.fold(!self.markers.is_empty(), |any, this| any || this);
+        ((had_pointer || is_deepspeeds) && !is_named)
+            .then(|| say(save.root, "is not yet named as the latest"))
+    }
+}
