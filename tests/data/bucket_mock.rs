@@ -16,6 +16,8 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode
 use crate::servers::{Answer, Asked, read_request};
 
 pub const CLOUDS: [&str; 3] = ["s3", "gs", "az"];
+/// The headers that ask for a key to be free.
+pub const CONDITIONS: [&str; 2] = ["if-none-match", "x-goog-if-generation-match"];
 
 pub enum Reply {
     Whole(Answer),
@@ -206,6 +208,13 @@ impl Bucket {
         let part = upload.as_ref().zip(parameter(asked, "partNumber"));
         let part = part.map(|(upload, number)| format!("{upload} {number}"));
         let text = || std::str::from_utf8(&asked.body).unwrap();
+        let is_conditional = CONDITIONS.iter().any(|name| !asked.header(name).is_empty());
+        if is_conditional && self.get(&key).is_some() {
+            return match asked.header("x-ms-version") {
+                "" => error(412, "PreconditionFailed"),
+                _ => error(409, "BlobAlreadyExists"),
+            };
+        }
         match (&*asked.method, upload, part.or(parameter(asked, "blockid"))) {
             ("CONNECT", ..) => Answer::new(403, ""),
             ("GET", ..) if key.is_empty() => self.list(asked),

@@ -8,7 +8,7 @@ use crate::kit::{Random, Scratch};
 use crate::servers::{Harm, Relay};
 use crate::support::{Hdfs, Process, run, unique};
 
-const MANY_JVMS: Duration = Duration::from_secs(400);
+pub const MANY_JVMS: Duration = Duration::from_secs(400);
 
 fn job(s: &Scratch, hdfs: &Hdfs, client: &str, url: &str, script: &str) -> Command {
     let mut job = s.trainit();
@@ -19,13 +19,13 @@ fn job(s: &Scratch, hdfs: &Hdfs, client: &str, url: &str, script: &str) -> Comma
 }
 
 /// A new folder that anyone may write to.
-fn open_folder(hdfs: &Hdfs) -> (String, String) {
+pub fn open_folder(hdfs: &Hdfs) -> (String, String) {
     let path = format!("/{}", unique("trainit-open"));
     hdfs.client().mkdirs(&path, 0o777, true).unwrap();
     (format!("{}{path}", hdfs.url), path)
 }
 
-fn everything_in(hdfs: &Hdfs, folder: &str) -> Vec<String> {
+pub fn everything_in(hdfs: &Hdfs, folder: &str) -> Vec<String> {
     let found = hdfs.client().list_status(folder, true).unwrap();
     found.into_iter().map(|status| status.path[folder.len() + 1..].into()).collect()
 }

@@ -135,7 +135,9 @@ impl Found {
         };
         self.own.extend(keys_of(&self.latest));
         self.refuse_damage(listed).await?;
-        self.read_older(numbers, listed).await.map(|()| true)
+        self.read_older(numbers, listed).await?;
+        // What is being pruned passes through them the other way round.
+        self.read_pending().await.map(|_| true)
     }
 
     async fn read_pending(&mut self) -> Fallible<bool> {
