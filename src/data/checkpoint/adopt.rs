@@ -1,12 +1,12 @@
 //! Takes in what a folder held before trainit came, so that new nodes get it too.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::advance::{Deletions, advance};
 use super::case::Case;
 use super::judge::{Writers, judge};
 use super::naming::{Rules, WEIGHTS, folders_of};
-use super::saves::{Catalog, SaveId, save_of};
+use super::saves::{Catalog, Front, SaveId, save_of};
 use super::sight::{Change, Sight};
 use crate::data::folders::Moment;
 use crate::data::generation::{JobSize, Kind};
@@ -26,19 +26,16 @@ pub fn adopt(base: &Catalog, mut sight: Sight, rules: &Rules, now: Moment) -> Op
     let names: HashSet<_> = snapshot.entries.iter().map(|entry| &*entry.name).collect();
     let leaves = snapshot.entries.iter().filter(|entry| entry.kind != Kind::Folder);
     let leaves: HashSet<_> = leaves.map(|entry| &*entry.name).collect();
+    let front = Front::of(base.saves.keys());
     let is_newer = |id: &SaveId, change: &Change| {
-        let mut series = base.saves.keys().flatten().filter(|it| it.series == id.series).peekable();
-        match series.peek() {
-            Some(_) => series.all(|whole| whole.is_before(id)),
-            None => change.entry.time > snapshot.taken,
-        }
+        front.step(id).map_or(change.entry.time > snapshot.taken, |step| id.step > step)
     };
     let is_free =
         |name: &str| !names.contains(name) && !folders_of(name).any(|it| leaves.contains(it));
     let fits =
         |it: &Change| is_free(&it.entry.name) && id_of(it).is_none_or(|id| is_newer(&id, it));
     let unfit = sight.changes.iter().filter(|change| change.is_data() && !fits(change));
-    let unfit = Vec::from_iter(unfit.filter_map(id_of));
+    let unfit = BTreeSet::from_iter(unfit.filter_map(id_of));
     sight.changes.retain(|it| fits(it) && id_of(it).is_none_or(|id| !unfit.contains(&id)));
     (sight.deleted, sight.vanished) = Default::default();
 
@@ -49,7 +46,8 @@ pub fn adopt(base: &Catalog, mut sight: Sight, rules: &Rules, now: Moment) -> Op
             .obstacle
             .map(|why| Adopted { catalog: Catalog::new(snapshot.clone()), obstacle: Some(why) });
     }
-    let mut next = (*advance(&case, &verdict, Deletions::WithASave, now).catalog.snapshot).clone();
+    let next = advance(&case, &verdict, Deletions::WithASave, now).catalog.snapshot;
+    let mut next = std::sync::Arc::unwrap_or_clone(next);
     let has_saves = !leaves.is_empty();
     for entry in next.entries.iter_mut().filter(|entry| entry.written > snapshot.sequence) {
         let is_numbered = save_of(&entry.name, &entry.kind, 1).is_some();

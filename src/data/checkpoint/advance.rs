@@ -1,12 +1,12 @@
 //! Makes the next snapshot from a verdict: adds what is whole, and follows the script's rotation.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::case::Case;
 use super::judge::Verdict;
-use super::naming::{folders_of, is_below};
+use super::naming::folders_of;
 use super::newest::newest;
-use super::saves::{Catalog, SaveId, save_of};
+use super::saves::{Catalog, Front, SaveId, save_of};
 use crate::data::folders::Moment;
 use crate::data::generation::{Entry, Kind, Snapshot};
 use crate::data::names::Name;
@@ -32,8 +32,8 @@ pub enum Deletions {
 pub fn advance(case: &Case, verdict: &Verdict, deletions: Deletions, now: Moment) -> Advance {
     let with = build(case, verdict, gone(case, verdict), now);
     let written = |catalog| newest(catalog).map(|save| save.written);
-    let is_safe = !verdict.accepted.is_empty() && written(&with.catalog) >= written(case.base);
-    match is_safe || with.removed.is_empty() || deletions == Deletions::Always {
+    let is_safe = || !verdict.accepted.is_empty() && written(&with.catalog) >= written(case.base);
+    match with.removed.is_empty() || deletions == Deletions::Always || is_safe() {
         true => with,
         false => build(case, verdict, HashSet::new(), now),
     }
@@ -117,10 +117,9 @@ fn build(case: &Case, verdict: &Verdict, gone: HashSet<&str>, now: Moment) -> Ad
     }
 }
 
-/// Whether a save that comes after `id` has just been found whole.
-fn is_passed(case: &Case, verdict: &Verdict, id: &SaveId) -> bool {
-    let whole = case.saves.iter().zip(&verdict.is_whole).filter(|(_, is_whole)| **is_whole);
-    whole.filter_map(|(save, _)| save.id.as_ref()).any(|later| id.is_before(later))
+/// Of the saves that have just been found whole.
+fn front<'c>(case: &'c Case, verdict: &Verdict) -> Front<'c> {
+    Front::of(case.saves.iter().zip(&verdict.is_whole).filter(|it| *it.1).map(|it| &it.0.id))
 }
 
 /// The names that leave the snapshot. A save that one node has removed goes with all nodes' files.
@@ -140,7 +139,7 @@ fn gone<'a>(case: &Case<'a>, verdict: &Verdict) -> HashSet<&'a str> {
         base.files(&None).filter(|it| it.points_to.is_some() && !taken.contains(&it.name));
     let lagging = Vec::from_iter(lagging.filter(|it| !names.contains(&*it.name)));
 
-    let mut gone = HashSet::new();
+    let (mut gone, front) = (HashSet::new(), front(case, verdict));
     for (save, entries) in &base.saves {
         let all = || entries.iter().map(|&at| &base.snapshot.entries[at]);
         let is_removed = |it: &&Entry| names.contains(&*it.name) || is_in_removed_folder(&it.name);
@@ -159,9 +158,9 @@ fn gone<'a>(case: &Case<'a>, verdict: &Verdict) -> HashSet<&'a str> {
             }
             None => false,
         };
-        let has_successor = save.as_ref().is_some_and(|id| is_passed(case, verdict, id));
+
         let is_named = || lagging.iter().any(|pointer| base.is_named_by(save, pointer));
-        if is_wholly_removed && (verdict.is_at_rest || (has_successor && !is_named())) {
+        if is_wholly_removed && (verdict.is_at_rest || (front.has_passed(save) && !is_named())) {
             gone.extend(all().map(|entry| &*entry.name));
         } else if verdict.is_at_rest {
             gone.extend(all().filter(is_removed).map(|entry| &*entry.name));
@@ -183,19 +182,17 @@ fn skipped(case: &Case, verdict: &Verdict) -> Vec<Name> {
         .vanished
         .iter()
         .flat_map(|name| [&Kind::Folder, &Kind::File].map(|kind| save_of(name, kind)));
-    let vanished = Vec::from_iter(vanished.flatten());
+    let (vanished, front) = (BTreeSet::from_iter(vanished.flatten()), front(case, verdict));
     let saves = case.saves.iter().zip(&verdict.is_whole).filter(|(save, is_whole)| {
         let is_rotated =
-            |id: &SaveId| id.is_certain && vanished.contains(id) && is_passed(case, verdict, id);
+            |id: &SaveId| id.is_certain && vanished.contains(id) && front.has_passed(&save.id);
         // Under a name that is used again, the files are of the next save.
         let is_older = save.files.iter().all(|file| file.age > youngest && !file.is_open);
         !**is_whole && is_older && save.id.as_ref().is_some_and(is_rotated)
     });
-    let members =
-        saves.flat_map(|(save, _)| &save.members).map(|&at| &sight.changes[at].entry.name);
-    let is_whole =
-        |name: &&Name| case.base.snapshot.entries.iter().any(|it| is_below(&it.name, name));
-    members.filter(|name| !is_whole(name)).cloned().collect()
+    let saves = saves.filter(|(save, _)| !case.base.saves.contains_key(&save.id));
+    let members = saves.flat_map(|(save, _)| &save.members);
+    members.map(|&at| sight.changes[at].entry.name.clone()).collect()
 }
 
 #[cfg(test)]

@@ -1,12 +1,13 @@
 //! The changes that are to be judged, sorted into saves.
 
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use super::naming::{Rules, TRAINER_STATE, VOUCHING_POINTER, folders_of, last_name};
 use super::saves::{Catalog, SaveId, points_at, save_of};
 use super::sight::{Change, Check, Sight};
 use crate::data::generation::{Entry, JobSize};
-use std::cell::OnceCell;
-use std::collections::BTreeMap;
-use std::time::Duration;
 
 /// The changes to one numbered save, or to the rest.
 pub struct Changed<'a> {
@@ -29,8 +30,10 @@ pub struct Case<'a> {
     pub saves: Vec<Changed<'a>>,
     /// Changed files such as `latest`, which are judged by what they name.
     pub pointers: Vec<usize>,
-    /// The changed markers that are closed and readable.
-    pub markers: Vec<&'a Change>,
+    /// The fresh markers that may vouch for a save from outside it.
+    pub outer_markers: Vec<&'a Change>,
+    /// The whole saves that a pointer such as `latest` has vouched for.
+    pub named: Vec<&'a SaveId>,
     pub uses_own_marker_for_steps: OnceCell<bool>,
 }
 
@@ -60,23 +63,49 @@ impl<'a> Case<'a> {
                 }
             }
         }
-        let is_marker = |Change { entry, check, is_open, .. }: &&Change| {
-            let vouches = entry.points_to.is_some()
-                && !rules.has_own_marker()
-                && VOUCHING_POINTER.matches(last_name(&entry.name));
-            let is_readable = last_name(&entry.name) != TRAINER_STATE || *check == Check::Intact;
-            (vouches || rules.is_marker(&entry.name)) && is_readable && !is_open
-        };
-        let markers = sight.changes.iter().filter(|it| it.is_data() && !it.is_temporary());
-        let markers = markers.filter(is_marker).collect();
+        let rest = saves.get(&None).into_iter().flat_map(|rest| rest.files.iter().copied());
+        let outer = rest.filter(|file| rules.is_own_marker(&file.entry.name));
+        let outer = outer.chain(pointers.iter().map(|&at| &sight.changes[at]));
+        let outer_markers = outer.filter(|file| is_fresh_marker(file, rules)).collect();
+        let vouches =
+            |it: &&Entry| it.points_to.is_some() && VOUCHING_POINTER.matches(last_name(&it.name));
+        let named = base.files(&None).filter(vouches).flat_map(|pointer| {
+            base.saves.keys().filter(|save| base.is_named_by(save, pointer)).flatten()
+        });
         let (saves, uses_own_marker_for_steps) = (saves.into_values().collect(), OnceCell::new());
-        Self { base, sight, rules, size, saves, pointers, markers, uses_own_marker_for_steps }
+        let named = named.collect();
+        Self {
+            base,
+            sight,
+            rules,
+            size,
+            saves,
+            pointers,
+            outer_markers,
+            named,
+            uses_own_marker_for_steps,
+        }
+    }
+
+    /// The changed saves that come before `save` in the order of all, and the others.
+    pub fn split_at(&self, save: &Changed) -> (&[Changed<'a>], &[Changed<'a>]) {
+        self.saves.split_at(self.saves.partition_point(|other| other.id < save.id))
     }
 
     /// Whether the changed pointer at this place names `save`.
     pub fn names(&self, pointer: usize, save: &Changed) -> bool {
         is_pointer_to(&self.sight.changes[pointer].entry, save)
     }
+}
+
+/// Whether it is a marker that is closed and readable.
+pub fn is_fresh_marker(Change { entry, check, is_open, .. }: &Change, rules: &Rules) -> bool {
+    let name = last_name(&entry.name);
+    let vouches =
+        entry.points_to.is_some() && !rules.has_own_marker() && VOUCHING_POINTER.matches(name);
+    (vouches || rules.is_marker(name))
+        && (name != TRAINER_STATE || *check == Check::Intact)
+        && !is_open
 }
 
 pub fn is_pointer_to(pointer: &Entry, save: &Changed) -> bool {

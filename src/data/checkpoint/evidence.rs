@@ -130,7 +130,8 @@ impl<'a> Study<'_, 'a> {
     fn is_small(&self) -> Option<String> {
         let id = self.save.id.as_ref().filter(|_| self.old.is_empty())?;
         let is_before = |other: &&Changed| other.id.as_ref().is_some_and(|it| it.is_before(id));
-        let unjudged = self.case.saves.iter().rfind(is_before).map_or(0, |it| it.files.len());
+        let unjudged =
+            self.case.split_at(self.save).0.last().filter(is_before).map_or(0, |it| it.files.len());
         let (own, usual) = (self.save.files.len(), self.precedent.len().max(unjudged));
         let how = format!("has {own} files, and the save before it had {usual}");
         (own < usual).then(|| say(self.save.root, &how))

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::case::{Case, Changed};
 use super::evidence::Evidence;
+use super::saves::Front;
 use super::sight::{Change, Check, Ranks, Stopped};
 use crate::data::fault::shown;
 use crate::data::names::path_of;
@@ -76,10 +77,6 @@ impl Weighed<'_, '_> {
         !self.save.files.is_empty() || self.save.temporary.is_some()
     }
 
-    fn precedes(&self, other: &Self) -> bool {
-        self.save.id.as_ref().zip(other.save.id.as_ref()).is_some_and(|(a, b)| a.is_before(b))
-    }
-
     /// What keeps it from being whole even when no save is under way.
     fn objection(&self, writers: Writers) -> Option<String> {
         let Self { save, evidence } = self;
@@ -117,27 +114,36 @@ pub fn judge(case: &Case, writers: Writers) -> Verdict {
     };
     let is_ready = |at: usize| objections[at].is_none() && !all[at].save.files.is_empty();
     // What was given up long ago, or passed by a later save, is not a save under way.
-    let is_under_way = |at: &usize| {
-        let is_passed = || (0..all.len()).any(|it| all[*at].precedes(&all[it]) && is_ready(it));
-        all[*at].is_changed()
-            && objections[*at].is_some()
-            && all[*at].save.still < PATIENCE
-            && !is_passed()
+    let ready = Front::of((0..all.len()).filter(|&at| is_ready(at)).map(|at| &all[at].save.id));
+    let is_under_way = |&at: &usize| {
+        let save = all[at].save;
+        all[at].is_changed()
+            && objections[at].is_some()
+            && save.still < PATIENCE
+            && !ready.has_passed(&save.id)
     };
     let under_way = (0..all.len()).find(is_under_way).filter(|_| writers != Writers::Succeeded);
     let open_pointer = case.pointers.iter().find(|&&at| case.sight.changes[at].is_open);
     let is_at_rest = is_quiet && under_way.is_none() && open_pointer.is_none();
 
-    let stands_alone = |at| stands_alone(case, &all, at, writers);
+    let changed = || all.iter().filter(|it| it.is_changed());
+    let others = Others {
+        begun: Front::of(case.saves.iter().map(|save| &save.id)),
+        has_rest: changed().any(|it| it.save.id.is_none()),
+        has_numbered: changed().any(|it| it.save.id.is_some()),
+    };
+    let stands_alone = |at: usize| stands_alone(case, &all[at], &others, writers);
     let mut is_whole =
         Vec::from_iter((0..all.len()).map(|at| (is_at_rest && is_ready(at)) || stands_alone(at)));
     if let Writers::Alive { is_hurried } = writers {
         // Between two marked saves, what came with the first goes with it.
         let is_between = is_hurried && case.sight.still >= SETTLED && under_way.is_none();
-        let proven = Vec::from_iter((0..all.len()).filter(|&at| is_whole[at]));
-        for at in (0..all.len()).filter(|&at| is_ready(at) && !proven.is_empty()) {
+        let has_proven = is_whole.contains(&true);
+        let proven =
+            Front::of((0..all.len()).filter(|&at| is_whole[at]).map(|at| &all[at].save.id));
+        for at in (0..all.len()).filter(|&at| is_ready(at) && has_proven) {
             is_whole[at] |= match all[at].save.id {
-                Some(_) => is_between && proven.iter().any(|&it| all[at].precedes(&all[it])),
+                Some(_) => is_between && proven.has_passed(&all[at].save.id),
                 None => is_between || all[at].save.still >= QUIET,
             };
         }
@@ -171,25 +177,35 @@ pub fn judge(case: &Case, writers: Writers) -> Verdict {
     Verdict { is_whole, accepted, is_at_rest, obstacle: objection.or_else(restless), has_proof }
 }
 
+/// What has changed besides one save.
+struct Others<'c> {
+    begun: Front<'c>,
+    has_rest: bool,
+    has_numbered: bool,
+}
+
 /// Whether a save is whole although the folder as such is not at rest.
-fn stands_alone(case: &Case, all: &[Weighed], at: usize, writers: Writers) -> bool {
-    let own @ Weighed { save, evidence } = &all[at];
+fn stands_alone(case: &Case, own: &Weighed, others: &Others, writers: Writers) -> bool {
+    let Weighed { save, evidence } = own;
     let Writers::Alive { is_hurried } = writers else {
         return evidence.is_proven && evidence.has_whole_stragglers;
     };
-    let is_passed = all.iter().any(|other| own.precedes(other));
+    let is_passed = others.begun.has_passed(&save.id);
     let Some(id) = &save.id else {
         let is_expected = is_hurried || evidence.has_precedent;
-        let is_alone = all.iter().all(|other| other.save.id.is_none() || !other.is_changed());
-        return evidence.is_proven && is_expected && is_alone && case.sight.still >= SETTLED;
+
+        return evidence.is_proven
+            && is_expected
+            && !others.has_numbered
+            && case.sight.still >= SETTLED;
     };
     let is_left_alone = save.still >= QUIET && own.objection(writers).is_none();
     if is_left_alone && (evidence.is_marked || (is_passed && id.is_certain)) {
         return !save.files.is_empty();
     }
     // Where there is time, the quiet also waits for what the script writes after its marker.
-    let rest_has_changed = all.iter().any(|other| other.save.id.is_none() && other.is_changed());
-    let has_settled = match (is_hurried, evidence.has_precedent, rest_has_changed) {
+
+    let has_settled = match (is_hurried, evidence.has_precedent, others.has_rest) {
         (true, true, false) => true,
         (true, _, true) => is_passed || case.sight.still >= SETTLED || save.still >= 2 * SETTLED,
         (true, false, false) => is_passed || save.still >= SETTLED,

@@ -1,17 +1,18 @@
 //! Which files a marker vouches for, and which marker a save still lacks.
 
+use std::time::Duration;
+
 use super::case::{Case, is_pointer_to};
 use super::naming::{
-    FRAMEWORK_MARKER, Pattern, SAVE_IN_ONE_FILE, TRAINER_STATE, VOUCHING_POINTER, folder_of,
-    folders_of, last_name, may_hold_state, patterns, without_digits,
+    FRAMEWORK_MARKER, Pattern, SAVE_IN_ONE_FILE, TRAINER_STATE, folder_of, folders_of, last_name,
+    may_hold_state, patterns, without_digits,
 };
-use super::saves::{SaveId, points_at};
+use super::saves::points_at;
 use super::sight::{Change, Check};
 use super::study::{Study, say};
 use crate::data::fault::shown;
 use crate::data::generation::Entry;
 use crate::data::names::path_of;
-use std::time::Duration;
 
 /// Two nodes' files this close in age may have been written in either order.
 const SAME_AGE: Duration = Duration::from_millis(20);
@@ -149,19 +150,13 @@ impl<'a> Study<'_, 'a> {
         if is_first && is_trainers {
             return self.lacks(TRAINER_STATE);
         }
-        let vouches = |pointer: &&Entry| VOUCHING_POINTER.matches(last_name(&pointer.name));
-        let in_series = |other: &&Option<SaveId>| other.as_ref().is_some_and(|it| it.is_before(id));
-        let had_pointer = case.base.files(&None).filter(vouches).any(|pointer| {
-            case.base.saves.keys().filter(in_series).any(|it| case.base.is_named_by(it, pointer))
-        });
+        let had_pointer = case.named.iter().any(|named| named.is_before(id));
         let is_deepspeeds = is_first && self.has(|name| name.ends_with("_model_states.pt"));
-        let from_here = case.saves.iter().filter(|other| {
-            other.id.as_ref().is_some_and(|other| other == id || id.is_before(other))
-        });
-        let is_named = from_here
-            .flat_map(|it| case.markers.iter().map(move |by| is_pointer_to(&by.entry, it)));
-        let is_named = is_named.fold(!self.markers.is_empty(), |any, this| any || this);
-        ((had_pointer || is_deepspeeds) && !is_named)
+        let from_here = case.split_at(save).1.iter();
+        let mut from_here =
+            from_here.take_while(|it| it.id.as_ref().is_some_and(|it| it.series == id.series));
+        let is_named = |it| case.outer_markers.iter().any(|by| is_pointer_to(&by.entry, it));
+        ((had_pointer || is_deepspeeds) && self.markers.is_empty() && !from_here.any(is_named))
             .then(|| say(save.root, "is not yet named as the latest"))
     }
 }

@@ -78,7 +78,8 @@ pub enum Reply {
     Introduced(Introduction),
     Token(Option<usize>),
     Surveyed(Box<Survey>),
-    Has(Vec<FileId>),
+    /// Each with whether it is in the folder, and not only held.
+    Has(Vec<(FileId, bool)>),
     Looked(Looked),
     Checksums(Vec<(FileId, u64)>),
     Sent(Sent),

@@ -57,6 +57,7 @@ patterns! {
     pub VOUCHING_POINTER = r"^(latest|latest_checkpointed_iteration\.txt|checkpoint)$";
     /// If such a file is one short line, it may name a save.
     pub POINTER = r"^(checkpoint|(latest|last|best|current)[\w-]*(\.txt)?)$";
+    pub POINTING_LINK = r"^(checkpoint|latest|last|best|current)";
     /// It is renamed when it is complete. This is tried on whole paths.
     pub TEMPORARY = r"(^|/)(\.tmp|tmp-checkpoint-)|[._-](tmp|temp|partial|incomplete)(/|$)|"
         r"\.part$|\.orbax-checkpoint-tmp|\.tempstate";
@@ -79,10 +80,6 @@ pub fn last_name(name: &str) -> &str {
 /// The folder that `name` lies in, with its slash. Empty at the top.
 pub fn folder_of(name: &str) -> &str {
     split_key(name).0
-}
-
-pub fn is_below(name: &str, folder: &str) -> bool {
-    name.strip_prefix(folder).is_some_and(|rest| rest.starts_with('/'))
 }
 
 /// The folders on the way to `name`, the outermost first.

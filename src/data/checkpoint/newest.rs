@@ -1,6 +1,6 @@
 //! Finds the save that a script should go on from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::naming::{
     MEDIA, OCCASIONAL, Pattern, WEIGHTS, folder_of, folders_of, is_known_marker, last_name,
@@ -82,7 +82,8 @@ pub fn newest(catalog: &Catalog) -> Option<Newest<'_>> {
 /// Each folder that has a marker or a name like `last`, and each file outside those.
 fn unnumbered(catalog: &Catalog) -> Vec<Unit<'_>> {
     let markers = catalog.files(&None).filter(|file| is_known_marker(&file.name));
-    let marked = Vec::from_iter(markers.map(|file| folder_of(&file.name).trim_end_matches('/')));
+    let marked =
+        HashSet::<&str>::from_iter(markers.map(|file| folder_of(&file.name).trim_end_matches('/')));
     let is_save = |folder: &&str| marked.contains(folder) || NAMED_SAVE.matches(last_name(folder));
     let mut units = BTreeMap::<&str, Vec<&Entry>>::new();
     for file in catalog.files(&None).filter(|file| file.kind == Kind::File) {

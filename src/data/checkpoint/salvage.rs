@@ -1,6 +1,6 @@
 //! Makes the best of a whole snapshot of which some files exist no more.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::naming::{OCCASIONAL, folders_of};
 use super::newest::newest;
@@ -28,7 +28,7 @@ pub fn salvage(whole: &Catalog, stored: &Catalog, lost: &HashSet<FileId>) -> Sna
         true => !is_broken(save),
         false => !needs_store && !is_broken(save) && !whole.files(save).any(is_companion),
     };
-    let intact = Vec::from_iter(numbered().filter(is_intact));
+    let intact = BTreeSet::from_iter(numbered().filter(is_intact));
     let mut entries = Vec::from_iter(intact.iter().flat_map(|save| whole.entries(save)));
     let names_no_broken_save = |pointer: &Entry| {
         !numbered().any(|save| !intact.contains(&save) && whole.is_named_by(save, pointer))

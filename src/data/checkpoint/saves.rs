@@ -1,6 +1,7 @@
 //! Sorts files into numbered saves, such as `checkpoint-500/` or `step500-rank*.pt`, and the rest.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::naming::{
@@ -40,12 +41,54 @@ impl SaveId {
     }
 }
 
+/// The highest step of each series among some saves.
+pub struct Front<'s>(HashMap<&'s str, u64>);
+
+impl<'s> Front<'s> {
+    pub fn of(saves: impl IntoIterator<Item = &'s Option<SaveId>>) -> Self {
+        let mut front = HashMap::new();
+        for id in saves.into_iter().flatten() {
+            let step = front.entry(&*id.series).or_insert(id.step);
+            *step = id.step.max(*step);
+        }
+        Self(front)
+    }
+
+    pub fn step(&self, id: &SaveId) -> Option<u64> {
+        self.0.get(&*id.series).copied()
+    }
+
+    pub fn has_passed(&self, save: &Option<SaveId>) -> bool {
+        save.as_ref().is_some_and(|id| self.step(id) > Some(id.step))
+    }
+}
+
 pub fn without_pieces(name: &str) -> String {
     PIECE.replace(name, "${1}${2}#.")
 }
 
 /// The numbered save that `name` belongs to, and that save's folder or else `name` itself.
 pub fn save_of<'n>(name: &'n str, kind: &Kind, ranks: u32) -> Option<(SaveId, &'n str)> {
+    thread_local! {
+        /// Files come folder by folder, and all that lie in a step's folder have one answer.
+        static LAST: RefCell<(String, Option<(SaveId, usize)>)> = RefCell::default();
+    }
+    if *kind == Kind::Folder {
+        return find_save(name, kind, ranks);
+    }
+    LAST.with_borrow_mut(|(folder, found)| {
+        if let Some((id, length)) = found.as_ref().filter(|_| folder == folder_of(name)) {
+            return Some((id.clone(), &name[..*length]));
+        }
+        let save = find_save(name, kind, ranks);
+        let by_folder = save.as_ref().filter(|(id, _)| id.is_folder() && id.is_certain);
+        (*folder, *found) =
+            (folder_of(name).into(), by_folder.map(|(id, root)| (id.clone(), root.len())));
+        save
+    })
+}
+
+fn find_save<'n>(name: &'n str, kind: &Kind, ranks: u32) -> Option<(SaveId, &'n str)> {
     let has_digit = |name: &&str| last_name(name).contains(|c: char| c.is_ascii_digit());
     let is_folder = *kind == Kind::Folder;
     let folders = folders_of(name).chain(is_folder.then_some(name)).filter(has_digit);
@@ -98,7 +141,7 @@ pub fn points_at(pointer: &str, text: &str, save: Option<&SaveId>, root: &str) -
 }
 
 /// A snapshot with its entries sorted into saves.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Catalog {
     pub snapshot: Arc<Snapshot>,
     /// Places among the entries. `None` has the rest: all that is in no numbered save.

@@ -1,14 +1,15 @@
 //! One changed save beside the whole ones.
 
-use super::case::{Case, Changed, is_pointer_to};
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
+
+use super::case::{Case, Changed, is_fresh_marker, is_pointer_to};
 use super::naming::without_digits;
 use super::saves::{SaveId, save_of};
 use super::sight::Change;
 use crate::data::fault::shown;
 use crate::data::generation::Entry;
 use crate::data::names::path_of;
-use std::cell::OnceCell;
-use std::collections::{HashMap, HashSet};
 
 pub struct Study<'s, 'a> {
     pub case: &'s Case<'a>,
@@ -43,14 +44,14 @@ impl<'s, 'a> Study<'s, 'a> {
             _ => old.clone(),
         };
         precedent.retain(|it| snapshot.size == case.size && it.written >= snapshot.size_since);
-        let is_its = |marker: &&Change| match &marker.entry.points_to {
-            Some(_) if !case.rules.is_own_marker(&marker.entry.name) => {
-                is_pointer_to(&marker.entry, save)
-            }
-            // The job's own marker may also lie beside the saves.
-            _ => names.contains(&*marker.entry.name) || case.rules.has_own_marker(),
+        let is_its = |marker: &&Change| {
+            case.rules.is_own_marker(&marker.entry.name) || is_pointer_to(&marker.entry, save)
         };
-        let markers = case.markers.iter().copied().filter(is_its).collect();
+        let is_inner = |file: &&Change| {
+            case.rules.is_marker(&file.entry.name) && is_fresh_marker(file, case.rules)
+        };
+        let outer = case.outer_markers.iter().copied().filter(is_its);
+        let markers = save.files.iter().copied().filter(is_inner).chain(outer).collect();
         Self { case, save, old, rewritten, fresh, precedent, markers, usual_sizes: OnceCell::new() }
     }
 

@@ -26,7 +26,7 @@ pub struct Generation {
     pub snapshot: Snapshot,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct Envelope<'a> {
     version: u32,
     #[serde(default)]
@@ -47,11 +47,14 @@ pub fn number_of(file_name: &str) -> Option<u64> {
 impl Generation {
     /// `None` makes a void manifest. That takes a number, so that a stale job cannot commit it.
     pub fn encode(generation: Option<&Self>) -> Result<Vec<u8>> {
-        let doing = "cannot write a manifest";
-        let body = serde_json::value::to_raw_value(&generation).or_infrastructure(doing)?;
-        let checksum = Digest::of([body.get()]);
-        let envelope = Envelope { version: VERSION, checksum, generation: Some(&body) };
-        serde_json::to_vec(&envelope).or_infrastructure(doing)
+        // Written by hand around the body, which may be tens of megabytes.
+        let mut bytes = format!(r#"{{"version":{VERSION},"generation":"#).into_bytes();
+        let start = bytes.len();
+        serde_json::to_writer(&mut bytes, &generation)
+            .or_infrastructure("cannot write a manifest")?;
+        let checksum = Digest::of([&bytes[start..]]);
+        bytes.extend(format!(r#","checksum":"{checksum}"}}"#).bytes());
+        Ok(bytes)
     }
 
     /// Damage is an error of the data. A newer format is one of the settings.

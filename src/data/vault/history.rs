@@ -16,6 +16,8 @@ use crate::data::generation::{
 };
 use crate::data::id::Id;
 use crate::data::names::{Name, is_plain, path_of};
+use crate::data::store::split_key;
+use crate::data::upload::is_marker;
 
 const PENDING: &str = ".trainit-checkpoints/pending";
 const PENDING_VERSION: u32 = 1;
@@ -65,6 +67,7 @@ pub struct History {
     head: u64,
     /// A number that this run may have made void without hearing so.
     voiding: Option<u64>,
+    has_swept: bool,
     /// This run's lists in `PENDING`.
     own: Vec<Name>,
     /// `None` for a manifest that cannot be read.
@@ -76,7 +79,7 @@ fn hash(key: &str) -> u64 {
 }
 
 fn private_key(file: &Upcoming) -> Name {
-    let last = crate::data::store::split_key(&file.name).1;
+    let last = split_key(&file.name).1;
     let plain = last.chars().filter(|&c| c.is_ascii_alphanumeric() || "._-".contains(c)).take(100);
     format!("{BOOKKEEPING}/objects/{:016x}-{}", file.id, String::from_iter(plain))
 }
@@ -260,7 +263,7 @@ impl History {
             *size == Some(object.size) || (size.is_some() && object.key.starts_with(BOOKKEEPING))
         };
         let ours = listed.iter().zip(objects.sizes(&keys).await?).filter(is_ours);
-        objects.remove(&Vec::from_iter(ours.map(|(object, _)| &*object.key))).await
+        remove_saves(objects, ours.map(|(object, _)| &*object.key)).await
     }
 
     async fn summary(&mut self, objects: &Objects, number: u64) -> Fallible<Option<&Summary>> {
@@ -303,6 +306,11 @@ impl History {
         if taken.last() != Some(&self.head) {
             return Ok(());
         }
+        if !self.has_swept && pending.iter().all(|name| self.own.contains(name)) {
+            // Killed leaders leave drafts of manifests and lists, which no list names.
+            objects.sweep_all_drafts().await;
+            self.has_swept = true;
+        }
         // The last list is of the upload that has just been committed.
         let spared = HashSet::new();
         let (committed, mut done) = (self.own.pop(), Vec::new());
@@ -342,19 +350,20 @@ impl History {
             done.push(format!("{PENDING}/{name}"));
         }
         let manifests = Vec::from_iter(dropped.iter().map(|&number| manifest_key(number)));
-        // So that no other tool takes the rest of a save for all of it.
-        let (markers, others) = unused.into_keys().partition(|key| is_marker(key));
-        for keys in [manifests, markers, others, done] {
-            objects.remove(&Vec::from_iter(keys.iter().map(String::as_str))).await?;
-        }
+        objects.remove(&Vec::from_iter(manifests.iter().map(String::as_str))).await?;
+        remove_saves(objects, unused.keys().map(String::as_str)).await?;
+        objects.remove(&Vec::from_iter(done.iter().map(String::as_str))).await?;
         self.summaries.retain(|number, _| !dropped.contains(number));
         self.own.clear();
         Ok(())
     }
 }
 
-fn is_marker(key: &str) -> bool {
-    crate::data::upload::is_marker(crate::data::store::split_key(key).1)
+/// Markers go first, so that no other tool takes the rest of a save for all of it.
+async fn remove_saves(objects: &Objects, keys: impl Iterator<Item = &str>) -> Fallible<()> {
+    let (markers, others): (Vec<_>, Vec<_>) = keys.partition(|key| is_marker(split_key(key).1));
+    objects.remove(&markers).await?;
+    objects.remove(&others).await
 }
 
 impl Summary {

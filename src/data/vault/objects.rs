@@ -175,6 +175,16 @@ impl Objects {
         stream::iter(drafts).for_each_concurrent(self.at_once(), sweep).await;
     }
 
+    /// For a time when nobody else uploads.
+    pub async fn sweep_all_drafts(&self) {
+        let drafts = self.children(DRAFTS.as_ref()).await.unwrap_or_default();
+        let drafts = Vec::from_iter(
+            drafts.iter().map(|it| format!("{DRAFTS}/{}", name_of(it.name.as_ref()))),
+        );
+        // They only waste room.
+        let _ = self.remove(&Vec::from_iter(drafts.iter().map(String::as_str))).await;
+    }
+
     pub async fn reader(&self) -> Fallible<Reader> {
         self.target.retry(|| self.target.sink.reader()).await
     }

@@ -1,5 +1,7 @@
 //! What a restore does with each file that the folder already holds.
 
+use std::collections::{BTreeMap, HashMap, HashSet};
+
 use super::aside::Reason;
 use super::keeper::Folder;
 use super::probe;
@@ -10,7 +12,6 @@ use crate::data::generation::{Entry, FileId, Kind};
 use crate::data::names::{Name, path_of};
 use crate::data::vault::download::checksum;
 use crate::os::host::boot_id;
-use std::collections::{BTreeMap, HashMap, HashSet};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fate {
@@ -39,18 +40,13 @@ impl Folder {
     }
 
     fn holds_version(&self, entry: &Entry) -> bool {
-        let Some(seen) = self.watch.seen.get(&entry.name).filter(|seen| seen.kind == entry.kind)
-        else {
+        if self.watch.seen.get(&entry.name).is_none_or(|seen| seen.kind != entry.kind) {
             return false;
-        };
-        let is_known = self.unchanged(&entry.name).is_some_and(|it| it.id == Some(entry.id));
-        let is_as_written = entry.node == self.place
-            && (seen.size, seen.time) == (entry.size, entry.time)
-            && !seen.is_disguised;
+        }
         let is_trusted =
             entry.stored.is_none() || !self.book.is_local || !self.may_have_lost_power();
         entry.kind != Kind::File
-            || ((is_known || is_as_written) && is_trusted)
+            || (self.is_unchanged_version(entry) && is_trusted)
             || self.has_bytes_of(entry, &self.book.root.join(path_of(&entry.name)))
     }
 

@@ -13,7 +13,7 @@ use super::ledger::{Known, Ledger};
 use super::probe;
 use super::watch::{Seen, Watch};
 use crate::data::checkpoint::messages::Record;
-use crate::data::checkpoint::naming::{Rules, last_name};
+use crate::data::checkpoint::naming::{POINTING_LINK, Rules, last_name};
 use crate::data::checkpoint::saves::save_of;
 use crate::data::checkpoint::settings::Checkpoint;
 use crate::data::checkpoint::sight::{Change, Check, Sight};
@@ -126,9 +126,12 @@ impl Folder {
             Kind::File => {
                 (probe::check(&path, name, seen.size), probe::pointer_text(&path, name, seen.size))
             }
-            Kind::Link(target) => {
-                (Check::Unknown, Some(last_name(target.trim_end_matches('/')).into()))
-            }
+            Kind::Link(target) => (
+                Check::Unknown,
+                POINTING_LINK
+                    .matches(last_name(name))
+                    .then(|| last_name(target.trim_end_matches('/')).into()),
+            ),
             Kind::Folder => Default::default(),
         });
     }
@@ -161,29 +164,33 @@ impl Folder {
 
     /// This node's copy of that version, unless it is gone.
     pub fn source(&self, entry: &Entry) -> Option<Whole> {
-        let seen = self.as_seen(&entry.name);
-        let is_own = entry.node == self.place;
-        if entry.is_log {
-            let was_it =
-                self.ledger.files.get(&entry.name).is_some_and(|it| it.id == Some(entry.id));
-            return seen.filter(|_| is_own || was_it);
-        }
         let held = self.holds.by_id.get(&entry.id).filter(|held| held.open(&self.book).is_ok());
-        held.cloned().or_else(|| {
-            let is_known = self.unchanged(&entry.name).is_some_and(|it| it.id == Some(entry.id));
-            seen.filter(|seen| is_known || (is_own && self.is_as_written(entry, seen)))
-        })
+        held.cloned().or_else(|| self.in_place(entry))
     }
 
-    /// For a file whose verdict this node was killed too soon to note.
-    pub fn is_as_written(&self, entry: &Entry, file: &Whole) -> bool {
-        (file.size, file.time) == (entry.size, entry.time)
-            && self.watch.seen.get(&entry.name).is_some_and(|seen| !seen.is_disguised)
+    fn in_place(&self, entry: &Entry) -> Option<Whole> {
+        let is_it = |known: &Known| known.id == Some(entry.id);
+        let is_there = match entry.is_log {
+            true => {
+                entry.node == self.place || self.ledger.files.get(&entry.name).is_some_and(is_it)
+            }
+            false => self.is_unchanged_version(entry),
+        };
+        self.as_seen(&entry.name).filter(|_| is_there)
+    }
+
+    /// Its own file counts by size and date too, as a kill may have kept its verdict out of the ledger.
+    pub fn is_unchanged_version(&self, entry: &Entry) -> bool {
+        let is_as_written =
+            |seen: &Seen| (seen.size, seen.time) == (entry.size, entry.time) && !seen.is_disguised;
+        self.unchanged(&entry.name).is_some_and(|known| known.id == Some(entry.id))
+            || (entry.node == self.place
+                && self.watch.seen.get(&entry.name).is_some_and(is_as_written))
     }
 
     /// Holds those of `files` that are here. With `copy`, it copies the ones that the next save
     /// may overwrite, as long as that leaves room for the next save.
-    pub fn offer(&mut self, files: &[Entry], copy: bool) -> Vec<FileId> {
+    pub fn offer(&mut self, files: &[Entry], copy: bool) -> Vec<(FileId, bool)> {
         self.catch_up();
         let sources = Vec::from_iter(files.iter().filter_map(|it| Some((it, self.source(it)?))));
         let is_fragile = |entry: &Entry| {
@@ -200,7 +207,7 @@ impl Folder {
             let held = copied.flatten().or_else(|| source.clone().hold(&self.book).ok());
             self.holds.by_id.extend(held.map(|held| (entry.id, held)));
         }
-        sources.iter().map(|(entry, _)| entry.id).collect()
+        sources.iter().map(|(entry, _)| (entry.id, self.in_place(entry).is_some())).collect()
     }
 
     /// Notes a verdict, and removes what the script has removed on another node.

@@ -27,8 +27,7 @@ const INCOMING: &str = "incoming";
 
 /// What is left to do once the files have been fetched.
 pub struct Plan {
-    /// In the order of their names.
-    entries: Vec<Entry>,
+    wanted: HashSet<FileId>,
     fates: BTreeMap<Name, Fate>,
     /// The name of each is in `names`.
     pub fetch: Vec<Wanted>,
@@ -111,7 +110,7 @@ impl Folder {
             fetch: to_fetch.iter().filter_map(|it| self.wanted(it)).collect(),
             names: to_fetch.iter().map(|it| (it.name.clone(), it.is_log)).collect(),
             lacking: (lacking.len(), lacking.iter().map(|it| it.size).sum()),
-            entries: choice.entries.into_iter().cloned().collect(),
+            wanted: choice.entries.iter().map(|entry| entry.id).collect(),
             fates,
         };
         // Otherwise the old files stay until the new ones have turned out to be sound.
@@ -160,7 +159,9 @@ impl Folder {
         let (top, from) =
             (folders::open(&root).writing(&root)?, folders::open(&incoming).writing(&incoming)?);
         let (mut folders, mut ids) = (Folders::new(&top), HashMap::new());
-        for entry in &plan.entries {
+        let entries =
+            || order.snapshot.entries.iter().filter(|entry| plan.wanted.contains(&entry.id));
+        for entry in entries() {
             let (path, fate) = (path_of(&entry.name), plan.fates.get(&entry.name));
             let (place, fetched) = (root.join(&path), self.incoming(entry));
             let is_here = matches!(fate, Some(Fate::Is(_)));
@@ -172,7 +173,9 @@ impl Folder {
                     .make_parent(&path)
                     .and_then(|(dir, name)| dir.symlink_contents(path_of(target), name)),
                 // Without a store it is on another node's disk alone. A damaged log is left out.
-                Kind::File if !fetched.exists() => continue,
+                Kind::File if (self.ledger.url.is_none() || entry.is_log) && !fetched.exists() => {
+                    continue;
+                }
                 Kind::File => folders.make_parent(&path).and_then(|(dir, name)| {
                     move_file(&from, fetched.file_name().unwrap_or_default(), dir, name)
                 }),
@@ -192,7 +195,7 @@ impl Folder {
             ids.insert(&entry.name, (entry.id, entry.stored.is_some()));
         }
         // Last, as filling a folder changes its date. The Trainer rotates its saves by those.
-        for entry in plan.entries.iter().filter(|entry| ids.contains_key(&entry.name)) {
+        for entry in entries().filter(|entry| ids.contains_key(&entry.name)) {
             let is_dated =
                 self.watch.seen.get(&entry.name).is_some_and(|seen| seen.time == entry.time);
             let is_untouched =

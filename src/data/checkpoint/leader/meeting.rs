@@ -2,12 +2,11 @@
 
 use std::collections::HashSet;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use tracing::{info, warn};
 
 use super::recovery::{self, Start};
-use super::state::{Committed, Company, Leader, title};
+use super::state::{Committed, Company, Held, Leader, title};
 use super::uploads::Waited;
 use crate::base::error::Error;
 use crate::base::outcome::Failure;
@@ -75,7 +74,7 @@ impl Leader {
         let (whole, committed) = (self.whole(), self.committed());
         self.remember(whole.snapshot.clone(), &company).await?;
         let restore = Restore {
-            snapshot: Arc::new(committed.locate(&whole.snapshot)),
+            snapshot: committed.locate(&whole.snapshot),
             generation: committed.number,
             run: self.run(),
             attempt: company.token.clone(),
@@ -190,15 +189,15 @@ impl Leader {
             if !unstored.is_empty() && holders.len() < company.keepers.len() {
                 return Err(Abort::NodeLost);
             }
-            let is_lost = |id: &FileId| !holders.iter().any(|(_, has)| has.contains(id));
+            let is_lost = |id: &FileId| !holders.iter().any(|(_, has)| has.contains_key(id));
             let lost: HashSet<_> = unstored.iter().map(|entry| entry.id).filter(is_lost).collect();
             if !lost.is_empty() {
                 self.set_whole(Catalog::new(salvage(&whole, &committed.catalog, &lost)).into());
                 continue;
             }
-            let lacks = |(node, has): &(usize, HashSet<FileId>)| {
+            let lacks = |(node, has): &(usize, Held)| {
                 let mut own = whole.snapshot.for_node(company.place_of(*node)).filter(is_unstored);
-                own.any(|entry| !has.contains(&entry.id))
+                own.any(|entry| has.get(&entry.id) != Some(&true))
             };
             if !holders.iter().any(lacks) {
                 return Ok(());

@@ -1,16 +1,19 @@
 //! Has the nodes upload a set of files, each once.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 
-use super::state::{Company, Leader};
+use super::state::{Company, Held, Leader};
 use crate::base::outcome::Failure;
 use crate::data::checkpoint::messages::{Ask, Notice, Parcel, Reply};
 use crate::data::checkpoint::naming::{VOUCHING_POINTER, last_name};
 use crate::data::generation::{Entry, FileId, Stored};
 use crate::data::names::Name;
+
+/// It bounds the memory that very many files take.
+const MOST_IN_A_WAVE: usize = 8192;
 
 pub type Arrived = HashMap<FileId, (Stored, u64)>;
 
@@ -22,13 +25,10 @@ pub enum Mishap {
 }
 
 /// Gives each file to the node that wrote it, or else to any that has it. The others are lost.
-pub fn assign(
-    company: &Company,
-    files: &[&Entry],
-    holders: &[(usize, HashSet<FileId>)],
-) -> Vec<Parcel> {
+pub fn assign(company: &Company, files: &[&Entry], holders: &[(usize, Held)]) -> Vec<Parcel> {
     let parcel = |entry: &&Entry| {
-        let able = holders.iter().filter(|(_, has)| has.contains(&entry.id)).map(|(node, _)| *node);
+        let able =
+            holders.iter().filter(|(_, has)| has.contains_key(&entry.id)).map(|(node, _)| *node);
         let writer = company.attempt.nodes.get(entry.node as usize);
         let sender = able.min_by_key(|node| Some(node) != writer)?;
         Some(Parcel { sender, entry: (*entry).clone(), keys: Vec::new() })
@@ -74,20 +74,21 @@ impl Leader {
     pub async fn deliver(
         &self,
         company: &Company,
-        parcels: Vec<Parcel>,
+        mut parcels: Vec<Parcel>,
         arrived: &mut Arrived,
     ) -> Result<(), Mishap> {
         let is_marker = |Parcel { entry, .. }: &Parcel| {
             self.rules.is_marker(&entry.name) || VOUCHING_POINTER.matches(last_name(&entry.name))
         };
-        let (markers, others): (Vec<_>, Vec<_>) = parcels.into_iter().partition(is_marker);
-        for wave in [others, markers].into_iter().filter(|wave| !wave.is_empty()) {
+        let markers = Vec::from_iter(parcels.extract_if(.., |parcel| is_marker(parcel)));
+        for wave in parcels.chunks(MOST_IN_A_WAVE).chain(markers.chunks(MOST_IN_A_WAVE)) {
             let is_sender = |node: &usize| wave.iter().any(|parcel| parcel.sender == *node);
             let senders = Vec::from_iter(company.keepers.iter().copied().filter(is_sender));
             let needed = Vec::from_iter(
                 wave.iter().filter(|it| !it.entry.is_log).map(|it| (it.sender, it.entry.id)),
             );
-            let answers = self.nodes.put(&senders, Ask::Send(wave)).into_iter().zip(&senders);
+            let answers =
+                self.nodes.put(&senders, Ask::Send(wave.to_vec())).into_iter().zip(&senders);
             let mut answers =
                 FuturesUnordered::from_iter(answers.map(async |(it, &node)| (it.await, node)));
             let mut first = None;

@@ -65,6 +65,7 @@ pub fn start(leader: &Leader, surveys: &mut [Survey], job: &JobMark, is_new_job:
         };
     };
     let snapshot = match follows(&memory) || latest.is_none() {
+        _ if committed.is_same_as(&memory.snapshot) => stored.clone(),
         true => memory.snapshot,
         false => {
             let sequence = memory.snapshot.sequence.max(stored.sequence + 1);
@@ -204,7 +205,9 @@ async fn without_lost(
     let doubtful = Vec::from_iter(whole.snapshot.entries.iter().filter(may_be_lost).cloned());
     let mut lost: HashSet<_> = doubtful.iter().map(|entry| entry.id).collect();
     let holders = leader.holders(company, doubtful, false).await;
-    lost.retain(|id| !holders.iter().any(|(_, has)| has.contains(id)));
+    // What is only held comes back through the store.
+    let is_there = |in_place: &bool| *in_place || leader.vault.is_some();
+    lost.retain(|id| !holders.iter().any(|(_, has)| has.get(id).is_some_and(is_there)));
     // A node that gives no answer has lost nothing yet, and this meeting ends without it.
     match lost.is_empty() || holders.len() < company.keepers.len() {
         true => whole,

@@ -1,13 +1,14 @@
 //! Keeps files that can be no part of a generation.
 
+use std::collections::HashSet;
+use std::time::SystemTime;
+
 use super::parcels::{Arrived, Mishap, assign};
 use super::state::Leader;
 use crate::base::error::Error;
 use crate::base::outcome::Failure;
 use crate::data::generation::{Entry, Kind};
 use crate::data::vault::Vault;
-use std::collections::HashSet;
-use std::time::SystemTime;
 
 impl Leader {
     /// Keeps this job's save beside the other's generations, and fails the job.

@@ -1,5 +1,13 @@
 //! One try at making the whole snapshot a generation.
 
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
 use super::parcels::{Arrived, Mishap, assign};
 use super::state::{Committed, Leader, title};
 use crate::base::outcome::Failure;
@@ -11,12 +19,6 @@ use crate::data::fault::shown;
 use crate::data::generation::{Entry, FileId, Generation, Kind, Snapshot};
 use crate::data::names::path_of;
 use crate::data::vault::{Begun, Upcoming, Vault};
-use bytesize::ByteSize;
-use std::collections::{HashMap, HashSet};
-use std::rc::Rc;
-use std::time::{Duration, Instant};
-use tokio::time::sleep;
-use tracing::{info, warn};
 
 /// A store that fails for this long is reported, and tried again with whatever is newest then.
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(3));
@@ -73,7 +75,7 @@ impl<'l> Uploader<'l> {
         let holders = leader
             .holders(&company, lacking.iter().copied().cloned().collect(), self.copies_first)
             .await;
-        let is_lost = |entry: &&&Entry| !holders.iter().any(|(_, has)| has.contains(&entry.id));
+        let is_lost = |entry: &&&Entry| !holders.iter().any(|(_, has)| has.contains_key(&entry.id));
         let lost = Vec::from_iter(lacking.iter().filter(is_lost).filter(|entry| !entry.is_log));
         let stuck = lost.first().map(|entry| {
             let how = if holders.len() < company.keepers.len() {
@@ -102,13 +104,15 @@ impl<'l> Uploader<'l> {
             assign(&company, &Vec::from_iter(entries.iter().copied().filter(is_lacking)), &holders);
         let twins = leader.take_out_twins(&company, &mut parcels).await;
 
+        drop(holders);
+
         let known: HashSet<_> = stored.entries.iter().map(|entry| &entry.name).collect();
-        let mut names = HashSet::new();
+        let mut last = None;
         let upcoming = Vec::from_iter(parcels.iter().map(|parcel| {
             let Entry { id, name, size, points_to, .. } = &parcel.entry;
             // At its own path, a version that is overwritten would pass for the latest.
             let is_plain =
-                !known.contains(name) && names.insert(name.clone()) && points_to.is_none();
+                !known.contains(name) && last.replace(name) != Some(name) && points_to.is_none();
             Upcoming { id: *id, name: name.clone(), size: *size, is_plain }
         }));
         let wanted: HashSet<_> = whole.snapshot.entries.iter().map(|entry| entry.id).collect();
@@ -192,6 +196,9 @@ impl<'l> Uploader<'l> {
         leader.latest.replace(Some((number, run)));
         leader.committed.replace(committed.clone());
         leader.in_flight.take();
+        if committed.is_same_as(&leader.whole().snapshot) {
+            leader.whole.replace(committed.catalog.clone().into());
+        }
         leader.release(std::mem::take(&mut self.arrived).into_keys().collect());
         leader.announce_safe(Some(number), &committed.catalog, Some(bytes));
         self.prune().await;
@@ -233,8 +240,8 @@ impl<'l> Uploader<'l> {
         let located = |entry: &&Entry| match self
             .arrived
             .get(&entry.id)
-            .or(committed.files.get(&entry.id))
             .cloned()
+            .or_else(|| committed.find(entry.id))
         {
             Some((stored, size)) => Some(Entry { stored: Some(stored), size, ..(*entry).clone() }),
             None if entry.kind != Kind::File => Some((*entry).clone()),

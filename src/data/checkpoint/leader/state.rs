@@ -1,7 +1,7 @@
 //! What the leader knows: who takes part, what is whole, and what is stored.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -56,16 +56,16 @@ impl Company {
 pub struct Committed {
     pub number: Option<u64>,
     pub catalog: Catalog,
-    /// Where each of its files is, and its size.
-    pub files: HashMap<FileId, (Stored, u64)>,
+    /// The place of each file among its entries.
+    files: HashMap<FileId, usize>,
     /// It is what `--resume` chose, and not the store's latest.
     pub is_rewound: bool,
 }
 
 impl Committed {
     pub fn new(number: Option<u64>, snapshot: Snapshot, is_rewound: bool) -> Self {
-        let stored = |entry: &Entry| Some((entry.id, (entry.stored.clone()?, entry.size)));
-        let files = snapshot.entries.iter().filter_map(stored).collect();
+        let files = snapshot.entries.iter().enumerate().filter(|(_, entry)| entry.stored.is_some());
+        let files = files.map(|(at, entry)| (entry.id, at)).collect();
         Self { number, catalog: Catalog::new(snapshot), files, is_rewound }
     }
 
@@ -73,15 +73,35 @@ impl Committed {
         entry.kind == Kind::File && !self.files.contains_key(&entry.id)
     }
 
+    /// Where that file is, and its size.
+    pub fn find(&self, id: FileId) -> Option<(Stored, u64)> {
+        let entry = &self.catalog.snapshot.entries[*self.files.get(&id)?];
+        Some((entry.stored.clone()?, entry.size))
+    }
+
+    /// Then one copy in memory can serve for both.
+    pub fn is_same_as(&self, snapshot: &Snapshot) -> bool {
+        let (own, id) = (&self.catalog.snapshot, |entry: &Entry| entry.id);
+        own.header() == snapshot.header()
+            && own.entries.iter().map(id).eq(snapshot.entries.iter().map(id))
+    }
+
     /// Says of each file where it is stored, if it is.
-    pub fn locate(&self, snapshot: &Snapshot) -> Snapshot {
-        let located = |entry: &Entry| match self.files.get(&entry.id).cloned() {
+    pub fn locate(&self, snapshot: &Snapshot) -> Arc<Snapshot> {
+        if self.is_same_as(snapshot) {
+            return self.catalog.snapshot.clone();
+        }
+        let located = |entry: &Entry| match self.find(entry.id) {
             Some((stored, size)) => Entry { stored: Some(stored), size, ..entry.clone() },
             None => Entry { stored: None, ..entry.clone() },
         };
         Snapshot { entries: snapshot.entries.iter().map(located).collect(), ..snapshot.header() }
+            .into()
     }
 }
+
+/// The files that a node can upload, each with whether it is still in the node's folder too.
+pub type Held = HashMap<FileId, bool>;
 
 /// How the uploads are going.
 #[derive(Clone, Default)]
@@ -198,13 +218,13 @@ impl Leader {
         company: &Company,
         files: Vec<Entry>,
         copy: bool,
-    ) -> Vec<(usize, HashSet<FileId>)> {
+    ) -> Vec<(usize, Held)> {
         let answers = match files.is_empty() {
             true => Vec::new(),
             false => self.nodes.ask(&company.keepers, Ask::Has { files, copy }).await,
         };
         let held = |(&node, answer)| match answer {
-            Some(Ok(Reply::Has(ids))) => Some((node, HashSet::from_iter(ids))),
+            Some(Ok(Reply::Has(ids))) => Some((node, Held::from_iter(ids))),
             _ => None,
         };
         company.keepers.iter().zip(answers).filter_map(held).collect()

@@ -1,6 +1,7 @@
 //! While the job runs: looks at all folders whenever one has changed, and records what is whole.
 
 use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -80,7 +81,10 @@ impl Watcher {
         };
 
         if !verdict.accepted.is_empty() || (may_have_deleted && verdict.is_at_rest) {
-            if leader.confirm(&case, &verdict, is_hurried).await {
+            let (hold, version) = (names(&sight, &verdict), version(&sight, &verdict));
+            drop(case);
+            drop(sight);
+            if leader.confirm(hold, version, is_hurried).await {
                 self.harmless = self.harmless.take().or(self.held_since.and(verdict.obstacle));
                 (self.held_since, self.reminder) = Default::default();
             } else {
@@ -105,6 +109,20 @@ impl Watcher {
             self.reminder = Reminder::default();
         }
     }
+}
+
+fn names(sight: &Sight, verdict: &Verdict) -> Vec<(u32, Name)> {
+    let files = verdict.accepted.iter().map(|&at| &sight.changes[at].entry);
+    files.map(|file| (file.node, file.name.clone())).collect()
+}
+
+/// The same only for the same versions of the same files. Nodes list them in a fixed order.
+fn version(sight: &Sight, verdict: &Verdict) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for file in verdict.accepted.iter().map(|&at| &sight.changes[at].entry) {
+        (file.node, &file.name, file.size, file.time).hash(&mut hasher);
+    }
+    hasher.finish()
 }
 
 impl Leader {
@@ -139,22 +157,18 @@ impl Leader {
 
     /// Looks again, with the files held. If the verdict is the same, then all nodes were in that
     /// state at one moment, between the two looks.
-    async fn confirm(&self, first: &Case<'_>, verdict: &Verdict, is_hurried: bool) -> bool {
-        let files = verdict.accepted.iter().map(|&at| &first.sight.changes[at].entry);
-        let (sight, ranks) =
-            self.gather(files.map(|it| (it.node, it.name.clone())).collect(), false).await;
-        let case = Case::new(first.base, &sight, first.rules, first.size);
-        let again = judge(&case, Writers::of(&ranks, is_hurried));
-        let versions = |case: &Case<'_>, verdict: &Verdict| -> HashSet<(u32, Name, u64, i64)> {
-            let files = verdict.accepted.iter().map(|&at| &case.sight.changes[at].entry);
-            files.map(|it| (it.node, it.name.clone(), it.size, it.time)).collect()
-        };
-        if versions(first, verdict) != versions(&case, &again) {
+    async fn confirm(&self, hold: Vec<(u32, Name)>, first: u64, is_hurried: bool) -> bool {
+        let (base, (sight, ranks)) = (self.whole(), self.gather(hold, false).await);
+        let case = Case::new(&base, &sight, &self.rules, self.company().size);
+        let verdict = judge(&case, Writers::of(&ranks, is_hurried));
+        if version(&sight, &verdict) != first {
             return false;
         }
         let deletions = if self.vault.is_some() { Deletions::WithASave } else { Deletions::Always };
-        let next = advance(&case, &again, deletions, now());
-        if !again.accepted.is_empty() || !next.removed.is_empty() {
+        let next = advance(&case, &verdict, deletions, now());
+        drop(case);
+        drop(sight);
+        if !verdict.accepted.is_empty() || !next.removed.is_empty() {
             self.record(next).await;
         }
         true

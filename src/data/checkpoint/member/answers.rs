@@ -1,17 +1,18 @@
 //! Does as the leader asks.
 
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+use tracing::info;
+
+use super::sending;
 use super::state::{Member, blocking};
 use crate::base::error::{Error, Result};
 use crate::data::checkpoint::folder::{Bookkeeping, Folder, Whole, ledger};
 use crate::data::checkpoint::messages::{Ask, Introduction, Parcel, Reply, Survey};
 use crate::data::fault::{Fallible, shown};
 use crate::data::generation::FileId;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
-use tokio_util::sync::CancellationToken;
-use tracing::info;
-
-use super::sending;
 
 /// How long the lock of a killed job may last: on this machine, and on a server.
 const LOCAL_LOCK_WAIT: Duration = Duration::from_secs(5);

@@ -1,5 +1,12 @@
 //! Fetches a generation: ahead of the meeting, and as the leader orders.
 
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use tokio::time::sleep;
+use tracing::{debug, info, warn};
+
 use super::state::{Member, blocking};
 use crate::base::error::{ErrorKind, Result};
 use crate::data::checkpoint::folder::{Bookkeeping, Folder, ledger};
@@ -9,11 +16,6 @@ use crate::data::checkpoint::settings::Resume;
 use crate::data::fault::shown;
 use crate::data::names::path_of;
 use crate::data::vault::Vault;
-use bytesize::ByteSize;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
-use tokio::time::sleep;
-use tracing::{debug, info, warn};
 
 impl Member {
     /// Finds mistakes, and fetches what this node will probably need while the others still come.

@@ -1,16 +1,18 @@
 //! Tells the leader when the folder has changed, and what is in it.
 
+use std::collections::HashSet;
+use std::future::pending;
+use std::time::Duration;
+
+use tokio::io::unix::AsyncFd;
+use tokio::time::sleep;
+
 use super::state::{Member, blocking};
 use crate::base::error::Result;
 use crate::data::checkpoint::folder::{Bookkeeping, Folder};
 use crate::data::checkpoint::messages::{Call, Looked, Message};
 use crate::data::checkpoint::sight::Ranks;
 use crate::data::names::{Name, name_of};
-use std::collections::HashSet;
-use std::future::pending;
-use std::time::Duration;
-use tokio::io::unix::AsyncFd;
-use tokio::time::sleep;
 
 /// Events are taken in batches: often while a save is written, and seldom if only logs are.
 const BUSY_PAUSE: Duration = Duration::from_millis(40);
