@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::bucket_mock::{Bucket, CLOUDS, Mock, Reply, error, key, parameter};
-use crate::kit::{Random, Scratch};
+use crate::kit::{Random, Scratch, sha256};
 use crate::s3::Minio;
 use crate::servers::{Answer, Asked};
 use crate::support::{Process, Signal, run, wait_until};
@@ -81,6 +81,25 @@ fn the_progress_of_other_parts_renews_the_allowance() {
     let limits = [("TRAINIT_RETRY_TIMEOUT", "2500ms"), ("TRAINIT_CONNECTIONS", "2")];
     run(upload(&s, &mock).envs(limits)).assert_success();
     assert_arrived_in_one_upload(&s, &mock);
+}
+
+#[test]
+fn the_larger_parts_of_a_huge_file_are_read_as_they_are_sent() {
+    let (s, start) = (Scratch::new(), Random(3).bytes(1_000_003).repeat(25));
+    s.write("model/huge", &start);
+    s.sh("truncate -s 100G model/huge");
+    let (parts, arrived) = std::sync::mpsc::channel();
+    let mock = Mock::start(move |asked, _| {
+        if is_part(asked, "2") {
+            parts.send(asked.clone()).unwrap();
+        }
+        parameter(asked, "partNumber").map(|_| Reply::Silence)
+    });
+    let _job = Process::spawn(upload(&s, &mock).env("TRAINIT_CONNECTIONS", "2"));
+    let part = arrived.recv_timeout(Duration::from_secs(120)).unwrap();
+    let length = (100_usize << 30).div_ceil(9_000);
+    assert!(part.body == start[length..2 * length]);
+    assert_eq!(part.header("x-amz-content-sha256"), sha256(&part.body));
 }
 
 #[test]

@@ -75,7 +75,7 @@ pub trait Sink: Send + Sync {
     async fn date_folders(&self, _folders: &[(PathBuf, Time)]) {}
 
     fn pace(&self) -> Pace {
-        Pace { at_once: 16, one_by_one: 32 }
+        Pace::USUAL
     }
 }
 
@@ -137,6 +137,12 @@ pub struct Pace {
     pub at_once: usize,
     /// How many of a save's last files are published strictly in turn.
     pub one_by_one: usize,
+    /// Whether one bound on memory holds for all files, so that each connection may carry one.
+    pub shares_memory: bool,
+}
+
+impl Pace {
+    pub const USUAL: Self = Self { at_once: 16, one_by_one: 32, shares_memory: false };
 }
 
 /// A local file, as it was when its upload began.

@@ -133,7 +133,10 @@ impl Objects {
 
     /// How many calls of `send` are worth running together.
     pub fn at_once(&self) -> usize {
-        self.target.at_once()
+        match self.target.sink.pace().shares_memory {
+            true => self.target.session.limits.connections,
+            false => self.target.at_once(),
+        }
     }
 
     /// Removes those that are there, and then the folders that this has left empty.

@@ -25,7 +25,7 @@ use crate::data::fault::{Fallible, Fault};
 use crate::data::id::Id;
 use crate::data::names::BOOKKEEPING_PREFIX;
 use crate::data::store::object::{Object, below};
-use crate::data::store::sink::{Child, Draft, Drafted, OnSent, Outgoing, Reader, Sink};
+use crate::data::store::sink::{Child, Draft, Drafted, OnSent, Outgoing, Pace, Reader, Sink};
 use crate::data::transfer::{Backoff, within};
 use crate::data::{net, xml};
 
@@ -388,6 +388,10 @@ impl Sink for BucketSink {
     async fn guards_names(&self) -> Fallible<bool> {
         let once = || self.client.retry(|| self.try_condition());
         self.guards_names.get_or_try_init(once).await.copied()
+    }
+
+    fn pace(&self) -> Pace {
+        Pace { shares_memory: true, ..Pace::USUAL }
     }
 
     async fn set_aside(&self, name: &Path, to: &Path) -> Fallible<()> {

@@ -214,7 +214,7 @@ impl Sink for CommandSink {
 
     /// Each file that goes in turn costs a JVM.
     fn pace(&self) -> Pace {
-        Pace { at_once: 256, one_by_one: 2 }
+        Pace { at_once: 256, one_by_one: 2, ..Pace::USUAL }
     }
 }
 
