@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Time;
+use super::time::Time;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Checkpoints {

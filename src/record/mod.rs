@@ -11,16 +11,17 @@
 mod checkpoints;
 pub mod number;
 pub mod results;
+mod time;
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::checkpoints::{Checkpoints, Save};
+pub use self::time::{Time, now, time_of};
 use crate::base::cluster::Role;
 use crate::base::error::{Context, ErrorKind, Result};
 use crate::base::outcome::{Exit, Failure};
@@ -35,17 +36,6 @@ pub const NODE_FILE: &str = "node.json";
 pub const SAMPLES_FILE: &str = "samples.jsonl";
 pub const METRICS_FILE: &str = "metrics.jsonl";
 pub const LOGS_DIR: &str = "logs";
-
-/// Seconds since 1970 on the writer's clock, to the millisecond.
-pub type Time = f64;
-
-pub fn now() -> Time {
-    time_of(SystemTime::now())
-}
-
-pub fn time_of(moment: SystemTime) -> Time {
-    moment.duration_since(UNIX_EPOCH).map_or(0.0, |since| since.as_millis() as f64 / 1000.0)
-}
 
 /// The run as a whole.
 #[derive(Debug, Clone, Serialize, Deserialize)]
