@@ -14,8 +14,8 @@ use crate::base::outcome::Failure;
 pub trait Host: Send + Sync {
     fn ranks(&self) -> Ranks;
 
-    /// When a stop began to signal this attempt's processes.
-    fn stopped_at(&self) -> Option<Instant>;
+    /// When a stop began to signal this attempt's processes, and what they had open for writing.
+    fn stopped_at(&self) -> Option<(Instant, Vec<PathBuf>)>;
 
     /// The files below `root` that the job's processes have open for writing. With `or_mapped`,
     /// also those in their memory, which takes longer to find out.

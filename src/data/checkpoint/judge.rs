@@ -46,8 +46,10 @@ impl Writers {
             () if stops.len() < nodes.len() && (some_just_died || was_saving) => Self::Dead,
             () if stops.len() < nodes.len() => Self::Alive { is_hurried },
             () if some_just_died && (was_saving || !any(|it| it.any_handled)) => Self::Dead,
+            () if was_saving && any(|it| it.is_odd) => Self::Dead,
+            () if any(|it| it.is_odd) => Self::Interrupted { went_on: false },
             () if was_saving => Self::Interrupted { went_on: any(|it| it.went_on) },
-            () if some_just_died || any(|it| it.is_odd) => Self::Interrupted { went_on: true },
+            () if some_just_died => Self::Interrupted { went_on: true },
             () => Self::Stopped,
         }
     }
@@ -265,6 +267,11 @@ mod tests {
                 ("", "checkpoint-1/rng_state_0.pth checkpoint-1/trainer_state.json", ""),
                 ("", "step-1/__0_0.distcp step-1/__1_0.distcp@1", ""),
                 ("", "step1-rank0.pt", ""),
+                ("", "iter_0000002/mp_rank_00/model.pt", ""),
+                ("", "iter_0000002/mp_rank_00/model.pt latest_checkpointed_iteration.txt>2", "all"),
+                ("", "ckpt-2.data-00000-of-00001 checkpoint>ckpt-2", ""),
+                ("", "ckpt-2.data-00000-of-00001 ckpt-2.index", ""),
+                ("", "ckpt-2.data-00000-of-00001 ckpt-2.index checkpoint>ckpt-2", "all"),
                 ("", "global_step1/mp_rank_00_model_states.pt", ""),
                 ("", "global_step1/mp_rank_00_model_states.pt latest>global_step1", "all"),
                 ("step-1/a step-1/b", "step-2/a", ""),

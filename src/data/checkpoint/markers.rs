@@ -21,6 +21,8 @@ const SAME_AGE: Duration = Duration::from_millis(20);
 const NEXT_SAVE: Duration = Duration::from_secs(1);
 
 patterns! {
+    MEGATRON_FOLDER = r"(^|/)iter_\d{7}$";
+    TENSORFLOW_DATA = r"^([ -~]*)\.data-\d{5}-of-\d{5}$";
     TRAINER_FOLDER = r"(^|/)checkpoint-\d+$";
     TRAINER_BEGUN = r"^/((adapter_)?config\.json|training_args\.bin|rng_state(_\d+)?\.pth)$";
     TRAINER_WELL_ON = r"^/(optimizer\.(pt|bin)|scheduler\.pt|rng_state(_\d+)?\.pth|global_step\d)";
@@ -74,12 +76,26 @@ impl<'a> Study<'_, 'a> {
                 None => self.old.iter().any(|it| is_marked(it)) || !self.steps_have_own_marker(),
             };
             let bare = save.files.iter().find(|file| is_needed && !is_covered(file, &|_| true))?;
-            return Some(say(&bare.entry.name, "waits for the job's marker"));
+            return Some(say(
+                &bare.entry.name,
+                &format!("waits for the job's marker `{}`", case.rules.marker_text),
+            ));
         }
         let is_dcp_marker = |name: &str| name.ends_with(".metadata");
         let mut shards = save.files.iter().filter(|file| file.entry.name.ends_with(".distcp"));
         if let Some(shard) = shards.find(|shard| !is_covered(shard, &is_dcp_marker)) {
             return Some(say(&shard.entry.name, "has no new `.metadata` beside it"));
+        }
+        let mut data = save.files.iter().filter_map(|file| TENSORFLOW_DATA.last(&file.entry.name));
+        let has = |name: &str| save.files.iter().any(|file| file.entry.name == name);
+        if let Some(bare) = data.find(|found| !has(&format!("{}.index", &found[1]))) {
+            return Some(say(&bare[0], "has no new index beside it"));
+        }
+        if MEGATRON_FOLDER.matches(save.root)
+            && self.is_a_new_save()
+            && self.has(|name| name.starts_with("/mp_rank_"))
+        {
+            return self.lacks_pointer();
         }
         if !self.is_folder() || !self.old.is_empty() {
             return None;
@@ -151,12 +167,20 @@ impl<'a> Study<'_, 'a> {
             return self.lacks(TRAINER_STATE);
         }
         let had_pointer = case.named.iter().any(|named| named.is_before(id));
-        let is_deepspeeds = is_first && self.has(|name| name.ends_with("_model_states.pt"));
-        let from_here = case.split_at(save).1.iter();
+        let is_first_of_its_kind = is_first
+            && (self.has(|name| name.ends_with("_model_states.pt"))
+                || save.files.iter().any(|file| TENSORFLOW_DATA.matches(&file.entry.name)));
+        (had_pointer || is_first_of_its_kind).then(|| self.lacks_pointer())?
+    }
+
+    /// A pointer to a later save shows that this one was finished too.
+    fn lacks_pointer(&self) -> Option<String> {
+        let (case, series) = (self.case, &self.save.id.as_ref()?.series);
+        let from_here = case.split_at(self.save).1.iter();
         let mut from_here =
-            from_here.take_while(|it| it.id.as_ref().is_some_and(|it| it.series == id.series));
+            from_here.take_while(|it| it.id.as_ref().is_some_and(|it| it.series == *series));
         let is_named = |it| case.outer_markers.iter().any(|by| is_pointer_to(&by.entry, it));
-        ((had_pointer || is_deepspeeds) && self.markers.is_empty() && !from_here.any(is_named))
-            .then(|| say(save.root, "is not yet named as the latest"))
+        (self.markers.is_empty() && !from_here.any(is_named))
+            .then(|| say(self.save.root, "is not yet named as the latest"))
     }
 }

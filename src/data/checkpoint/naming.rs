@@ -87,6 +87,10 @@ pub fn folders_of(name: &str) -> impl Iterator<Item = &str> {
     name.match_indices('/').map(|(slash, _)| &name[..slash])
 }
 
+pub fn files(count: usize) -> String {
+    format!("{count} file{}", if count == 1 { "" } else { "s" })
+}
+
 pub fn without_digits(name: &str) -> String {
     name.replace(|c: char| c.is_ascii_digit(), "")
 }
@@ -102,6 +106,7 @@ pub fn may_hold_state(name: &str) -> bool {
 #[derive(Default)]
 pub struct Rules {
     marker: GlobSet,
+    pub marker_text: String,
     logs: GlobSet,
     own_logs: Vec<PathBuf>,
     staged: Vec<PathBuf>,
@@ -111,7 +116,8 @@ impl Rules {
     pub fn new(marker: Option<&str>, logs: &[String]) -> Result<Self> {
         let logs = logs.iter().map(|glob| glob.trim_start_matches("./").trim_end_matches('/'));
         let logs = glob_set(Vec::from_iter(logs.chain(LOGS)))?;
-        Ok(Self { marker: glob_set(Vec::from_iter(marker))?, logs, ..Self::default() })
+        let marker_text = marker.unwrap_or_default().into();
+        Ok(Self { marker: glob_set(Vec::from_iter(marker))?, marker_text, logs, ..Self::default() })
     }
 
     /// `root` is the canonical path of the checkpoint folder. Blocks.

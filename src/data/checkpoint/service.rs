@@ -40,7 +40,7 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     /// It starts to prepare at once.
-    pub(in crate::data) fn start(
+    pub fn start(
         engine: Arc<Engine>,
         setup: Setup,
         outgoing: UnboundedSender<(Vec<usize>, String)>,

@@ -6,35 +6,17 @@
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use serde::{Deserialize, Serialize};
-
 use super::objects::Objects;
 use crate::base::error::{Context, Error, ErrorKind};
 use crate::data::fault::{Fallible, Fault};
 use crate::data::generation::{
-    BOOKKEEPING, FileId, Generation, MANIFESTS, manifest_key, number_of,
+    BOOKKEEPING, FileId, Generation, Listed, MANIFESTS, PENDING, PENDING_VERSION, Pending,
+    manifest_key, number_of,
 };
 use crate::data::id::Id;
 use crate::data::names::{Name, is_plain, path_of};
 use crate::data::store::split_key;
 use crate::data::upload::is_marker;
-
-const PENDING: &str = ".trainit-checkpoints/pending";
-const PENDING_VERSION: u32 = 1;
-
-#[derive(Serialize, Deserialize)]
-struct Pending {
-    version: u32,
-    /// The generation that the objects are for. Zero for objects that are being pruned.
-    number: u64,
-    objects: Vec<Listed>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Listed {
-    key: Name,
-    size: u64,
-}
 
 /// A file that is about to be uploaded.
 pub struct Upcoming {

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use tracing::warn;
 
 use super::bookkeeping::Bookkeeping;
-use crate::data::checkpoint::naming::folders_of;
+use crate::data::checkpoint::naming::{files, folders_of};
 use crate::data::fault::{Fallible, OnDisk, shown};
 use crate::data::folders::{self, Folders, move_file};
 use crate::data::names::{Name, path_of};
@@ -44,14 +44,10 @@ pub fn set_aside(book: &Bookkeeping, names: &[&Name], reason: Reason) -> Fallibl
     }
     let example = shown(&path_of(folders_of(first).next().unwrap_or(first)));
     let what = match reason {
-        Reason::Torn => "that are of no whole save",
-        Reason::Displaced => "that are no part of the save to resume from",
+        Reason::Torn => "of no whole save",
+        Reason::Displaced => "that the save to resume from does not have",
     };
-    warn!(
-        "checkpoint: set aside {} files {what}, such as {example}, in {}",
-        names.len(),
-        place.display()
-    );
+    warn!("checkpoint: set aside {} {what} ({example}) in {}", files(names.len()), place.display());
     let sets = torn_sets(book);
     sets.iter().rev().skip(TORN_KEPT).for_each(|old| drop(fs::remove_dir_all(old)));
     Ok(())
@@ -82,5 +78,13 @@ pub fn make_room(book: &Bookkeeping, wanted: u64) {
         if fs::remove_dir_all(set).is_ok() {
             warn!("checkpoint: removed {} ({bytes} of torn files) to make room", set.display());
         }
+    }
+}
+
+/// On a full disk, frees enough for the bookkeeping.
+pub fn unblock(book: &Bookkeeping) {
+    if book.is_full() {
+        book.spend_reserve();
+        make_room(book, 1 << 20);
     }
 }

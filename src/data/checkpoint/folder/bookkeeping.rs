@@ -19,6 +19,8 @@ use crate::data::fault::{Fallible, OnDisk, shown};
 use crate::data::id::Id;
 
 const INSIDE: &str = ".trainit-checkpoint";
+const RESERVE: &str = "reserve";
+const RESERVE_BYTES: u64 = 64 << 10;
 const TOKEN_PREFIX: &str = "node-";
 /// Leaves room for the rest of the name.
 const LONGEST_NAME: usize = 100;
@@ -108,6 +110,23 @@ impl Bookkeeping {
         };
         // Some mounts report no size at all.
         statvfs(&self.root).ok().filter(|it| it.blocks() > 0).map_or(u64::MAX, free)
+    }
+
+    /// A torn save may fill the disk to the last block, and setting it aside takes a few.
+    pub fn keep_reserve(&self) {
+        let path = self.path(RESERVE);
+        if !path.exists() && self.free_bytes() > 4 * RESERVE_BYTES {
+            // A job runs without it as long as the disk is not full.
+            let _ = fs::write(path, vec![1; RESERVE_BYTES as usize]);
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.free_bytes() < RESERVE_BYTES
+    }
+
+    pub fn spend_reserve(&self) {
+        let _ = fs::remove_file(self.path(RESERVE));
     }
 
     /// `None` while another process keeps the folder.

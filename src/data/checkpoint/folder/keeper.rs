@@ -72,6 +72,10 @@ impl Folder {
             .filter(|known| self.watch.seen.get(name).is_some_and(|seen| is_as(known, seen)))
     }
 
+    pub fn is_unjudged(&self, name: &str) -> bool {
+        self.watch.seen.get(name).is_some_and(|seen| !seen.is_log) && self.unchanged(name).is_none()
+    }
+
     fn changed(&self) -> Vec<Name> {
         let is_changed = |(name, seen): &(&Name, &Seen)| {
             self.ledger.files.get(*name).is_none_or(|known| !is_as(known, seen))

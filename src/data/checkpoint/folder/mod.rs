@@ -11,6 +11,7 @@ mod restore;
 mod scope;
 mod watch;
 
+pub use self::aside::unblock;
 pub use self::bookkeeping::Bookkeeping;
 pub use self::holds::{MOST_HELD, Whole, as_it_stands};
 pub use self::keeper::Folder;

@@ -231,7 +231,7 @@ impl Folder {
         (ledger.files, ledger.is_open, ledger.boot) = (files, true, boot_id());
         (ledger.run, ledger.sequence) = (order.run.clone(), order.snapshot.sequence);
         ledger.attempt = Some(order.attempt.clone());
-        ledger.write(&self.book)
+        ledger.write(&self.book).map(|()| self.book.keep_reserve())
     }
 }
 

@@ -16,7 +16,7 @@ const BLOCK: u64 = 4096;
 pub struct Choice<'c> {
     pub scope: Scope,
     pub entries: Vec<&'c Entry>,
-    /// What they take, and the next save if there is room for that too.
+    /// What has to be fetched of them, and the next save.
     pub bytes: u64,
     /// What the scope that was asked for would have taken.
     pub bytes_asked: u64,
@@ -74,12 +74,7 @@ pub fn choose<'c>(
         let (bytes, entries) = within(scope);
         if bytes == 0 || bytes.saturating_add(room) <= free {
             let scope = if bytes == bytes_asked { asked } else { scope };
-            return Ok(Choice {
-                scope,
-                entries,
-                bytes: if bytes == 0 { 0 } else { bytes + room },
-                bytes_asked,
-            });
+            return Ok(Choice { scope, entries, bytes: bytes + next_save, bytes_asked });
         }
         least = bytes;
     }

@@ -53,6 +53,7 @@ pub struct Watch {
     is_local: bool,
     /// The script has removed the folder itself, and no event will tell when it is back.
     is_blind: bool,
+    began: Instant,
     scan_took: Duration,
     warned: HashSet<PathBuf>,
     pub seen: BTreeMap<Name, Seen>,
@@ -71,6 +72,7 @@ impl Watch {
             watched: HashMap::new(),
             is_local,
             is_blind: false,
+            began: Instant::now(),
             scan_took: Duration::ZERO,
             warned: HashSet::new(),
             seen: BTreeMap::new(),
@@ -136,13 +138,15 @@ impl Watch {
         self.scan_took = began.elapsed();
     }
 
-    /// Of anything but a log. A file's date is exact, whereas it may be noticed late.
-    pub fn last_write(&self) -> Instant {
-        let data = self.seen.values().filter(|seen| !seen.is_log && seen.kind != Kind::Folder);
+    /// Of any file but logs and the `excepted`. A file's date is exact, whereas it may be noticed late.
+    pub fn last_write(&self, excepted: &[Name]) -> Instant {
+        let data =
+            self.seen.iter().filter(|(name, _)| !excepted.contains(name)).map(|(_, seen)| seen);
+        let data = data.filter(|seen| !seen.is_log && seen.kind != Kind::Folder);
         let age =
             moment(SystemTime::now()).saturating_sub(data.map(|it| it.time).max().unwrap_or(0));
         let by_date = Instant::now().checked_sub(Duration::from_nanos(age.max(0) as u64));
-        by_date.map_or(self.stirred, |by_date| by_date.min(self.stirred))
+        by_date.map_or(self.began, |by_date| by_date.min(self.stirred))
     }
 
     /// For a write through memory, which sends no event.

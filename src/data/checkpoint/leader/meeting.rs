@@ -72,7 +72,7 @@ impl Leader {
         self.share(&company, !is_new_job).await?;
 
         let (whole, committed) = (self.whole(), self.committed());
-        self.remember(whole.snapshot.clone(), &company).await?;
+        let remembered = self.remember(whole.snapshot.clone(), &company).await;
         let restore = Restore {
             snapshot: committed.locate(&whole.snapshot),
             generation: committed.number,
@@ -83,6 +83,10 @@ impl Leader {
             is_restart: !is_new_job,
         };
         self.ask_all(&company, &company.keepers, Ask::Restore(restore)).await?;
+        if remembered.is_err() {
+            // The restore may have made room.
+            self.remember(whole.snapshot.clone(), &company).await?;
+        }
         self.release(Vec::new());
         match &self.vault {
             Some(_) if committed.number.is_some() && !self.has_safe_save() => {

@@ -11,6 +11,7 @@ use tracing::{info, warn};
 use super::parcels::{Arrived, Mishap, assign};
 use super::state::{Committed, Leader, title};
 use crate::base::outcome::Failure;
+use crate::data::checkpoint::naming;
 use crate::data::checkpoint::newest::newest;
 use crate::data::checkpoint::salvage::salvage;
 use crate::data::checkpoint::saves::Catalog;
@@ -138,7 +139,8 @@ impl<'l> Uploader<'l> {
                 return Ok(Round::Again);
             }
         }
-        let (files, bytes) = (parcels.len(), parcels.iter().map(|it| it.entry.size).sum::<u64>());
+        let (files, bytes) =
+            (naming::files(parcels.len()), parcels.iter().map(|it| it.entry.size).sum::<u64>());
         let (sending, before) = (Instant::now(), self.arrived.len());
         let delivered = leader.deliver(&company, parcels, &mut self.arrived).await;
         for (twin, original) in twins {
@@ -190,7 +192,7 @@ impl<'l> Uploader<'l> {
         let (name, url, took) =
             (title(&committed.catalog), &self.vault.name, began.elapsed().as_secs_f64());
         info!(
-            "checkpoint: generation {number} ({name}) is safe at {url}: sent {files} files, {} in {took:.2}s",
+            "checkpoint: generation {number} ({name}) is safe at {url}: sent {files}, {} in {took:.2}s",
             ByteSize(bytes)
         );
         leader.latest.replace(Some((number, run)));

@@ -9,7 +9,7 @@ use tracing::info;
 use super::sending;
 use super::state::{Member, blocking};
 use crate::base::error::{Error, Result};
-use crate::data::checkpoint::folder::{Bookkeeping, Folder, Whole, ledger};
+use crate::data::checkpoint::folder::{Bookkeeping, Folder, Whole, ledger, unblock};
 use crate::data::checkpoint::messages::{Ask, Introduction, Parcel, Reply, Survey};
 use crate::data::fault::{Fallible, shown};
 use crate::data::generation::FileId;
@@ -39,7 +39,11 @@ impl Member {
         let done = |_| Reply::Done;
         match ask {
             Ask::Introduce => {
-                let (folder, token) = blocking(move || book.leave_token()).await?;
+                let (folder, token) = blocking(move || {
+                    unblock(&book);
+                    book.leave_token()
+                })
+                .await?;
                 let own =
                     Introduction { url: self.url(), folder, token, job: self.job.borrow().clone() };
                 self.introduction.replace(Some(own.clone()));

@@ -11,6 +11,7 @@ use super::state::{Member, blocking};
 use crate::base::error::{ErrorKind, Result};
 use crate::data::checkpoint::folder::{Bookkeeping, Folder, ledger};
 use crate::data::checkpoint::messages::Restore;
+use crate::data::checkpoint::naming;
 use crate::data::checkpoint::saves::Catalog;
 use crate::data::checkpoint::settings::Resume;
 use crate::data::fault::shown;
@@ -110,7 +111,12 @@ impl Member {
         })
         .await?;
         if let Some(vault) = self.vault.as_ref().filter(|_| files > 0) {
-            info!("checkpoint: restored {files} files ({}) from {}", ByteSize(bytes), vault.name);
+            info!(
+                "checkpoint: restored {} ({}) from {}",
+                naming::files(files),
+                ByteSize(bytes),
+                vault.name
+            );
         }
         Ok(())
     }

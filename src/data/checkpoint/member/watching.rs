@@ -80,16 +80,23 @@ impl Member {
                 writing: Vec::from_iter(HashSet::<Name>::from_iter(open)),
                 ..Looked::default()
             };
-            let (mut was_saving, mut went_on) = (was_saving, false);
+            let (mut was_saving, mut went_on, mut is_cut_off) = (was_saving, false, false);
             if let Some(folder) = folder.lock().as_mut() {
                 if is_last {
                     folder.watch.rescan();
                 }
-                if let Some(at) = setup.host.stopped_at() {
+                if let Some((at, open)) = setup.host.stopped_at() {
                     folder.catch_up();
                     was_saving =
                         was_saving.or(Some(folder.unjudged_since.is_some_and(|since| since <= at)));
-                    went_on = folder.watch.last_write() > at + LAST_FLUSH;
+                    let open = Vec::from_iter(
+                        open.iter().filter_map(|it| it.strip_prefix(&book.root).ok()).map(name_of),
+                    );
+                    went_on = folder.watch.last_write(&[]) > at + LAST_FLUSH;
+                    // Unless the script wrote on, it has left what it had open as it was.
+                    is_cut_off = open.iter().any(|name| folder.is_unjudged(name))
+                        && !went_on
+                        && folder.watch.last_write(&open) <= at;
                 }
                 looked.sight = folder.sight();
                 let own = hold.iter().filter(|(place, _)| *place == folder.place).map(|it| &it.1);
@@ -99,12 +106,12 @@ impl Member {
                 looked.sight.still = Duration::MAX;
             }
             looked.ranks = match (before, setup.host.ranks()) {
-                (Ranks::Stopped(mut how), _) => {
+                (Ranks::Stopped(mut how), _) if !is_cut_off => {
                     (how.was_saving, how.went_on) = (was_saving == Some(true), went_on);
                     Ranks::Stopped(how)
                 }
                 (Ranks::Running, Ranks::Running) => Ranks::Running,
-                // They ended during the look, so it shows neither state.
+                // Also if they ended during the look, which then shows neither state.
                 _ => Ranks::Broken,
             };
             Ok((looked, was_saving))

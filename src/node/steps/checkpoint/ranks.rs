@@ -25,6 +25,7 @@ pub struct Processes {
 #[derive(Default)]
 struct Attempt {
     halt: Option<Halt>,
+    open_at_stop: Vec<PathBuf>,
     has_ended: bool,
     /// For each process, whether a launcher program has started it as a rank.
     census: HashMap<Pid, bool>,
@@ -62,6 +63,8 @@ impl Processes {
                 let (any_handled, all_handled) =
                     (handlers.contains(&true), !handlers.contains(&false));
                 let how = Stopped { any_handled, all_handled, ..Stopped::default() };
+                let open = self.writing("/".as_ref(), false);
+                self.attempt.lock().open_at_stop = open;
                 Halt::Stop { signal: signal as u8, at: Instant::now(), how }
             }
             None => Halt::Forced,
@@ -135,8 +138,10 @@ impl Host for Processes {
         }
     }
 
-    fn stopped_at(&self) -> Option<Instant> {
-        if let Some(Halt::Stop { at, .. }) = self.attempt.lock().halt { Some(at) } else { None }
+    fn stopped_at(&self) -> Option<(Instant, Vec<PathBuf>)> {
+        let attempt = self.attempt.lock();
+        let Some(Halt::Stop { at, .. }) = attempt.halt else { return None };
+        Some((at, attempt.open_at_stop.clone()))
     }
 
     fn writing(&self, root: &Path, or_mapped: bool) -> Vec<PathBuf> {
