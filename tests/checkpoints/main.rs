@@ -1,0 +1,58 @@
+//! What `--checkpoint` promises, seen from outside: real nodes on loopback, whose ranks do what the
+//! test tells them. The store is a folder, or MinIO where it has to be slow or down.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+#[allow(dead_code)] // tests/data uses all of it.
+#[path = "../data/bucket_mock.rs"]
+mod bucket_mock;
+#[allow(dead_code)] // The mock is built on it.
+#[path = "../data/servers.rs"]
+mod servers;
+
+mod bucket;
+mod site;
+
+mod damage;
+mod deaths;
+mod disks;
+mod keeping;
+mod launchers;
+mod lost_nodes;
+mod no_url;
+mod outages;
+mod restoring;
+mod rewinding;
+mod rivals;
+mod secrets;
+mod sharing;
+mod stops;
+mod stored;
+mod uploads;
+mod wholeness;
+
+use std::time::Duration;
+
+/// Gives trainit the time to do what it must not: to take a save for whole, as it is quiet.
+fn outlast_the_quiet() {
+    std::thread::sleep(Duration::from_secs(3));
+}
+
+/// Runs the cases side by side, since they mostly sleep.
+fn each<T: Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
+    std::thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(|| test(case));
+        }
+    });
+}
+
+/// The tree of these steps, as `Job::save` writes them.
+fn saves(steps: &[u32], ranks: u32) -> String {
+    let files = steps.iter().flat_map(|step| {
+        let parts = (0..ranks).map(move |rank| format!("step-{step}/rank{rank}={step}"));
+        [format!("step-{step}/.metadata={step}")].into_iter().chain(parts)
+    });
+    Vec::from_iter(files).join(" ")
+}
