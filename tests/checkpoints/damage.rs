@@ -69,3 +69,26 @@ fn a_local_copy_that_was_changed_between_jobs_does_not_spoil_the_store() {
     site.run("a", "", "");
     assert_eq!([site.dir("a"), site.latest()], [saves(&[1], 1), saves(&[1], 1)]);
 }
+
+#[test]
+fn a_damaged_log_keeps_no_job_from_resuming() {
+    each(["rm store/train.log", "echo 2 >store/train.log"], |damage| {
+        let site = Site::new();
+        site.run("a", "", "put train.log 1; part 1; mark 1");
+        site.sh(damage);
+        site.train("b", "", &[2])[0].assert_stderr_has("train.log");
+        site.run("c", "", "");
+        assert_eq!(site.dir("c"), saves(&[1, 2], 1));
+    });
+}
+
+#[test]
+fn a_store_that_is_emptied_under_a_running_job_gets_everything_again() {
+    let site = Site::new();
+    let job = site.start("a b", "");
+    job.commit(1);
+    site.sh("mv store gone");
+    job.commit(2);
+    job.end();
+    assert_eq!(site.latest(), saves(&[1, 2], 2));
+}

@@ -163,3 +163,44 @@ fn a_new_url_gets_all_that_the_folder_holds() {
     site.sh("rm -r store");
     assert_eq!(site.latest(), saves(&[1, 2], 1));
 }
+
+#[test]
+fn settings_that_are_written_after_the_last_save_has_gone_push_it_out_of_no_store() {
+    let site = Site::new();
+    site.train("a", "--keep-checkpoints 1", &[1]);
+    let job = site.start("a", "--keep-checkpoints 1");
+    // It makes room before it saves, and then never gets to save.
+    job.on(0, "rm -r out/step-1; put config.json {}");
+    outlast_the_quiet();
+    job.kill_all();
+    assert_eq!(site.start("b", "").resumes_from, "out/step-1");
+}
+
+#[test]
+fn ranks_that_each_rotate_their_own_flat_files_leave_only_the_newest() {
+    let site = Site::new();
+    for step in 1..=3 {
+        let script =
+            format!("put step{step}-rank$RANK.pt {step}; rm -f out/step{}-rank$RANK.pt", step - 1);
+        site.run("a b", "--keep-checkpoints 1", &script);
+    }
+    site.run("a b", "", "");
+    for tree in [site.dir("a"), site.dir("b"), site.plain_files()] {
+        assert_eq!(tree, "step3-rank0.pt=3 step3-rank1.pt=3");
+    }
+}
+
+#[test]
+fn staged_data_in_the_folder_is_neither_uploaded_nor_set_aside() {
+    let site = Site::new();
+    site.sh("mkdir corpus; echo text >corpus/part-1");
+    let options = format!("--data out/data={} --max-restarts 1", site.path("corpus").display());
+    let mut job = site.start("a", &options);
+    assert_eq!(job.resumes_from, "nothing");
+    job.commit(1);
+    job.tell(0, "exit 1");
+    job.next_attempt();
+    job.end();
+    assert_eq!(site.dir("a"), format!("data/part-1=text {}", saves(&[1], 1)));
+    assert_eq!(site.latest(), saves(&[1], 1));
+}

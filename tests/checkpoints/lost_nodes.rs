@@ -108,3 +108,20 @@ fn an_old_disk_yields_to_a_store_that_has_moved_on() {
         assert_eq!(tree, "model.pt=2 step-2/w=2");
     }
 }
+
+#[test]
+fn a_job_that_loses_a_node_during_its_last_upload_does_not_exit_0() {
+    let minio = Minio::start();
+    each([0, 1], |lost| {
+        let (site, relay) = site_on(&minio);
+        let job = site.start("a b", "");
+        job.commit(1);
+        relay.uploads.hold(b'x');
+        job.tell(1 - lost, "part 2; exit 0");
+        job.tell(lost, "fill step-2/rank$RANK 8192; mark 2; exit 0");
+        relay.uploads.wait_until_held();
+        job.kill(lost);
+        job.nodes[1 - lost].wait().assert_code(75);
+        assert_eq!(site.latest(), saves(&[1], 2));
+    });
+}

@@ -2,7 +2,7 @@
 
 use crate::bucket::site_on;
 use crate::site::Site;
-use crate::support::Minio;
+use crate::support::{Minio, Signal};
 use crate::{each, saves};
 
 #[test]
@@ -95,4 +95,17 @@ fn a_url_that_cannot_be_written_is_an_error_before_the_script_starts() {
         site.url = None;
         site.spawn("c", &format!("--output out={url}")).is_refused(code, &url);
     });
+}
+
+#[test]
+fn a_stopped_job_says_that_the_handlers_save_could_not_be_stored() {
+    let minio = Minio::start();
+    let (site, relay) = site_on(&minio);
+    let job = site.start("a b", "--retry-timeout 1s");
+    job.on_all("trap 'part 1; exit 0' TERM");
+    relay.set_down(true);
+    job.nodes[1].signal(Signal::SIGTERM);
+    job.ends_with(143, "")[0].assert_stderr_has("cannot store `step-1`");
+    relay.set_down(false);
+    assert_eq!(site.start("a b", "").resumes_from, "out/step-1");
 }

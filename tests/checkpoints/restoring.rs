@@ -231,3 +231,33 @@ fn a_node_restores_while_the_others_have_yet_to_come() {
         });
     });
 }
+
+#[test]
+fn what_a_script_writes_as_it_starts_is_not_taken_for_its_newest_save() {
+    each([("part 1; mark 1", "out/step-1"), ("put model.pt 1", "out/model.pt")], |(save, path)| {
+        let site = Site::new();
+        let settings = "put config.json $$; put args.yaml $$; put train.log $$";
+        site.run("a", "", settings);
+        let job = site.start("b", "");
+        assert_eq!(job.resumes_from, "nothing");
+        job.on(0, save);
+        job.end();
+        site.run("b", "", settings);
+        assert_eq!(site.start("c", "").resumes_from, path);
+    });
+}
+
+#[test]
+fn a_save_is_followed_whatever_dates_its_files_have() {
+    each(["@1000", "tomorrow"], |date| {
+        let site = Site::new();
+        let job = site.start("a", "");
+        for step in 1..=2 {
+            // As a script does that copies its save in from elsewhere.
+            job.on(0, &format!("echo {step} >new; touch -d {date} new; mv new out/model.pt"));
+            job.leader().wait_for_count("is safe at", step);
+        }
+        job.end();
+        assert_eq!(site.latest(), "model.pt=2");
+    });
+}

@@ -61,3 +61,15 @@ fn with_no_url_starting_anew_deletes_no_save() {
     assert_eq!(site.start("a", "--resume none").resumes_from, "nothing");
     assert_eq!(site.sh("find a -name rank0 | xargs cat"), "1");
 }
+
+#[test]
+fn a_whole_save_that_only_the_disk_has_is_not_lost_to_a_rewind() {
+    let mut site = Site::new();
+    site.train("a", "", &[1]);
+    let url = site.url.take();
+    site.run("a", "", "part 2; mark 2");
+    site.url = url;
+    site.run("a", "--resume 1", "")[0].assert_stderr_has("set aside");
+    assert_eq!(site.dir("a"), saves(&[1], 1));
+    assert!(site.set_aside("a", "kept").concat().contains(&saves(&[2], 1)));
+}

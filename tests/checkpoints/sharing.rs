@@ -110,3 +110,15 @@ fn a_job_moves_between_shared_and_separate_folders() {
         assert_eq!(site.dir(disk), saves(&[1, 2, 3], 3));
     }
 }
+
+#[test]
+fn each_node_goes_on_with_its_own_log() {
+    let site = Site::new();
+    site.run("a b", "", "part 1; echo first$NODE >>out/train.log");
+    site.run("c d", "", "part 2; echo second$NODE >>out/train.log");
+    site.run("a b", "", "");
+    assert_eq!(
+        site.sh("cat a/out/train.log b/out/train.log | xargs"),
+        "first0 second0 first1 second1"
+    );
+}

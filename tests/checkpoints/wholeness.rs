@@ -308,3 +308,14 @@ fn what_a_script_writes_last_is_stored_though_it_is_no_save() {
     );
     assert_eq!(site.start("c d", "").resumes_from, "out/step-1");
 }
+
+#[test]
+fn a_marked_save_is_served_though_other_files_keep_coming() {
+    let site = Site::new();
+    let job = site.start("a", "--log-dir out/logs --record out/record");
+    job.on(0, "(n=0; while :; do n=$((n + 1)); put samples/$n.png $n; echo $n; sleep 0.2; done) &");
+    job.commit(1);
+    job.commit(2);
+    job.kill_all();
+    assert_eq!(site.start("b", "").resumes_from, "out/step-2");
+}
