@@ -156,7 +156,8 @@ pub struct Outgoing {
     pub mode: u32,
     /// The same only for this very file, unchanged.
     pub stamp: String,
-    is_held: bool,
+    /// It is a checkpoint's, and goes while the script runs.
+    pub is_held: bool,
 }
 
 impl Outgoing {

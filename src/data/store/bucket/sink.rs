@@ -26,6 +26,7 @@ use crate::data::id::Id;
 use crate::data::names::BOOKKEEPING_PREFIX;
 use crate::data::store::object::{Object, below};
 use crate::data::store::sink::{Child, Draft, Drafted, OnSent, Outgoing, Pace, Reader, Sink};
+use crate::data::transfer::buffers::CHUNK;
 use crate::data::transfer::{Backoff, within};
 use crate::data::{net, xml};
 
@@ -136,26 +137,35 @@ impl BucketSink {
         file: &Arc<Outgoing>,
         range: Range<u64>,
     ) -> Fallible<(Call, Option<String>, SemaphorePermit<'_>)> {
-        // The parts of a huge file would not fit the memory, so they are read twice.
-        let is_huge = range.end - range.start > PART;
-        let mebibytes = (range.end - range.start).min(PART).div_ceil(1 << 20) as u32;
-        let memory = self.memory.acquire_many(mebibytes).await.map_err(|_| Fault::Cancelled)?;
+        let length = range.end - range.start;
+        // The parts of a huge file would not fit the memory, and a held file goes while the script
+        // needs that. So these are read twice.
+        let is_streamed = length > PART || (file.is_held && file.size > PART);
+        // Bodies of mixed sizes leave gaps in the heap that are about as large again.
+        let cost = if file.is_held && !is_streamed { 2 * length } else { length.min(PART) };
+        let memory = self.memory.acquire_many(cost.div_ceil(1 << 20) as u32).await;
+        let memory = memory.map_err(|_| Fault::Cancelled)?;
         let is_s3 = self.client.cloud == Cloud::S3;
         let mut sha256 = is_s3.then(|| digest::Context::new(&digest::SHA256));
         // S3 checks the SHA-256 that is signed.
         let mut md5 = (!is_s3 || self.client.wants_checksums()).then(Md5::new);
+        let piece = if is_streamed { CHUNK as u64 } else { PART };
+        // In steps, so that a stop need not wait for a huge part.
         for start in (range.start..range.end.max(1)).step_by(PART as usize) {
-            let (file, length) = (file.clone(), PART.min(range.end - start) as usize);
+            let (file, end) = (file.clone(), range.end.min(start + PART));
             let step = move || {
-                let bytes = file.read(start, length)?;
-                sha256.iter_mut().for_each(|sum| sum.update(&bytes));
-                md5.iter_mut().for_each(|sum| sum.update(&bytes));
-                file.confirm()
-                    .map(|()| (if is_huge { Vec::new() } else { bytes }.into(), sha256, md5))
+                let mut bytes = Vec::new();
+                for start in (start..end).step_by(piece as usize) {
+                    bytes = file.read(start, piece.min(end - start) as usize)?;
+                    sha256.iter_mut().for_each(|sum| sum.update(&bytes));
+                    md5.iter_mut().for_each(|sum| sum.update(&bytes));
+                }
+                let body = if is_streamed { Vec::new() } else { bytes };
+                file.confirm().map(|()| (body.into(), sha256, md5))
             };
             (call.body, sha256, md5) = tokio::task::spawn_blocking(step).await??;
         }
-        call.body_on_disk = is_huge.then(|| (file.clone(), range));
+        call.body_on_disk = is_streamed.then(|| (file.clone(), range));
         call.sha256 = sha256.map(digest::Context::finish);
         let md5 = md5.map(Md5::finalize);
         if let Some(md5) = md5 {

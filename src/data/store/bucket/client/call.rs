@@ -27,7 +27,7 @@ pub struct Call {
     query: Vec<(&'static str, String)>,
     pub(super) headers: Headers,
     pub body: Bytes,
-    /// Stands for a body that is too large to hold, and is read as it is sent.
+    /// Stands for a body that is not kept in memory, but read as it is sent.
     pub body_on_disk: Option<(Arc<Outgoing>, Range<u64>)>,
     /// Of the body, if it is known already.
     pub sha256: Option<Digest>,
