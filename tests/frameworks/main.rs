@@ -1,8 +1,9 @@
-//! The examples in `examples/frameworks`, trained by the real frameworks.
+//! The examples in `examples/frameworks` and `examples/checkpoints`, trained by the real frameworks.
 
 #[path = "../support/mod.rs"]
 mod support;
 
+mod checkpoints;
 #[path = "../plan/fixtures.rs"]
 mod fixtures;
 mod others;
