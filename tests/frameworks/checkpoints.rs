@@ -175,6 +175,7 @@ impl Nodes {
         let ended = self.0.each_ref().map(Process::wait);
         for node in &ended {
             node.assert_code(code);
+            // Shown if the test fails later: the cause is often in an earlier run's log.
             eprintln!("{node}");
         }
         ended
