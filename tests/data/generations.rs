@@ -167,6 +167,8 @@ fn a_fetch_gives_the_latest_generation_and_others_files_and_then_only_the_differ
     let pending = r#"{"version":1,"number":9,"objects":[{"key":"step-3.pt","size":1}]}"#;
     mock.bucket.put("run/.trainit-checkpoints/pending/9.json", pending.as_bytes(), Vec::new());
     mock.bucket.put("run/step-3.pt", b"3", Vec::new());
+    let rescued = "conflict-2027-01-02T120935Z-41bf/step-2.pt";
+    mock.bucket.put(&format!("run/{rescued}"), b"a rival's", Vec::new());
     fetch().assert_success().assert_stderr_has("2 files").assert_stderr_has("2 reused");
     assert_eq!(s.contents("fetched"), "last.pt=2 notes/mine=kept step-2.pt=2 vocab=v");
     assert_eq!(mock.bucket.count("GET", "run/vocab"), 1);
@@ -176,7 +178,10 @@ fn a_fetch_gives_the_latest_generation_and_others_files_and_then_only_the_differ
         .assert_success();
     s.assert_same_files("fetched", "staged");
     run(mock.aim(&mut s.fetching("s3://box/run/*", "plain"))).assert_success();
-    assert_eq!(s.files("plain"), "last.pt notes/mine step-1.pt step-2.pt step-3.pt vocab");
+    assert_eq!(
+        s.files("plain"),
+        format!("{rescued} last.pt notes/mine step-1.pt step-2.pt step-3.pt vocab")
+    );
 }
 
 #[test]

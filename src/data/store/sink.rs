@@ -19,6 +19,9 @@ use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::Time;
 use crate::data::transfer::buffers::CHUNK;
 
+/// Where a checkpoint's drafts and probes lie, apart from those of all other uploads.
+pub const DRAFTS: &str = ".trainit-checkpoints/drafts";
+
 /// Is told of each step of a file that is being sent, in bytes.
 pub type OnSent<'a> = &'a (dyn Fn(u64) + Sync);
 pub type Drafted<'a> = Fallible<Box<dyn Draft + 'a>>;
@@ -27,8 +30,8 @@ pub type Drafted<'a> = Fallible<Box<dyn Draft + 'a>>;
 /// to the sink's URL, and an empty name is the URL itself. Many nodes write to one URL at once.
 #[async_trait]
 pub trait Sink: Send + Sync {
-    /// Fails unless files can be written below the URL. Leaves nothing behind, if it may delete.
-    async fn try_writing(&self) -> Fallible<()>;
+    /// Fails unless files can be written in `folder`. Leaves nothing behind, if it may delete.
+    async fn try_writing(&self, folder: &Path) -> Fallible<()>;
 
     /// The file that lies at each name, if any. Fails where the store will not say.
     async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>>;

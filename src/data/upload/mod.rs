@@ -82,7 +82,7 @@ pub fn try_writing(session: &Session, outputs: &[Output]) -> Fallible<()> {
         let doing = format!("cannot upload to {}", redact_url(&output.url));
         let writing = async {
             let target = Target::open(session, &output.url, &output.env)?;
-            target.retry(|| target.sink.try_writing()).await
+            target.retry(|| target.sink.try_writing(Path::new(""))).await
         };
         writing.await.map_err(|fault| fault.context(doing))
     });

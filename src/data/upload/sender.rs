@@ -367,7 +367,7 @@ impl<'a> Sender<'a> {
                 let may_be_outage = matches!(fault, Fault::Fatal(_)) && !fault.is_refusal();
                 if may_be_outage
                     && !self.is_down.get()
-                    && self.target.sink.try_writing().await.is_err()
+                    && self.target.sink.try_writing("".as_ref()).await.is_err()
                 {
                     self.is_down.set(true);
                 }

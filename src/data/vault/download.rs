@@ -1,10 +1,10 @@
 //! Fetches stored files of a generation, and checks them.
 
 use std::cmp::Reverse;
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -164,10 +164,10 @@ async fn fetch_one(
     let mut first = Ranges::first(from);
     // With the first bytes it is known whether the store heeds ranges.
     let head = first.next().await?.unwrap_or_default();
-    let mut unfinished = tempfile::Builder::new();
-    unfinished.prefix(".trainit-download-").rand_bytes(12);
-    unfinished.permissions(Permissions::from_mode(0o666));
-    let (file, path) = unfinished.tempfile_in(to.parent().unwrap_or(to)).writing(to)?.into_parts();
+    let (mut name, folder) = (tempfile::Builder::new(), to.parent().unwrap_or(to));
+    let unfinished =
+        name.prefix(".trainit-download-").rand_bytes(12).make_in(folder, |it| File::create_new(it));
+    let (file, path) = unfinished.writing(to)?.into_parts();
     let file = Arc::new(file);
     if !ranges.write(head.into(), first, connection, &file).await? {
         return Ok(false);

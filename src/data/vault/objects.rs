@@ -21,12 +21,10 @@ use crate::data::folders::set_mode;
 use crate::data::generation::{BOOKKEEPING, MANIFESTS};
 use crate::data::id::Id;
 use crate::data::names::{BOOKKEEPING_PREFIX, Name, name_of, path_of};
-use crate::data::store::sink::{Child, Outgoing, Reader};
+use crate::data::store::sink::{Child, DRAFTS, Outgoing, Reader};
 use crate::data::target::Target;
 use crate::data::transfer::Session;
 
-/// What is not yet published lies here, apart from the drafts of all other uploads.
-const DRAFTS: &str = ".trainit-checkpoints/drafts";
 /// Sending more than this in vain costs more than asking first.
 const WORTH_A_LOOK: u64 = 64 << 20;
 
@@ -59,7 +57,12 @@ impl Objects {
         static WARNING: Once = Once::new();
         let Target { name, sink, .. } = &self.target;
         let writing = async {
-            self.target.retry(|| sink.try_writing()).await?;
+            let probe = || self.target.retry(|| sink.try_writing(DRAFTS.as_ref()));
+            match probe().await {
+                // The leader may have swept the probe away.
+                Err(fault) if fault.is_about_data() => probe().await?,
+                result => result?,
+            }
             sink.guards_names().await
         };
         // A store checks the permission to read before it looks for the file.
@@ -181,11 +184,15 @@ impl Objects {
     /// For a time when nobody else uploads.
     pub async fn sweep_all_drafts(&self) {
         let drafts = self.children(DRAFTS.as_ref()).await.unwrap_or_default();
-        let drafts = Vec::from_iter(
-            drafts.iter().map(|it| format!("{DRAFTS}/{}", name_of(it.name.as_ref()))),
-        );
-        // They only waste room.
-        let _ = self.remove(&Vec::from_iter(drafts.iter().map(String::as_str))).await;
+        let sweep = |draft: Child| async move {
+            let (sink, name) = (&self.target.sink, Path::new(DRAFTS).join(draft.name));
+            // They only waste room. Drafts that went up together are a folder.
+            let _ = match draft.is_folder {
+                true => sink.remove_draft(&name, &name).await,
+                false => sink.remove(&name).await,
+            };
+        };
+        stream::iter(drafts).for_each_concurrent(self.at_once(), sweep).await;
     }
 
     pub async fn reader(&self) -> Fallible<Reader> {

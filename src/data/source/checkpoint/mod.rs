@@ -10,13 +10,14 @@ use futures::{StreamExt, stream};
 use serde::Deserialize;
 use tracing::{info, warn};
 
+pub use self::store::Keys;
 use self::store::WithGeneration;
 use super::markers;
 use crate::base::error::{Error, ErrorKind};
 use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::folders::Time;
 use crate::data::generation::{
-    self, BOOKKEEPING, Entry, Generation, MANIFESTS, Stored, manifest_key, number_of,
+    self, BOOKKEEPING, Entry, Generation, MANIFESTS, manifest_key, number_of,
 };
 use crate::data::names::{self, Name, path_of};
 use crate::data::request::{Request, UnsafeEntries};
@@ -30,9 +31,6 @@ const PENDING: &str = ".trainit-checkpoints/pending";
 const LOOKS: u32 = 3;
 /// Each may be a JVM.
 const READS_AT_ONCE: usize = 4;
-
-/// Where each file of a generation is stored, by its name.
-pub type Keys = HashMap<PathBuf, Stored>;
 
 pub struct Checkpoint {
     pub store: Box<dyn Store>,
@@ -236,6 +234,15 @@ fn is_plain_file(object: &Object) -> bool {
     object.kind != Kind::Folder
         && names::is_plain(&object.name)
         && !names::is_bookkeeping(&object.name)
+        && !is_rescued(&object.name)
+}
+
+/// Whether it lies in a folder that keeps a torn save, or that of a job which lost a commit.
+fn is_rescued(path: &Path) -> bool {
+    const SHAPE: &[u8] = b"0000-00-00T000000Z-0000";
+    let top = path.iter().next().and_then(|name| name.to_str()?.split_once('-'));
+    let Some(("conflict" | "unfinished", rest)) = top else { return false };
+    rest.bytes().map(|it| if it.is_ascii_hexdigit() { b'0' } else { it }).eq(SHAPE.iter().copied())
 }
 
 fn object(entry: &Entry, ranged: bool) -> Object {

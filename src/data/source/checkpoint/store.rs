@@ -1,19 +1,23 @@
 //! Reads a generation's files under their own names, and all others as the store lists them.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::Keys;
 use crate::data::fault::Fallible;
 use crate::data::folders::Time;
+use crate::data::generation::Stored;
 use crate::data::names::path_of;
 use crate::data::store::sink::Reader;
 use crate::data::store::{Body, Kind, Listing, Object, Store};
+
+/// Where each file of a generation is stored, by its name.
+pub type Keys = HashMap<PathBuf, Stored>;
 
 pub struct WithGeneration {
     pub others: Box<dyn Store>,

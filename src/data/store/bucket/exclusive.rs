@@ -3,8 +3,7 @@
 use reqwest::StatusCode;
 
 use super::client::{Call, Client, Cloud, Refusal};
-use super::parts::{self, STAMP};
-use super::wire::{self, Entry};
+use super::wire::{self, Entry, STAMP};
 use crate::data::fault::Fallible;
 
 const TAKEN_CODES: [&str; 6] = [
@@ -43,6 +42,6 @@ pub struct Occupant {
 pub async fn occupant(client: &Client, key: &str) -> Fallible<Option<Occupant>> {
     Ok(wire::head(client, key).await?.map(|answer| Occupant {
         entry: Entry::answered(key, &answer),
-        stamp: parts::metadata(client, answer.headers(), STAMP).map(Into::into),
+        stamp: wire::metadata(client, answer.headers(), STAMP).map(Into::into),
     }))
 }

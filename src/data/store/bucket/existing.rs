@@ -8,8 +8,8 @@ use futures::{StreamExt, TryStreamExt};
 use md5::{Digest, Md5};
 
 use super::client::Client;
-use super::parts::{self, PART, PARTS_TAG, STAMP};
-use super::wire::{self, Entry};
+use super::parts::{self, PART, PARTS_TAG};
+use super::wire::{self, Entry, STAMP};
 use crate::data::fault::{Fallible, Fault};
 use crate::data::store::sink::Outgoing;
 
@@ -79,7 +79,7 @@ pub async fn holds(
     }
     let Some(answer) = client.retry(|| wire::head(client, key)).await? else { return Ok(false) };
     let (found, metadata) =
-        (Entry::answered(key, &answer), |name| parts::metadata(client, answer.headers(), name));
+        (Entry::answered(key, &answer), |name| wire::metadata(client, answer.headers(), name));
     if found.size != Some(file.size) {
         return Ok(false);
     }

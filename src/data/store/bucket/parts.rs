@@ -10,11 +10,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
 use quick_xml::escape::partial_escape;
 use reqwest::Method;
-use reqwest::header::HeaderMap;
 
 use super::client::{Answer, Call, Client, Cloud, Headers, Refusal, header_text, read_text};
 use super::exclusive::{self, rejects_condition, says_taken};
-use super::wire::{self, Entry, bare_tag};
+use super::wire::{self, Entry, STAMP, bare_tag};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::store::sink::Draft;
@@ -32,9 +31,6 @@ pub const LONGEST_JOIN: Duration = Duration::from_secs(2 * 60 * 60);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A stop must be prompt, even with the store down.
 const ABORT_ON_DROP_TIMEOUT: Duration = Duration::from_millis(500);
-/// The metadata that holds `Outgoing::stamp`. Azure allows no dash in the name, and proxies drop
-/// headers with an underscore.
-pub const STAMP: &str = "trainitstamp";
 /// For Azure, the metadata that holds what S3 would give as the tag.
 pub const PARTS_TAG: &str = "trainitparts";
 
@@ -67,10 +63,6 @@ pub fn joined_tag(digests: &[String]) -> Option<String> {
         md5.update(hex::decode(bare_tag(digest)).ok().filter(|bytes| bytes.len() == 16)?);
     }
     Some(format!("{}-{}", hex::encode(md5.finalize()), digests.len()))
-}
-
-pub fn metadata<'a>(client: &Client, headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    header_text(headers, &format!("{}-meta-{name}", client.prefix()))
 }
 
 /// Sends a request that the store may work on for minutes. It answers 200 early and then sends

@@ -16,16 +16,18 @@ use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 
 use super::client::{Answer, Call, Client, Cloud, Headers, Refusal, header_text};
 use super::exclusive::{self, rejects_condition, says_taken};
-use super::parts::{self, PART, STAMP, Upload};
+use super::parts::{self, PART, Upload};
 use super::source::Bucket;
-use super::wire::{self, Entry};
+use super::wire::{self, Entry, STAMP};
 use super::{existing, tree};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::id::Id;
 use crate::data::names::BOOKKEEPING_PREFIX;
 use crate::data::store::object::{Object, below};
-use crate::data::store::sink::{Child, Draft, Drafted, OnSent, Outgoing, Pace, Reader, Sink};
+use crate::data::store::sink::{
+    Child, DRAFTS, Draft, Drafted, OnSent, Outgoing, Pace, Reader, Sink,
+};
 use crate::data::transfer::buffers::CHUNK;
 use crate::data::transfer::{Backoff, within};
 use crate::data::{net, xml};
@@ -99,16 +101,16 @@ impl BucketSink {
         Ok(if key.is_empty() || key.ends_with('/') { key } else { key + "/" })
     }
 
-    fn put_probe(&self) -> Fallible<Call> {
-        let call = self.put(&self.key(self.probe.as_ref())?);
+    fn put_probe(&self, folder: &Path) -> Fallible<Call> {
+        let call = self.put(&self.key(&folder.join(&self.probe))?);
         Ok(match self.client.wants_checksums() {
             true => call.header("content-md5", BASE64_STANDARD.encode(Md5::digest([]))),
             false => call,
         })
     }
 
-    async fn remove_probe(&self) -> Fallible<()> {
-        match self.remove(self.probe.as_ref()).await {
+    async fn remove_probe(&self, folder: &Path) -> Fallible<()> {
+        match self.remove(&folder.join(&self.probe)).await {
             // Uploading needs no right to delete.
             Err(Fault::Fatal(_)) => Ok(()),
             result => result,
@@ -117,17 +119,21 @@ impl BucketSink {
 
     /// Whether the store refuses to make one object twice.
     async fn try_condition(&self) -> Fallible<bool> {
-        let (call, mut is_refused) =
-            (exclusive::if_free(self.client.cloud, self.put_probe()?), false);
-        for _ in 0..2 {
+        let (folder, mut is_refused) = (Path::new(DRAFTS), false);
+        let call = exclusive::if_free(self.client.cloud, self.put_probe(folder)?);
+        // Three times, as the leader may sweep the probe away once.
+        for _ in 0..3 {
             match self.client.ask(&call).await? {
                 Ok(answer) => self.read_to_end(answer).await?,
-                Err(refusal) if says_taken(&refusal) => is_refused = true,
+                Err(refusal) if says_taken(&refusal) => {
+                    is_refused = true;
+                    break;
+                }
                 Err(refusal) if rejects_condition(&refusal) => return Ok(false),
                 Err(refusal) => return Err(refusal.into()),
             }
         }
-        self.remove_probe().await.map(|()| is_refused)
+        self.remove_probe(folder).await.map(|()| is_refused)
     }
 
     /// Gives `call` these bytes of the file. Returns their MD5 too, where the store needs it.
@@ -279,9 +285,9 @@ impl BucketSink {
 
 #[async_trait]
 impl Sink for BucketSink {
-    async fn try_writing(&self) -> Fallible<()> {
-        self.read_to_end(self.client.send(&self.put_probe()?).await?).await?;
-        self.remove_probe().await
+    async fn try_writing(&self, folder: &Path) -> Fallible<()> {
+        self.read_to_end(self.client.send(&self.put_probe(folder)?).await?).await?;
+        self.remove_probe(folder).await
     }
 
     async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {

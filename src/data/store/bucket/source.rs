@@ -13,7 +13,6 @@ use reqwest::{Method, Response, StatusCode};
 
 use super::client::{Answer, Call, Client, Cloud, header_text, refuse_dots};
 use super::glob::Glob;
-use super::parts;
 use super::tree::{self, Tree};
 use super::wire::{self, Entry};
 use crate::base::error::Error;
@@ -168,7 +167,7 @@ impl Store for Bucket {
         if encoded {
             self.encoded.lock().insert(name.clone());
         }
-        let kept = parts::metadata(&self.client, answer.headers(), "mtime");
+        let kept = wire::metadata(&self.client, answer.headers(), "mtime");
         if let Some(time) = kept.and_then(wire::parse_mtime) {
             self.times.lock().insert(name.clone(), time);
         }

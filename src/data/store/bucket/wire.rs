@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::{DateTime, SecondsFormat};
 use percent_encoding::percent_decode_str;
+use reqwest::header::HeaderMap;
 use reqwest::{Method, Response, StatusCode};
 use serde::Deserialize;
 
@@ -11,6 +12,10 @@ use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, scrub};
 use crate::data::folders::Time;
 use crate::data::{net, xml};
+
+/// The metadata that holds `Outgoing::stamp`. Azure allows no dash in the name, and proxies drop
+/// headers with an underscore.
+pub const STAMP: &str = "trainitstamp";
 
 /// One object in a bucket.
 #[derive(Debug, Clone, Default)]
@@ -53,6 +58,10 @@ impl Entry {
                 || text("x-ms-meta-hdi_isfolder") == Some("true"),
         }
     }
+}
+
+pub fn metadata<'a>(client: &Client, headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    header_text(headers, &format!("{}-meta-{name}", client.prefix()))
 }
 
 /// Listings and answers differ in how they quote the tag.

@@ -219,8 +219,8 @@ impl Store for Either<dyn Store> {
 #[deny(clippy::missing_trait_methods)]
 #[async_trait]
 impl Sink for Either<dyn Sink> {
-    async fn try_writing(&self) -> Fallible<()> {
-        self.chosen().await?.try_writing().await
+    async fn try_writing(&self, folder: &Path) -> Fallible<()> {
+        self.chosen().await?.try_writing(folder).await
     }
 
     async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,8 +11,9 @@ use nix::fcntl::copy_file_range;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::task::spawn_blocking;
 
+use super::exclusive;
 use super::files::{Links, describe};
-use super::{Local, exclusive};
+use super::source::Local;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::folders::{Time, same_bytes, set_mode};
@@ -34,14 +36,19 @@ impl LocalSink {
     }
 }
 
+/// The library's own errors lack the code that tells a full disk from a read-only one.
+fn create(path: &Path) -> io::Result<File> {
+    File::options().write(true).create_new(true).mode(0o600).open(path)
+}
+
 fn draft_in(folder: &Path) -> io::Result<NamedTempFile> {
-    tempfile::Builder::new().prefix(".trainit-upload-").tempfile_in(folder)
+    tempfile::Builder::new().prefix(".trainit-upload-").make_in(folder, create)
 }
 
 fn draft_at(path: &Path) -> io::Result<NamedTempFile> {
     let (folder, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default());
     exclusive::make_folder(folder)?;
-    tempfile::Builder::new().prefix(name).rand_bytes(0).tempfile_in(folder)
+    tempfile::Builder::new().prefix(name).rand_bytes(0).make_in(folder, create)
 }
 
 fn make_parent(path: &Path) -> Fallible<&Path> {
@@ -51,8 +58,8 @@ fn make_parent(path: &Path) -> Fallible<&Path> {
 
 #[async_trait]
 impl Sink for LocalSink {
-    async fn try_writing(&self) -> Fallible<()> {
-        let root = std::path::absolute(&self.0).writing(&self.0)?;
+    async fn try_writing(&self, folder: &Path) -> Fallible<()> {
+        let root = std::path::absolute(self.path(folder)).writing(&self.0)?;
         let nearest =
             root.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&root);
         if !nearest.is_dir() {

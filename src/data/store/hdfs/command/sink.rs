@@ -24,13 +24,15 @@ const TRANSFERS_AT_ONCE: usize = 4;
 const COST_OF_A_FILE: u64 = 4 << 20;
 const CLEARING_UP: Duration = Duration::from_secs(15);
 
+type Named = (String, Arc<Outgoing>);
+
 pub struct CommandSink {
     writing: Arc<Writing>,
     root: String,
     looks: Pool<String, Option<u64>>,
-    comparisons: Pool<(String, Arc<Outgoing>), bool>,
+    comparisons: Pool<Named, bool>,
     /// Each file comes with a name for the hidden folder, and the first one's is taken.
-    sends: Pool<(String, (String, Arc<Outgoing>)), (Arc<DraftFolder>, String)>,
+    sends: Pool<(String, Named), (Arc<DraftFolder>, String)>,
     moves: Pool<Move, Moved>,
     removals: Pool<String, ()>,
     clearances: Pool<String, ()>,
@@ -100,15 +102,16 @@ impl CommandSink {
 #[async_trait]
 impl Sink for CommandSink {
     /// Tries the folders that are missing too, but inside a hidden one.
-    async fn try_writing(&self) -> Fallible<()> {
-        let paths: Vec<_> = upwards(&self.path(Path::new(""))?).map(String::from).collect();
+    async fn try_writing(&self, folder: &Path) -> Fallible<()> {
+        let folder = self.path(folder)?;
+        let paths: Vec<_> = upwards(&folder).map(String::from).collect();
         let rows = self.writing.command.look_at(&paths).await?;
-        let nearest = upwards(&self.root).find(|&path| rows.contains_key(path)).unwrap_or("/");
+        let nearest = upwards(&folder).find(|&path| rows.contains_key(path)).unwrap_or("/");
         if rows.get(nearest).is_some_and(|row| row.size.is_some()) {
             return Err(in_the_way(nearest, "file"));
         }
         let hidden = hidden_in(nearest);
-        let result = self.writing.send_probe(&hidden, &self.root[nearest.len()..]).await;
+        let result = self.writing.send_probe(&hidden, &folder[nearest.len()..]).await;
         self.clear_away(hidden).await;
         result
     }

@@ -180,9 +180,9 @@ impl NativeSink {
 #[async_trait]
 impl Sink for NativeSink {
     /// Tries the folders that are missing too, but inside a hidden one.
-    async fn try_writing(&self) -> Fallible<()> {
-        let mut nearest = "/";
-        for path in upwards(&self.root) {
+    async fn try_writing(&self, folder: &Path) -> Fallible<()> {
+        let (folder, mut nearest) = (below(&self.root, folder)?, "/");
+        for path in upwards(&folder) {
             let Some(found) = self.find(path).await? else { continue };
             if !found.isdir {
                 return Err(in_the_way(path, "file"));
@@ -191,7 +191,7 @@ impl Sink for NativeSink {
             break;
         }
         let hidden = hidden_in(nearest);
-        let missing = self.root[nearest.len()..].trim_start_matches('/');
+        let missing = folder[nearest.len()..].trim_start_matches('/');
         let path = with_slash(&format!("{hidden}/{missing}")) + "probe";
         let writing = async {
             let mut writer = self.create(&path).await?;
