@@ -6,6 +6,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::kill;
+
 use crate::bucket_mock::{Bucket, CLOUDS, CONDITIONS, Mock, Reply, error, key, parameter};
 use crate::generations::{FIRST_MANIFEST, job};
 use crate::hdfs_uploads::{MANY_JVMS, open_folder};
@@ -140,7 +142,9 @@ fn names_taken_during_an_upload_keep_their_bytes(place: &dyn Place) {
         while !place.has(&pending) && job.is_running() && began.elapsed() < MANY_JVMS {
             std::thread::sleep(Duration::from_millis(5));
         }
-        job.signal(Signal::SIGSTOP);
+        // The process that was started only watches over the one that works.
+        let signal = |signal| job.descendants().into_iter().for_each(|pid| _ = kill(pid, signal));
+        signal(Signal::SIGSTOP);
         // For what was already on its way.
         std::thread::sleep(Duration::from_millis(300));
         if place.has(&file) {
@@ -148,7 +152,7 @@ fn names_taken_during_an_upload_keep_their_bytes(place: &dyn Place) {
         }
         place.write(&file, "theirs");
         place.write(&manifest, "theirs");
-        job.signal(Signal::SIGCONT);
+        signal(Signal::SIGCONT);
         job.wait().assert_code(75);
         assert_eq!([place.read(&file), place.read(&manifest)], ["theirs"; 2]);
         return;

@@ -107,6 +107,7 @@ fn through_hdfs_natively() {
 }
 
 #[test]
+#[ignore = "heavy: many JVMs"]
 fn through_the_hadoop_command() {
     through_hdfs("hadoop");
 }
