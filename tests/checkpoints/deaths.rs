@@ -77,18 +77,20 @@ fn a_file_that_was_torn_in_place_gets_its_last_whole_bytes_back() {
 
 #[test]
 fn flat_files_of_two_steps_are_never_mixed() {
-    let site = Site::new();
-    let mut job = site.start("a b", "--max-restarts 1");
-    job.on_all("put shard-$RANK.pt 1");
-    job.leader().wait_for("is safe at");
-    job.on(0, "put shard-0.pt 2");
-    // Rank 1 is late with its file, and then dies.
-    outlast_the_quiet();
-    job.tell(1, "exit 1");
-    job.next_attempt();
-    for tree in [site.dir("a"), site.dir("b"), site.latest()] {
-        assert_eq!(tree, "shard-0.pt=1 shard-1.pt=1");
-    }
+    each(["model_rank", "shard-"], |stem| {
+        let site = Site::new();
+        let mut job = site.start("a b", "--max-restarts 1");
+        job.on_all(&format!("put {stem}$RANK.pt 1"));
+        job.leader().wait_for("is safe at");
+        job.on(0, &format!("put {stem}0.pt 2"));
+        // Rank 1 is late with its file, and then dies.
+        outlast_the_quiet();
+        job.tell(1, "exit 1");
+        assert_eq!(job.next_attempt(), "out");
+        for tree in [site.dir("a"), site.dir("b"), site.latest()] {
+            assert_eq!(tree, format!("{stem}0.pt=1 {stem}1.pt=1"));
+        }
+    });
 }
 
 #[test]
