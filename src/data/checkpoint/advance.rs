@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::case::Case;
 use super::judge::Verdict;
-use super::naming::folders_of;
+use super::naming::{folders_of, may_hold_state};
 use super::newest::newest;
 use super::saves::{Catalog, Front, SaveId, save_of};
 use crate::data::folders::Moment;
@@ -31,7 +31,7 @@ pub enum Deletions {
 
 pub fn advance(case: &Case, verdict: &Verdict, deletions: Deletions, now: Moment) -> Advance {
     let with = build(case, verdict, gone(case, verdict), now);
-    let written = |catalog| newest(catalog).map(|save| save.written);
+    let written = |catalog| newest(catalog).map(|save| (save.fitness, save.written));
     let is_safe = || !verdict.accepted.is_empty() && written(&with.catalog) >= written(case.base);
     match with.removed.is_empty() || deletions == Deletions::Always || is_safe() {
         true => with,
@@ -99,9 +99,16 @@ fn build(case: &Case, verdict: &Verdict, gone: HashSet<&str>, now: Moment) -> Ad
 
     let has_save = !verdict.accepted.is_empty();
     let is_resized = has_save && base.size != case.size;
+    let is_state = |&at: &usize| may_hold_state(&changes[at].entry.name);
+    let has_numbered =
+        case.saves.iter().zip(&verdict.is_whole).any(|(it, is_whole)| *is_whole && it.id.is_some());
+    let is_news = has_numbered
+        || verdict.accepted.iter().any(is_state)
+        || (has_save && newest(case.base).is_none());
     let snapshot = Snapshot {
+        lineage: base.lineage,
         sequence,
-        taken: if has_save || base.taken == 0 { now } else { base.taken },
+        taken: if is_news || base.taken == 0 { now } else { base.taken },
         size: if has_save { case.size } else { base.size },
         size_since: if is_resized { sequence } else { base.size_since },
         entries,
@@ -144,13 +151,13 @@ fn gone<'a>(case: &Case<'a>, verdict: &Verdict) -> HashSet<&'a str> {
         let all = || entries.iter().map(|&at| &base.snapshot.entries[at]);
         let is_removed = |it: &&Entry| names.contains(&*it.name) || is_in_removed_folder(&it.name);
         let is_wholly_removed = match save {
-            Some(id) if id.is_folder() => all().all(|entry| is_removed(&entry)),
             Some(_) => {
                 let has_deleted_all = |node| {
-                    let mut own = all().filter(|entry| entry.node == node).peekable();
+                    let mut own = base.files(save).filter(|entry| entry.node == node).peekable();
                     own.peek().is_some() && own.all(|it| deleted.contains(&(node, &*it.name)))
                 };
-                let mut deleters = all().filter(|it| deleted.contains(&(it.node, &*it.name)));
+                let mut deleters =
+                    base.files(save).filter(|it| deleted.contains(&(it.node, &*it.name)));
                 all().all(|entry| is_removed(&entry))
                     || (save.as_ref().is_some_and(|id| id.is_certain)
                         && has_deleted_all(0)

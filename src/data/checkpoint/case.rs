@@ -22,6 +22,13 @@ pub struct Changed<'a> {
     pub still: Duration,
 }
 
+impl Changed<'_> {
+    /// DeepSpeed copies a script beside every save.
+    pub fn is_only_code(&self) -> bool {
+        self.temporary.is_none() && self.files.iter().all(|file| file.entry.name.ends_with(".py"))
+    }
+}
+
 pub struct Case<'a> {
     pub base: &'a Catalog,
     pub sight: &'a Sight,
@@ -35,6 +42,8 @@ pub struct Case<'a> {
     /// The whole saves that a pointer such as `latest` has vouched for.
     pub named: Vec<&'a SaveId>,
     pub uses_own_marker_for_steps: OnceCell<bool>,
+    /// The doubts that count no more.
+    pub habits: Vec<String>,
 }
 
 impl<'a> Case<'a> {
@@ -84,12 +93,21 @@ impl<'a> Case<'a> {
             outer_markers,
             named,
             uses_own_marker_for_steps,
+            habits: Vec::new(),
         }
     }
 
     /// The changed saves that come before `save` in the order of all, and the others.
     pub fn split_at(&self, save: &Changed) -> (&[Changed<'a>], &[Changed<'a>]) {
         self.saves.split_at(self.saves.partition_point(|other| other.id < save.id))
+    }
+
+    /// Whether the changed save before it has as many files.
+    pub fn has_twin(&self, save: &Changed) -> bool {
+        self.split_at(save).0.last().is_some_and(|other| {
+            other.id.as_ref().zip(save.id.as_ref()).is_some_and(|(a, b)| a.is_before(b))
+                && other.files.len() == save.files.len()
+        })
     }
 
     /// Whether the changed pointer at this place names `save`.

@@ -1,6 +1,6 @@
 //! What speaks for and against each changed save being whole.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::case::{Case, Changed};
 use super::markers::is_after;
@@ -16,7 +16,7 @@ patterns! {
     /// Every rank writes one of these.
     OF_A_RANK = r"rank[-_=.]?\d|(rng_state|random_states)_\d|(^|/)__\d+(_\d+)?\.";
     /// DeepSpeed and Megatron number the parts of the model so, and may have just one.
-    MODEL_PART = r"mp_rank_[\d_]+";
+    MODEL_PART = r"(mp|lora)_rank_?[\d_]+";
     NUMBER_OF = r"\d-of-(\d+)";
 }
 
@@ -37,6 +37,8 @@ pub struct Evidence {
     pub has_precedent: bool,
     /// It has all that its precedent had, and no file looks cut off.
     pub looks_finished: bool,
+    /// Its files cannot be of two steps.
+    pub is_unmixed: bool,
 }
 
 impl<'a> Case<'a> {
@@ -66,6 +68,7 @@ impl<'a> Case<'a> {
                 study.markers_of(file).any(|it| is_after(it, file))
                     || study.is_full_size(file) == Some(true)
             }),
+            is_unmixed: study.is_unmixed(),
             has_precedent: !study.precedent.is_empty(),
             looks_finished: is_clear
                 && study.left_behind(|old| may_hold_state(&old.name)).is_none()
@@ -127,6 +130,22 @@ impl<'a> Study<'_, 'a> {
         };
         let mut together = self.precedent.iter().copied().filter(|old| old.written == last);
         together.find(|old| !is_renewed(old) && !OCCASIONAL.matches(&old.name) && counts(old))
+    }
+
+    /// It has a new name, or else one writer, which has kept to its order of files.
+    fn is_unmixed(&self) -> bool {
+        let files = &self.save.files;
+        let is_in_order = || {
+            let before: HashMap<_, _> =
+                self.rewritten.iter().map(|it| (&it.name, it.time)).collect();
+            let dates =
+                files.iter().filter_map(|it| Some((it.entry.time, before.get(&it.entry.name)?)));
+            BTreeSet::from_iter(dates).iter().map(|(_, before)| before).is_sorted()
+        };
+        (self.is_certain() && self.old.is_empty())
+            || (files.iter().all(|it| it.entry.node == files[0].entry.node)
+                && self.families().is_empty()
+                && is_in_order())
     }
 
     fn is_small(&self) -> Option<String> {

@@ -9,6 +9,9 @@ use super::settings::Checkpoint;
 use super::sight::Ranks;
 use super::standing::Standing;
 use crate::base::outcome::Failure;
+use crate::data::location::Location;
+use crate::data::names::{Name, name_of};
+use crate::data::upload::Output;
 
 /// These are called from other threads.
 pub trait Host: Send + Sync {
@@ -38,10 +41,28 @@ pub struct Setup {
     pub restart_patience: Duration,
     /// How long the end of the job does.
     pub final_patience: Duration,
+    pub outputs: Vec<Output>,
     pub host: Arc<dyn Host>,
 }
 
 impl Setup {
+    /// The starts of the keys below `url` that `--output` may replace. No manifest may name those.
+    pub fn keys_of_outputs(&self, url: &str) -> Vec<Name> {
+        let own = format!("{}/", url.trim_end_matches('/'));
+        let start = |output: &Output| {
+            let other =
+                format!("{}/", Location::parse(&output.url).ok()?.identity().trim_end_matches('/'));
+            let holds_saves = || {
+                std::path::absolute(&output.dir).is_ok_and(|it| self.settings.dir.starts_with(it))
+            };
+            match other.strip_prefix(&own) {
+                Some(inside) => Some(name_of(inside.as_ref())),
+                None => (own.starts_with(&other) && holds_saves()).then(Name::new),
+            }
+        };
+        self.outputs.iter().filter_map(start).collect()
+    }
+
     /// Enough for judging. Only a folder needs the rules that depend on paths.
     pub fn rules(&self) -> Rules {
         Rules::new(self.settings.marker.as_deref(), &[]).unwrap_or_default()

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::case::{Case, Changed};
 use super::evidence::Evidence;
+use super::naming::{VOUCHING_POINTER, last_name, without_digits};
 use super::saves::Front;
 use super::sight::{Change, Check, Ranks, Stopped};
 use crate::data::fault::shown;
@@ -32,6 +33,8 @@ pub enum Writers {
     },
     /// Nothing: a dead writer is quiet too.
     Dead,
+    /// They are dead, and the last whole save is gone with no other to go back to.
+    LastResort,
 }
 
 impl Writers {
@@ -67,11 +70,21 @@ pub struct Verdict {
     pub obstacle: Option<String>,
     /// A save is proven, whether or not it was accepted.
     pub has_proof: bool,
+    /// Those of saves that are no longer written to, each as its `habit`.
+    pub doubts: Vec<String>,
 }
 
 struct Weighed<'c, 'a> {
     save: &'c Changed<'a>,
     evidence: Evidence,
+    /// Save after save has raised the same doubt, so this is how the script saves.
+    is_usual: bool,
+}
+
+/// The same for the same doubt about another step.
+fn habit(save: &Changed, evidence: &Evidence) -> Option<String> {
+    let doubt = evidence.doubt.as_ref().filter(|_| save.still >= QUIET)?;
+    Some(format!("{} {}", save.files.len(), without_digits(doubt)))
 }
 
 impl Weighed<'_, '_> {
@@ -81,10 +94,11 @@ impl Weighed<'_, '_> {
 
     /// What keeps it from being whole even when no save is under way.
     fn objection(&self, writers: Writers) -> Option<String> {
-        let Self { save, evidence } = self;
+        let Self { save, evidence, is_usual } = self;
         let say = |file: &Change, how| format!("{} {how}", shown(&path_of(&file.entry.name)));
         let temporary = save.temporary.filter(|file| file.still < PATIENCE);
-        let doubt = temporary.map(|it| say(it, "is temporary")).or(evidence.doubt.clone());
+        let doubt = evidence.doubt.clone().filter(|_| !is_usual);
+        let doubt = temporary.map(|it| say(it, "is temporary")).or(doubt);
         let unfinished = || Some(format!("{} may be unfinished", shown(&path_of(save.root))));
         match writers {
             Writers::Succeeded => {
@@ -101,13 +115,21 @@ impl Weighed<'_, '_> {
                 let is_plausible = evidence.looks_finished && (went_on || evidence.has_precedent);
                 doubt.or_else(|| unfinished().filter(|_| !is_plausible))
             }
+            Writers::LastResort => {
+                let is_plausible = evidence.looks_finished && evidence.has_precedent;
+                doubt.or_else(|| unfinished().filter(|_| !is_plausible || !evidence.is_unmixed))
+            }
             Writers::Dead => doubt.or_else(unfinished),
         }
     }
 }
 
 pub fn judge(case: &Case, writers: Writers) -> Verdict {
-    let all = case.saves.iter().map(|save| Weighed { save, evidence: case.weigh(save) });
+    let all = case.saves.iter().map(|save| {
+        let evidence = case.weigh(save);
+        let is_usual = habit(save, &evidence).is_some_and(|it| case.habits.contains(&it));
+        Weighed { save, evidence, is_usual }
+    });
     let all = Vec::from_iter(all);
     let objections = Vec::from_iter(all.iter().map(|it| it.objection(writers)));
     let is_quiet = match writers {
@@ -131,7 +153,7 @@ pub fn judge(case: &Case, writers: Writers) -> Verdict {
     let changed = || all.iter().filter(|it| it.is_changed());
     let others = Others {
         begun: Front::of(case.saves.iter().map(|save| &save.id)),
-        has_rest: changed().any(|it| it.save.id.is_none()),
+        has_rest: changed().any(|it| it.save.id.is_none() && !it.save.is_only_code()),
         has_numbered: changed().any(|it| it.save.id.is_some()),
     };
     let stands_alone = |at: usize| stands_alone(case, &all[at], &others, writers);
@@ -146,17 +168,12 @@ pub fn judge(case: &Case, writers: Writers) -> Verdict {
         for at in (0..all.len()).filter(|&at| is_ready(at) && has_proven) {
             is_whole[at] |= match all[at].save.id {
                 Some(_) => is_between && proven.has_passed(&all[at].save.id),
-                None => is_between || all[at].save.still >= QUIET,
+                None => is_between || all[at].save.still >= QUIET || all[at].save.is_only_code(),
             };
         }
     }
 
-    let whole = || all.iter().zip(&is_whole).filter(|(_, is_whole)| **is_whole).map(|it| it.0.save);
-    let members = whole().flat_map(|save| &save.members).copied();
-    let is_file =
-        |&at: &usize| case.sight.changes[at].is_data() && !case.sight.changes[at].is_temporary();
-    let mut accepted = Vec::from_iter(members.filter(is_file));
-    accepted.extend(case.pointers.iter().filter(|&&pointer| {
+    let goes_along = |&pointer: &usize| {
         let change = &case.sight.changes[pointer];
         let mut named = all.iter().zip(&is_whole).filter(|(it, _)| case.names(pointer, it.save));
         let names_base =
@@ -166,7 +183,21 @@ pub fn judge(case: &Case, writers: Writers) -> Verdict {
                 Some((_, &is_whole)) => is_whole,
                 None => is_at_rest || names_base(),
             }
-    }));
+    };
+    let (mut accepted, waiting): (Vec<_>, Vec<_>) =
+        case.pointers.iter().copied().partition(goes_along);
+    // DeepSpeed would start over from a save that came without its `latest`.
+    let vouches =
+        |&at: &usize| VOUCHING_POINTER.matches(last_name(&case.sight.changes[at].entry.name));
+    if !is_at_rest && waiting.iter().any(vouches) {
+        for (it, is_whole) in all.iter().zip(&mut is_whole) {
+            *is_whole &= it.evidence.is_marked;
+        }
+    }
+    let whole = all.iter().zip(&is_whole).filter(|(_, is_whole)| **is_whole).map(|it| it.0.save);
+    let is_file =
+        |&at: &usize| case.sight.changes[at].is_data() && !case.sight.changes[at].is_temporary();
+    accepted.extend(whole.flat_map(|save| &save.members).copied().filter(is_file));
     let left_out = (0..all.len()).filter(|&at| all[at].is_changed() && !is_whole[at]);
     let restless = || {
         let files = case.sight.changes.iter().filter(|change| change.is_data());
@@ -176,7 +207,9 @@ pub fn judge(case: &Case, writers: Writers) -> Verdict {
     };
     let objection = under_way.into_iter().chain(left_out).find_map(|at| objections[at].clone());
     let has_proof = all.iter().any(|it| it.evidence.is_proven);
-    Verdict { is_whole, accepted, is_at_rest, obstacle: objection.or_else(restless), has_proof }
+    let doubts = all.iter().filter_map(|it| habit(it.save, &it.evidence)).collect();
+    let obstacle = objection.or_else(restless);
+    Verdict { is_whole, accepted, is_at_rest, obstacle, has_proof, doubts }
 }
 
 /// What has changed besides one save.
@@ -188,14 +221,13 @@ struct Others<'c> {
 
 /// Whether a save is whole although the folder as such is not at rest.
 fn stands_alone(case: &Case, own: &Weighed, others: &Others, writers: Writers) -> bool {
-    let Weighed { save, evidence } = own;
+    let Weighed { save, evidence, .. } = own;
     let Writers::Alive { is_hurried } = writers else {
         return evidence.is_proven && evidence.has_whole_stragglers;
     };
     let is_passed = others.begun.has_passed(&save.id);
     let Some(id) = &save.id else {
         let is_expected = is_hurried || evidence.has_precedent;
-
         return evidence.is_proven
             && is_expected
             && !others.has_numbered
@@ -206,11 +238,10 @@ fn stands_alone(case: &Case, own: &Weighed, others: &Others, writers: Writers) -
         return !save.files.is_empty();
     }
     // Where there is time, the quiet also waits for what the script writes after its marker.
-
     let has_settled = match (is_hurried, evidence.has_precedent, others.has_rest) {
         (true, true, false) => true,
         (true, _, true) => is_passed || case.sight.still >= SETTLED || save.still >= 2 * SETTLED,
-        (true, false, false) => is_passed || save.still >= SETTLED,
+        (true, false, false) => is_passed || save.still >= SETTLED || case.has_twin(save),
         (false, true, false) => save.still >= SETTLED,
         (false, _, _) => false,
     };
@@ -296,7 +327,7 @@ mod tests {
             &[
                 ("step-1/a step-1/b", "step-2/a", "all"),
                 ("", "last.pt old.tmp", "last.pt"),
-                (HF_1, "checkpoint-2/model.safetensors notes.txt", "notes.txt"),
+                (HF_1, "checkpoint-2/training_args.bin notes.txt", "notes.txt"),
                 ("m/__0_0.distcp m/.metadata", "m/__0_0.distcp", ""),
                 ("", "!last.pt", ""),
             ],
@@ -410,9 +441,47 @@ mod tests {
             AT_ONCE,
             &[
                 ("step-1/a step-1/b", "step-2/a final/a", "all"),
-                (HF_1, "checkpoint-2/a model.safetensors", "model.safetensors"),
+                (HF_1, "checkpoint-2/training_args.bin model.safetensors", "model.safetensors"),
             ],
         );
+    }
+
+    #[test]
+    fn the_last_resort_takes_no_save_that_may_be_of_two_steps() {
+        check(
+            None,
+            Writers::LastResort,
+            AT_ONCE,
+            &[
+                ("last.pt", "last.pt", "all"),
+                ("step-1/a step-1/b@1", "step-2/a step-2/b@1", "all"),
+                ("model.pt optimizer.pt", "model.pt optimizer.pt", "all"),
+                ("model.pt optimizer.pt", "optimizer.pt model.pt", ""),
+                ("state.pt state.pt@1", "state.pt state.pt@1", ""),
+                ("rank-0.pt rank-1.pt", "rank-0.pt rank-1.pt", ""),
+            ],
+        );
+    }
+
+    #[test]
+    fn a_save_that_latest_vouches_for_never_comes_without_it() {
+        let (one, two) = ("global_step1/a global_step1/b", "global_step2/a global_step2/b");
+        let rows = [("", &*format!("{one} {two} zero_to_fp32.py latest>global_step2"), "all")];
+        check(None, HURRIED, QUIET, &rows);
+        check(None, HURRIED, QUIET, &[("", &format!("{one} {two} !latest>"), "")]);
+        let changes = format!("{one} {two} zero_to_fp32.py latest>global_step2");
+        let expected = format!("{two} latest zero_to_fp32.py");
+        check(None, HURRIED, AT_ONCE, &[("", &changes, &expected)]);
+    }
+
+    #[test]
+    fn a_doubt_that_every_save_raises_ends() {
+        let (base, sight, rules) = (catalog(""), sight("rank0.pt", QUIET), Rules::default());
+        let mut case = Case::new(&base, &sight, &rules, SIZE);
+        let first = judge(&case, ALIVE);
+        assert!(first.accepted.is_empty());
+        case.habits = first.doubts;
+        assert_eq!(judge(&case, ALIVE).accepted, [0]);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Which files a marker vouches for, and which marker a save still lacks.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use super::case::{Case, is_pointer_to};
@@ -103,7 +104,12 @@ impl<'a> Study<'_, 'a> {
         let is_trainers = TRAINER_FOLDER.matches(save.root)
             && self.has(|name| name == "/training_args.bin")
             && self.has(|name| TRAINER_WELL_ON.matches(name));
-        let expected = self.marker_before().filter(|name| FRAMEWORK_MARKER.matches(name));
+        // An export may take the next number of the series, and gets no marker.
+        let is_alike = || {
+            let usual: HashSet<_> = Self::before(case, save).map(|old| self.inner(old)).collect();
+            self.has(|name| usual.contains(name))
+        };
+        let expected = self.marker_before().filter(|it| FRAMEWORK_MARKER.matches(it) && is_alike());
         let expected = is_trainers.then_some(TRAINER_STATE).or(expected)?;
         self.lacks(expected)
     }

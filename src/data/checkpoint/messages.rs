@@ -51,7 +51,6 @@ pub enum Ask {
     /// Of nodes that share a folder, only its keeper reads and writes it.
     Survey {
         keepers: Vec<(usize, u32)>,
-        job: JobMark,
     },
     /// Which of these files can you upload? With `copy`, copy those that may be overwritten.
     Has {
@@ -69,8 +68,10 @@ pub enum Ask {
     Record(Arc<Record>),
     Checksums(Vec<Parcel>),
     Send(Vec<Parcel>),
-    /// The job has ended, and nothing in the folders is torn.
-    Close,
+    /// The job has ended, and its end has been judged.
+    Close {
+        has_succeeded: bool,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -92,6 +93,7 @@ pub enum Notice {
     /// The attempt may start, from this save.
     Go {
         attempt: u32,
+        job: Option<JobMark>,
         resume: Result<Option<Name>, Failure>,
     },
     Standing(Standing),
@@ -100,6 +102,8 @@ pub enum Notice {
         stored: Vec<FileId>,
         needed: Vec<FileId>,
     },
+    /// These hold nothing up any more.
+    Logs(Vec<Name>),
     StopSending,
     /// The attempt that it was for will not start.
     StopRestoring,
@@ -119,7 +123,7 @@ pub struct Introduction {
 /// Every node keeps it, so that a leader that comes back knows that the job is under way.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobMark {
-    pub id: String,
+    pub id: u64,
     /// The store's latest generation when the job began.
     pub first_latest: Option<u64>,
 }
@@ -128,17 +132,17 @@ pub struct JobMark {
 pub struct Survey {
     /// The attempt that last used the folder, if any did.
     pub attempt: Option<String>,
-    /// That attempt's end was never judged.
-    pub is_open: bool,
     pub memory: Option<Memory>,
-    pub sight: Sight,
+    /// What that attempt wrote after its last verdict, and what has changed since its end.
+    pub cut_off: Sight,
+    pub later: Sight,
 }
 
 /// The last verdict, as the leader stores it on its own disk.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Memory {
     pub url: Option<String>,
-    pub job: String,
+    pub job: u64,
     pub run: String,
     pub attempt: String,
     /// That attempt's.
@@ -158,22 +162,18 @@ pub struct Restore {
     pub generation: Option<u64>,
     pub run: String,
     pub attempt: String,
-    pub spare: Spare,
-    /// Unfinished saves, to be set aside even though no attempt was cut off.
-    pub torn: Vec<Name>,
+    pub leftovers: Leftovers,
     /// The job has run already, so it waits longer for a store that is down.
     pub is_restart: bool,
 }
 
-/// Which whole files that are not in the snapshot have to be kept for good.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Spare {
-    /// They are older, or what is left of a save that lost a node.
-    Nothing,
-    /// They are of a history that another has passed.
-    Unstored,
-    /// `--resume` has chosen against them.
-    All,
+/// What the leader knows of the files that the snapshot does not have.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Leftovers {
+    /// Whole ones are of a history that another has passed, and not of a save that lost a node.
+    pub is_diverged: bool,
+    /// Unfinished saves, to be set aside even though no attempt was cut off.
+    pub torn: Vec<Name>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

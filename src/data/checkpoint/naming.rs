@@ -11,7 +11,8 @@ use crate::base::error::{Context, ErrorKind, Result};
 use crate::data::names::path_of;
 use crate::data::store::split_key;
 
-const LOGS: [&str; 5] = ["*tfevents*", "*.log", "*.csv", "*.jsonl", "wandb"];
+const LOGS: [&str; 7] =
+    ["*tfevents*", "*.log", "log.txt", "log.txt.*", "*.csv", "*.jsonl", "wandb"];
 /// The Hugging Face Trainer's.
 pub const TRAINER_STATE: &str = "trainer_state.json";
 
@@ -59,7 +60,8 @@ patterns! {
     pub POINTER = r"^(checkpoint|(latest|last|best|current)[\w-]*(\.txt)?)$";
     pub POINTING_LINK = r"^(checkpoint|latest|last|best|current)";
     /// It is renamed when it is complete. This is tried on whole paths.
-    pub TEMPORARY = r"(^|/)(\.tmp|tmp-checkpoint-)|[._-](tmp|temp|partial|incomplete)(/|$)|"
+    pub TEMPORARY = r"(^|/)(\.tmp|tmp-checkpoint-)|[._-](tmp|temp|partial|incomplete)$|"
+        r"(\.|\d[-_])(tmp|temp|partial|incomplete)/|"
         r"\.part$|\.orbax-checkpoint-tmp|\.tempstate";
     pub WEIGHTS = r"\.(pt|pth|ckpt|keras|h5|hdf5|safetensors|bin|pkl|pickle|npy|npz|msgpack|"
         r"pdparams|pdopt|distcp|nemo|tar|zip|joblib)$";
@@ -99,7 +101,9 @@ pub fn without_digits(name: &str) -> String {
 pub fn may_hold_state(name: &str) -> bool {
     let name = last_name(name);
     let is_state = || STATE.matches(name) && !SETTINGS.matches(name);
-    WEIGHTS.matches(name) || (!MEDIA.matches(name) && (!DOCUMENT.matches(name) || is_state()))
+    let is_flag = name.chars().all(|c| c.is_ascii_uppercase() || c == '_');
+    WEIGHTS.matches(name)
+        || (!is_flag && !MEDIA.matches(name) && (!DOCUMENT.matches(name) || is_state()))
 }
 
 /// The job's own additions.
@@ -148,7 +152,13 @@ impl Rules {
         let is_named = |part: &Path| {
             self.logs.is_match(part) || part.file_name().is_some_and(|it| self.logs.is_match(it))
         };
-        self.own_logs.iter().any(|own| path.starts_with(own)) || path.ancestors().any(is_named)
+        self.own_logs.iter().any(|own| path.starts_with(own))
+            || MEDIA.matches(&path.to_string_lossy())
+            || path.ancestors().any(is_named)
+    }
+
+    pub fn add_log(&mut self, path: PathBuf) {
+        self.own_logs.push(path);
     }
 
     pub fn has_own_marker(&self) -> bool {
@@ -182,9 +192,9 @@ mod tests {
     fn a_log_is_known_by_its_name_or_its_folders() {
         let rules = Rules::new(None, &["samples/".into(), "eval/*.txt".into()]).unwrap();
         let logs = "runs/a/events.out.tfevents.1 a.log v/metrics.csv wandb/run-1/files/x \
-                    a/samples/1.png eval/a.txt";
+                    a/samples/1.npy eval/a.txt log.txt loss.png";
         logs.split(' ').for_each(|name| assert!(rules.is_log(name.as_ref()), "{name}"));
-        for name in ["log.txt", "a.log.pt", "catalog", "eval/a.pt", "not-wandb/x"] {
+        for name in ["catalog.txt", "a.log.pt", "catalog", "eval/a.pt", "not-wandb/x"] {
             assert!(!rules.is_log(name.as_ref()), "{name}");
         }
     }
@@ -194,7 +204,7 @@ mod tests {
         for name in ["last.pt", "state.json", "step.txt", "a/weights", "ckpt-1.index"] {
             assert!(may_hold_state(name), "{name}");
         }
-        for name in ["config.json", "model_config.yaml", "notes.txt", "README", "step-1.png"] {
+        for name in ["config.json", "model_config.yaml", "notes.txt", "RUNNING", "step-1.png"] {
             assert!(!may_hold_state(name), "{name}");
         }
     }
@@ -204,7 +214,7 @@ mod tests {
         for name in ["c-1/.tmpAb3", "last.pt.tmp", "5.orbax-checkpoint-tmp-0/a", "step-3.tmp/a"] {
             assert!(TEMPORARY.matches(name), "{name}");
         }
-        for name in ["attempt/a", "template.pt", "part", "temp=0.7/a", "tmp/a"] {
+        for name in ["attempt/a", "template.pt", "part", "temp=0.7/a", "low_temp/a", "tmp/a"] {
             assert!(!TEMPORARY.matches(name), "{name}");
         }
     }

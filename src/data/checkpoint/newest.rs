@@ -12,6 +12,7 @@ use crate::data::names::Name;
 
 patterns! {
     FOR_RESUMING = r"last|latest|interrupt|preempt|resume|emergency|^ckpt|checkpoint|snapshot";
+    OUTPUT = r"(^|[[:punct:]])(eval|pred|sample|metric|result)";
     NAMED_SAVE = r"^(last|latest|best|final)";
 }
 
@@ -19,6 +20,7 @@ pub struct Newest<'c> {
     /// Its folder, or its one file. Empty for the top folder.
     pub name: Name,
     pub written: u64,
+    pub fitness: u8,
     pub files: Vec<&'c Entry>,
 }
 
@@ -36,11 +38,16 @@ struct Unit<'c> {
 impl<'c> Unit<'c> {
     fn new(id: Option<&'c SaveId>, root: &'c str, files: Vec<&'c Entry>) -> Option<Self> {
         let largest = *files.iter().max_by_key(|file| (file.size, file.written))?;
-        let is_meant = match id {
-            Some(_) => files.iter().any(|file| may_hold_state(&file.name)),
-            None => FOR_RESUMING.matches(last_name(root)),
+        let any = |is: fn(&str) -> bool| files.iter().any(|file| is(&file.name));
+        let is_weights = any(|name| WEIGHTS.matches(name));
+        let is_meant = FOR_RESUMING.matches(last_name(root));
+        let fitness = match () {
+            () if !any(may_hold_state) || (OUTPUT.matches(root) && !is_meant) => 0,
+            () if OCCASIONAL.matches(last_name(root)) => 1,
+            () if id.is_some() || (is_meant && (is_weights || files.len() > 1)) => 4,
+            () if is_weights => 3,
+            () => 2,
         };
-        let fitness = if OCCASIONAL.matches(root) { 0 } else { 1 + u8::from(is_meant) };
         Some(Self { id, files, root, fitness, largest })
     }
 
@@ -75,6 +82,7 @@ pub fn newest(catalog: &Catalog) -> Option<Newest<'_>> {
     Some(Newest {
         name: common(parts.iter().map(|unit| unit.root)).into(),
         written: chosen.largest.written,
+        fitness: chosen.fitness,
         files: parts.iter().flat_map(|unit| unit.files.iter().copied()).collect(),
     })
 }
@@ -129,6 +137,9 @@ mod tests {
             ("step-5/m.pt | eval/step-6/results.json | best/m.pt", Some("step-5")),
             ("epoch=1-step=5.ckpt last.ckpt", Some("epoch=1-step=5.ckpt")),
             ("epoch=1-step=5.ckpt | last.ckpt", Some("last.ckpt")),
+            ("last.pt | preds/step-6/out.npy", Some("last.pt")),
+            ("model.pt | progress.json", Some("model.pt")),
+            ("final_run/step-5/m.pt | weights.pt", Some("final_run/step-5")),
             ("config.json last.pt best.pt", Some("last.pt")),
             ("model.pt optimizer_state.pt", Some("")),
             ("run/step5-rank0.pt run/step5-rank1.pt", Some("run")),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::naming::{OCCASIONAL, folders_of};
+use super::naming::{OCCASIONAL, folders_of, last_name, may_hold_state};
 use super::newest::newest;
 use super::saves::{Catalog, SaveId};
 use crate::data::generation::{Entry, FileId, Kind, Snapshot};
@@ -19,8 +19,13 @@ pub fn salvage(whole: &Catalog, stored: &Catalog, lost: &HashSet<FileId>) -> Sna
         |save: &Option<SaveId>| save.as_ref().is_some_and(|id| id.is_certain || id.is_folder());
     let loose =
         whole.saves.keys().filter(|save| !is_apart(save)).flat_map(|save| whole.files(save));
+    let is_state = |it: &Entry| {
+        it.points_to.is_none()
+            && may_hold_state(&it.name)
+            && !OCCASIONAL.matches(last_name(&it.name))
+    };
     let torn: HashSet<_> =
-        loose.filter(|it| is_lost(it) && it.points_to.is_none()).map(|it| it.written).collect();
+        loose.filter(|it| is_lost(it) && is_state(it)).map(|it| it.written).collect();
     let is_companion =
         |entry: &Entry| torn.contains(&entry.written) && !OCCASIONAL.matches(&entry.name);
 
@@ -57,6 +62,11 @@ pub fn salvage(whole: &Catalog, stored: &Catalog, lost: &HashSet<FileId>) -> Sna
         entries.extend(Vec::from_iter(stored.entries(save).filter(fits).filter(is_reachable)));
     }
 
+    // A script may take an empty folder for a save.
+    let (used, was_used) =
+        (holding(entries.iter().copied()), holding(whole.snapshot.entries.iter()));
+    entries.retain(|it| used.contains(&*it.name) || !was_used.contains(&*it.name));
+
     let data = |entries: &mut dyn Iterator<Item = &Entry>| -> HashSet<FileId> {
         entries.filter(|it| it.kind != Kind::Folder && !it.is_log).map(|it| it.id).collect()
     };
@@ -69,6 +79,11 @@ pub fn salvage(whole: &Catalog, stored: &Catalog, lost: &HashSet<FileId>) -> Sna
         Snapshot { entries: entries.into_iter().cloned().collect(), ..whole.snapshot.header() };
     snapshot.sort();
     snapshot
+}
+
+/// The folders that these files lie in.
+fn holding<'e>(entries: impl Iterator<Item = &'e Entry>) -> HashSet<&'e str> {
+    entries.filter(|it| it.kind != Kind::Folder).flat_map(|it| folders_of(&it.name)).collect()
 }
 
 #[cfg(test)]
@@ -86,6 +101,7 @@ mod tests {
             ("step1/a latest>step1", "step2/a latest>step2", "step2/a", "latest step1/a"),
             ("m.pt o.pt", "m.pt o.pt new.pt", "o.pt", "m.pt o.pt"),
             ("", "config.json | m.pt o.pt best.pt", "o.pt", "best.pt config.json"),
+            ("", "current/a current/b@1", "current/b", ""),
             ("", "step1/a latest>step1", "step1/a", ""),
         ] {
             let stored = catalog(stored);
@@ -99,6 +115,7 @@ mod tests {
                 .collect();
             let left = salvage(&whole, &stored, &ids);
             assert_eq!(listing(&left.entries), expected, "{later}");
+            assert!(!expected.is_empty() || left.entries.is_empty(), "{later}");
             let is_old = |entry: &Entry| stored.snapshot.entries.contains(entry);
             let mut loose =
                 left.entries.iter().filter(|it| it.name == "m.pt" || it.name == "latest");

@@ -13,9 +13,13 @@ patterns! {
     /// These numbers count the pieces of one save, or are bytes of an encoded name.
     PIECE = r"(^|[[:punct:]\d ])(rank|shard|part|node|host|proc|process|worker|gpu|layer|fsdp|"
         r"rng_state|random_states)[-_=.]?\d+|\d+-of-\d+|(^|/)__\d+(_\d+)?\.|%[0-9a-f]{2}";
-    STEP = r"(steps?|iter|iteration|epoch|ckpt|checkpoint|snapshot|save)[-_=.]?(\d+)";
+    /// Any other folder with a step in its name may hold a whole run, as `lr3_iter9000` does.
+    STEP_FOLDER = r"^(global_?)?(step|iter|iteration|epoch|ckpt|checkpoint|snapshot|save)[-_=.]?\d";
+    /// Stable Baselines puts the number first.
+    STEPS = r"(\d+)[-_]steps\.";
+    STEP = r"(step|iter|iteration|epoch|ckpt|checkpoint|snapshot|save)[-_=.]?(\d+)";
     /// It ends in a number, which may or may not be a step.
-    NUMBERED = r"(^|[-_=.]|model|weights|state)\d+$";
+    NUMBERED = r"^([[:alpha:][:punct:] ]*([-_=.]|model|weights|state))?\d+$";
     /// Such a folder holds a whole run.
     RUN = r"^(version|run|seed|fold|exp|experiment|trial|job|lr|v)[-_=]";
 }
@@ -81,7 +85,9 @@ pub fn save_of<'n>(name: &'n str, kind: &Kind, ranks: u32) -> Option<(SaveId, &'
             return Some((id.clone(), &name[..*length]));
         }
         let save = find_save(name, kind, ranks);
-        let by_folder = save.as_ref().filter(|(id, _)| id.is_folder() && id.is_certain);
+        let by_folder = save
+            .as_ref()
+            .filter(|(id, root)| id.is_folder() && STEP_FOLDER.matches(last_name(root)));
         (*folder, *found) =
             (folder_of(name).into(), by_folder.map(|(id, root)| (id.clone(), root.len())));
         save
@@ -97,7 +103,8 @@ fn find_save<'n>(name: &'n str, kind: &Kind, ranks: u32) -> Option<(SaveId, &'n 
         let series = without_pieces(folder_of(path)) + &without_digits(own);
         (SaveId { series, step, folder: without_pieces(path), is_certain }, *path)
     };
-    let mut by_step = folders.iter().filter_map(|folder| Some((folder, step_in(&folder.1)?)));
+    let with_step = || folders.iter().filter_map(|folder| Some((folder, step_in(&folder.1)?)));
+    let mut by_step = with_step().filter(|(folder, _)| STEP_FOLDER.matches(&folder.1));
     if let Some(outer) = by_step.next() {
         // An epoch may hold several steps. Any other save holds only its own parts.
         let (folder, (_, step)) = by_step.next().filter(|_| outer.1.0 == "epoch").unwrap_or(outer);
@@ -114,6 +121,9 @@ fn find_save<'n>(name: &'n str, kind: &Kind, ranks: u32) -> Option<(SaveId, &'n 
             word.starts_with(['s', 'i', 'e']) && !["save", "snapshot"].contains(&&*word);
         return Some(flat(&word, step, counts_time || step >= ranks.into()));
     }
+    if let Some((folder, (_, step))) = with_step().next_back() {
+        return Some(of_folder(folder, step, true));
+    }
     let number = |text: &str| {
         let digits = String::from_iter(text.chars().filter(char::is_ascii_digit));
         digits.parse().ok().filter(|_| NUMBERED.matches(text) && !RUN.matches(text))
@@ -123,11 +133,15 @@ fn find_save<'n>(name: &'n str, kind: &Kind, ranks: u32) -> Option<(SaveId, &'n 
     }
     let file = file.filter(|file| WEIGHTS.matches(file) || !file.contains('.'))?;
     let stem = file.split(['.', '#']).next()?.trim_end_matches(['-', '_']);
-    Some(flat("", number(stem)?, false))
+    let step = number(stem)?;
+    Some(flat("", step, step >= ranks.max(100).into()))
 }
 
 /// The word before the last step in a name, and that step.
 fn step_in(name: &str) -> Option<(String, u64)> {
+    if let Some(found) = STEPS.last(name) {
+        return Some(("step".into(), found[1].parse().ok()?));
+    }
     let found = STEP.last(name)?;
     Some((found[1].to_ascii_lowercase(), found[2].parse().ok()?))
 }
@@ -199,13 +213,18 @@ mod tests {
             ("ckpt-30.data-00001-of-00002", "ckpt-30.data-00001-of-00002", 30, true),
             ("ckpt_1.pt", "ckpt_1.pt", 1, false),
             ("run_1/100/default/d/0af3", "run_1/100", 100, false),
+            ("lr3_iter9000/checkpoint-5/a", "lr3_iter9000/checkpoint-5", 5, true),
+            ("lr3_iter9000/step5.pt", "lr3_iter9000/step5.pt", 5, true),
+            ("model_step5/a", "model_step5", 5, true),
+            ("rl_model_900_steps.zip", "rl_model_900_steps.zip", 900, true),
+            ("model_500.pt", "model_500.pt", 500, true),
             ("model_10.pt", "model_10.pt", 10, false),
         ] {
             let (id, found) = of(name).unwrap();
             assert_eq!((found, id.step, id.is_certain), (root, step, is_certain), "{name}");
         }
         let rest = "last-v1.ckpt resnet50.pt rank_1/state.pt model-00001-of-00004.safetensors \
-                    __3_0.distcp version_0/last.ckpt step-5.png caf%C3%A9 state-rank3.pt";
+                    __3_0.distcp version_0/last.ckpt step-5.png caf%C3%A9 state-rank3.pt 2024-01-05/a";
         rest.split(' ').for_each(|name| assert_eq!(of(name), None, "{name}"));
     }
 

@@ -186,7 +186,11 @@ async fn serve(
                     outbox.send(&[from], Message::Reply(serial, reply));
                 });
             }
-            (Message::Notice(Notice::Go { attempt, resume }), _) => {
+            (Message::Notice(Notice::Logs(names)), _) => {
+                spawn_local(async move { member.take_for_logs(names).await });
+            }
+            (Message::Notice(Notice::Go { attempt, job, resume }), _) => {
+                member.job.replace_with(|known| job.or(known.take()));
                 news.send_modify(|news| news.go = Some((attempt, resume)));
             }
             (Message::Notice(Notice::Standing(standing)), _) => setup.host.note(standing),

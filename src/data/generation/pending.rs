@@ -11,7 +11,7 @@ pub const PENDING_VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub struct Pending {
     pub version: u32,
-    /// The generation that the objects are for. Zero for objects that are being pruned.
+    /// The first generation that may name any of the objects. Zero for objects that are being pruned.
     pub number: u64,
     pub objects: Vec<Listed>,
 }

@@ -10,6 +10,9 @@ pub type FileId = u64;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
+    /// Random. It is new after `--resume` has gone back, and for an empty store.
+    #[serde(default)]
+    pub lineage: u64,
     /// Counts the times that something was found whole, across restarts.
     pub sequence: u64,
     /// When that last happened.

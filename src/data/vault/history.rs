@@ -6,12 +6,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use tracing::{debug, info};
+
 use super::objects::Objects;
 use crate::base::error::{Context, Error, ErrorKind};
-use crate::data::fault::{Fallible, Fault};
+use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::generation::{
-    BOOKKEEPING, FileId, Generation, Listed, MANIFESTS, PENDING, PENDING_VERSION, Pending,
-    manifest_key, number_of,
+    BOOKKEEPING, Generation, Listed, MANIFESTS, PENDING, PENDING_VERSION, Pending, manifest_key,
+    number_of,
 };
 use crate::data::id::Id;
 use crate::data::names::{Name, is_plain, path_of};
@@ -20,7 +22,6 @@ use crate::data::upload::is_marker;
 
 /// A file that is about to be uploaded.
 pub struct Upcoming {
-    pub id: FileId,
     pub name: Name,
     pub size: u64,
     /// No other version of it is expected, so it may have its own path at the URL.
@@ -39,6 +40,7 @@ pub enum Begun {
 /// Enough of a manifest to prune by.
 struct Summary {
     counts: bool,
+    is_void: bool,
     keys: HashSet<u64>,
 }
 
@@ -49,6 +51,10 @@ pub struct History {
     head: u64,
     /// A number that this run may have made void without hearing so.
     voiding: Option<u64>,
+    /// A number whose commit this run has given up, and which may land yet.
+    committing: Option<u64>,
+    /// The first number that the objects on this run's lists were meant for.
+    since: Option<u64>,
     has_swept: bool,
     /// This run's lists in `PENDING`.
     own: Vec<Name>,
@@ -63,7 +69,7 @@ fn hash(key: &str) -> u64 {
 fn private_key(file: &Upcoming) -> Name {
     let last = split_key(&file.name).1;
     let plain = last.chars().filter(|&c| c.is_ascii_alphanumeric() || "._-".contains(c)).take(100);
-    format!("{BOOKKEEPING}/objects/{:016x}-{}", file.id, String::from_iter(plain))
+    format!("{BOOKKEEPING}/objects/{:016x}-{}", rand::random::<u64>(), String::from_iter(plain))
 }
 
 /// In ascending order.
@@ -140,10 +146,15 @@ impl History {
         files: &[Upcoming],
         in_use: Vec<(Name, u64)>,
     ) -> Fallible<Begun> {
+        if self.committing == Some(self.head + 1) {
+            // Either it has landed, or now it never will.
+            self.void_next(objects).await?;
+        }
+        self.committing = None;
         let (taken, pending) = tokio::try_join!(numbers(objects), objects.list(PENDING))?;
         match taken.last().copied() {
             None if self.head > 0 => {
-                (self.head, self.summaries) = Default::default();
+                (self.head, self.since, self.summaries) = Default::default();
                 return Ok(Begun::Emptied);
             }
             Some(last) if last != self.head => {
@@ -171,7 +182,7 @@ impl History {
             match self.clear(objects, name, &taken, &spared).await {
                 // Uploading needs no right to delete.
                 Err(fault) if fault.is_refusal() => {
-                    tracing::debug!("checkpoint: {name} stays: {fault}")
+                    debug!("checkpoint: {name} stays: {fault}")
                 }
                 cleared => cleared.map(|()| done.push(format!("{PENDING}/{name}")))?,
             }
@@ -211,7 +222,8 @@ impl History {
     ) -> Fallible<Name> {
         let name = format!("{number:08}-{:016x}.json", rand::random::<u64>());
         let listed = listed.into_iter().map(|(key, size)| Listed { key, size }).collect();
-        let pending = Pending { version: PENDING_VERSION, number, objects: listed };
+        let since = if number == 0 { 0 } else { *self.since.get_or_insert(number) };
+        let pending = Pending { version: PENDING_VERSION, number: since, objects: listed };
         let bytes = serde_json::to_vec(&pending).or_infrastructure("cannot list an upload")?;
         self.own.push(name.clone());
         objects.create(&format!("{PENDING}/{name}"), &bytes).await.map(|_| name)
@@ -238,14 +250,17 @@ impl History {
             listed.retain(|object| !summary.keys.contains(&hash(&object.key)));
         }
         listed.retain(|it| !spared.contains(&it.key) && is_plain(&path_of(&it.key)));
-        let keys = Vec::from_iter(listed.iter().map(|object| &*object.key));
-        objects.sweep_drafts(&keys).await;
-        // Somebody else may have put a file at a name that the upload never came to use.
-        let is_ours = |(object, size): &(&Listed, Option<u64>)| {
-            *size == Some(object.size) || (size.is_some() && object.key.starts_with(BOOKKEEPING))
-        };
-        let ours = listed.iter().zip(objects.sizes(&keys).await?).filter(is_ours);
-        remove_saves(objects, ours.map(|(object, _)| &*object.key)).await
+        objects.sweep_drafts(&Vec::from_iter(listed.iter().map(|object| &*object.key))).await;
+        let removed = remove_own(objects, &listed).await?;
+        if let Some(example) =
+            removed.first().filter(|_| number > 0 && !self.own.iter().any(|it| it == name))
+        {
+            let example = shown(&path_of(example));
+            info!(
+                "checkpoint: removed what an earlier job had uploaded and not committed, such as {example}"
+            );
+        }
+        Ok(())
     }
 
     async fn summary(&mut self, objects: &Objects, number: u64) -> Fallible<Option<&Summary>> {
@@ -268,14 +283,19 @@ impl History {
     ) -> Fallible<Result<(), u64>> {
         (generation.number, generation.run) = (self.head + 1, self.run.clone());
         let bytes = Generation::encode(Some(generation))?;
-        if !objects.create(&manifest_key(generation.number), &bytes).await? {
+        let key = manifest_key(*self.committing.insert(generation.number));
+        if !objects.create(&key, &bytes).await? {
             return Ok(Err(generation.number));
         }
         // The number may have been free only because another job has pruned it.
         match numbers(objects).await?.pop().filter(|&last| last > generation.number) {
-            Some(last) => Ok(Err(last)),
+            Some(last) => {
+                // Its objects may have been cleared away. If it stays, it is pruned in its turn.
+                let _ = objects.remove(&[&key]).await;
+                Ok(Err(last))
+            }
             None => {
-                self.head = generation.number;
+                (self.head, self.committing, self.since) = (generation.number, None, None);
                 self.summaries.insert(self.head, Some(Summary::of(Some(generation))));
                 Ok(Ok(()))
             }
@@ -315,6 +335,8 @@ impl History {
                     counted += u32::from(it.counts);
                     kept.extend(it.keys.iter().copied());
                 }
+                // A void manifest keeps its number from a stale job.
+                Some(it) if it.is_void && Some(counted) < keep => {}
                 Some(_) => dropped.push(number),
                 // Nobody knows which objects are its own, so it stays for the user to look at.
                 None => {}
@@ -333,7 +355,11 @@ impl History {
         }
         let manifests = Vec::from_iter(dropped.iter().map(|&number| manifest_key(number)));
         objects.remove(&Vec::from_iter(manifests.iter().map(String::as_str))).await?;
-        remove_saves(objects, unused.keys().map(String::as_str)).await?;
+        remove_own(
+            objects,
+            &Vec::from_iter(unused.into_iter().map(|(key, size)| Listed { key, size })),
+        )
+        .await?;
         objects.remove(&Vec::from_iter(done.iter().map(String::as_str))).await?;
         self.summaries.retain(|number, _| !dropped.contains(number));
         self.own.clear();
@@ -341,17 +367,29 @@ impl History {
     }
 }
 
-/// Markers go first, so that no other tool takes the rest of a save for all of it.
-async fn remove_saves(objects: &Objects, keys: impl Iterator<Item = &str>) -> Fallible<()> {
-    let (markers, others): (Vec<_>, Vec<_>) = keys.partition(|key| is_marker(split_key(key).1));
+/// Returns the plain keys that it has removed. A file of another size is somebody else's.
+async fn remove_own<'l>(objects: &Objects, listed: &'l [Listed]) -> Fallible<Vec<&'l str>> {
+    let (private, plain): (Vec<_>, Vec<_>) =
+        listed.iter().partition(|it| it.key.starts_with(BOOKKEEPING));
+    let sizes = objects.sizes(&Vec::from_iter(plain.iter().map(|object| &*object.key))).await?;
+    let plain = plain.into_iter().zip(sizes).filter(|(object, size)| *size == Some(object.size));
+    let plain = Vec::from_iter(plain.map(|(object, _)| &*object.key));
+    // Markers go first, so that no other tool takes the rest of a save for all of it.
+    let (markers, mut others): (Vec<_>, Vec<_>) =
+        plain.iter().partition(|key| is_marker(split_key(key).1));
+    others.extend(private.iter().map(|object| &*object.key));
     objects.remove(&markers).await?;
-    objects.remove(&others).await
+    objects.remove(&others).await.map(|()| plain)
 }
 
 impl Summary {
     fn of(generation: Option<&Generation>) -> Self {
         let entries = generation.iter().flat_map(|it| &it.snapshot.entries);
         let keys = entries.filter_map(|entry| Some(hash(&entry.stored.as_ref()?.key))).collect();
-        Self { counts: generation.is_some_and(|it| !it.is_supplement), keys }
+        Self {
+            counts: generation.is_some_and(|it| !it.is_supplement),
+            is_void: generation.is_none(),
+            keys,
+        }
     }
 }

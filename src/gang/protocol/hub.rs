@@ -126,6 +126,12 @@ impl Hub {
                 self.announce_leaving(id);
             }
             Some(Up::Note { to, topic, text }) => {
+                // It may have been lost just before the sender learnt of this attempt.
+                for &node in &to {
+                    if id == self.rules.hub && self.nodes.get(node).is_none() {
+                        self.send_to(id, Down::Lost(node));
+                    }
+                }
                 let links =
                     to.iter().filter_map(|&node| Some(self.nodes.get(node)?.link)).collect();
                 self.actions

@@ -48,9 +48,11 @@ pub fn set_aside(book: &Bookkeeping, names: &[&Name], reason: Reason) -> Fallibl
         Reason::Displaced => "that the save to resume from does not have",
     };
     warn!("checkpoint: set aside {} {what} ({example}) in {}", files(names.len()), place.display());
-    let sets = torn_sets(book);
-    sets.iter().rev().skip(TORN_KEPT).for_each(|old| drop(fs::remove_dir_all(old)));
     Ok(())
+}
+
+pub fn trim(book: &Bookkeeping) {
+    torn_sets(book).iter().rev().skip(TORN_KEPT).for_each(|old| drop(fs::remove_dir_all(old)));
 }
 
 /// The oldest first.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::aside::Reason;
 use super::keeper::Folder;
 use super::probe;
-use crate::data::checkpoint::messages::{Restore, Spare};
+use crate::data::checkpoint::messages::Restore;
 use crate::data::checkpoint::naming::folders_of;
 use crate::data::checkpoint::saves::{Catalog, save_of};
 use crate::data::generation::{Entry, FileId, Kind};
@@ -54,7 +54,9 @@ impl Folder {
         let wanted: HashMap<_, _> =
             order.snapshot.for_node(self.place).map(|it| (&*it.name, it)).collect();
         let (torn, has_store): (HashSet<_>, _) =
-            (order.torn.iter().collect(), self.ledger.url.is_some());
+            (order.leftovers.torn.iter().collect(), self.ledger.url.is_some());
+        // After `--resume`, the script has not removed what the snapshot lacks.
+        let is_one_history = self.ledger.lineage == order.snapshot.lineage;
         let is_in_the_way = |name: &str| {
             let is_leaf =
                 |folder| wanted.get(folder).is_some_and(|it: &&Entry| it.kind != Kind::Folder);
@@ -64,7 +66,7 @@ impl Folder {
         for (name, seen) in &self.watch.seen {
             let (entry, unchanged) = (wanted.get(&**name), self.unchanged(name));
             let was_foreign = self.ledger.files.get(name).is_some_and(|known| known.is_foreign);
-            let is_foreign = unchanged.map_or(!self.ledger.is_open, |known| known.is_foreign);
+            let is_foreign = unchanged.map_or(!self.is_cut_off(name), |known| known.is_foreign);
             let fate = match (entry, unchanged) {
                 (Some(entry), _) if self.holds_version(entry) => Fate::Is(entry.id),
                 (Some(entry), Some(known))
@@ -80,8 +82,8 @@ impl Folder {
                     Fate::Foreign
                 }
                 _ if is_foreign || was_foreign => Fate::Aside(Reason::Displaced),
-                (_, Some(known)) if known.is_stored && order.spare != Spare::All => Fate::Obsolete,
-                (_, Some(_)) if order.spare != Spare::Nothing || !has_store => {
+                (_, Some(known)) if known.is_stored && is_one_history => Fate::Obsolete,
+                (_, Some(_)) if order.leftovers.is_diverged || !is_one_history || !has_store => {
                     Fate::Aside(Reason::Displaced)
                 }
                 _ => Fate::Aside(Reason::Torn),

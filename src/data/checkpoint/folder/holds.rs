@@ -89,11 +89,11 @@ impl Whole {
     }
 }
 
-/// A log never holds still, so a copy of it goes.
+/// A log never holds still, so a copy of it goes if the disk has room for one.
 pub fn as_it_stands(path: &Path, book: &Bookkeeping) -> Fallible<Arc<Outgoing>> {
     let log = open_apart(path, book)?;
     let size = log.metadata().reading(path)?.len();
-    Outgoing::held(copy_of(&log, size, book)?, path)
+    Outgoing::held(copy_of(&log, size, book).unwrap_or(log), path)
 }
 
 fn copy_of(original: &File, size: u64, book: &Bookkeeping) -> Fallible<File> {

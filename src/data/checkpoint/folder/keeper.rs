@@ -76,7 +76,7 @@ impl Folder {
         self.watch.seen.get(name).is_some_and(|seen| !seen.is_log) && self.unchanged(name).is_none()
     }
 
-    fn changed(&self) -> Vec<Name> {
+    pub(super) fn changed(&self) -> Vec<Name> {
         let is_changed = |(name, seen): &(&Name, &Seen)| {
             self.ledger.files.get(*name).is_none_or(|known| !is_as(known, seen))
         };
@@ -217,10 +217,15 @@ impl Folder {
     /// Notes a verdict, and removes what the script has removed on another node.
     pub fn record(&mut self, record: &Record) -> Fallible<()> {
         self.catch_up();
+        let own = record.accepted.iter().filter(|entry| entry.node == self.place);
+        let own: HashSet<_> = own.map(|entry| &entry.name).collect();
         for entry in &record.accepted {
             if entry.node != self.place {
                 // Another node's version has taken the place of one that was deleted here.
-                if !self.watch.seen.contains_key(&entry.name) {
+                if !self.watch.seen.contains_key(&entry.name)
+                    && entry.kind != Kind::Folder
+                    && !own.contains(&entry.name)
+                {
                     self.ledger.files.remove(&entry.name);
                 }
                 continue;

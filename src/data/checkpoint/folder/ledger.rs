@@ -22,14 +22,17 @@ pub struct Ledger {
     pub url: Option<String>,
     /// The attempt that last used the folder, if any did.
     pub attempt: Option<String>,
-    /// That attempt's end has not been judged, so whatever has changed may be torn.
+    /// That attempt's end has not been seen, so whatever has changed may be torn.
     pub is_open: bool,
     /// After a reboot, what had not reached the disk may be lost.
     pub boot: Option<String>,
     /// The leader, and the last of its verdicts.
     pub run: String,
     pub sequence: u64,
+    pub lineage: u64,
     pub files: BTreeMap<Name, Known>,
+    /// What that attempt left unjudged at its end: each file's date, or `None` if it was removed.
+    pub torn: BTreeMap<Name, Option<Moment>>,
 }
 
 /// Not the inode or the time of the last status change: a copy of the volume would change both, as

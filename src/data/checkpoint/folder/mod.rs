@@ -2,6 +2,7 @@
 
 mod aside;
 mod bookkeeping;
+mod closing;
 mod fates;
 mod holds;
 mod keeper;

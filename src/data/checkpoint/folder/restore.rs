@@ -14,6 +14,7 @@ use super::keeper::Folder;
 use super::ledger::Known;
 use super::scope;
 use crate::data::checkpoint::messages::Restore;
+use crate::data::checkpoint::newest::newest;
 use crate::data::checkpoint::saves::Catalog;
 use crate::data::checkpoint::settings::Scope;
 use crate::data::fault::{Fallible, OnDisk};
@@ -29,6 +30,8 @@ const INCOMING: &str = "incoming";
 pub struct Plan {
     wanted: HashSet<FileId>,
     fates: BTreeMap<Name, Fate>,
+    /// Without one, a torn save may be all that is left of the work.
+    has_save: bool,
     /// The name of each is in `names`.
     pub fetch: Vec<Wanted>,
     pub names: Vec<(Name, bool)>,
@@ -49,7 +52,11 @@ impl Folder {
         };
         let lacks = |entry: &Entry| !is_here(entry) && !self.incoming(entry).exists();
         let choice = scope::choose(catalog, self.place, asked, self.book.free_bytes(), &lacks)?;
-        self.book.make(INCOMING)?;
+        let claim = self.book.make(INCOMING)?.join("claim");
+        // On many shared volumes a lock holds for one mount only.
+        if !self.book.is_local && fs::File::create_new(claim).is_err() {
+            return Ok(Vec::new());
+        }
         Ok(choice
             .entries
             .into_iter()
@@ -112,6 +119,7 @@ impl Folder {
             lacking: (lacking.len(), lacking.iter().map(|it| it.size).sum()),
             wanted: choice.entries.iter().map(|entry| entry.id).collect(),
             fates,
+            has_save: newest(&catalog).is_some(),
         };
         // Otherwise the old files stay until the new ones have turned out to be sound.
         if choice.bytes > free {
@@ -137,6 +145,9 @@ impl Folder {
             let files =
                 Vec::from_iter(with(Fate::Aside(reason)).filter(|name| !self.is_folder(name)));
             aside::set_aside(&self.book, &files, reason)?;
+        }
+        if plan.has_save {
+            aside::trim(&self.book);
         }
         let goes = |fate: &Fate| matches!(fate, Fate::Obsolete | Fate::Aside(_));
         for (name, fate) in plan.fates.iter().rev().filter(|(_, fate)| goes(fate)) {
@@ -218,8 +229,8 @@ impl Folder {
                 (None, Some(Fate::Foreign)) => (None, false),
                 (None, _) => continue,
             };
-            let is_foreign =
-                fate.is_some() && old.map_or(!self.ledger.is_open, |old| old.is_foreign);
+            let is_users = !self.ledger.is_open && !self.ledger.torn.contains_key(name);
+            let is_foreign = fate.is_some() && old.map_or(is_users, |old| old.is_foreign);
             let is_foreign = is_foreign || id.is_none();
             let (kind, size, time) = (seen.kind.clone(), seen.size, seen.time);
             files.insert(name.clone(), Known { id, kind, size, time, is_stored, is_foreign });
@@ -230,6 +241,7 @@ impl Folder {
         let ledger = &mut self.ledger;
         (ledger.files, ledger.is_open, ledger.boot) = (files, true, boot_id());
         (ledger.run, ledger.sequence) = (order.run.clone(), order.snapshot.sequence);
+        (ledger.lineage, ledger.torn) = (order.snapshot.lineage, BTreeMap::new());
         ledger.attempt = Some(order.attempt.clone());
         ledger.write(&self.book).map(|()| self.book.keep_reserve())
     }

@@ -154,6 +154,11 @@ impl Watch {
         self.update(&path_of(name), false);
     }
 
+    pub fn take_for_log(&mut self, name: &str) {
+        self.rules.add_log(path_of(name));
+        self.seen.get_mut(name).into_iter().for_each(|seen| seen.is_log = true);
+    }
+
     fn is_passive(&self, path: &Path) -> bool {
         self.rules.is_ignored(path) || self.rules.is_log(path)
     }

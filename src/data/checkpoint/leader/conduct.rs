@@ -13,6 +13,7 @@ use crate::base::error::Error;
 use crate::base::outcome::Outcome;
 use crate::data::checkpoint::judge::Writers;
 use crate::data::checkpoint::messages::{Ask, Call, Notice};
+use crate::data::checkpoint::study::say;
 
 impl Leader {
     /// Returns when the job has ended, with whether its last save is safe.
@@ -66,7 +67,8 @@ impl Leader {
                     if resume.is_ok() {
                         watcher.insert(Watcher::default()).stir();
                     }
-                    self.nodes.tell(&everybody, Notice::Go { attempt: number, resume });
+                    let job = self.job.borrow().clone().filter(|_| resume.is_ok());
+                    self.nodes.tell(&everybody, Notice::Go { attempt: number, job, resume });
                 }
                 (Some(Call::Stirred), Some(watcher)) => watcher.stir(),
                 (None, Some(watcher)) => watcher.look(self).await,
@@ -91,8 +93,14 @@ impl Leader {
             }
             _ => Waited::Stored,
         };
-        let Some(Ending { writers, is_of_all, left_out, obstacle }) = ending else { return Ok(()) };
-        if let Some(why) = obstacle.filter(|_| !left_out.is_empty()) {
+        let Some(Ending { writers, is_of_all, left_out, obstacle }) = ending else {
+            if !matches!(stored, Waited::Stored) {
+                warn!("checkpoint: {} is not stored; {}", title(&self.whole()), self.last_safe());
+            }
+            return Ok(());
+        };
+        if let Some(first) = left_out.first() {
+            let why = obstacle.unwrap_or_else(|| say(&first.name, "is temporary"));
             let is_deliberate = matches!(writers, Writers::Succeeded | Writers::Stopped);
             let files = Vec::from_iter(&left_out);
             let rescued = match self
@@ -120,9 +128,9 @@ impl Leader {
                 }
             }
         }
-        let is_clean = left_out.is_empty() || writers == Writers::Succeeded;
-        if is_of_all && is_clean && writers != Writers::Dead {
-            self.nodes.ask(&self.company().keepers, Ask::Close).await;
+        if is_of_all {
+            let has_succeeded = writers == Writers::Succeeded;
+            self.nodes.ask(&self.company().keepers, Ask::Close { has_succeeded }).await;
         }
         let lost = |why: &str| {
             let cause =

@@ -11,7 +11,7 @@ use super::uploads::Waited;
 use crate::base::error::Error;
 use crate::base::outcome::Failure;
 use crate::data::checkpoint::messages::{
-    Ask, Attempt, Introduction, JobMark, Reply, Restore, Spare, Survey,
+    Ask, Attempt, Introduction, JobMark, Reply, Restore, Survey,
 };
 use crate::data::checkpoint::newest::newest;
 use crate::data::checkpoint::salvage::salvage;
@@ -49,7 +49,7 @@ impl Leader {
             None => self.open_store(mark).await?,
         };
         let keepers = company.keepers.iter().map(|&node| (node, company.place_of(node))).collect();
-        let ask = Ask::Survey { keepers, job: job.clone() };
+        let ask = Ask::Survey { keepers };
         let surveys = self.ask_all(&company, &company.attempt.nodes, ask).await?;
         let survey = |reply| if let Reply::Surveyed(survey) = reply { Some(*survey) } else { None };
         let mut surveys: Vec<Survey> = surveys.into_iter().filter_map(survey).collect();
@@ -60,7 +60,7 @@ impl Leader {
                 whole: self.whole(),
                 attempt: Some(self.company().token.clone()),
                 size: Some(self.company().size),
-                spare: Spare::Nothing,
+                is_diverged: false,
             },
         };
         let recovered = recovery::recover(self, &company, &start, surveys, is_new_job).await;
@@ -69,6 +69,8 @@ impl Leader {
         self.job.replace(Some(job));
         self.company.replace(company.clone());
         self.set_whole(recovered.whole);
+        self.leftovers.borrow_mut().is_diverged |= start.is_diverged;
+        self.leftovers.borrow_mut().torn.extend(recovered.torn);
         self.share(&company, !is_new_job).await?;
 
         let (whole, committed) = (self.whole(), self.committed());
@@ -78,8 +80,7 @@ impl Leader {
             generation: committed.number,
             run: self.run(),
             attempt: company.token.clone(),
-            spare: start.spare,
-            torn: recovered.torn,
+            leftovers: self.leftovers.borrow().clone(),
             is_restart: !is_new_job,
         };
         self.ask_all(&company, &company.keepers, Ask::Restore(restore)).await?;
@@ -87,6 +88,7 @@ impl Leader {
             // The restore may have made room.
             self.remember(whole.snapshot.clone(), &company).await?;
         }
+        self.leftovers.take();
         self.release(Vec::new());
         match &self.vault {
             Some(_) if committed.number.is_some() && !self.has_safe_save() => {
@@ -119,7 +121,7 @@ impl Leader {
         futures::future::try_join_all(replies).await
     }
 
-    /// Also returns the job's mark, if any node has been in a meeting before.
+    /// Also returns the job's mark, if any node has begun an attempt before.
     async fn introduce(&self, attempt: Attempt) -> Result<(Company, Option<JobMark>), Abort> {
         let mut company =
             Company { attempt, token: Id::random().to_string(), ..Company::default() };
@@ -135,7 +137,7 @@ impl Leader {
                 Error::settings(format!("checkpoints go to {other}, but on the leader to {own}"));
             return Err(company.on(node, error.hint("give every node the same URL").into()).into());
         }
-        let mark = self.job.borrow().clone().or(all.iter().find_map(|it| it.job.clone()));
+        let mark = all.iter().find_map(|it| it.job.clone());
         let tokens = self.ask_all(&company, &company.attempt.nodes, Ask::FindToken(all)).await?;
         let keeper = |(reply, &own): (Reply, &usize)| match reply {
             Reply::Token(Some(first)) => order.get(first).copied().unwrap_or(own),
@@ -174,9 +176,12 @@ impl Leader {
         let sequence = [&latest, &asked].into_iter().flatten().map(|it| it.snapshot.sequence).max();
         let (number, snapshot) =
             if is_rewound { asked } else { latest }.map(|it| (it.number, it.snapshot)).unzip();
-        let snapshot = Snapshot { sequence: sequence.unwrap_or(0), ..snapshot.unwrap_or_default() };
+        let job = mark.unwrap_or(JobMark { id: rand::random(), first_latest: latest_number });
+        let lineage = snapshot.as_ref().filter(|_| !is_rewound).map_or(job.id, |it| it.lineage);
+        let snapshot =
+            Snapshot { lineage, sequence: sequence.unwrap_or(0), ..snapshot.unwrap_or_default() };
         self.committed.replace(Committed::new(number, snapshot, is_rewound).into());
-        Ok(mark.unwrap_or(JobMark { id: Id::random().to_string(), first_latest: latest_number }))
+        Ok(job)
     }
 
     /// Files reach other nodes through the store, so those that any node lacks go there first.
@@ -191,7 +196,13 @@ impl Leader {
                 Vec::from_iter(whole.snapshot.entries.iter().filter(is_unstored).cloned());
             let holders = self.holders(company, unstored.clone(), false).await;
             if !unstored.is_empty() && holders.len() < company.keepers.len() {
-                return Err(Abort::NodeLost);
+                let error = Error::infrastructure("a node cannot read its checkpoint folder")
+                    .hint("check its volume");
+                return Err(if self.nodes.has_lost(&company.keepers) {
+                    Abort::NodeLost
+                } else {
+                    error.into()
+                });
             }
             let is_lost = |id: &FileId| !holders.iter().any(|(_, has)| has.contains_key(id));
             let lost: HashSet<_> = unstored.iter().map(|entry| entry.id).filter(is_lost).collect();

@@ -1,6 +1,7 @@
 //! The leader's part: it judges what is whole across all nodes, and commits the generations.
 
 mod conduct;
+mod habits;
 mod meeting;
 mod nodes;
 mod parcels;

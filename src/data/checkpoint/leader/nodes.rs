@@ -56,6 +56,10 @@ impl Nodes {
         }
     }
 
+    pub fn has_lost(&self, nodes: &[usize]) -> bool {
+        self.present(nodes).len() < nodes.len()
+    }
+
     fn present(&self, nodes: &[usize]) -> Vec<usize> {
         nodes.iter().copied().filter(|node| !self.lost.borrow().contains(node)).collect()
     }

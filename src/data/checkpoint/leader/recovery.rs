@@ -10,7 +10,7 @@ use crate::data::checkpoint::adopt::adopt;
 use crate::data::checkpoint::advance::{Deletions, advance};
 use crate::data::checkpoint::case::Case;
 use crate::data::checkpoint::judge::{Writers, judge};
-use crate::data::checkpoint::messages::{JobMark, Memory, Spare, Survey};
+use crate::data::checkpoint::messages::{JobMark, Memory, Survey};
 use crate::data::checkpoint::newest::newest;
 use crate::data::checkpoint::salvage::salvage;
 use crate::data::checkpoint::saves::Catalog;
@@ -25,7 +25,8 @@ pub struct Start {
     pub attempt: Option<String>,
     /// That attempt's, which need not be the next one's.
     pub size: Option<JobSize>,
-    pub spare: Spare,
+    /// The store has gone on from somewhere else than the last verdict on these disks.
+    pub is_diverged: bool,
 }
 
 pub struct Recovered {
@@ -49,19 +50,13 @@ pub fn start(leader: &Leader, surveys: &mut [Survey], job: &JobMark, is_new_job:
         () if memory.is_rewound || memory.url.as_ref().is_some_and(|own| Some(own) != url) => false,
         () => follows(memory) || memory.snapshot.taken > stored.taken,
     };
-    let spare = match () {
-        () if committed.is_rewound && is_new_job => Spare::All,
-        () if memory.as_ref().is_some_and(|memory| !is_usable(memory) || !follows(memory)) => {
-            Spare::Unstored
-        }
-        () => Spare::Nothing,
-    };
+    let is_diverged = memory.as_ref().is_some_and(|it| !is_usable(it) || !follows(it));
     let Some(memory) = memory.filter(is_usable) else {
         return Start {
             whole: Catalog::new(stored.clone()).into(),
             attempt: None,
             size: None,
-            spare,
+            is_diverged,
         };
     };
     let snapshot = match follows(&memory) || latest.is_none() {
@@ -76,7 +71,7 @@ pub fn start(leader: &Leader, surveys: &mut [Survey], job: &JobMark, is_new_job:
         whole: Catalog::new(snapshot).into(),
         attempt: Some(memory.attempt),
         size: Some(memory.size),
-        spare,
+        is_diverged,
     }
 }
 
@@ -87,62 +82,66 @@ pub async fn recover(
     surveys: Vec<Survey>,
     is_new_job: bool,
 ) -> Recovered {
-    let [mut after_verdict, mut foreign] = [(); 2].map(|()| Sight::of_none_yet());
-    let (mut is_open, mut heard, mut touched) = (false, 0, HashSet::new());
+    let [mut cut_off, mut edited, mut foreign] = [(); 3].map(|()| Sight::of_none_yet());
+    let (mut heard, mut touched) = (0, HashSet::new());
     let known =
         start.whole.snapshot.entries.iter().map(|it| (&it.name, &it.kind, it.size, it.time));
     let known: HashSet<_> = known.collect();
-    for Survey { attempt, is_open: was_cut_off, mut sight, .. } in surveys {
-        // A kill can come between a verdict or a restore and its entry in the node's ledger.
-        sight.changes.retain(|it| {
-            !known.contains(&(&it.entry.name, &it.entry.kind, it.entry.size, it.entry.time))
-        });
-        touched.extend(sight.changes.iter().map(|change| change.entry.name.clone()));
-        touched.extend(sight.deleted.iter().map(|(_, name)| name.clone()));
-        if attempt.is_some() && attempt == start.attempt {
-            (is_open, heard) = (is_open || was_cut_off, heard + 1);
-            after_verdict.add(sight);
-        } else if !was_cut_off {
-            foreign.add(sight);
+    for mut survey in surveys {
+        for sight in [&mut survey.cut_off, &mut survey.later] {
+            // A kill can come between a verdict or a restore and its entry in the node's ledger.
+            sight.changes.retain(|it| {
+                !known.contains(&(&it.entry.name, &it.entry.kind, it.entry.size, it.entry.time))
+            });
+            touched.extend(sight.changes.iter().map(|change| change.entry.name.clone()));
+            touched.extend(sight.deleted.iter().map(|(_, name)| name.clone()));
+        }
+        if survey.attempt.is_some() && survey.attempt == start.attempt {
+            heard += 1;
+            cut_off.add(survey.cut_off);
+            edited.add(survey.later);
+        } else {
+            foreign.add(survey.later);
         }
     }
+    drop(known);
     let size = start.size.unwrap_or(company.size);
-    after_verdict.is_of_all = heard >= size.folders;
-    let mut torn = Vec::new();
-    if !is_open {
-        torn = take_out_unfinished(&start.whole, &mut after_verdict, leader, size);
-    }
-    let case = Case::new(&start.whole, &after_verdict, &leader.rules, size);
-    let go_on = async |writers, deletions| {
+    (cut_off.is_of_all, edited.is_of_all) = (heard >= size.folders, heard >= size.folders);
+    let after = |base: Rc<Catalog>, sight: &Sight, writers, deletions| {
+        if sight.changes.is_empty() && sight.deleted.is_empty() {
+            return base;
+        }
+        let case = Case::new(&base, sight, &leader.rules, size);
         let verdict = judge(&case, writers);
         let next = advance(&case, &verdict, deletions, now());
-        let is_news = !verdict.accepted.is_empty() || !next.removed.is_empty();
-        let whole = if is_news { Rc::new(next.catalog) } else { start.whole.clone() };
-        (without_lost(leader, company, whole, &touched).await, !verdict.accepted.is_empty())
+        drop(case);
+        if verdict.accepted.is_empty() && next.removed.is_empty() {
+            base
+        } else {
+            next.catalog.into()
+        }
     };
-    let follows_disk = !is_open && leader.vault.is_none();
-    let deletions = if follows_disk { Deletions::Always } else { Deletions::WithASave };
-    let (mut whole, _) =
-        go_on(if is_open { Writers::Dead } else { Writers::Succeeded }, deletions).await;
+    let whole = after(start.whole.clone(), &cut_off, Writers::Dead, Deletions::WithASave);
+    let torn = take_out_unfinished(&whole, &mut edited, leader, size);
+    let deletions = if leader.vault.is_none() { Deletions::Always } else { Deletions::WithASave };
+    let whole = after(whole, &edited, Writers::Succeeded, deletions);
+    let mut whole = without_lost(leader, company, whole, &touched).await;
 
     let written = |catalog: &Catalog| newest(catalog).map(|save| save.written);
-    if is_open && written(&whole) < written(&start.whole) {
-        let has_no_other = leader.committed().number.is_none();
-        let last_resort = Writers::Interrupted { went_on: false };
-        let (lost, (other, is_news)) = (
-            title(&start.whole),
-            match has_no_other {
-                true => go_on(last_resort, Deletions::Always).await,
-                false => (whole.clone(), false),
-            },
-        );
-        if is_news && written(&other) > written(&whole) {
+    if edited.deleted.is_empty() && written(&whole) < written(&start.whole) {
+        let mut other = whole.clone();
+        if leader.committed().number.is_none() {
+            other = after(start.whole.clone(), &cut_off, Writers::LastResort, Deletions::Always);
+            other = without_lost(leader, company, other, &touched).await;
+        }
+        if written(&other) > written(&start.whole) {
             let name = title(&other);
             warn!(
                 "checkpoint: {name} was never seen whole, but looks it, and has replaced the last save that was"
             );
             whole = other;
         } else {
+            let lost = title(&start.whole);
             warn!(
                 "checkpoint: {lost} was whole, but some of its files were lost before they were stored"
             );
@@ -167,7 +166,7 @@ pub async fn recover(
     Recovered { whole, torn }
 }
 
-/// The job ended well, so somebody else has made these changes. Only half saves do not stay.
+/// A user has made these changes, or a job that ended well. Only half saves do not stay.
 fn take_out_unfinished(
     base: &Catalog,
     sight: &mut Sight,

@@ -108,13 +108,15 @@ impl<'l> Uploader<'l> {
         drop(holders);
 
         let known: HashSet<_> = stored.entries.iter().map(|entry| &entry.name).collect();
-        let mut last = None;
+        let (mut last, of_outputs) = (None, leader.setup.keys_of_outputs(&self.vault.identity));
         let upcoming = Vec::from_iter(parcels.iter().map(|parcel| {
-            let Entry { id, name, size, points_to, .. } = &parcel.entry;
+            let Entry { name, size, points_to, .. } = &parcel.entry;
             // At its own path, a version that is overwritten would pass for the latest.
-            let is_plain =
-                !known.contains(name) && last.replace(name) != Some(name) && points_to.is_none();
-            Upcoming { id: *id, name: name.clone(), size: *size, is_plain }
+            let is_plain = !known.contains(name)
+                && last.replace(name) != Some(name)
+                && points_to.is_none()
+                && !of_outputs.iter().any(|start| name.starts_with(start));
+            Upcoming { name: name.clone(), size: *size, is_plain }
         }));
         let wanted: HashSet<_> = whole.snapshot.entries.iter().map(|entry| entry.id).collect();
         self.arrived.retain(|id, _| wanted.contains(id));

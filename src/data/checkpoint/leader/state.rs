@@ -11,7 +11,7 @@ use tokio::sync::{Notify, watch};
 use super::nodes::Nodes;
 use crate::base::outcome::Failure;
 use crate::data::checkpoint::host::Setup;
-use crate::data::checkpoint::messages::{Ask, Attempt, JobMark, Memory, Notice, Reply};
+use crate::data::checkpoint::messages::{Ask, Attempt, JobMark, Leftovers, Memory, Notice, Reply};
 use crate::data::checkpoint::naming::Rules;
 use crate::data::checkpoint::newest::newest;
 use crate::data::checkpoint::post::Outbox;
@@ -131,6 +131,8 @@ pub struct Leader {
     pub committed: RefCell<Rc<Committed>>,
     /// The number and the run of the store's latest generation.
     pub latest: RefCell<Option<(u64, String)>>,
+    /// Until a restore has dealt with them.
+    pub leftovers: RefCell<Leftovers>,
     pub in_flight: RefCell<Vec<FileId>>,
     pub uploads: watch::Sender<Uploads>,
     standing: RefCell<Standing>,
@@ -147,7 +149,7 @@ pub fn rounded(time: Duration) -> String {
 impl Leader {
     pub fn new(setup: Arc<Setup>, vault: Option<Vault>, outbox: Outbox) -> Self {
         let (job, company, whole, revision, revised, committed) = Default::default();
-        let (latest, in_flight, uploads, standing) = Default::default();
+        let (latest, leftovers, in_flight, uploads, standing) = Default::default();
         let (rules, nodes) = (setup.rules(), Nodes::new(outbox));
         Self {
             setup,
@@ -161,6 +163,7 @@ impl Leader {
             revised,
             committed,
             latest,
+            leftovers,
             in_flight,
             uploads,
             standing,
@@ -194,7 +197,7 @@ impl Leader {
         let committed = self.committed();
         let memory = Memory {
             url: self.vault.as_ref().map(|vault| vault.identity.clone()),
-            job: self.job.borrow().as_ref().map(|job| job.id.clone()).unwrap_or_default(),
+            job: self.job.borrow().as_ref().map(|job| job.id).unwrap_or_default(),
             run: self.run(),
             attempt: company.token.clone(),
             size: company.size,

@@ -9,13 +9,16 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use tracing::{debug, info, warn};
 
+use super::habits::Habits;
 use super::state::{Leader, Reminder, now, rounded, title};
 use crate::data::checkpoint::advance::{Advance, Deletions, advance};
 use crate::data::checkpoint::case::Case;
 use crate::data::checkpoint::judge::{PATIENCE, QUIET, SETTLED, Verdict, Writers, judge};
-use crate::data::checkpoint::messages::{Ask, Looked, Record, Reply};
+use crate::data::checkpoint::messages::{Ask, Looked, Notice, Record, Reply};
+use crate::data::checkpoint::newest::newest;
 use crate::data::checkpoint::sight::{Change, Ranks, Sight};
-use crate::data::generation::Entry;
+use crate::data::checkpoint::study::say;
+use crate::data::generation::{Entry, Kind};
 use crate::data::names::Name;
 
 /// Between looks that changes ask for. Looking takes at most a tenth of the time, within these.
@@ -36,6 +39,7 @@ pub struct Watcher {
     reminder: Reminder,
     /// What has held something up without holding up the saves after it.
     harmless: Option<String>,
+    habits: Habits,
 }
 
 /// The last look of a job.
@@ -59,8 +63,14 @@ impl Watcher {
         let (base, size) = (leader.whole(), leader.company().size);
         let (sight, ranks) = leader.gather(Vec::new(), false).await;
         let seen_at = Instant::now();
-        let case = Case::new(&base, &sight, &leader.rules, size);
+        let habits = self.habits.doubts(seen_at);
+        let case = Case { habits, ..Case::new(&base, &sight, &leader.rules, size) };
         let verdict = judge(&case, Writers::of(&ranks, is_hurried));
+        let logs = self.habits.note(&sight, &verdict, &leader.rules, seen_at);
+        if let Some(first) = logs.first() {
+            info!("checkpoint: {}", say(first, "never rests, so it counts as a log"));
+            leader.nodes.tell(&leader.company().keepers, Notice::Logs(logs));
+        }
         let pause = (began.elapsed() * 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         self.earliest = Some(Instant::now() + pause);
         match verdict.is_at_rest {
@@ -82,11 +92,12 @@ impl Watcher {
 
         if !verdict.accepted.is_empty() || (may_have_deleted && verdict.is_at_rest) {
             let (hold, version) = (names(&sight, &verdict), version(&sight, &verdict));
+            let habits = case.habits.clone();
             drop(case);
             drop(sight);
-            if leader.confirm(hold, version, is_hurried).await {
+            if leader.confirm(hold, version, is_hurried, habits).await {
                 self.harmless = self.harmless.take().or(self.held_since.and(verdict.obstacle));
-                (self.held_since, self.reminder) = Default::default();
+                (self.held_since, self.reminder, self.habits) = Default::default();
             } else {
                 self.stir();
             }
@@ -157,9 +168,15 @@ impl Leader {
 
     /// Looks again, with the files held. If the verdict is the same, then all nodes were in that
     /// state at one moment, between the two looks.
-    async fn confirm(&self, hold: Vec<(u32, Name)>, first: u64, is_hurried: bool) -> bool {
+    async fn confirm(
+        &self,
+        hold: Vec<(u32, Name)>,
+        first: u64,
+        is_hurried: bool,
+        habits: Vec<String>,
+    ) -> bool {
         let (base, (sight, ranks)) = (self.whole(), self.gather(hold, false).await);
-        let case = Case::new(&base, &sight, &self.rules, self.company().size);
+        let case = Case { habits, ..Case::new(&base, &sight, &self.rules, self.company().size) };
         let verdict = judge(&case, Writers::of(&ranks, is_hurried));
         if version(&sight, &verdict) != first {
             return false;
@@ -195,10 +212,7 @@ impl Leader {
             now(),
         );
         // Logs alone must not make the choice of `--resume` the latest generation.
-        let has_logs = next
-            .accepted
-            .iter()
-            .any(|it| it.is_log && it.kind != crate::data::generation::Kind::Folder);
+        let has_logs = next.accepted.iter().any(|it| it.is_log && it.kind != Kind::Folder);
         let has_logs = has_logs
             && !(committed.is_rewound
                 && base.snapshot.sequence == committed.catalog.snapshot.sequence);
@@ -237,7 +251,7 @@ impl Leader {
         match &self.vault {
             _ if !is_save => {}
             Some(_) => debug!("checkpoint: {} is whole", title(&catalog)),
-            None if crate::data::checkpoint::newest::newest(&catalog).is_none() => {}
+            None if newest(&catalog).is_none() => {}
             None => {
                 info!("checkpoint: {} is whole", title(&catalog));
                 self.announce_safe(None, &catalog, Some(0));

@@ -59,8 +59,7 @@ impl Member {
                 };
                 blocking(find).await.map(Reply::Token)
             }
-            Ask::Survey { keepers, job } => {
-                self.job.replace(Some(job));
+            Ask::Survey { keepers } => {
                 self.was_saving.take();
                 let own = keepers.iter().find(|(node, _)| *node == self.setup.me);
                 self.survey(book, own.map(|&(_, place)| place)).await
@@ -91,12 +90,8 @@ impl Member {
                     None => Default::default(),
                 }))
             }
-            Ask::Close => {
-                let close = |folder: &mut Folder| {
-                    folder.ledger.is_open = false;
-                    folder.ledger.write(&folder.book)
-                };
-                self.with_folder(close).await.map(done)
+            Ask::Close { has_succeeded } => {
+                self.with_folder(move |it| it.close(has_succeeded)).await.map(done)
             }
         }
     }
@@ -106,12 +101,11 @@ impl Member {
         let folder = self.folder.clone();
         blocking(move || {
             let folder = folder.lock();
-            let source = |parcel: &Parcel| folder.as_ref()?.source(&parcel.entry);
-            Ok(parcels
-                .into_iter()
-                .map(|parcel| (source(&parcel), parcel))
-                .map(|(a, b)| (b, a))
-                .collect())
+            let with_source = |parcel: Parcel| {
+                let source = folder.as_ref().and_then(|folder| folder.source(&parcel.entry));
+                (parcel, source)
+            };
+            Ok(parcels.into_iter().map(with_source).collect())
         })
         .await
     }
@@ -138,9 +132,9 @@ impl Member {
             };
             book.clear_tokens();
             folder.place = place;
-            let (attempt, is_open) = (folder.ledger.attempt.clone(), folder.ledger.is_open);
-            let (memory, sight) = (ledger::recall(&book)?, folder.sight());
-            Ok(Reply::Surveyed(Survey { attempt, is_open, memory, sight }.into()))
+            let (attempt, memory) = (folder.ledger.attempt.clone(), ledger::recall(&book)?);
+            let [cut_off, later] = folder.sights();
+            Ok(Reply::Surveyed(Survey { attempt, memory, cut_off, later }.into()))
         };
         let reply = blocking(survey).await;
         self.folder_replaced.notify_one();

@@ -7,6 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
+use tracing::warn;
 
 use crate::data::checkpoint::folder::{Bookkeeping, Whole, as_it_stands};
 use crate::data::checkpoint::messages::{Parcel, Sent};
@@ -36,8 +37,12 @@ pub async fn send(
             match send_one(objects, &book, &parcel, source).await {
                 Ok((stored, size)) => noted.lock().done.push((parcel.entry.id, stored, size)),
                 // A log holds nothing up.
-                Err(fault) if parcel.entry.is_log && !matches!(fault, Fault::Cancelled) => {
-                    tracing::debug!("checkpoint: a log stays behind: {fault}");
+                Err(Fault::Changed) if parcel.entry.is_log => {}
+                Err(fault) if parcel.entry.is_log && fault.is_refusal() => {
+                    warn!(
+                        "checkpoint: the log {} is not kept: {fault}",
+                        shown(&path_of(&parcel.entry.name))
+                    );
                 }
                 Err(Fault::Changed) => {
                     noted.lock().spoiled = Some(parcel.entry.name);

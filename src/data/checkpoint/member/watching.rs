@@ -61,6 +61,15 @@ impl Member {
         }
     }
 
+    pub async fn take_for_logs(&self, names: Vec<Name>) {
+        let take = move |folder: &mut Folder| {
+            names.iter().for_each(|name| folder.watch.take_for_log(name));
+            Ok(())
+        };
+        drop(self.with_folder(take).await);
+        self.stir();
+    }
+
     pub async fn look(
         &self,
         book: Bookkeeping,

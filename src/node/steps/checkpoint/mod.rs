@@ -48,6 +48,7 @@ impl Step for KeepCheckpoints {
             likely_place: job.me().node_rank,
             restart_patience: job.limits.join_timeout.max(final_patience),
             final_patience,
+            outputs: job.outputs.clone(),
             host: processes.clone(),
         };
         let checkpoints = node.data.keep_checkpoints(setup, node.checkpoint_notes.clone())?;
