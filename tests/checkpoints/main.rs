@@ -34,6 +34,21 @@ mod wholeness;
 
 use std::time::Duration;
 
+/// These tests mostly wait for the quiet, so three run on each core unless the caller says
+/// otherwise. The harness reads that setting before any test starts, hence the constructor.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static RUN_MORE_AT_ONCE: extern "C" fn() = {
+    extern "C" fn set_threads() {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        if std::env::var_os("RUST_TEST_THREADS").is_none() {
+            // SAFETY: before `main` there is no other thread.
+            unsafe { std::env::set_var("RUST_TEST_THREADS", (3 * cores).to_string()) };
+        }
+    }
+    set_threads
+};
+
 /// Gives trainit the time to do what it must not: to take a save for whole, as it is quiet.
 fn outlast_the_quiet() {
     std::thread::sleep(Duration::from_secs(3));
