@@ -121,7 +121,10 @@ impl Judge {
     pub fn check_tidy_store(&self, contents: &Contents) -> Checked {
         let generations = contents.generations()?;
         let named: BTreeSet<_> = generations.values().flat_map(|it| it.keys()).collect();
-        let keys = || contents.objects.keys().map(String::as_str);
+        // A node that is killed while it tries a local path out leaves an empty file.
+        let is_probe =
+            |key: &str| key.contains(".trainit-upload-") && contents.objects[key].is_empty();
+        let keys = || contents.objects.keys().map(String::as_str).filter(|key| !is_probe(key));
         let garbage: Vec<_> =
             keys().filter(|key| !named.contains(key) && number_of(key).is_none()).collect();
         if !garbage.is_empty() {

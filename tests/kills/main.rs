@@ -114,6 +114,7 @@ fn run_job(seed: u64, bucket: &Arc<Bucket>, tally: &Mutex<Tally>) {
         let mut tally = tally.lock().unwrap();
         if outcome.is_err() && script.progress.stalled.load(SeqCst) && tries_left > 0 {
             println!("seed {seed} runs again, as the machine stalled before {outcome:?}");
+            println!("  see {}", job.keep_evidence().join("diary").display());
             tally.repeated += 1;
             continue;
         }
