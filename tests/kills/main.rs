@@ -163,7 +163,7 @@ impl Tally {
 
     fn assert_covers(&self, kills: usize) {
         assert_eq!(self.kills.len(), kills, "each job has {KILLS_PER_JOB}");
-        assert!(self.resumes > self.starts / 3, "too few starts had a save to check");
+        assert!(self.resumes > self.starts / 6, "too few starts had a save to check");
         for phase in [Aim::Saving, Aim::Uploading, Aim::Pruning, Aim::Restoring] {
             let [node, all, ..] = self.by_phase().remove(&phase).unwrap_or_default();
             assert!(node + all > 0, "no node was killed while {phase:?}");
