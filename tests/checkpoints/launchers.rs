@@ -53,7 +53,11 @@ fn a_launcher_programs_rank_that_dies_in_mid_save_leaves_no_generation() {
         job.tell(0, "exit 0");
         assert_ne!(job.leader().wait().code, 0);
         assert_eq!(site.latest(), "step-1/rank0=1 step-1/rank1=1");
-        assert_eq!(site.start("a", "--nproc-per-node 2").resumes_from, "out/step-1");
+        let job = site.start("a", "--nproc-per-node 2");
+        assert_eq!(job.resumes_from, "out/step-1");
+        // A rank that is only just starting would outlive the test.
+        job.tell(1, "exit 0");
+        job.end();
     });
 }
 
