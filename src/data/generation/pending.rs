@@ -20,4 +20,7 @@ pub struct Pending {
 pub struct Listed {
     pub key: Name,
     pub size: u64,
+    /// It may have grown before it was uploaded.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_log: bool,
 }

@@ -3,6 +3,7 @@
 //! Before objects are written or removed, a list of them is put in `PENDING`. Whoever finds such a
 //! list later removes those of its objects that no manifest names.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -26,6 +27,7 @@ pub struct Upcoming {
     pub size: u64,
     /// No other version of it is expected, so it may have its own path at the URL.
     pub is_plain: bool,
+    pub is_log: bool,
 }
 
 pub enum Begun {
@@ -202,12 +204,15 @@ impl History {
             Vec::from_iter(plain.into_iter().chain([private_key(file)]))
         };
         let keys = Vec::from_iter(files.iter().map(keys_of));
-        let listed = files
-            .iter()
-            .zip(&keys)
-            .flat_map(|(file, keys)| keys.iter().map(|key| (key.clone(), file.size)));
-        self.announce(objects, self.head + 1, listed.chain(in_use.iter().cloned()).collect())
-            .await?;
+        let listed = files.iter().zip(&keys).flat_map(|(&Upcoming { size, is_log, .. }, keys)| {
+            keys.iter().map(move |key| Listed { key: key.clone(), size, is_log })
+        });
+        self.announce(
+            objects,
+            self.head + 1,
+            listed.chain(in_use.into_iter().map(exact)).collect(),
+        )
+        .await?;
         if objects.remove(&Vec::from_iter(done.iter().map(String::as_str))).await.is_ok() {
             self.own.retain(|name| !pending.contains(name));
         }
@@ -218,10 +223,9 @@ impl History {
         &mut self,
         objects: &Objects,
         number: u64,
-        listed: Vec<(Name, u64)>,
+        listed: Vec<Listed>,
     ) -> Fallible<Name> {
         let name = format!("{number:08}-{:016x}.json", rand::random::<u64>());
-        let listed = listed.into_iter().map(|(key, size)| Listed { key, size }).collect();
         let since = if number == 0 { 0 } else { *self.since.get_or_insert(number) };
         let pending = Pending { version: PENDING_VERSION, number: since, objects: listed };
         let bytes = serde_json::to_vec(&pending).or_infrastructure("cannot list an upload")?;
@@ -264,13 +268,13 @@ impl History {
     }
 
     async fn summary(&mut self, objects: &Objects, number: u64) -> Fallible<Option<&Summary>> {
-        if !self.summaries.contains_key(&number) {
+        if let Entry::Vacant(unread) = self.summaries.entry(number) {
             let summary = match read(objects, number).await {
                 Ok(generation) => Some(Summary::of(generation.as_ref())),
                 Err(Fault::Fatal(error)) if error.kind != ErrorKind::Infrastructure => None,
                 Err(fault) => return Err(fault),
             };
-            self.summaries.insert(number, summary);
+            unread.insert(summary);
         }
         Ok(self.summaries.get(&number).and_then(Option::as_ref))
     }
@@ -350,16 +354,13 @@ impl History {
             unused.extend(stored.filter(|(key, _)| !kept.contains(&hash(key))));
         }
         if !unused.is_empty() {
-            let name = self.announce(objects, 0, Vec::from_iter(unused.clone())).await?;
+            let name =
+                self.announce(objects, 0, unused.clone().into_iter().map(exact).collect()).await?;
             done.push(format!("{PENDING}/{name}"));
         }
         let manifests = Vec::from_iter(dropped.iter().map(|&number| manifest_key(number)));
         objects.remove(&Vec::from_iter(manifests.iter().map(String::as_str))).await?;
-        remove_own(
-            objects,
-            &Vec::from_iter(unused.into_iter().map(|(key, size)| Listed { key, size })),
-        )
-        .await?;
+        remove_own(objects, &Vec::from_iter(unused.into_iter().map(exact))).await?;
         objects.remove(&Vec::from_iter(done.iter().map(String::as_str))).await?;
         self.summaries.retain(|number, _| !dropped.contains(number));
         self.own.clear();
@@ -367,12 +368,18 @@ impl History {
     }
 }
 
+fn exact((key, size): (Name, u64)) -> Listed {
+    Listed { key, size, is_log: false }
+}
+
 /// Returns the plain keys that it has removed. A file of another size is somebody else's.
 async fn remove_own<'l>(objects: &Objects, listed: &'l [Listed]) -> Fallible<Vec<&'l str>> {
     let (private, plain): (Vec<_>, Vec<_>) =
         listed.iter().partition(|it| it.key.starts_with(BOOKKEEPING));
     let sizes = objects.sizes(&Vec::from_iter(plain.iter().map(|object| &*object.key))).await?;
-    let plain = plain.into_iter().zip(sizes).filter(|(object, size)| *size == Some(object.size));
+    let plain = plain.into_iter().zip(sizes).filter(|(object, size)| {
+        size.is_some_and(|size| size == object.size || (object.is_log && size > object.size))
+    });
     let plain = Vec::from_iter(plain.map(|(object, _)| &*object.key));
     // Markers go first, so that no other tool takes the rest of a save for all of it.
     let (markers, mut others): (Vec<_>, Vec<_>) =

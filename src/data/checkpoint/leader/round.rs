@@ -110,13 +110,13 @@ impl<'l> Uploader<'l> {
         let known: HashSet<_> = stored.entries.iter().map(|entry| &entry.name).collect();
         let (mut last, of_outputs) = (None, leader.setup.keys_of_outputs(&self.vault.identity));
         let upcoming = Vec::from_iter(parcels.iter().map(|parcel| {
-            let Entry { name, size, points_to, .. } = &parcel.entry;
+            let Entry { name, size, points_to, is_log, .. } = &parcel.entry;
             // At its own path, a version that is overwritten would pass for the latest.
             let is_plain = !known.contains(name)
                 && last.replace(name) != Some(name)
                 && points_to.is_none()
                 && !of_outputs.iter().any(|start| name.starts_with(start));
-            Upcoming { name: name.clone(), size: *size, is_plain }
+            Upcoming { name: name.clone(), size: *size, is_plain, is_log: *is_log }
         }));
         let wanted: HashSet<_> = whole.snapshot.entries.iter().map(|entry| entry.id).collect();
         self.arrived.retain(|id, _| wanted.contains(id));

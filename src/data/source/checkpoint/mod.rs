@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use serde::Deserialize;
 use tracing::{info, warn};
 
 pub use self::store::Keys;
@@ -17,7 +16,7 @@ use crate::base::error::{Error, ErrorKind};
 use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::folders::Time;
 use crate::data::generation::{
-    self, BOOKKEEPING, Entry, Generation, MANIFESTS, manifest_key, number_of,
+    self, BOOKKEEPING, Entry, Generation, MANIFESTS, PENDING, Pending, manifest_key, number_of,
 };
 use crate::data::names::{self, Name, path_of};
 use crate::data::request::{Request, UnsafeEntries};
@@ -26,7 +25,6 @@ use crate::data::target::Target;
 use crate::data::transfer::Session;
 use crate::data::vault::objects::Objects;
 
-const PENDING: &str = ".trainit-checkpoints/pending";
 /// How often a running job may have removed the generation that was being looked at.
 const LOOKS: u32 = 3;
 /// Each may be a JVM.
@@ -37,16 +35,6 @@ pub struct Checkpoint {
     /// In order.
     pub objects: Vec<Object>,
     pub keys: Arc<Keys>,
-}
-
-#[derive(Deserialize)]
-struct Pending {
-    objects: Vec<PendingObject>,
-}
-
-#[derive(Deserialize)]
-struct PendingObject {
-    key: Name,
 }
 
 pub fn is_among(listed: &[Object]) -> bool {
