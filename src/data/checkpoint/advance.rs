@@ -169,7 +169,7 @@ fn gone<'a>(case: &Case<'a>, verdict: &Verdict) -> HashSet<&'a str> {
         let is_named = || lagging.iter().any(|pointer| base.is_named_by(save, pointer));
         if is_wholly_removed && (verdict.is_at_rest || (front.has_passed(save) && !is_named())) {
             gone.extend(all().map(|entry| &*entry.name));
-        } else if verdict.is_at_rest {
+        } else if verdict.is_at_rest && !(verdict.is_cut_off && save.is_some()) {
             gone.extend(all().filter(is_removed).map(|entry| &*entry.name));
         }
     }
@@ -179,9 +179,10 @@ fn gone<'a>(case: &Case<'a>, verdict: &Verdict) -> HashSet<&'a str> {
 fn skipped(case: &Case, verdict: &Verdict) -> Vec<Name> {
     let sight = case.sight;
     let whole = verdict.accepted.iter().map(|&at| sight.changes[at].age);
-    let Some(youngest) = whole.min().filter(|_| !sight.vanished.is_empty()) else {
+    let youngest = whole.min();
+    if sight.vanished.is_empty() {
         return Vec::new();
-    };
+    }
     let save_of = |name: &Name, kind| {
         save_of(name, kind, case.size.ranks).filter(|it| it.1 == name).map(|it| it.0)
     };
@@ -191,10 +192,14 @@ fn skipped(case: &Case, verdict: &Verdict) -> Vec<Name> {
         .flat_map(|name| [&Kind::Folder, &Kind::File].map(|kind| save_of(name, kind)));
     let (vanished, front) = (BTreeSet::from_iter(vanished.flatten()), front(case, verdict));
     let saves = case.saves.iter().zip(&verdict.is_whole).filter(|(save, is_whole)| {
-        let is_rotated =
-            |id: &SaveId| id.is_certain && vanished.contains(id) && front.has_passed(&save.id);
+        let is_rotated = |id: &SaveId| {
+            id.is_certain
+                && vanished.contains(id)
+                && (front.has_passed(&save.id) || (save.is_remnant && verdict.is_over))
+        };
         // Under a name that is used again, the files are of the next save.
-        let is_older = save.files.iter().all(|file| file.age > youngest && !file.is_open);
+        let is_older =
+            save.files.iter().all(|file| youngest.is_none_or(|it| file.age > it) && !file.is_open);
         !**is_whole && is_older && save.id.as_ref().is_some_and(is_rotated)
     });
     let saves = saves.filter(|(save, _)| !case.base.saves.contains_key(&save.id));
@@ -261,9 +266,28 @@ mod tests {
     }
 
     #[test]
+    fn a_rotation_that_was_cut_off_leaves_no_half_save() {
+        for writers in [Writers::Interrupted { went_on: true }, Writers::LastResort] {
+            let next = next("step1/a step1/b", "step2/a step2/b -step1/b", writers, &[]);
+            assert_eq!(listing(&next.catalog.snapshot.entries), "step1/a step1/b step2/a step2/b");
+        }
+    }
+
+    #[test]
     fn a_workers_part_of_a_save_that_was_never_judged_goes_too() {
         let changes = "step2/rank1@1 step3/rank0 step3/rank1@1 step3/DONE";
         let next = next("step1/rank0 step1/rank1@1 step1/DONE", changes, Writers::Dead, &["step2"]);
         assert_eq!(next.discarded, ["step2/rank1", "step2"]);
+    }
+
+    #[test]
+    fn what_a_worker_has_left_of_a_removed_save_is_never_whole() {
+        for (before, changes) in
+            [("step3/a step3/b@1", "step2/b@1"), ("", "step2/b@1 step3/a step3/b@1")]
+        {
+            let next = next(before, changes, Writers::Succeeded, &["step2"]);
+            assert_eq!(listing(&next.catalog.snapshot.entries), "step3/a step3/b@1");
+            assert_eq!(next.discarded, ["step2/b", "step2"]);
+        }
     }
 }

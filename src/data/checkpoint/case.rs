@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::naming::{Rules, TRAINER_STATE, VOUCHING_POINTER, folders_of, last_name};
-use super::saves::{Catalog, SaveId, points_at, save_of};
+use super::saves::{Catalog, Front, SaveId, points_at, save_of};
 use super::sight::{Change, Check, Sight};
 use crate::data::generation::{Entry, JobSize};
 
@@ -20,6 +20,8 @@ pub struct Changed<'a> {
     pub temporary: Option<&'a Change>,
     /// How long none of its files has changed.
     pub still: Duration,
+    /// A later save has files of the leader, and this one has none: the leader has removed its part.
+    pub is_remnant: bool,
 }
 
 impl Changed<'_> {
@@ -57,7 +59,15 @@ impl<'a> Case<'a> {
                 continue;
             }
             let (members, files, still) = (Vec::new(), Vec::new(), Duration::MAX);
-            let new = Changed { id: id.clone(), root: "", members, files, temporary: None, still };
+            let new = Changed {
+                id: id.clone(),
+                root: "",
+                members,
+                files,
+                temporary: None,
+                still,
+                is_remnant: false,
+            };
             let save = saves.entry(id).or_insert(new);
             save.members.push(index);
             if save.root.is_empty() && (root.is_some() || change.is_data()) {
@@ -72,6 +82,7 @@ impl<'a> Case<'a> {
                 }
             }
         }
+        mark_remnants(base, &mut saves);
         let rest = saves.get(&None).into_iter().flat_map(|rest| rest.files.iter().copied());
         let outer = rest.filter(|file| rules.is_own_marker(&file.entry.name));
         let outer = outer.chain(pointers.iter().map(|&at| &sight.changes[at]));
@@ -113,6 +124,21 @@ impl<'a> Case<'a> {
     /// Whether the changed pointer at this place names `save`.
     pub fn names(&self, pointer: usize, save: &Changed) -> bool {
         is_pointer_to(&self.sight.changes[pointer].entry, save)
+    }
+}
+
+fn mark_remnants(base: &Catalog, saves: &mut BTreeMap<Option<SaveId>, Changed>) {
+    let is_leaders = |save: &Changed| save.files.iter().any(|file| file.entry.node == 0);
+    let changed =
+        Vec::from_iter(saves.values().filter(|it| is_leaders(it)).map(|it| it.id.clone()));
+    let whole = base.saves.keys().filter(|id| base.files(id).any(|file| file.node == 0));
+    let front = Front::of(changed.iter().chain(whole));
+    for (id, save) in saves {
+        save.is_remnant = id.as_ref().is_some_and(|id| id.is_certain)
+            && !save.files.is_empty()
+            && !is_leaders(save)
+            && !base.saves.contains_key(id)
+            && front.has_passed(id);
     }
 }
 

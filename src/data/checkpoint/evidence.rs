@@ -49,6 +49,7 @@ impl<'a> Case<'a> {
         };
         let obstacle = first(&|file| file.is_open, "is open for writing")
             .or_else(|| first(&|file| file.entry.name.ends_with("-is-incomplete.txt"), "is there"))
+            .or_else(|| save.is_remnant.then(|| say(save.root, "lacks the leader's files")))
             .or_else(|| study.lacks_required_marker());
         let other_doubt = first(&|file| file.check == Check::CutShort, "is cut short")
             .or_else(|| study.lacks_usual_marker())

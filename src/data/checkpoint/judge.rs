@@ -66,6 +66,10 @@ pub struct Verdict {
     pub accepted: Vec<usize>,
     /// No save is under way, so the folders are as the script meant to leave them.
     pub is_at_rest: bool,
+    /// The script may have been ended in the middle of removing a save.
+    pub is_cut_off: bool,
+    /// The script has ended well.
+    pub is_over: bool,
     /// Why something was not accepted.
     pub obstacle: Option<String>,
     /// A save is proven, whether or not it was accepted.
@@ -209,7 +213,9 @@ pub fn judge(case: &Case, writers: Writers) -> Verdict {
     let has_proof = all.iter().any(|it| it.evidence.is_proven);
     let doubts = all.iter().filter_map(|it| habit(it.save, &it.evidence)).collect();
     let obstacle = objection.or_else(restless);
-    Verdict { is_whole, accepted, is_at_rest, obstacle, has_proof, doubts }
+    let is_over = writers == Writers::Succeeded;
+    let is_cut_off = matches!(writers, Writers::Interrupted { .. } | Writers::LastResort);
+    Verdict { is_whole, accepted, is_at_rest, is_cut_off, is_over, obstacle, has_proof, doubts }
 }
 
 /// What has changed besides one save.

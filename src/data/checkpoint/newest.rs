@@ -1,6 +1,6 @@
 //! Finds the save that a script should go on from.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::naming::{
     MEDIA, OCCASIONAL, Pattern, WEIGHTS, folder_of, folders_of, is_known_marker, last_name,
@@ -67,6 +67,18 @@ pub fn newest(catalog: &Catalog) -> Option<Newest<'_>> {
             units.extend(Unit::new(save.as_ref(), root, files));
         }
     }
+    // An earlier step may be found whole late. Only if it was also written later is it the newer.
+    let mut later = HashMap::new();
+    units.reverse();
+    units.retain(|unit| {
+        let Some(id) = unit.id.filter(|id| id.is_certain) else { return true };
+        let own = (unit.largest.time, id.step);
+        let last = later.entry((&id.series, unit.fitness)).or_insert(own);
+        let is_passed = last.0 > own.0 && last.1 > own.1;
+        *last = own.max(*last);
+        !is_passed
+    });
+    units.reverse();
     let standing = |unit: &Unit| (unit.fitness, unit.largest.written, unit.id.is_some());
     let best = units.iter().map(standing).max()?;
     units.retain(|unit| standing(unit) == best);
@@ -130,6 +142,8 @@ mod tests {
         for (verdicts, expected) in [
             ("config.json README", None),
             ("step-9/a | step-10/a step-10/b", Some("step-10")),
+            ("README step-10/a | step-9/a", Some("step-10")),
+            ("step-10/a | README step-1/a", Some("step-1")),
             ("step-10/a step-9/a", Some("step-10")),
             ("step-1/m.pt=9 | step-2/m.pt=9 | step-1/eval.json", Some("step-2")),
             ("checkpoint-5/m.bin | model.safetensors trainer_state.json", Some("checkpoint-5")),

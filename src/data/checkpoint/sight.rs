@@ -47,7 +47,7 @@ pub struct Sight {
     pub changes: Vec<Change>,
     /// What was whole and is gone, by node.
     pub deleted: Vec<(u32, Name)>,
-    /// What came and went since the last verdict.
+    /// What has gone lately, whether or not it was ever whole.
     pub vanished: Vec<Name>,
     /// How long nothing but logs has changed.
     pub still: Duration,

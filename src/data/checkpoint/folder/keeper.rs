@@ -24,6 +24,8 @@ use crate::data::names::{Name, path_of};
 
 /// Of one verdict.
 const MOST_COPIED: usize = 64;
+/// Long enough for a further verdict, also on a busy node.
+const VANISHED_KEPT: Duration = Duration::from_secs(120);
 
 pub struct Folder {
     pub book: Bookkeeping,
@@ -114,7 +116,7 @@ impl Folder {
         let gone = self.ledger.files.keys().filter(|name| !self.watch.seen.contains_key(*name));
         let sight = Sight {
             deleted: gone.map(|name| (self.place, name.clone())).collect(),
-            vanished: self.watch.vanished.iter().cloned().collect(),
+            vanished: self.watch.vanished.keys().cloned().collect(),
             still: self.watch.stirred.elapsed(),
             is_of_all: true,
             changes,
@@ -271,7 +273,7 @@ impl Folder {
             doomed.iter().for_each(|name| self.watch.look_again(name));
             self.watch.stirred = stirred;
         }
-        self.watch.vanished.clear();
+        self.watch.vanished.retain(|_, since| since.elapsed() < VANISHED_KEPT);
         let is_data = |name: &Name| {
             self.watch.seen.get(name).filter(|it| !it.is_log && it.kind != Kind::Folder)
         };

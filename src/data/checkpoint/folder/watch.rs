@@ -57,7 +57,8 @@ pub struct Watch {
     scan_took: Duration,
     warned: HashSet<PathBuf>,
     pub seen: BTreeMap<Name, Seen>,
-    pub vanished: BTreeSet<Name>,
+    /// With when. Other nodes may hold the rest of such a save.
+    pub vanished: BTreeMap<Name, Instant>,
     /// The last change of anything but a log.
     pub stirred: Instant,
 }
@@ -76,7 +77,7 @@ impl Watch {
             scan_took: Duration::ZERO,
             warned: HashSet::new(),
             seen: BTreeMap::new(),
-            vanished: BTreeSet::new(),
+            vanished: BTreeMap::new(),
             stirred: Instant::now(),
         };
         watch.rescan();
@@ -322,7 +323,7 @@ impl Watch {
     fn note_vanished(&mut self, name: &str) {
         let last = crate::data::checkpoint::naming::last_name(name);
         if self.vanished.len() < MOST_VANISHED && last.contains(|c: char| c.is_ascii_digit()) {
-            self.vanished.insert(name.to_owned());
+            self.vanished.insert(name.to_owned(), Instant::now());
         }
     }
 

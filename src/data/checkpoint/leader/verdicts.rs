@@ -216,12 +216,19 @@ impl Leader {
         let has_logs = has_logs
             && !(committed.is_rewound
                 && base.snapshot.sequence == committed.catalog.snapshot.sequence);
-        if !verdict.accepted.is_empty() || !next.removed.is_empty() || has_logs {
+        let discarded: HashSet<_> = next.discarded.iter().cloned().collect();
+        if !verdict.accepted.is_empty()
+            || !next.removed.is_empty()
+            || has_logs
+            || !discarded.is_empty()
+        {
             self.record(next).await;
         }
         let accepted: HashSet<_> = verdict.accepted.iter().collect();
         let changes = sight.changes.iter().enumerate();
-        let left_out = changes.filter(|(at, change)| change.is_data() && !accepted.contains(at));
+        let left_out = changes.filter(|(at, change)| {
+            change.is_data() && !accepted.contains(at) && !discarded.contains(&change.entry.name)
+        });
         let left_out =
             left_out.map(|(_, change)| Entry { id: rand::random(), ..change.entry.clone() });
         Ending {
