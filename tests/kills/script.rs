@@ -161,6 +161,10 @@ impl Rank<'_> {
             self.compute(interval)?;
             interval = scenario.habits.interval;
             let is_last = self.meet(self.got_sigterm || progress.should_finish.load(SeqCst))?;
+            // A file that is open as the signal comes, and not written again, counts as cut off.
+            while is_last && !self.got_sigterm && !progress.should_finish.load(SeqCst) {
+                self.order("train\t0.1", &[])?;
+            }
             let stamp = self.save()?;
             self.rotate()?;
             if self.attempt.finish_save() {
@@ -233,7 +237,7 @@ impl Rank<'_> {
     fn rotate(&mut self) -> Going {
         let Scenario { layout, habits, shared_disk, .. } = self.script.scenario;
         let is_flat = layout.style == Style::FlatFiles;
-        let leads_node = self.rank % layout.ranks_per_node == 0;
+        let leads_node = self.rank.is_multiple_of(layout.ranks_per_node);
         let has_own_turn = habits.every_node_rotates && leads_node && !shared_disk;
         if !(is_flat || self.rank == 0 || has_own_turn) || self.attempt.is_broken() {
             return Ok(());

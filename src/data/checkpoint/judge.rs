@@ -46,6 +46,7 @@ impl Writers {
         let (was_saving, some_just_died) = (any(|it| it.was_saving), any(|it| !it.all_handled));
         match () {
             () if nodes.contains(&Ranks::Broken) => Self::Dead,
+            () if any(|it| it.is_cut_off) && !any(|it| it.went_on) => Self::Dead,
             () if stops.len() < nodes.len() && (some_just_died || was_saving) => Self::Dead,
             () if stops.len() < nodes.len() => Self::Alive { is_hurried },
             () if some_just_died && (was_saving || !any(|it| it.any_handled)) => Self::Dead,
@@ -498,7 +499,17 @@ mod tests {
         };
         let (saver, busy, killed) =
             (stopped([true; 2], false), stopped([true; 2], true), stopped([false; 2], false));
+        let handled = Stopped {
+            any_handled: true,
+            all_handled: true,
+            was_saving: true,
+            ..Stopped::default()
+        };
+        let cut_off = Ranks::Stopped(Stopped { is_cut_off: true, ..handled });
+        let went_on = Ranks::Stopped(Stopped { went_on: true, ..handled });
         for (nodes, expected) in [
+            ([cut_off, busy], Writers::Dead),
+            ([cut_off, went_on], Writers::Interrupted { went_on: true }),
             ([Ranks::Running, Ranks::Running], ALIVE),
             ([Ranks::Running, Ranks::Broken], Writers::Dead),
             ([Ranks::Running, saver], ALIVE),

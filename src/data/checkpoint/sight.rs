@@ -90,4 +90,6 @@ pub struct Stopped {
     pub was_saving: bool,
     /// The folder changed well after the signal.
     pub went_on: bool,
+    /// A file was open when the signal came, and nothing has been written since.
+    pub is_cut_off: bool,
 }

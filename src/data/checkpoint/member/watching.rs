@@ -115,7 +115,8 @@ impl Member {
                 looked.sight.still = Duration::MAX;
             }
             looked.ranks = match (before, setup.host.ranks()) {
-                (Ranks::Stopped(mut how), _) if !is_cut_off => {
+                (Ranks::Stopped(mut how), _) => {
+                    how.is_cut_off = is_cut_off;
                     (how.was_saving, how.went_on) = (was_saving == Some(true), went_on);
                     Ranks::Stopped(how)
                 }
