@@ -56,8 +56,7 @@ fn a_launcher_programs_rank_that_dies_in_mid_save_leaves_no_generation() {
         let job = site.start("a", "--nproc-per-node 2");
         assert_eq!(job.resumes_from, "out/step-1");
         // A rank that is only just starting would outlive the test.
-        job.tell(1, "exit 0");
-        job.end();
+        (0..2).for_each(|rank| job.on(rank, ""));
     });
 }
 
