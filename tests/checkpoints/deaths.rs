@@ -77,7 +77,7 @@ fn a_file_that_was_torn_in_place_gets_its_last_whole_bytes_back() {
 
 #[test]
 fn flat_files_of_two_steps_are_never_mixed() {
-    each(["model_rank", "shard-"], |stem| {
+    each(["model_rank", "shard-", "state_"], |stem| {
         let site = Site::new();
         let mut job = site.start("a b", "--max-restarts 1");
         job.on_all(&format!("put {stem}$RANK.pt 1"));

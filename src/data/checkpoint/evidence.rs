@@ -7,7 +7,7 @@ use super::markers::is_after;
 use super::naming::{
     OCCASIONAL, Pattern, files, last_name, may_hold_state, patterns, without_digits,
 };
-use super::saves::without_pieces;
+use super::saves::{SaveId, without_pieces};
 use super::sight::{Change, Check};
 use super::study::{Study, say};
 use crate::data::generation::Entry;
@@ -100,14 +100,15 @@ impl<'a> Study<'_, 'a> {
     fn lacks_a_rank(&self) -> Option<String> {
         let ranks = self.case.size.ranks as usize;
         if !self.rewritten.is_empty() && !self.precedent.is_empty() {
-            let kinds = self.rewritten.iter().filter(|it| OF_A_RANK.matches(&it.name));
+            let is_piece = |it: &Entry| without_pieces(&it.name) != it.name;
+            let kinds =
+                self.rewritten.iter().filter(|it| is_piece(it) || OF_A_RANK.matches(&it.name));
             let kinds: HashSet<_> = kinds.map(|it| without_digits(&it.name)).collect();
             let names: HashSet<_> = self.rewritten.iter().map(|it| &it.name).collect();
             let is_peer = |old: &Entry| {
-                names.contains(&old.name)
-                    || (OF_A_RANK.matches(&old.name) && kinds.contains(&without_digits(&old.name)))
+                names.contains(&old.name) || kinds.contains(&without_digits(&old.name))
             };
-            let old = self.left_behind(is_peer)?;
+            let old = self.left_behind(is_peer).or_else(|| self.neighbour_left_behind())?;
             return Some(say(&old.name, &format!("of node {} has not been renewed", old.node)));
         }
         if !self.precedent.is_empty() || (self.save.id.is_some() && !self.is_a_new_save()) {
@@ -131,6 +132,24 @@ impl<'a> Study<'_, 'a> {
         };
         let mut together = self.precedent.iter().copied().filter(|old| old.written == last);
         together.find(|old| !is_renewed(old) && !OCCASIONAL.matches(&old.name) && counts(old))
+    }
+
+    /// `model_0.pt` and `model_1.pt` count as two saves, but may be two ranks' parts of one.
+    fn neighbour_left_behind(&self) -> Option<&'a Entry> {
+        let Case { base, saves, size, .. } = self.case;
+        let may_be_a_rank = |id: &&SaveId| !id.is_certain && id.step < size.ranks.into();
+        let own = self.save.id.as_ref().filter(may_be_a_rank)?;
+        let last = self.rewritten.iter().map(|it| it.written).max()?;
+        let is_stale = |id: &&Option<SaveId>| {
+            let changed = saves.binary_search_by(|it| it.id.cmp(id));
+            id.as_ref().filter(may_be_a_rank).is_some_and(|id| id.series == own.series)
+                && !changed.is_ok_and(|at| !saves[at].files.is_empty())
+        };
+        base.saves
+            .keys()
+            .filter(is_stale)
+            .flat_map(|id| base.files(id))
+            .find(|it| it.written == last)
     }
 
     /// It has a new name, or else one writer, which has kept to its order of files.

@@ -18,6 +18,9 @@ use crate::data::names::path_of;
 /// Two nodes' files this close in age may have been written in either order.
 const SAME_AGE: Duration = Duration::from_millis(20);
 
+/// A busy node skews its ages by so much. Within that, the dates decide.
+const LATE_REPLY: Duration = Duration::from_millis(500);
+
 /// A file this much younger than its marker belongs to the next save.
 const NEXT_SAVE: Duration = Duration::from_secs(1);
 
@@ -32,6 +35,7 @@ patterns! {
 pub fn is_after(marker: &Change, file: &Change) -> bool {
     match marker.entry.node == file.entry.node {
         true => marker.entry.time >= file.entry.time,
+        false if marker.entry.time >= file.entry.time => marker.age <= file.age + LATE_REPLY,
         false => marker.age <= file.age + SAME_AGE,
     }
 }
