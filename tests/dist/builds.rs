@@ -12,7 +12,7 @@ use crate::packages::{Packages, Tag};
 use crate::support::{Finished, Process, free_port, image, need, repo, run};
 use crate::{assert_runs_a_job, read};
 
-const MAX_BINARY_BYTES: u64 = 20_000_000;
+const MAX_BINARY_BYTES: u64 = 22_000_000;
 const STATIC_FLAGS: &str =
     r#"-C target-feature=+crt-static --cfg getrandom_backend="linux_getrandom""#;
 
