@@ -2,8 +2,8 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::kit::{Random, Scratch};
-use crate::support::run;
+use crate::kit::{Scratch, random_tree};
+use crate::support::{Random, run};
 
 const PYTHON: &str = r#"python3 -c 'import sys, tarfile
 with tarfile.open("a", "w:" + sys.argv[2], format=getattr(tarfile, sys.argv[1])) as t: t.add("tree", ".")'"#;
@@ -12,7 +12,7 @@ fn matches_gnu_tar(first_seed: u64, packers: &[&str]) {
     for (seed, pack) in (first_seed..).zip(packers) {
         let s = Scratch::new();
         println!("seed {seed}: {pack}");
-        Random(seed).tree(&s.path("tree"));
+        random_tree(seed, &s.path("tree"));
         s.sh(&format!("{pack}\nmkdir gnu; tar -C gnu --delay-directory-restore -xf a"));
         s.fetch("a", "ours").assert_success();
         s.assert_same_tree("gnu", "ours");
@@ -166,7 +166,7 @@ fn what_is_unpacked_follows_the_setting() {
 #[test]
 fn a_local_folder_arrives_exactly_and_outer_links_as_their_content() {
     let s = Scratch::new();
-    Random(5).tree(&s.path("tree"));
+    random_tree(5, &s.path("tree"));
     s.write("tree/large", Random(6).bytes(17 << 20));
     s.sh("cp -R --preserve=mode,timestamps tree unlinked");
     run(s.trainit().args(["fetch", "unlinked", "out"])).assert_success();

@@ -1,10 +1,10 @@
 //! Patterns, odd keys, encodings and refusals in buckets.
 
 use crate::bucket_mock::{CLOUDS, Mock, Reply, error, key};
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::s3::Minio;
 use crate::servers::Answer;
-use crate::support::{Finished, run};
+use crate::support::{Finished, Random, run};
 
 fn fetch(s: &Scratch, mock: &Mock, source: &str, dest: &str) -> Finished {
     run(mock.aim(&mut s.fetching(source, dest)))

@@ -5,10 +5,10 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::bucket_mock::{Bucket, CLOUDS, Mock, Reply, error, key, parameter};
-use crate::kit::{Random, Scratch, sha256};
+use crate::kit::{Scratch, sha256};
 use crate::s3::Minio;
 use crate::servers::{Answer, Asked};
-use crate::support::{Process, Signal, run, wait_until};
+use crate::support::{Process, Random, Signal, run, wait_until};
 
 /// With `model/big`, which is two parts long.
 fn scratch() -> Scratch {

@@ -11,10 +11,10 @@ use nix::sys::signal::kill;
 use crate::bucket_mock::{Bucket, CLOUDS, CONDITIONS, Mock, Reply, error, key, parameter};
 use crate::generations::{FIRST_MANIFEST, job};
 use crate::hdfs_uploads::{MANY_JVMS, open_folder};
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::s3::Minio;
 use crate::servers::Asked;
-use crate::support::{Hdfs, Process, Signal, run, wait_until};
+use crate::support::{Hdfs, Process, Random, Signal, run, wait_until};
 
 const SAVE: &str = "cp ../big out/big; echo small >out/small";
 

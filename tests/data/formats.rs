@@ -1,8 +1,8 @@
 //! The less usual archives, against the programs that make them; and those that cannot be unpacked.
 
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::servers::Web;
-use crate::support::run;
+use crate::support::{Random, run};
 
 /// `t`, which is partly text and partly noise.
 fn sample() -> Scratch {

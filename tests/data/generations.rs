@@ -5,10 +5,10 @@ use std::process::Command;
 use crate::bucket_mock::{CLOUDS, Mock, Reply, key};
 use crate::hdfs::site;
 use crate::hdfs_uploads::{MANY_JVMS, everything_in, open_folder};
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::s3::Minio;
 use crate::servers::{Answer, Harm, Relay};
-use crate::support::{Finished, Hdfs, Process, run};
+use crate::support::{Finished, Hdfs, Process, Random, run};
 
 pub const FIRST_MANIFEST: &str = ".trainit-checkpoints/generations/00000001.json";
 

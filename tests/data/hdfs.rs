@@ -7,9 +7,9 @@ use std::time::Duration;
 use hdfs_native::WriteOptions;
 use nix::unistd::Pid;
 
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::servers::{Harm, Relay, troubled};
-use crate::support::{Hdfs, Process, Signal, free_ports, need, repo, run, unique};
+use crate::support::{Hdfs, Process, Random, Signal, free_ports, need, repo, run, unique};
 
 pub fn site(pairs: &[(&str, &str)]) -> String {
     let properties = pairs.iter().map(|(name, value)| {

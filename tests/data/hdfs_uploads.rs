@@ -4,9 +4,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::hdfs::site;
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::servers::{Harm, Relay};
-use crate::support::{Hdfs, Process, run, unique};
+use crate::support::{Hdfs, Process, Random, run, unique};
 
 pub const MANY_JVMS: Duration = Duration::from_secs(400);
 

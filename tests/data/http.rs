@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use crate::kit::{Random, Scratch, sha256};
+use crate::kit::{Scratch, sha256};
 use crate::servers::{Answer, Harm, Relay, Web, troubled};
-use crate::support::{Process, free_port, run, wait_until};
+use crate::support::{Process, Random, free_port, run, wait_until};
 
 fn archive(s: &Scratch, seed: u64) -> Vec<u8> {
     s.write("t/big", Random(seed).bytes(2_500_000));

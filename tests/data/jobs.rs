@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::servers::Web;
-use crate::support::{Process, run, wait_until};
+use crate::support::{Process, Random, run, wait_until};
 
 #[test]
 fn shards_are_disjoint_balanced_and_together_the_whole() {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use crate::support::{Finished, Process, need, path_with, run, trainit};
+use crate::support::{Finished, Process, Random, need, path_with, run, trainit};
 
 pub struct Scratch {
     dir: tempfile::TempDir,
@@ -187,87 +187,58 @@ pub fn sha256(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
 
-/// SplitMix64.
-pub struct Random(pub u64);
-
-impl Random {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
-    }
-
-    pub fn below(&mut self, bound: usize) -> usize {
-        self.next() as usize % bound
-    }
-
-    pub fn pick<T: Clone>(&mut self, items: &[T]) -> T {
-        items[self.below(items.len())].clone()
-    }
-
-    pub fn bytes(&mut self, length: usize) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(length + 8);
-        while bytes.len() < length {
-            bytes.extend_from_slice(&self.next().to_le_bytes());
-        }
-        bytes.truncate(length);
-        bytes
-    }
-
-    /// Every kind of entry, with awkward names, sizes, modes and times.
-    pub fn tree(&mut self, root: &Path) {
-        let long = "long".repeat(35);
-        let stems: [&[u8]; 7] = [
-            b"plain",
-            b"two words",
-            b"-dash",
-            "数据é".as_bytes(),
-            b"new\nline",
-            b"q'\"\\",
-            long.as_bytes(),
-        ];
-        let (mut folders, mut files) = (vec![root.to_owned()], Vec::<PathBuf>::new());
-        fs::create_dir_all(root).unwrap();
-        for index in 0..70 {
-            let name = [self.pick(&stems), index.to_string().as_bytes()].concat();
-            let path = self.pick(&folders).join(OsStr::from_bytes(&name));
-            match index % 10 {
-                0 | 5 => {
-                    fs::create_dir(&path).unwrap();
-                    folders.push(path);
-                    continue;
-                }
-                3 => fs::hard_link(self.pick(&files), &path).unwrap(),
-                7 => {
-                    let up = "../".repeat(path.strip_prefix(root).unwrap().iter().count() - 1);
-                    let target = self.pick(&[&files[..], &folders[1..]].concat());
-                    symlink(Path::new(&up).join(target.strip_prefix(root).unwrap()), &path)
-                        .unwrap();
-                    continue;
-                }
-                9 => {
-                    let file = File::create(&path).unwrap();
-                    for run in 0..self.pick(&[0, 1, 30]) {
-                        file.write_all_at(&self.bytes(600), run * 16_384 + 8192).unwrap();
-                    }
-                    file.set_len(self.pick(&[490_000, 524_288])).unwrap();
-                }
-                _ => {
-                    let size = self.pick(&[0, 1, 511, 512, 513, 10_240, 70_000]);
-                    fs::write(&path, self.bytes(size)).unwrap();
-                }
+/// Every kind of entry, with awkward names, sizes, modes and times.
+pub fn random_tree(seed: u64, root: &Path) {
+    let mut random = Random(seed);
+    let long = "long".repeat(35);
+    let stems: [&[u8]; 7] = [
+        b"plain",
+        b"two words",
+        b"-dash",
+        "数据é".as_bytes(),
+        b"new\nline",
+        b"q'\"\\",
+        long.as_bytes(),
+    ];
+    let (mut folders, mut files) = (vec![root.to_owned()], Vec::<PathBuf>::new());
+    fs::create_dir_all(root).unwrap();
+    for index in 0..70 {
+        let name = [random.pick(&stems), index.to_string().as_bytes()].concat();
+        let path = random.pick(&folders).join(OsStr::from_bytes(&name));
+        match index % 10 {
+            0 | 5 => {
+                fs::create_dir(&path).unwrap();
+                folders.push(path);
+                continue;
             }
-            files.push(path);
+            3 => fs::hard_link(random.pick(&files), &path).unwrap(),
+            7 => {
+                let up = "../".repeat(path.strip_prefix(root).unwrap().iter().count() - 1);
+                let target = random.pick(&[&files[..], &folders[1..]].concat());
+                symlink(Path::new(&up).join(target.strip_prefix(root).unwrap()), &path).unwrap();
+                continue;
+            }
+            9 => {
+                let file = File::create(&path).unwrap();
+                for run in 0..random.pick(&[0, 1, 30]) {
+                    file.write_all_at(&random.bytes(600), run * 16_384 + 8192).unwrap();
+                }
+                file.set_len(random.pick(&[490_000, 524_288])).unwrap();
+            }
+            _ => {
+                let size = random.pick(&[0, 1, 511, 512, 513, 10_240, 70_000]);
+                fs::write(&path, random.bytes(size)).unwrap();
+            }
         }
-        let file_modes = files.iter().map(|path| (path, &[0o644, 0o600, 0o755, 0o444, 0o666][..]));
-        for (path, modes) in
-            file_modes.chain(folders.iter().map(|path| (path, &[0o755, 0o700, 0o775][..])))
-        {
-            let age =
-                Duration::new(self.below(2_000_000_000) as u64, self.below(1_000_000_000) as u32);
-            File::open(path).unwrap().set_modified(SystemTime::UNIX_EPOCH + age).unwrap();
-            fs::set_permissions(path, fs::Permissions::from_mode(self.pick(modes))).unwrap();
-        }
+        files.push(path);
+    }
+    let file_modes = files.iter().map(|path| (path, &[0o644, 0o600, 0o755, 0o444, 0o666][..]));
+    for (path, modes) in
+        file_modes.chain(folders.iter().map(|path| (path, &[0o755, 0o700, 0o775][..])))
+    {
+        let age =
+            Duration::new(random.below(2_000_000_000) as u64, random.below(1_000_000_000) as u32);
+        File::open(path).unwrap().set_modified(SystemTime::UNIX_EPOCH + age).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(random.pick(modes))).unwrap();
     }
 }

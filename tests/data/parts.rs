@@ -1,8 +1,8 @@
 //! The parts that `split` makes, and files that only look like them.
 
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::s3::Minio;
-use crate::support::{Hdfs, run};
+use crate::support::{Hdfs, Random, run};
 
 /// `t`, and beside it `x.tar`, `x.tgz` and `x.zip`.
 fn sample() -> Scratch {

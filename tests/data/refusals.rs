@@ -1,7 +1,7 @@
 //! Damaged and unsafe archives, limits, and mistakes in the request.
 
-use crate::kit::{Random, Scratch, sha256};
-use crate::support::{Rig, run};
+use crate::kit::{Scratch, sha256};
+use crate::support::{Random, Rig, run};
 
 /// Makes `a.tar` of entries written `KIND NAME [TARGET]`.
 fn craft(s: &Scratch, entries: &[&str]) {

@@ -3,9 +3,9 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::kit::{Random, Scratch};
+use crate::kit::{Scratch, random_tree};
 use crate::servers::{Harm, Relay, Web};
-use crate::support::{Process, Signal, need, run};
+use crate::support::{Process, Random, Signal, need, run};
 
 #[test]
 fn only_what_changed_is_fetched_and_the_users_files_stay() {
@@ -73,7 +73,7 @@ fn an_unflushed_record_is_trusted_only_in_its_boot() {
 fn after_kill_9_at_any_moment_a_rerun_gives_the_exact_tree() {
     let s = Scratch::new();
     for version in 0..2 {
-        Random(version).tree(&s.path(&format!("v{version}/tree")));
+        random_tree(version, &s.path(&format!("v{version}/tree")));
         s.sh(&format!(
             "mkdir in{version}; cd v{version}; seq {version} 150 | split -l1 - part-{version}; seq {version} 99 | split -l1 - both-
              cp -p part-* both-* ../in{version}; tar -Sczf ../in{version}/tree.tgz tree"

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::servers::{Answer, Harm, Relay, Web, troubled};
-use crate::support::{Process, Signal, free_port, need, run};
+use crate::support::{Process, Random, Signal, free_port, minio_server, need, run};
 
 const KEY: &str = "minio-test-key";
 
@@ -21,18 +21,8 @@ impl Minio {
     pub fn start(s: &Scratch) -> Self {
         let (prefix, port) = (need("minio"), free_port());
         std::fs::create_dir_all(s.path("minio/bucket")).unwrap();
-        let mut server = Command::new(prefix.join("bin/minio"));
-        server.args([
-            "server",
-            &format!("--address=127.0.0.1:{port}"),
-            "--certs-dir=certs",
-            "minio",
-        ]);
-        server.current_dir(s.path("")).env_clear().env("HOME", s.path(""));
-        server.envs([("MINIO_ROOT_USER", KEY), ("MINIO_ROOT_PASSWORD", KEY), ("CI", "true")]);
-        server.envs(
-            ["MINIO_UPDATE", "MINIO_CALLHOME_ENABLE", "MINIO_BROWSER"].map(|name| (name, "off")),
-        );
+        let mut server = minio_server(&format!("127.0.0.1:{port}"), &s.path(""), KEY, KEY);
+        server.current_dir(s.path("")).args(["--certs-dir=certs", "minio"]);
         let scheme = if s.path("certs").exists() { "https" } else { "http" };
         let server = Process::spawn(&mut server);
         server.wait_for("API:");

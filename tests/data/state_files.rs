@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::servers::{Harm, Relay, Web};
-use crate::support::{Process, binary, cannot_run, run};
+use crate::support::{Process, Random, binary, cannot_run, run};
 
 const SOURCES: &str = "mkdir a b data; echo 1 >a/f; echo 2 >b/f";
 

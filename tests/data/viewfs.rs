@@ -2,9 +2,9 @@
 
 use crate::bucket_mock::{Mock, Reply, key};
 use crate::hdfs::site;
-use crate::kit::{Random, Scratch};
+use crate::kit::Scratch;
 use crate::servers::Answer;
-use crate::support::{Hdfs, run};
+use crate::support::{Hdfs, Random, run};
 
 #[test]
 fn a_view_is_followed_into_every_mount() {

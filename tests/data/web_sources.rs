@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use crate::kit::{Random, Scratch, sha256};
+use crate::kit::{Scratch, sha256};
 use crate::servers::{Answer, Harm, Relay, Web};
-use crate::support::run;
+use crate::support::{Random, run};
 
 const PAGE: &str = "<!DOCTYPE html><html>Sign in</html>";
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::base::{Base, SHOW, Seen, assert_has};
-use crate::support::{Finished, Process, Signal, free_port, need, run, wait_until};
+use crate::support::{Finished, Process, Signal, free_port, minio_server, need, run, wait_until};
 
 const KEYS: [(&str, &str); 3] = [
     ("AWS_ACCESS_KEY_ID", "trainit"),
@@ -29,11 +29,8 @@ impl Minio {
     fn start() -> Self {
         let (prefix, dir) = (need("minio"), tempfile::tempdir().unwrap());
         let address = format!("127.0.0.1:{}", free_port());
-        let mut server = Command::new(prefix.join("bin/minio"));
-        server.args(["server", "--address", &address]).arg(dir.path().join("disk"));
-        server.env_clear().env("HOME", dir.path()).env("MINIO_SITE_REGION", REGION);
-        server.env("MINIO_ROOT_USER", KEYS[0].1).env("MINIO_ROOT_PASSWORD", KEYS[1].1);
-        server.envs(["MINIO_UPDATE", "MINIO_CALLHOME_ENABLE", "MINIO_BROWSER"].map(|n| (n, "off")));
+        let mut server = minio_server(&address, dir.path(), KEYS[0].1, KEYS[1].1);
+        server.env("MINIO_SITE_REGION", REGION).arg(dir.path().join("disk"));
         let _server = Process::spawn(&mut server);
         let minio = Self { url: format!("http://{address}"), prefix, _server, _dir: dir };
         wait_until("MinIO has made the bucket", || minio.client(&["mb", "s3://jobs"]).code == 0);

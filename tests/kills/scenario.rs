@@ -1,9 +1,9 @@
 //! All that a seed decides about a job.
 
-use std::ops::Range;
 use std::time::Duration;
 
 use crate::layout::{Layout, Style};
+use crate::support::Random;
 
 pub const KILLS_PER_JOB: usize = 4;
 
@@ -211,32 +211,8 @@ impl Scenario {
             aim,
             skip: random.within(0..moments),
             victim,
-            fresh_disks: random.next(),
+            fresh_disks: random.any(),
             request: random.pick(&[Fate::Lost, Fate::Unanswered, late]),
         });
-    }
-}
-
-/// SplitMix64, so that a seed means the same with every version of every crate.
-pub struct Random(pub u64);
-
-impl Random {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
-    }
-
-    pub fn within(&mut self, range: Range<u64>) -> u64 {
-        range.start + self.next() % (range.end - range.start)
-    }
-
-    fn one_in(&mut self, count: u64) -> bool {
-        self.within(0..count) == 0
-    }
-
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.within(0..choices.len() as u64) as usize]
     }
 }

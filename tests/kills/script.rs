@@ -16,7 +16,8 @@ use crate::diary::{Checked, Diary};
 use crate::judge::{Judge, agreed};
 use crate::killer::Killer;
 use crate::layout::{LOG, POINTER, Stamp, Style};
-use crate::scenario::{Aim, OnLostPeer, Random, Scenario};
+use crate::scenario::{Aim, OnLostPeer, Scenario};
+use crate::support::Random;
 use crate::view::View;
 
 /// Nearly the quiet after which trainit may take a save for finished.

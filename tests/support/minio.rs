@@ -1,6 +1,6 @@
 //! A real S3 server on loopback.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -8,6 +8,15 @@ use tempfile::TempDir;
 use super::{Finished, Process, free_port, need, run, wait_until};
 
 const KEY: &str = "minio-test-key";
+
+/// The command for a server that calls nobody. Its last argument must be its disk.
+pub fn minio_server(address: &str, home: &Path, key: &str, secret: &str) -> Command {
+    let mut server = Command::new(need("minio").join("bin/minio"));
+    server.args(["server", "--address", address]).env_clear().env("HOME", home);
+    server.envs([("MINIO_ROOT_USER", key), ("MINIO_ROOT_PASSWORD", secret), ("CI", "true")]);
+    server.envs(["MINIO_UPDATE", "MINIO_CALLHOME_ENABLE", "MINIO_BROWSER"].map(|it| (it, "off")));
+    server
+}
 
 /// A MinIO with the bucket `bucket`. Dropping it removes the server and its disk.
 pub struct Minio {
@@ -23,12 +32,8 @@ impl Minio {
     pub fn start() -> Self {
         let (prefix, port, dir) = (need("minio"), free_port(), tempfile::tempdir().unwrap());
         let address = format!("127.0.0.1:{port}");
-        let mut server = Command::new(prefix.join("bin/minio"));
-        server.args(["server", "--address", &address]).arg(dir.path().join("disk"));
-        server.env_clear().env("HOME", dir.path());
-        server.envs([("MINIO_ROOT_USER", KEY), ("MINIO_ROOT_PASSWORD", KEY), ("CI", "true")]);
-        server.envs(["MINIO_UPDATE", "MINIO_CALLHOME_ENABLE", "MINIO_BROWSER"].map(|n| (n, "off")));
-        let server = Process::spawn(&mut server);
+        let mut server = minio_server(&address, dir.path(), KEY, KEY);
+        let server = Process::spawn(server.arg(dir.path().join("disk")));
         let minio = Self { port, url: format!("http://{address}"), server, prefix, _dir: dir };
         wait_until("MinIO has made the bucket", || minio.s5cmd(&["mb", "s3://bucket"]).code == 0);
         minio

@@ -7,6 +7,7 @@ mod minio;
 mod need;
 mod ports;
 mod process;
+mod random;
 pub mod released;
 mod rig;
 
@@ -18,11 +19,12 @@ use std::time::{Duration, Instant};
 
 pub use fuzz::fuzz;
 pub use hdfs::Hdfs;
-pub use minio::Minio;
+pub use minio::{Minio, minio_server};
 pub use need::{cannot_run, need};
 pub use nix::sys::signal::Signal;
 pub use ports::{free_port, free_ports};
 pub use process::{Finished, Process, run};
+pub use random::Random;
 pub use rig::{Node, NodeSpec, Rig, TRAINIT, docker, image};
 
 /// How long any one wait may take. It only bounds a hang, so it allows for a very busy machine.
