@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
@@ -18,6 +19,11 @@ pub fn name_of(path: &Path) -> Name {
 
 pub fn path_of(name: &str) -> PathBuf {
     OsString::from_vec(percent_decode_str(name).collect()).into()
+}
+
+/// The present second, without the colons that HDFS and SMB refuse in a name.
+pub fn now_as_name() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(':', "")
 }
 
 /// A source that was once a destination brings records that must not replace ours.

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use cap_std::fs::{Dir, MetadataExt};
 use tracing::warn;
@@ -12,6 +11,7 @@ use super::state::{ASIDE, same_volume};
 use super::usage::in_use;
 use crate::data::fault::{Fallible, OnDisk, shown};
 use crate::data::folders::{Folders, make_folder, move_file, open_folder, set_mode};
+use crate::data::names::now_as_name;
 
 const MOST_NAMED: usize = 10;
 
@@ -64,7 +64,7 @@ impl<'a> SetAside<'a> {
         let all = make_folder(&state.dir, state.name(ASIDE).as_ref())?;
         // Whoever could read the files in the destination can read them here, and nobody else.
         set_mode(&all, self.dest.dir.dir_metadata()?.mode() | 0o700);
-        let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(':', "");
+        let now = now_as_name();
         let (mut name, mut number) = (now.clone(), 1);
         while let Err(error) = all.create_dir(&name) {
             if error.kind() != io::ErrorKind::AlreadyExists {

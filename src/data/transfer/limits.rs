@@ -20,6 +20,9 @@ pub const IDLE_TIMEOUT: &str = "TRAINIT_IDLE_TIMEOUT";
 pub const RETRY_TIMEOUT: &str = "TRAINIT_RETRY_TIMEOUT";
 pub const CONNECTIONS: &str = "TRAINIT_CONNECTIONS";
 
+/// Outlasts a NameNode failover and the start of a mesh sidecar.
+pub const DEFAULT_RETRY_TIMEOUT: Duration = Duration::from_secs(180);
+
 /// The limits that the user has chosen. For the others, variables or defaults apply.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LimitSettings {
@@ -36,8 +39,7 @@ pub struct Limits {
     pub max_unpacked_size: u64,
     /// How long a connection may be silent before it is replaced.
     pub idle_timeout: Duration,
-    /// How long to go on retrying without gaining a byte. The default outlasts a NameNode
-    /// failover and the start of a mesh sidecar.
+    /// How long to go on retrying without gaining a byte.
     pub retry_timeout: Duration,
     pub connections: usize,
     /// Whether retries go unlogged, as the caller reports failures in its own way.
@@ -56,11 +58,12 @@ impl LimitSettings {
         };
         let size = |text: &str| ByteSize::from_str(text).map(|size| size.0);
         let count = |text: &str| NonZeroU8::from_str(text).map(|count| count.get().into());
+        let usual_retries = humantime::format_duration(DEFAULT_RETRY_TIMEOUT).to_string();
         let limits = Limits {
             max_entries: vars.get(MAX_ENTRIES, max_entries, "50000000", u64::from_str)?,
             max_unpacked_size: vars.get(MAX_UNPACKED_SIZE, max_unpacked_size, "16TiB", size)?,
             idle_timeout: vars.get(IDLE_TIMEOUT, idle_timeout, "30s", time)?,
-            retry_timeout: vars.get(RETRY_TIMEOUT, retry_timeout, "3m", time)?,
+            retry_timeout: vars.get(RETRY_TIMEOUT, retry_timeout, &usual_retries, time)?,
             connections: vars.get(CONNECTIONS, connections, "32", count)? as usize,
             retries_quietly: false,
         };

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::bookkeeping::Bookkeeping;
@@ -52,10 +53,7 @@ pub struct Known {
 impl Ledger {
     pub fn read(book: &Bookkeeping) -> Fallible<Self> {
         let hint = "remove that file; trainit then takes the folder's files as they are";
-        let read = stored::read(&book.path(LEDGER), VERSION);
-        Ok(read
-            .map_err(|why| if why.hint.is_some() { why } else { why.hint(hint) })?
-            .unwrap_or_default())
+        Ok(read(book, LEDGER, hint)?.unwrap_or_default())
     }
 
     pub fn write(&self, book: &Bookkeeping) -> Fallible<()> {
@@ -65,7 +63,12 @@ impl Ledger {
 
 pub fn recall(book: &Bookkeeping) -> Fallible<Option<Memory>> {
     let hint = "remove that file; trainit then goes by the store and by markers";
-    let read = stored::read(&book.path(VERDICT), VERSION);
+    read(book, VERDICT, hint)
+}
+
+/// `hint` is for a file that is damaged.
+fn read<T: DeserializeOwned>(book: &Bookkeeping, name: &str, hint: &str) -> Fallible<Option<T>> {
+    let read = stored::read(&book.path(name), VERSION);
     Ok(read.map_err(|why| if why.hint.is_some() { why } else { why.hint(hint) })?)
 }
 

@@ -1,13 +1,13 @@
 //! Keeps files that can be no part of a generation.
 
 use std::collections::HashSet;
-use std::time::SystemTime;
 
 use super::parcels::{Arrived, Mishap, assign};
 use super::state::Leader;
 use crate::base::error::Error;
 use crate::base::outcome::Failure;
 use crate::data::generation::{Entry, Kind};
+use crate::data::names::now_as_name;
 use crate::data::vault::Vault;
 
 impl Leader {
@@ -37,10 +37,8 @@ impl Leader {
         word: &str,
         files: &[&Entry],
     ) -> Result<String, String> {
-        let time =
-            humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(':', "");
         let (company, folder) =
-            (self.company(), format!("{word}-{time}-{:04x}", rand::random::<u16>()));
+            (self.company(), format!("{word}-{}-{:04x}", now_as_name(), rand::random::<u16>()));
         let files = Vec::from_iter(files.iter().copied().filter(|entry| entry.kind == Kind::File));
         self.in_flight.replace(files.iter().map(|entry| entry.id).collect());
         let holders = self.holders(&company, files.iter().copied().cloned().collect(), true).await;

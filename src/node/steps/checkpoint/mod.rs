@@ -13,15 +13,13 @@ use self::ranks::Processes;
 use super::step::{Node, Step};
 use crate::base::cluster::Role;
 use crate::base::outcome::{Cause, Failure, Outcome};
-use crate::data::PeerEvent;
 use crate::data::checkpoint::{Attempt, Checkpoint, Checkpoints, Setup};
+use crate::data::{DEFAULT_RETRY_TIMEOUT, PeerEvent};
 use crate::job::launcher::StartedBy;
 use crate::node::launcher::Launch;
 use crate::node::logs;
 use crate::node::state::Phase;
 
-/// As `--retry-timeout`'s default.
-const FINAL_PATIENCE: Duration = Duration::from_secs(180);
 /// How often a launcher program's ranks are counted, so that one's death is noticed.
 const CENSUS_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -40,7 +38,7 @@ impl KeepCheckpoints {
 impl Step for KeepCheckpoints {
     async fn prepare(&self, node: &Node) -> Outcome {
         let (job, processes) = (&node.job, Arc::new(Processes::new(node)));
-        let final_patience = job.limits.transfers.retry_timeout.unwrap_or(FINAL_PATIENCE);
+        let final_patience = job.limits.transfers.retry_timeout.unwrap_or(DEFAULT_RETRY_TIMEOUT);
         let setup = Setup {
             settings: self.settings.clone(),
             me: job.cluster.me,
