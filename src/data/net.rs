@@ -25,11 +25,10 @@ pub fn http_client(facts: &Facts) -> Result<Client> {
     build(Client::builder(), roots(facts)?)
 }
 
-/// The same, with the connections of earlier operations. The certificates are read each time, as a
-/// set-up step may add one.
+/// The same, with the connections and certificates of earlier operations. Both are forgotten with
+/// the credentials, as a set-up step may add a certificate.
 pub fn shared_client(session: &Session) -> Fallible<Client> {
-    let roots = roots(&session.facts)?;
-    session.cached((), roots.roots.clone(), || Ok(build(Client::builder(), roots)?))
+    session.cached((), (), || Ok(http_client(&session.facts)?))
 }
 
 /// For metadata services, which are plain HTTP and must not be reached through a proxy.
