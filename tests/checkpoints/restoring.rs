@@ -1,7 +1,7 @@
 //! What the script finds when it starts.
 
 use crate::bucket::site_on;
-use crate::site::Site;
+use crate::site::{Site, number_after};
 use crate::support::Minio;
 use crate::{each, saves};
 
@@ -230,6 +230,35 @@ fn a_node_restores_while_the_others_have_yet_to_come() {
             site.sh(&format!("find {} -type f -size 2c | wc -l", disks[0])) == "3"
         });
     });
+}
+
+#[test]
+fn what_was_fetched_just_before_a_power_cut_is_not_trusted() {
+    let site = Site::new();
+    site.train("a b", "", &[1]);
+    site.train("c d", "", &[2]);
+    each([(0, "a", 4), (1, "new", 6)], |(rank, disk, lacking)| {
+        let mut job = site.plan(2, "");
+        job.add(rank, disk);
+        let fetched = format!("find {disk} -path '*/incoming/*' -type f -size 2c");
+        crate::support::wait_until("it has fetched the save", || {
+            site.sh(&format!("{fetched} ! -name '.*'")).lines().count() == lacking
+        });
+        job.kill(0);
+        site.sh(&format!("{fetched} -exec truncate -s0 {{}} ';' -exec truncate -s2 {{}} ';'"));
+    });
+    site.run("a new", "", "");
+    assert_eq!([site.dir("a"), site.dir("new")], [saves(&[1, 2], 2), saves(&[1, 2], 2)]);
+}
+
+#[test]
+fn a_restore_does_not_read_back_what_it_has_fetched() {
+    const KIB: u64 = 32 << 10;
+    let site = Site::new();
+    site.run("a", "", &format!("fill model.pt {KIB}"));
+    let ended = site.run("b", "", "cat /proc/$PPID/io");
+    // Once, from the store.
+    assert_eq!(number_after("rchar: ", &ended[0].stdout) / (KIB << 10), 1);
 }
 
 #[test]

@@ -27,7 +27,7 @@ pub enum Fate {
 
 impl Folder {
     /// Neither a restore nor a script waits for the disk.
-    pub fn may_have_lost_power(&self) -> bool {
+    fn may_have_lost_power(&self) -> bool {
         self.ledger.boot != boot_id() && (self.ledger.is_open || self.ledger.attempt.is_none())
     }
 

@@ -73,7 +73,13 @@ impl Folder {
         Some(Wanted { stored: entry.stored.clone()?, size: entry.size, to: self.incoming(entry) })
     }
 
-    pub fn plan(&mut self, order: &Restore, asked: Scope) -> Fallible<Plan> {
+    /// What this process has `fetched_ahead` was checked as it arrived.
+    pub fn plan(
+        &mut self,
+        order: &Restore,
+        asked: Scope,
+        fetched_ahead: &HashSet<PathBuf>,
+    ) -> Fallible<Plan> {
         self.catch_up();
         let catalog = Catalog::new(order.snapshot.clone());
         let fates = self.fates(order, &catalog);
@@ -81,7 +87,8 @@ impl Folder {
             |entry: &Entry| matches!(fates.get(&entry.name), Some(Fate::Is(_) | Fate::Stays));
         let is_fetched = |entry: &Entry| {
             let path = self.incoming(entry);
-            path.exists() && (!self.may_have_lost_power() || self.has_bytes_of(entry, &path))
+            // Any other file may date from before a power cut.
+            path.exists() && (fetched_ahead.contains(&path) || self.has_bytes_of(entry, &path))
         };
         let is_lacking = |entry: &Entry| entry.stored.is_some() && !is_here(entry);
         let fetched: HashSet<_> = order

@@ -56,14 +56,17 @@ impl Member {
         };
         // The folder stays locked meanwhile, so nodes that share it fetch nothing twice.
         let Some((wanted, _folder)) = blocking(plan).await? else { return Ok(()) };
+        self.fetched_ahead.replace(wanted.iter().map(|file| file.to.clone()).collect());
         vault.fetch(wanted).await.map(drop)
     }
 
     pub async fn restore(&self, order: Arc<Restore>) -> Result<()> {
         let (began, scope) = (Instant::now(), self.setup.settings.restore);
+        let fetched_ahead = Arc::new(self.fetched_ahead.take());
         let mut plan = loop {
-            let own = order.clone();
-            let Some(mut plan) = self.with_folder(move |it| it.plan(&own, scope)).await? else {
+            let (own, ahead) = (order.clone(), fetched_ahead.clone());
+            let Some(mut plan) = self.with_folder(move |it| it.plan(&own, scope, &ahead)).await?
+            else {
                 return Ok(());
             };
             let Some(vault) = &self.vault else { break plan };

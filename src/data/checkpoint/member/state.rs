@@ -1,6 +1,8 @@
 //! What a node keeps while it takes part.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -32,6 +34,8 @@ pub struct Member {
     pub may_call: Cell<bool>,
     /// Whether a save was under way when this attempt was stopped.
     pub was_saving: Cell<Option<bool>>,
+    /// Where the fetch before the meeting puts its files, until a restore takes them.
+    pub fetched_ahead: RefCell<HashSet<PathBuf>>,
     pub restoring: RefCell<CancellationToken>,
     pub sending: RefCell<CancellationToken>,
 }
@@ -45,7 +49,7 @@ pub async fn blocking<T: Send + 'static>(
 impl Member {
     pub fn new(setup: Arc<Setup>, vault: Option<Vault>, outbox: Outbox) -> Self {
         let (book, folder, folder_replaced, turn, introduction, job, may_call) = Default::default();
-        let (was_saving, restoring, sending) = Default::default();
+        let (was_saving, fetched_ahead, restoring, sending) = Default::default();
         Self {
             setup,
             vault,
@@ -58,6 +62,7 @@ impl Member {
             job,
             may_call,
             was_saving,
+            fetched_ahead,
             restoring,
             sending,
         }
