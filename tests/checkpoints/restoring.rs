@@ -252,6 +252,17 @@ fn what_was_fetched_just_before_a_power_cut_is_not_trusted() {
 }
 
 #[test]
+fn after_a_reboot_files_count_by_their_bytes_though_the_job_had_ended() {
+    let site = Site::new();
+    site.train("a", "", &[1]);
+    site.sh(r#"cd a; file=out/step-1/rank0
+        touch -r $file dated; echo 0 >$file; touch -r dated $file
+        sed -i "s/$(cat /proc/sys/kernel/random/boot_id)/earlier/" .trainit-*/ledger.json"#);
+    site.run("a", "", "")[0].assert_stderr_has("restored 1 file ");
+    assert_eq!(site.dir("a"), saves(&[1], 1));
+}
+
+#[test]
 fn a_restore_does_not_read_back_what_it_has_fetched() {
     const KIB: u64 = 32 << 10;
     let site = Site::new();

@@ -26,9 +26,9 @@ pub enum Fate {
 }
 
 impl Folder {
-    /// Neither a restore nor a script waits for the disk.
+    /// Neither a restore nor a script waits for the disk, and nor does the end of a job.
     fn may_have_lost_power(&self) -> bool {
-        self.ledger.boot != boot_id() && (self.ledger.is_open || self.ledger.attempt.is_none())
+        self.ledger.boot != boot_id()
     }
 
     pub fn has_bytes_of(&self, entry: &Entry, path: &std::path::Path) -> bool {
