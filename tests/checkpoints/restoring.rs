@@ -251,15 +251,50 @@ fn what_was_fetched_just_before_a_power_cut_is_not_trusted() {
     assert_eq!([site.dir("a"), site.dir("new")], [saves(&[1, 2], 2), saves(&[1, 2], 2)]);
 }
 
+/// Changes a file on disk `a` and keeps its date, as a power cut can.
+fn cut_power(site: &Site, file: &str, harm: &str) {
+    site.sh(&format!(
+        r#"cd a; touch -r out/{file} dated; {harm} out/{file}; touch -r dated out/{file}
+        sed -i "s/$(cat /proc/sys/kernel/random/boot_id)/earlier/" .trainit-*/ledger.json"#
+    ));
+}
+
 #[test]
-fn after_a_reboot_files_count_by_their_bytes_though_the_job_had_ended() {
-    let site = Site::new();
-    site.train("a", "", &[1]);
-    site.sh(r#"cd a; file=out/step-1/rank0
-        touch -r $file dated; echo 0 >$file; touch -r dated $file
-        sed -i "s/$(cat /proc/sys/kernel/random/boot_id)/earlier/" .trainit-*/ledger.json"#);
-    site.run("a", "", "")[0].assert_stderr_has("restored 1 file ");
-    assert_eq!(site.dir("a"), saves(&[1], 1));
+fn a_power_cut_just_after_the_jobs_end_harms_no_save() {
+    each(["echo 0 >", "truncate -s0", "truncate -s1"], |harm| {
+        let site = Site::new();
+        site.train("a", "", &[1]);
+        cut_power(&site, "step-1/rank0", harm);
+        site.run("a", "", "")[0].assert_stderr_has("restored 1 file ");
+        assert_eq!([site.dir("a"), site.latest()], [saves(&[1], 1), saves(&[1], 1)], "{harm}");
+        assert_eq!(site.set_aside("a", "torn").len(), 1, "{harm}");
+    });
+}
+
+#[test]
+fn with_no_url_a_save_that_a_power_cut_emptied_gives_way_to_the_one_before() {
+    let mut site = Site::new();
+    site.url = None;
+    let job = site.start("a", "");
+    for step in [1, 2] {
+        job.save(step);
+        job.wait_until_whole(&format!("step-{step}"));
+    }
+    job.end();
+    cut_power(&site, "step-2/rank0", "truncate -s0");
+    assert_eq!(site.start("a", "").resumes_from, "out/step-1");
+}
+
+#[test]
+fn a_users_own_file_that_differs_after_a_reboot_is_kept() {
+    each(["table.csv", "config.json"], |file| {
+        let site = Site::new();
+        site.sh(&format!("mkdir -p a/out; echo 1 >a/out/{file}"));
+        site.train("a", "", &[1]);
+        cut_power(&site, file, "echo 2 >");
+        site.run("a", "", "");
+        assert_eq!(site.set_aside("a", "kept"), [format!("{file}=2")]);
+    });
 }
 
 #[test]

@@ -11,7 +11,6 @@ use crate::data::checkpoint::saves::{Catalog, save_of};
 use crate::data::generation::{Entry, FileId, Kind};
 use crate::data::names::{Name, path_of};
 use crate::data::vault::download::checksum;
-use crate::os::host::boot_id;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fate {
@@ -26,11 +25,6 @@ pub enum Fate {
 }
 
 impl Folder {
-    /// Neither a restore nor a script waits for the disk, and nor does the end of a job.
-    fn may_have_lost_power(&self) -> bool {
-        self.ledger.boot != boot_id()
-    }
-
     pub fn has_bytes_of(&self, entry: &Entry, path: &std::path::Path) -> bool {
         let Some((stored, file)) = entry.stored.as_ref().zip(probe::open(path).ok()) else {
             return false;
@@ -69,6 +63,11 @@ impl Folder {
             let is_foreign = unchanged.map_or(!self.is_cut_off(name), |known| known.is_foreign);
             let fate = match (entry, unchanged) {
                 (Some(entry), _) if self.holds_version(entry) => Fate::Is(entry.id),
+                // Only its bytes differ. A power cut does that, but so may a user's edit.
+                (Some(entry), Some(known)) if known.id == Some(entry.id) => {
+                    let may_be_users = was_foreign || seen.is_log;
+                    Fate::Aside(if may_be_users { Reason::Displaced } else { Reason::Torn })
+                }
                 (Some(entry), Some(known))
                     if seen.is_log && known.is_stored && entry.stored.is_some() =>
                 {

@@ -34,7 +34,7 @@ pub struct Member {
     pub may_call: Cell<bool>,
     /// Whether a save was under way when this attempt was stopped.
     pub was_saving: Cell<Option<bool>>,
-    /// Where the fetch before the meeting puts its files, until a restore takes them.
+    /// The paths that this process has fetched ahead, or tried to. The first restore takes them.
     pub fetched_ahead: RefCell<HashSet<PathBuf>>,
     pub restoring: RefCell<CancellationToken>,
     pub sending: RefCell<CancellationToken>,
