@@ -2,12 +2,17 @@
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
 
 use crate::base::digest::Digest;
 
+/// Read once, as callers ask for each of many files.
 pub fn boot_id() -> Option<String> {
-    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(id.trim().to_owned()).filter(|id| !id.is_empty())
+    static ID: LazyLock<Option<String>> = LazyLock::new(|| {
+        let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        Some(id.trim().to_owned()).filter(|id| !id.is_empty())
+    });
+    ID.clone()
 }
 
 /// Differs in a new container, and not after a restart.
