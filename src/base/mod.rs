@@ -7,6 +7,7 @@ pub mod duration;
 pub mod error;
 pub mod frame;
 pub mod outcome;
+pub mod plural;
 pub mod python;
 pub mod secret;
 pub mod shell;

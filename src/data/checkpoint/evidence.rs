@@ -4,12 +4,11 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::case::{Case, Changed};
 use super::markers::is_after;
-use super::naming::{
-    OCCASIONAL, Pattern, files, last_name, may_hold_state, patterns, without_digits,
-};
+use super::naming::{OCCASIONAL, Pattern, last_name, may_hold_state, patterns, without_digits};
 use super::saves::{SaveId, without_pieces};
 use super::sight::{Change, Check};
 use super::study::{Study, say};
+use crate::base::plural::counted;
 use crate::data::generation::Entry;
 
 patterns! {
@@ -174,7 +173,7 @@ impl<'a> Study<'_, 'a> {
         let unjudged =
             self.case.split_at(self.save).0.last().filter(is_before).map_or(0, |it| it.files.len());
         let (own, usual) = (self.save.files.len(), self.precedent.len().max(unjudged));
-        let how = format!("has {}, and the save before it had {usual}", files(own));
+        let how = format!("has {}, and the save before it had {usual}", counted(own, "file"));
         (own < usual).then(|| say(self.save.root, &how))
     }
 

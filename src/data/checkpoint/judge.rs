@@ -6,9 +6,8 @@ use super::case::{Case, Changed};
 use super::evidence::Evidence;
 use super::naming::{VOUCHING_POINTER, last_name, without_digits};
 use super::saves::Front;
-use super::sight::{Change, Check, Ranks, Stopped};
-use crate::data::fault::shown;
-use crate::data::names::path_of;
+use super::sight::{Check, Ranks, Stopped};
+use super::study::say;
 
 /// A script is taken to have finished saving once it has written nothing for this long.
 pub const QUIET: Duration = Duration::from_secs(2);
@@ -100,15 +99,16 @@ impl Weighed<'_, '_> {
     /// What keeps it from being whole even when no save is under way.
     fn objection(&self, writers: Writers) -> Option<String> {
         let Self { save, evidence, is_usual } = self;
-        let say = |file: &Change, how| format!("{} {how}", shown(&path_of(&file.entry.name)));
         let temporary = save.temporary.filter(|file| file.still < PATIENCE);
         let doubt = evidence.doubt.clone().filter(|_| !is_usual);
-        let doubt = temporary.map(|it| say(it, "is temporary")).or(doubt);
-        let unfinished = || Some(format!("{} may be unfinished", shown(&path_of(save.root))));
+        let doubt = temporary.map(|it| say(&it.entry.name, "is temporary")).or(doubt);
+        let unfinished = || Some(say(save.root, "may be unfinished"));
         match writers {
             Writers::Succeeded => {
                 let cut = save.files.iter().find(|file| file.check == Check::CutShort);
-                let cut = cut.filter(|file| file.entry.size > 0).map(|it| say(it, "is cut short"));
+                let cut = cut
+                    .filter(|file| file.entry.size > 0)
+                    .map(|it| say(&it.entry.name, "is cut short"));
                 // The last thing that a job writes is often no save, and has no marker.
                 evidence.obstacle.clone().filter(|_| save.id.is_some()).or(cut)
             }
@@ -208,7 +208,7 @@ pub fn judge(case: &Case, writers: Writers) -> Verdict {
         let files = case.sight.changes.iter().filter(|change| change.is_data());
         let last = files.min_by_key(|change| change.still).filter(|_| !is_at_rest)?;
         let how = if last.is_open { "is open for writing" } else { "keeps changing" };
-        Some(format!("{} {how}", shown(&path_of(&last.entry.name))))
+        Some(say(&last.entry.name, how))
     };
     let objection = under_way.into_iter().chain(left_out).find_map(|at| objections[at].clone());
     let has_proof = all.iter().any(|it| it.evidence.is_proven);

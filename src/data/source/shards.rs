@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::markers;
 use super::parts::Sets;
 use crate::base::error::Error;
+use crate::base::plural::counted;
 use crate::data::fault::Fallible;
 use crate::data::request::Shard;
 use crate::data::store::{Kind, Object};
@@ -85,12 +86,10 @@ fn is_fair(units: &[Unit], owners: &[u32], count: u32) -> bool {
 }
 
 fn too_few(files: usize, count: u32) -> Error {
-    let plural = if files == 1 { "" } else { "s" };
-    Error::data(format!(
-        "it has {files} file{plural} with data for {count} shards, so a node would get no data"
-    ))
-    .hint(
-        "split the data into more files, use fewer nodes, or drop `shard`; \
+    let files = counted(files, "file");
+    Error::data(format!("it has {files} with data for {count} shards, so a node would get no data"))
+        .hint(
+            "split the data into more files, use fewer nodes, or drop `shard`; \
          an archive counts as one file, and markers and empty files do not count",
-    )
+        )
 }

@@ -5,6 +5,7 @@ use std::{fs, io};
 
 use super::job::FleetJob;
 use crate::base::error::{Context, ErrorKind, Result};
+use crate::base::plural::counted;
 use crate::fleet::files::{self, Globs};
 use crate::fleet::protocol::Tar;
 use crate::node::steps::setup;
@@ -55,6 +56,6 @@ impl Scripts {
 
     pub fn summary(&self) -> String {
         let files = self.paths.iter().filter(|name| self.folder.join(name).is_file()).count();
-        format!("{files} file{} of {}", if files == 1 { "" } else { "s" }, self.folder.display())
+        format!("{} of {}", counted(files, "file"), self.folder.display())
     }
 }

@@ -8,7 +8,8 @@ use bytesize::ByteSize;
 use tracing::warn;
 
 use super::bookkeeping::Bookkeeping;
-use crate::data::checkpoint::naming::{files, folders_of};
+use crate::base::plural::counted;
+use crate::data::checkpoint::naming::folders_of;
 use crate::data::fault::{Fallible, OnDisk, shown};
 use crate::data::folders::{self, Folders, move_file};
 use crate::data::names::{Name, path_of};
@@ -47,7 +48,8 @@ pub fn set_aside(book: &Bookkeeping, names: &[&Name], reason: Reason) -> Fallibl
         Reason::Torn => "of no whole save",
         Reason::Displaced => "that the save to resume from does not have",
     };
-    warn!("checkpoint: set aside {} {what} ({example}) in {}", files(names.len()), place.display());
+    let files = counted(names.len(), "file");
+    warn!("checkpoint: set aside {files} {what} ({example}) in {}", place.display());
     Ok(())
 }
 

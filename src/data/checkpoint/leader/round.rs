@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::parcels::{Arrived, Mishap, assign};
 use super::state::{Committed, Leader, title};
 use crate::base::outcome::Failure;
-use crate::data::checkpoint::naming;
+use crate::base::plural::counted;
 use crate::data::checkpoint::newest::newest;
 use crate::data::checkpoint::salvage::salvage;
 use crate::data::checkpoint::saves::Catalog;
@@ -142,7 +142,7 @@ impl<'l> Uploader<'l> {
             }
         }
         let (files, bytes) =
-            (naming::files(parcels.len()), parcels.iter().map(|it| it.entry.size).sum::<u64>());
+            (counted(parcels.len(), "file"), parcels.iter().map(|it| it.entry.size).sum::<u64>());
         let (sending, before) = (Instant::now(), self.arrived.len());
         let delivered = leader.deliver(&company, parcels, &mut self.arrived).await;
         for (twin, original) in twins {

@@ -9,9 +9,9 @@ use tracing::{debug, info, warn};
 
 use super::state::{Member, blocking};
 use crate::base::error::{ErrorKind, Result};
+use crate::base::plural::counted;
 use crate::data::checkpoint::folder::{Bookkeeping, Folder, ledger};
 use crate::data::checkpoint::messages::Restore;
-use crate::data::checkpoint::naming;
 use crate::data::checkpoint::saves::Catalog;
 use crate::data::checkpoint::settings::Resume;
 use crate::data::fault::shown;
@@ -116,7 +116,7 @@ impl Member {
         if let Some(vault) = self.vault.as_ref().filter(|_| files > 0) {
             info!(
                 "checkpoint: restored {} ({}) from {}",
-                naming::files(files),
+                counted(files, "file"),
                 ByteSize(bytes),
                 vault.name
             );

@@ -7,6 +7,7 @@ use tracing::warn;
 
 use crate::base::error::Result;
 use crate::base::outcome::{Cause, Failure, Outcome};
+use crate::base::plural::counted;
 use crate::fleet::agent::created::Created;
 use crate::fleet::agent::folder::{Folder, StateFile};
 use crate::fleet::agent::inventory::Inventory;
@@ -35,8 +36,7 @@ impl Work<'_> {
 
     /// Adds a change such as `ran 2 setup steps`, unless the count is zero.
     pub fn note(&mut self, verb: &str, count: usize, noun: &str) {
-        let plural = if count == 1 { "" } else { "s" };
-        self.changes.extend((count > 0).then(|| format!("{verb} {count} {noun}{plural}")));
+        self.changes.extend((count > 0).then(|| format!("{verb} {}", counted(count, noun))));
     }
 
     /// The host as steps and data sources see it.
