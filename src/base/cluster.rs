@@ -70,9 +70,9 @@ pub struct Cluster {
     /// `None` when no platform is in sight.
     pub platform: Option<&'static str>,
     pub job_id: Option<String>,
-    /// In the same order on every node. A position in this list is a node's id.
+    /// In the same order on every node. A position in this list is a listed node's id.
     pub members: Vec<Member>,
-    /// This copy's id.
+    /// This copy's position.
     pub me: usize,
     /// The node that the others dial: training node 0, or the first server if trainers are unlisted.
     pub hub: usize,
@@ -80,6 +80,53 @@ pub struct Cluster {
     pub shared_hosts: bool,
     /// The platform may hold the other nodes back until this port of the hub's answers.
     pub awaited_port: Option<u16>,
+    /// `None` where every attempt has every member.
+    pub elastic: Option<Elastic>,
+}
+
+/// A job whose training nodes come and go. Its `members` say where each would be in a full job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Elastic {
+    pub min: u32,
+    pub max: u32,
+    /// The training nodes are not listed, so any number may join.
+    pub is_open: bool,
+    /// This node, if it is one of those and does not lead.
+    pub stranger: Option<Stranger>,
+    /// Only its address says that this node leads, which other nodes on its machine share.
+    pub leads_by_address: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stranger {
+    /// Drawn at random, as no list gives it one.
+    pub id: usize,
+    /// From the platform or the user.
+    pub rank: Option<u32>,
+}
+
+impl Cluster {
+    fn stranger(&self) -> Option<Stranger> {
+        self.elastic?.stranger
+    }
+
+    /// What the gang knows this node by, whatever its rank.
+    pub fn own_id(&self) -> usize {
+        self.stranger().map_or(self.me, |stranger| stranger.id)
+    }
+
+    /// The node rank that it has unless nodes come or go.
+    pub fn usual_rank(&self) -> Option<u32> {
+        self.stranger().map_or(Some(self.members[self.me].node_rank), |stranger| stranger.rank)
+    }
+
+    /// Tells it from the others of its role, in the record and in messages. A node with no rank
+    /// gets a number that no ranked node has.
+    pub fn own_index(&self) -> u32 {
+        let by_chance = |stranger: Stranger| 1_000_000 + (stranger.id % 9_000_000) as u32;
+        let of_stranger = self.stranger().map(|it| it.rank.unwrap_or_else(|| by_chance(it)));
+        of_stranger.unwrap_or(self.members[self.me].index)
+    }
 }
 
 /// A member once it has joined.

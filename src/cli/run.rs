@@ -7,11 +7,11 @@ use crate::job::plan::{Job, Preset};
 use crate::job::platform::sagemaker;
 use crate::job::settings::{Flags, Settings};
 use crate::node;
-use crate::os::host::Facts;
+use crate::os::host::{self, Facts};
 
 /// A rehearsal decides these itself.
 const CLUSTER_SETTINGS: &[&str] =
-    &["platform", "hosts", "leader", "nnodes", "node-rank", "role", "host-index"];
+    &["platform", "hosts", "leader", "node-rank", "role", "host-index"];
 
 pub fn run(mut flags: Flags, facts: &Facts) -> Result<u8> {
     if dropin::names_start_script(&flags.command, facts) {
@@ -34,32 +34,53 @@ pub fn train(mut flags: Flags, facts: &Facts) -> Result<u8> {
 
 /// A command of the user's own, as from a job file, outranks the platform's launcher.
 fn start(flags: Flags, facts: &Facts, wants_train: bool) -> Result<u8> {
-    let settings = Settings::load(&flags, facts)?;
+    let mut settings = Settings::load(&flags, facts)?;
     if wants_train && !has_command(&settings) {
         let (job, step) = dropin::job(&settings, facts, dropin::Purpose::Run)?;
         return Ok(node::run(job, step));
     }
-    Ok(match <[Job; 1]>::try_from(runnable_jobs(&settings, facts)?) {
+    let mut jobs = runnable_jobs(&settings, facts)?;
+    if jobs.iter().any(has_lost_the_lead) {
+        settings.lead_is_taken = true;
+        jobs = runnable_jobs(&settings, facts)?;
+    }
+    Ok(match <[Job; 1]>::try_from(jobs) {
         Ok([job]) => {
             let step = dropin::step_for_command(&job);
             node::run(job, step)
         }
         Err(jobs) => {
-            local::run_copies(jobs.iter().map(|job| copy_for(job, flags.clone())).collect())
+            local::run_copies(jobs.iter().map(|job| copy_for(job, flags.clone())).collect(), None)
         }
     })
 }
 
+/// Several nodes with no rank may run at the leader's address. The first of them leads.
+fn has_lost_the_lead(job: &Job) -> bool {
+    let Some((size, port)) = job.cluster.elastic.zip(job.gang_port()) else { return false };
+    let leads = size.is_open && job.cluster.me == job.cluster.hub;
+    leads && !host::claim_port(port) && size.leads_by_address
+}
+
 pub fn local(nodes: u32, flags: &Flags, facts: &Facts) -> Result<u8> {
-    if let Some((name, _)) = flags.given.iter().find(|(name, _)| CLUSTER_SETTINGS.contains(name)) {
+    let is_ours = |(name, value): &&(&str, String)| {
+        CLUSTER_SETTINGS.contains(name) || (*name == "nnodes" && !value.contains(':'))
+    };
+    if let Some((name, _)) = flags.given.iter().find(is_ours) {
         let message = format!("`trainit local` makes its own cluster, so it takes no --{name}");
-        return Err(Error::settings(message));
+        let but = if *name == "nnodes" { " but a range" } else { "" };
+        return Err(Error::settings(message + but));
     }
     let copies = local::rehearsal(nodes, &flags.to_args())?;
+    let jobs_of = |copy: &Copy| {
+        let facts = facts.with_env(&copy.env);
+        runnable_jobs(&Settings::load(flags, &facts)?, &facts)
+    };
     // Checked once here, so that a mistake is reported once and not by every node.
-    let facts = facts.with_env(&copies[0].env);
-    runnable_jobs(&Settings::load(flags, &facts)?, &facts)?;
-    Ok(local::run_copies(copies))
+    let is_elastic = jobs_of(&copies[0])?[0].cluster.elastic.is_some();
+    let leads = |copy| jobs_of(copy).is_ok_and(|jobs| jobs.iter().any(Job::is_leader));
+    let leader = is_elastic.then(|| copies.iter().position(leads)).flatten();
+    Ok(local::run_copies(copies, leader))
 }
 
 /// What these flags would run on this host: a job for each of its roles, and at least one.

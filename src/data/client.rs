@@ -48,6 +48,14 @@ impl Client {
         Ok(staged)
     }
 
+    /// Gives up a job's claim on what it has staged, so that another share can take its place.
+    pub async fn release(&self, requests: Vec<Request>) {
+        if !requests.is_empty() {
+            // It fails only if the runtime is shutting down.
+            let _ = tokio::task::spawn_blocking(move || dest::release(&requests)).await;
+        }
+    }
+
     /// Checks that a source can be read, and writes nothing. A git repository has no extent.
     pub async fn probe(&self, request: &Request) -> Result<Option<Extent>> {
         let (name, request) = (redact_url(&request.source), request.clone());

@@ -24,6 +24,8 @@ use crate::os::init::{Relay, is_stop, open_files};
 
 /// Copies normally end together. One that outlives a failed copy by this long is waiting for it.
 const STRAGGLER_WAIT: Duration = Duration::from_secs(1);
+/// A copy that outlives an elastic job's success by this long came too late to hear of it.
+const LATECOMER_WAIT: Duration = Duration::from_secs(30);
 /// Below the kernel's range for outgoing connections, so that none takes a port meanwhile.
 const PORTS: std::ops::Range<u16> = 20000..32000;
 /// The control port and the framework's first few.
@@ -53,13 +55,14 @@ pub fn rehearsal(nodes: u32, run_args: &[OsString]) -> Result<Vec<Copy>> {
     Ok((0..nodes).map(copy).collect())
 }
 
-/// Runs the copies, passes signals on to them and returns the job's exit code.
-pub fn run_copies(copies: Vec<Copy>) -> u8 {
+/// Runs the copies, passes signals on to them and returns the job's exit code. An elastic job
+/// outlives any copy but its `leader`.
+pub fn run_copies(copies: Vec<Copy>, leader: Option<usize>) -> u8 {
     under_init(false, async |relay| {
         // Each copy needs a descriptor for its process and two for its pipes.
         open_files::make_room_for(copies.len() * 3);
         match copies.into_iter().map(start).collect::<Result<_>>() {
-            Ok(children) => watch(children, relay).await,
+            Ok(children) => watch(children, leader, relay).await,
             Err(error) => {
                 tracing::error!("{error}");
                 error.exit_code()
@@ -89,8 +92,14 @@ fn start(copy: Copy) -> Result<Child> {
     command.spawn().or_infrastructure("starting a node")
 }
 
-async fn watch(children: Vec<Child>, relay: &Relay) -> u8 {
+async fn watch(children: Vec<Child>, leader: Option<usize>, relay: &Relay) -> u8 {
     let mut alive: Vec<Pid> = children.iter().map(pid_of).collect();
+    let leader = leader.map(|place| alive[place]);
+    if let Some(leader) = leader {
+        let others = alive.iter().filter(|&&pid| pid != leader).map(Pid::to_string);
+        let others = Vec::from_iter(others).join(" ");
+        tracing::info!("to rehearse the loss of a node, kill one of these processes: {others}");
+    }
     let mut exits: FuturesUnordered<_> = children
         .into_iter()
         .map(|mut child| async move { (pid_of(&child), child.wait().await) })
@@ -101,9 +110,10 @@ async fn watch(children: Vec<Child>, relay: &Relay) -> u8 {
             exit = exits.next() => {
                 let Some((pid, status)) = exit else { return code };
                 alive.retain(|&other| other != pid);
-                if code == 0 {
+                if code == 0 && leader.is_none_or(|leader| leader == pid) {
                     code = status.map_or(1, |status| Exit::from(status).code());
-                    stop_stragglers_at = (code != 0).then(|| Instant::now() + STRAGGLER_WAIT);
+                    let wait = if code == 0 { leader.map(|_| LATECOMER_WAIT) } else { Some(STRAGGLER_WAIT) };
+                    stop_stragglers_at = wait.map(|wait| Instant::now() + wait);
                 }
                 continue;
             }

@@ -7,8 +7,11 @@ mod transport;
 
 pub use self::protocol::action::{LocalNode, Order, Report};
 pub use self::protocol::ids::{Epoch, NodeId};
-pub use self::protocol::message::{Login, Participant, Registration, Sshd, Topic, Uploaders};
-pub use self::protocol::rules::{Rules, Timeouts};
+pub use self::protocol::membership::MOST_SPARES;
+pub use self::protocol::message::{
+    Login, Members, Participant, Registration, Sshd, Topic, Uploaders,
+};
+pub use self::protocol::rules::{Elastic, Rules, Timeouts};
 pub use self::protocol::status::{MemberStatus, NodeStatus, ProcessStatus, Transfer};
 pub use self::transport::{
     Gang, Identity, JoinOptions, News, SHELL_DEADLINE, StatusQuery, Stream, listen, loopback_of,

@@ -15,7 +15,9 @@ use crate::base::outcome::{Exit, signal_name};
 use crate::base::table::{one_line, table};
 use crate::gang::{MemberStatus, NodeStatus};
 use crate::node::status::{CheckpointStatus, JobStatus, SOCKET_PREFIX};
+use crate::record::{self, Membership};
 
+const CHANGES_SHOWN: usize = 5;
 const ANSWER_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
@@ -74,6 +76,7 @@ fn describe(job: &JobStatus) -> String {
         text += "the leader has not answered, so this is one node's view\n";
     }
     text.extend(job.checkpoint.iter().map(CheckpointStatus::text));
+    text.extend(job.membership.iter().map(membership));
     text += "\n";
     let header = ["NODE", "HOST", "PHASE", "FOR", "LAST OUTPUT", "NOTE"];
     text += &table(header, job.nodes.iter().map(node_row));
@@ -87,8 +90,20 @@ fn describe(job: &JobStatus) -> String {
     text
 }
 
+fn membership(Membership { min_nodes, max_nodes, changes, .. }: &Membership) -> String {
+    let latest = changes[changes.len().saturating_sub(CHANGES_SHOWN)..].iter().map(|change| {
+        let age = span((record::now() - change.time) as u64);
+        format!("  {age} ago, {}\n", one_line(&change.summary))
+    });
+    format!("nodes: {min_nodes} to {max_nodes}\n{}", String::from_iter(latest))
+}
+
+fn name_of(member: &MemberStatus) -> String {
+    if member.spare { "spare".into() } else { format!("{} {}", member.role, member.index) }
+}
+
 fn node_row(member: &MemberStatus) -> [String; 6] {
-    let (name, host) = (format!("{} {}", member.role, member.index), member.host.clone());
+    let (name, host) = (name_of(member), member.host.clone());
     let Some(state) = &member.state else {
         let phase = if member.absent.is_some() { "missing" } else { "joined" };
         let note = member.absent.clone().unwrap_or_default();
@@ -113,7 +128,7 @@ fn process_rows(member: &MemberStatus, state: &NodeStatus) -> impl Iterator<Item
     state.processes.iter().map(|process| {
         [
             process.rank.map_or(process.name.clone(), |rank| format!("rank {rank}")),
-            format!("{} {}", member.role, member.index),
+            name_of(member),
             process.pid.to_string(),
             match process.exit {
                 None => "running".to_owned(),

@@ -9,7 +9,7 @@ use tracing::Level;
 use super::state::Phase;
 use super::status;
 use super::steps::Node;
-use crate::base::cluster::{Roster, is_local_host};
+use crate::base::cluster::{Member, Roster, is_local_host};
 use crate::base::error::Result;
 use crate::gang::{
     self, Gang, Identity, JoinOptions, LocalNode, NodeId, NodeStatus, Participant, Registration,
@@ -27,9 +27,20 @@ fn rules(job: &Job) -> Rules {
         hub = job.cluster.me;
         members.iter_mut().enumerate().for_each(|(place, member)| member.joins = place == hub);
     }
-    let limits = &job.limits;
+    let (limits, size) = (&job.limits, job.cluster.elastic);
+    // In an open job the other training nodes are only placeholders for a plan.
+    let is_listed = |(id, member): &(NodeId, Member)| {
+        id.0 == hub || !member.role.trains() || size.is_none_or(|size| !size.is_open)
+    };
     Rules {
-        listed: (0..).map(NodeId).zip(members).collect(),
+        listed: (0..).map(NodeId).zip(members).filter(is_listed).collect(),
+        elastic: size.map(|size| gang::Elastic {
+            min: size.min as usize,
+            max: size.max as usize,
+            is_open: size.is_open,
+            last_call: limits.last_call,
+        }),
+        keeps_checkpoints: job.checkpoint.is_some(),
         hub: NodeId(hub),
         max_restarts: limits.max_restarts,
         timeouts: Timeouts {
@@ -53,7 +64,8 @@ pub fn introduce(job: &Job) -> String {
     if job.logs.format == LogFormat::Json {
         messages::write_json(&job.node.name);
     }
-    let (own, label) = (job.me(), rules(job).label(NodeId(job.cluster.me)));
+    let (own, rules, id) = (job.me(), rules(job), NodeId(job.cluster.own_id()));
+    let label = if rules.listed.contains_key(&id) { rules.label(id) } else { own.label() };
     if label != own.label() {
         messages::speak_as(format!("{} {}", own.role, own.index));
     }
@@ -63,9 +75,12 @@ pub fn introduce(job: &Job) -> String {
 
 pub fn join(node: &Rc<Node>) -> Result<Gang> {
     let (job, cluster) = (&node.job, &node.job.cluster);
+    let mut peer = Assignment::provisional(job, &job.command).me().clone();
+    peer.member = Member { index: cluster.own_index(), ..job.me().clone() };
     let registration = Registration {
-        id: NodeId(cluster.me),
-        peer: Assignment::provisional(job, &job.command).me().clone(),
+        id: NodeId(cluster.own_id()),
+        peer,
+        usual_rank: cluster.usual_rank(),
         hostname: if job.node.renames_host { &job.node.name } else { &job.facts.hostname }.clone(),
         awaited: job.node.ending == Ending::Awaited,
         uploads: !job.outputs.is_empty(),
@@ -101,7 +116,7 @@ impl LocalNode for Node {
     fn idle(&self) -> Duration {
         let attempt = self.state.lock().attempts.last().copied();
         let may_stall = self.job.limits.stall_timeout.is_some()
-            && self.state.lock().phase() != Some(Phase::Restore);
+            && self.state.lock().phase() == Some(Phase::Training);
         let Some(attempt) = attempt.filter(|_| may_stall) else {
             return Duration::ZERO;
         };
@@ -164,7 +179,7 @@ fn roster(job: &Job, members: &[Participant]) -> Roster {
         own.clone_from(dialled);
     }
     // The hub sends the launch order to the attempt's members alone.
-    Roster { peers, me: place(job.cluster.me).unwrap_or_default() }
+    Roster { peers, me: place(job.cluster.own_id()).unwrap_or_default() }
 }
 
 /// The interface that the control channel itself used is one that reaches the peers.

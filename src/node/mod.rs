@@ -25,12 +25,13 @@ use self::launcher::stand_in;
 pub use self::state::{Phase, rounded};
 use self::steps::{LifeCycle, Step};
 pub use self::under_init::under_init;
+use crate::gang::MOST_SPARES;
 use crate::job::plan::Job;
 use crate::job::programs::{REMOTE_SHELL, is_program};
 use crate::os::init::{self, IfKilled};
 
-/// Two pipes, two log files, its process and, under MPI, two sockets; and one to spare.
-const FILES_A_RANK: usize = 8;
+/// Two pipes, two log files, its process, two sockets under MPI, two for a standby, and one to spare.
+const FILES_A_RANK: usize = 10;
 /// A link, a call back, and the two ends of a shell.
 const FILES_A_PEER: usize = 4;
 
@@ -43,9 +44,9 @@ pub fn run(job: Job, of_platform: Option<Box<dyn Step>>) -> u8 {
     under_init::supervise(job.is_lone(), &if_killed, async |relay| {
         let ranks = job.ranks.count.max(job.mpi.num_procs.unwrap_or(0)) as usize;
         let held = if job.checkpoint.is_some() { crate::data::checkpoint::MOST_HELD } else { 0 };
-        init::open_files::make_room_for(
-            held + ranks * FILES_A_RANK + job.cluster.members.len() * FILES_A_PEER,
-        );
+        let spares = job.cluster.elastic.filter(|size| size.is_open).map_or(0, |_| MOST_SPARES);
+        let peers = job.cluster.members.len() + if job.is_expendable() { 0 } else { spares };
+        init::open_files::make_room_for(held + ranks * FILES_A_RANK + peers * FILES_A_PEER);
         supervisor::run(job.clone(), steps.clone(), relay).await
     })
 }

@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::logs::Activity;
 use crate::base::outcome::{Exit, Outcome};
 use crate::data::checkpoint::{SafeSave, Standing};
-use crate::record::Figure;
+use crate::record::{Change, Figure, SPARE_PHASE};
 
 /// A handle that any thread may hold.
 #[derive(Clone, Default)]
@@ -37,6 +37,8 @@ pub struct Snapshot {
     pub checkpoint: Option<Standing>,
     /// Each save that has been the safe one, oldest first.
     pub safe_saves: Vec<SafeSave>,
+    /// Of an elastic job's members, oldest first.
+    pub changes: Vec<Change>,
     pub outcome: Option<Outcome>,
 }
 
@@ -46,6 +48,8 @@ pub enum Phase {
     Setup,
     /// Ready, and waiting for the peers. Joining itself goes on alongside the other phases.
     Waiting,
+    /// Ready, and waiting for a place in an elastic job.
+    Spare,
     /// Fetching the checkpoint, or waiting until the other nodes have it.
     Restore,
     Training,
@@ -103,8 +107,10 @@ impl NodeState {
 
     pub fn enter(&self, phase: Phase) {
         self.update(|state| {
-            // An attempt that begins with a restore has not trained yet.
-            state.phases.pop_if(|last| last.phase == Phase::Training && phase == Phase::Restore);
+            // An attempt that begins with one of these has not trained yet.
+            let prepares = !matches!(phase, Phase::Training | Phase::Stopping | Phase::Upload);
+            let has_run = state.processes.last().is_some_and(|it| it.attempt == state.attempt());
+            state.phases.pop_if(|last| last.phase == Phase::Training && prepares && !has_run);
             let start = state.close_phase();
             state.phases.push(Span { phase, start, end: None });
         });
@@ -116,19 +122,22 @@ impl NodeState {
         self.enter(Phase::Training);
     }
 
-    /// After a restore, which is no part of the attempt's own time.
+    /// After a restore or a wait, which is no part of the attempt's own time.
     pub fn start_training(&self) {
         self.lock().attempts.last_mut().into_iter().for_each(|it| it.began = Instant::now());
         self.enter(Phase::Training);
     }
 
-    pub fn note_checkpoint(&self, standing: Standing) {
+    /// Returns whether the job has made a new save safe.
+    pub fn note_checkpoint(&self, standing: Standing) -> bool {
         self.update(|state| {
             let is_new = |safe: &SafeSave| state.safe_saves.last() != Some(safe);
             let newer = standing.safe.clone().filter(is_new);
+            let is_progress = newer.as_ref().is_some_and(|safe| safe.committed.is_some());
             state.safe_saves.extend(newer);
             state.checkpoint = Some(standing);
-        });
+            is_progress
+        })
     }
 
     pub fn end(&self, outcome: &Outcome) {
@@ -165,7 +174,7 @@ impl Snapshot {
 }
 
 impl Phase {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Waiting,
         Self::Data,
         Self::Setup,
@@ -173,6 +182,7 @@ impl Phase {
         Self::Training,
         Self::Stopping,
         Self::Upload,
+        Self::Spare,
     ];
 
     pub fn name(self) -> &'static str {
@@ -180,6 +190,7 @@ impl Phase {
             Self::Data => "data",
             Self::Setup => "set-up",
             Self::Waiting => "waiting for peers",
+            Self::Spare => SPARE_PHASE,
             Self::Restore => "restore",
             Self::Training => "training",
             Self::Stopping => "stopping",

@@ -13,13 +13,14 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
 use super::logs::Activity;
+use super::state::Phase;
 use super::steps::Node;
 use super::telemetry;
 use crate::base::crypto::random_hex;
 use crate::base::table::one_line;
 use crate::data::checkpoint::Standing;
 use crate::gang::{MemberStatus, NodeStatus, ProcessStatus, StatusQuery, Transfer};
-use crate::record::{self, Save};
+use crate::record::{self, Membership, Save};
 
 pub const SOCKET_PREFIX: &str = "trainit-status-";
 /// After this the node answers for itself alone, as the leader may be what is wrong.
@@ -42,6 +43,8 @@ pub struct JobStatus {
     pub nodes: Vec<MemberStatus>,
     /// `None` until the first attempt, and in a job that keeps no checkpoints.
     pub checkpoint: Option<CheckpointStatus>,
+    /// `None` unless the job is elastic.
+    pub membership: Option<Membership>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -135,15 +138,20 @@ async fn gather(node @ Node { job, state, spawner, .. }: &Node, query: &StatusQu
         platform: job.cluster.platform.map(String::from),
         control_port: job.gang_port(),
         phase: own.phase.clone(),
-        attempt: state.attempt().unwrap_or(0),
+        // A spare knows of attempts that it has no part in.
+        attempt: state.attempt().max(state.changes.last().map(|it| it.attempt)).unwrap_or(0),
+        membership: telemetry::membership(job)
+            .map(|it| Membership { changes: state.changes.clone(), ..it }),
         failure: state.outcome.clone().and_then(Result::err).map(|failure| failure.summary),
         complete: all.is_some() || !job.has_gang(),
         nodes: all.filter(|_| job.has_gang()).unwrap_or_else(|| {
-            let (host, role, index) = (job.node.name.clone(), job.me().role, job.me().index);
+            let (host, role, index) =
+                (job.node.name.clone(), job.me().role, job.cluster.own_index());
             vec![MemberStatus {
                 host,
                 role,
                 index,
+                spare: state.phase() == Some(Phase::Spare),
                 absent: None,
                 seconds_since_heard: Some(0),
                 state: Some(own),

@@ -24,17 +24,20 @@ use super::wind_up::{self, Stops, WoundUp};
 use super::{ending, joining, status};
 use crate::base::error::{Error, Result};
 use crate::base::outcome::{Cause, Failure, Outcome};
+use crate::base::plural::counted;
 use crate::data::{PeerEvent, Peers};
-use crate::gang::{self, Epoch, Gang, News, NodeId, Order, Participant, Report, Topic, Uploaders};
+use crate::gang::{self, Epoch, Gang, Members, News, NodeId, Order, Report, Topic, Uploaders};
 use crate::job::launcher::StartedBy;
 use crate::job::plan::Job;
 use crate::os::init::{Received, Relay};
+use crate::record::{self, Change};
 
 /// The end of the one slow thing that the node is doing, besides running ranks.
 enum Done {
     Prepared(Outcome),
     ReadyToLaunch(Box<Result<Launch, Failure>>),
     Drained,
+    Secured,
     WoundUp(Box<WoundUp>),
 }
 
@@ -54,7 +57,7 @@ struct Supervisor {
     last_failure: Option<Failure>,
     /// A lone command's own result. After a stop it is the job's result too.
     lone_outcome: Option<Outcome>,
-    failures: mpsc::UnboundedReceiver<Failure>,
+    reports: mpsc::UnboundedReceiver<Report>,
     /// Between this node's upload and the gang.
     notes_in: mpsc::UnboundedSender<PeerEvent>,
     notes_out: mpsc::UnboundedReceiver<(usize, String)>,
@@ -88,12 +91,12 @@ impl Supervisor {
     ) -> Result<Self> {
         let label = joining::introduce(&job);
         let tree = Tree::new(relay.family.clone(), !job.command.launcher.is(StartedBy::Trainit));
-        let (fail, failures) = mpsc::unbounded_channel();
+        let (report, reports) = mpsc::unbounded_channel();
         let ((post, notes_out), (notes_in, mail)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let spawner = Spawner { job, label, tree: Rc::new(tree), state: state.clone(), monitor };
+        let spawner = Spawner::new(job, label, tree, state.clone(), monitor);
         let (checkpoint_post, checkpoint_notes) = mpsc::unbounded_channel();
-        let node = Rc::new(Node::new(spawner, fail, checkpoint_post));
+        let node = Rc::new(Node::new(spawner, report, checkpoint_post));
         node.uploaders.set(Some(Peers::new(post, mail)));
         let gang = joining::join(&node)?;
         tokio::task::spawn_local(status::serve(node.clone(), gang.status_query()));
@@ -108,7 +111,7 @@ impl Supervisor {
             stops: Rc::default(),
             last_failure: None,
             lone_outcome: None,
-            failures,
+            reports,
             notes_in,
             notes_out,
             checkpoint_notes,
@@ -136,7 +139,7 @@ impl Supervisor {
                 biased;
                 received = relay.next() => match received {
                     Some(received) => self.receive(received),
-                    None => return Err(self.abandon()),
+                    None => return Err(self.abandon().await),
                 },
                 news = self.gang.next() => match news {
                     News::Order(Order::Exit(outcome)) => return self.conclude(outcome),
@@ -151,7 +154,7 @@ impl Supervisor {
                 Some((to, text)) = self.notes_out.recv() => self.pass_on(&[to], Topic::Upload, text),
                 Some((to, text)) = self.checkpoint_notes.recv() => self.pass_on(&to, Topic::Checkpoint, text),
                 done = &mut self.task => self.finish_task(done),
-                Some(failure) = self.failures.recv() => self.report(Report::Failed(failure)),
+                Some(report) = self.reports.recv() => self.report(report),
             }
         }
     }
@@ -181,8 +184,23 @@ impl Supervisor {
         match order {
             Order::Launch { epoch: Epoch(attempt), members } => self.launch(attempt, members),
             Order::Halt { signal, because } => self.halt(signal, because),
-            Order::Kill => {
-                tracing::warn!("the grace period is over; killing what is left");
+            Order::Changed { epoch: Epoch(attempt), nodes, summary } => {
+                tracing::info!("{summary}");
+                let change = Change { time: record::now(), attempt, nodes: nodes as u32, summary };
+                self.node.state.update(|state| state.changes.push(change));
+            }
+            Order::StandBy if self.node.state.lock().phase() != Some(Phase::Spare) => {
+                tracing::info!("this node is a spare, and waits for a place");
+                self.node.state.enter(Phase::Spare);
+                self.steps.stand_by(&self.node);
+            }
+            Order::Proceed => self.node.may_proceed.notify_waiters(),
+            Order::Secure { leaving } => self.begin(async move |_, steps| {
+                steps.before_change(&Vec::from_iter(leaving.iter().map(|id| id.0))).await;
+                Done::Secured
+            }),
+            Order::Kill(why) => {
+                tracing::warn!("{why}; killing what is left");
                 self.node.spawner.tree.kill();
             }
             Order::Warn { signal } => {
@@ -191,15 +209,7 @@ impl Supervisor {
                     tracing::warn!("{signal} was not passed on, as no process here handles it");
                 }
             }
-            Order::Reset { restarts } => {
-                let cause = self.last_failure.take().map(|failure| format!(" after: {failure}"));
-                let (cause, most) = (cause.unwrap_or_default(), self.node.job.limits.max_restarts);
-                tracing::warn!("restart {restarts} of {most}{cause}");
-                self.node.spawner.tree.clear();
-                self.workload = None;
-                logs::set_mode(Mode::Running);
-                self.node.state.enter(Phase::Waiting);
-            }
+            Order::Reset { paid_for } => self.reset(paid_for),
             Order::WindUp { succeeded, uploaders } => self.wind_up(succeeded, uploaders),
             // Nobody listens once the upload is over.
             Order::Note { from: NodeId(from), topic: Topic::Upload, text } => {
@@ -214,15 +224,22 @@ impl Supervisor {
             }
             Order::Lost(NodeId(id)) => self.steps.hear(&PeerEvent::Left(id)),
             Order::Say(news) => tracing::info!("{news}"),
-            Order::Exit(_) => {}
+            Order::StandBy | Order::Exit(_) => {}
         }
     }
 
-    fn launch(&mut self, number: u32, members: Vec<Participant>) {
+    fn launch(&mut self, number: u32, members: Members) {
         let assignment = joining::assignment(&self.node, number, &members, self.gang.own_address());
         if self.node.job.has_gang() {
             let (nodes, ranks) = (members.len(), assignment.world_size());
-            tracing::info!("all {nodes} nodes are ready; starting {ranks} ranks");
+            match self.node.job.cluster.elastic {
+                None => tracing::info!("all {nodes} nodes are ready; starting {ranks} ranks"),
+                Some(_) => {
+                    let (ranks, own) =
+                        (counted(ranks as usize, "rank"), assignment.me().member.node_rank);
+                    tracing::info!("attempt {number} starts {ranks}; this is node {own}");
+                }
+            }
         }
         self.node.state.begin_attempt(number);
         self.early_shells = Some(Vec::new());
@@ -273,11 +290,26 @@ impl Supervisor {
         });
     }
 
+    fn reset(&mut self, paid_for: Option<(u32, Failure)>) {
+        if let Some((restarts, failure)) = paid_for {
+            let most = self.node.job.limits.max_restarts;
+            tracing::warn!("restart {restarts} of {most} after: {failure}");
+        }
+        self.node.spawner.tree.clear();
+        (self.workload, self.last_failure) = (None, None);
+        logs::set_mode(Mode::Running);
+        self.node.state.enter(Phase::Waiting);
+        self.begin(async |node, steps| {
+            steps.between_attempts(node).await;
+            Done::Prepared(Ok(()))
+        });
+    }
+
     fn wind_up(&mut self, succeeded: bool, Uploaders { nodes, all_here }: Uploaders) {
         let nodes = nodes.iter().map(|id| id.0).collect();
         let Node { job, uploaders, .. } = &*self.node;
         if job.has_gang() {
-            let (me, hub) = (job.cluster.me, job.cluster.hub);
+            let (me, hub) = (job.cluster.own_id(), job.cluster.hub);
             uploaders.set(uploaders.take().map(|peers| peers.connected(me, hub, nodes, all_here)));
         }
         let (stops, workload) = (self.stops.clone(), self.workload.take());
@@ -289,7 +321,9 @@ impl Supervisor {
     fn finish_task(&mut self, done: Done) {
         match done {
             Done::Prepared(Ok(())) => {
-                self.node.state.enter(Phase::Waiting);
+                if self.node.state.lock().phase() != Some(Phase::Waiting) {
+                    self.node.state.enter(Phase::Waiting);
+                }
                 let login = self.node.tools.login.get().cloned();
                 self.report(Report::Prepared(login.unwrap_or_default()));
             }
@@ -306,6 +340,7 @@ impl Supervisor {
                 }
             }
             Done::Drained => self.report(Report::Drained),
+            Done::Secured => self.report(Report::Secured),
             Done::WoundUp(wound_up) => {
                 let WoundUp { result, lone } = *wound_up;
                 // The last notes go before the report that their writers have ended.
@@ -340,10 +375,11 @@ impl Supervisor {
                 logs::set_mode(Mode::Stopped);
                 let host = &self.node.spawner.label;
                 let cause = Cause::Stopped { signal: signal as u8 };
-                let stop =
-                    Failure::new(cause, format!("the job was stopped by {signal} on {host}"))
-                        .on(host);
-                self.report(Report::Stopped(stop));
+                let summary = match signal == Signal::SIGTERM && job.is_expendable() {
+                    true => format!("node {host} got {signal}, and leaves the job"),
+                    false => format!("the job was stopped by {signal} on {host}"),
+                };
+                self.report(Report::Stopped(Failure::new(cause, summary).on(host)));
             }
             Meaning::Insist => {
                 tree.kill();
@@ -384,8 +420,10 @@ impl Supervisor {
         }
     }
 
-    fn abandon(&mut self) -> Failure {
+    async fn abandon(&mut self) -> Failure {
         self.node.spawner.tree.abandon();
+        // The others need not wait for a redial, and this node's successor needs the port.
+        self.gang.hang_up().await;
         logs::set_mode(Mode::Stopped);
         Error::infrastructure("trainit's init process was killed").into()
     }
@@ -406,5 +444,6 @@ impl Supervisor {
             () = stay => {}
             () = relay.next_stop() => {}
         }
+        self.gang.hang_up().await;
     }
 }

@@ -8,6 +8,7 @@
 //! worker-0/logs/           a log per process
 //! ```
 
+mod changes;
 mod checkpoints;
 pub mod number;
 pub mod results;
@@ -20,6 +21,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+pub use self::changes::{Change, Membership};
 pub use self::checkpoints::{Checkpoints, Save};
 pub use self::time::{Time, now, time_of};
 use crate::base::cluster::Role;
@@ -36,6 +38,7 @@ pub const NODE_FILE: &str = "node.json";
 pub const SAMPLES_FILE: &str = "samples.jsonl";
 pub const METRICS_FILE: &str = "metrics.jsonl";
 pub const LOGS_DIR: &str = "logs";
+pub const SPARE_PHASE: &str = "spare";
 
 /// The run as a whole.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -79,9 +82,21 @@ pub struct Node {
     /// `None` until the first attempt, and in a job that keeps no checkpoints.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<Checkpoints>,
+    /// `None` unless the job is elastic.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub membership: Option<Membership>,
 }
 
 impl Node {
+    /// Whether it has started its processes, or the job has started without it.
+    pub fn has_begun(&self) -> bool {
+        self.launches > 0 || self.phases.iter().any(|phase| phase.name == SPARE_PHASE)
+    }
+
+    pub fn is_expendable(&self) -> bool {
+        self.membership.as_ref().is_some_and(|membership| membership.is_expendable)
+    }
+
     pub fn figures(&self) -> impl Iterator<Item = &Figure> {
         self.metrics.values().flat_map(BTreeMap::values)
     }
@@ -211,7 +226,8 @@ fn drop_earlier_runs(nodes: &mut Vec<Node>) {
     let start = nodes.iter().filter(|node| belongs(node)).map(|node| node.started).reduce(f64::min);
     // One that runs beside the job, such as an evaluator, is in nobody else's count.
     let is_beside = |node: &Node| !roles.contains_key(&node.role) && node.ended.is_none();
-    nodes.retain(|node| {
-        belongs(node) || is_beside(node) || Some(node.ended.unwrap_or(node.started)) >= start
-    });
+    let last_seen = |node: &Node| {
+        node.ended.or(node.phases.last().map(|phase| phase.started)).unwrap_or(node.started)
+    };
+    nodes.retain(|node| belongs(node) || is_beside(node) || Some(last_seen(node)) >= start);
 }

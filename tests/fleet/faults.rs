@@ -163,3 +163,37 @@ fn an_interrupted_init_leaves_no_step_running_and_no_file_unrecorded() {
     site.fleet("delete -f job.yaml").assert_success();
     site.on(0, "test ! -e /home/ada/trainit-fleet");
 }
+
+#[test]
+fn an_elastic_run_starts_without_one_host_and_outlives_another() {
+    let mut site = Site::new(3);
+    let command =
+        "command: [sh, -c, 'echo size $WORLD_SIZE; [ $WORLD_SIZE = 1 ] || exec sleep 600']";
+    site.job(3, &format!("nnodes: 1:2\n{command}"));
+    site.hosts[2].kill();
+    let run = site.start(&["run", "-f", "job.yaml"]);
+    run.wait_for_count("size 2", 2);
+    site.hosts[1].kill();
+    let end = run.wait();
+    end.assert_success().assert_stdout_has("size 1").assert_stderr_has("starting without node3");
+    assert_rows(&end, &["succeeded", "failed", "failed"]);
+    assert_eq!(site.results()[0]["exit_code"], "0");
+
+    site.hosts[1].restart();
+    site.hosts[1].wait_for("Server listening");
+    site.job(3, &format!("nnodes: 3:3\n{command}"));
+    assert_rows(
+        site.fleet("run -f job.yaml").assert_code(75),
+        &["ready not started", "ready not started", "failed"],
+    );
+}
+
+#[test]
+fn a_detached_run_with_a_spare_is_started_and_stopped() {
+    let site = Site::new(3);
+    site.job(3, "nnodes: 2:2\ncommand: [sleep, '600']");
+    site.fleet("run -f job.yaml --detach").assert_success().assert_stderr_has("is started");
+    site.fleet("status -f job.yaml").assert_success().assert_stdout_has("spare");
+    assert_rows(site.fleet("stop -f job.yaml").assert_success(), &["stopped"; 3]);
+    site.assert_hosts_are_idle();
+}

@@ -17,7 +17,7 @@ mod protocol {
     pub mod status;
 }
 
-use protocol::message::{self, Answer, Down, Opening, Up};
+use protocol::message::{self, Answer, Down, Frame, Opening, Up};
 
 fn round_trip<T>(body: &[u8]) -> Option<T>
 where
@@ -38,8 +38,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     round_trip::<Opening>(bytes);
     round_trip::<Answer>(bytes);
-    round_trip::<Down>(bytes);
-    if let Some(Up::Failed(_, failure) | Up::Stopped(failure)) = round_trip(bytes) {
+    round_trip::<Frame<Down>>(bytes);
+    if let Some(Frame::Message(Up::Failed(_, failure) | Up::Stopped(failure))) = round_trip(bytes) {
         assert!(failure.to_string().starts_with(&failure.summary));
         assert!(failure.fitted(bytes.len() % 64).len() <= bytes.len() % 64);
         assert_ne!(failure.exit_code(), 0);

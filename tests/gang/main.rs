@@ -5,10 +5,13 @@
 mod support;
 
 mod addresses;
+mod blips;
+mod elastic;
 mod endings;
 mod fuzzing;
 mod launchers;
 mod logs;
+mod preload;
 mod remote;
 mod restarts;
 mod secrets;

@@ -1,6 +1,6 @@
 //! Restarts and stalls.
 
-use crate::support::{Signal, need, path_with};
+use crate::support::{Signal, need, path_with, write_program};
 use crate::{IDLE, Job, all_end};
 
 #[test]
@@ -82,4 +82,20 @@ fn one_ranks_output_or_heartbeat_keeps_the_job_alive() {
         let job = Job::new(2, "--stall-timeout 3s", &script);
         all_end(&job.start_all(), 0, "");
     }
+}
+
+#[test]
+fn the_next_attempt_waits_until_the_jobs_gpus_are_free() {
+    // GPU 0 holds the first attempt's memory for three looks. GPU 1 is another job's, and stays full.
+    let smi = "#!/bin/sh\ncd \"${0%/*}\"; touch looks; [ -e ran ] && echo >>looks
+        used=3; [ -e ran ] && [ $(wc -l <looks) -le 3 ] && used=70000
+        echo \"0, GPU-a, $used\"; echo \"1, GPU-b, $([ -e ran ] && echo 9000 || echo 0)\"; touch answered";
+    let script = "until [ -e bin/answered ]; do sleep 0.05; done; touch bin/ran
+        echo looks $(wc -l <bin/looks); [ $TRAINIT_ATTEMPT = 1 ]";
+    let job = Job::new(1, "--max-restarts 1", script);
+    write_program(&job.dir.path().join("bin/nvidia-smi"), smi, 0o755);
+    let node = job.start_with(0, |it| {
+        it.env("PATH", path_with(job.dir.path())).env("CUDA_VISIBLE_DEVICES", "0")
+    });
+    all_end(&[node], 0, "waiting for GPU 0 to free 69997 MiB")[0].assert_stdout_has("looks 4");
 }

@@ -7,6 +7,7 @@ mod checkpoint;
 mod command_line;
 mod cross;
 mod documentation;
+mod elastic;
 mod expansion;
 mod fixtures;
 mod fuzzing;

@@ -26,6 +26,10 @@ pub enum Call {
     Begin(Attempt),
     /// There is something new to look at.
     Stirred,
+    /// From the leader's own node, when ranks have been stopped so that the job can change its size.
+    Secure {
+        leaving: Vec<usize>,
+    },
     /// From the leader's own node.
     Finish {
         succeeded: bool,
@@ -107,6 +111,8 @@ pub enum Notice {
     StopSending,
     /// The attempt that it was for will not start.
     StopRestoring,
+    /// Answers `Call::Secure`.
+    Secured,
     /// The leader needs this node no more.
     Over,
 }

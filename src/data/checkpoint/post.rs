@@ -9,6 +9,8 @@ use crate::data::notes::{self, PeerEvent};
 pub enum Delivery {
     Peer(PeerEvent),
     Own(Box<Message>),
+    /// This node takes no part for now, and another may have to keep its folder.
+    StandBy,
 }
 
 #[derive(Clone)]

@@ -28,6 +28,8 @@ struct News {
     go: Option<(u32, Result<Option<Name>, Failure>)>,
     /// The leader may still ask this node for something.
     is_needed: bool,
+    /// On the leader's own node: how often `Notice::Secured` has come.
+    secured: u32,
     /// On the leader's own node.
     outcome: Option<Outcome>,
 }
@@ -113,10 +115,27 @@ impl Checkpoints {
         self.outbox.send(&[self.setup.leader], Message::Call(Call::Stirred));
     }
 
+    /// On the leader, after a stop that the job goes on from: judges the ranks' last save, and
+    /// stores it before these nodes take their files away.
+    pub async fn secure(&self, leaving: Vec<usize>) -> Result<()> {
+        let before = self.news.borrow().secured;
+        self.outbox.send(&[self.setup.me], Message::Call(Call::Secure { leaving }));
+        self.wait(|news| (news.secured > before).then_some(())).await
+    }
+
+    /// For a node that is no member now.
+    pub fn stand_by(&self) {
+        // The thread lives as long as the process.
+        let _ = self.outbox.own.send(Delivery::StandBy);
+    }
+
     /// Returns when the last whole save is stored. The leader's result is the job's.
     pub async fn finish(&self, succeeded: bool) -> Outcome {
         if self.setup.me != self.setup.leader {
-            return Ok(self.wait(|news| (!news.is_needed).then_some(())).await?);
+            self.wait(|news| (!news.is_needed).then_some(())).await?;
+            // An elastic job may be going on while this node uploads.
+            self.stand_by();
+            return Ok(());
         }
         self.outbox.send(&[self.setup.me], Message::Call(Call::Finish { succeeded }));
         // `Over` is the last notice, so by then this node has noted the last standing.
@@ -154,6 +173,11 @@ async fn serve(
     while let Some(delivery) = deliveries.recv().await {
         let (from, message) = match delivery {
             Delivery::Own(message) => (setup.me, *message),
+            Delivery::StandBy => {
+                let member = member.clone();
+                spawn_local(async move { member.let_go_of_folder().await });
+                continue;
+            }
             Delivery::Peer(event) => match (pieces.add(event), &leader) {
                 (Ok(Some(whole)), _) => whole,
                 (Err(node), Some(leader)) if node != setup.me => {
@@ -197,6 +221,7 @@ async fn serve(
             (Message::Notice(Notice::Release { stored, needed }), _) => {
                 spawn_local(async move { member.release(stored, needed).await });
             }
+            (Message::Notice(Notice::Secured), _) => news.send_modify(|news| news.secured += 1),
             (Message::Notice(Notice::StopSending), _) => member.stop_sending(),
             (Message::Notice(Notice::StopRestoring), _) => member.stop_restoring(),
             (Message::Notice(Notice::Over), _) => {

@@ -64,12 +64,11 @@ impl Dest<'_> {
         asked.id_in_job(source).is_some_and(|id| self.usage.has(id))
     }
 
-    /// Protects a job's sources for as long as this process lives.
+    /// Protects a job's sources for as long as this process lives, or until it releases them.
     pub fn mark_in_use(&self, asked: &Asked) {
-        if let Stager::Job { .. } = asked.stager {
-            let ids = asked.parts.iter().flat_map(|it| [Some(it.id), asked.id_in_job(it.id)]);
-            let folders: Vec<_> = asked.parts.iter().map(|it| self.path.join(&it.under)).collect();
-            self.usage.add(&self.state, ids.flatten(), &folders);
+        for part in asked.parts.iter().filter(|_| matches!(asked.stager, Stager::Job { .. })) {
+            let ids = Vec::from_iter([part.id].into_iter().chain(asked.id_in_job(part.id)));
+            self.usage.add(&self.state, part.request, &ids, &self.path.join(&part.under));
         }
     }
 

@@ -43,7 +43,7 @@ pub use self::sources::{refuse_other_shards, refuse_to_replace_fetched_checkout,
 pub use self::state::same_volume;
 use self::state::{LOCK, MANIFEST, SETUP, StateFiles};
 pub use self::survey::survey;
-pub use self::usage::in_use;
+pub use self::usage::{in_use, release};
 pub use self::work::{Work, discard_unfinished};
 use super::fault::{Fallible, OnDisk};
 use super::folders::{self, Folders};

@@ -7,14 +7,20 @@ use std::fmt::Display;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use super::range_lock::{held, take};
+use parking_lot::Mutex;
+
+use super::range_lock::{held, release_all, take};
 use super::state::{LOCK, StateFiles, USAGE, identity};
 use crate::base::error::Error;
 use crate::data::fault::Fault;
 use crate::data::id::Id;
+use crate::data::request::Request;
 
 /// All these locks lie below this byte.
 pub const END: i64 = 1 << 60;
+
+/// The files that hold this process's locks, each with the destination and source that it is for.
+static CLAIMS: Mutex<Vec<(PathBuf, String, File)>> = Mutex::new(Vec::new());
 
 pub struct Usage {
     file: Option<File>,
@@ -41,18 +47,28 @@ impl Usage {
             })
     }
 
-    /// The locks last until this process ends, as the files are never closed.
-    pub fn add(&self, state: &StateFiles, ids: impl Iterator<Item = Id>, folders: &[PathBuf]) {
+    /// The locks last until `release`, or until this process ends.
+    pub fn add(&self, state: &StateFiles, request: &Request, ids: &[Id], folder: &Path) {
         // On a read-only volume there may be no such file, and then nothing can be taken away.
-        if let Ok(file) = state.open_shared(USAGE) {
-            ids.for_each(|id| take(&file, byte(id), 1));
-            std::mem::forget(file);
-        }
-        for folder in folders.iter().flat_map(File::open) {
-            take(&folder, self.own_byte, 1);
-            std::mem::forget(folder);
-        }
+        let usage = state.open_shared(USAGE).ok();
+        usage.iter().for_each(|file| ids.iter().for_each(|&id| take(file, byte(id), 1)));
+        let folder = File::open(folder).ok();
+        folder.iter().for_each(|folder| take(folder, self.own_byte, 1));
+        let claim = |file| (request.dest.clone(), request.source.clone(), file);
+        CLAIMS.lock().extend(usage.into_iter().chain(folder).map(claim));
     }
+}
+
+/// Lets others, and this process, replace what it has staged for these requests.
+pub fn release(requests: &[Request]) {
+    let is_one = |dest: &PathBuf, source: &String| {
+        requests.iter().any(|request| request.dest == *dest && request.source == *source)
+    };
+    let mut claims = CLAIMS.lock();
+    // A child between fork and exec may hold the file a moment longer.
+    claims
+        .extract_if(.., |(dest, source, _)| is_one(dest, source))
+        .for_each(|it| release_all(it.2));
 }
 
 pub fn in_use(what: impl Display) -> Fault {

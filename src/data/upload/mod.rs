@@ -150,7 +150,7 @@ async fn direct(senders: &[&Sender<'_>], mut peers: Peers) -> Fallible<()> {
             Some(_) if attendance == Attendance::Unreachable => attendance,
             Some(sender) => {
                 let dir = sender.output.dir.display();
-                warn!("the leader is gone, so this node uploads {dir} on its own");
+                warn!("no leader directs this node any more, so it uploads {dir} on its own");
                 Attendance::Scattered
             }
         };

@@ -40,7 +40,7 @@ pub fn send(
         let is_over = !follow || !run.is_running();
         if !announced {
             let nodes = run.nodes();
-            announced = nodes.iter().filter(|node| node.launches > 0).count() >= spec.tasks;
+            announced = nodes.iter().filter(|node| node.has_begun()).count() >= spec.tasks;
             if announced {
                 session.reply(&Reply::Launched(nodes));
             }

@@ -1,4 +1,4 @@
-//! `run`: nothing starts until every host is ready, and no host is left running alone.
+//! `run`: nothing starts until every host that the job needs is ready, and no host is left running alone.
 
 use std::time::SystemTime;
 
@@ -29,16 +29,16 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
     let found = lookup::find(&mut hosts);
     found.mention_others(false);
     hosts.ask_for_status();
-    if hosts.first_failure().is_none() {
+    if !hosts.are_too_few() {
         stop_earlier_run(&mut hosts);
         if let code @ 1.. = collect::unwatched_runs(&mut hosts) {
             return Ok(code);
         }
     }
-    if hosts.first_failure().is_none() {
+    if !hosts.are_too_few() {
         provision(&mut hosts, &found.identity, &built, Occasion::Run);
     }
-    if hosts.first_failure().is_some() {
+    if hosts.are_too_few() {
         return Ok(not_started(&hosts));
     }
 
@@ -50,6 +50,8 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
     }
     let (id, started, token) = (new_id()?, record::now(), Secret::new(random_hex()?));
     let labels = job.settings.labels.as_ref().map(|labels| redact_labels(&labels.value));
+    let expendable = job.hosts.iter().filter(|host| host.is_expendable());
+    let expendable = Vec::from_iter(expendable.map(|host| host.target.name.clone()));
     hosts.each(|host| {
         let run = RunSpec {
             job: job.name.clone(),
@@ -64,6 +66,7 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
             grace: job.grace(),
             preparation: host.preparation.clone(),
             ports,
+            expendable: expendable.clone(),
         };
         let (target, identity) = (&host.plan.target, found.identity.clone());
         host.workdir = Some(agent::workdir(target.dir.as_ref(), &target.name, &identity.key, &run));
@@ -73,8 +76,14 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
         scripts.iter().try_for_each(|scripts| link.send_archive(|tar| scripts.add_to(tar)))?;
         link.reply().and_then(|reply| host.accept(reply))
     });
-    if hosts.first_failure().is_some() {
+    if hosts.are_too_few() {
         return Ok(not_started(&hosts));
+    }
+
+    for host in &hosts.all {
+        if let Some(failure) = &host.failure {
+            warn!("starting without {}: {}", host.name(), failure.summary);
+        }
     }
 
     let watch = Watch::controlling(&hosts, &id);
@@ -90,7 +99,8 @@ pub fn run(job: &FleetJob, options: &RunOptions, ssh: &Ssh) -> Result<u8, Failur
         watch.stop_others_if_uninformed(host, &followed);
         followed
     });
-    if options.detach && !watch.is_stopping() && hosts.statuses().all(RunStatus::is_healthy) {
+    let is_healthy = hosts.deciding(&id).flat_map(|host| &host.status).all(RunStatus::is_healthy);
+    if options.detach && !watch.is_stopping() && is_healthy {
         let file = job.flags_to_repeat();
         info!("run {id} is started; follow it with `trainit fleet{file} logs -f`");
         return Ok(0);

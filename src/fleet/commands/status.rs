@@ -79,7 +79,7 @@ pub fn logs(hosts: &mut Hosts, follow: bool, last_lines: Option<usize>) -> Resul
         _ => Ok(()),
     });
     // A host that we cannot see may still be running, so there is no verdict yet.
-    if follow && hosts.first_failure().is_none() {
+    if follow && hosts.deciding(&id).all(|host| host.failure.is_none()) {
         return Ok(match is_ours {
             true => collect::conclude(hosts, &id, None),
             false => root_cause(hosts, &id, None).map_or(0, |failure| failure.exit_code()),

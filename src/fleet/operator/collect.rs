@@ -26,7 +26,9 @@ type Collected = Result<Option<(PathBuf, Vec<Node>)>>;
 pub fn conclude(hosts: &mut Hosts, id: &str, signal: Option<u8>) -> u8 {
     let failure = root_cause(hosts, id, signal);
     let collected = collect(hosts, id, failure.as_ref());
-    let hosts_code = hosts.report_with(verdict::describe);
+    hosts.report_with(verdict::describe);
+    let failed_host = hosts.deciding(id).find_map(|host| host.failure.as_ref());
+    let hosts_code = failed_host.map_or(0, Failure::exit_code);
     let record_code = announce(collected);
     say_what_stays(hosts, id);
     let is_reported =

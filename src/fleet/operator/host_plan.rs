@@ -54,6 +54,11 @@ impl HostPlan {
         Self { target, tasks, data, setup: steps.into_values().flatten().collect(), env }
     }
 
+    /// Whether an elastic job can go on without this host, as far as its plan is known.
+    pub fn is_expendable(&self) -> bool {
+        !self.tasks.is_empty() && self.tasks.iter().all(Job::is_expendable)
+    }
+
     pub fn expand(&self, text: &str) -> Result<String> {
         main_task(&self.tasks).map_or_else(|| Ok(text.into()), |task| task.expand(text))
     }

@@ -80,6 +80,24 @@ impl<'a> Hosts<'a> {
         self.all.iter().find_map(|host| host.failure.as_ref())
     }
 
+    /// Whether a run cannot start with the hosts that have not failed.
+    pub fn are_too_few(&self) -> bool {
+        let (failed, well): (Vec<_>, Vec<_>) = self.all.iter().partition(|it| it.failure.is_some());
+        let tasks = || well.iter().flat_map(|host| &host.plan.tasks);
+        let least = tasks().find_map(|task| task.cluster.elastic).map_or(0, |size| size.min);
+        failed.iter().any(|host| !host.plan.is_expendable())
+            || tasks().filter(|task| task.me().role.trains()).count() < least as usize
+    }
+
+    /// Those whose failure is the failure of the run `id`. An elastic job outlives the others.
+    pub fn deciding(&self, id: &str) -> impl Iterator<Item = &Host<'a>> {
+        let run = self.all.iter().find_map(|host| host.status_of(id)).map(|status| &status.run);
+        let is_expendable = move |host: &Host| {
+            run.is_some_and(|run| run.expendable.iter().any(|it| it == host.name()))
+        };
+        self.all.iter().filter(move |host| !is_expendable(host))
+    }
+
     /// Prints what happened on each host, and returns the exit code. `idle` describes a host on
     /// which nothing had to be done.
     pub fn report(&self, idle: &str) -> u8 {

@@ -11,7 +11,7 @@ use crate::fleet::protocol::{End, EndedBy, RunState, RunStatus};
 /// Of several failures the first in this order wins, because the others usually follow from it.
 pub fn root_cause(hosts: &Hosts, id: &str, signal: Option<u8>) -> Option<Failure> {
     let reports = || {
-        let reachable = hosts.all.iter().filter(|host| host.failure.is_none());
+        let reachable = hosts.deciding(id).filter(|host| host.failure.is_none());
         reachable.filter_map(|host| Some((host.name(), host.status_of(id)?)))
     };
     let ended_by = |why| reports().find(|(_, it)| it.end().is_some_and(|end| end.ended_by == why));
@@ -29,7 +29,7 @@ pub fn root_cause(hosts: &Hosts, id: &str, signal: Option<u8>) -> Option<Failure
             Some(Error::infrastructure(message).into())
         })
         .or_else(|| {
-            let mut failure = hosts.first_failure()?.clone();
+            let mut failure = hosts.deciding(id).find_map(|host| host.failure.clone())?;
             failure.summary = format!("{}: {}", failure.host.as_ref()?, failure.summary);
             Some(failure)
         })

@@ -39,7 +39,7 @@ struct Stopper {
 impl Watch {
     /// Ctrl-C ends the command and leaves the job alone.
     pub fn observing(hosts: &Hosts, id: &str) -> Self {
-        let links = hosts.all.iter().filter_map(|host| host.link.as_ref());
+        let links = hosts.all.iter().filter(|it| it.failure.is_none()).flat_map(|it| &it.link);
         let (job, senders) = (hosts.key.clone(), links.map(|link| link.sender.clone()).collect());
         let stopper = Arc::new(Stopper { job, id: id.into(), senders, ..Stopper::default() });
         let style = if hosts.job.hosts.len() == 1 { Style::Alone } else { Style::Job };
@@ -100,7 +100,8 @@ impl Watch {
     pub fn stop_others_if_uninformed(&self, host: &Host, followed: &Outcome) {
         let has_met = |it: &RunStatus| it.nodes.iter().any(|node| node.launches > 0);
         let has_told = |it: &RunStatus| it.is_healthy() || (it.end().is_some() && has_met(it));
-        if followed.is_err() || !host.status.as_ref().is_some_and(has_told) {
+        let is_uninformed = followed.is_err() || !host.status.as_ref().is_some_and(has_told);
+        if is_uninformed && !host.plan.is_expendable() {
             self.stopper.stop(false);
         }
     }

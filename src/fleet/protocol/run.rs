@@ -26,6 +26,9 @@ pub struct RunSpec {
     pub preparation: Vec<Phase>,
     #[serde(default)]
     pub ports: Ports,
+    /// The hosts that an elastic job can go on without.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub expendable: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

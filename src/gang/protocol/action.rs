@@ -1,10 +1,12 @@
 //! What the protocol exchanges with its own node, and with the transport.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::ids::{Counters, Epoch, LinkId, NodeId};
+use super::ids::{ConnectionId, Epoch, LinkId, NodeId, Past};
+use super::link::Received;
 use super::membership::{Absence, Join};
-use super::message::{Down, Login, Participant, Topic, Up, Uploaders};
+use super::message::{Down, Frame, Login, Members, Participant, Topic, Up, Uploaders};
 use super::status::{MemberStatus, NodeStatus};
 use crate::base::error::Error;
 use crate::base::outcome::{Failure, Outcome};
@@ -25,7 +27,14 @@ pub trait LocalNode {
 /// What the supervisor tells the gang.
 #[derive(Debug)]
 pub enum Report {
+    /// At first, and in answer to `Order::Reset`.
     Prepared(Login),
+    /// In an elastic job: it has the data for its rank, and waits for `Order::Proceed`.
+    Seated,
+    /// A new save is safe.
+    Saved,
+    /// Answers `Order::Secure`.
+    Secured,
     /// This node's commands all exited 0.
     Finished,
     Failed(Failure),
@@ -49,24 +58,38 @@ pub enum Report {
 /// What the gang tells the supervisor.
 #[derive(Debug)]
 pub enum Order {
-    /// `members` is in rank order. It leaves out those that never run trainit.
+    /// An elastic job has other members from this attempt on.
+    Changed {
+        epoch: Epoch,
+        nodes: usize,
+        summary: String,
+    },
+    /// This node is a spare.
+    StandBy,
+    /// `members` leaves out those that never run trainit.
     Launch {
         epoch: Epoch,
-        members: Vec<Participant>,
+        members: Members,
     },
+    Proceed,
     /// Give up preparing, and signal every process once.
     Halt {
         signal: u8,
         because: Option<Failure>,
     },
-    /// The grace period is over.
-    Kill,
+    /// End the grace period, for this reason.
+    Kill(&'static str),
     Warn {
         signal: u8,
     },
-    /// Clear away the last attempt; the next follows. `restarts` includes this one.
+    /// On the leader: make the ranks' last save safe, while these nodes are still there.
+    Secure {
+        leaving: Vec<NodeId>,
+    },
+    /// Clear away the last attempt; the next follows. Unless it is free, this has the restarts so
+    /// far, and the failure that the last of them is for.
     Reset {
-        restarts: u32,
+        paid_for: Option<(u32, Failure)>,
     },
     /// `uploaders` is empty if the hub was lost before it named them.
     WindUp {
@@ -92,30 +115,38 @@ pub enum Event {
     Report(Report),
     Tick,
     StatusWanted,
+    /// The leader wants a shell on that node, which is to bring this ticket.
+    ShellWanted(NodeId, String),
     /// The hub has welcomed this node, and sent its login key.
     Admitted(LinkId, Option<String>),
     /// Dialling goes on, and this is why it has not worked yet.
     DialFailed(String),
     /// The hub will never admit this node.
     Refused(Error),
-    /// `None` when the link has closed.
-    FromHub(LinkId, Option<Down>),
-    /// Follows an `Endpoint::answer` that was a welcome.
+    FromHub(ConnectionId, Received<Down>),
+    /// The redial for this connection has found another hub in the place of this link's.
+    HubReplaced(ConnectionId),
+    /// At either end, a connection that `Endpoint::wants`.
+    Reconnected(ConnectionId),
+    /// A node that `Endpoint::obstacle_to` had nothing against.
     Joined(LinkId, Box<Join>),
     /// Why a node has not joined.
     Absent(NodeId, Absence),
-    /// `None` when the link has closed.
-    FromFollower(LinkId, Option<Up>),
+    FromFollower(ConnectionId, Received<Up>),
 }
 
 #[derive(Debug)]
 pub enum Action {
     Order(Order),
-    SendUp(LinkId, Up),
-    SendDown(Vec<LinkId>, Down),
-    Close(LinkId),
+    SendUp(ConnectionId, Frame<Arc<Up>>),
+    SendDown(Vec<ConnectionId>, Frame<Arc<Down>>),
+    /// What was sent before should still arrive, if it can.
+    Close(ConnectionId),
     /// Keep dialling the hub until it admits this node, or refuses it for good.
-    Dial(Counters),
+    Dial(Past),
+    /// Keep dialling the same hub until there is a connection, which gets this id.
+    Redial(ConnectionId),
+    /// Ends either.
     StopDialling,
     /// Find out whether the names of these missing nodes resolve.
     LookUp(Vec<(NodeId, String)>),

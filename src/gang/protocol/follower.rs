@@ -7,18 +7,23 @@ use std::time::{Duration, Instant};
 use humantime::format_duration;
 
 use super::action::{Action, Event, LocalNode, Order, Report};
-use super::ids::{Counters, LinkId, NodeId};
-use super::message::{Down, Login, Participant, Up, Uploaders};
-use super::rules::{Loss, Reminder, Rules, Timeouts, explains};
+use super::ids::{Counters, Epoch, NodeId, Past};
+use super::message::{Change, Down, Login, Members, Reason, Registration, Up, Uploaders};
+use super::rules::{LASTING_ATTEMPT, Loss, Reminder, Rules, SIGTERM, Timeouts, explains};
 use crate::base::cluster::Role;
 use crate::base::error::Error;
 use crate::base::outcome::{Cause, Failure, Outcome};
 
-const SIGTERM: u8 = libc::SIGTERM as u8;
+pub enum Effect {
+    Send(Up),
+    /// Ends the link.
+    Close,
+    Act(Action),
+}
 
 enum Link {
     Dialling { deadline: Instant, reminder: Reminder, why: String },
-    Up { id: LinkId, heard: Instant },
+    Up,
     Gone,
 }
 
@@ -37,93 +42,117 @@ enum Work {
 pub struct Follower {
     rules: Rc<Rules>,
     id: NodeId,
+    is_server: bool,
     local: Rc<dyn LocalNode>,
     link: Link,
     work: Work,
-    counters: Counters,
+    /// The hub's. A leader that came back may have begun again from below `past`.
+    epoch: Epoch,
+    past: Past,
+    /// How often an elastic job has lost its leader without getting anywhere, and when it last did.
+    setbacks: (u32, Instant),
     login: Login,
     /// While this node's server has yet to listen: the attempt's members, and until when they wait.
-    server_wait: Option<(Vec<Participant>, Instant)>,
+    server_wait: Option<(Members, Instant)>,
     listening: bool,
     /// A failure of this node's, which the hub has to be told.
     failure: Option<Failure>,
     stop: Option<Failure>,
     /// Why the hub halted this attempt, and when.
-    halted: Option<(Option<Failure>, Instant)>,
+    halted: Option<(Reason, Instant)>,
+    /// As in `Order::Reset`, for the coming restart.
+    paid_for: Option<(u32, Failure)>,
     /// Set once no further attempt can follow.
     verdict: Option<Outcome>,
     uploaders: Uploaders,
     kill_at: Option<Instant>,
     next_beat: Instant,
-    pub actions: VecDeque<Action>,
+    pub effects: VecDeque<Effect>,
 }
 
 impl Follower {
     /// It starts out dialling.
-    pub fn new(now: Instant, rules: Rc<Rules>, id: NodeId, local: Rc<dyn LocalNode>) -> Self {
+    pub fn new(
+        now: Instant,
+        rules: Rc<Rules>,
+        me: &Registration,
+        local: Rc<dyn LocalNode>,
+    ) -> Self {
         Self {
             link: Link::dialling(&rules, now),
             rules,
-            id,
+            id: me.id,
+            is_server: me.peer.member.role == Role::Ps,
             local,
             work: Work::Preparing,
-            counters: Counters::default(),
+            epoch: Epoch::default(),
+            past: Past::default(),
+            setbacks: (0, now),
             login: Login::default(),
             server_wait: None,
             listening: false,
             failure: None,
             stop: None,
             halted: None,
+            paid_for: None,
             verdict: None,
             uploaders: Uploaders::default(),
             kill_at: None,
             next_beat: now,
-            actions: VecDeque::new(),
+            effects: VecDeque::new(),
         }
+    }
+
+    pub fn is_dialling(&self) -> bool {
+        matches!(self.link, Link::Dialling { .. })
+    }
+
+    /// Whether the job may go on without this node, so that its ranks must not outlast the link.
+    pub fn is_leased(&self) -> bool {
+        self.rules.elastic.is_some() && self.verdict.is_none()
     }
 
     pub fn handle(&mut self, now: Instant, event: Event) {
         match (event, &mut self.link) {
             (Event::Report(report), _) => self.report(now, report),
             (Event::Tick, _) => self.tick(now),
-            (Event::Admitted(id, key), Link::Dialling { .. }) => self.admitted(now, id, key),
-            (Event::Admitted(id, _), _) => self.actions.push_back(Action::Close(id)),
             (Event::DialFailed(reason), Link::Dialling { why, .. }) => *why = reason,
             (Event::Refused(error), Link::Dialling { .. }) => self.leave(Err(error.into())),
-            (Event::FromHub(link, Some(message)), Link::Up { id, heard }) if link == *id => {
-                *heard = now;
-                self.obey(now, message);
-            }
-            (Event::FromHub(link, None), Link::Up { id, .. }) if link == *id => {
-                self.lose_hub(now, now, Loss::Closed);
-            }
-            (Event::StatusWanted, Link::Up { .. }) => {
+            (Event::StatusWanted, Link::Up) => {
                 self.send(Up::Status(self.local.status()));
                 self.send(Up::StatusWanted);
             }
-            (Event::StatusWanted, _) => self.actions.push_back(Action::Statuses(None)),
+            (Event::StatusWanted, _) => self.act(Action::Statuses(None)),
             // It is for a hub, or from a link or a dial that has been given up.
             _ => {}
         }
         self.advance(now);
     }
 
-    fn admitted(&mut self, now: Instant, id: LinkId, login_key: Option<String>) {
+    pub fn admitted(&mut self, login_key: Option<String>) {
         login_key.iter().for_each(|key| self.local.authorise(key));
-        self.link = Link::Up { id, heard: now };
+        (self.link, self.past.size) = (Link::Up, None);
         if let Some(failure) = self.failure.clone() {
-            self.send(Up::Failed(self.counters.epoch, failure));
+            self.send(Up::Failed(self.epoch, failure));
         } else if self.work == Work::Prepared {
             self.become_ready();
         }
     }
 
     fn report(&mut self, now: Instant, report: Report) {
-        let epoch = self.counters.epoch;
+        let epoch = self.epoch;
         match (report, self.work) {
             (Report::Prepared(login), Work::Preparing) => {
                 self.login = login;
                 self.become_ready();
+            }
+            (Report::Seated, Work::Running) => self.send(Up::Seated(epoch)),
+            (Report::Secured, _) => self.send(Up::Secured(epoch)),
+            (Report::Saved, _) => {
+                self.setbacks.0 = 0;
+                if self.id == self.rules.hub {
+                    self.send(Up::Saved);
+                }
             }
             (Report::Finished, Work::Running) => self.send(Up::Finished(epoch)),
             (Report::Failed(failure), Work::Preparing | Work::Prepared | Work::Running) => {
@@ -138,7 +167,7 @@ impl Follower {
                 self.send(Up::Stopped(stop.clone()));
                 self.stop = Some(stop.clone());
                 self.halt_for(now, Some(stop.clone()));
-                if matches!(self.link, Link::Dialling { .. }) {
+                if self.is_dialling() {
                     self.leave(Err(self.failure.clone().unwrap_or(stop)));
                 }
             }
@@ -158,25 +187,42 @@ impl Follower {
         }
     }
 
-    fn obey(&mut self, now: Instant, message: Down) {
+    pub fn obey(&mut self, now: Instant, message: Down) {
         match message {
-            Down::Start(counters, members) => {
-                self.counters = counters;
-                match self.work {
-                    Work::Prepared => self.launch(now, members),
-                    // This node ended while the start was on its way, and the hub has to be told.
-                    Work::Ended => self.send(Up::Ended(counters.epoch)),
-                    _ => {}
+            Down::Changed(Change { counters, nodes, summary }) => {
+                let size = Some(nodes).filter(|_| counters.epoch >= self.past.counters.epoch);
+                self.past = Past { rank: None, size, ..self.past };
+                self.learn(counters);
+                if let Some(summary) = summary {
+                    self.order(Order::Changed { epoch: counters.epoch, nodes, summary });
                 }
             }
-            Down::Halt(because) => {
-                self.halted = Some((because.clone(), now));
-                self.halt_for(now, because);
+            Down::StandBy if self.work == Work::Prepared => self.order(Order::StandBy),
+            Down::Start(counters, members) => {
+                self.learn(counters);
+                if self.work == Work::Prepared {
+                    self.launch(now, members);
+                } else {
+                    // This node failed or stopped while the start was on its way.
+                    let failure = self.failure.clone().map(|it| Up::Failed(counters.epoch, it));
+                    let ended = (self.work == Work::Ended).then_some(Up::Ended(counters.epoch));
+                    failure.into_iter().chain(ended).for_each(|message| self.send(message));
+                }
+            }
+            Down::Proceed if self.work == Work::Running => self.order(Order::Proceed),
+            Down::Halt(reason) => {
+                self.halted = Some((reason.clone(), now));
+                match reason {
+                    Reason::Finished => self.halt_for(now, None),
+                    Reason::Failure(it) | Reason::Change(it) => self.halt_for(now, Some(it)),
+                }
             }
             Down::Hurry => self.hurry(now),
-            Down::Restart(counters) => {
-                self.counters = counters;
-                self.halted = None;
+            Down::Secure(leaving) => self.order(Order::Secure { leaving }),
+            Down::Restart(counters, paid_for) => {
+                self.learn(counters);
+                (self.halted, self.past.size) = (None, None);
+                self.paid_for = paid_for.map(|failure| (counters.restarts, failure));
                 self.failure.take_if(|failure| failure.cause.is_retryable());
             }
             Down::WindUp(outcome, uploaders) => {
@@ -187,18 +233,26 @@ impl Follower {
             Down::Left(node) => self.order(Order::Left(node)),
             Down::Over(outcome) => self.leave(outcome),
             Down::Warn(signal) if self.work == Work::Running => self.order(Order::Warn { signal }),
-            Down::Waiting(news) => self.order(Order::Say(news)),
-            Down::OpenShell(ticket) => self.actions.push_back(Action::AttachShell(ticket)),
-            Down::Statuses(statuses) => self.actions.push_back(Action::Statuses(Some(statuses))),
-            Down::Warn(_) | Down::Beat => {}
+            Down::Say(news) => self.order(Order::Say(news)),
+            Down::OpenShell(ticket) => self.act(Action::AttachShell(ticket)),
+            Down::Statuses(statuses) => self.act(Action::Statuses(Some(statuses))),
+            Down::StandBy | Down::Proceed | Down::Warn(_) => {}
         }
+        self.advance(now);
     }
 
-    fn launch(&mut self, now: Instant, members: Vec<Participant>) {
-        let is_server = self.rules.listed[&self.id].role == Role::Ps;
-        self.server_wait = is_server.then(|| (members.clone(), now + self.rules.server_wait()));
+    fn learn(&mut self, counters: Counters) {
+        (self.epoch, self.past.counters) = (counters.epoch, self.past.counters.latest(counters));
+    }
+
+    fn launch(&mut self, now: Instant, members: Members) {
+        let own = members.iter().find(|it| it.id == self.id).map(|it| &it.peer.member);
+        self.past.rank = own.filter(|own| own.role.trains()).map(|own| own.node_rank);
+        self.past.attempts += 1;
+        self.server_wait =
+            self.is_server.then(|| (members.clone(), now + self.rules.server_wait()));
         (self.work, self.listening) = (Work::Running, false);
-        self.order(Order::Launch { epoch: self.counters.epoch, members });
+        self.order(Order::Launch { epoch: self.epoch, members });
     }
 
     fn tick(&mut self, now: Instant) {
@@ -207,16 +261,11 @@ impl Follower {
             (self.listening, self.next_beat) = (true, now);
         }
         if self.kill_at.take_if(|at| now >= *at).is_some() {
-            self.order(Order::Kill);
+            self.order(Order::Kill("the grace period is over"));
         }
         let leader = || self.rules.label(self.rules.hub);
         match &mut self.link {
-            &mut Link::Up { heard, .. }
-                if self.id != self.rules.hub && now >= heard + self.rules.timeouts.peer =>
-            {
-                self.lose_hub(now, heard, Loss::Silent);
-            }
-            Link::Up { .. } if now >= self.next_beat => self.beat(now),
+            Link::Up if now >= self.next_beat => self.beat(now),
             Link::Dialling { deadline, why, .. } if now >= *deadline => {
                 let limit = format_duration(self.rules.timeouts.join);
                 let error = Error::infrastructure(format!(
@@ -228,8 +277,8 @@ impl Follower {
             }
             Link::Dialling { reminder, why, .. } => {
                 let news = || format!("waiting for the leader `{}` ({why})", leader());
-                self.actions
-                    .extend(reminder.is_due(now).then(|| Action::Order(Order::Say(news()))));
+                let say = || Effect::Act(Action::Order(Order::Say(news())));
+                self.effects.extend(reminder.is_due(now).then(say));
             }
             _ => {}
         }
@@ -245,17 +294,18 @@ impl Follower {
         }
     }
 
-    fn lose_hub(&mut self, now: Instant, since: Instant, loss: Loss) {
+    /// `since` is when the link last worked.
+    pub fn lose_hub(&mut self, now: Instant, since: Instant, loss: Loss) {
         let lost = self.rules.lost(self.rules.hub, loss);
         let own_fatal = self.failure.clone().filter(|failure| !failure.cause.is_retryable());
         let cause = match (&self.verdict, &self.halted) {
             (Some(Err(failure)), _) => failure.clone(),
-            (None, Some((Some(failure), at))) if !explains(since, failure, *at) => failure.clone(),
+            (None, Some((Reason::Failure(it), at))) if !explains(since, it, *at) => it.clone(),
             // A rank's failure that the hub never confirmed is most likely the result of its loss.
             _ => self.stop.clone().or(own_fatal.clone()).unwrap_or(lost),
         };
-        let job_finished = matches!(self.halted, Some((None, _)));
-        let may_restart = self.rules.may_restart(self.counters, &cause)
+        let job_finished = matches!(self.halted, Some((Reason::Finished, _)));
+        let may_restart = self.can_afford_restart(now, &cause)
             && own_fatal.is_none()
             && self.stop.is_none()
             && self.verdict.is_none()
@@ -264,16 +314,39 @@ impl Follower {
             self.halt(now, SIGTERM, Some(cause.clone()));
         }
         self.hurry(now);
+        // Once the leader is known to be stopping the job, no further attempt can overlap this one.
+        let is_job_stopped = matches!(&self.halted, Some((Reason::Failure(it), _)) if it.is_stop());
+        if self.is_leased() && self.work == Work::Halting && !is_job_stopped {
+            self.kill_at = None;
+            self.order(Order::Kill("the job may go on without this node"));
+        }
         if may_restart {
             self.order(Order::Say(format!("{}; waiting for it to come back", cause.summary)));
             self.order(Order::Lost(self.rules.hub));
-            self.counters.restart();
+            if self.rules.elastic.is_some() {
+                self.past.counters.epoch.0 += u32::from(self.past.size.is_some());
+                self.paid_for = None;
+            } else {
+                self.past.counters.restart();
+                self.paid_for = Some((self.past.counters.restarts, cause));
+            }
             (self.failure, self.halted) = (None, None);
             self.replace_link(Link::dialling(&self.rules, now));
-            self.actions.push_back(Action::Dial(self.counters));
+            self.act(Action::Dial(self.past));
         } else {
             self.leave(Err(cause));
         }
+        self.advance(now);
+    }
+
+    /// In an elastic job the leader's return is a change of members, and so is this node's.
+    fn can_afford_restart(&mut self, now: Instant, cause: &Failure) -> bool {
+        let Some(size) = self.rules.elastic else {
+            return self.rules.may_restart(self.past.counters, cause);
+        };
+        let (count, last) = self.setbacks;
+        self.setbacks = (if now >= last + LASTING_ATTEMPT { 1 } else { count + 1 }, now);
+        cause.cause.is_retryable() && self.setbacks.0 <= size.most_setbacks()
     }
 
     /// Takes the steps that follow from the state alone.
@@ -293,8 +366,9 @@ impl Follower {
                 self.order(Order::Exit(verdict.clone()));
             }
             (None, Work::Ended) if undisturbed => {
-                self.order(Order::Reset { restarts: self.counters.restarts });
-                self.become_ready();
+                self.work = Work::Preparing;
+                let paid_for = self.paid_for.take();
+                self.order(Order::Reset { paid_for });
             }
             _ => {}
         }
@@ -339,20 +413,24 @@ impl Follower {
 
     fn replace_link(&mut self, next: Link) {
         match std::mem::replace(&mut self.link, next) {
-            Link::Dialling { .. } => self.actions.push_back(Action::StopDialling),
-            Link::Up { id, .. } => self.actions.push_back(Action::Close(id)),
+            Link::Dialling { .. } => self.act(Action::StopDialling),
+            Link::Up => self.effects.push_back(Effect::Close),
             Link::Gone => {}
         }
     }
 
     fn send(&mut self, message: Up) {
-        if let Link::Up { id, .. } = self.link {
-            self.actions.push_back(Action::SendUp(id, message));
+        if matches!(self.link, Link::Up) {
+            self.effects.push_back(Effect::Send(message));
         }
     }
 
     fn order(&mut self, order: Order) {
-        self.actions.push_back(Action::Order(order));
+        self.act(Action::Order(order));
+    }
+
+    fn act(&mut self, action: Action) {
+        self.effects.push_back(Effect::Act(action));
     }
 }
 

@@ -1,19 +1,20 @@
 //! All that nodes can say to each other, and its encoding. It does no I/O, so it can be fuzzed.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::ids::{Counters, Epoch, NodeId};
+use super::ids::{Counters, Epoch, NodeId, Past};
 use super::status::{MemberStatus, NodeStatus};
 use crate::base::cluster::Peer;
 use crate::base::outcome::{Failure, Outcome};
 
 /// Raise it with any change that an older node could misread. So that such a node can be told why
 /// it is refused, the framing, `Opening::protocol` and `Answer::Refused` never change.
-pub const PROTOCOL: u32 = 4;
+pub const PROTOCOL: u32 = 5;
 
 /// The most that a connection may send before it is admitted.
 pub const MAX_OPENING_BYTES: usize = 256 << 10;
@@ -31,6 +32,11 @@ pub struct Opening {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Purpose {
     Join(Box<Hello>),
+    /// Takes up the link that was given this ticket. Frames follow at once, with no `Answer`.
+    Resume {
+        ticket: String,
+        connection: u64,
+    },
     /// Answers `Down::OpenShell`; the connection then carries that shell.
     Attach {
         ticket: String,
@@ -46,8 +52,7 @@ pub struct Hello {
     /// The hub calls this port at the node's listed address, to confirm that the node is there.
     pub callback_port: Option<u16>,
     pub registration: Registration,
-    /// The lowest with which this node can take part in an attempt.
-    pub counters: Counters,
+    pub past: Past,
 }
 
 /// What a node says of itself.
@@ -61,12 +66,31 @@ pub struct Registration {
     /// Whether the job's success waits for this node's processes to finish.
     pub awaited: bool,
     pub uploads: bool,
+    /// The node rank that the platform or the user has given it, if any.
+    pub usual_rank: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
-    Welcome { proof: Option<Vec<u8>>, login_key: Option<String> },
+    Welcome { proof: Option<Vec<u8>>, login_key: Option<String>, ticket: String },
     Refused { reason: String, retry: bool },
+}
+
+/// All that a link's connections carry.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Frame<T> {
+    Message(T),
+    /// Begins each further connection: this many messages came before the next.
+    Replay {
+        from: u64,
+    },
+    /// A node sends its `clock`, and the hub returns the last that it has heard.
+    Pulse {
+        received: u64,
+        clock: u64,
+    },
+    /// The link is over, and will not be dialled again.
+    Bye,
 }
 
 /// How the leader can run commands on a node.
@@ -93,11 +117,20 @@ pub struct Participant {
     pub login: Login,
 }
 
+/// The members of an attempt, in rank order.
+pub type Members = Arc<[Participant]>;
+
 /// From a node to the hub. A report about any epoch but the current one is ignored.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Up {
     /// Data is staged and listeners are up.
     Ready(Login),
+    /// It has the data for its rank in this attempt of an elastic job.
+    Seated(Epoch),
+    /// From the leader: a new save is safe.
+    Saved,
+    /// Answers `Down::Secure`.
+    Secured(Epoch),
     /// Its commands all exited 0.
     Finished(Epoch),
     Failed(Epoch, Failure),
@@ -140,16 +173,43 @@ pub struct Uploaders {
     pub all_here: bool,
 }
 
+/// Why an attempt ends.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Reason {
+    Finished,
+    Failure(Failure),
+    /// A node leaves or comes. The ranks get this stop, and the job goes on.
+    Change(Failure),
+}
+
+/// An attempt of an elastic job.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub counters: Counters,
+    /// Those that train.
+    pub nodes: usize,
+    /// One line for the log. `None` if the members are the same as before.
+    pub summary: Option<String>,
+}
+
 /// From the hub to a node.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Down {
-    /// The members are in rank order.
-    Start(Counters, Vec<Participant>),
-    /// End your processes: because of a failure, or because the job has finished.
-    Halt(Option<Failure>),
-    /// The node that was stopped is gone, so its platform's grace period is over.
+    /// For every node, ahead of the members' `Start`.
+    Changed(Change),
+    /// You are a spare.
+    StandBy,
+    Start(Counters, Members),
+    /// Every member has said `Up::Seated`.
+    Proceed,
+    /// End your processes.
+    Halt(Reason),
+    /// No platform will end the grace period: the node that was stopped is gone, or none was.
     Hurry,
-    Restart(Counters),
+    /// For the leader: make the ranks' last save safe, before these nodes leave.
+    Secure(Vec<NodeId>),
+    /// With the failure that it spends the budget on, if it does.
+    Restart(Counters, Option<Failure>),
     /// No attempt follows; upload what you have to.
     WindUp(Outcome, Uploaders),
     Note {
@@ -161,15 +221,15 @@ pub enum Down {
     Left(NodeId),
     /// For the leader alone, in any phase. That node may join again.
     Lost(NodeId),
+    /// The job has ended, or goes on without this node.
     Over(Outcome),
     /// Pass this signal on to the ranks.
     Warn(u8),
-    /// Who is still missing, for the log.
-    Waiting(String),
+    /// For the log.
+    Say(String),
     /// Dial in again with this ticket, and serve a shell there.
     OpenShell(String),
     Statuses(Vec<MemberStatus>),
-    Beat,
 }
 
 /// A frame is a big-endian length of four bytes, then that much JSON.

@@ -16,6 +16,17 @@ const VICTIM_WINDOW: Duration = Duration::from_millis(250);
 /// How long a node that has failed stays to tell nodes that have not joined yet.
 const LATECOMER_WAIT: Duration = Duration::from_secs(10);
 
+/// The resolution of every timeout, and the time between two of the hub's pulses.
+pub const TICK: Duration = Duration::from_millis(100);
+
+/// Silence begins with the last pulse before a cut, and ends only once the node has dialled again.
+const REDIAL_TIME: Duration = Duration::from_millis(700);
+
+/// An attempt that has run for this long is taken to have got somewhere.
+pub const LASTING_ATTEMPT: Duration = Duration::from_secs(600);
+
+pub const SIGTERM: u8 = libc::SIGTERM as u8;
+
 /// The fixed facts of one gang.
 #[derive(Debug, Clone)]
 pub struct Rules {
@@ -24,6 +35,26 @@ pub struct Rules {
     pub hub: NodeId,
     pub max_restarts: u32,
     pub timeouts: Timeouts,
+    /// `None` where every attempt needs every listed node.
+    pub elastic: Option<Elastic>,
+    pub keeps_checkpoints: bool,
+}
+
+/// How many training nodes an attempt may have.
+#[derive(Debug, Clone, Copy)]
+pub struct Elastic {
+    pub min: usize,
+    pub max: usize,
+    /// Training nodes that are not listed may join.
+    pub is_open: bool,
+    pub last_call: Duration,
+}
+
+impl Elastic {
+    /// How often nodes may be lost in a row. One wave that takes every node in turn stays below it.
+    pub fn most_setbacks(self) -> u32 {
+        self.max as u32 + 10
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -40,13 +71,21 @@ pub struct Timeouts {
 /// How a link ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Loss {
+    /// Its connection closed, and no other followed.
     Closed,
     Silent,
+    /// The other end said so.
+    Ended,
 }
 
 impl Rules {
     pub fn beat_interval(&self) -> Duration {
         (self.timeouts.peer / 4).min(Duration::from_secs(1))
+    }
+
+    /// Long enough for any cut that is shorter than the peer timeout.
+    pub fn silence_limit(&self) -> Duration {
+        self.timeouts.peer + REDIAL_TIME
     }
 
     pub fn latecomer_wait(&self) -> Duration {
@@ -76,6 +115,10 @@ impl Rules {
         let label = self.label(id);
         let who = if id == self.hub { "the leader" } else { "node" };
         let (how, hint) = match loss {
+            Loss::Ended => (
+                "its connection closed".to_owned(),
+                "it was killed, or had heard nothing from here for too long: read its log",
+            ),
             Loss::Closed => (
                 "its connection closed".to_owned(),
                 "its container was killed or its machine went down: read its log and its exit reason",
@@ -93,6 +136,14 @@ impl Rules {
 pub fn explains(event: Instant, failure: &Failure, failed: Instant) -> bool {
     event <= failed + VICTIM_WINDOW
         && matches!(failure.cause, Cause::Rank { .. } | Cause::Launcher { .. } | Cause::Stalled)
+}
+
+pub fn tenths(time: Duration) -> String {
+    format!("{:.1}s", time.as_secs_f64())
+}
+
+pub fn whole_seconds(time: Duration) -> String {
+    format_duration(Duration::from_secs(time.as_secs_f64().ceil() as u64)).to_string()
 }
 
 /// Paces reports about a wait: soon at first, then at a rate that does not flood a log.

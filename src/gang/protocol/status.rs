@@ -10,6 +10,8 @@ pub struct MemberStatus {
     pub host: String,
     pub role: Role,
     pub index: u32,
+    /// It waits for a place in an elastic job.
+    pub spare: bool,
     /// Why it is not there, if it is not.
     pub absent: Option<String>,
     /// The age of `state`.

@@ -15,8 +15,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+use super::connection;
 use super::inbox::{Inbox, Input, Stream, Task, spawn};
-use super::link;
 use super::setup::JoinOptions;
 use super::socket::{self, CONNECT_DEADLINE, HANDSHAKE_DEADLINE, connect, resolve};
 use super::tls::{self, Binding, Prover};
@@ -52,7 +52,8 @@ impl Admission {
         let own = &rules.listed[&rules.hub];
         // A node with no listed host may be anywhere, whatever the hub was told to call itself.
         let is_here = |member: &Member| member.host.as_deref().is_some_and(is_local_host);
-        let all_here = rules.listed.values().filter(|member| member.joins).all(is_here);
+        let all_here = rules.listed.values().filter(|member| member.joins).all(is_here)
+            && rules.elastic.is_none_or(|size| !size.is_open);
         let only = socket::loopback_of(own.host.as_deref()).filter(|_| all_here);
         let listener = socket::listen(only, port).map_err(|error| {
             Error::infrastructure(format!("cannot listen on the control port {port}: {error}"))
@@ -65,7 +66,8 @@ impl Admission {
 
     async fn serve(self: Rc<Self>, listener: TcpListener, inbox: Inbox) {
         let mut handshakes = VecDeque::<Task>::new();
-        let most = self.setup.rules.listed.len() + SPARE_HANDSHAKES;
+        let rules = &self.setup.rules;
+        let most = rules.listed.len() + rules.elastic.map_or(0, |it| it.max) + SPARE_HANDSHAKES;
         loop {
             let accepted = listener.accept().await;
             handshakes.retain(|handshake| !handshake.is_finished());
@@ -93,16 +95,19 @@ impl Admission {
     async fn greet(&self, tcp: TcpStream, source: SocketAddr) -> io::Result<Option<Input>> {
         tcp.set_nodelay(true)?;
         let mut stream = Stream::new(self.acceptor.accept(tcp).await?.into());
-        let opening: serde_json::Value = link::read(&mut stream, MAX_OPENING_BYTES).await?;
+        let opening: serde_json::Value = connection::read(&mut stream, MAX_OPENING_BYTES).await?;
         // The version is read first, as the rest may differ between versions.
         if opening["protocol"] != PROTOCOL {
             let version = env!("CARGO_PKG_VERSION");
             let reason = format!("it runs trainit {version}, which speaks another protocol");
-            link::write(&mut stream, &Answer::Refused { reason, retry: false }).await?;
+            connection::write(&mut stream, &Answer::Refused { reason, retry: false }).await?;
             return Ok(None);
         }
         let hello = match Opening::deserialize(opening)?.purpose {
             Purpose::Attach { ticket } => return Ok(Some(Input::ShellArrived(stream, ticket))),
+            Purpose::Resume { ticket, connection } => {
+                return Ok(Some(Input::Resumed(stream, ticket, connection)));
+            }
             Purpose::Join(hello) => *hello,
         };
         let binding = Binding::of(&stream)?;
@@ -110,14 +115,14 @@ impl Admission {
             Ok(registration) => {
                 let token = self.setup.identity.token.as_ref();
                 let proof = token.map(|token| binding.prove(Prover::Hub, token));
-                let (counters, reached_at) = (hello.counters, reached_at(&stream, &registration));
-                let join = Box::new(Join { registration, counters, reached_at });
+                let (past, reached_at) = (hello.past, reached_at(&stream, &registration));
+                let join = Box::new(Join { registration, past, reached_at });
                 Ok(Some(Input::Confirmed(stream, join, proof)))
             }
             Err(Refusal { reason, retry }) => {
                 tracing::debug!("refused a node at {source}: {reason}");
                 let absent = Event::Absent(hello.registration.id, Absence::Refused(reason.clone()));
-                link::write(&mut stream, &Answer::Refused { reason, retry }).await?;
+                connection::write(&mut stream, &Answer::Refused { reason, retry }).await?;
                 // Another job's node says nothing about why one of ours is missing.
                 Ok((hello.job_id == self.setup.identity.job_id).then_some(Input::Event(absent)))
             }
@@ -141,7 +146,12 @@ impl Admission {
         }
         let mut registration = hello.registration.clone();
         let fits = hello.shape == ours.shape && registration.peer.procs <= MAX_PROCS;
-        let Some(listed) = self.setup.rules.listed.get(&registration.id).filter(|_| fits) else {
+        // In an open job, any worker counts as one that is listed without a host.
+        let is_open = self.setup.rules.elastic.is_some_and(|size| size.is_open);
+        let unlisted = Some(Member { host: None, ..registration.peer.member.clone() });
+        let unlisted = unlisted.filter(|it| is_open && it.role == Role::Worker && it.joins);
+        let listed = self.setup.rules.listed.get(&registration.id).or(unlisted.as_ref());
+        let Some(listed) = listed.filter(|_| fits) else {
             return Err(refuse("the two nodes describe different jobs", false));
         };
         // Nothing else tells this job's nodes from those of another that was given the same leader.

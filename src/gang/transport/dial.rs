@@ -4,18 +4,20 @@ use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 
-use super::inbox::{Inbox, Input, KnownHub};
-use super::link;
+use super::connection;
+use super::inbox::{Inbox, Input, KnownHub, Stream};
 use super::setup::JoinOptions;
 use super::socket::{HANDSHAKE_DEADLINE, connect, listen, resolve};
 use super::tls::{self, Binding, Prover};
 use crate::base::error::Error;
 use crate::gang::protocol::action::Event;
-use crate::gang::protocol::ids::Counters;
+use crate::gang::protocol::ids::{ConnectionId, Past};
 use crate::gang::protocol::message::{
     Answer, Hello, MAX_OPENING_BYTES, Opening, PROTOCOL, Purpose,
 };
@@ -25,11 +27,18 @@ use crate::gang::protocol::message::{
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
+/// The kernel would repeat a lost first packet only after a second, and then ever more slowly.
+const REDIAL_INTERVAL: Duration = Duration::from_millis(150);
+/// How long the first handshake of a redial is left alone, and the longest that any is. A hub that
+/// is only busy should not get ever more of them.
+const HANDSHAKE_HEAD_START: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
+const LOOK_UP_INTERVAL: Duration = Duration::from_secs(1);
+
 /// Ends when admitted or refused for good; the caller holds the deadline.
-pub async fn dial(setup: Rc<JoinOptions>, counters: Counters, inbox: Inbox) {
+pub async fn dial(setup: Rc<JoinOptions>, past: Past, inbox: Inbox) {
     let started = Instant::now();
     loop {
-        let input = try_once(&setup, counters).await;
+        let input = try_once(&setup, past).await;
         let settled = !matches!(input, Input::Event(Event::DialFailed(_)));
         if inbox.send(input).await.is_err() || settled {
             return;
@@ -38,12 +47,12 @@ pub async fn dial(setup: Rc<JoinOptions>, counters: Counters, inbox: Inbox) {
     }
 }
 
-async fn try_once(setup: &JoinOptions, counters: Counters) -> Input {
+async fn try_once(setup: &JoinOptions, past: Past) -> Input {
     let (host, port) = destination(setup);
     let mut why = "its name does not resolve".to_owned();
     for address in resolve(host, port).await.unwrap_or_default() {
         why = match connect(address).await {
-            Ok(tcp) => match timeout(HANDSHAKE_DEADLINE, greet(setup, tcp, counters)).await {
+            Ok(tcp) => match timeout(HANDSHAKE_DEADLINE, greet(setup, tcp, past)).await {
                 Ok(Ok(input)) => return input,
                 Ok(Err(error)) => format!("port {port} does not answer as trainit: {error}"),
                 Err(_) => format!("port {port} is open, but nothing answers"),
@@ -57,7 +66,7 @@ async fn try_once(setup: &JoinOptions, counters: Counters) -> Input {
     Input::Event(Event::DialFailed(why))
 }
 
-async fn greet(setup: &JoinOptions, tcp: TcpStream, counters: Counters) -> io::Result<Input> {
+async fn greet(setup: &JoinOptions, tcp: TcpStream, past: Past) -> io::Result<Input> {
     let (dialled_from, address) = (tcp.local_addr()?.ip(), tcp.peer_addr()?);
     let mut stream = tls::connect(tcp, None).await?;
     let binding = Binding::of(&stream)?;
@@ -73,19 +82,19 @@ async fn greet(setup: &JoinOptions, tcp: TcpStream, counters: Counters) -> io::R
         proof: token.map(|token| binding.prove(Prover::Follower, token)),
         callback_port: callback_address.map(|address| address.port()),
         registration,
-        counters,
+        past,
     };
     let opening = Opening { protocol: PROTOCOL, purpose: Purpose::Join(Box::new(hello)) };
-    link::write(&mut stream, &opening).await?;
+    connection::write(&mut stream, &opening).await?;
     let answer = tokio::select! {
-        answer = link::read(&mut stream, MAX_OPENING_BYTES) => answer?,
+        answer = connection::read(&mut stream, MAX_OPENING_BYTES) => answer?,
         error = answer_callbacks(callback, &binding) => return Err(error),
     };
     Ok(Input::Event(match answer {
-        Answer::Welcome { proof, login_key } => {
+        Answer::Welcome { proof, login_key, ticket } => {
             if binding.accepts(Prover::Hub, token, proof.as_deref()) {
                 let key = tls::hub_key(&stream).unwrap_or_default();
-                let hub = KnownHub { address, key, dialled_from };
+                let hub = KnownHub { address, key, dialled_from, ticket };
                 return Ok(Input::Admitted(stream, hub, login_key));
             }
             Event::DialFailed("what answers there cannot prove the job's token".to_owned())
@@ -102,6 +111,62 @@ async fn greet(setup: &JoinOptions, tcp: TcpStream, counters: Counters) -> io::R
     }))
 }
 
+/// Ends when a hub answers; the caller holds the deadline.
+pub async fn redial(setup: Rc<JoinOptions>, hub: KnownHub, id: ConnectionId, inbox: Inbox) {
+    let input = tokio::select! {
+        stream = reach_again(&hub) => match stream {
+            Some(stream) => Input::Redialled(stream, id),
+            None => Input::Event(Event::HubReplaced(id)),
+        },
+        () = find_successor(&setup, &hub) => Input::Event(Event::HubReplaced(id)),
+    };
+    // The inbox closes only when the node is leaving.
+    let _ = inbox.send(input).await;
+}
+
+/// `None` if another hub has its address now.
+async fn reach_again(hub: &KnownHub) -> Option<Stream> {
+    let (mut calls, mut handshakes) = (FuturesUnordered::new(), FuturesUnordered::new());
+    let (mut next_call, mut head_start) = (Instant::now(), HANDSHAKE_HEAD_START[0]);
+    loop {
+        tokio::select! {
+            () = tokio::time::sleep_until(next_call.into()) => {
+                calls.push(connect(hub.address));
+                next_call = Instant::now() + REDIAL_INTERVAL;
+            }
+            Some(call) = calls.next() => if let Ok(tcp) = call {
+                calls.clear();
+                handshakes.push(timeout(HANDSHAKE_DEADLINE, tls::connect(tcp, Some(&hub.key))));
+                next_call = Instant::now() + head_start;
+                head_start = HANDSHAKE_HEAD_START[1].min(head_start * 2);
+            },
+            Some(handshake) = handshakes.next() => match handshake {
+                Ok(Ok(stream)) => return Some(stream),
+                Ok(Err(error)) if tls::is_other_hub(&error) => return None,
+                // A relay may accept calls that it cannot pass on.
+                _ => next_call = next_call.min(Instant::now() + REDIAL_INTERVAL),
+            },
+        }
+    }
+}
+
+/// Returns once the leader's name has moved to another hub, as that of a pod does.
+async fn find_successor(setup: &JoinOptions, hub: &KnownHub) {
+    let (host, port) = destination(setup);
+    loop {
+        sleep(LOOK_UP_INTERVAL).await;
+        let addresses = resolve(host, port).await.filter(|all| !all.contains(&hub.address));
+        for address in addresses.unwrap_or_default() {
+            let call = async { tls::connect(connect(address).await?, Some(&hub.key)).await };
+            if let Ok(Err(error)) = timeout(HANDSHAKE_DEADLINE, call).await
+                && tls::is_other_hub(&error)
+            {
+                return;
+            }
+        }
+    }
+}
+
 fn destination(setup: &JoinOptions) -> (&str, u16) {
     let hub = &setup.rules.listed[&setup.rules.hub];
     (hub.host.as_deref().unwrap_or_default(), setup.port.unwrap_or_default())
@@ -111,7 +176,7 @@ pub async fn attach_shell(hub: KnownHub, ticket: String, inbox: Inbox) {
     let attach = async {
         let mut stream = tls::connect(connect(hub.address).await?, Some(&hub.key)).await?;
         let opening = Opening { protocol: PROTOCOL, purpose: Purpose::Attach { ticket } };
-        link::write(&mut stream, &opening).await.map(|()| stream)
+        connection::write(&mut stream, &opening).await.map(|()| stream)
     };
     match timeout(HANDSHAKE_DEADLINE, attach).await.unwrap_or_else(|late| Err(late.into())) {
         Ok(stream) => drop(inbox.send(Input::ShellAttached(stream)).await),

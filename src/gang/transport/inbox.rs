@@ -7,6 +7,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::gang::protocol::action::Event;
+use crate::gang::protocol::ids::ConnectionId;
 use crate::gang::protocol::membership::Join;
 use crate::gang::protocol::status::MemberStatus;
 
@@ -21,6 +22,10 @@ pub enum Input {
     Confirmed(Stream, Box<Join>, Option<Vec<u8>>),
     /// With the leader's login key.
     Admitted(Stream, KnownHub, Option<String>),
+    /// The hub that admitted this node has answered again.
+    Redialled(Stream, ConnectionId),
+    /// On the leader: a node wants its link to move to this stream. With its ticket and number.
+    Resumed(Stream, String, u64),
     /// On the leader, with the ticket that the node was sent.
     ShellArrived(Stream, String),
     ShellAttached(Stream),
@@ -33,6 +38,8 @@ pub struct KnownHub {
     pub address: SocketAddr,
     pub key: Vec<u8>,
     pub dialled_from: IpAddr,
+    /// With it, this node can take up its link again.
+    pub ticket: String,
 }
 
 pub fn spawn(work: impl Future<Output = ()> + 'static) -> Task {

@@ -1,9 +1,9 @@
 //! Runs the protocol on a real clock and TLS connections. It decides only who is of this job.
 
 mod admission;
+mod connection;
 mod dial;
 mod inbox;
-mod link;
 mod setup;
 mod socket;
 mod tls;
@@ -16,27 +16,31 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::spawn_local;
+use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{Interval, MissedTickBehavior};
 
 use self::admission::Admission;
-use self::dial::{attach_shell, dial};
+use self::connection::Connection;
+use self::dial::{attach_shell, dial, redial};
 pub use self::inbox::Stream;
 use self::inbox::{Asker, Inbox, Input, KnownHub, Task, spawn};
-use self::link::Link;
 pub use self::setup::{Identity, JoinOptions};
 pub use self::socket::{listen, loopback_of, resolve};
 use super::protocol::action::{Action, Event, Order, Report};
 use super::protocol::endpoint::Endpoint;
-use super::protocol::ids::{LinkId, NodeId};
+use super::protocol::ids::{ConnectionId, LinkId, NodeId};
+use super::protocol::link::Received;
 use super::protocol::membership::{Absence, Join};
-use super::protocol::message::{Answer, Down, MAX_DOWN_BYTES, MAX_UP_BYTES, encode};
+use super::protocol::message::{
+    Answer, Frame, MAX_DOWN_BYTES, MAX_UP_BYTES, Opening, PROTOCOL, Purpose, encode,
+};
+use super::protocol::rules::TICK;
 use super::protocol::status::MemberStatus;
 use crate::base::crypto::random_hex;
 use crate::base::error::{Error, Result};
 
-/// The resolution of every gang timeout.
-const TICK: Duration = Duration::from_millis(100);
+/// The tickets of lost links are dropped whenever this many more have been given out.
+const TICKETS_A_SWEEP: u64 = 256;
 
 /// How long a node has to dial in with a shell that it was asked for.
 pub const SHELL_DEADLINE: Duration = Duration::from_secs(30);
@@ -62,7 +66,11 @@ impl StatusQuery {
 pub struct Gang {
     setup: Rc<JoinOptions>,
     endpoint: Endpoint,
-    links: HashMap<LinkId, Link>,
+    connections: HashMap<ConnectionId, Connection>,
+    /// Those that are writing their last frames.
+    closing: JoinSet<()>,
+    /// On the leader: the link that each ticket takes up again.
+    tickets: HashMap<String, LinkId>,
     last_serial: u64,
     dialling: Option<Task>,
     hub: Option<KnownHub>,
@@ -93,7 +101,9 @@ impl Gang {
             admission: setup.port.filter(|_| is_hub).map(admit).transpose()?,
             endpoint: Endpoint::new(Instant::now(), rules, me, local),
             setup,
-            links: HashMap::new(),
+            connections: HashMap::new(),
+            closing: JoinSet::new(),
+            tickets: HashMap::new(),
             last_serial: 0,
             dialling: None,
             hub: None,
@@ -130,8 +140,16 @@ impl Gang {
         while self.endpoint.is_needed() {
             self.turn().await;
         }
-        self.links.clear();
-        (self.admission, self.awaited_port) = (None, None);
+        self.hang_up().await;
+    }
+
+    /// Tells the other nodes that this one will not dial again, and lets go of every socket.
+    pub async fn hang_up(&mut self) {
+        self.endpoint.hang_up();
+        self.perform_actions();
+        self.connections.clear();
+        (self.admission, self.awaited_port, self.dialling) = (None, None, None);
+        while self.closing.join_next().await.is_some() {}
     }
 
     /// The address from which this node reached the hub.
@@ -146,8 +164,8 @@ impl Gang {
     /// On the leader, asks a node to dial in with a shell. That takes a connection of its own, so
     /// that bulk output cannot delay a heartbeat.
     pub fn open_shell(&mut self, node: NodeId) -> Option<oneshot::Receiver<Stream>> {
-        let (link, ticket) = (self.links.get(&self.endpoint.link_to(node)?)?, random_hex().ok()?);
-        link.send(encode(&Down::OpenShell(ticket.clone())).into());
+        let ticket = random_hex().ok().filter(|_| self.endpoint.has_node(node))?;
+        self.handle(Event::ShellWanted(node, ticket.clone()));
         let (sender, receiver) = oneshot::channel();
         self.shells.retain(|_, waiting| !waiting.is_closed());
         self.shells.insert(ticket, sender);
@@ -179,10 +197,21 @@ impl Gang {
             Input::Confirmed(stream, join, proof) => self.answer(stream, join, proof),
             Input::Admitted(stream, hub, login_key) => {
                 self.hub = Some(hub);
-                let id = self.setup.registration.id;
-                let link = self.open_link(id, stream, MAX_DOWN_BYTES, Event::FromHub);
+                let link = self.new_link(self.setup.registration.id);
+                self.open(link.first_connection(), stream, MAX_DOWN_BYTES, Event::FromHub);
                 self.handle(Event::Admitted(link, login_key));
             }
+            Input::Redialled(stream, id) => {
+                // The old connection may have come to life meanwhile.
+                let Some(hub) = self.hub.as_ref().filter(|_| self.endpoint.wants(id)) else {
+                    return;
+                };
+                let purpose = Purpose::Resume { ticket: hub.ticket.clone(), connection: id.number };
+                self.open(id, stream, MAX_DOWN_BYTES, Event::FromHub);
+                self.send(&[id], encode(&Opening { protocol: PROTOCOL, purpose }));
+                self.handle(Event::Reconnected(id));
+            }
+            Input::Resumed(stream, ticket, number) => self.resume(stream, &ticket, number),
             // Whoever asked for the shell may have gone since.
             Input::ShellArrived(stream, ticket) => {
                 drop(self.shells.remove(&ticket).map(|waiting| waiting.send(stream)));
@@ -195,27 +224,50 @@ impl Gang {
         }
     }
 
-    fn answer(&mut self, mut stream: Stream, join: Box<Join>, proof: Option<Vec<u8>>) {
-        let answer = self.endpoint.answer(join.registration.id, proof);
-        if matches!(answer, Answer::Refused { .. }) {
-            return drop(spawn_local(async move { link::write(&mut stream, &answer).await }));
+    fn answer(&mut self, stream: Stream, join: Box<Join>, proof: Option<Vec<u8>>) {
+        let node = join.registration.id;
+        if let Some(reason) = self.endpoint.obstacle_to(node) {
+            return turn_away(stream, Answer::Refused { reason: reason.into(), retry: true });
         }
-        let link = self.open_link(join.registration.id, stream, MAX_UP_BYTES, Event::FromFollower);
-        self.send(&[link], encode(&answer));
+        // With no random bytes to be had, the node is hung up on and dials again.
+        let Ok(ticket) = random_hex() else { return };
+        let link = self.new_link(node);
+        if link.serial.is_multiple_of(TICKETS_A_SWEEP) {
+            self.tickets.retain(|_, &mut link| self.endpoint.has_link(link));
+        }
+        self.tickets.insert(ticket.clone(), link);
+        self.open(link.first_connection(), stream, MAX_UP_BYTES, Event::FromFollower);
+        let welcome = Answer::Welcome { proof, login_key: self.setup.local.login_key(), ticket };
+        self.send(&[link.first_connection()], encode(&welcome));
         self.handle(Event::Joined(link, join));
     }
 
-    fn open_link<T: DeserializeOwned + 'static>(
+    fn resume(&mut self, stream: Stream, ticket: &str, number: u64) {
+        let link = self.tickets.get(ticket).filter(|&&link| self.endpoint.has_link(link));
+        match link.map(|&link| ConnectionId { link, number }) {
+            None => turn_away(stream, Frame::<()>::Bye),
+            Some(id) if self.endpoint.wants(id) => {
+                self.open(id, stream, MAX_UP_BYTES, Event::FromFollower);
+                self.handle(Event::Reconnected(id));
+            }
+            Some(_) => {}
+        }
+    }
+
+    fn new_link(&mut self, node: NodeId) -> LinkId {
+        self.last_serial += 1;
+        LinkId { node, serial: self.last_serial }
+    }
+
+    fn open<T: DeserializeOwned + 'static>(
         &mut self,
-        node: NodeId,
+        id: ConnectionId,
         stream: Stream,
         limit: usize,
-        event: fn(LinkId, Option<T>) -> Event,
-    ) -> LinkId {
-        self.last_serial += 1;
-        let (id, inbox) = (LinkId { node, serial: self.last_serial }, self.inbox.clone());
-        self.links.insert(id, Link::open(stream, limit, inbox, move |message| event(id, message)));
-        id
+        event: fn(ConnectionId, Received<T>) -> Event,
+    ) {
+        let wrap = move |received| event(id, received);
+        self.connections.insert(id, Connection::open(stream, limit, self.inbox.clone(), wrap));
     }
 
     fn handle(&mut self, event: Event) {
@@ -229,12 +281,20 @@ impl Gang {
         while let Some(action) = self.endpoint.actions.pop_front() {
             match action {
                 Action::Order(order) => self.news.push_back(News::Order(order)),
-                Action::SendUp(link, message) => self.send(&[link], encode(&message)),
-                Action::SendDown(links, message) => self.send(&links, encode(&message)),
-                Action::Close(link) => drop(self.links.remove(&link)),
-                Action::Dial(counters) => {
-                    let dial = dial(self.setup.clone(), counters, self.inbox.clone());
-                    self.dialling = Some(spawn(dial));
+                Action::SendUp(id, frame) => self.send(&[id], encode(&frame)),
+                Action::SendDown(ids, frame) => self.send(&ids, encode(&frame)),
+                Action::Close(id) => {
+                    while self.closing.try_join_next().is_some() {}
+                    let closing = self.connections.remove(&id).map(Connection::close);
+                    closing.into_iter().for_each(|closing| drop(self.closing.spawn_local(closing)));
+                }
+                Action::Dial(past) => {
+                    self.dialling = Some(spawn(dial(self.setup.clone(), past, self.inbox.clone())));
+                }
+                Action::Redial(id) => {
+                    let redial =
+                        |hub| spawn(redial(self.setup.clone(), hub, id, self.inbox.clone()));
+                    self.dialling = self.hub.clone().map(redial);
                 }
                 Action::StopDialling => self.dialling = None,
                 Action::LookUp(hosts) => {
@@ -253,10 +313,15 @@ impl Gang {
         }
     }
 
-    fn send(&self, links: &[LinkId], frame: Vec<u8>) {
-        let frame = Bytes::from(frame);
-        links.iter().filter_map(|id| self.links.get(id)).for_each(|link| link.send(frame.clone()));
+    fn send(&self, ids: &[ConnectionId], frame: Vec<u8>) {
+        let (frame, connections) = (Bytes::from(frame), &self.connections);
+        ids.iter().filter_map(|id| connections.get(id)).for_each(|it| it.send(frame.clone()));
     }
+}
+
+fn turn_away(mut stream: Stream, last_word: impl serde::Serialize + 'static) {
+    // It fits any socket's buffer, and the caller may have gone.
+    drop(spawn_local(async move { connection::write(&mut stream, &last_word).await }));
 }
 
 async fn look_up(hosts: Vec<(NodeId, String)>, inbox: Inbox) {

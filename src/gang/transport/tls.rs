@@ -48,6 +48,12 @@ pub async fn connect(tcp: TcpStream, known_key: Option<&[u8]>) -> io::Result<Str
     Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, tcp).await?.into()))
 }
 
+/// Whether `connect` failed because the key was not the known one.
+pub fn is_other_hub(error: &io::Error) -> bool {
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+    cause == Some(&rustls::Error::from(rustls::CertificateError::UnknownIssuer))
+}
+
 pub fn hub_key(stream: &Stream) -> Option<Vec<u8>> {
     Some(stream.get_ref().1.peer_certificates()?.first()?.to_vec())
 }

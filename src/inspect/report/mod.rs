@@ -60,6 +60,7 @@ fn draw(data: &RunData) -> String {
     let sections = [
         ("Root cause", data.failure().map(cause).unwrap_or_default()),
         ("Timeline", timeline::draw(data)),
+        ("Changes of members", changes(data)),
         ("Checkpoints", checkpoints::draw(data)),
         ("Metrics", plots(&data.metrics, data)),
         ("Resources", plots(&data.resources, data)),
@@ -82,7 +83,7 @@ fn draw(data: &RunData) -> String {
 
 /// The style's class and the text of the page's headline.
 fn verdict(data: &RunData) -> (&'static str, String) {
-    let of_nodes = || data.nodes.iter().map(|node| node.exit_code);
+    let of_nodes = || data.deciding_nodes().map(|node| node.exit_code);
     let is_unfinished = data.run.is_none() && of_nodes().any(|code| code.is_none());
     let code = data.run.as_ref().map(|run| run.exit_code).or(of_nodes().flatten().max());
     match (code, data.failure()) {
@@ -102,6 +103,17 @@ fn cause(failure: &Failure) -> String {
     }
     html.extend(failure.hint.iter().map(|hint| format!("<p>Hint: {}</p>", Text(hint))));
     html + "</div>"
+}
+
+/// As the node saw them that has heard of most.
+fn changes(data: &RunData) -> String {
+    let known = data.nodes.iter().filter_map(|node| Some(&node.membership.as_ref()?.changes));
+    let Some(changes) = known.max_by_key(|changes| changes.len()) else { return String::new() };
+    let rows = String::from_iter(changes.iter().map(|change| {
+        let (time, summary) = (duration(change.time - data.start), Text(&change.summary));
+        format!("<tr><td>{time}<td>{}<td>{summary}", change.nodes)
+    }));
+    format!("<table><tr><th>At<th>Nodes<th>What changed{rows}</table>")
 }
 
 fn plots(plots: &Plots, data: &RunData) -> String {

@@ -64,8 +64,14 @@ impl RunData {
         (self.end - self.start).max(0.001)
     }
 
+    /// Those whose end is the job's. An elastic job outlives the others.
+    pub fn deciding_nodes(&self) -> impl Iterator<Item = &Node> {
+        let has_none = self.nodes.iter().all(Node::is_expendable);
+        self.nodes.iter().filter(move |node| has_none || !node.is_expendable())
+    }
+
     pub fn failure(&self) -> Option<&Failure> {
-        let of_nodes = self.nodes.iter().map(|node| &node.failure);
+        let of_nodes = self.deciding_nodes().map(|node| &node.failure);
         self.run.iter().map(|run| &run.failure).chain(of_nodes).flatten().next()
     }
 

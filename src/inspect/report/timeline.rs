@@ -50,8 +50,16 @@ pub fn draw(data: &RunData) -> String {
 
 /// Its number in the style sheet. A phase of a later release gets none of them.
 fn colour(phase: &str) -> usize {
-    const BY_COLOUR: [&str; 7] =
-        ["waiting for peers", "data", "set-up", "training", "stopping", "upload", "restore"];
+    const BY_COLOUR: [&str; 8] = [
+        "waiting for peers",
+        "data",
+        "set-up",
+        "training",
+        "stopping",
+        "upload",
+        "restore",
+        "spare",
+    ];
     BY_COLOUR.iter().take_while(|known| **known != phase).count()
 }
 

@@ -33,17 +33,30 @@ pub struct RuntimeFiles {
 }
 
 impl Assignment {
-    /// As far as this node knows it alone. Peers are assumed to be of this node's size.
+    /// As far as this node knows it alone. Peers are assumed to be of this node's size, and an
+    /// elastic job to be full.
     pub fn provisional(job: &Job, command: &Command) -> Self {
         let peer = |member: &Member| Peer {
             member: member.clone(),
             procs: if member.role.trains() { job.ranks.count.max(1) } else { 0 },
             address: None,
         };
-        let peers = job.cluster.members.iter().map(peer).collect();
+        let (mut peers, mut me) =
+            (Vec::from_iter(job.cluster.members.iter().map(peer)), job.cluster.me);
+        if let Some(max) = job.cluster.elastic.map(|size| size.max as usize) {
+            let spares = max..job.trainers().count();
+            if spares.contains(&me) {
+                let Member { index, node_rank, .. } = peers[max - 1].member;
+                peers[max - 1].member = Member { index, node_rank, ..job.me().clone() };
+                me = max - 1;
+            } else if me >= spares.end {
+                me -= spares.len();
+            }
+            peers.drain(spares);
+        }
         Self {
             attempt: 0,
-            roster: Roster { peers, me: job.cluster.me },
+            roster: Roster { peers, me },
             interface: job.network.interface.clone(),
             command: command.clone(),
             files: RuntimeFiles::default(),

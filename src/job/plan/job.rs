@@ -3,20 +3,22 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::command::Command;
 use super::placeholders::HostVars;
 use super::telemetry::Telemetry;
-use crate::base::cluster::{Cluster, Member};
+use crate::base::cluster::{Cluster, Elastic, Member};
 use crate::base::secret::Secret;
 use crate::base::sourced::{Origin, Sourced, Vars};
 use crate::data;
 use crate::data::checkpoint::Resume;
 use crate::job::framework::{Framework, IsSet, Tuning};
 use crate::job::launcher::{Launcher, StartedBy};
+use crate::job::settings::value::Preload;
 use crate::job::settings::{
-    Ending, LogFormat, LogLevel, RemoteShell, RoleSettings, SetupStep, Variables,
+    Ending, LogFormat, LogLevel, RemoteShell, RoleSettings, Settings, SetupStep, Variables,
 };
 use crate::os::host::Facts;
 
@@ -32,12 +34,14 @@ pub struct Job {
     pub command: Command,
     /// Where commands run; `None` is trainit's own working directory.
     pub workdir: Option<PathBuf>,
+    pub preload: Preload,
     pub ranks: Ranks,
     pub network: Network,
     pub mpi: Mpi,
     pub limits: Limits,
     pub logs: Logs,
-    /// What this node stages, with roles and shards already applied.
+    /// What this node stages, with roles and shards already applied. In an elastic job these three
+    /// are for its likely rank, and `work_in` has those of an attempt.
     pub data: Vec<data::Request>,
     pub setup: Vec<SetupStep>,
     /// What this node uploads.
@@ -47,6 +51,8 @@ pub struct Job {
     pub telemetry: Option<Telemetry>,
     /// Printed before the launch, such as that GPUs would idle.
     pub warnings: Vec<String>,
+    /// In an elastic job: the settings and the platform's sources, to work those three out again.
+    pub(super) asked: Option<Arc<(Settings, Vec<data::Request>)>>,
     pub(super) user: UserVars,
     pub(super) frameworks: Vec<Sourced<Framework>>,
     pub(super) tuning: Tuning,
@@ -123,6 +129,7 @@ pub struct Mpi {
 #[derive(Debug, Clone)]
 pub struct Limits {
     pub join_timeout: Duration,
+    pub last_call: Duration,
     pub peer_timeout: Duration,
     pub stall_timeout: Option<Duration>,
     pub max_restarts: u32,
@@ -176,7 +183,12 @@ impl Job {
             *counts.entry(member.role).or_insert(0) += 1;
         }
         let roles: Vec<_> = counts.iter().map(|(role, count)| format!("{count} {role}")).collect();
-        let members = self.open_total.map_or(roles.join(" + "), |all| format!("{all} nodes"));
+        let mut members = self.open_total.map_or(roles.join(" + "), |all| format!("{all} nodes"));
+        if let Some(Elastic { min, max, .. }) = self.cluster.elastic {
+            // The leader waits out a node that is cut off by its own timeout.
+            let timeout = humantime::format_duration(self.limits.peer_timeout);
+            members += &format!(", nnodes {min}:{max}, peer-timeout {timeout}");
+        }
         // One node may have staged the script already, and another not.
         let Command { launcher, launcher_follows_script, .. } = self.command;
         let launcher = if launcher_follows_script { Launcher::PROCESS } else { launcher }.name;
@@ -198,6 +210,17 @@ impl Job {
     pub fn promised_save(&self) -> Option<PathBuf> {
         let resume = self.checkpoint.as_ref()?.resume;
         matches!(resume, Resume::Generation(_)).then(|| SOME_SAVE.into())
+    }
+
+    /// Whether the job can go on without this node.
+    pub fn is_expendable(&self) -> bool {
+        let Cluster { elastic, me, hub, .. } = self.cluster;
+        elastic.is_some() && self.me().role.trains() && me != hub
+    }
+
+    /// Whether an attempt may be followed by another.
+    pub fn may_restart(&self) -> bool {
+        self.limits.max_restarts > 0 || self.cluster.elastic.is_some()
     }
 
     pub fn needs_remote_shell(&self) -> bool {
@@ -242,7 +265,8 @@ impl Job {
     }
 
     pub(super) fn num_nodes(&self) -> Option<u32> {
-        self.trainers().map(|member| member.node_rank + 1).max()
+        let listed = || self.trainers().map(|member| member.node_rank + 1).max();
+        self.cluster.elastic.map(|size| size.max).or_else(listed)
     }
 
     pub(super) fn leader_host(&self) -> Option<&str> {

@@ -16,7 +16,7 @@ mod telemetry;
 
 pub use self::assignment::{Assignment, RuntimeFiles};
 pub use self::command::{Arg, Command, Sidecar};
-pub use self::decide::saves_as_output;
+pub use self::decide::{Work, saves_as_output};
 pub use self::job::{Job, LogPrefix, Mpi};
 pub use self::planner::{Plan, Process};
 pub use self::preset::Preset;

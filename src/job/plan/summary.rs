@@ -31,9 +31,14 @@ pub struct Summary {
     role: Role,
     node_rank: u32,
     num_nodes: Option<u32>,
+    /// Only in an elastic job, where `num_nodes` is the most and `node_rank` a likely one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    min_nodes: Option<u32>,
     leader: Option<String>,
     launcher: &'static str,
     nproc_per_node: u32,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    preload: Vec<String>,
     frameworks: Vec<String>,
     base_port: u16,
     /// Null with no gang.
@@ -146,6 +151,8 @@ impl Job {
             role: self.me().role,
             node_rank: self.me().node_rank,
             num_nodes: self.num_nodes().filter(|_| self.size_is_known),
+            min_nodes: cluster.elastic.map(|size| size.min),
+            preload: self.preload.words(),
             leader: self.leader_host().map(String::from),
             launcher: self.command.launcher.name,
             nproc_per_node: self.ranks.count,
@@ -157,7 +164,7 @@ impl Job {
             ending: self.node.ending,
             workdir: self.workdir.as_ref().map(|dir| dir.display().to_string()),
             mpi_options: redact_args(&self.mpi.options),
-            limits: IndexMap::from([
+            limits: [
                 ("join_timeout", time(Some(limits.join_timeout))),
                 ("peer_timeout", time(Some(limits.peer_timeout))),
                 ("stall_timeout", time(limits.stall_timeout)),
@@ -165,7 +172,10 @@ impl Job {
                 ("stop_grace", time(limits.stop_grace)),
                 ("failure_grace", time(Some(limits.failure_grace))),
                 ("keep_alive", time(limits.keep_alive)),
-            ]),
+            ]
+            .into_iter()
+            .chain(cluster.elastic.map(|_| ("last_call", time(Some(limits.last_call)))))
+            .collect(),
             origins: origins.map(|(name, origin)| (*name, origin.to_string())).collect(),
             data: Vec::from_iter(self.data.iter().map(|request| Staging {
                 source: redact_url(&request.source),
@@ -199,10 +209,14 @@ impl Display for Summary {
         self.job_id.iter().try_for_each(|id| row("job_id", id))?;
         row("role", &self.role)?;
         row("node_rank", &self.node_rank)?;
-        row("num_nodes", &self.num_nodes.map_or("unknown".into(), |count| count.to_string()))?;
+        let least = self.min_nodes.map(|min| format!("{min} to ")).unwrap_or_default();
+        row("num_nodes", &self.num_nodes.map_or("unknown".into(), |max| format!("{least}{max}")))?;
         self.leader.iter().try_for_each(|leader| row("leader", leader))?;
         row("launcher", &self.launcher)?;
         row("nproc_per_node", &self.nproc_per_node)?;
+        if !self.preload.is_empty() {
+            row("preload", &self.preload.join(","))?;
+        }
         if !self.frameworks.is_empty() {
             row("frameworks", &self.frameworks.join(","))?;
             row("base_port", &self.base_port)?;

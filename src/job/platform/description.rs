@@ -7,10 +7,8 @@ use crate::base::sourced::{Lookup, Origin, Vars};
 use crate::data;
 use crate::job::framework::Framework;
 use crate::job::settings::Address;
+pub use crate::job::settings::value::MAX_NODES;
 use crate::job::settings::value::Nproc;
-
-/// More nodes than any cluster has. It keeps a mistyped count or range from exhausting memory.
-pub const MAX_NODES: u32 = 65_536;
 
 /// One node of one role.
 #[derive(Debug, Clone)]
@@ -104,8 +102,8 @@ pub struct Description {
     pub rename_host: bool,
     /// Something else starts and connects the ranks, so by default trainit is only an init.
     pub managed: bool,
-    /// Nodes may come and go, which only a launcher such as torchrun can follow.
-    pub elastic: bool,
+    /// The fewest training nodes, if they may come and go. `num_nodes` is then the most.
+    pub min_nodes: Option<u32>,
     pub warnings: Vec<String>,
 }
 

@@ -82,9 +82,10 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
     let mut description = environment::supplement(description, &mut reader);
     let Reader { nnodes, mut problems, data_problems, .. } = reader;
     description.platform = name;
-    // The job is no longer elastic once the user has fixed its size or this node's rank.
-    description.elastic &= nnodes.is_none() && settings.node_rank.is_none();
-    if settings.nnodes.as_ref().is_some_and(|nnodes| nnodes.value == 1 && nnodes.is_from_flag()) {
+    // The platform's range no longer holds once the user has given a size or this node's rank.
+    description.min_nodes.take_if(|_| nnodes.is_some() || settings.node_rank.is_some());
+    if settings.nnodes.as_ref().is_some_and(|nnodes| nnodes.value.max == 1 && nnodes.is_from_flag())
+    {
         description.leave_cluster();
     }
     let is_whole = settings.leader.is_some() && nnodes.is_some() && settings.node_rank.is_some();
@@ -95,8 +96,8 @@ pub fn describe(settings: &Settings, facts: &Facts) -> Result<(Description, Prob
     // These settings say who takes part, and are the way out of a platform that trainit misreads.
     let Description { data, shared_hosts, .. } = description.clone();
     let usable = if problems.is_empty() { description } else { Description::default() };
-    let (managed, elastic, open_total, warnings) = Default::default();
+    let (managed, min_nodes, open_total, warnings) = Default::default();
     let fixed =
-        Description { data, shared_hosts, managed, elastic, open_total, warnings, ..usable };
+        Description { data, shared_hosts, managed, min_nodes, open_total, warnings, ..usable };
     Ok((fixed, data_problems))
 }

@@ -55,7 +55,7 @@ pub struct Reader<'a> {
     pub facts: &'a Facts,
     /// A port in `leader` counts as `base_port` here.
     pub settings: Settings,
-    /// The user's node count, for platforms that need it to make sense of their other figures.
+    /// The user's node count, or the MAX of a range, for platforms that need it to make sense of their other figures.
     pub nnodes: Option<u32>,
     /// The user's name for this node, else its host name.
     pub name: &'a str,
@@ -79,7 +79,7 @@ pub fn any_is_set(facts: &Facts, names: &[&str]) -> bool {
 impl<'a> Reader<'a> {
     pub fn new(settings: &'a Settings, facts: &'a Facts) -> Self {
         let name = settings.node_name.as_ref().map_or(&facts.hostname, |name| &name.value);
-        let nnodes = settings.nnodes.as_ref().map(|nnodes| nnodes.value);
+        let nnodes = settings.nnodes.as_ref().map(|nnodes| nnodes.value.max);
         let base_port = chosen_port(settings);
         let settings = Settings { base_port, ..settings.clone() };
         let (overruled, problems, data_problems) = Default::default();

@@ -1,14 +1,14 @@
 //! torchrun's `PET_` variables, as Kubeflow's PyTorch jobs set them. They mean the same elsewhere.
 
-use super::description::{Description, MAX_NODES};
+use super::description::Description;
 use super::reader::{Reader, variables};
 use crate::base::sourced::Lookup;
 use crate::job::settings::Address;
-use crate::job::settings::value::{Nproc, Value, number_in};
+use crate::job::settings::value::{Nodes, Nproc};
 
 variables! {
     struct Variables {
-        pet_nnodes: NodeRange => nnodes,
+        pet_nnodes: Nodes => nnodes,
         pet_node_rank: u32 => node_rank,
         pet_nproc_per_node: Nproc => nproc_per_node,
         pet_master_addr: Address => leader,
@@ -21,31 +21,19 @@ variables! {
     }
 }
 
-/// `N`, or `MIN:MAX` for an elastic job.
-#[derive(Clone, Copy)]
-struct NodeRange(u32, u32);
-
-impl Value for NodeRange {
-    fn parse(text: &str) -> Result<Self, String> {
-        let (least, most) = text.split_once(':').unwrap_or((text, text));
-        let least = number_in(least, 1..=MAX_NODES)?;
-        Ok(Self(least, number_in(most, least..=MAX_NODES)?))
-    }
-}
-
 pub fn describe(reader: &mut Reader) -> Description {
     let vars = Variables::read(reader);
-    let elastic = vars.pet_nnodes.value.is_some_and(|NodeRange(least, most)| least < most);
-    let num_nodes = vars.pet_nnodes.map(|NodeRange(_, most)| most);
+    let min_nodes = vars.pet_nnodes.value.and_then(|it| it.min.filter(|&min| min < it.max));
+    let num_nodes = vars.pet_nnodes.map(|nodes| nodes.max);
     let nproc = vars.pet_nproc_per_node;
     reader.must_agree(&vars.pet_node_rank, &vars.rank);
-    if !elastic
+    if min_nodes.is_none()
         && !reader.overruled.contains(&nproc.origin)
         && vars.world_size.value != num_nodes.value
     {
         // A word such as `auto` counts as 1 in the operator's product.
         let each = if let Some(Nproc::Count(each)) = nproc.value { each } else { 1 };
-        let product = num_nodes.value.map(|nodes| nodes * each);
+        let product = num_nodes.value.map(|nodes| nodes.saturating_mul(each));
         let product = Lookup::new(product, "PET_NNODES times PET_NPROC_PER_NODE");
         reader.must_agree(&vars.world_size, &product);
     }
@@ -64,5 +52,5 @@ pub fn describe(reader: &mut Reader) -> Description {
     let in_leader = leader.clone().and_then(|leader| leader.port);
     let default_port = Lookup::new(worker.map(|_| 23456), "PyTorchJob's default");
     let base_port = vars.pet_master_port.or(vars.master_port).or(in_leader).or(default_port);
-    Description { node_rank, num_nodes, leader, base_port, nproc, elastic, ..Default::default() }
+    Description { node_rank, num_nodes, leader, base_port, nproc, min_nodes, ..Default::default() }
 }

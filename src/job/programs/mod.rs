@@ -13,3 +13,4 @@ pub use self::call::Call;
 pub use self::fit::{Place, Shape};
 pub use self::known::{HOSTFILE, HYDRA_HOSTFILE, REMOTE_SHELL, is_daemon, is_program};
 pub use self::scripts::{Hidden, hidden_in, program_and_script};
+pub use self::wrappers::PythonCall;

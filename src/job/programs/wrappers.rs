@@ -1,6 +1,8 @@
 //! Programs that only run the rest of their command line.
 
-use crate::base::shell::file_name;
+use std::ffi::OsString;
+
+use crate::base::shell::{file_name, is_python};
 
 /// Their names, how many plain words they take before the command, and their options with a value.
 #[rustfmt::skip]
@@ -54,5 +56,29 @@ pub fn python_target(words: &[&str], start: usize) -> Option<(usize, bool)> {
             Some('c') => return None,
             _ => at += if matches!(letters, "W" | "X") { 2 } else { 1 },
         }
+    }
+}
+
+/// A command that is `python [OPTIONS] SCRIPT ...` or `python [OPTIONS] -m MODULE ...`.
+#[derive(Debug, Clone, Copy)]
+pub struct PythonCall {
+    /// The place of the script or module among the words.
+    pub target: usize,
+    pub is_module: bool,
+}
+
+impl PythonCall {
+    pub fn of(argv: &[OsString]) -> Option<Self> {
+        let words = Vec::from_iter(argv.iter().map(|word| word.to_string_lossy()));
+        let words = Vec::from_iter(words.iter().map(AsRef::as_ref));
+        let (target, is_module) = python_target(&words, 0).filter(|_| is_python(words[0]))?;
+        // With `-`, `-cCODE` or `-mMODULE`, what follows is only an argument.
+        let hides_target = |word: &&str| match word.strip_prefix('-') {
+            Some(letters) if !letters.starts_with(['-', 'W', 'X']) => {
+                letters.is_empty() || letters.trim_end_matches('m').contains(['c', 'm'])
+            }
+            _ => false,
+        };
+        (!words[1..target].iter().any(hides_target)).then_some(Self { target, is_module })
     }
 }

@@ -53,7 +53,7 @@ impl Rehearsal {
         settings.host_index = ours(self.index);
         settings.platform = ours("hosts".into());
         settings.leader = ours(Address::without_port(loopback));
-        settings.nnodes = None;
+        settings.nnodes.take_if(|nnodes| nnodes.value.min.is_none());
         // These stay if they are flags, which is how the copies for a host's roles are told apart.
         settings.role.take_if(|role| !role.is_from_flag());
         settings.node_rank.take_if(|rank| !rank.is_from_flag());

@@ -17,8 +17,8 @@ use super::setup::Setup;
 use super::text::{Env, Text, TextEnv};
 use super::transfers::{Source, Upload};
 use super::value::{
-    Frameworks, HyperparameterStyle, LogFormat, LogLevel, Nproc, Ranks, RemoteShell, Restarts,
-    Switch, Timer, Value,
+    Frameworks, HyperparameterStyle, LogFormat, LogLevel, Nodes, Nproc, Preload, Ranks,
+    RemoteShell, Restarts, Switch, Timer, Value,
 };
 use crate::base::cluster::Role;
 use crate::base::sourced::{Sourced, value};
@@ -58,6 +58,8 @@ macro_rules! settings {
             pub command: Vec<Text>,
             /// Where the job file's variables get their values.
             pub inherited: Inherited,
+            /// Another node on this machine has taken the lead of the elastic job.
+            pub lead_is_taken: bool,
             /// From `TRAINIT_TOKEN` or the token file.
             pub token: Option<crate::base::secret::Secret>,
         }
@@ -105,6 +107,8 @@ settings! {
         hyperparameter_style: HyperparameterStyle = "hyperparameter-style" "STYLE";
         /// Where the command runs [default: the current folder]
         workdir: PathBuf = "workdir" "DIR";
+        /// Import these Python modules ahead of each attempt; auto takes the script's own
+        preload: Preload = "preload" "MODULE,...";
         /// Options for mpirun, split as a shell would; each replaces the default of its name
         mpi_options: Words = "mpi-options" "OPTIONS";
         /// How mpi and leader reach the workers: auto, sshd or builtin [default: auto]
@@ -117,8 +121,8 @@ settings! {
         hosts: Vec<Host> = "hosts" "A,B";
         /// The first training node, where the platform does not name it
         leader: Address = "leader" "HOST";
-        /// The number of training nodes, where the platform does not give it
-        nnodes: u32 = "nnodes" "N";
+        /// The number of training nodes, or a range within which they may come and go
+        nnodes: Nodes = "nnodes" "N|MIN:MAX";
         /// This node's place among the training nodes, or within its role
         node_rank: u32 = "node-rank" "I";
         /// This node's role: worker, chief, ps, controller or evaluator
@@ -173,6 +177,8 @@ settings! {
     "Deadlines and failures" {
         /// How long to wait for every node to join [default: 15m]
         join_timeout: Duration = "join-timeout" "TIME";
+        /// How long to wait for more nodes once the MIN of --nnodes are ready [default: 30s]
+        last_call: Duration = "last-call" "TIME";
         /// How long a node may be silent before it counts as lost [default: 30s]
         peer_timeout: Duration = "peer-timeout" "TIME";
         /// Fail when no rank shows activity for this long [default: off]

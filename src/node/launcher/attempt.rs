@@ -82,17 +82,6 @@ impl Attempt {
         }
     }
 
-    pub fn command(&self, process: &Process, env: Environment) -> Command {
-        Command {
-            name: process.name.clone(),
-            rank: process.placement.map(|placement| placement.rank),
-            argv: process.argv.clone(),
-            env: env.with(&process.env),
-            lone: self.job.is_lone() && !process.sidecar,
-            ..Command::default()
-        }
-    }
-
     pub async fn start_child(&self, process: &Process, command: Command) -> Result<Child> {
         // Without it a failure is reported with the end of stderr.
         let _ = process.error_file.as_deref().map(rank_files::provide);

@@ -55,7 +55,7 @@ async fn answer(remote: Rc<Remote>, mut stream: UnixStream) {
 
 async fn tunnel(remote: &Rc<Remote>, id: NodeId, mut agent: UnixStream) {
     helper_socket::reply(&mut agent, &Reply::Tunnel).await;
-    if id == NodeId(remote.attempt.job.cluster.me) {
+    if id == NodeId(remote.attempt.job.cluster.own_id()) {
         remote.serve_shell(agent);
     } else {
         remote.attempt.tell(Event::WantsShell { id, agent });

@@ -2,8 +2,8 @@
 
 use super::tools::Tools;
 use crate::base::error::Result;
-use crate::gang::Participant;
-use crate::job::plan::{Assignment, Job, Plan};
+use crate::gang::Members;
+use crate::job::plan::{Assignment, Job, Plan, Work};
 use crate::job::settings::RESUME_VARIABLE;
 use crate::node::process::environment::Environment;
 use crate::node::process::hostname;
@@ -14,18 +14,15 @@ pub struct Launch {
     /// For every process of the attempt.
     pub env: Environment,
     /// How to log in to each node.
-    pub members: Vec<Participant>,
+    pub members: Members,
+    /// In an elastic job: what this node stages, sets up and uploads with this attempt's rank.
+    pub work: Option<Work>,
     /// The names that Open MPI's parameter files set.
     pub mpi_parameters: Vec<String>,
 }
 
 impl Launch {
-    pub fn new(
-        job: &Job,
-        tools: &Tools,
-        assignment: Assignment,
-        members: Vec<Participant>,
-    ) -> Result<Self> {
+    pub fn new(job: &Job, tools: &Tools, assignment: Assignment, members: Members) -> Result<Self> {
         // The save is not known yet: `replan` brings it.
         let resume_from = job.promised_save();
         let plan = Plan::new(job, &Assignment { resume_from, ..assignment.clone() })?;
@@ -47,7 +44,8 @@ impl Launch {
         if job.node.renames_host {
             hostname::rename(&mut env, &job.node.name, &tools.rank_files()?.dir)?;
         }
-        Ok(Self { assignment, plan, env, members, mpi_parameters: Vec::new() })
+        let work = job.work_in(&assignment.roster)?;
+        Ok(Self { assignment, plan, env, members, work, mpi_parameters: Vec::new() })
     }
 
     /// Plans again for `assignment.resume_from`. What steps have added to `env` stays.

@@ -87,7 +87,7 @@ pub async fn run_rank(
         dir: Some(dir).filter(|dir| dir != Path::new("/")),
         inherits: fd.map(|fd| (mpi::PMI_FD, fd)),
         cpus,
-        ..attempt.command(&process, env)
+        ..Command::of(&process, &attempt.job, env)
     };
     attempt.held_shims.update(|held| held + 1);
     let child = attempt.start_child(&process, command).await?;

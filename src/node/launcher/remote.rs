@@ -90,7 +90,7 @@ impl Remote {
             env.default_to("PRTE_MCA_plm_ssh_no_tree_spawn", "1");
         }
         if let Some(own) =
-            self.directory.get(NodeId(job.cluster.me)).filter(|own| own.shares_hostname)
+            self.directory.get(NodeId(job.cluster.own_id())).filter(|own| own.shares_hostname)
         {
             hostname::rename(&mut env, &own.name, &self.run_dir)?;
         }
@@ -114,7 +114,7 @@ impl Remote {
     /// The ssh command that reaches a node, or `None` if the built-in shell has to.
     pub fn ssh_command(&self, host: &str, node: &Participant) -> Result<Option<Vec<OsString>>> {
         let cluster = &self.attempt.job.cluster;
-        if node.id == NodeId(cluster.me) {
+        if node.id == NodeId(cluster.own_id()) {
             return Ok(None);
         }
         if cluster.me != cluster.hub {

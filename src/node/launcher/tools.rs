@@ -38,8 +38,10 @@ pub struct Tools {
 
 impl Tools {
     pub fn new(job: &Job) -> Self {
-        let needed =
-            job.needs_remote_shell() || job.node.renames_host || job.node.run_dir.is_some();
+        let needed = job.needs_remote_shell()
+            || job.node.renames_host
+            || job.node.run_dir.is_some()
+            || job.preload.is_wanted();
         let run_dir = match job.is_plain_init() && !needed && job.limits.stall_timeout.is_none() {
             true => Err(Error::settings("a plain init has no run directory")),
             false => RunDir::create(job).map(Rc::new),

@@ -20,6 +20,7 @@ use crate::gang;
 use crate::job::launcher::StartedBy;
 use crate::job::plan::Process;
 use crate::node::mpi;
+use crate::node::process::command::Command;
 use crate::node::process::spawn::{Child, Spawner};
 use crate::node::ssh::Directory;
 
@@ -41,7 +42,7 @@ impl Workload {
     pub fn start(spawner: Rc<Spawner>, tools: Rc<Tools>, launch: Launch) -> Result<Self> {
         let job = spawner.job.clone();
         let watcher = Watcher::new(&job, &launch, spawner.tree.family.clone());
-        let Launch { assignment, plan, env, members, mpi_parameters } = launch;
+        let Launch { assignment, plan, env, members, mpi_parameters, .. } = launch;
         let mut commands = plan.processes;
         if assignment.command.launcher.is(StartedBy::Mpirun) {
             commands.retain(|process| process.placement.is_none());
@@ -64,7 +65,7 @@ impl Workload {
             tasks: RefCell::default(),
         });
         let remote =
-            || Remote::new(attempt.clone(), tools, Directory::new(members), mpi_parameters);
+            || Remote::new(attempt.clone(), tools, Directory::new(&members), mpi_parameters);
         let remote = job.needs_remote_shell().then(remote).transpose()?.map(Rc::new);
         // A lone command is started right here, before the next signal is read.
         let mut run = run(attempt.clone(), remote.clone(), commands, watcher).boxed_local();
@@ -164,7 +165,7 @@ async fn start_all(
     let starts_ranks = attempt.assignment.command.launcher.is(StartedBy::Command);
     let env = remote.as_ref().filter(|_| starts_ranks).map_or(&attempt.env, |remote| &remote.env);
     for process in commands.into_iter().take_while(|_| !attempt.halting.get()) {
-        let command = attempt.command(&process, env.clone());
+        let command = Command::of(&process, &attempt.job, env.clone());
         let is_lone = command.lone;
         let child = attempt.start_child(&process, command).await?;
         if is_lone {

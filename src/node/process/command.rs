@@ -16,6 +16,7 @@ use tokio::process::Child;
 use super::environment::Environment;
 use super::program::Program;
 use crate::base::error::Result;
+use crate::job::plan::{Job, Process};
 use crate::os::init::open_files;
 use crate::os::runner::detach;
 
@@ -24,6 +25,10 @@ pub struct Command {
     /// What logs call it.
     pub name: String,
     pub rank: Option<u32>,
+    /// Its place on this node, if it is an attempt's command and no sidecar.
+    pub local_rank: Option<u32>,
+    /// It prepares the job, and is of no attempt even if it runs ahead of one.
+    pub is_step: bool,
     pub argv: Vec<OsString>,
     pub env: Environment,
     /// Relative to the job's working directory.
@@ -36,6 +41,25 @@ pub struct Command {
 }
 
 impl Command {
+    pub fn of(process: &Process, job: &Job, env: Environment) -> Self {
+        let local_rank = process.placement.map_or(0, |placement| placement.local_rank);
+        Self {
+            name: process.name.clone(),
+            rank: process.placement.map(|placement| placement.rank),
+            local_rank: (!process.sidecar).then_some(local_rank),
+            argv: process.argv.clone(),
+            env: env.with(&process.env),
+            lone: job.is_lone() && !process.sidecar,
+            ..Self::default()
+        }
+    }
+
+    /// The same, without the descriptor that it inherits.
+    pub fn like(&self) -> Self {
+        let (name, argv, env) = (self.name.clone(), self.argv.clone(), self.env.clone());
+        Self { name, argv, env, dir: self.dir.clone(), inherits: None, ..*self }
+    }
+
     /// Blocks for as long as the volumes of its program and folder do. With no pipe for a stream,
     /// the process writes to ours.
     pub fn start(&self, stdout: Option<PipeWriter>, stderr: Option<PipeWriter>) -> Result<Child> {

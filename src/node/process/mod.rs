@@ -5,6 +5,7 @@ pub mod diagnose;
 pub mod environment;
 pub mod hostname;
 pub mod off_loop;
+pub mod preload;
 pub mod program;
 pub mod rank_files;
 pub mod run_dir;

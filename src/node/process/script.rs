@@ -28,7 +28,14 @@ impl Scripts {
         let Script { name, argv, dir, .. } = script;
         let mut env = self.env.clone();
         script.env.into_iter().for_each(|(name, value)| env.set(name, value));
-        let command = Command { name: "setup".to_owned(), argv, env, dir, ..Command::default() };
+        let command = Command {
+            name: "setup".to_owned(),
+            is_step: true,
+            argv,
+            env,
+            dir,
+            ..Command::default()
+        };
         let mut child = self.spawner.spawn(command).await.map_err(|error| error.context(&name))?;
         let exit = child.wait().await;
         if exit.is_success() {

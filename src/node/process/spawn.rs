@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use super::command::{Command, pid_of};
 use super::diagnose::Resources;
+use super::preload::Pool;
 use super::stop::Tree;
 use crate::base::error::{Context, Result};
 use crate::base::outcome::{Cause, Exit, Failure};
@@ -26,6 +27,7 @@ pub struct Spawner {
     pub tree: Rc<Tree>,
     pub state: NodeState,
     pub monitor: Option<Arc<Monitor>>,
+    pub standbys: Rc<Pool>,
 }
 
 pub struct Child {
@@ -40,34 +42,64 @@ pub struct Child {
 }
 
 impl Spawner {
-    pub async fn spawn(&self, mut command: Command) -> Result<Child> {
+    pub fn new(
+        job: Arc<Job>,
+        label: String,
+        tree: Tree,
+        state: NodeState,
+        monitor: Option<Arc<Monitor>>,
+    ) -> Self {
+        let tree = Rc::new(tree);
+        let standbys = Rc::new(Pool::new(job.clone(), tree.clone()));
+        Self { job, label, tree, state, monitor, standbys }
+    }
+
+    /// With the folder and the variables that it really gets.
+    pub fn as_started(&self, mut command: Command) -> Command {
         let dir = self.job.workdir.iter().chain(&command.dir).collect::<PathBuf>();
         command.dir = Some(dir).filter(|dir| dir != Path::new(""));
-        let output = self.state.lock().output.part();
-        let (stdout, _) = self.wire(&command, Stream::Stdout, &output)?;
-        let (stderr, tail) = self.wire(&command, Stream::Stderr, &output)?;
-        if stdout.is_some() {
+        if self.is_piped(&command, Stream::Stdout) {
             // On a pipe Python would hold its output back, and lose it in a crash.
             command.env.default_to("PYTHONUNBUFFERED", "1");
         }
+        command
+    }
+
+    pub async fn spawn(&self, command: Command) -> Result<Child> {
+        let command = self.as_started(command);
+        let output = self.state.lock().output.part();
+        let (stdout, _) = self.wire(&command, Stream::Stdout, &output)?;
+        let (stderr, tail) = self.wire(&command, Stream::Stderr, &output)?;
         let resources = Resources::before_start(self.job.clone(), command.dir.as_deref());
         let (name, rank, argv) = (command.name.clone(), command.rank, command.argv.clone());
-        let process = if command.lone {
+        let attempt = self.state.lock().attempt().filter(|_| !command.is_step);
+        let process = match self.standbys.take(&command, attempt.unwrap_or(0), [&stdout, &stderr]) {
+            Some(standby) => standby,
             // No peer waits for this node's heartbeats, and an init should need no thread.
-            command.start(stdout, stderr)?
-        } else {
-            self.tree.starts.run(move || command.start(stdout, stderr)).await?
+            None if command.lone => command.start(stdout, stderr)?,
+            None => self.tree.starts.run(move || command.start(stdout, stderr)).await?,
         };
         let pid = pid_of(&process);
         self.tree.adopt(pid);
         let index = self.state.update(|state| {
-            let attempt = state.attempt();
             let entry = state::Process { name, rank, attempt, pid, argv, output, exit: None };
             state.processes.push(entry);
             state.processes.len() - 1
         });
         let (state, host) = (self.state.clone(), self.label.clone());
         Ok(Child { process, pid, state, index, stderr: tail, resources, host })
+    }
+
+    fn is_piped(&self, command: &Command, stream: Stream) -> bool {
+        let job = &self.job;
+        // A platform is told why the job failed, and that takes the end of stderr.
+        let wants_tail = stream == Stream::Stderr
+            && job.cluster.platform.is_some()
+            && !io::stderr().is_terminal();
+        let is_observed =
+            self.monitor.as_ref().is_some_and(|it| it.observer(&command.name).is_some());
+        let watched = job.logs.dir.is_some() || job.limits.stall_timeout.is_some() || is_observed;
+        !matches!(self.style(command, stream), Style::Raw) || wants_tail || watched
     }
 
     /// No pipe means that the process writes to our own stream.
@@ -77,18 +109,11 @@ impl Spawner {
         stream: Stream,
         activity: &Activity,
     ) -> Result<(Option<io::PipeWriter>, Option<Tail>)> {
-        let job = &self.job;
-        let style = self.style(command, stream);
-        // A platform is told why the job failed, and that takes the end of stderr.
-        let wants_tail = stream == Stream::Stderr
-            && job.cluster.platform.is_some()
-            && !io::stderr().is_terminal();
-        let observer = self.monitor.as_ref().and_then(|monitor| monitor.observer(&command.name));
-        let watched =
-            job.logs.dir.is_some() || job.limits.stall_timeout.is_some() || observer.is_some();
-        if matches!(style, Style::Raw) && !wants_tail && !watched {
+        if !self.is_piped(command, stream) {
             return Ok((None, None));
         }
+        let (job, style) = (&self.job, self.style(command, stream));
+        let observer = self.monitor.as_ref().and_then(|monitor| monitor.observer(&command.name));
         let file =
             job.logs.dir.as_deref().map(|dir| self.open_log(dir, command, stream)).transpose()?;
         let pump = Pump { stream, style, file, activity: activity.clone(), observer };

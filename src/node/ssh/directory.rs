@@ -20,15 +20,15 @@ pub struct Entry {
 }
 
 impl Directory {
-    pub fn new(members: Vec<Participant>) -> Self {
+    pub fn new(members: &[Participant]) -> Self {
         let (mut addresses, mut hostnames) = (HashSet::new(), HashSet::new());
-        let entries = members.into_iter().enumerate().map(|(place, participant)| {
-            let Participant { id, peer, hostname, .. } = &participant;
+        let entries = members.iter().cloned().enumerate().map(|(place, participant)| {
+            let Participant { peer, hostname, .. } = &participant;
             let host = peer.member.host.as_ref().unwrap_or(hostname).clone();
             let shares_hostname = !hostnames.insert(hostname.clone());
             let shares_address = peer.address.is_some_and(|address| !addresses.insert(address));
             // A name that is never dialled or looked up, and that mpirun cannot take for its own.
-            let stand_in = Ipv4Addr::from_bits(FIRST_STAND_IN.to_bits() + id.0 as u32);
+            let stand_in = Ipv4Addr::from_bits(FIRST_STAND_IN.to_bits() + place as u32);
             let is_ambiguous =
                 shares_hostname || shares_address || (place > 0 && host.contains(':'));
             let name = if is_ambiguous { stand_in.to_string() } else { host };

@@ -1,7 +1,10 @@
 //! What a node does before, between and after its attempts: one module for each step.
 
+mod await_members;
 mod checkpoint;
 mod folders;
+mod gpu_memory;
+mod preload;
 mod remote_shell;
 mod reread_scripts;
 pub mod setup;
@@ -34,9 +37,15 @@ impl LifeCycle {
             // Mistakes are found before any download.
             step(true, folders::CheckFolders),
             of_platform,
-            step(!job.data.is_empty(), staging::Stage),
-            // It may install mpirun or mount a store, so the next three wait for it.
-            step(!job.setup.is_empty(), setup::RunSetup),
+            step(!job.data.is_empty(), staging::Stage::new(job)),
+            // It may install packages or mpirun, or mount a store, so the next ones wait for it.
+            step(!job.setup.is_empty(), setup::RunSetup::default()),
+            step(
+                job.cluster.elastic.is_some() && job.me().role.trains(),
+                await_members::AwaitMembers,
+            ),
+            step(job.preload.is_wanted(), preload::Preload),
+            step(job.may_restart(), gpu_memory::AwaitGpuMemory::default()),
             step(job.needs_remote_shell(), remote_shell::StartRemoteShell),
             step(!job.outputs.is_empty(), upload::TryOutputs),
             job.checkpoint.clone().and_then(|it| step(true, checkpoint::KeepCheckpoints::new(it))),
@@ -69,6 +78,18 @@ impl LifeCycle {
 
     pub async fn after_attempt(&self, node: &Node) {
         join_all(self.0.iter().map(|step| step.after_attempt(node))).await;
+    }
+
+    pub async fn before_change(&self, leaving: &[usize]) {
+        join_all(self.0.iter().map(|step| step.before_change(leaving))).await;
+    }
+
+    pub async fn between_attempts(&self, node: &Node) {
+        join_all(self.0.iter().map(|step| step.between_attempts(node))).await;
+    }
+
+    pub fn stand_by(&self, node: &Node) {
+        self.0.iter().for_each(|step| step.stand_by(node));
     }
 
     /// One step's failure does not cut the others short.
@@ -145,9 +166,9 @@ mod tests {
         flags.set("platform", "none");
         let settings = Settings::load(&flags, &facts).unwrap();
         let job = Job::for_each_role(&settings, &facts, &Preset::default()).unwrap().remove(0);
-        let tree = Rc::new(Tree::new(Family::of_this_process(), false));
+        let tree = Tree::new(Family::of_this_process(), false);
         let (label, state, monitor) = Default::default();
-        let spawner = Spawner { job: job.into(), label, tree, state, monitor };
+        let spawner = Spawner::new(job.into(), label, tree, state, monitor);
         Node::new(
             spawner,
             tokio::sync::mpsc::unbounded_channel().0,
@@ -171,7 +192,8 @@ mod tests {
         assert_eq!(calls(), "prepare(x x)");
 
         let assignment = Assignment::provisional(&node.job, &node.job.command);
-        let mut launch = Launch::new(&node.job, &node.tools, assignment, Vec::new()).unwrap();
+        let mut launch =
+            Launch::new(&node.job, &node.tools, assignment, Default::default()).unwrap();
         steps("pqxa").before_attempt(&node, &mut launch).await.unwrap_err();
         assert_eq!(calls(), "attempt(p p) attempt(q q) attempt(x x)");
 

@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use super::step::{Node, Step};
 use crate::base::error::Result;
 use crate::base::outcome::Outcome;
-use crate::gang::{self, Login};
+use crate::gang::{self, Login, Report};
 use crate::job::launcher::StartedBy;
 use crate::job::settings::RemoteShell;
 use crate::node::launcher::{BETTER_CAUSE_WAIT, Launch};
@@ -64,13 +64,13 @@ async fn start_sshd(node: &Node, env: &Environment) -> Result<Login> {
         Err(error) => return Ok(Login { sshd: None, obstacle: Some(error.message) }),
     };
     node.tools.ssh.get_or_init(|| ssh);
-    let (login, failures) =
-        (Login { sshd: Some(sshd.offer.clone()), obstacle: None }, node.failures.clone());
+    let (login, reports) =
+        (Login { sshd: Some(sshd.offer.clone()), obstacle: None }, node.reports.clone());
     tokio::task::spawn_local(async move {
         let error = sshd.watch().await;
         tokio::time::sleep(BETTER_CAUSE_WAIT).await;
         // Nobody listens once the job is over.
-        let _ = failures.send(error.into());
+        let _ = reports.send(Report::Failed(error.into()));
     });
     Ok(login)
 }

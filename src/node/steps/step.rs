@@ -5,10 +5,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::base::outcome::{Failure, Outcome};
 use crate::data;
+use crate::gang::Report;
 use crate::job::plan::{Command, Job};
 use crate::node::launcher::{Launch, Tools};
 use crate::node::process::environment::Environment;
@@ -40,6 +42,15 @@ pub trait Step {
 
     /// When the attempt's processes on this node have ended, however they did.
     async fn after_attempt(&self, _node: &Node) {}
+
+    /// On the leader, when a change of members has ended the ranks, and before those nodes leave.
+    async fn before_change(&self, _leaving: &[usize]) {}
+
+    /// When an attempt has been cleared away, before the node says that it is ready for the next.
+    async fn between_attempts(&self, _node: &Node) {}
+
+    /// When the node has become a spare.
+    fn stand_by(&self, _node: &Node) {}
 
     /// Once, after the last attempt or in place of the first. All steps finish at the same time.
     async fn finish(&self, _node: &Node, _succeeded: bool) -> Outcome {
@@ -73,8 +84,10 @@ pub struct Node {
     pub staged: RefCell<Vec<data::Staged>>,
     /// The other nodes that upload, once the gang has named them.
     pub uploaders: Cell<Option<data::Peers>>,
-    /// For work that a step leaves running: a failure sent here fails the attempt.
-    pub failures: UnboundedSender<Failure>,
+    /// To the gang. Work that a step leaves running can fail the attempt this way.
+    pub reports: UnboundedSender<Report>,
+    /// Told when every member has answered `Report::Seated`.
+    pub may_proceed: Notify,
     /// Each goes to those nodes' `Step::hear`.
     pub checkpoint_notes: UnboundedSender<(Vec<usize>, String)>,
 }
@@ -82,7 +95,7 @@ pub struct Node {
 impl Node {
     pub fn new(
         spawner: Spawner,
-        failures: UnboundedSender<Failure>,
+        reports: UnboundedSender<Report>,
         checkpoint_notes: UnboundedSender<(Vec<usize>, String)>,
     ) -> Self {
         let job = spawner.job.clone();
@@ -94,7 +107,8 @@ impl Node {
             command: job.command.clone().into(),
             staged: RefCell::default(),
             uploaders: Cell::default(),
-            failures,
+            reports,
+            may_proceed: Notify::new(),
             checkpoint_notes,
             job,
         }

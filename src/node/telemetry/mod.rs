@@ -10,3 +10,4 @@ mod writer;
 
 pub use self::checkpoints::save;
 pub use self::monitor::Monitor;
+pub use self::pending::membership;

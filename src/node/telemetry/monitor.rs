@@ -38,7 +38,10 @@ impl Monitor {
         let (wake_writer, changes) = sync_channel(1);
         state.subscribe(wake_writer);
         let monitor = Arc::new(Self {
-            dir: wanted.record.as_ref().map(|record| record::node_dir(record, me.role, me.index)),
+            dir: wanted
+                .record
+                .as_ref()
+                .map(|record| record::node_dir(record, me.role, job.cluster.own_index())),
             wanted,
             state: state.clone(),
             pending: Mutex::new(Pending::new(job, state.clone())),

@@ -5,7 +5,7 @@ use crate::base::outcome::Failure;
 use crate::base::secret::redact_args;
 use crate::job::plan::Job;
 use crate::node::state::{self, NodeState};
-use crate::record::{self, Node, Phase, Process, Reading};
+use crate::record::{self, Membership, Node, Phase, Process, Reading};
 
 /// Beyond this many unwritten readings the series has gaps, though the figures count them all.
 const MAX_READINGS: usize = 100_000;
@@ -21,6 +21,16 @@ pub struct Pending {
     pub written_readings: u64,
 }
 
+/// With no changes yet. `None` unless the job is elastic.
+pub fn membership(job: &Job) -> Option<Membership> {
+    job.cluster.elastic.map(|size| Membership {
+        min_nodes: size.min,
+        max_nodes: size.max,
+        is_expendable: job.is_expendable(),
+        changes: Vec::new(),
+    })
+}
+
 impl Pending {
     pub fn new(job: &Job, state: NodeState) -> Self {
         let me = job.me();
@@ -30,7 +40,7 @@ impl Pending {
             trainit: env!("CARGO_PKG_VERSION").into(),
             host: me.host.clone().unwrap_or_else(|| job.node.name.clone()),
             role: me.role,
-            index: me.index,
+            index: job.cluster.own_index(),
             roles,
             started: record::now(),
             ended: None,
@@ -42,6 +52,7 @@ impl Pending {
             metrics: Default::default(),
             dropped_readings: 0,
             checkpoint: None,
+            membership: membership(job),
         };
         Self { state, node, readings: Vec::new(), written_readings: 0 }
     }
@@ -79,6 +90,11 @@ impl Pending {
             processes: state.processes.iter().filter_map(process).collect(),
             metrics: state.metrics.clone(),
             checkpoint: checkpoints(&state, self.node.ended),
+            membership: self
+                .node
+                .membership
+                .clone()
+                .map(|it| Membership { changes: state.changes.clone(), ..it }),
             ..self.node.clone()
         }
     }

@@ -18,5 +18,5 @@ pub use self::facts::{Facts, decode_lossy, interfaces, read_text};
 pub use self::identity::{boot_id, root_identity};
 pub use self::names::first_label;
 pub use self::nss::use_builtin_lookups;
-pub use self::ports::{connections, listeners};
+pub use self::ports::{claim_port, connections, listeners};
 pub use self::programs::{DEFAULT_PATH, is_executable, programs_on};

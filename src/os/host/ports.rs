@@ -2,8 +2,10 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, ErrorKind};
 use std::net::IpAddr;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
 
 const LISTENING: &str = "0A";
 
@@ -42,4 +44,17 @@ fn listener(line: &str, port: u16) -> Option<IpAddr> {
     let bytes = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
     let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
     Some(v4.or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()?.to_canonical())
+}
+
+/// Whether this process is the first in its network namespace to ask for that port. The claim holds
+/// for as long as it lives, and is made in one step, long before anything listens there.
+pub fn claim_port(port: u16) -> bool {
+    let name = SocketAddr::from_abstract_name(format!("trainit-leader-{port}"));
+    match name.and_then(|name| UnixListener::bind_addr(&name)) {
+        Ok(claim) => std::mem::forget(claim),
+        Err(error) if error.kind() == ErrorKind::AddrInUse => return false,
+        // Listening on the port itself then decides.
+        Err(_) => {}
+    }
+    true
 }

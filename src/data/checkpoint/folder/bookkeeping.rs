@@ -131,7 +131,16 @@ impl Bookkeeping {
 
     /// `None` while another process keeps the folder.
     pub fn try_lock(&self) -> Fallible<Option<File>> {
-        let path = self.make("")?.join("lock");
+        self.try_lock_file("lock")
+    }
+
+    /// `None` while another process fetches ahead, and will then let go of the folder.
+    pub fn try_lock_for_fetching(&self) -> Fallible<Option<File>> {
+        self.try_lock_file("fetching")
+    }
+
+    fn try_lock_file(&self, name: &str) -> Fallible<Option<File>> {
+        let path = self.make("")?.join(name);
         let file = File::options().append(true).create(true).open(&path).writing(&path)?;
         Ok(stored::try_lock(&file).then_some(file))
     }

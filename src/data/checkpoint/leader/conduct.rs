@@ -1,6 +1,8 @@
 //! The order of the leader's work: a meeting before each attempt, looks during it, and the end.
 
 use std::future::pending;
+use std::pin::pin;
+use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 use tracing::warn;
@@ -70,6 +72,14 @@ impl Leader {
                     let job = self.job.borrow().clone().filter(|_| resume.is_ok());
                     self.nodes.tell(&everybody, Notice::Go { attempt: number, job, resume });
                 }
+                (Some(Call::Secure { leaving }), _) => {
+                    if watcher.is_some() {
+                        // The next meeting would take a stop's save for a dead writer's.
+                        self.last_look(false).await;
+                        next = self.wait_for_files_of(&leaving, &mut calls).await;
+                    }
+                    self.nodes.tell(&[self.setup.me], Notice::Secured);
+                }
                 (Some(Call::Stirred), Some(watcher)) => watcher.stir(),
                 (None, Some(watcher)) => watcher.look(self).await,
                 _ => {}
@@ -83,6 +93,26 @@ impl Leader {
         let outcome = self.finish(ending, succeeded).await;
         self.nodes.tell(&everybody, Notice::Over);
         outcome
+    }
+
+    /// Until the whole snapshot is stored, or those nodes are gone. Returns a call that came first.
+    async fn wait_for_files_of(
+        &self,
+        leaving: &[usize],
+        calls: &mut UnboundedReceiver<Call>,
+    ) -> Option<Call> {
+        let mut stored = pin!(self.wait_for_uploads(self.setup.final_patience));
+        while self.vault.is_some() && !self.nodes.present(leaving).is_empty() {
+            tokio::select! {
+                // The next meeting comes upon the same trouble, if there is any.
+                _ = &mut stored => break,
+                () = tokio::time::sleep(Duration::from_millis(100)) => {}
+                call = calls.recv() => if !matches!(call, Some(Call::Stirred)) {
+                    return call;
+                },
+            }
+        }
+        None
     }
 
     async fn finish(&self, ending: Option<Ending>, succeeded: bool) -> Outcome {

@@ -60,7 +60,7 @@ impl Nodes {
         self.present(nodes).len() < nodes.len()
     }
 
-    fn present(&self, nodes: &[usize]) -> Vec<usize> {
+    pub fn present(&self, nodes: &[usize]) -> Vec<usize> {
         nodes.iter().copied().filter(|node| !self.lost.borrow().contains(node)).collect()
     }
 

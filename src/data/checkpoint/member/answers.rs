@@ -30,6 +30,12 @@ impl Member {
         drop(self.with_folder(release).await);
     }
 
+    pub async fn let_go_of_folder(&self) {
+        let (_turn, folder) = (self.turn.lock().await, self.folder.clone());
+        drop(blocking(move || Ok(drop(folder.lock().take()))).await);
+        self.folder_replaced.notify_one();
+    }
+
     pub async fn answer(
         &self,
         ask: Ask,
@@ -144,12 +150,16 @@ impl Member {
 
 /// Blocks. A second job in the same folder would take this one's save for a torn one.
 fn lock(book: &Bookkeeping) -> Fallible<std::fs::File> {
-    let (began, limit) =
+    let (mut began, limit) =
         (Instant::now(), if book.is_local { LOCAL_LOCK_WAIT } else { REMOTE_LOCK_WAIT });
     let mut has_said = false;
     while began.elapsed() < limit {
         if let Some(lock) = book.try_lock()? {
             return Ok(lock);
+        }
+        // A node that an elastic job has not waited for may still be fetching into a shared folder.
+        if book.try_lock_for_fetching()?.is_none() {
+            began = Instant::now();
         }
         if began.elapsed() > LOCAL_LOCK_WAIT && !std::mem::replace(&mut has_said, true) {
             info!("checkpoint: waiting for another job to let go of {}", shown(&book.root));

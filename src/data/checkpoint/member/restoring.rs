@@ -44,6 +44,7 @@ impl Member {
         let (setup, url) = (self.setup.clone(), self.url());
         let plan = move || {
             let Some(lock) = book.try_lock()? else { return Ok(None) };
+            let Some(fetching) = book.try_lock_for_fetching()? else { return Ok(None) };
             let mut folder = Folder::open(book, lock, &setup.settings, url.as_deref())?;
             let ledger = &folder.ledger;
             if ledger.run == generation.run && ledger.sequence > generation.snapshot.sequence {
@@ -52,10 +53,10 @@ impl Member {
             folder.place = setup.likely_place;
             let wanted =
                 folder.plan_ahead(&Catalog::new(generation.snapshot), setup.settings.restore)?;
-            Ok(Some((wanted, folder)))
+            Ok(Some((wanted, (folder, fetching))))
         };
         // The folder stays locked meanwhile, so nodes that share it fetch nothing twice.
-        let Some((wanted, _folder)) = blocking(plan).await? else { return Ok(()) };
+        let Some((wanted, _locks)) = blocking(plan).await? else { return Ok(()) };
         self.fetched_ahead.replace(wanted.iter().map(|file| file.to.clone()).collect());
         vault.fetch(wanted).await.map(drop)
     }

@@ -62,6 +62,14 @@ impl Job {
             ("RANK", placed && a_copy_a_node, self.me().node_rank),
             ("WORLD_SIZE", sized && placed && a_copy_a_node, nodes * ranks.count.max(1)),
         ];
+        if self.cluster.elastic.is_some() {
+            // Any value would be stale in some attempt. The frameworks set those that they need.
+            let correct = |(name, applies, value): (_, bool, u32)| match name {
+                "PET_NPROC_PER_NODE" => applies.then(|| (name, Some(value.to_string()))),
+                _ => Some((name, None)),
+            };
+            return counts.into_iter().filter_map(correct).collect();
+        }
         let overruled = counts.into_iter().filter(|(_, applies, _)| *applies);
         overruled.map(|(name, _, value)| (name, Some(value.to_string()))).collect()
     }
@@ -106,7 +114,7 @@ impl Job {
 /// Whether an inherited address cannot be the leader's. Any other may be its name on a faster network.
 pub(super) fn names_wrong_leader(host: &str, settings: &Settings, cluster: &Cluster) -> bool {
     let by_flag = settings.hosts.as_ref().is_some_and(|hosts| hosts.is_from_flag());
-    let alone = settings.nnodes.as_ref().is_some_and(|nnodes| nnodes.value == 1);
+    let alone = settings.nnodes.as_ref().is_some_and(|nnodes| nnodes.value.max == 1);
     let spans_nodes = cluster.members.iter().any(|m| m.node_rank > 0 || !m.role.trains());
     let listed_at = cluster.members.iter().position(|m| m.host.as_deref() == Some(host));
     settings.leader.is_some()

@@ -3,6 +3,7 @@
 mod advice;
 mod checkpoint;
 mod command;
+mod elastic;
 mod inherited;
 mod inputs;
 mod network;
@@ -12,16 +13,19 @@ mod variables;
 mod warnings;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::checkpoint::saves_as_output;
+pub use self::elastic::Work;
 use self::inputs::Inputs;
 use self::ranks::Gpus;
+use super::assignment::Assignment;
 use super::job::{Job, Limits, LogPrefix, Logs, NodeOptions, Ranks};
 use super::planner::Plan;
 use super::preset::Preset;
 use super::telemetry::Telemetry;
-use crate::base::cluster::{Cluster, Member, Role};
+use crate::base::cluster::{Cluster, Role};
 use crate::base::error::{Error, Result};
 use crate::base::sourced::{Sourced, value};
 use crate::job::framework::{Framework, IsSet, Tuning};
@@ -33,6 +37,7 @@ use crate::os::host::Facts;
 use crate::record;
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+const LAST_CALL: Duration = Duration::from_secs(30);
 const PEER_TIMEOUT: Duration = Duration::from_secs(30);
 const FAILURE_GRACE: Duration = Duration::from_secs(30);
 
@@ -79,22 +84,25 @@ fn processes_only(inputs: &mut Inputs) -> Job {
     let frameworks = variables::frameworks(inputs, ranks.is_distributed, &command.calls);
     let tuning = tuning(inputs, &ranks, !frameworks.is_empty(), &gpus);
     let network = network::decide(inputs, command.launcher, &ranks);
-    warnings::check_membership(inputs, ranks.is_managed);
+    warnings::check_membership(inputs);
     if ranks.is_distributed && !inputs.runs_alone() {
         warnings::check_inherited(inputs, ranks.count, command.launcher);
     }
+    let cluster = elastic::cluster(inputs, network.gang.is_some(), ranks.is_managed);
     let mut mpi = preset.mpi.clone();
     mpi.options.extend(value(&settings.mpi_options).unwrap_or_default().0);
     Job {
         facts: facts.clone(),
-        cluster: local.cluster.clone(),
+        preload: value(&settings.preload).unwrap_or_default(),
+        asked: None,
         node: node(inputs, command.launcher, &frameworks, network.gang.is_some()),
         workdir: inputs.workdir(),
         limits: limits(inputs),
         logs: logs(inputs),
-        is_set: is_set(inputs),
+        is_set: is_set(inputs, cluster.elastic.is_some()),
         size_is_known: local.size_known,
         open_total: platform.open_total,
+        cluster,
         frameworks,
         command,
         ranks,
@@ -116,9 +124,11 @@ fn processes_only(inputs: &mut Inputs) -> Job {
 fn with_work(mut job: Job, inputs: Inputs) -> Result<Job> {
     let Inputs { settings, platform, mut problems, mut warnings, .. } = inputs;
     job.correct_inherited(settings);
-    job.data = job.sources(&platform.data, settings, &mut problems);
-    job.outputs = job.uploads(settings, &mut problems);
-    job.setup = job.steps(settings, &mut problems);
+    let likely = Assignment::provisional(&job, &job.command).roster;
+    Work { data: job.data, setup: job.setup, outputs: job.outputs } =
+        job.work(&likely, &platform.data, settings, &mut problems);
+    job.asked = job.cluster.elastic.map(|_| Arc::new((settings.clone(), platform.data.clone())));
+    job.check_elastic(settings, &mut problems);
     job.telemetry = Telemetry::of(settings, &mut problems);
     job.checkpoint = job.saves(&platform.data, settings, &mut problems, &mut warnings);
     warnings.extend(job.advice(settings));
@@ -138,11 +148,14 @@ fn tuning(inputs: &Inputs, ranks: &Ranks, has_frameworks: bool, gpus: &Gpus) -> 
     }
 }
 
-fn is_set(inputs: &Inputs) -> IsSet {
+fn is_set(inputs: &Inputs, is_elastic: bool) -> IsSet {
     let Inputs { settings, preset, platform, .. } = *inputs;
     let has_hosts = settings.hosts.is_some();
     IsSet {
-        cluster: has_hosts || settings.node_rank.is_some() || settings.nnodes.is_some(),
+        cluster: is_elastic
+            || has_hosts
+            || settings.node_rank.is_some()
+            || settings.nnodes.is_some(),
         leader: settings.leader.is_some()
             || inputs.runs_alone()
             || (has_hosts && platform.leader.value.is_some()),
@@ -178,6 +191,7 @@ fn limits(inputs: &Inputs) -> Limits {
     let Inputs { settings, platform, .. } = *inputs;
     Limits {
         join_timeout: value(&settings.join_timeout).unwrap_or(JOIN_TIMEOUT),
+        last_call: value(&settings.last_call).unwrap_or(LAST_CALL),
         peer_timeout: value(&settings.peer_timeout).unwrap_or(PEER_TIMEOUT),
         stall_timeout: value(&settings.stall_timeout).and_then(|timer| timer.0),
         max_restarts: value(&settings.max_restarts).map_or(0, |count| count.0),
@@ -190,7 +204,7 @@ fn limits(inputs: &Inputs) -> Limits {
 
 fn logs(inputs: &Inputs) -> Logs {
     let Inputs { settings, preset, .. } = *inputs;
-    let Member { role, index, .. } = *inputs.me();
+    let (role, index) = (inputs.me().role, inputs.local.cluster.own_index());
     let in_record = |dir: PathBuf| record::node_dir(&dir, role, index).join(record::LOGS_DIR);
     Logs {
         dir: value(&settings.log_dir).or(value(&settings.record).map(in_record)),

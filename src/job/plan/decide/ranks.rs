@@ -59,7 +59,11 @@ pub fn decide(inputs: &mut Inputs, command: &Command, gpus: &Gpus) -> Ranks {
     if origin == Origin::Default && command.calls.hidden.calls.is_empty() {
         warn_of_idle_devices(inputs, gpus);
     }
-    let is_managed = platform.managed || (platform.elastic && command.launcher.runs_once_a_node);
+    // A launcher program follows the platform's range itself, unless the user gives that to trainit.
+    let follows_range = platform.min_nodes.is_some()
+        && command.launcher.runs_once_a_node
+        && (command.calls.direct.is_some() || !command.calls.hidden.calls.is_empty());
+    let is_managed = platform.managed || follows_range;
     let is_distributed = (inputs.may_have_several_ranks() || count > 1) && !is_managed;
     let could_run = match origin == Origin::Default && is_distributed {
         true => could_run(inputs, gpus).value.max(1),

@@ -31,9 +31,7 @@ impl Job {
             dest: self.in_workdir(&request.dest),
             ..request.clone()
         };
-        let all = of_platform.iter().map(adapt).chain(self.users_sources(settings, problems));
-        let stager = self.stager(settings);
-        all.map(|request| Request { stager: stager.clone(), ..request }).collect()
+        of_platform.iter().map(adapt).chain(self.users_sources(settings, problems)).collect()
     }
 
     fn users_sources(&self, settings: &Settings, problems: &mut Problems) -> Vec<Request> {
@@ -97,7 +95,7 @@ impl Job {
     }
 
     /// Tells staging which files on a shared volume are those of this job's other nodes.
-    fn stager(&self, settings: &Settings) -> Stager {
+    pub(super) fn stager(&self, settings: &Settings) -> Stager {
         let (members, me) = (&self.cluster.members, self.me());
         let sources = settings.data.as_ref().map_or(&[][..], |sources| &sources.value);
         let mut key = Digest::default();
@@ -116,13 +114,21 @@ impl Job {
         Stager::Job { key: has_peers.then(|| key.finish()), others: others.collect() }
     }
 
-    pub(super) fn uploads(&self, settings: &Settings, problems: &mut Problems) -> Vec<Output> {
+    pub(super) fn has_peers(&self) -> bool {
+        self.cluster.members.iter().filter(|member| member.joins).count() > 1
+            || self.open_total.is_some()
+    }
+
+    pub(super) fn uploads(
+        &self,
+        settings: &Settings,
+        has_peers: bool,
+        problems: &mut Problems,
+    ) -> Vec<Output> {
         let Some(Sourced { value: uploads, origin }) = &settings.output else { return Vec::new() };
         let me = self.me();
         let same_node = |other: &Member| (other.role, other.node_rank) == (me.role, me.node_rank);
         let first_copy = !self.cluster.members[..self.cluster.me].iter().any(same_node);
-        let joining = self.cluster.members.iter().filter(|member| member.joins).count();
-        let has_peers = joining > 1 || self.open_total.is_some();
         let mut outputs = Vec::new();
         for (number, Upload { dir, url }) in uploads.iter().enumerate() {
             let names: Vec<_> = url.plain_parts().into_iter().flat_map(names_in).collect();

@@ -14,14 +14,9 @@ pub fn check_launcher_pod(inputs: &mut Inputs, launcher: Launcher) {
     }
 }
 
-pub fn check_membership(inputs: &mut Inputs, managed: bool) {
-    let Inputs { settings, platform, local, .. } = *inputs;
+pub fn check_membership(inputs: &mut Inputs) {
+    let Inputs { settings, local, .. } = *inputs;
     let me = inputs.me();
-    if platform.elastic && !managed && settings.nnodes.is_none() {
-        let advice = "the job is elastic, but trainit waits for its largest size; pass --nnodes";
-        inputs.warnings.push(format!("{advice}, or run torchrun as the command"));
-    }
-
     if let Some(asked) = settings.role.as_ref().filter(|_| !me.joins && me.host.is_none()) {
         let role = asked.value;
         let advice = format!("list it in --hosts as {role}=HOST on every node");

@@ -14,7 +14,14 @@ pub struct Inputs<'a> {
     pub problems: Problems,
 }
 
-impl Inputs<'_> {
+impl<'a> Inputs<'a> {
+    /// The most reliable name comes first.
+    pub fn own_names(&self) -> Vec<&'a str> {
+        let given = self.settings.node_name.as_ref().map(|name| name.value.as_str());
+        let names = [given, self.platform.node_name.value.as_deref(), Some(&self.facts.hostname)];
+        names.into_iter().flatten().collect()
+    }
+
     /// Reports that `what` is unknown, where it should have come from, and the flag that gives it.
     pub fn gap(&mut self, what: &str, place: &Origin, flag: &str) {
         let why = match place {

@@ -53,8 +53,11 @@ pub fn locate(
     let hosts: Vec<_> =
         (0..nodes.len()).map(|at| nodes[at].host.as_deref().filter(|_| of_role(&at))).collect();
     let by_name = by_hand || platform.node_rank.value.is_none();
-    let found =
-        if by_name { identity::find(&hosts, &own_names(inputs), inputs.facts) } else { Vec::new() };
+    let found = if by_name {
+        identity::find(&hosts, &inputs.own_names(), inputs.facts)
+    } else {
+        Vec::new()
+    };
     if let Some(mut rank) = platform.node_rank.clone().sourced().filter(|_| found.is_empty()) {
         // The platform counted before the leader was moved to the front.
         rank.value = match rank.value as usize {
@@ -75,13 +78,6 @@ pub fn locate(
     accept(inputs, found, nodes, role)
 }
 
-/// The most reliable name comes first.
-fn own_names<'a>(inputs: &Inputs<'a>) -> Vec<&'a str> {
-    let given = inputs.settings.node_name.as_ref().map(|name| name.value.as_str());
-    let names = [given, inputs.platform.node_name.value.as_deref(), Some(&inputs.facts.hostname)];
-    names.into_iter().flatten().collect()
-}
-
 /// The places that a search by name has found, unless there are none or they are ambiguous.
 fn accept(inputs: &mut Inputs, found: Vec<usize>, nodes: &[Task], role: Option<Role>) -> Places {
     let Inputs { platform, settings, list, .. } = *inputs;
@@ -99,7 +95,7 @@ fn accept(inputs: &mut Inputs, found: Vec<usize>, nodes: &[Task], role: Option<R
         (None, Some(_)) => &platform.node_name.origin,
         (None, None) => &"its host name".into(),
     };
-    let this = format!("this node (`{}`, by {from})", own_names(inputs)[0]);
+    let this = format!("this node (`{}`, by {from})", inputs.own_names()[0]);
     let (problem, hint) = match mine.len() {
         0 => ("is not among the".into(), "pass --node-rank I, or its listed name as --node-name"),
         count => (format!("matches {count}"), "pass --node-rank I"),

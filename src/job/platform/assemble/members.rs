@@ -11,8 +11,9 @@ use crate::job::platform::description::{Copies, MAX_NODES, Task};
 pub fn count_nodes(inputs: &mut Inputs, listed: u32) -> Option<Sourced<u32>> {
     let Inputs { platform, settings, list, .. } = *inputs;
     let by_list = Lookup::new((listed > 0).then_some(listed), &list.origin);
+    let asked = Lookup::from(&settings.nnodes).map(|nodes| nodes.max);
     let must_match = match &settings.hosts {
-        Some(_) => Lookup::from(&settings.nnodes),
+        Some(_) => asked.clone(),
         None if settings.nnodes.is_some() => Lookup::default(),
         None => platform.num_nodes.clone(),
     };
@@ -26,7 +27,7 @@ pub fn count_nodes(inputs: &mut Inputs, listed: u32) -> Option<Sourced<u32>> {
         inputs.problems.add(format!("{} lists no worker", list.origin));
         return None;
     }
-    let size = Lookup::from(&settings.nnodes).or(by_list).or(platform.num_nodes.clone());
+    let size = asked.or(by_list).or(platform.num_nodes.clone());
     let placed = settings.leader.is_some() || settings.node_rank.is_some();
     match size.value {
         Some(1..=MAX_NODES) => return size.sourced(),

@@ -1,5 +1,6 @@
 //! Lays the user's settings over a platform's description, and checks the result.
 
+mod elastic;
 mod inputs;
 mod leader;
 mod locate;
@@ -57,7 +58,13 @@ fn local_members(inputs: &mut Inputs) -> Option<Vec<LocalMember>> {
     }
 
     let listed_trainers = count_trainers(&nodes);
-    let size = members::count_nodes(inputs, listed_trainers as u32);
+    let range = elastic::range(inputs, listed_trainers as u32);
+    let size = match &range {
+        // Listed nodes beyond the most that take part are spares.
+        Some(it) => Some(Sourced::new(it.value.max.max(listed_trainers as u32), &it.origin)),
+        None => members::count_nodes(inputs, listed_trainers as u32),
+    };
+    let mut elastic = range.map(|range| range.value).filter(|size| size.max > 1);
     let size_known = size.is_some();
     let enough = platform.node_rank.value.unwrap_or(0).min(MAX_NODES) + 1;
     let Some(size) = size.or(platform.managed.then(|| Sourced::new(enough, "not told"))) else {
@@ -70,7 +77,8 @@ fn local_members(inputs: &mut Inputs) -> Option<Vec<LocalMember>> {
     platform.copies.iter().for_each(|copies| members::count_copies(copies, &mut nodes));
 
     let (leader_was, leader_origin) = leader::put_first(inputs, &mut nodes);
-    let mine = locate::locate(inputs, &mut nodes, leader_was, &size);
+    let mine = elastic.as_mut().and_then(|size| elastic::locate(inputs, &nodes, size));
+    let mine = mine.or_else(|| locate::locate(inputs, &mut nodes, leader_was, &size));
     let hub = leader::hub(inputs, &nodes, mine.as_ref().map(|mine| mine.value[0]));
     let mine = mine?;
     let me = if mine.value.contains(&hub) { hub } else { mine.value[0] };
@@ -93,6 +101,7 @@ fn local_members(inputs: &mut Inputs) -> Option<Vec<LocalMember>> {
             members: members.clone(),
             shared_hosts: platform.shared_hosts,
             awaited_port: platform.awaited_port,
+            elastic,
         };
         if platform.open_total.is_some() {
             members::number_from_both_ends(&mut cluster);

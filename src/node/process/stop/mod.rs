@@ -62,6 +62,8 @@ pub struct Tree {
     internal: RefCell<HashSet<Pid>>,
     /// Shells that run a remote command. One is spared while a launcher runs below it.
     logins: RefCell<HashSet<Pid>>,
+    /// Processes that wait to be the next attempt's ranks. Neither they nor their children count.
+    apart: RefCell<HashSet<Pid>>,
     /// sshd's listener, which outlives an attempt.
     pub sshd: Cell<Option<Pid>>,
     killed_at: Cell<Option<Instant>>,
@@ -88,6 +90,7 @@ impl Tree {
             children: RefCell::default(),
             internal: RefCell::default(),
             logins: RefCell::default(),
+            apart: RefCell::default(),
             sshd: Cell::new(None),
             killed_at: Cell::new(None),
             forwarded: RefCell::default(),
@@ -100,6 +103,11 @@ impl Tree {
 
     pub fn mark_internal(&self, root: Pid) {
         self.internal.borrow_mut().insert(root);
+    }
+
+    pub fn set_apart(&self, root: Pid, is_apart: bool) {
+        let mut apart = self.apart.borrow_mut();
+        _ = if is_apart { apart.insert(root) } else { apart.remove(&root) };
     }
 
     pub fn mark_login(&self, shell: Pid) {
@@ -219,7 +227,7 @@ impl Tree {
         }
     }
 
-    /// Kills everything but sshd's listener, and forgets the attempt.
+    /// Kills everything but sshd's listener and what is set apart, and forgets the attempt.
     pub fn clear(&self) {
         self.starts.abandon();
         self.all_but_sshd().iter().for_each(|entry| entry.signal(Signal::SIGKILL));
@@ -256,8 +264,13 @@ impl Tree {
     }
 
     fn all_but_sshd(&self) -> Vec<Entry> {
-        let mut all = self.family.members();
-        all.retain(|entry| entry.pid != Pid::this() && Some(entry.pid) != self.sshd.get());
+        let (mut all, mut apart) = (self.family.members(), self.apart.borrow().clone());
+        all.retain(|entry| {
+            apart.extend(apart.contains(&entry.parent).then_some(entry.pid));
+            entry.pid != Pid::this()
+                && Some(entry.pid) != self.sshd.get()
+                && !apart.contains(&entry.pid)
+        });
         all
     }
 

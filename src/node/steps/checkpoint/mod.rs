@@ -41,7 +41,7 @@ impl Step for KeepCheckpoints {
         let final_patience = job.limits.transfers.retry_timeout.unwrap_or(DEFAULT_RETRY_TIMEOUT);
         let setup = Setup {
             settings: self.settings.clone(),
-            me: job.cluster.me,
+            me: job.cluster.own_id(),
             leader: if job.has_gang() { job.cluster.hub } else { job.cluster.me },
             likely_place: job.me().node_rank,
             restart_patience: job.limits.join_timeout.max(final_patience),
@@ -72,7 +72,7 @@ impl Step for KeepCheckpoints {
 
     async fn before_attempt(&self, node: &Node, launch: &mut Launch) -> Outcome {
         let Some((checkpoints, processes)) = self.started.get() else { return Ok(()) };
-        let (job, own) = (&node.job, node.job.cluster.me);
+        let (job, own) = (&node.job, node.job.cluster.own_id());
         let nodes = if job.has_gang() {
             launch.members.iter().map(|it| it.id.0).collect()
         } else {
@@ -105,6 +105,17 @@ impl Step for KeepCheckpoints {
             node.data.forget_credentials();
             checkpoints.stir();
         }
+    }
+
+    async fn before_change(&self, leaving: &[usize]) {
+        if let Some((checkpoints, _)) = self.started.get() {
+            // If its thread has ended, the next attempt says so.
+            drop(checkpoints.secure(leaving.to_vec()).await);
+        }
+    }
+
+    fn stand_by(&self, _: &Node) {
+        self.started.get().iter().for_each(|(checkpoints, _)| checkpoints.stand_by());
     }
 
     async fn finish(&self, node: &Node, succeeded: bool) -> Outcome {

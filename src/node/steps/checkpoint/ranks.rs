@@ -11,6 +11,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use crate::base::outcome::{Exit, Failure};
 use crate::data::checkpoint::{Host, Ranks, Standing, Stopped};
+use crate::gang::Report;
 use crate::node::state::NodeState;
 use crate::node::steps::step::Node;
 use crate::os::init::tree::{Entry, Family};
@@ -18,7 +19,7 @@ use crate::os::init::tree::{Entry, Family};
 pub struct Processes {
     state: NodeState,
     family: Family,
-    failures: UnboundedSender<Failure>,
+    reports: UnboundedSender<Report>,
     attempt: Mutex<Attempt>,
 }
 
@@ -47,7 +48,7 @@ enum Halt {
 impl Processes {
     pub fn new(node: &Node) -> Self {
         let (state, family) = (node.state.clone(), node.spawner.tree.family.clone());
-        Self { state, family, failures: node.failures.clone(), attempt: Mutex::default() }
+        Self { state, family, reports: node.reports.clone(), attempt: Mutex::default() }
     }
 
     pub fn begin_attempt(&self) {
@@ -150,11 +151,14 @@ impl Host for Processes {
     }
 
     fn note(&self, standing: Standing) {
-        self.state.note_checkpoint(standing);
+        if self.state.note_checkpoint(standing) {
+            // Nobody listens once the job has ended.
+            let _ = self.reports.send(Report::Saved);
+        }
     }
 
     fn fail(&self, failure: Failure) {
         // Nobody listens once the job has ended, and then its end reports the same.
-        let _ = self.failures.send(failure);
+        let _ = self.reports.send(Report::Failed(failure));
     }
 }

@@ -5,6 +5,7 @@ mod named;
 mod script;
 mod state;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -24,6 +25,7 @@ use crate::base::error::{Context, Error, Result};
 use crate::base::outcome::Failure;
 use crate::data::Staged;
 use crate::job::settings::SetupStep;
+use crate::node::launcher::Launch;
 use crate::node::process::script::Script;
 use crate::node::state::Phase;
 use crate::os::host::Facts;
@@ -31,19 +33,24 @@ use crate::os::host::Facts;
 const LOCK_RETRY: Duration = Duration::from_millis(50);
 const NAME_LENGTH: usize = 60;
 
-pub struct RunSetup;
+/// The steps that it has last run, and the data that they found.
+#[derive(Default)]
+pub struct RunSetup(RefCell<(Vec<SetupStep>, Vec<Staged>)>);
 
-#[async_trait(?Send)]
-impl Step for RunSetup {
-    async fn prepare(&self, node: &Node) -> Result<(), Failure> {
+impl RunSetup {
+    async fn run(&self, node: &Node, steps: &[SetupStep]) -> Result<(), Failure> {
         let (job, scripts) = (&node.job, node.scripts());
+        let wanted = (steps.to_vec(), node.staged.borrow().clone());
+        if *self.0.borrow() == wanted {
+            return Ok(());
+        }
         let env = job.user_env(&node.command.borrow());
         node.state.enter(Phase::Setup);
         let setup = Setup {
             base: job.workdir.as_deref().unwrap_or(Path::new(".")),
             scope: &format!("{} {}", job.me().role, job.me().index),
-            steps: &job.setup,
-            staged: &node.staged.take(),
+            steps,
+            staged: &wanted.1,
             env: &env.into_iter().map(|(name, set)| (name, set.value)).collect::<Vec<_>>(),
             facts: &job.facts,
             name: &step_name,
@@ -51,7 +58,23 @@ impl Step for RunSetup {
         setup.run(async |script| scripts.run(script).await).await?;
         // A step may have signed in anew.
         node.data.forget_credentials();
+        self.0.replace(wanted);
         Ok(())
+    }
+}
+
+#[async_trait(?Send)]
+impl Step for RunSetup {
+    async fn prepare(&self, node: &Node) -> Result<(), Failure> {
+        self.run(node, &node.job.setup).await
+    }
+
+    /// In an elastic job, the node may have another rank or share by now.
+    async fn before_attempt(&self, node: &Node, launch: &mut Launch) -> Result<(), Failure> {
+        match &launch.work {
+            Some(work) if node.job.me().role.trains() => self.run(node, &work.setup).await,
+            _ => Ok(()),
+        }
     }
 }
 

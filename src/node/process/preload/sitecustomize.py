@@ -1,0 +1,405 @@
+"""Makes a rank's own `python script.py` import ahead, and then wait for its attempt.
+
+Python runs this file before it opens the script. So `__main__`, `sys.path`, tracebacks and the
+exit code need no imitation: when this returns, Python goes on as it would have anyway.
+It must never return before the attempt has begun. It runs on Python 3.8 and later.
+"""
+
+from __future__ import annotations
+
+import array
+import ast
+import importlib.machinery
+import importlib.util
+import json
+import os
+import select
+import signal
+import site
+import socket
+import sys
+import tempfile
+import time
+from collections import deque
+from typing import Any, Iterator, NamedTuple, NoReturn  # noqa: UP035
+
+ORDER, SOCKET = "__TRAINIT_PRELOAD", "__TRAINIT_PRELOAD_FD"
+ACCELERATORS = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/neuron", "/dev/accel")
+
+
+class Import(NamedTuple):
+    module: str
+    names: tuple[str, ...] = ()
+    is_named: bool = False
+
+
+def raw(text: str) -> bytes:
+    """trainit sends each byte as one character, since arguments need not be UTF-8."""
+    return text.encode("latin-1")
+
+
+def top(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def imports_of(statement: ast.stmt) -> list[Import]:
+    if isinstance(statement, ast.Import):
+        return [Import(alias.name) for alias in statement.names]
+    if isinstance(statement, ast.ImportFrom):
+        module = "." * statement.level + (statement.module or "")
+        return [Import(module, tuple(alias.name for alias in statement.names))]
+    return []
+
+
+def executed(node: ast.AST) -> Iterator[ast.AST]:
+    """The parts of a statement that run with it, which a function's body does not."""
+    yield node
+    if not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
+        for child in ast.iter_child_nodes(node):
+            yield from executed(child)
+
+
+def last_name(node: ast.AST) -> str:
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+
+
+def changes_variables(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript):
+        return last_name(node.value) == "environ" and not isinstance(node.ctx, ast.Load)
+    if not isinstance(node, ast.Call):
+        return False
+    name, owner = last_name(node.func), last_name(getattr(node.func, "value", node))
+    is_change = owner == "environ" and name in ("setdefault", "update", "pop")
+    is_path = owner == "path" and name in ("insert", "append")
+    return is_change or is_path or name in ("putenv", "load_dotenv")
+
+
+def may_configure(node: ast.AST) -> bool:
+    """Whether it may be there to change what a later import does."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return last_name(node.value.func) != "print"
+    is_part = isinstance(node, (ast.Attribute, ast.Subscript))
+    return (is_part and not isinstance(node.ctx, ast.Load)) or changes_variables(node)  # type: ignore[attr-defined]
+
+
+class Script:
+    """What `python` was told to run."""
+
+    def __init__(self, target: str, is_module: bool) -> None:
+        self.target, self.is_module = target, is_module
+
+    def folder(self) -> str:
+        """What Python will put first on `sys.path`."""
+        return os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.target))
+
+    def sources(self) -> list[str]:
+        """A module's packages run before it does. Nothing is imported to find them."""
+        if not self.is_module:
+            return [self.target] if os.path.isfile(self.target) else []
+        found, path = [], [self.folder(), *sys.path]
+        for name in [*self.target.split("."), "__main__"]:
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            if spec is None:
+                return []
+            if spec.origin and spec.origin.endswith(".py"):
+                found.append(spec.origin)
+            if spec.submodule_search_locations is None:
+                break
+            path = list(spec.submodule_search_locations)
+        return found
+
+    def statements(self) -> list[ast.stmt]:
+        found: list[ast.stmt] = []
+        for path in self.sources():
+            try:
+                with open(path, "rb") as file:
+                    found += ast.parse(file.read()).body
+            except (OSError, SyntaxError, ValueError):
+                # Python reports it when the script starts.
+                break
+        return found
+
+    def has_own(self, module: str) -> bool:
+        """Whether the module is the project's own, and so may do anything when it is imported."""
+        if not top(module) or (self.is_module and top(module) == top(self.target)):
+            return True
+        here = [self.folder(), *({os.getcwd()} & set(map(os.path.abspath, sys.path)))]
+        spec = importlib.machinery.PathFinder.find_spec(top(module), here)
+        # A folder with no `__init__.py`, such as `wandb/`, yields to an installed package.
+        return spec is not None and (spec.origin is not None or not is_installed(module))
+
+
+def is_installed(module: str) -> bool:
+    return top(module) in sys.modules or importlib.util.find_spec(top(module)) is not None
+
+
+def plan(script: Script, order: dict[str, Any]) -> tuple[list[Import], list[str]]:
+    """What to import, in the script's own order, and what to tell the user."""
+    named = {top(module) for module in order["modules"]}
+    wanted: list[Import] = []
+    notes: list[str] = []
+    is_top, changed_at = order["auto"], None
+    for statement in script.statements():
+        for found in imports_of(statement):
+            if is_top and (script.has_own(found.module) or not is_installed(found.module)):
+                is_top = False
+                notes.append(f"auto stops at `{found.module}`, which is not an installed package")
+            if is_top or (top(found.module) in named and changed_at is None):
+                wanted.append(found._replace(is_named=top(found.module) in named))
+            elif top(found.module) in named - {top(it.module) for it in wanted}:
+                named.remove(top(found.module))
+                notes.append(
+                    f"`{top(found.module)}` is left to the script, whose line {changed_at} changes "
+                    "the variables or sys.path first; set those with --env"
+                )
+        parts = list(executed(statement))
+        if changed_at is None and any(map(changes_variables, parts)):
+            changed_at = statement.lineno
+        if is_top and any(map(may_configure, parts)):
+            is_top = False
+            if any(imports_of(it) for it in script.statements() if it.lineno > statement.lineno):
+                notes.append(f"auto stops at line {statement.lineno}, which may affect later imports")
+    rest = [module for module in order["modules"] if top(module) in named]
+    wanted += [Import(module, is_named=True) for module in rest]
+    skipped = [at for at, it in enumerate(wanted) if it.module in order["skip"]]
+    # What the script imports after a skipped module may rely on coming after it.
+    first = min(skipped, default=len(wanted))
+    kept = [it for at, it in enumerate(wanted) if at not in skipped and (at < first or it.is_named)]
+    return kept, notes
+
+
+class Reads:
+    """Notes which variables are read by name, and during which import."""
+
+    def __init__(self) -> None:
+        self.by_whom: dict[str, str] = {}
+        self.current = ""
+        # A copy of all variables, as for a subprocess, reads each in turn.
+        self.in_turn: deque[Any] = deque()
+        self.kind: Any = type(os.environ)
+        self.get, self.iterate = self.kind.__getitem__, self.kind.__iter__
+
+        def get(environ: Any, name: Any) -> Any:
+            if self.in_turn and self.in_turn[0] == name:
+                self.in_turn.popleft()
+            else:
+                self.in_turn.clear()
+                self.by_whom.setdefault(os.fsdecode(name), self.current)
+            return self.get(environ, name)
+
+        def iterate(environ: Any) -> Iterator[Any]:
+            self.in_turn = deque(self.iterate(environ))
+            return iter(list(self.in_turn))
+
+        self.kind.__getitem__, self.kind.__iter__ = get, iterate
+
+    def end(self) -> None:
+        self.kind.__getitem__, self.kind.__iter__ = self.get, self.iterate
+
+
+class MpiGuard:
+    """Importing `mpi4py.MPI` starts MPI, which would make this rank a job of its own."""
+
+    is_tripped = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "mpi4py.MPI":
+            self.is_tripped = True
+            raise ImportError("it starts MPI")
+
+
+def open_accelerator() -> str | None:
+    for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else []:
+        link = f"/proc/self/fd/{name}"
+        if os.path.islink(link) and os.readlink(link).startswith(ACCELERATORS):
+            return os.readlink(link)
+    return None
+
+
+def stamp(path: str) -> tuple[int, int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_ctime_ns
+
+
+class Standby:
+    def __init__(self) -> None:
+        self.first_env = dict(os.environ)
+        self.order = json.loads(os.environ.pop(ORDER))
+        self.socket = socket.socket(fileno=int(os.environ.pop(SOCKET)))
+        self.socket.set_inheritable(False)
+        self.argv = [raw(word) for word in self.order["argv"]]
+        self.script = Script(os.fsdecode(self.argv[self.order["target"]]), self.order["is_module"])
+        # What the imports print belongs in the log of the rank that this becomes.
+        here = os.path.dirname(__file__)
+        self.printed = [tempfile.TemporaryFile(dir=here) for _ in (1, 2)]  # noqa: SIM115
+        for number, file in enumerate(self.printed, 1):
+            os.dup2(file.fileno(), number)
+        self.wanted: list[Import] = []
+        self.stamps: dict[str, tuple[int, int, int] | None] = {}
+        self.reads: dict[str, str] = {}
+
+    def tell(self, **news: str) -> None:
+        self.socket.sendall(json.dumps(news).encode() + b"\n")
+
+    def is_called(self, wait: float = 0) -> bool:
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return bool(poll.poll(wait * 1000))
+
+    def import_ahead(self) -> None:
+        # Staging may still bring the script.
+        while not self.script.sources() and self.order["auto"] and not self.is_called(0.05):
+            importlib.invalidate_caches()
+        began, before, guard = time.time_ns(), dict(os.environ), MpiGuard()
+        self.wanted, notes = plan(self.script, self.order)
+        for note in notes:
+            self.tell(say=note)
+        folder, reads = self.script.folder(), Reads()
+        sys.path.insert(0, folder)
+        sys.meta_path.insert(0, guard)
+        for module, names, _ in self.wanted:
+            reads.current, obstacle = module, None
+            try:
+                __import__(module, fromlist=names)
+            except (Exception, SystemExit) as error:
+                obstacle = f"importing it fails with {type(error).__name__}: {error}"
+            if guard.is_tripped:
+                obstacle = "importing it starts MPI"
+            elif device := open_accelerator():
+                obstacle = f"importing it opens {device}"
+            if obstacle:
+                self.start_over(module, obstacle)
+        sys.meta_path.remove(guard)
+        sys.path.remove(folder)
+        reads.end()
+        written = {name for name, _ in set(before.items()) ^ set(os.environ.items())}
+        self.reads = {**dict.fromkeys(written, "a module"), **reads.by_whom}
+        ended = time.time_ns()
+        for loaded in list(sys.modules.values()):
+            # An attribute that a lazy module lacks would be imported.
+            path = object.__getattribute__(loaded, "__dict__").get("__file__") if is_module(loaded) else None
+            if isinstance(path, str):
+                found = stamp(path)
+                self.stamps[path] = (0, 0, 0) if found and began <= found[2] <= ended else found
+        self.tell(ready=", ".join(dict.fromkeys(top(it.module) for it in self.wanted)))
+
+    def start_over(self, module: str, obstacle: str) -> NoReturn:
+        """An import cannot be undone, so this process becomes a new one that leaves it out."""
+        self.tell(say=f"`{module}` is left to the script: {obstacle.splitlines()[0]}", skip=module)
+        self.order["skip"].append(module)
+        self.socket.set_inheritable(True)
+        os.execvpe(self.argv[0], self.argv, {**self.first_env, ORDER: json.dumps(self.order)})
+
+    def wait_for_attempt(self) -> dict[str, Any]:
+        """Takes over the rank's output. The socket closes if there will be no attempt."""
+        streams = array.array("i")
+        _, ancillary, _, _ = self.socket.recvmsg(1, socket.CMSG_SPACE(2 * streams.itemsize))
+        streams.frombytes(ancillary[0][2])
+        with self.socket.makefile("rb") as lines:
+            attempt: dict[str, Any] = json.loads(lines.readline())
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        for number, received in enumerate(streams, 1):
+            os.dup2(received, number)
+            os.close(received)
+        return attempt
+
+    def staleness(self, changed: list[str]) -> str | None:
+        """How the imports differ from what they would be now, if they do."""
+        for name in changed:
+            if name in self.reads:
+                return f"{name} was read when `{self.reads[name]}` was imported, and has changed"
+        for name, loaded in list(sys.modules.items()):
+            values = list(vars(loaded).values()) if type(loaded) is type(sys) else []
+            if changed and any(type(it) is dict and "TRAINIT_ATTEMPT" in it for it in values):
+                return f"`{name}` has kept a copy of the variables"
+        for path, before in self.stamps.items():
+            if stamp(path) != before:
+                return f"{path} has changed"
+        importlib.invalidate_caches()
+        folder = self.script.folder()
+        for entry in os.listdir(folder):
+            name, path = entry.partition(".")[0], os.path.join(folder, entry)
+            own = path if entry.endswith(".py") else os.path.join(path, "__init__.py")
+            is_loaded = name in sys.modules and name not in (*sys.builtin_module_names, "__main__")
+            if is_loaded and os.path.isfile(own) and own not in self.stamps:
+                return f"{own} takes the place of a module that was imported"
+        if not set(self.wanted) <= set(plan(self.script, self.order)[0]):
+            return "the script's imports have changed"
+        return None
+
+    def begin(self, attempt: dict[str, Any]) -> None:
+        argv = [raw(word) for word in attempt["argv"]]
+        env = {raw(name): raw(value) for name, value in attempt["env"]}
+        changed = [raw(name) for name in attempt["changed"]]
+        try:
+            # Staging may have put another folder in its place.
+            os.chdir(raw(attempt["dir"]))
+            why = self.staleness([os.fsdecode(name) for name in changed])
+        except OSError as error:
+            why = str(error)
+        if why:
+            self.tell(say=f"starting cold: {why}")
+            os.execvpe(argv[0], argv, env)
+        for name in changed:
+            if name in env:
+                os.environb[name] = env[name]
+            else:
+                os.environb.pop(name, None)
+        words = [os.fsdecode(word) for word in argv]
+        sys.argv[1:] = words[self.order["target"] + 1 :]
+        if hasattr(sys, "orig_argv"):
+            sys.orig_argv[1:] = words[1:]
+        for number, file in enumerate(self.printed, 1):
+            with file, open(number, "wb", closefd=False) as stream:
+                file.seek(0)
+                stream.write(file.read())
+        self.socket.close()
+
+
+def is_module(loaded: object) -> bool:
+    return issubclass(type(loaded), type(sys))
+
+
+def step_aside(standby: Standby) -> None:
+    """Leaves the path and the variables as they would be without this file."""
+    here, path = os.path.dirname(__file__), standby.order["path"]
+    sys.path[:] = [folder for folder in sys.path if folder != here]
+    sys.path_importer_cache.pop(here, None)
+    if path is None:
+        del os.environ["PYTHONPATH"]
+    else:
+        os.environb[b"PYTHONPATH"] = raw(path)
+    own = sys.modules.pop(__name__)
+    site.execsitecustomize()
+    # The import that runs this file expects to find a module of its name.
+    sys.modules.setdefault(__name__, own)
+    if site.ENABLE_USER_SITE:
+        site.execusercustomize()
+
+
+def main() -> None:
+    if os.environ[ORDER] == "probe":
+        os._exit(0)
+    try:
+        standby = Standby()
+        step_aside(standby)
+        standby.import_ahead()
+        standby.begin(standby.wait_for_attempt())
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGINT)
+        os._exit(130)
+    except BaseException:
+        # Python would print it, and then run the script before its time.
+        try:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(1)
+
+
+if ORDER in os.environ:
+    main()
