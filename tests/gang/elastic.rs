@@ -24,8 +24,9 @@ struct Job {
 
 impl Job {
     fn new(options: &str, script: &str) -> Self {
-        let options = options.split_whitespace().map(String::from).collect();
         let (script, dir) = (script.into(), tempfile::tempdir().unwrap());
+        let options = options.replace("STORE", dir.path().join("store").to_str().unwrap());
+        let options = options.split_whitespace().map(String::from).collect();
         Self { id: unique("elastic"), port: free_ports(2), options, script, dir }
     }
 
@@ -188,7 +189,7 @@ fn a_notice_lets_every_rank_save_and_the_leavers_files_reach_the_rest() {
         "trap 'mkdir -p out/step-7; echo $NODE >out/step-7/rank-$RANK.pt; exit 0' TERM
          [ -n \"$TRAINIT_RESUME_FROM\" ] && echo found $(cat $TRAINIT_RESUME_FROM/*); {SAY}; {WAIT}"
     );
-    let job = Job::new("--nnodes 2:3 --checkpoint out=../store", &script);
+    let job = Job::new("--nnodes 2:3 --checkpoint out=STORE", &script);
     let [a, b, c] = job.start_all(["a", "b", "c"]);
     [&a, &b, &c].iter().for_each(|node| drop(node.wait_for(" of 3")));
     b.signal(Signal::SIGTERM);
@@ -216,7 +217,7 @@ fn sigterm_to_the_leader_stops_the_job_and_to_a_spare_only_that() {
 
 #[test]
 fn a_job_with_checkpoints_grows_only_after_a_save_also_in_a_shared_folder() {
-    for folder in ["out=../store", "../shared=../store", "../shared"] {
+    for folder in ["out=STORE", "../shared=STORE", "../shared"] {
         let dir = folder.split('=').next().unwrap();
         let script = format!(
             "{SAY} from ${{TRAINIT_RESUME_FROM##*/}}; [ $TRAINIT_ATTEMPT$RANK = 00 ] && {{
@@ -306,7 +307,8 @@ fn a_node_that_flaps_is_left_out_or_ends_a_job_that_needs_it() {
         assert!(lives < 20, "{a}");
         job.start_with("b", |node| node.args(["--node-rank=1", "--join-timeout=2s"])).wait();
     }
-    a.wait().assert_code(75).assert_stderr_has("again and again, and the job needs it");
+    a.wait().assert_code(75);
+    assert!(lives > 12, "{a}");
 }
 
 #[test]
@@ -339,6 +341,22 @@ fn newcomers_are_admitted_as_strictly_as_the_first_and_a_bad_one_harms_nobody() 
     job.start_with("c", |node| node.env("PATH", "/nowhere")).wait().assert_code(127);
     nodes[1].wait_for("attempt 2: 1 of 2");
     job.finish(&nodes);
+}
+
+#[test]
+fn a_newcomer_that_cannot_get_the_checkpoint_leaves_alone() {
+    let script = format!(
+        "mkdir -p out/step-$TRAINIT_ATTEMPT; echo w >out/step-$TRAINIT_ATTEMPT/$RANK.pt; {SAY}; {WAIT}"
+    );
+    let job = Job::new("--nnodes 1:2 --checkpoint out=STORE", &script);
+    let [a, b] = job.start_all(["a", "b"]);
+    a.wait_for("is safe at");
+    let c = job.start_with("c", |node| node.arg("--checkpoint=out=./elsewhere"));
+    c.wait_for("this node is a spare");
+    b.signal(Signal::SIGKILL);
+    c.wait().assert_code(2).assert_stderr_has("give every node the same URL");
+    a.wait_for("attempt 2: 0 of 1");
+    job.finish(&[a])[0].assert_stderr_has("resuming from");
 }
 
 #[test]

@@ -39,6 +39,7 @@ pub enum Call {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Attempt {
     pub number: u32,
+    pub is_elastic: bool,
     /// In rank order. A node's place here is its number in a snapshot.
     pub nodes: Vec<usize>,
     /// What messages call each of them.

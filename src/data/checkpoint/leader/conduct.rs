@@ -43,7 +43,7 @@ impl Leader {
                 (Some(Call::Finish { succeeded }), _) => break succeeded,
                 // Parameter servers start first, and each of them calls.
                 (Some(Call::Begin(attempt)), _) if met < Some(attempt.number) => {
-                    let number = attempt.number;
+                    let (number, is_elastic) = (attempt.number, attempt.is_elastic);
                     (watcher, met) = (None, Some(number));
                     everybody.clone_from(&attempt.nodes);
                     let overtaken = async {
@@ -58,7 +58,13 @@ impl Leader {
                     let resume = tokio::select! {
                         met = self.meet(attempt) => match met {
                             Ok(resume) => Ok(resume),
-                            Err(Abort::Failed(failure)) => Err(failure),
+                            // The gang then halts the others, and may go on without that node.
+                            Err(Abort::NodeFailed(node, failure)) if is_elastic => {
+                                let go = Notice::Go { attempt: number, job: None, resume: Err(failure) };
+                                self.nodes.tell(&[node], go);
+                                continue;
+                            }
+                            Err(Abort::Failed(failure) | Abort::NodeFailed(_, failure)) => Err(failure),
                             Err(Abort::NodeLost) => continue,
                         },
                         call = overtaken => {

@@ -29,6 +29,8 @@ pub enum Abort {
     /// The gang knows, and decides what follows.
     NodeLost,
     Failed(Failure),
+    /// The fault is that node's alone.
+    NodeFailed(usize, Failure),
 }
 
 impl<T: Into<Failure>> From<T> for Abort {
@@ -115,7 +117,9 @@ impl Leader {
     ) -> Result<Vec<Reply>, Abort> {
         let answers = self.nodes.put(nodes, ask).into_iter().zip(nodes);
         let replies = answers.map(async |(answer, &node)| match answer.await {
-            Some(answer) => answer.map_err(|failure| Abort::Failed(company.on(node, failure))),
+            Some(answer) => {
+                answer.map_err(|failure| Abort::NodeFailed(node, company.on(node, failure)))
+            }
             None => Err(Abort::NodeLost),
         });
         futures::future::try_join_all(replies).await
@@ -135,7 +139,8 @@ impl Leader {
             let [own, other] = [&all[0], other].map(|it| it.url.as_deref().unwrap_or("no URL"));
             let error =
                 Error::settings(format!("checkpoints go to {other}, but on the leader to {own}"));
-            return Err(company.on(node, error.hint("give every node the same URL").into()).into());
+            let failure = company.on(node, error.hint("give every node the same URL").into());
+            return Err(Abort::NodeFailed(node, failure));
         }
         let mark = all.iter().find_map(|it| it.job.clone());
         let tokens = self.ask_all(&company, &company.attempt.nodes, Ask::FindToken(all)).await?;

@@ -80,6 +80,7 @@ impl Step for KeepCheckpoints {
         };
         let attempt = Attempt {
             number: launch.assignment.attempt,
+            is_elastic: job.cluster.elastic.is_some(),
             labels: launch.members.iter().map(|member| member.peer.member.label()).collect(),
             ranks: job.mpi.num_procs.unwrap_or(launch.assignment.world_size()),
             nodes,
