@@ -77,7 +77,9 @@ def stamps(text: str, event: str) -> list[float]:
 
 def recovery(name: str, crash_after: float, memory: Sample) -> float:
     """Also adds the memory of all its processes shortly before a late crash."""
-    env = bare_env(**ENV, **({"PYTHONPATH": str(need("ft-launcher"))} if name == FT_LAUNCHER else {}))
+    env = bare_env(
+        **ENV, **({"PYTHONPATH": str(need("ft-launcher"))} if name == FT_LAUNCHER else {})
+    )
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         command = [*LAUNCHERS[name](), SCRIPT, f"{folder}/crashed", str(crash_after)]
         with running(command, env=env, cwd=folder, stdout=log, stderr=subprocess.STDOUT) as job:

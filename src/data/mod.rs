@@ -34,7 +34,7 @@ mod xml;
 use std::path::Path;
 
 pub use self::client::Client;
-pub use self::dest::{has_changed, is_destination, setup_notes};
+pub use self::dest::{has_changed, is_destination, is_other_shard, setup_notes};
 pub use self::folders::Moment;
 use self::location::Location;
 pub use self::net::http_client;

@@ -260,6 +260,24 @@ fn shards_are_dealt_again_and_only_the_difference_is_fetched() {
 }
 
 #[test]
+fn a_shard_on_a_shared_volume_passes_to_the_node_that_takes_the_rank() {
+    let script = format!("echo $RANK of $WORLD_SIZE has $(ls ../data-$RANK); {WAIT}");
+    let job = Job::new("--nnodes 2:3 -f ../job.yaml --peer-timeout 3s", &script);
+    (0..6).for_each(|file| job.write(&format!("set/{file}"), "x"));
+    job.write("job.yaml", "data: [{source: ../set, dest: '../data-%{node_rank}', shard: true}]");
+    let [a, b, c] = job.start_all(["a", "b", "c"]);
+    b.wait_for("1 of 3 has 1 4");
+    // It keeps its claim for as long as it is frozen.
+    let frozen = b.descendants_named("trainit");
+    frozen.iter().for_each(|&pid| kill(pid, Signal::SIGSTOP).unwrap());
+    c.wait_for("waiting for its last user to let go");
+    b.signal(Signal::SIGTERM);
+    frozen.iter().for_each(|&pid| kill(pid, Signal::SIGCONT).unwrap());
+    c.wait_for("1 of 2 has 1 3 5");
+    job.finish(&[a, c]);
+}
+
+#[test]
 fn results_go_up_under_the_last_ranks_and_a_spare_has_none() {
     let script = format!("mkdir -p out; echo $NODE >out/who; {SAY}; {WAIT}");
     let job = Job::new("--nnodes 3:3 --output out=../kept/%{node_rank}", &script);

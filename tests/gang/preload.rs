@@ -6,8 +6,9 @@ use std::process::Command;
 use crate::support::{Finished, Process, Signal, run, trainit, wait_until};
 
 /// Leaves a file for each process that imports it.
-const SLOW: &str = "import os, random, sys\nseed = random.random()\nprint('slow is imported')\n\
-    is_ahead = not hasattr(sys.modules['__main__'], '__file__')\n\
+const SLOW: &str = "import os, random, sys, traceback\nseed = random.random()\nprint('slow is imported')\n\
+    main = getattr(sys.modules['__main__'], '__file__', None)\n\
+    is_ahead = any('sitecustomize' in it.filename for it in traceback.extract_stack())\n\
     open(os.path.join(os.path.dirname(__file__), '..', 'imports', str(os.getpid())), 'w').close()";
 
 struct Project(tempfile::TempDir);
@@ -16,7 +17,7 @@ impl Project {
     fn new(script: &str) -> Self {
         let project = Self(tempfile::tempdir().unwrap());
         fs::create_dir(project.0.path().join("imports")).unwrap();
-        project.with("lib/slow.py", SLOW).with("code/train.py", script)
+        project.with("site-packages/slow.py", SLOW).with("code/train.py", script)
     }
 
     fn with(self, path: &str, content: &str) -> Self {
@@ -32,7 +33,7 @@ impl Project {
 
     fn command(&self, line: &str) -> Command {
         let mut command = trainit();
-        command.current_dir(&self.0).env("PYTHONPATH", self.0.path().join("lib"));
+        command.current_dir(&self.0).env("PYTHONPATH", self.0.path().join("site-packages"));
         command.args(shlex::split(line).unwrap());
         command
     }
@@ -66,15 +67,15 @@ const FAIL_ONCE: &str = "\nimport os, time\nwhile not os.path.exists('go'): time
 fn the_script_sees_what_plain_python_gives_it() {
     let script = "import slow, os, signal, sys, threading
 print(slow.is_ahead, file=open('ahead', 'w'))
-print(__name__, __file__, __spec__ and __spec__.name, sys.argv, sys.path, sorted(globals()), sys.flags)
+print(slow.main if __spec__ is None else '', __name__, __file__, __spec__ and __spec__.name, sys.argv, sys.path, sorted(globals()), sys.flags)
 print(getattr(sys, 'orig_argv', ''), getattr(sys, 'customised', None), len(sys.meta_path), os.getcwd())
 print([it for it in sorted(os.environ.items()) if 'FILE' not in it[0]], sorted(os.listdir('/proc/self/fd')))
 print([signal.getsignal(it) for it in (2, 13, 15)], threading.active_count(), repr(sys.stdin.read()))
 def fail(): raise ValueError('größe')
 if 'exit' in sys.argv: sys.exit(41)
 fail()";
-    let project =
-        Project::new(script).with("lib/sitecustomize.py", "import sys; sys.customised = True");
+    let project = Project::new(script)
+        .with("site-packages/sitecustomize.py", "import sys; sys.customised = True");
     project.write("code/__init__.py", "");
     project.write("pack/__init__.py", "");
     project.write("pack/train.py", script);
@@ -152,14 +153,14 @@ fn what_would_differ_from_a_cold_start_makes_one() {
             "was read when `other` was imported",
         ),
         ("import os; seen = os.environ.copy()", None, "`other` has kept a copy of the variables"),
-        ("seen = 1", Some(("lib/other.py", "seen = 22")), "other.py has changed"),
+        ("seen = 1", Some(("site-packages/other.py", "seen = 22")), "other.py has changed"),
         ("seen = 1", Some(("code/other.py", "seen = 22")), "code/other.py takes the place"),
     ];
     for (module, edit, why) in cases {
         let script = format!(
             "import other, slow\nprint('ahead', slow.is_ahead, other.seen == 22){FAIL_ONCE}"
         );
-        let project = Project::new(&script).with("lib/other.py", module);
+        let project = Project::new(&script).with("site-packages/other.py", module);
         let end = project.restart_once("--preload auto", 1, || {
             edit.iter().for_each(|it| project.write(it.0, it.1))
         });
@@ -178,6 +179,8 @@ fn imports_that_the_script_prepares_for_are_left_to_it() {
     for (preload, top, note) in [
         ("auto", "import os\nos.environ['X'] = 'set'", "auto stops at line 2"),
         ("auto", "import prepare", "auto stops at `prepare`"),
+        ("slow,other", "import prepare", "whose line 1 changes the variables"),
+        ("slow,other", "import os; os.environ['X'] = 'set'\nimport model", "left to the script"),
         (
             "slow,other",
             "import os\nos.environ.setdefault('X', 'set')",
@@ -185,11 +188,47 @@ fn imports_that_the_script_prepares_for_are_left_to_it() {
         ),
     ] {
         let project = Project::new(&format!("{top}{report}"));
-        let project = project.with("lib/other.py", "import os; seen = os.getenv('X')");
+        let project = project.with("site-packages/other.py", "import os; seen = os.getenv('X')");
         project.write("code/prepare.py", "import os; os.environ['X'] = 'set'");
+        project.write("code/model.py", "import other, slow");
         let end = project.run(&format!("--preload {preload} -- python3 code/train.py"));
         end.assert_success().assert_stdout_has("False set").assert_stderr_has(note);
     }
+}
+
+#[test]
+fn the_projects_own_modules_are_not_installed_for_being_on_the_path() {
+    let project =
+        Project::new("import os, state\nprint(state.is_ahead)").with("src/state.py", SLOW);
+    let mut job = project.command("--preload auto -- python3 code/train.py");
+    let end = run(job.env("PYTHONPATH", "src"));
+    end.assert_success().assert_stdout_has("False").assert_stderr_has("auto stops at `state`");
+}
+
+#[test]
+fn a_module_that_has_looked_at_every_variable_gets_the_real_rank() {
+    let module = "import os; seen = {name.lower(): value for name, value in os.environ.items()}";
+    let project = Project::new("import other\nprint('size', other.seen['world_size'])");
+    project.write("site-packages/other.py", module);
+    let port = crate::support::free_port();
+    let line = format!(
+        "--nnodes 1:3 --leader 127.0.0.1 --gang-port {port} --last-call 0s --preload auto -- python3 code/train.py"
+    );
+    project
+        .run(&line)
+        .assert_success()
+        .assert_stdout_has("size 1")
+        .assert_stderr_has("starting cold");
+}
+
+#[test]
+fn an_import_that_kills_python_leaves_its_message() {
+    let module = "import os, time; time.sleep(0.5); os.write(2, b'two runtimes\\n'); os._exit(3)";
+    let project = Project::new("import other").with("site-packages/other.py", module);
+    project
+        .run("--preload auto -- python3 code/train.py")
+        .assert_code(3)
+        .assert_stderr_has("two runtimes");
 }
 
 #[test]

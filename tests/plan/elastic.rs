@@ -37,7 +37,8 @@ fn a_range_is_read_however_it_is_written() {
         Machine::new("a")
             .refuses(&format!("--leader a --nnodes {text} -- true"), &["--nnodes", "MIN:MAX"]);
     }
-    assert!(Machine::new("a").plan("--nnodes 1:1 -- true")["min_nodes"].is_null());
+    Machine::new("a").refuses("--leader a --nnodes 1:1 -- true", &["no spare can take"]);
+    assert!(Machine::new("a").vars("PET_NNODES=1:1").plan("-- true")["min_nodes"].is_null());
     assert!(Machine::new("a").plan("--last-call 5s -- true").warns("no effect"));
 }
 

@@ -39,7 +39,9 @@ pub use self::open::{merge_inner, open};
 pub use self::publish::{keep, publish};
 pub use self::removal::{remove, remove_from_outer, remove_tracked, remove_unnamed};
 pub use self::set_aside::SetAside;
-pub use self::sources::{refuse_other_shards, refuse_to_replace_fetched_checkout, unnamed};
+pub use self::sources::{
+    is_other_shard, refuse_other_shards, refuse_to_replace_fetched_checkout, unnamed,
+};
 pub use self::state::same_volume;
 use self::state::{LOCK, MANIFEST, SETUP, StateFiles};
 pub use self::survey::survey;

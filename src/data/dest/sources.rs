@@ -17,6 +17,14 @@ use crate::data::id::Id;
 use crate::data::location::Location;
 use crate::data::request::Stager;
 
+const OTHER_SHARD_HINT: &str = "nodes with different shards cannot share a destination: \
+                                give each its own, or empty it if nothing needs that shard";
+
+/// Whether staging failed because another node claims the destination for another shard.
+pub fn is_other_shard(error: &Error) -> bool {
+    error.hint.as_deref() == Some(OTHER_SHARD_HINT)
+}
+
 /// Refuses to take away a shard that another node needs. A job needs its shard only until it ends,
 /// so the next job may be sharded differently; `fetch` cannot know who reads after it.
 pub fn refuse_other_shards(dest: &Dest, asked: &Asked) -> Fallible<()> {
@@ -36,9 +44,7 @@ pub fn refuse_other_shards(dest: &Dest, asked: &Asked) -> Fallible<()> {
             };
             let (folder, theirs) = (part.request.dest.display(), share(&theirs.shard));
             let message = format!("{folder} holds {theirs}, and this node needs {}", share(&ours));
-            let hint = "nodes with different shards cannot share a destination: \
-                        give each its own, or empty it if nothing needs that shard";
-            return Err(Error::settings(message).hint(hint).into());
+            return Err(Error::settings(message).hint(OTHER_SHARD_HINT).into());
         }
     }
     Ok(())

@@ -190,7 +190,9 @@ impl Endpoint {
                         hub.receive(now, local, message)
                     }
                     (follower::Effect::Send(message), None) => {
-                        uplink.as_mut().map(|uplink| uplink.send(message, actions));
+                        if let Some(uplink) = uplink {
+                            uplink.send(message, actions);
+                        }
                     }
                     (follower::Effect::Close, Some(hub)) => hub.lose(now, local, Loss::Ended, now),
                     (follower::Effect::Close, None) => {

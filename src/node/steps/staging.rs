@@ -1,18 +1,24 @@
 //! Stages the job's data. In an elastic job, what follows the node's rank is dealt for each attempt.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 
 use super::step::{Node, Step};
-use crate::base::error::{ErrorKind, Result};
+use crate::base::error::Result;
 use crate::base::outcome::Outcome;
-use crate::data::{Request, Staged, Stager};
+use crate::data::{self, PeerEvent, Request, Staged, Stager};
 use crate::job::plan::Job;
 use crate::node::launcher::Launch;
 use crate::node::state::Phase;
 
+/// How long a dead machine's claim on a shared destination may last at a file server.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(100);
+
 pub struct Stage {
+    leader: usize,
+    client: OnceCell<data::Client>,
     /// For each source, whether it is dealt.
     is_dealt: Vec<bool>,
     /// Those of them that this node has staged, and claims.
@@ -26,7 +32,19 @@ impl Stage {
         if is_dealt.contains(&true) && job.data.iter().any(|request| request.overlay) {
             is_dealt.fill(true);
         }
-        Self { is_dealt, held: RefCell::default() }
+        Self {
+            leader: job.cluster.hub,
+            client: OnceCell::new(),
+            is_dealt,
+            held: RefCell::default(),
+        }
+    }
+
+    fn let_go(&self) {
+        let (client, held) = (self.client.get().cloned(), self.held.take());
+        if let Some(client) = client.filter(|_| !held.is_empty()) {
+            tokio::task::spawn_local(async move { client.release(held).await });
+        }
     }
 
     /// The dealt requests, or the others. Each half spares the files of the other.
@@ -56,6 +74,7 @@ impl Stage {
 impl Step for Stage {
     async fn prepare(&self, node: &Node) -> Outcome {
         let job = &node.job;
+        self.client.get_or_init(|| node.data.clone());
         node.state.enter(Phase::Data);
         self.stage(node, &self.half(&job.data, false), false).await?;
         let (rank, size) = (job.cluster.usual_rank(), job.cluster.elastic);
@@ -66,8 +85,7 @@ impl Step for Stage {
             let staged = self.stage(node, &guess, true).await;
             node.data.release(guess).await;
             // On a shared volume, a running node may have that destination.
-            staged
-                .or_else(|why| if why.kind == ErrorKind::Settings { Ok(()) } else { Err(why) })?;
+            staged.or_else(|why| if data::is_other_shard(&why) { Ok(()) } else { Err(why) })?;
         }
         Ok(())
     }
@@ -82,15 +100,33 @@ impl Step for Stage {
             return Ok(());
         };
         node.state.enter(Phase::Data);
-        // An attempt that was halted in mid-staging may have claimed some of the wanted ones.
-        node.data.release([self.held.take(), wanted.clone()].concat()).await;
-        self.stage(node, &wanted, true).await?;
+        let (began, mut has_said) = (Instant::now(), false);
+        loop {
+            // Staging that failed, or was halted, may have claimed some of the wanted ones.
+            node.data.release([self.held.take(), wanted.clone()].concat()).await;
+            let may_pass = launch.assignment.attempt > 0 && began.elapsed() < CLAIM_PATIENCE;
+            match self.stage(node, &wanted, true).await {
+                Err(why) if may_pass && data::is_other_shard(&why) => {
+                    if !std::mem::replace(&mut has_said, true) {
+                        tracing::info!("{}; waiting for its last user to let go", why.message);
+                    }
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                }
+                staged => break staged?,
+            }
+        }
         self.held.replace(wanted);
         Ok(())
     }
 
-    fn stand_by(&self, node: &Node) {
-        let (data, held) = (node.data.clone(), self.held.take());
-        tokio::task::spawn_local(async move { data.release(held).await });
+    fn stand_by(&self, _: &Node) {
+        self.let_go();
+    }
+
+    /// A node that has left or lost the leader may have lost its rank too.
+    fn hear(&self, event: &PeerEvent) {
+        if matches!(event, PeerEvent::Left(id) if *id == self.leader) {
+            self.let_go();
+        }
     }
 }

@@ -68,6 +68,7 @@ impl Leader {
         let recovered = recovery::recover(self, &company, &start, surveys, is_new_job).await;
         // From here on an uploader asks the new nodes, and a further meeting goes on from this one.
         let company = Rc::new(company);
+        let has_new_keeper = company.keepers.iter().any(|it| !self.company().keepers.contains(it));
         self.job.replace(Some(job));
         self.company.replace(company.clone());
         self.set_whole(recovered.whole);
@@ -101,9 +102,9 @@ impl Leader {
             Some(_) => {}
         }
         self.announce_again();
-        if self.vault.is_none() && company.keepers.len() > 1 && is_new_job {
+        if self.vault.is_none() && company.keepers.len() > 1 && (is_new_job || has_new_keeper) {
             warn!(
-                "checkpoint: the nodes do not share their folder, so with no URL each keeps only its own files"
+                "checkpoint: the nodes do not share their folder, so with no URL each keeps only its own files, and a new one has none"
             );
         }
         Ok(newest(&whole).map(|save| save.name))

@@ -32,7 +32,7 @@ impl Member {
 
     pub async fn let_go_of_folder(&self) {
         let (_turn, folder) = (self.turn.lock().await, self.folder.clone());
-        drop(blocking(move || Ok(drop(folder.lock().take()))).await);
+        drop(blocking(move || Ok(folder.lock().take().map(drop))).await);
         self.folder_replaced.notify_one();
     }
 

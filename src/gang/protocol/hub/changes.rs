@@ -1,6 +1,6 @@
 //! What the hub of an elastic job does when nodes come and go.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::state::{Hub, Phase};
 use crate::base::error::Error;
@@ -10,6 +10,9 @@ use crate::gang::protocol::ids::NodeId;
 use crate::gang::protocol::membership::{JoinedNode, first_few};
 use crate::gang::protocol::message::{Change, Down, Reason};
 use crate::gang::protocol::rules::{Loss, SIGTERM};
+
+/// With the usual grace period after it, this is the two minutes of a spot notice.
+const NOTICE_PATIENCE: Duration = Duration::from_secs(90);
 
 impl Hub {
     /// Starts an attempt if it is time for one, and returns whether it was.
@@ -101,6 +104,16 @@ impl Hub {
         self.halt(now, Reason::Change(as_stop(summary)));
         // No platform ends the wait for these ranks.
         self.send(|node| node.running, Down::Hurry);
+    }
+
+    /// A platform ends the wait for the ranks by killing the node that it gave notice. Nobody may.
+    pub(super) fn hurry_if_overdue(&mut self, now: Instant) {
+        let is_overdue = matches!(self.phase, Phase::Halting(Reason::Change(_)))
+            && now >= self.since + NOTICE_PATIENCE
+            && !self.nodes.iter().any(|node| node.leaves.is_some() && node.running);
+        if is_overdue && !std::mem::replace(&mut self.has_hurried, true) {
+            self.send(|node| node.running, Down::Hurry);
+        }
     }
 
     /// For a node that has got a stop signal. SIGTERM to a member is a notice.

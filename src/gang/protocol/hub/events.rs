@@ -111,6 +111,7 @@ impl Hub {
             self.check_for_stall(now);
             self.grow_if_due(now, false);
         }
+        self.hurry_if_overdue(now);
         if (self.rules.listed.len() > 1 || self.seating.is_some())
             && self.reminder.is_due(now)
             && let Some(news) = self.describe_wait(now)

@@ -52,6 +52,8 @@ pub struct Hub {
     /// Something besides the first failure has happened that a restart cannot cure.
     pub(super) last_attempt: bool,
     pub(super) gave_up_waiting: bool,
+    /// In this phase.
+    pub(super) has_hurried: bool,
     /// The node that reported this attempt's first failure.
     pub(super) blamed: Option<NodeId>,
     /// A member has gone during this attempt, so whatever else failed is taken for its victim.
@@ -82,6 +84,7 @@ impl Hub {
             lost_uploaders: Vec::new(),
             last_attempt: false,
             gave_up_waiting: false,
+            has_hurried: false,
             blamed: None,
             has_lost_member: false,
             departures: Vec::new(),
@@ -157,6 +160,7 @@ impl Hub {
 
     pub(super) fn enter(&mut self, now: Instant, phase: Phase) {
         (self.phase, self.since, self.reminder) = (phase, now, Reminder::new(now));
+        self.has_hurried = false;
     }
 
     pub(super) fn say(&mut self, news: String) {

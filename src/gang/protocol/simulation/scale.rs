@@ -42,8 +42,10 @@ fn join(size: usize, is_elastic: bool) -> Traffic {
     let (mut down, mut up, mut rosters) = (vec![0; size], vec![0; size], Vec::new());
     let mut events = VecDeque::new();
     for _ in 0..JOIN_TICKS {
-        for node in endpoints.len()..endpoints.len() + size / JOIN_TICKS {
-            let me = registration(node, members[node].clone());
+        for (node, member) in
+            members.iter().enumerate().skip(endpoints.len()).take(size / JOIN_TICKS)
+        {
+            let me = registration(node, member.clone());
             endpoints.push(Endpoint::new(now, rules.clone(), me, Rc::new(Local::default())));
             events.push_back((node, Event::Report(Report::Prepared(Login::default()))));
         }

@@ -46,6 +46,7 @@ impl World {
         if self.nodes[node].starts_at.take_if(|at| *at <= self.step).is_some() {
             self.start(node);
         }
+        let is_expendable = self.rules.elastic.is_some() && node > 0 && self.role(node).trains();
         let (faults, flaps) = (&self.faults, self.nodes[node].flaps);
         let Some(container) = &mut self.nodes[node].container else { return };
         let mut strikes = |kind: bool| kind && self.rng.chance(faults.hazard);
@@ -57,8 +58,13 @@ impl World {
         } else if strikes(faults.resets) {
             self.reset(node);
         } else if strikes(faults.stops) {
-            container.has.killed_by_platform_at.get_or_insert(self.step + 50);
-            let signal = if self.rng.chance(0.9) { 15 } else { 2 };
+            // A notice may come from a person, who kills nothing. This node's own ranks obey it.
+            container.has.is_only_warned |=
+                is_expendable && container.has.signals == 0 && self.rng.chance(0.3);
+            if !container.has.is_only_warned {
+                container.has.killed_by_platform_at.get_or_insert(self.step + 50);
+            }
+            let signal = if container.has.is_only_warned || self.rng.chance(0.9) { 15 } else { 2 };
             let stop = Failure::new(Cause::Stopped { signal }, format!("n{node} stopped"));
             self.tell(node, Event::Report(Report::Stopped(stop)));
         } else if flaps && self.rng.chance(0.07) {

@@ -69,7 +69,7 @@ impl World {
                 }
                 // Ranks that are stopped save, and exit 0.
                 let exits_0 = (is_stop && has.running).then_some(Report::Finished);
-                let ends = (!self.fails(5.0)).then_some(Report::Drained);
+                let ends = (has.is_only_warned || !self.fails(5.0)).then_some(Report::Drained);
                 has.pending = exits_0.into_iter().chain(ends).collect();
                 has.busy_until = self.step + self.rng.steps(3);
             }

@@ -125,6 +125,7 @@ pub struct Life {
     pub notes: BTreeMap<(u32, u64), u32>,
     pub notes_sent: u32,
     pub killed_by_platform_at: Option<u32>,
+    pub is_only_warned: bool,
     pub has_exited: bool,
 }
 

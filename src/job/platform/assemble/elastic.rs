@@ -13,6 +13,10 @@ pub fn range(inputs: &mut Inputs, listed: u32) -> Option<Sourced<Elastic>> {
         Some(Sourced { value, origin }) => (value.min?, value.max, origin),
         None => (platform.min_nodes?, platform.num_nodes.value?, &platform.num_nodes.origin),
     };
+    if max == 1 {
+        let problem = format!("{origin} is 1:1, but no spare can take the place of the leader");
+        inputs.problems.advise(problem, "pass --nnodes 1 to run alone, or 1:2 to let a node join");
+    }
     if (1..min).contains(&listed) {
         let problem =
             format!("{} lists {listed} training nodes, but {origin} needs {min}", list.origin);

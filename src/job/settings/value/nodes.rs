@@ -26,8 +26,7 @@ impl Value for Nodes {
             .and_then(|min| Ok((min, number_in(max, min..=MAX_NODES)?)));
         let what = || format!("MIN:MAX with 1 <= MIN <= MAX <= {MAX_NODES}");
         let (min, max) = range.map_err(|_| expected(&what(), text))?;
-        // No spare could take the place of the only node, which leads.
-        Ok(Self { min: Some(min).filter(|_| max > 1), max })
+        Ok(Self { min: Some(min), max })
     }
 
     fn schema() -> Schema {

@@ -15,16 +15,19 @@ use tokio::process::Child;
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::standby::{self, Standby};
+use crate::base::crypto::random_hex;
 use crate::base::error::Result;
 use crate::job::plan::Job;
 use crate::job::programs::PythonCall;
 use crate::node::process::command::Command;
 use crate::node::process::run_dir::RunDir;
 use crate::node::process::stop::Tree;
+use crate::os::host::read_text;
 
 const HOOK: &str = include_str!("sitecustomize.py");
 /// Where cores are few, the next imports leave them to the ranks' own start for this long.
 const HEAD_START: Duration = Duration::from_secs(2);
+const LAST_LINES: usize = 20;
 const CORES_A_RANK_WITH_NO_WAIT: u32 = 3;
 
 pub struct Pool {
@@ -83,10 +86,14 @@ impl Pool {
             return Ok(());
         }
         let (skip, tree) = (self.skip.borrow().clone(), self.tree.clone());
-        let started = Standby::start(expected, call, &self.job.preload, &skip, dir, tree).await;
+        // Other users may enter that folder, but not list it.
+        let name = random_hex().map_err(|error| error.message)?;
+        let printed = ["stdout", "stderr"].map(|stream| dir.join(format!("{name}.{stream}")));
+        let started =
+            Standby::start(expected, call, &self.job.preload, &skip, dir, &printed, tree).await;
         let (standby, news) = started.map_err(cannot_run)?;
         if !self.is_closed.get() {
-            let listening = spawn_local(self.clone().listen(news));
+            let listening = spawn_local(self.clone().listen(news, printed));
             self.waiting.borrow_mut().insert(slot, (standby, listening));
         }
         Ok(())
@@ -125,7 +132,7 @@ impl Pool {
         }
     }
 
-    async fn listen(self: Rc<Self>, news: OwnedReadHalf) {
+    async fn listen(self: Rc<Self>, news: OwnedReadHalf, printed: [PathBuf; 2]) {
         let mut lines = BufReader::new(news).lines();
         while let Ok(Some(line)) = lines.next_line().await {
             let Ok(News { say, skip, ready }) = serde_json::from_str(&line) else { continue };
@@ -136,6 +143,17 @@ impl Pool {
                 Some("") => self.say_once("there is nothing to import ahead".into(), true),
                 Some(packages) => self.say_once(format!("imported {packages}"), false),
             }
+        }
+        let last_words = String::from_iter(printed.iter().flat_map(|path| read_text(path)));
+        // They are gone if its imports ended well.
+        printed.iter().for_each(|path| drop(std::fs::remove_file(path)));
+        let lines = Vec::from_iter(last_words.lines());
+        if !lines.is_empty() && !self.is_closed.get() {
+            let last = lines[lines.len().saturating_sub(LAST_LINES)..].join("\n  | ");
+            self.say_once(
+                format!("Python ended while it imported, after printing:\n  | {last}"),
+                true,
+            );
         }
     }
 

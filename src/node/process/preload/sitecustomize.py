@@ -10,7 +10,6 @@ from __future__ import annotations
 import array
 import ast
 import importlib.machinery
-import importlib.util
 import json
 import os
 import select
@@ -18,12 +17,14 @@ import signal
 import site
 import socket
 import sys
-import tempfile
 import time
 from collections import deque
 from typing import Any, Iterator, NamedTuple, NoReturn  # noqa: UP035
 
 ORDER, SOCKET = "__TRAINIT_PRELOAD", "__TRAINIT_PRELOAD_FD"
+STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+# Where these change, a module that has looked at all variables may have kept one.
+OF_THE_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "TRAINIT_RESUME_FROM")
 ACCELERATORS = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/neuron", "/dev/accel")
 
 
@@ -85,12 +86,14 @@ def may_configure(node: ast.AST) -> bool:
 class Script:
     """What `python` was told to run."""
 
-    def __init__(self, target: str, is_module: bool) -> None:
-        self.target, self.is_module = target, is_module
+    def __init__(self, target: str, is_module: bool, beside: str | None = None) -> None:
+        self.target, self.is_module, self.beside = target, is_module, beside
 
     def folder(self) -> str:
         """What Python will put first on `sys.path`."""
-        return os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.target))
+        if self.is_module:
+            return self.beside or os.getcwd()
+        return os.path.dirname(os.path.realpath(self.target))
 
     def sources(self) -> list[str]:
         """A module's packages run before it does. Nothing is imported to find them."""
@@ -100,7 +103,7 @@ class Script:
         for name in [*self.target.split("."), "__main__"]:
             spec = importlib.machinery.PathFinder.find_spec(name, path)
             if spec is None:
-                return []
+                break
             if spec.origin and spec.origin.endswith(".py"):
                 found.append(spec.origin)
             if spec.submodule_search_locations is None:
@@ -119,18 +122,41 @@ class Script:
                 break
         return found
 
-    def has_own(self, module: str) -> bool:
-        """Whether the module is the project's own, and so may do anything when it is imported."""
-        if not top(module) or (self.is_module and top(module) == top(self.target)):
-            return True
-        here = [self.folder(), *({os.getcwd()} & set(map(os.path.abspath, sys.path)))]
-        spec = importlib.machinery.PathFinder.find_spec(top(module), here)
-        # A folder with no `__init__.py`, such as `wandb/`, yields to an installed package.
-        return spec is not None and (spec.origin is not None or not is_installed(module))
+    def is_installed(self, module: str) -> bool:
+        """The project's own modules are not, wherever they lie: importing one may do anything."""
+        name = top(module)
+        if not name or (self.is_module and name == top(self.target)):
+            return False
+        spec = importlib.machinery.PathFinder.find_spec(name, [self.folder(), *sys.path])
+        if spec is None:
+            return name in sys.builtin_module_names
+        places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or [])
+        return any(map(is_library, places))
+
+    def changes_variables(self, statement: ast.stmt, seen: set[str]) -> bool:
+        """Also through the project's own modules that it imports."""
+        parts = list(executed(statement))
+        for found in (
+            it for part in parts if isinstance(part, ast.stmt) for it in imports_of(part)
+        ):
+            for module in {found.module, *(f"{found.module}.{it}" for it in found.names)} - seen:
+                seen.add(module)
+                if top(module) and not self.is_installed(module):
+                    own = Script(module, True, self.folder()).statements()
+                    if any(self.changes_variables(inner, seen) for inner in own):
+                        return True
+        return any(map(changes_variables, parts))
 
 
-def is_installed(module: str) -> bool:
-    return top(module) in sys.modules or importlib.util.find_spec(top(module)) is not None
+def is_library(path: str) -> bool:
+    return (
+        path.startswith(STANDARD_LIBRARY) or "/site-packages/" in path or "/dist-packages/" in path
+    )
+
+
+def has_imports(statements: list[ast.stmt]) -> bool:
+    parts = (part for statement in statements for part in executed(statement))
+    return any(isinstance(part, (ast.Import, ast.ImportFrom)) for part in parts)
 
 
 def plan(script: Script, order: dict[str, Any]) -> tuple[list[Import], list[str]]:
@@ -138,27 +164,29 @@ def plan(script: Script, order: dict[str, Any]) -> tuple[list[Import], list[str]
     named = {top(module) for module in order["modules"]}
     wanted: list[Import] = []
     notes: list[str] = []
-    is_top, changed_at = order["auto"], None
-    for statement in script.statements():
+    is_top, statements = order["auto"], script.statements()
+    seen: set[str] = set()
+    for place, statement in enumerate(statements):
         for found in imports_of(statement):
-            if is_top and (script.has_own(found.module) or not is_installed(found.module)):
+            if is_top and not script.is_installed(found.module):
                 is_top = False
                 notes.append(f"auto stops at `{found.module}`, which is not an installed package")
-            if is_top or (top(found.module) in named and changed_at is None):
+            if is_top or top(found.module) in named:
                 wanted.append(found._replace(is_named=top(found.module) in named))
-            elif top(found.module) in named - {top(it.module) for it in wanted}:
-                named.remove(top(found.module))
-                notes.append(
-                    f"`{top(found.module)}` is left to the script, whose line {changed_at} changes "
-                    "the variables or sys.path first; set those with --env"
-                )
-        parts = list(executed(statement))
-        if changed_at is None and any(map(changes_variables, parts)):
-            changed_at = statement.lineno
-        if is_top and any(map(may_configure, parts)):
+        left = named - {top(it.module) for it in wanted}
+        if not (is_top or named) or not has_imports(statements[place:]):
+            break
+        if is_top and any(map(may_configure, executed(statement))):
             is_top = False
-            if any(imports_of(it) for it in script.statements() if it.lineno > statement.lineno):
-                notes.append(f"auto stops at line {statement.lineno}, which may affect later imports")
+            notes.append(f"auto stops at line {statement.lineno}, which may affect later imports")
+        if named and script.changes_variables(statement, seen):
+            named -= left
+            notes += [
+                f"`{module}` is left to the script, whose line {statement.lineno} changes the "
+                "variables or sys.path first; set those with --env"
+                for module in sorted(left)
+            ]
+            break
     rest = [module for module in order["modules"] if top(module) in named]
     wanted += [Import(module, is_named=True) for module in rest]
     skipped = [at for at, it in enumerate(wanted) if it.module in order["skip"]]
@@ -166,6 +194,15 @@ def plan(script: Script, order: dict[str, Any]) -> tuple[list[Import], list[str]
     first = min(skipped, default=len(wanted))
     kept = [it for at, it in enumerate(wanted) if at not in skipped and (at < first or it.is_named)]
     return kept, notes
+
+
+def is_called_by_library() -> bool:
+    """Whether the standard library reads the variables for itself, as it does for proxies."""
+    frame: Any = sys._getframe(2)
+    while frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+        frame = frame.f_back
+    path: str = frame.f_code.co_filename
+    return path.startswith(STANDARD_LIBRARY) and "-packages/" not in path
 
 
 class Reads:
@@ -176,12 +213,16 @@ class Reads:
         self.current = ""
         # A copy of all variables, as for a subprocess, reads each in turn.
         self.in_turn: deque[Any] = deque()
-        self.kind: Any = type(os.environ)
+        kind: Any = type(os.environ)
+        self.kind = kind
         self.get, self.iterate = self.kind.__getitem__, self.kind.__iter__
 
         def get(environ: Any, name: Any) -> Any:
             if self.in_turn and self.in_turn[0] == name:
                 self.in_turn.popleft()
+                if not self.in_turn and not is_called_by_library():
+                    for each in OF_THE_RANK:
+                        self.by_whom.setdefault(each, self.current)
             else:
                 self.in_turn.clear()
                 self.by_whom.setdefault(os.fsdecode(name), self.current)
@@ -233,8 +274,7 @@ class Standby:
         self.argv = [raw(word) for word in self.order["argv"]]
         self.script = Script(os.fsdecode(self.argv[self.order["target"]]), self.order["is_module"])
         # What the imports print belongs in the log of the rank that this becomes.
-        here = os.path.dirname(__file__)
-        self.printed = [tempfile.TemporaryFile(dir=here) for _ in (1, 2)]  # noqa: SIM115
+        self.printed = [open(raw(path), "w+b") for path in self.order["printed"]]  # noqa: SIM115
         for number, file in enumerate(self.printed, 1):
             os.dup2(file.fileno(), number)
         self.wanted: list[Import] = []
@@ -260,6 +300,9 @@ class Standby:
         folder, reads = self.script.folder(), Reads()
         sys.path.insert(0, folder)
         sys.meta_path.insert(0, guard)
+        main = vars(sys.modules["__main__"])
+        if not self.script.is_module:
+            main["__file__"] = os.path.join(os.getcwd(), self.script.target)
         for module, names, _ in self.wanted:
             reads.current, obstacle = module, None
             try:
@@ -272,6 +315,7 @@ class Standby:
                 obstacle = f"importing it opens {device}"
             if obstacle:
                 self.start_over(module, obstacle)
+        main.pop("__file__", None)
         sys.meta_path.remove(guard)
         sys.path.remove(folder)
         reads.end()
@@ -280,10 +324,17 @@ class Standby:
         ended = time.time_ns()
         for loaded in list(sys.modules.values()):
             # An attribute that a lazy module lacks would be imported.
-            path = object.__getattribute__(loaded, "__dict__").get("__file__") if is_module(loaded) else None
+            path = (
+                object.__getattribute__(loaded, "__dict__").get("__file__")
+                if is_module(loaded)
+                else None
+            )
             if isinstance(path, str):
                 found = stamp(path)
                 self.stamps[path] = (0, 0, 0) if found and began <= found[2] <= ended else found
+        # trainit shows what is left in them, as the last words of an import that killed Python.
+        for printed in self.order["printed"]:
+            os.unlink(raw(printed))
         self.tell(ready=", ".join(dict.fromkeys(top(it.module) for it in self.wanted)))
 
     def start_over(self, module: str, obstacle: str) -> NoReturn:

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IoSlice, PipeWriter};
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -84,10 +84,12 @@ impl Standby {
         wanted: &Preload,
         skip: &BTreeSet<String>,
         hook_dir: &Path,
+        printed: &[PathBuf; 2],
         tree: Rc<Tree>,
     ) -> io::Result<(Self, OwnedReadHalf)> {
         let order = json!({
             "auto": wanted.auto, "modules": wanted.modules, "skip": skip,
+            "printed": printed.each_ref().map(raw),
             "argv": Vec::from_iter(expected.argv.iter().map(raw)),
             "target": call.target, "is_module": call.is_module,
             "path": expected.env.get("PYTHONPATH").map(raw),
