@@ -101,18 +101,25 @@ def recovery(name: str, crash_after: float, memory: Sample) -> float:
 def after_a_crash() -> Table:
     # Every contender then finds the libraries in the page cache, and their byte code compiled.
     output([python(), "-c", "from transformers import GPT2LMHeadModel"], env=bare_env(**ENV))
-    early = f"{WARM}, crash after {EARLY} s"
     memory = {name: Sample() for name in LAUNCHERS}
     measures = {name: partial(recovery, name, LATE, memory[name]) for name in LAUNCHERS}
-    times = interleave({**measures, early: partial(recovery, WARM, EARLY, Sample())}, ROUNDS, 0)
+    times = interleave(measures, ROUNDS, 0)
     peer = times[TORCHRUN].median
     table = Table("From a crash to the next step", "Launcher", "Time", "Of torchrun's", "Memory")
     for name, sample in times.items():
-        held = mib(memory[name].median) if name in memory else ""
+        held = mib(memory[name].median)
         table.row(name, sample.show(seconds), f"{sample.median / peer:.2f}", held)
     for name, most in (WARM, 0.25), (COLD, 1):
         share = times[name].median / peer
         table.target(f"{name} in at most {most} of torchrun's time", f"{share:.2f}", share <= most)
+    return table
+
+
+def after_an_early_crash() -> Table:
+    measures = {name: partial(recovery, name, EARLY, Sample()) for name in (WARM, COLD)}
+    table = Table(f"From a crash {EARLY} s after the first step to the next", "Launcher", "Time")
+    for name, sample in interleave(measures, ROUNDS, 0).items():
+        table.row(name, sample.show(seconds))
     return table
 
 
@@ -151,4 +158,5 @@ def after_a_kill() -> Table:
 
 def run() -> Iterator[Table]:
     yield after_a_crash()
+    yield after_an_early_crash()
     yield after_a_kill()

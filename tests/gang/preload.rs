@@ -119,6 +119,20 @@ fn each_attempt_has_new_processes_with_its_own_variables_and_random_state() {
 }
 
 #[test]
+fn nothing_is_imported_for_an_attempt_that_has_begun() {
+    // With this many, the next imports wait, and the first attempt fails before they begin.
+    let ranks = std::thread::available_parallelism().unwrap().get() / 3 + 1;
+    let script = "import slow, os, time\n\
+        time.sleep(0.3)\nif os.environ['TRAINIT_ATTEMPT'] == '0': os._exit(1)\ntime.sleep(3)";
+    let project = Project::new(script);
+    let options = format!("--max-restarts 1 --nproc-per-node {ranks} --preload slow");
+    let end = project.run(&format!("{options} -- python3 code/train.py"));
+    end.assert_success();
+    let imports = fs::read_dir(project.0.path().join("imports")).unwrap().count();
+    assert!((ranks + 1..=2 * ranks).contains(&imports), "{imports} imports: {end}");
+}
+
+#[test]
 fn the_first_attempt_imports_while_the_data_is_staged_and_gets_its_save() {
     let project = Project::new("import slow, sys\nprint(slow.is_ahead, sys.argv[1:])");
     project.write("saves/step-3/model.pt", "w");

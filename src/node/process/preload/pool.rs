@@ -6,7 +6,7 @@ use std::io::PipeWriter;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -37,6 +37,10 @@ pub struct Pool {
     hook_dir: OnceCell<PathBuf>,
     /// By local rank, each with the task that listens to it until it has become that rank.
     waiting: RefCell<HashMap<u32, (Standby, JoinHandle<()>)>>,
+    /// The latest attempt whose ranks have been started.
+    attempt: Cell<u32>,
+    /// How long the last standby took to import.
+    import_time: Cell<Duration>,
     is_probed: Cell<bool>,
     is_closed: Cell<bool>,
     /// Modules that have turned out not to be importable ahead.
@@ -56,7 +60,19 @@ struct News {
 impl Pool {
     pub fn new(job: Arc<Job>, tree: Rc<Tree>) -> Self {
         let (hook_dir, waiting, is_probed, is_closed, skip, said) = Default::default();
-        Self { job, tree, hook_dir, waiting, is_probed, is_closed, skip, said }
+        let (attempt, import_time) = Default::default();
+        Self {
+            job,
+            tree,
+            hook_dir,
+            waiting,
+            attempt,
+            import_time,
+            is_probed,
+            is_closed,
+            skip,
+            said,
+        }
     }
 
     pub fn open(&self, dir: &RunDir) -> Result<()> {
@@ -111,8 +127,10 @@ impl Pool {
         let child = standby.and_then(|standby| {
             standby.hand_over(command, streams).map_err(|why| self.start_cold(&why)).ok()
         });
+        self.attempt.set(attempt);
         if self.job.cluster.elastic.is_some() || attempt < self.job.limits.max_restarts {
-            spawn_local(self.clone().replace(successor(command, attempt + 1), listening));
+            let listening = listening.filter(|_| child.is_some());
+            spawn_local(self.clone().replace(successor(command, attempt + 1), attempt, listening));
         }
         child
     }
@@ -121,11 +139,23 @@ impl Pool {
         self.say_once(format!("starting cold: {why}"), true);
     }
 
-    async fn replace(self: Rc<Self>, next: Command, listening: Option<JoinHandle<()>>) {
+    async fn replace(
+        self: Rc<Self>,
+        next: Command,
+        attempt: u32,
+        listening: Option<JoinHandle<()>>,
+    ) {
         if self.job.facts.cpus() < self.job.ranks.count.max(1) * CORES_A_RANK_WITH_NO_WAIT {
-            // It ends with the rank's imports.
-            futures::future::OptionFuture::from(listening).await;
+            match listening {
+                // It ends with the rank's imports.
+                Some(listening) => drop(listening.await),
+                None => tokio::time::sleep(self.import_time.get()).await,
+            }
             tokio::time::sleep(HEAD_START).await;
+        }
+        // That attempt has begun without it, and these imports would slow its ranks' own.
+        if self.attempt.get() != attempt {
+            return;
         }
         if let Err(why) = self.warm(next).await {
             self.start_cold(&why);
@@ -133,11 +163,14 @@ impl Pool {
     }
 
     async fn listen(self: Rc<Self>, news: OwnedReadHalf, printed: [PathBuf; 2]) {
-        let mut lines = BufReader::new(news).lines();
+        let (started, mut lines) = (Instant::now(), BufReader::new(news).lines());
         while let Ok(Some(line)) = lines.next_line().await {
             let Ok(News { say, skip, ready }) = serde_json::from_str(&line) else { continue };
             self.skip.borrow_mut().extend(skip);
             say.into_iter().for_each(|text| self.say_once(text, true));
+            if ready.is_some() {
+                self.import_time.set(started.elapsed());
+            }
             match ready.as_deref() {
                 None => {}
                 Some("") => self.say_once("there is nothing to import ahead".into(), true),
