@@ -241,7 +241,9 @@ impl Hub {
             }
             return;
         }
-        self.seating.as_mut().map(|seating| seating.note_loss(&node.registration));
+        if let Some(seating) = &mut self.seating {
+            seating.note_loss(&node.registration);
+        }
         let is_notice = why.is_stop();
         self.nodes.get_mut(id).into_iter().for_each(|node| node.leaves = Some(why.clone()));
         self.departures.push(news.clone());

@@ -24,7 +24,6 @@ use crate::node::process::run_dir::RunDir;
 use crate::node::process::stop::Tree;
 use crate::os::host::read_text;
 
-const HOOK: &str = include_str!("sitecustomize.py");
 /// Where cores are few, the next imports leave them to the ranks' own start for this long.
 const HEAD_START: Duration = Duration::from_secs(2);
 const LAST_LINES: usize = 20;
@@ -76,7 +75,8 @@ impl Pool {
     }
 
     pub fn open(&self, dir: &RunDir) -> Result<()> {
-        dir.write("sitecustomize.py", HOOK)?;
+        dir.write("sitecustomize.py", include_str!("sitecustomize.py"))?;
+        dir.write("trainit_imports.py", include_str!("trainit_imports.py"))?;
         self.hook_dir.get_or_init(|| dir.path().to_owned());
         Ok(())
     }
