@@ -57,13 +57,13 @@ def train_on(devices: list[str], target: str, flags: argparse.Namespace) -> None
         measure(session, step, flags.batch_size * len(devices), flags)
 
 
-def train_with_servers(server: Any, cluster: Any, flags: argparse.Namespace) -> None:
+def train_with_servers(server: Any, cluster: Any, config: Any, flags: argparse.Namespace) -> None:
     """Each worker is a client of its own, and the variables live on the servers."""
     me = f"/job:worker/task:{flags.task_index}"
     with tf.device(tf.train.replica_device_setter(worker_device=me, cluster=cluster)):
         step = tf.train.GradientDescentOptimizer(0.01).minimize(convnet.loss(flags.batch_size))
     missing = tf.report_uninitialized_variables()
-    with tf.Session(server.target) as session:
+    with tf.Session(server.target, config=config) as session:
         if flags.task_index == 0:
             session.run(tf.global_variables_initializer())
         while len(session.run(missing)):
@@ -90,7 +90,7 @@ def main() -> None:
     if flags.job_name == "ps" or flags.variable_update == "distributed_all_reduce":
         server.join()
     else:
-        train_with_servers(server, cluster, flags)
+        train_with_servers(server, cluster, config, flags)
 
 
 if __name__ == "__main__":
