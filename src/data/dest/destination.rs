@@ -66,9 +66,8 @@ impl Dest<'_> {
 
     /// Protects a job's sources for as long as this process lives, or until it releases them.
     pub fn mark_in_use(&self, asked: &Asked) {
-        for part in asked.parts.iter().filter(|_| matches!(asked.stager, Stager::Job { .. })) {
-            let ids = Vec::from_iter([part.id].into_iter().chain(asked.id_in_job(part.id)));
-            self.usage.add(&self.state, part.request, &ids, &self.path.join(&part.under));
+        if let Stager::Job { .. } = asked.stager {
+            self.usage.add(&self.state, asked, &self.path);
         }
     }
 

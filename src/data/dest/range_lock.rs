@@ -15,8 +15,12 @@ pub fn take(file: impl AsFd, start: i64, length: i64) {
     let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&range(libc::F_RDLCK, start, length)));
 }
 
+pub fn release(file: impl AsFd, start: i64, length: i64) {
+    let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&range(libc::F_UNLCK, start, length)));
+}
+
 pub fn release_all(file: impl AsFd) {
-    let _ = fcntl(file, FcntlArg::F_OFD_SETLK(&range(libc::F_UNLCK, 0, 0)));
+    release(file, 0, 0);
 }
 
 /// The length of a lock that somebody else has on these bytes.

@@ -6,10 +6,12 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::range_lock::{held, release_all, take};
+use super::asked::Asked;
+use super::range_lock::{self, held, take};
 use super::state::{LOCK, StateFiles, USAGE, identity};
 use crate::base::error::Error;
 use crate::data::fault::Fault;
@@ -19,8 +21,15 @@ use crate::data::request::Request;
 /// All these locks lie below this byte.
 pub const END: i64 = 1 << 60;
 
-/// The files that hold this process's locks, each with the destination and source that it is for.
-static CLAIMS: Mutex<Vec<(PathBuf, String, File)>> = Mutex::new(Vec::new());
+static CLAIMS: Mutex<Vec<Claim>> = Mutex::new(Vec::new());
+
+/// A byte that this process has locked for a source.
+struct Claim {
+    dest: PathBuf,
+    source: String,
+    file: Arc<File>,
+    byte: i64,
+}
 
 pub struct Usage {
     file: Option<File>,
@@ -48,27 +57,32 @@ impl Usage {
     }
 
     /// The locks last until `release`, or until this process ends.
-    pub fn add(&self, state: &StateFiles, request: &Request, ids: &[Id], folder: &Path) {
+    pub fn add(&self, state: &StateFiles, asked: &Asked, root: &Path) {
         // On a read-only volume there may be no such file, and then nothing can be taken away.
-        let usage = state.open_shared(USAGE).ok();
-        usage.iter().for_each(|file| ids.iter().for_each(|&id| take(file, byte(id), 1)));
-        let folder = File::open(folder).ok();
-        folder.iter().for_each(|folder| take(folder, self.own_byte, 1));
-        let claim = |file| (request.dest.clone(), request.source.clone(), file);
-        CLAIMS.lock().extend(usage.into_iter().chain(folder).map(claim));
+        let usage = state.open_shared(USAGE).ok().map(Arc::new);
+        for part in &asked.parts {
+            let claim = |file: Arc<File>, byte| {
+                take(&file, byte, 1);
+                let (dest, source) = (part.request.dest.clone(), part.request.source.clone());
+                CLAIMS.lock().push(Claim { dest, source, file, byte });
+            };
+            for id in [part.id].into_iter().chain(asked.id_in_job(part.id)) {
+                usage.iter().for_each(|file| claim(file.clone(), byte(id)));
+            }
+            if let Ok(folder) = File::open(root.join(&part.under)) {
+                claim(Arc::new(folder), self.own_byte);
+            }
+        }
     }
 }
 
 /// Lets others, and this process, replace what it has staged for these requests.
 pub fn release(requests: &[Request]) {
-    let is_one = |dest: &PathBuf, source: &String| {
-        requests.iter().any(|request| request.dest == *dest && request.source == *source)
+    let is_one = |claim: &mut Claim| {
+        requests.iter().any(|it| it.dest == claim.dest && it.source == claim.source)
     };
-    let mut claims = CLAIMS.lock();
-    // A child between fork and exec may hold the file a moment longer.
-    claims
-        .extract_if(.., |(dest, source, _)| is_one(dest, source))
-        .for_each(|it| release_all(it.2));
+    // Closing is not enough: other sources, or a child between fork and exec, may share the file.
+    CLAIMS.lock().extract_if(.., is_one).for_each(|it| range_lock::release(it.file, it.byte, 1));
 }
 
 pub fn in_use(what: impl Display) -> Fault {
