@@ -46,6 +46,18 @@ print(ours.makefile().read())'"#;
 }
 
 #[test]
+fn the_reader_of_a_socket_is_found_however_its_ends_are_numbered() {
+    let script = r#"python3 -c 'import socket, subprocess
+listener, theirs, *between = [socket.socket(socket.AF_UNIX) for _ in range(5)]
+listener.bind("log"); listener.listen(); theirs.connect("log")
+ours = listener.accept()[0]
+for unused in listener, *between: unused.close()
+subprocess.Popen("rank", stdout=theirs); theirs.close()
+print(ours.makefile().read())'"#;
+    Stop::start(0, "", script).stop_and_hear_all(1);
+}
+
+#[test]
 fn a_relay_that_never_ends_by_itself_is_signalled_after_the_ranks() {
     let script = "mkfifo fifo; exec 3<>fifo; cat <&3 & rank >fifo";
     Stop::start(0, "", script).stop_and_hear_all(1);

@@ -15,6 +15,7 @@
 
 mod handlers;
 mod kinds;
+mod peers;
 mod pipes;
 mod relays;
 mod scan;

@@ -9,6 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::kinds;
+use super::peers::Peers;
 use super::scan::Scan;
 use super::streams::Streams;
 use super::tracer::Tracer;
@@ -157,10 +158,12 @@ impl States {
         self.by_process.retain(|&pid, _| exists(pid));
         // A rank may have thousands of files open, and our own children share no pipes.
         let is_flat = scan.all().all(|entry| entry.parent == Pid::this());
+        let peers = Peers::default();
         for entry in scan.all() {
             if !self.by_process.contains_key(&entry.pid) {
                 let is_plain = is_flat || scan.is_loader(entry);
-                let streams = if is_plain { Streams::default() } else { Streams::of(entry) };
+                let streams =
+                    if is_plain { Streams::default() } else { Streams::of(entry, &peers) };
                 let started =
                     if is_first { Started::BeforeStop } else { self.started(entry, scan) };
                 let is_service = is_first && (streams.serves_files || scan.is_daemon(entry));

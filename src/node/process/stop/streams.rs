@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::peers::Peers;
 use crate::os::init::tree::Entry;
 
 /// A pipe, socket, terminal, FIFO or file, by the name that `/proc` gives its writing end.
@@ -49,13 +50,13 @@ pub struct Streams {
 
 impl Streams {
     /// Empty if the process has ended, or may not be looked into.
-    pub fn of(process: &Entry) -> Self {
+    pub fn of(process: &Entry, peers: &Peers) -> Self {
         let mut streams = Self::default();
         process.inspect(|folder| {
             let files = fs::read_dir(folder.join("fd")).into_iter().flatten().flatten();
             for fd in files.filter_map(|file| file.file_name().to_str()?.parse().ok()) {
                 // It may have been closed since it was listed.
-                let _ = streams.add(folder, fd);
+                let _ = streams.add(folder, fd, peers);
             }
         });
         for own in streams.stdout.iter().chain(&streams.stderr) {
@@ -64,7 +65,7 @@ impl Streams {
         streams
     }
 
-    fn add(&mut self, folder: &Path, fd: RawFd) -> Option<()> {
+    fn add(&mut self, folder: &Path, fd: RawFd, peers: &Peers) -> Option<()> {
         let link = folder.join(format!("fd/{fd}"));
         let name = fs::read_link(&link).ok()?.to_string_lossy().into_owned();
         let channel = Channel(name.clone());
@@ -76,10 +77,8 @@ impl Streams {
             let index = info.lines().find_map(|line| line.strip_prefix("tty-index:"))?;
             readable.push(Channel(format!("/dev/pts/{}", index.trim())));
         } else if let Some(number) = name.strip_prefix("socket:[") {
-            // `/proc` names no peer, but the two ends of a pair are numbered one after the other.
-            let number: u64 = number.trim_end_matches(']').parse().ok()?;
-            let peers = [number.saturating_sub(1), number.saturating_add(1)];
-            readable.extend(peers.map(|peer| Channel(format!("socket:[{peer}]"))));
+            let peers = peers.of(number.trim_end_matches(']').parse().ok()?);
+            readable.extend(peers.iter().map(|peer| Channel(format!("socket:[{peer}]"))));
         } else if channel.is_pipe() || is_file(&name) {
             // The link's own mode says how the file was opened.
             let mode = fs::symlink_metadata(&link).ok()?.mode();
