@@ -1,6 +1,7 @@
 //! Uploads to buckets: to MinIO, and to a mock for faults, Google's store and Azure's.
 
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -153,6 +154,24 @@ fn an_upload_that_cannot_succeed_fails_at_once_and_is_aborted() {
         let done = run(&mut upload(&s, &mock));
         assert!(done.assert_stderr_has(why).code != 0 && !done.stderr.contains("retrying"));
         assert!(mock.bucket.uploads.lock().unwrap().is_empty(), "{code}");
+    }
+}
+
+#[test]
+fn a_probe_that_is_refused_in_passing_fails_no_job() {
+    for option in ["--output", "--checkpoint"] {
+        let (s, probes) = (Scratch::new(), AtomicUsize::new(0));
+        let mock = Mock::start(move |asked, _| {
+            let is_probe = asked.method == "PUT" && asked.target.contains("probe");
+            refuse(403, "AccessDenied").filter(|_| is_probe && probes.fetch_add(1, SeqCst) % 3 < 2)
+        });
+        run(mock.aim(s.trainit().args([option, "out=s3://box/run", "mkdir", "-p", "out"])))
+            .assert_success();
+        let closed =
+            Mock::start(|asked, _| refuse(403, "AccessDenied").filter(|_| asked.method == "PUT"));
+        run(closed.aim(s.trainit().args([option, "out=s3://box/run", "true"])))
+            .assert_code(2)
+            .assert_stderr_has("AccessDenied");
     }
 }
 

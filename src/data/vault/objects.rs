@@ -59,9 +59,8 @@ impl Objects {
         let writing = async {
             let probe = || self.target.retry(|| sink.try_writing(DRAFTS.as_ref()));
             match probe().await {
-                // The leader may have swept the probe away, and MinIO refuses a write into a
-                // folder that another node's probe has just left empty.
-                Err(fault) if fault.is_about_data() || fault.is_refusal() => probe().await?,
+                // The leader may have swept the probe away.
+                Err(fault) if fault.is_about_data() => probe().await?,
                 result => result?,
             }
             sink.guards_names().await

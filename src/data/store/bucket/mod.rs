@@ -5,6 +5,7 @@ mod exclusive;
 mod existing;
 mod glob;
 mod parts;
+mod probe;
 mod sink;
 mod source;
 mod tree;

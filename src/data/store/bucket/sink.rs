@@ -19,7 +19,7 @@ use super::exclusive::{self, rejects_condition, says_taken};
 use super::parts::{self, PART, Upload};
 use super::source::Bucket;
 use super::wire::{self, Entry, STAMP};
-use super::{existing, tree};
+use super::{existing, probe, tree};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::id::Id;
@@ -123,7 +123,7 @@ impl BucketSink {
         let call = exclusive::if_free(self.client.cloud, self.put_probe(folder)?);
         // Three times, as the leader may sweep the probe away once.
         for _ in 0..3 {
-            match self.client.ask(&call).await? {
+            match probe::write(&self.client, &call).await? {
                 Ok(answer) => self.read_to_end(answer).await?,
                 Err(refusal) if says_taken(&refusal) => {
                     is_refused = true;
@@ -286,7 +286,7 @@ impl BucketSink {
 #[async_trait]
 impl Sink for BucketSink {
     async fn try_writing(&self, folder: &Path) -> Fallible<()> {
-        self.read_to_end(self.client.send(&self.put_probe(folder)?).await?).await?;
+        self.read_to_end(probe::write(&self.client, &self.put_probe(folder)?).await??).await?;
         self.remove_probe(folder).await
     }
 
