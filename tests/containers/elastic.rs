@@ -30,10 +30,9 @@ fn a_spare_takes_a_killed_nodes_place(job: Job) {
 fn a_short_cut_leaves_the_ranks_alone(job: Job) {
     let job = job.set("--peer-timeout=12s");
     let nodes = job.train(Job::node);
-    nodes[1].cut_off();
-    std::thread::sleep(std::time::Duration::from_secs(7));
-    nodes[1].reconnect();
-    nodes[1].wait_for("the link to the leader is back");
+    nodes[1].cut_off_for(7);
+    // A link that has not come back both ways is given up by then.
+    std::thread::sleep(std::time::Duration::from_secs(6));
     for end in job.assert_succeeds(&nodes) {
         end.assert_lacks("attempt 1").assert_lacks("stopping");
     }

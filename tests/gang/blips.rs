@@ -16,6 +16,8 @@ struct Relay {
     /// The worker's side, the leader's, and whether bytes still pass between them.
     pairs: Mutex<Vec<([TcpStream; 2], Arc<AtomicBool>)>>,
     is_cut: AtomicBool,
+    /// This many of the first connections carry nothing from the worker, and then from the leader.
+    muted: [AtomicUsize; 2],
     /// Each connection is broken after it has carried this many bytes one way, unless it is zero.
     allowance: AtomicUsize,
 }
@@ -28,10 +30,11 @@ impl Relay {
             for worker in listener.incoming().flatten() {
                 let Ok(leader) = TcpStream::connect(("127.0.0.1", leader)) else { continue };
                 let passes = Arc::new(AtomicBool::new(!own.is_cut.load(SeqCst)));
-                for ends in [[&worker, &leader], [&leader, &worker]] {
+                let number = own.pairs.lock().unwrap().len();
+                for (side, ends) in [(0, [&worker, &leader]), (1, [&leader, &worker])] {
                     let (ends, passes) = (ends.map(|it| it.try_clone().unwrap()), passes.clone());
                     let own = own.clone();
-                    std::thread::spawn(move || own.pump(ends, &passes));
+                    std::thread::spawn(move || own.pump(ends, &passes, side, number));
                 }
                 own.pairs.lock().unwrap().push(([worker, leader], passes));
             }
@@ -39,9 +42,18 @@ impl Relay {
         (relay, port)
     }
 
-    fn pump(&self, [mut from, mut to]: [TcpStream; 2], passes: &AtomicBool) {
+    fn pump(
+        &self,
+        [mut from, mut to]: [TcpStream; 2],
+        passes: &AtomicBool,
+        side: usize,
+        number: usize,
+    ) {
         let (mut buffer, mut carried) = ([0; 4096], 0);
         while let Ok(count @ 1..) = from.read(&mut buffer) {
+            if number < self.muted[side].load(SeqCst) {
+                continue;
+            }
             carried += count;
             let is_spent = (1..carried).contains(&self.allowance.load(SeqCst));
             if is_spent || (passes.load(SeqCst) && to.write_all(&buffer[..count]).is_err()) {
@@ -93,6 +105,20 @@ fn a_reset_at_either_end_or_both_costs_nothing() {
     relay.sever(&[1]);
     nodes[0].wait_for_count("the link to node 127.0.0.2 is back", before + 1);
     finish(&job, &nodes);
+}
+
+/// After a cut, TCP tries each direction again in its own time.
+#[test]
+fn a_connection_that_works_only_one_way_is_replaced() {
+    for side in [0, 1] {
+        let mut job =
+            Job::new(2, "--peer-timeout 10s", &format!("trap 'echo warned' USR1; {UNTIL_END}"));
+        let (relay, nodes) = start(&mut job);
+        relay.muted[side].store(relay.pairs.lock().unwrap().len(), SeqCst);
+        nodes[1].signal(Signal::SIGUSR1);
+        nodes.iter().for_each(|node| drop(node.wait_for("warned")));
+        finish(&job, &nodes);
+    }
 }
 
 #[test]

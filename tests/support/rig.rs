@@ -23,6 +23,8 @@ use super::{Finished, Process, Signal, binary, need, repo, run, unique, wait_unt
 pub const TRAINIT: &str = "/usr/local/bin/trainit";
 /// Marks what the tests made, should a killed run leave some behind.
 const LABEL: &str = "--label=trainit-lab";
+/// Without ARP a node addresses frames to itself, and no peer knows its new address.
+const CUT: &str = "ip link set dev eth0 address 02:00:00:00:00:01 arp off";
 
 /// The image that the recipe `scripts/lab/NAME.sh` builds.
 pub fn image(name: &str) -> String {
@@ -292,24 +294,35 @@ impl Node {
     /// Drops its traffic both ways. Its link stays up and no connection is reset.
     #[track_caller]
     pub fn cut_off(&self) {
-        // Without ARP it addresses frames to itself, and no peer knows its new address.
-        self.set_link(["address", "02:00:00:00:00:01", "arp", "off"]);
+        self.change_network(CUT);
+    }
+
+    /// One helper cuts and mends, so that a slow Docker does not make the cut longer.
+    #[track_caller]
+    pub fn cut_off_for(&self, seconds: u32) {
+        self.change_network(&format!("{CUT}; sleep {seconds}; {}", self.mend_command()));
     }
 
     /// Undoes `cut_off`.
     #[track_caller]
     pub fn reconnect(&self) {
-        let address = self.inspect("{{range .NetworkSettings.Networks}}{{.MacAddress}}{{end}}");
-        self.set_link(["address", &address, "arp", "on"]);
+        self.change_network(&self.mend_command());
     }
 
     #[track_caller]
-    fn set_link(&self, change: [&str; 4]) {
+    fn mend_command(&self) -> String {
+        self.wait_until_started();
+        let address = self.inspect("{{range .NetworkSettings.Networks}}{{.MacAddress}}{{end}}");
+        format!("ip link set dev eth0 address {address} arp on")
+    }
+
+    #[track_caller]
+    fn change_network(&self, script: &str) {
         self.wait_until_started();
         let tools = image("image-busybox");
         let network = format!("--network=container:{}", self.id);
-        let mut ip = docker(["run", "--rm", LABEL, "--cap-add=NET_ADMIN", &network, &tools]);
-        run(ip.args(["ip", "link", "set", "dev", "eth0"]).args(change)).assert_success();
+        let mut helper = docker(["run", "--rm", LABEL, "--cap-add=NET_ADMIN", &network, &tools]);
+        run(helper.args(["sh", "-ec", script])).assert_success();
     }
 
     #[track_caller]

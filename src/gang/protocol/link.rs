@@ -11,6 +11,9 @@ use super::ids::ConnectionId;
 use super::message::Frame;
 use super::rules::Loss;
 
+/// A shorter silence is not worth a line in the log.
+pub const NOTABLE_OUTAGE: Duration = Duration::from_secs(1);
+
 /// What the transport has read from a connection.
 #[derive(Debug)]
 pub enum Received<T> {
@@ -62,7 +65,7 @@ impl<Out> Link<Out> {
     }
 
     pub fn pulse(&self, clock: u64) -> Frame<Arc<Out>> {
-        Frame::Pulse { received: self.received, clock }
+        Frame::Pulse { received: self.received, clock, quiet_ticks: self.quiet_ticks }
     }
 
     /// Moves to another connection, and returns the first frames to send there.
@@ -86,7 +89,7 @@ impl<Out> Link<Out> {
                 return Some(Delivery::Message(message));
             }
             Frame::Replay { from } if from <= self.received => self.repeats = self.received - from,
-            Frame::Pulse { received, clock } => {
+            Frame::Pulse { received, clock, .. } => {
                 while self.acknowledged < received && self.unacknowledged.pop_front().is_some() {
                     self.acknowledged += 1;
                 }
@@ -106,7 +109,7 @@ impl<Out> Link<Out> {
     /// For how long it has not worked, if that is worth a line in the log.
     pub fn outage(&self, now: Instant) -> Option<Duration> {
         let silence = now - self.heard;
-        (self.closed.is_some() || silence >= Duration::from_secs(1)).then_some(silence)
+        (self.closed.is_some() || silence >= NOTABLE_OUTAGE).then_some(silence)
     }
 
     /// How it was lost and since when, if it has been closed or silent for too long.

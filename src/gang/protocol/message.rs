@@ -88,6 +88,8 @@ pub enum Frame<T> {
     Pulse {
         received: u64,
         clock: u64,
+        /// For how long the sender has heard nothing from the other end.
+        quiet_ticks: u32,
     },
     /// The link is over, and will not be dialled again.
     Bye,

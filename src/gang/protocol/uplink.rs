@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::action::{Action, Order};
 use super::ids::ConnectionId;
-use super::link::{Delivery, Link, Received};
+use super::link::{Delivery, Link, NOTABLE_OUTAGE, Received};
 use super::message::{Down, Frame, Up};
 use super::rules::{Loss, Rules, tenths};
 
@@ -14,6 +14,8 @@ const TICKS_A_PULSE: u32 = 2;
 /// The hub pulses at every tick. It may have seen a reset that this end has not, and then waits
 /// only for a moment.
 const TICKS_BEFORE_REDIAL: u32 = 3;
+/// After a cut, TCP may bring the hub's frames long before it tries this node's again.
+const TICKS_UNHEARD: u32 = TICKS_A_PULSE + TICKS_BEFORE_REDIAL;
 /// One less than the hub waits, so that this node's ranks end before their successors start.
 const TICKS_TO_REDIAL: u32 = 5;
 
@@ -25,6 +27,8 @@ pub struct Uplink {
     /// When this node sent the latest pulse that the hub is known to have heard.
     confirmed: Instant,
     ticks: u32,
+    /// The connection on which the hub has last said that it does not hear this node.
+    one_way: Option<ConnectionId>,
     /// The connection that is being dialled.
     wanted: Option<ConnectionId>,
     /// They stay open until the newest is heard, or the hub would take their end for this node's.
@@ -33,8 +37,15 @@ pub struct Uplink {
 
 impl Uplink {
     pub fn new(now: Instant, connection: ConnectionId) -> Self {
-        let link = Link::new(now, connection);
-        Self { link, opened: now, confirmed: now, ticks: 0, wanted: None, superseded: Vec::new() }
+        Self {
+            link: Link::new(now, connection),
+            opened: now,
+            confirmed: now,
+            ticks: 0,
+            one_way: None,
+            wanted: None,
+            superseded: Vec::new(),
+        }
     }
 
     pub fn wants(&self, connection: ConnectionId) -> bool {
@@ -65,6 +76,11 @@ impl Uplink {
         match &received {
             Received::Closed => self.redial(actions),
             Received::Frame(Frame::Bye) => {}
+            Received::Frame(Frame::Pulse { quiet_ticks: TICKS_UNHEARD.., .. }) => {
+                self.one_way = Some(connection);
+            }
+            // Only a pulse tells whether the hub hears this node again.
+            Received::Frame(Frame::Message(_)) | Received::Part if self.is_one_way() => {}
             _ => self.settle(now, actions),
         }
         match self.link.receive(now, received) {
@@ -93,7 +109,7 @@ impl Uplink {
         if self.ticks.is_multiple_of(TICKS_A_PULSE) {
             self.pulse(now, actions);
         }
-        if self.link.quiet_ticks >= TICKS_BEFORE_REDIAL {
+        if self.link.quiet_ticks >= TICKS_BEFORE_REDIAL || self.is_one_way() {
             self.redial(actions);
         }
     }
@@ -119,6 +135,10 @@ impl Uplink {
         actions.push_back(Action::SendUp(self.link.connection, pulse));
     }
 
+    fn is_one_way(&self) -> bool {
+        self.one_way == Some(self.link.connection)
+    }
+
     fn redial(&mut self, actions: &mut Actions) {
         let next = self.link.connection.next();
         if self.wanted.replace(next).is_none() {
@@ -126,10 +146,12 @@ impl Uplink {
         }
     }
 
-    /// The current connection works.
+    /// The current connection works both ways.
     fn settle(&mut self, now: Instant, actions: &mut Actions) {
         actions.extend(self.wanted.take().map(|_| Action::StopDialling));
-        if let Some(outage) = self.link.outage(now).filter(|_| !self.superseded.is_empty()) {
+        let unheard = self.one_way.take().map(|_| now - self.confirmed);
+        let outage = unheard.filter(|&it| it >= NOTABLE_OUTAGE).or(self.link.outage(now));
+        if let Some(outage) = outage.filter(|_| !self.superseded.is_empty()) {
             let news = format!("the link to the leader is back after {}", tenths(outage));
             actions.push_back(Action::Order(Order::Say(news)));
         }

@@ -10,11 +10,15 @@ use crate::gang::protocol::link::Received;
 use crate::gang::protocol::membership::{Absence, Join};
 use crate::gang::protocol::message::{Down, Frame};
 
+const FOR_GOOD: [u32; 2] = [u32::MAX; 2];
+
 pub fn as_received<T: Clone>(frame: &Frame<Arc<T>>) -> Received<T> {
     Received::Frame(match frame {
         Frame::Message(message) => Frame::Message((**message).clone()),
         &Frame::Replay { from } => Frame::Replay { from },
-        &Frame::Pulse { received, clock } => Frame::Pulse { received, clock },
+        &Frame::Pulse { received, clock, quiet_ticks } => {
+            Frame::Pulse { received, clock, quiet_ticks }
+        }
         Frame::Bye => Frame::Bye,
     })
 }
@@ -26,10 +30,11 @@ impl World {
 
     pub fn cut(&mut self, node: usize, steps: u32) {
         self.nodes[node].cut_until = self.step + steps;
-        let backed_off = self.step + steps + self.rng.steps(steps + 1);
-        self.nodes[node].wires.iter_mut().for_each(|(_, wire)| {
-            wire.blocked_until = wire.blocked_until.max(backed_off);
-        });
+        for until in self.nodes[node].wires.iter_mut().flat_map(|it| &mut it.1.blocked_until) {
+            // A try that falls just after the cut arrives before any new connection does.
+            let back_off = if self.rng.chance(0.2) { 0 } else { self.rng.steps(steps + 1) };
+            *until = (*until).max(self.step + steps + back_off);
+        }
     }
 
     /// One end or both get a reset, and whatever was on its way is lost.
@@ -37,11 +42,11 @@ impl World {
         let (to_follower, to_leader) =
             [(true, true), (true, false), (false, true)][self.rng.below(3)];
         let Some((id, wire)) = self.nodes[node].wires.last_mut() else { return };
-        if wire.welcome.is_some() || wire.blocked_until == u32::MAX {
+        if wire.welcome.is_some() || wire.blocked_until == FOR_GOOD {
             return;
         }
         (wire.up, wire.down, wire.blocked_until) =
-            (Default::default(), Default::default(), u32::MAX);
+            (Default::default(), Default::default(), FOR_GOOD);
         let (id, follower, leader) = (*id, wire.follower, wire.leader);
         let to_leader = to_leader && !wire.is_resuming;
         self.half_open.extend((!to_follower).then_some(id.link));
@@ -95,7 +100,7 @@ impl World {
             && wire.welcome.is_some()
         {
             // The handshake is under way. If its wire is blocked, it times out sooner or later.
-            if wire.blocked_until > self.step && self.rng.chance(0.1) {
+            if wire.blocked_until.iter().any(|&until| until > self.step) && self.rng.chance(0.1) {
                 (wire.welcome, wire.is_closed_by_follower) = (None, true);
                 wire.up.push_back(Received::Closed);
             }
@@ -125,8 +130,9 @@ impl World {
     pub fn deliver(&mut self, node: usize, all: bool) {
         let mut at = 0;
         while at < self.nodes[node].wires.len() && !self.is_cut(node) {
-            if self.nodes[node].wires[at].1.blocked_until <= self.step {
-                while (self.deliver_up(node, at) | self.deliver_down(node, at)) && all {}
+            let [up, down] = self.nodes[node].wires[at].1.blocked_until.map(|it| it <= self.step);
+            while ((up && self.deliver_up(node, at)) | (down && self.deliver_down(node, at))) && all
+            {
             }
             at += 1;
         }
@@ -197,7 +203,7 @@ impl World {
             } else {
                 continue;
             }
-            wire.blocked_until = if silently { u32::MAX } else { wire.blocked_until };
+            wire.blocked_until = if silently { FOR_GOOD } else { wire.blocked_until };
         }
     }
 

@@ -50,8 +50,8 @@ pub struct Wire {
     pub is_resuming: bool,
     pub up: VecDeque<Received<Up>>,
     pub down: VecDeque<Received<Down>>,
-    /// Until then it carries nothing, as TCP backs off after a cut.
-    pub blocked_until: u32,
+    /// Until then nothing goes up, and nothing down. After a cut, each end's TCP backs off alone.
+    pub blocked_until: [u32; 2],
     pub is_closed_by_follower: bool,
     pub is_closed_by_leader: bool,
 }
