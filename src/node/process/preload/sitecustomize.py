@@ -26,6 +26,9 @@ ORDER, SOCKET = "__TRAINIT_PRELOAD", "__TRAINIT_PRELOAD_FD"
 # Where these change, a module that has looked at all variables may have kept one.
 OF_THE_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "TRAINIT_RESUME_FROM")
 ACCELERATORS = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/neuron", "/dev/accel")
+# Preloaded ranks start together. One that calls before rank 0 has opened PyTorch's store waits
+# 0.25 to 0.75 s for its next try.
+HEAD_START_SECONDS = 0.05
 
 
 def raw(text: str) -> bytes:
@@ -246,6 +249,8 @@ class Standby:
                 file.seek(0)
                 stream.write(file.read())
         self.socket.close()
+        if "torch.distributed" in sys.modules and os.environ.get("RANK", "0") != "0":
+            time.sleep(HEAD_START_SECONDS)
 
 
 def is_module(loaded: object) -> bool:
