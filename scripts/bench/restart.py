@@ -30,6 +30,8 @@ from .harness.containers import network, wait_until, with_prefix
 
 SCRIPT = Path(__file__).parent / "harness/crashing.py"
 RANKS, ROUNDS = 2, 5
+# Cold restarts differ by less than one varies, so their medians need more rounds.
+ROUNDS_BESIDE_PEERS = 13
 # Long enough for the next attempt's imports to end, and too short for that.
 LATE, EARLY = 12.0, 0.5
 COLD, WARM = "`trainit`", "`trainit --preload auto`"
@@ -103,7 +105,7 @@ def after_a_crash() -> Table:
     output([python(), "-c", "from transformers import GPT2LMHeadModel"], env=bare_env(**ENV))
     memory = {name: Sample() for name in LAUNCHERS}
     measures = {name: partial(recovery, name, LATE, memory[name]) for name in LAUNCHERS}
-    times = interleave(measures, ROUNDS, 0)
+    times = interleave(measures, ROUNDS_BESIDE_PEERS, 0)
     peer = times[TORCHRUN].median
     table = Table("From a crash to the next step", "Launcher", "Time", "Of torchrun's", "Memory")
     for name, sample in times.items():
