@@ -30,7 +30,7 @@ const STORES: &[(&[&str], Parse)] = &[
     (&["s3", "s3a", "s3n"], |at, _| bucket::parse(Cloud::S3, at)),
     (&["gs", "gcs"], |at, _| bucket::parse(Cloud::Google, at)),
     (&["az", "azure", "abfs", "abfss", "wasb", "wasbs"], |at, _| bucket::parse(Cloud::Azure, at)),
-    (&["hdfs", "viewfs", "afs"], HADOOP),
+    (&["hdfs", "viewfs", "afs", "webhdfs", "swebhdfs"], HADOOP),
     (&["http", "https"], |_, url| http::parse(url)),
 ];
 

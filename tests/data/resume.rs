@@ -1,0 +1,1 @@
+//! Downloads that go on after a kill.
