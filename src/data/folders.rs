@@ -88,7 +88,7 @@ impl WriteOptions {
     /// Creates a file that must not exist yet. Without a mode it gets the usual one.
     pub fn create(self, dir: &Dir, name: &OsStr, mode: Option<u32>) -> io::Result<File> {
         let mode = mode.map_or(0o666 & !self.umask, |mode| self.mode(mode));
-        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        let flags = OFlag::O_RDWR | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
         let file = File::from(openat(dir, name, flags, Mode::from_bits_truncate(mode))?);
         if mode & self.umask != 0 {
             set_mode(&file, mode);

@@ -6,12 +6,11 @@ use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use ring::digest;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::checks::Checks;
 use super::listing::Item;
-use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::format::encoding::Decoder;
 use crate::data::format::sniff::{Format, Sniffer};
@@ -29,11 +28,9 @@ pub struct Input<'a> {
     reader: Reader,
     /// Read already, but not yet handed on.
     pending: VecDeque<Bytes>,
-    hash: Option<digest::Context>,
+    checks: Checks,
     length: u64,
     decoder: Option<Decoder>,
-    /// `sha256` may be that of the file as it was sent, or as it lands.
-    decoded_hash: Option<digest::Context>,
 }
 
 enum Reader {
@@ -49,9 +46,8 @@ impl<'a> Input<'a> {
             Some(file) => Reader::Local(file, item.parts().skip(1).collect()),
             None => Reader::Remote(ReadAhead::new(item, budget)),
         };
-        let hash = item.source.sha256.map(|_| digest::Context::new(&digest::SHA256));
-        let pending = VecDeque::new();
-        Self { session, item, reader, pending, hash, length: 0, decoder: None, decoded_hash: None }
+        let (pending, checks) = (VecDeque::new(), Checks::of(item));
+        Self { session, item, reader, pending, checks, length: 0, decoder: None }
     }
 
     /// Looks at the first bytes without using them up.
@@ -79,19 +75,10 @@ impl<'a> Input<'a> {
         self.session.progress.undo(self.length);
     }
 
-    /// Reads what is left, and checks the digest.
+    /// Reads what is left, and checks the digests.
     pub fn finish(mut self) -> Fallible<()> {
         while self.pull()?.is_some() {}
-        let Some((hash, expected)) = self.hash.zip(self.item.source.sha256) else { return Ok(()) };
-        let sent = hash.finish();
-        let actual = self.decoded_hash.map_or(sent, digest::Context::finish);
-        if actual.as_ref() == expected || sent.as_ref() == expected {
-            return Ok(());
-        }
-        let (actual, expected) = (hex::encode(actual), hex::encode(expected));
-        Err(Error::data(format!("its sha256 is {actual}, not {expected}"))
-            .hint("if the data was meant to change, update `sha256`")
-            .into())
+        self.checks.finish()
     }
 
     fn pull(&mut self) -> Fallible<Option<Bytes>> {
@@ -106,17 +93,16 @@ impl<'a> Input<'a> {
             let sent = self.pull_as_sent()?;
             if first && source.store.is_encoded(self.item.object()) {
                 self.decoder = Some(Decoder::default());
-                self.decoded_hash = source.sha256.map(|_| digest::Context::new(&digest::SHA256));
+                self.checks.expect_decoded();
             }
+            sent.iter().try_for_each(|bytes| self.checks.add_sent(bytes))?;
             match (&mut self.decoder, sent) {
                 (None, sent) => return Ok(sent),
                 (Some(decoder), Some(bytes)) => decoder.feed(bytes),
                 (decoder, None) => break decoder.take().map_or(Ok(None), Decoder::finish)?,
             }
         };
-        if let Some((hash, bytes)) = self.decoded_hash.as_mut().zip(decoded.as_ref()) {
-            hash.update(bytes);
-        }
+        decoded.iter().for_each(|bytes| self.checks.add_decoded(bytes));
         Ok(decoded)
     }
 
@@ -135,7 +121,6 @@ impl<'a> Input<'a> {
             Reader::Remote(ranges) => ranges.next(self.session)?,
         };
         if let Some(bytes) = &bytes {
-            self.hash.iter_mut().for_each(|hash| hash.update(bytes));
             self.length += bytes.len() as u64;
             self.session.progress.add(bytes.len() as u64);
         }

@@ -16,8 +16,9 @@ use crate::data::id::Id;
 use crate::data::location::Location;
 use crate::data::names;
 use crate::data::request::{Request, Unpack, UnsafeEntries};
+use crate::data::store::digest::Check;
 use crate::data::store::transfer::Readable;
-use crate::data::store::{Listing, Object, Store};
+use crate::data::store::{Digest, Listing, Object, Store};
 use crate::data::transfer::{Limits, Progress, Session, Tally, retry};
 
 pub struct Source {
@@ -244,6 +245,14 @@ impl Readable for Item {
 
     fn checksum(&self) -> Option<u64> {
         self.source.keys.get(&self.object().name).map(|stored| stored.checksum)
+    }
+
+    fn checks(&self) -> Vec<Check> {
+        let (object, given) = (self.object(), self.source.sha256);
+        let listed = self.source.store.digest(object);
+        let listed = listed.filter(|&listed| Some(listed) != given.map(Digest::Sha256));
+        let listed = listed.map(|digest| Check::listed(digest, object.size.unwrap_or(0)));
+        listed.into_iter().chain(given.map(Check::given)).collect()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Lists a source, and reads its objects.
 
 mod checkpoint;
+mod checks;
 pub mod input;
 mod listing;
 mod markers;

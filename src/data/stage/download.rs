@@ -56,8 +56,7 @@ pub fn run(session: &Session, work: &Arc<Work>, items: Vec<Item>) -> Fallible<()
 
 fn in_any_order(item: &Item) -> bool {
     // Checksums are checked on that way, which takes such a file in one piece if it must.
-    item.checksum().is_some()
-        || (item.object().ranged && item.source.sha256.is_none() && !item.comes_in_order())
+    item.checksum().is_some() || (item.object().ranged && !item.comes_in_order())
 }
 
 fn in_order(session: &Session, work: &Arc<Work>, item: &Item, share: Share) -> Fallible<()> {
@@ -114,7 +113,7 @@ fn read(session: &Session, work: &Work, item: &Item, share: Share) -> Fallible<A
             archive::unpack_zip(session, work, item, share, &file)?;
             Ok(Arrived::Tree)
         }
-        (_, Some(file)) if item.source.sha256.is_none() && item.size() > LARGE => {
+        (_, Some(file)) if item.checks().is_empty() && item.size() > LARGE => {
             input.abandon();
             copy_in_kernel(session, work, item, file).map(Arrived::File)
         }

@@ -12,7 +12,7 @@ use crate::data::fault::Fallible;
 use crate::data::format::sniff::Sniffer;
 use crate::data::request::Unpack;
 use crate::data::source::{Item, wrong_checksum};
-use crate::data::store::ranges::{Connection, Ranges};
+use crate::data::store::ranges::{Connection, Ranges, Verdict};
 use crate::data::store::transfer::Readable;
 use crate::data::transfer::Session;
 
@@ -81,16 +81,23 @@ impl Downloader {
             head = sniffer.into_head();
         }
         let file = Arc::new(self.work.create_file(item)?);
+        let mut verdict = self.ranges.write(head, first, connection, &file).await?;
         // The way here may have been at fault, and not the store.
-        if !self.ranges.write(head, first, connection, &file).await? {
+        if matches!(verdict, Verdict::WrongChecksum)
+            || matches!(&verdict, Verdict::WrongDigest(mismatch) if !mismatch.is_given)
+        {
             let (again, connection) = (Arc::new(item.clone()), self.ranges.connection().await?);
             let mut first = Ranges::first(again);
             let head = first.next().await?.unwrap_or_default();
-            if !self.ranges.write(head.into(), first, connection, &file).await? {
-                return Err(wrong_checksum());
-            }
+            verdict = self.ranges.write(head.into(), first, connection, &file).await?;
         }
+        // What looks damaged may only have been replaced in mid-transfer.
         item.confirm().await?;
+        match verdict {
+            Verdict::Sound => {}
+            Verdict::WrongChecksum => return Err(wrong_checksum()),
+            Verdict::WrongDigest(mismatch) => return Err(mismatch.into()),
+        }
         self.work.finish_file(item, &file)?;
         Ok(true)
     }

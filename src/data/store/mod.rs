@@ -4,6 +4,7 @@
 //! that wraps others denies `clippy::missing_trait_methods`, so that no default hides their methods.
 
 mod bucket;
+pub mod digest;
 mod hdfs;
 mod http;
 pub mod local;
@@ -11,12 +12,14 @@ mod object;
 pub mod ranges;
 mod reading;
 pub mod sink;
+mod trailing;
 pub mod transfer;
 pub mod url;
 
 use std::path::Path;
 
 use self::bucket::Cloud;
+pub use self::digest::Digest;
 pub use self::object::{Kind, Listing, Object, split_key};
 pub use self::reading::{Body, Store, cut};
 use self::url::{Address, StoreUrl};

@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use crc_fast::CrcAlgorithm::Crc64Nvme;
 use crc_fast::Digest;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinSet;
 
+use super::digest::Mismatch;
+use super::trailing::{self, Trail};
 use super::transfer::{Readable, Transfer};
 use crate::data::fault::{Fallible, Fault, OnDisk};
 use crate::data::folders::WriteOptions;
@@ -17,6 +19,12 @@ use crate::data::folders::WriteOptions;
 const PART: u64 = 16 << 20;
 
 pub type Connection = OwnedSemaphorePermit;
+
+pub enum Verdict {
+    Sound,
+    WrongChecksum,
+    WrongDigest(Mismatch),
+}
 
 /// Shares a number of connections among all ranges of all files.
 #[derive(Clone)]
@@ -41,25 +49,29 @@ impl Ranges {
         Transfer::new(item, 0..end)
     }
 
-    /// Writes `head`, which is what `first` has given so far, and all the rest. Returns false if
-    /// the bytes do not have the object's checksum.
+    /// Writes `head`, which is what `first` has given so far, and all the rest.
     pub async fn write(
         &self,
         head: Vec<u8>,
         first: Transfer,
         connection: Connection,
         file: &Arc<File>,
-    ) -> Fallible<bool> {
+    ) -> Fallible<Verdict> {
         let (item, later) = (first.item.clone(), first.wanted.end);
         let mut digest = Digest::new(Crc64Nvme);
         file.write_all_at(&head, 0).writing(&item.object().name)?;
         item.checksum().inspect(|_| digest.update(&head));
         item.progress().add(head.len() as u64);
         drop(head);
-        let first = self.copy(first, file, digest, connection);
-        let ((first, _), later) = tokio::try_join!(first, self.later_parts(&item, later, file))?;
+        let (trail, hashed) = trailing::hash(&*item, file);
+        let first = self.copy(trail.add(first.wanted.start), first, file, digest, connection);
+        let later = self.later_parts(&item, later, file, trail);
+        let ((first, _), later, mismatch) = tokio::try_join!(first, later, hashed)?;
         let join = |sum, (more, length)| crc_fast::checksum_combine(Crc64Nvme, sum, more, length);
-        Ok(item.checksum().is_none_or(|wanted| later.into_iter().fold(first, join) == wanted))
+        if item.checksum().is_some_and(|wanted| later.into_iter().fold(first, join) != wanted) {
+            return Ok(Verdict::WrongChecksum);
+        }
+        Ok(mismatch.map_or(Verdict::Sound, Verdict::WrongDigest))
     }
 
     /// Returns the checksum and the length of each, in order.
@@ -68,6 +80,7 @@ impl Ranges {
         item: &Arc<dyn Readable>,
         from: u64,
         file: &Arc<File>,
+        trail: Trail,
     ) -> Fallible<Vec<(u64, u64)>> {
         let (mut parts, mut sums) = (JoinSet::<Fallible<(usize, _)>>::new(), Vec::new());
         let size = item.object().size.unwrap_or(0);
@@ -80,8 +93,9 @@ impl Ranges {
             sums.push((0, 0));
             let transfer = Transfer::new(item.clone(), start..size.min(start + PART));
             let (ranges, file, digest) = (self.clone(), file.clone(), Digest::new(Crc64Nvme));
+            let written = trail.add(start);
             parts.spawn(async move {
-                Ok((index, ranges.copy(transfer, &file, digest, connection).await?))
+                Ok((index, ranges.copy(written, transfer, &file, digest, connection).await?))
             });
         }
         while let Some(result) = parts.join_next().await {
@@ -93,6 +107,7 @@ impl Ranges {
 
     async fn copy(
         &self,
+        written: watch::Sender<u64>,
         mut transfer: Transfer,
         file: &File,
         mut digest: Digest,
@@ -107,6 +122,7 @@ impl Ranges {
             // This runtime serves only transfers, so a slow disk cannot stall the supervisor.
             file.write_all_at(&bytes, offset).writing(&item.object().name)?;
             offset += bytes.len() as u64;
+            written.send_replace(offset);
             item.progress().add(bytes.len() as u64);
         }
         self.options.inspect(|options| options.wrote(file, start..offset));

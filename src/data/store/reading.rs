@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::{BoxStream, StreamExt};
 
+use super::digest::Digest;
 use super::object::{Listing, Object};
 use crate::data::fault::Fallible;
 use crate::data::folders::Time;
@@ -37,6 +38,11 @@ pub trait Store: Send + Sync {
     /// When the file was written, which a read may tell better than the listing did.
     fn time(&self, object: &Object) -> Option<Time> {
         object.time
+    }
+
+    /// The hash that the store has listed for the object. No file is staged that fails it.
+    fn digest(&self, _object: &Object) -> Option<Digest> {
+        None
     }
 
     /// Notices a change after the transfer, where the reads themselves cannot.

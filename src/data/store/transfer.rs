@@ -7,6 +7,7 @@ use bytes::Bytes;
 use flate2::Crc;
 use futures::StreamExt;
 
+use super::digest::Check;
 use super::object::Object;
 use super::reading::{Body, Store};
 use crate::data::fault::{Fallible, Fault};
@@ -22,6 +23,10 @@ pub trait Readable: Send + Sync {
     fn progress(&self) -> &Progress;
     /// The CRC-64/NVME that its bytes must have, if that is known.
     fn checksum(&self) -> Option<u64>;
+    /// One for each digest that its bytes must have.
+    fn checks(&self) -> Vec<Check> {
+        Vec::new()
+    }
 }
 
 pub struct Transfer {

@@ -15,7 +15,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::generation::Stored;
 use crate::data::names::path_of;
-use crate::data::store::ranges::{Connection, Ranges};
+use crate::data::store::ranges::{Connection, Ranges, Verdict};
 use crate::data::store::sink::{Outgoing, Reader};
 use crate::data::store::transfer::{Readable, Transfer};
 use crate::data::store::{Object, Store};
@@ -169,7 +169,7 @@ async fn fetch_one(
         name.prefix(".trainit-download-").rand_bytes(12).make_in(folder, |it| File::create_new(it));
     let (file, path) = unfinished.writing(to)?.into_parts();
     let file = Arc::new(file);
-    if !ranges.write(head.into(), first, connection, &file).await? {
+    if !matches!(ranges.write(head.into(), first, connection, &file).await?, Verdict::Sound) {
         return Ok(false);
     }
     // NFS reports a failed write only as the file is closed.

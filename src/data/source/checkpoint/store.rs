@@ -14,7 +14,7 @@ use crate::data::folders::Time;
 use crate::data::generation::Stored;
 use crate::data::names::path_of;
 use crate::data::store::sink::Reader;
-use crate::data::store::{Body, Kind, Listing, Object, Store};
+use crate::data::store::{Body, Digest, Kind, Listing, Object, Store};
 
 /// Where each file of a generation is stored, by its name.
 pub type Keys = HashMap<PathBuf, Stored>;
@@ -63,6 +63,10 @@ impl Store for WithGeneration {
 
     fn time(&self, object: &Object) -> Option<Time> {
         if self.is_other(object) { self.others.time(object) } else { object.time }
+    }
+
+    fn digest(&self, object: &Object) -> Option<Digest> {
+        self.others.digest(object).filter(|_| self.is_other(object))
     }
 
     async fn confirm(&self, object: &Object) -> Fallible<()> {

@@ -26,6 +26,7 @@ use self::native::sink::NativeSink;
 use self::native::source::NativeSource;
 use self::path::normalised;
 use self::site::Site;
+use super::digest::Digest;
 use super::object::{Listing, Object};
 use super::reading::{Body, Store};
 use super::sink::{Child, Drafted, OnSent, Outgoing, Pace, Reader, Sink};
@@ -201,6 +202,10 @@ impl Store for Either<dyn Store> {
 
     fn time(&self, object: &Object) -> Option<Time> {
         self.so_far().time(object)
+    }
+
+    fn digest(&self, object: &Object) -> Option<Digest> {
+        self.so_far().digest(object)
     }
 
     fn refuse_to_overwrite(&self, path_in_dest: &Path) -> Fallible<()> {

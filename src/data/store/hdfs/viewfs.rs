@@ -12,6 +12,7 @@ use super::faults::absent;
 use super::mount_table::{MountTable, Share};
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
+use crate::data::store::digest::Digest;
 use crate::data::store::object::{Kind, Listing, Object, glob_base};
 use crate::data::store::reading::{Body, Store};
 use crate::data::store::url::Address;
@@ -159,6 +160,10 @@ impl Store for View {
 
     fn time(&self, object: &Object) -> Option<Time> {
         self.find(object).map_or(object.time, |(index, it)| self.parts[index].store.time(&it))
+    }
+
+    fn digest(&self, object: &Object) -> Option<Digest> {
+        self.find(object).ok().and_then(|(index, it)| self.parts[index].store.digest(&it))
     }
 
     async fn confirm(&self, object: &Object) -> Fallible<()> {
