@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::time::Duration;
 
 use reqwest::header::{CONTENT_RANGE, HeaderMap};
-use reqwest::{Client, ClientBuilder, StatusCode};
+use reqwest::{Client, ClientBuilder, Response, StatusCode, redirect};
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use super::fault::{Fallible, Fault, explain};
-use super::transfer::Session;
+use super::transfer::{Session, within};
 use crate::base::crypto::tls_provider;
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::os::host::{Facts, decode_lossy};
@@ -29,6 +29,12 @@ pub fn http_client(facts: &Facts) -> Result<Client> {
 /// the credentials, as a set-up step may add a certificate.
 pub fn shared_client(session: &Session) -> Fallible<Client> {
     session.cached((), (), || Ok(http_client(&session.facts)?))
+}
+
+/// The same, for a caller that follows redirects itself, to choose who gets its credentials.
+pub fn client_without_redirects(session: &Session) -> Fallible<Client> {
+    let builder = Client::builder().redirect(redirect::Policy::none());
+    session.cached("no redirects", (), || Ok(build(builder, roots(&session.facts)?)?))
 }
 
 /// For metadata services, which are plain HTTP and must not be reached through a proxy.
@@ -68,6 +74,25 @@ fn roots(facts: &Facts) -> Result<RootCertStore> {
         }
     }
     Ok(roots)
+}
+
+/// The body of an answer, for as long as it keeps coming.
+pub async fn read_text(mut response: Response, silence: Duration) -> Fallible<String> {
+    /// A page of 5,000 of the longest keys fits.
+    const LONGEST: usize = 64 << 20;
+    let mut body = Vec::new();
+    while let Some(bytes) = within(silence, response.chunk()).await?.map_err(request_fault)? {
+        body.extend_from_slice(&bytes);
+        if body.len() > LONGEST {
+            let error = Error::settings("the answer is too long to be a store's");
+            return Err(error.hint("check the endpoint").into());
+        }
+    }
+    Ok(String::from_utf8_lossy(&body).into_owned())
+}
+
+pub fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
 }
 
 /// The value of a `Range` header.

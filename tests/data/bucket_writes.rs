@@ -302,11 +302,20 @@ fn encryption_and_requester_pays_are_asked_for() {
     s.write("model/small", "x");
     let mock = Mock::plain();
     let kms = [("AWS_SERVER_SIDE_ENCRYPTION", "aws:kms"), ("AWS_SSE_KMS_KEY_ID", "mine")];
-    run(upload(&s, &mock).envs(kms).env("AWS_REQUEST_PAYER", "requester")).assert_success();
+    let more = [("AWS_SSE_BUCKET_KEY_ENABLED", "true"), ("AWS_REQUEST_PAYER", "requester")];
+    run(upload(&s, &mock).envs(kms).envs(more)).assert_success();
+    run(mock.aim(&mut s.fetching("s3://box/run", "back")).envs(kms).envs(more)).assert_success();
+    s.assert_same_files("model", "back");
     for asked in mock.bucket.asked() {
         let creates =
             ["PUT", "POST"].contains(&&*asked.method) && !asked.target.contains("uploadId");
         assert_eq!(asked.header("x-amz-server-side-encryption-aws-kms-key-id") == "mine", creates);
+        assert_eq!(asked.header("x-amz-server-side-encryption") == "aws:kms", creates);
+        assert_eq!(
+            asked.header("x-amz-server-side-encryption-bucket-key-enabled") == "true",
+            creates
+        );
+        assert!(asked.header("authorization").contains(";x-amz-request-payer"));
         assert_eq!(asked.header("x-amz-request-payer"), "requester");
     }
 }

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::data::fault::Fallible;
 use crate::data::xml;
+use crate::os::host::Facts;
 
 pub struct Grant {
     pub keys: Arc<AwsCredential>,
@@ -36,6 +37,11 @@ impl Grant {
         let token = token.map(Into::into);
         let keys = AwsCredential { key_id: id.into(), secret_key: secret.into(), token };
         Ok(Some(Self { keys: keys.into(), expires: None }))
+    }
+
+    pub fn in_variables(facts: &Facts) -> Fallible<Option<Self>> {
+        let names = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
+        Self::of(names.map(|name| facts.var(name)))
     }
 
     pub fn from_xml(answer: &str) -> Fallible<Self> {

@@ -8,6 +8,7 @@
 mod grant;
 mod instance;
 mod profiles;
+pub(super) mod proof;
 mod providers;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use std::time::{Duration, SystemTime};
 use object_store::aws::AwsCredential;
 use tokio::sync::Mutex;
 
+pub(super) use self::grant::Grant;
 use self::instance::Found;
 pub(super) use self::instance::Search;
 use self::providers::Chain;

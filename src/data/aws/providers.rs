@@ -52,7 +52,7 @@ impl Chain {
 
     pub async fn find(&self, search: Search) -> Fallible<Found> {
         let var = |name| self.facts.var(name);
-        let grant = if let Some(grant) = from_variables(&self.facts)? {
+        let grant = if let Some(grant) = Grant::in_variables(&self.facts)? {
             grant
         } else if let Some((file, role)) =
             var("AWS_WEB_IDENTITY_TOKEN_FILE").zip(var("AWS_ROLE_ARN"))
@@ -84,7 +84,7 @@ impl Chain {
                 _ if depth > LONGEST_ROLE_CHAIN => return Err(broken("is part of a loop")),
                 (Some(source), _) if source == name => own_keys()?,
                 (Some(source), _) => Box::pin(self.profile(source, depth + 1)).await?,
-                (_, Some("Environment")) => from_variables(facts)?,
+                (_, Some("Environment")) => Grant::in_variables(facts)?,
                 (_, Some("EcsContainer")) => from_container(facts).await?,
                 (_, Some("Ec2InstanceMetadata")) => {
                     let found = instance::find(facts, Search::Thorough).await?;
@@ -138,11 +138,6 @@ impl Chain {
         Url::parse(self.endpoint("sts").unwrap_or(&usual))
             .or_error(ErrorKind::Settings, "the endpoint of STS is no URL")
     }
-}
-
-fn from_variables(facts: &Facts) -> Fallible<Option<Grant>> {
-    let names = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
-    Grant::of(names.map(|name| facts.var(name)))
 }
 
 fn role_query<'a>(

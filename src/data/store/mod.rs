@@ -5,6 +5,7 @@
 
 mod bucket;
 pub mod digest;
+mod glob;
 mod hdfs;
 mod http;
 pub mod local;

@@ -3,7 +3,6 @@
 mod client;
 mod exclusive;
 mod existing;
-mod glob;
 mod parts;
 mod probe;
 mod sink;

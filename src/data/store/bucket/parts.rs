@@ -11,11 +11,12 @@ use md5::{Digest, Md5};
 use quick_xml::escape::partial_escape;
 use reqwest::Method;
 
-use super::client::{Answer, Call, Client, Cloud, Headers, Refusal, header_text, read_text};
+use super::client::{Answer, Call, Client, Cloud, Headers, Refusal};
 use super::exclusive::{self, rejects_condition, says_taken};
 use super::wire::{self, Entry, STAMP, bare_tag};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
+use crate::data::net::{header_text, read_text};
 use crate::data::store::sink::Draft;
 use crate::data::transfer::within;
 use crate::data::xml;

@@ -14,7 +14,7 @@ use reqwest::{Method, Response, StatusCode};
 use ring::digest;
 use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 
-use super::client::{Answer, Call, Client, Cloud, Headers, Refusal, header_text};
+use super::client::{Answer, Call, Client, Cloud, Headers, Refusal};
 use super::exclusive::{self, rejects_condition, says_taken};
 use super::parts::{self, PART, Upload};
 use super::source::Bucket;
@@ -24,13 +24,14 @@ use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::id::Id;
 use crate::data::names::BOOKKEEPING_PREFIX;
+use crate::data::net::{self, header_text};
 use crate::data::store::object::{Object, below};
 use crate::data::store::sink::{
     Child, DRAFTS, Draft, Drafted, OnSent, Outgoing, Pace, Reader, Sink,
 };
 use crate::data::transfer::buffers::CHUNK;
 use crate::data::transfer::{Backoff, within};
-use crate::data::{net, xml};
+use crate::data::xml;
 
 const LONGEST_KEY: usize = 1024;
 const MEMORY_MIB: u64 = 128;

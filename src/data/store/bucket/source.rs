@@ -11,15 +11,15 @@ use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use reqwest::{Method, Response, StatusCode};
 
-use super::client::{Answer, Call, Client, Cloud, header_text, refuse_dots};
-use super::glob::Glob;
+use super::client::{Answer, Call, Client, Cloud, refuse_dots};
 use super::tree::{self, Tree};
 use super::wire::{self, Entry};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
 use crate::data::format::encoding;
-use crate::data::net;
+use crate::data::net::{self, header_text};
+use crate::data::store::glob::Glob;
 use crate::data::store::object::{Listing, Object, split_key};
 use crate::data::store::reading::{Body, Store, cut};
 

@@ -7,11 +7,12 @@ use reqwest::header::HeaderMap;
 use reqwest::{Method, Response, StatusCode};
 use serde::Deserialize;
 
-use super::client::{Call, Client, Cloud, Refusal, header_text};
+use super::client::{Call, Client, Cloud, Refusal};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, scrub};
 use crate::data::folders::Time;
-use crate::data::{net, xml};
+use crate::data::net::{self, header_text};
+use crate::data::xml;
 
 /// The metadata that holds `Outgoing::stamp`. Azure allows no dash in the name, and proxies drop
 /// headers with an underscore.

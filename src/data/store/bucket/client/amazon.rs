@@ -1,5 +1,6 @@
 //! Where an S3 bucket is, and how a request to it is signed.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -19,6 +20,7 @@ use crate::data::transfer::Session;
 use crate::os::host::Facts;
 
 const ENCRYPTION: &str = "x-amz-server-side-encryption";
+const STYLE: &str = "AWS_S3_ADDRESSING_STYLE";
 
 pub struct Amazon {
     bucket: String,
@@ -161,12 +163,24 @@ fn endpoint(bucket: &str, credentials: &Credentials, facts: &Facts) -> Fallible<
         return Ok(zone.map_or(Endpoint::Regional, |(_, zone)| Endpoint::Express(zone.into())));
     };
     let (scheme, host) = endpoint.split_once("://").unwrap_or(("https", endpoint));
-    Ok(Endpoint::Given(if credentials.profile_value("s3.addressing_style") == Some("virtual") {
-        format!("{scheme}://{bucket}.{host}")
-    } else if is_on(facts, "AWS_VIRTUAL_HOSTED_STYLE_REQUEST")? {
-        format!("{scheme}://{host}")
-    } else {
-        format!("{scheme}://{host}/{bucket}")
+    let style = facts.var(STYLE).map(str::trim);
+    if let Some(other) = style.filter(|it| !matches!(*it, "virtual" | "path" | "auto")) {
+        return Err(Error::settings(format!("{STYLE} is `{other}`"))
+            .hint("give virtual or path")
+            .into());
+    }
+    let is_hosted = is_on(facts, "AWS_VIRTUAL_HOSTED_STYLE_REQUEST")?;
+    let style = style.or(credentials.profile_value("s3.addressing_style").filter(|_| !is_hosted));
+    // Users of `object_store` set that variable, and write the bucket's own host as the endpoint.
+    let name = host.split([':', '/']).next().unwrap_or_default();
+    let is_own_host = format!("{name}.").starts_with(&format!("{bucket}."))
+        || name.starts_with('[')
+        || name.parse::<Ipv4Addr>().is_ok();
+    Ok(Endpoint::Given(match style {
+        None if is_hosted && is_own_host => format!("{scheme}://{host}"),
+        None if is_hosted => format!("{scheme}://{bucket}.{host}"),
+        Some("virtual") => format!("{scheme}://{bucket}.{host}"),
+        _ => format!("{scheme}://{host}/{bucket}"),
     }))
 }
 

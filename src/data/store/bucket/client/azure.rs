@@ -1,5 +1,7 @@
 //! Which Azure account a URL means, and how a request to it is signed.
 
+use std::sync::Arc;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use object_store::azure::AzureConfigKey::{
     self, AccessKey, AccountName, Endpoint, MsiEndpoint, SasKey,
@@ -12,6 +14,7 @@ use reqwest::header::HeaderValue;
 use ring::digest;
 use url::{Host, Url};
 
+use super::azure_ml::{self, AzureMl};
 use super::call::{Call, Headers, encode_path, unsigned};
 use super::tokens::{self, Transport};
 use super::variables::{is_on, settings};
@@ -37,8 +40,13 @@ pub struct Azure {
     account: String,
     /// The container's.
     url: String,
-    credentials: Option<AzureCredentialProvider>,
+    credentials: Option<Credentials>,
     customer_key: Headers,
+}
+
+enum Credentials {
+    Usual(AzureCredentialProvider),
+    MachineLearning(AzureMl),
 }
 
 /// Settings that belong to one account.
@@ -74,6 +82,7 @@ impl Azure {
         let has_identity = IDENTITIES
             .iter()
             .any(|key| builder.get_config_value(key).is_some_and(|value| value != "auto"))
+            || azure_ml::variables(facts).is_some()
             || is_on(facts, "AZURE_USE_AZURE_CLI")?;
         let mut account = choose(host, facts, has_identity || sas.is_some() || !signs)?;
         if let Some(sas) = sas {
@@ -98,13 +107,18 @@ impl Azure {
         for (key, value) in [(AccessKey, account.key), (SasKey, account.sas)] {
             builder = value.into_iter().fold(builder, |it, value| it.with_config(key, value));
         }
+        let in_azure_ml = match !emulated && falls_to_usual_identity(&builder, facts)? {
+            true => AzureMl::find(facts, &transport)?.map(Credentials::MachineLearning),
+            false => None,
+        };
         let builder = builder.with_account(&name).with_container_name(container);
         let store = builder.with_retry(tokens::no_retries()).with_http_connector(transport).build();
         let store = store.map_err(tokens::bad_settings)?;
         Ok(Self {
             account: name,
             url: format!("{}/{container}", server.trim_end_matches('/')),
-            credentials: signs.then(|| store.credentials().clone()),
+            credentials: signs
+                .then(|| in_azure_ml.unwrap_or(Credentials::Usual(store.credentials().clone()))),
             customer_key: customer_key(facts).unwrap_or_default(),
         })
     }
@@ -116,7 +130,12 @@ impl Azure {
         let mut request = unsigned(call, url, headers)?;
         request.headers_mut().insert("x-ms-version", HeaderValue::from_static(API_VERSION));
         if let Some(credentials) = &self.credentials {
-            let credential = credentials.get_credential().await.map_err(tokens::fault)?;
+            let credential = match credentials {
+                Credentials::Usual(it) => it.get_credential().await.map_err(tokens::fault)?,
+                Credentials::MachineLearning(it) => {
+                    Arc::new(AzureCredential::BearerToken(it.token().await?))
+                }
+            };
             // The signer panics on it.
             if matches!(&*credential, AzureCredential::BearerToken(token) if token.contains(char::is_control))
             {
@@ -128,6 +147,25 @@ impl Azure {
         }
         Ok(request)
     }
+}
+
+/// Whether the library would ask the metadata service of a virtual machine, for lack of all else.
+fn falls_to_usual_identity(builder: &MicrosoftAzureBuilder, facts: &Facts) -> Fallible<bool> {
+    use AzureConfigKey::{
+        AuthorityId, ClientId, ClientSecret, CredentialType, FabricSessionToken,
+        FederatedTokenFile, Token,
+    };
+    let has = |key| builder.get_config_value(&key).is_some();
+    let is_application =
+        has(ClientId) && has(AuthorityId) && (has(ClientSecret) || has(FederatedTokenFile));
+    let has_other = is_application
+        || [AccessKey, SasKey, Token, FabricSessionToken].into_iter().any(has)
+        || is_on(facts, "AZURE_USE_AZURE_CLI")?;
+    Ok(match builder.get_config_value(&CredentialType).as_deref() {
+        _ if has(MsiEndpoint) => false,
+        None | Some("auto") => !has_other,
+        Some(kind) => kind == "managed_identity",
+    })
 }
 
 /// The settings for the account on `host`, or for the configured one if the URL names none.

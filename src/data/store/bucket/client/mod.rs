@@ -5,6 +5,8 @@
 
 mod amazon;
 mod azure;
+mod azure_ml;
+mod bearer;
 mod call;
 mod google;
 mod refusal;
@@ -14,7 +16,6 @@ mod variables;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use object_store::client::HttpRequest;
 use reqwest::header::{self, HeaderValue};
@@ -25,12 +26,12 @@ use self::azure::Azure;
 pub use self::call::{Call, Headers, refuse_dots};
 use self::call::{NO_URL, encode_path};
 use self::google::Google;
-pub use self::refusal::{Answer, Refusal, header_text};
-use crate::base::error::{Context, Error, ErrorKind};
+pub use self::refusal::{Answer, Refusal};
+use crate::base::error::{Context, ErrorKind};
 use crate::data::fault::Fallible;
 use crate::data::net;
 use crate::data::store::url::Address;
-use crate::data::transfer::{Limits, Progress, Session, retry, within};
+use crate::data::transfer::{Limits, Progress, Session, retry};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cloud {
@@ -118,11 +119,26 @@ impl Client {
 
     pub async fn ask(&self, call: &Call) -> Answer {
         refuse_dots(&call.key)?;
-        let amazon = match &self.service {
-            Service::Amazon(amazon) => amazon,
-            Service::Google(google) => return self.exchange(call, google.sign(call).await?).await,
-            Service::Azure(azure) => return self.exchange(call, azure.sign(call).await?).await,
-        };
+        match &self.service {
+            Service::Amazon(amazon) => self.ask_amazon(amazon, call).await,
+            Service::Google(google) => self.ask_google(google, call).await,
+            Service::Azure(azure) => self.exchange(call, azure.sign(call).await?).await,
+        }
+    }
+
+    async fn ask_google(&self, google: &Google, call: &Call) -> Answer {
+        loop {
+            let (request, hopes_for_public) = google.sign(call).await?;
+            match self.exchange(call, request).await? {
+                Err(refusal) if hopes_for_public && refusal.is_denial() => {
+                    google.insist_on_token().await?;
+                }
+                answer => return Ok(answer),
+            }
+        }
+    }
+
+    async fn ask_amazon(&self, amazon: &Amazon, call: &Call) -> Answer {
         let mut may_repeat = 2;
         loop {
             let (request, signed) = amazon.sign(call).await?;
@@ -143,7 +159,7 @@ impl Client {
 
     /// The body of an answer, for as long as it keeps coming.
     pub async fn text(&self, response: Response) -> Fallible<String> {
-        read_text(response, self.limits.idle_timeout).await
+        net::read_text(response, self.limits.idle_timeout).await
     }
 
     async fn exchange(&self, call: &Call, signed: HttpRequest) -> Answer {
@@ -162,18 +178,4 @@ impl Client {
         // The status says enough if the body is lost.
         Ok(Err(Refusal::new(status, &headers, &self.text(response).await.unwrap_or_default())))
     }
-}
-
-pub async fn read_text(mut response: Response, silence: Duration) -> Fallible<String> {
-    /// A page of 5,000 of the longest keys fits.
-    const LONGEST: usize = 64 << 20;
-    let mut body = Vec::new();
-    while let Some(bytes) = within(silence, response.chunk()).await?.map_err(net::request_fault)? {
-        body.extend_from_slice(&bytes);
-        if body.len() > LONGEST {
-            let error = Error::settings("the answer is too long to be a store's");
-            return Err(error.hint("check the endpoint").into());
-        }
-    }
-    Ok(String::from_utf8_lossy(&body).into_owned())
 }

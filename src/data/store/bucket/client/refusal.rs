@@ -5,7 +5,8 @@ use reqwest::{Response, StatusCode};
 
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, scrub};
-use crate::data::{net, xml};
+use crate::data::net::{self, header_text};
+use crate::data::xml;
 
 /// Our own code, for the denial of a request that went without credentials.
 pub const NOT_PUBLIC: &str = "NotPublic";
@@ -35,10 +36,6 @@ pub struct Refusal {
     pub(super) summary: String,
     /// The bucket's region, where S3 names it.
     pub(super) region: Option<String>,
-}
-
-pub fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name)?.to_str().ok()
 }
 
 impl Refusal {

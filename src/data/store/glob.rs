@@ -2,9 +2,9 @@
 
 use regex::Regex;
 
+use super::object::{WILDCARDS, glob_base};
 use crate::base::error::Error;
 use crate::data::fault::Fallible;
-use crate::data::store::object::{WILDCARDS, glob_base};
 
 /// Each alternative of a group at the start costs a listing.
 const MOST_PREFIXES: usize = 64;
