@@ -8,6 +8,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::checkpoint::{Checkpoints, Setup};
 use super::probe::{self, Extent};
 use super::request::{Request, Staged};
+use super::store::hub;
 use super::transfer::{Engine, LimitSettings};
 use super::upload::{self, Output, Peers, UploadContext};
 use super::{dest, stage};
@@ -41,10 +42,13 @@ impl Client {
         if requests.is_empty() {
             return Ok(Vec::new());
         }
-        let dests = requests.iter().map(|request| request.dest.clone()).collect();
         let requests = requests.to_vec();
-        let staged = self.0.detach(move |session| stage::run(session, &requests)).await?;
-        dest::flush_later(dests);
+        let staging = self.0.detach(move |session| {
+            let requests = hub::placed(&requests, &session.facts)?;
+            Ok((stage::run(session, &requests)?, requests))
+        });
+        let (staged, requests) = staging.await?;
+        dest::flush_later(requests.into_iter().map(|request| request.dest).collect());
         Ok(staged)
     }
 

@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::request::{Request, Shard, Stager, Unpack, UnsafeEntries};
 use super::stage;
+use super::store::hub;
 use super::transfer::{Engine, LimitSettings, limits};
 use crate::base::error::{Context, Result};
 use crate::os::host::Facts;
@@ -20,7 +21,7 @@ const WIND_DOWN: Duration = Duration::from_millis(300);
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Args {
-    /// A file or folder: a path, or hdfs://, s3://, gs://, az://, http(s):// or git+URL@ref
+    /// A file or folder: a path, or hdfs://, s3://, gs://, az://, hf://, http(s):// or git+URL@ref
     pub source: String,
     /// The folder to put it in
     pub dest: PathBuf,
@@ -71,8 +72,9 @@ fn parse_shard(text: &str) -> Result<Shard, &'static str> {
 pub fn run(args: Args, facts: &Facts) -> Result<u8> {
     let cancel = CancellationToken::new();
     let stopped = cancel_on_signal(cancel.clone())?;
+    let requests = hub::placed(&[args.into()], facts)?;
     let result = Engine::new(facts, LimitSettings::default())
-        .run(cancel, |session| stage::run(session, &[args.into()]));
+        .run(cancel, |session| stage::run(session, &requests));
     match stopped.load(SeqCst) {
         0 => result.map(|_| 0),
         code => Ok(code),

@@ -162,6 +162,8 @@ mod tests {
             ("afs://me:p@nn:8020/a", "afs://me:***@nn:8020/a"),
             ("abfss://box@lab.dfs.test/a?sig=1", "abfss://box@lab.dfs.test/a"),
             ("git+https://u:p@h:8443/r@feature/x", "https://***@h:8443/r"),
+            ("hf://o/n", "hf://models/o/n@main/"),
+            ("hf://datasets/o/n@refs/pr/1/a?.csv", "hf://datasets/o/n@refs%2Fpr%2F1/a?.csv"),
             ("git+ssh://git@h:22/r.git@v1", "ssh://git@h:22/r.git"),
         ] {
             assert_eq!(Location::parse(text).unwrap().identity(), identity);

@@ -31,6 +31,12 @@ pub fn is_bookkeeping(path: &Path) -> bool {
     path.iter().any(|name| name.as_encoded_bytes().starts_with(BOOKKEEPING_PREFIX.as_bytes()))
 }
 
+/// Whether the folder is named as the Hugging Face hub's client names a repository in its cache.
+pub fn is_hub_cache_folder(path: &Path) -> bool {
+    let parts = path.file_name().and_then(|name| name.to_str()?.split_once("--"));
+    matches!(parts, Some(("models" | "datasets" | "spaces" | "kernels", _)))
+}
+
 pub fn is_plain(path: &Path) -> bool {
     path.file_name().is_some() && path.components().all(|part| matches!(part, Component::Normal(_)))
 }

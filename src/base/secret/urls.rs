@@ -153,6 +153,7 @@ mod tests {
             "/plain/path?",
             "hdfs://me@nn:8020/a",
             "https://h/a:b@c",
+            "hf://datasets/o/n@v1:2/a@b",
             "http://127.0.0.1:80/a@b",
             "http://[::1]:80/a@b",
             "git+ssh://git@h:22/r.git@v1.2/x",

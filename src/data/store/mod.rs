@@ -8,6 +8,7 @@ pub mod digest;
 mod glob;
 mod hdfs;
 mod http;
+pub mod hub;
 pub mod local;
 mod object;
 pub mod ranges;
@@ -36,6 +37,7 @@ const STORES: &[(&[&str], Parse)] = &[
     (&["az", "azure", "abfs", "abfss", "wasb", "wasbs"], |at, _| bucket::parse(Cloud::Azure, at)),
     (&["hdfs", "viewfs", "afs", "webhdfs", "swebhdfs"], HADOOP),
     (&["http", "https"], |_, url| http::parse(url)),
+    (&["hf"], |at, _| hub::parse(&at)),
 ];
 
 /// It takes unknown schemes too, as the `hadoop` command may know them.

@@ -1,0 +1,119 @@
+//! The layout in which the hub's client keeps a repository, and so finds it with no download.
+//!
+//! In `models--OWNER--NAME`, `refs/REV` holds a commit, and `snapshots/COMMIT/PATH` is a link to
+//! `blobs/HASH`. A blob keeps its name from commit to commit, so only changed files are fetched.
+
+use std::collections::HashSet;
+use std::fs;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+
+use super::address::HubUrl;
+use super::repository::File;
+use super::settings;
+use crate::base::error::{Error, Result};
+use crate::data::fault::OnDisk;
+use crate::data::names::is_hub_cache_folder;
+use crate::data::request::{Request, Unpack};
+use crate::data::store::object::{Kind, Object};
+use crate::data::store::reading::Body;
+use crate::data::store::url::Address;
+use crate::os::host::Facts;
+
+const PIECE: u64 = 256 << 10;
+
+/// The requests as they are to be staged. One for the cache goes to its repository's folder there, so
+/// that jobs with other repositories do not remove its files, nor wait for them.
+pub fn placed(requests: &[Request], facts: &Facts) -> Result<Vec<Request>> {
+    requests.iter().map(|request| place(request, facts)).collect()
+}
+
+fn place(request: &Request, facts: &Facts) -> Result<Request> {
+    let mut request = request.clone();
+    let Some(at) = Address::of(request.source.trim()).filter(|at| at.scheme == "hf") else {
+        return Ok(request);
+    };
+    let url = HubUrl::parse(&at)?;
+    let cache = settings::cache(&facts.with_env(&request.env));
+    if cache.is_some_and(|cache| resolved(&cache) == resolved(&request.dest)) {
+        request.dest.push(format!("{}--{}", url.kind, url.repository.replace('/', "--")));
+    }
+    if is_hub_cache_folder(&request.dest) {
+        if request.shard.is_some() || request.sha256.is_some() {
+            return Err(Error::settings("`shard` and `sha256` do not apply to the hub's cache")
+                .hint("choose a plain folder as the destination, or pin the files with @COMMIT"));
+        }
+        request.unpack = Unpack::Never;
+    }
+    Ok(request)
+}
+
+/// Without links, as far as it exists.
+fn resolved(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    let real = |part: &Path| Some(part.canonicalize().ok()?.join(path.strip_prefix(part).ok()?));
+    path.ancestors().find_map(real).unwrap_or(path.clone())
+}
+
+pub struct Cache {
+    folder: PathBuf,
+    /// The blobs, and the offsets in them, that were read from the folder.
+    offered: Mutex<HashSet<(PathBuf, u64)>>,
+}
+
+impl Cache {
+    pub fn at(dest: &Path) -> Option<Self> {
+        is_hub_cache_folder(dest).then(|| Self { folder: dest.into(), offered: Mutex::default() })
+    }
+
+    /// A range of a blob that the client has downloaded. Each is offered once, so that a blob which
+    /// fails its hash comes from the hub the next time.
+    pub fn read(&self, blob: &Object, range: Range<u64>) -> Option<Body> {
+        let path = self.folder.join(&blob.name);
+        path.metadata().ok().filter(|found| found.is_file() && Some(found.len()) == blob.size)?;
+        let file = fs::File::open(&path).ok()?;
+        self.offered.lock().insert((blob.name.clone(), range.start)).then_some(())?;
+        let piece = move |start: u64| {
+            let mut bytes = vec![0; PIECE.min(range.end - start) as usize];
+            file.read_exact_at(&mut bytes, start).reading(&path).map(|()| Bytes::from(bytes))
+        };
+        Some(stream::iter(range.step_by(PIECE as usize)).map(piece).boxed())
+    }
+}
+
+/// Each blob's `base` is the path of a file that has its content.
+pub fn objects(revision: &str, commit: &str, files: Vec<File>) -> Vec<Object> {
+    let mut objects = Vec::new();
+    for file in files {
+        let blob = format!("blobs/{}", file.version.rsplit(':').next().unwrap_or_default());
+        let up = "../".repeat(file.path.split('/').count() + 1);
+        objects.push(Object {
+            name: format!("snapshots/{commit}/{}", file.path).into(),
+            kind: Kind::Link(format!("{up}{blob}").into()),
+            version: Some(file.version.clone()),
+            ..Object::default()
+        });
+        let base = file.path.as_str().into();
+        objects.push(Object { name: blob.into(), ..file.object(&base) });
+    }
+    if revision != commit {
+        objects.push(Object {
+            name: format!("refs/{revision}").into(),
+            size: Some(commit.len() as u64),
+            version: Some(commit.into()),
+            ranged: true,
+            ..Object::default()
+        });
+    }
+    objects
+}
+
+/// The path in the repository of a file with the object's content. A ref has none.
+pub fn origin(object: &Object) -> Option<&str> {
+    Some(&*object.base).filter(|path| !path.is_empty())
+}
