@@ -21,7 +21,7 @@ use super::record::{StagingRecord, VERSION};
 use crate::base::digest::Digest;
 use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{names_in, open, set_mode};
-use crate::data::names::{BOOKKEEPING_PREFIX, is_bookkeeping};
+use crate::data::names::{BOOKKEEPING_PREFIX, is_bookkeeping, is_hub_cache_folder};
 
 pub const MANIFEST: &str = "manifest";
 pub const RECORD: &str = "record";
@@ -60,7 +60,9 @@ impl StateFiles {
             true => beside.is_writable(),
             false => beside.has(RECORD),
         };
-        Ok(Self::beside(root).filter(is_usable).unwrap_or(inside))
+        // The hub's client reports any file beside its repositories as damage.
+        let beside = Self::beside(root).filter(|_| !is_hub_cache_folder(root));
+        Ok(beside.filter(is_usable).unwrap_or(inside))
     }
 
     pub(super) fn inside(folder: &Path) -> io::Result<Self> {
