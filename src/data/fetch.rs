@@ -55,7 +55,7 @@ pub struct Args {
     /// Give up after retrying for this long without progress [default: 3m]
     #[arg(long, value_name = "DURATION", env = limits::RETRY_TIMEOUT)]
     pub retry_timeout: Option<String>,
-    /// The most requests under way at once [default: 32]
+    /// The most requests under way at once [default: 32, or up to 64 for large files]
     #[arg(long, value_name = "N", env = limits::CONNECTIONS)]
     pub connections: Option<String>,
 }

@@ -9,6 +9,8 @@ use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use cap_std::fs::{Dir, MetadataExt};
+use libc::{BTRFS_SUPER_MAGIC as BTRFS, EXT4_SUPER_MAGIC as EXT, F2FS_SUPER_MAGIC as F2FS};
+use libc::{OVERLAYFS_SUPER_MAGIC as OVERLAY, TMPFS_MAGIC as TMPFS, XFS_SUPER_MAGIC as XFS};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat, renameat};
 use nix::sys::stat::{Mode, UtimensatFlags, futimens, mkdirat, utimensat};
@@ -105,6 +107,14 @@ pub fn set_mode(file: impl AsFd, mode: u32) {
 /// A handle that can be flushed, which one opened only as a path cannot.
 pub fn open(path: &Path) -> io::Result<Dir> {
     File::open(path.join(".")).map(Dir::from_std_file)
+}
+
+/// Whether the file system is of a kind that only one host mounts at a time.
+pub fn is_local(dir: &Dir) -> bool {
+    const ZFS: u32 = 0x2FC1_2FC1;
+    let local = [EXT, XFS, BTRFS, F2FS, TMPFS, OVERLAY].map(|kind| kind as u32);
+    let kind = nix::sys::statfs::fstatfs(dir).map(|about| about.filesystem_type().0 as u32);
+    kind.is_ok_and(|kind| kind == ZFS || local.contains(&kind))
 }
 
 pub fn names_in(dir: &Dir) -> impl Iterator<Item = OsString> + use<> {

@@ -68,6 +68,7 @@ fn into_tree(
         root: &root,
         folder: item.folder(),
         options: work.options,
+        early_flush: &work.early_flush,
         unsafe_entries: source.request.unsafe_entries,
         name: item.name(),
         count: &|entries, bytes| source.tally.add(entries, bytes, &source.limits),

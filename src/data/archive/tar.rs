@@ -164,6 +164,7 @@ impl Walk<'_, '_> {
         let whole = [0, stored];
         let (size, map) = sparse.as_ref().map_or((stored, &whole[..]), |(size, map)| (*size, map));
         if let Some(path) = self.tree.file(name, size, time)? {
+            self.tree.target.early_flush.add_file();
             self.tree.writers.push(Op::Create(path, Some(mode)))?;
             for &[mut offset, length] in map.as_chunks().0 {
                 let fits = offset.checked_add(length).is_some_and(|end| end <= size);

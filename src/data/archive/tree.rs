@@ -11,6 +11,7 @@ use tracing::warn;
 
 use super::writers::{Op, Writers};
 use crate::base::error::Error;
+use crate::data::dest::EarlyFlush;
 use crate::data::dest::manifest::{self, Entry};
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::folders::{Folders, Time, WriteOptions, replacing};
@@ -30,6 +31,7 @@ pub struct Target<'a> {
     /// The folder below `root` that the entries land in.
     pub folder: &'a Path,
     pub options: WriteOptions,
+    pub early_flush: &'a EarlyFlush,
     pub unsafe_entries: UnsafeEntries,
     /// The archive's name, for warnings.
     pub name: String,

@@ -10,7 +10,7 @@ use zip::result::ZipError;
 use zip::{ExtraField, System, ZipArchive};
 
 use super::treatment::no_archive;
-use super::tree::Tree;
+use super::tree::{Target, Tree};
 use super::writers::{Op, Writer};
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, Fault, shown};
@@ -86,11 +86,12 @@ pub fn unpack(session: &Session, file: &File, tree: &mut Tree, cores: usize) -> 
     let mut files: Vec<_> = files.iter().rev().filter(|(_, path, ..)| seen.insert(path)).collect();
     files.reverse();
 
-    let (root, options) = (tree.target.root, tree.target.options);
+    let Target { root, options, early_flush, .. } = *tree.target;
     let state = || Ok((archive.clone(), Writer::new(root, options)));
     session.for_each(&files, cores.min(MOST_THREADS), state, |session, (archive, writer), file| {
         let &(index, ref path, mode, time) = *file;
         let mut entry = archive.by_index(index).map_err(fault)?;
+        early_flush.add_file();
         writer.apply(Op::Create(path.clone(), mode))?;
         let mut offset = 0;
         loop {

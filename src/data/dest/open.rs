@@ -7,10 +7,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use cap_std::fs::Dir;
-use libc::{BTRFS_SUPER_MAGIC as BTRFS, EXT4_SUPER_MAGIC as EXT, F2FS_SUPER_MAGIC as F2FS};
-use libc::{OVERLAYFS_SUPER_MAGIC as OVERLAY, TMPFS_MAGIC as TMPFS, XFS_SUPER_MAGIC as XFS};
-
 use super::asked::Asked;
 use super::checkout;
 use super::destination::Dest;
@@ -23,7 +19,7 @@ use super::state::{DRAFT, LOCK, MANIFEST, PLAN, RECORD, SETUP, USAGE, V1_SHARD, 
 use super::state::{StateFiles, holds_data, identity};
 use super::usage::Usage;
 use crate::data::fault::{Fallible, OnDisk};
-use crate::data::folders::{self, Folders, Time, names_in};
+use crate::data::folders::{self, Folders, Time, is_local, names_in};
 use crate::data::id::Id;
 use crate::os::host::boot_id;
 
@@ -73,14 +69,6 @@ pub fn open<'a>(
         remove_v1_files(&dest.state)?;
     }
     merge_others(&mut dest, here, path).map(|()| dest)
-}
-
-/// Whether the file system is of a kind that only one host mounts at a time.
-fn is_local(dir: &Dir) -> bool {
-    const ZFS: u32 = 0x2FC1_2FC1;
-    let local = [EXT, XFS, BTRFS, F2FS, TMPFS, OVERLAY].map(|kind| kind as u32);
-    let kind = nix::sys::statfs::fstatfs(dir).map(|about| about.filesystem_type().0 as u32);
-    kind.is_ok_and(|kind| kind == ZFS || local.contains(&kind))
 }
 
 /// Merges in the state that inner destinations had while they were staged alone.

@@ -2,6 +2,7 @@
 
 mod download;
 mod ranges;
+mod room;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -153,7 +154,7 @@ fn bring(
     }
 
     let work = Arc::new(Work::open(dest, &wanted)?);
-    let downloaded = sources.iter().try_for_each(|source| {
+    let download = |source: &Arc<Source>| {
         let is_its_file =
             |item: &&Item| Arc::ptr_eq(&item.source, source) && item.object().kind == Kind::File;
         let count = wanted.values().filter(is_its_file).count();
@@ -171,8 +172,10 @@ fn bring(
         let files = if fetched == 1 { "file" } else { "files" };
         info!("fetched {}: {fetched} {files}, {}{reused}", source.name, report.finish());
         Ok(())
-    });
-    let published = downloaded.and_then(|()| dest::publish(dest, &survey, &work));
+    };
+    let published = room::foresee(&dest.path, &work, survey.missing().map(|(_, item)| item))
+        .and_then(|()| sources.iter().try_for_each(download))
+        .and_then(|()| dest::publish(dest, &survey, &work));
     // A stop must be prompt; the next run clears up.
     if !matches!(published, Ok(()) | Err(Fault::Cancelled)) {
         dest::discard_unfinished(dest, &wanted);

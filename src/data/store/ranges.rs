@@ -1,24 +1,20 @@
 //! Writes objects to files, in ranges that arrive side by side.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use crc_fast::CrcAlgorithm::Crc64Nvme;
-use crc_fast::Digest;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use crc_fast::checksum_combine;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::digest::Mismatch;
+use super::journal::Prefix;
+use super::partial::{PART, PartWriter, Partial};
 use super::trailing::{self, Trail};
-use super::transfer::{Readable, Transfer};
-use crate::data::fault::{Fallible, Fault, OnDisk};
-use crate::data::folders::WriteOptions;
-
-/// Long enough to hide a request's latency at the speed of one connection to S3.
-const PART: u64 = 16 << 20;
-
-pub type Connection = OwnedSemaphorePermit;
+use super::transfer::Transfer;
+use crate::data::fault::{Fallible, Fault};
+use crate::data::transfer::connections::{Connection, Connections};
 
 pub enum Verdict {
     Sound,
@@ -26,106 +22,99 @@ pub enum Verdict {
     WrongDigest(Mismatch),
 }
 
-/// Shares a number of connections among all ranges of all files.
-#[derive(Clone)]
-pub struct Ranges {
-    connections: Arc<Semaphore>,
-    options: Option<WriteOptions>,
+/// What is missing of one part, with the connection for it.
+pub struct Part {
+    /// What `transfer` has given so far.
+    pub head: Vec<u8>,
+    pub transfer: Transfer,
+    pub connection: Connection,
 }
 
-impl Ranges {
-    pub fn new(connections: usize, options: Option<WriteOptions>) -> Self {
-        Self { connections: Arc::new(Semaphore::new(connections)), options }
+/// Writes the first part that the file lacks, and all after it.
+pub async fn write(
+    partial: &Arc<Partial>,
+    first: Part,
+    connections: &Connections,
+) -> Fallible<Verdict> {
+    let verdict = write_parts(partial, first, connections).await;
+    if matches!(verdict, Err(Fault::Changed) | Ok(Verdict::WrongChecksum | Verdict::WrongDigest(_)))
+    {
+        partial.give_up();
     }
+    verdict
+}
 
-    pub async fn connection(&self) -> Fallible<Connection> {
-        self.connections.clone().acquire_owned().await.map_err(|_| Fault::Cancelled)
+async fn write_parts(
+    partial: &Arc<Partial>,
+    first: Part,
+    connections: &Connections,
+) -> Fallible<Verdict> {
+    let (item, wanted) = (&*partial.item, first.transfer.wanted.clone());
+    let start = wanted.start - first.head.len() as u64;
+    let (trail, hashed) = trailing::hash(item, &partial.file);
+    let first = copy(partial, start / PART, first, trail.add(start));
+    let later = later_parts(partial, wanted.end, connections, trail);
+    let (first, later, mismatch) = tokio::try_join!(first, later, hashed)?;
+    // The store no longer sends it in the way in which the earlier bytes came.
+    let (store, object) = (item.store(), item.object());
+    if partial.is_resumed() && (store.is_encoded(object) || store.is_streamed(object)) {
+        return Err(Fault::Changed);
     }
-
-    /// The first range of an object whose size is known.
-    pub fn first(item: Arc<dyn Readable>) -> Transfer {
-        let size = item.object().size.unwrap_or(0);
-        let end = if item.object().ranged { size.min(PART) } else { size };
-        Transfer::new(item, 0..end)
+    let parts = (0..start / PART).map(|part| partial.kept(part)).chain([first]).chain(later);
+    let join = |all: Prefix, next: Prefix| Prefix {
+        length: all.length + next.length,
+        checksum: checksum_combine(Crc64Nvme, all.checksum, next.checksum, next.length),
+    };
+    if item.checksum().is_some_and(|it| parts.reduce(join).map(|all| all.checksum) != Some(it)) {
+        return Ok(Verdict::WrongChecksum);
     }
+    Ok(mismatch.map_or(Verdict::Sound, Verdict::WrongDigest))
+}
 
-    /// Writes `head`, which is what `first` has given so far, and all the rest.
-    pub async fn write(
-        &self,
-        head: Vec<u8>,
-        first: Transfer,
-        connection: Connection,
-        file: &Arc<File>,
-    ) -> Fallible<Verdict> {
-        let (item, later) = (first.item.clone(), first.wanted.end);
-        let mut digest = Digest::new(Crc64Nvme);
-        file.write_all_at(&head, 0).writing(&item.object().name)?;
-        item.checksum().inspect(|_| digest.update(&head));
-        item.progress().add(head.len() as u64);
-        drop(head);
-        let (trail, hashed) = trailing::hash(&*item, file);
-        let first = self.copy(trail.add(first.wanted.start), first, file, digest, connection);
-        let later = self.later_parts(&item, later, file, trail);
-        let ((first, _), later, mismatch) = tokio::try_join!(first, later, hashed)?;
-        let join = |sum, (more, length)| crc_fast::checksum_combine(Crc64Nvme, sum, more, length);
-        if item.checksum().is_some_and(|wanted| later.into_iter().fold(first, join) != wanted) {
-            return Ok(Verdict::WrongChecksum);
+/// Returns them in order.
+async fn later_parts(
+    partial: &Arc<Partial>,
+    from: u64,
+    connections: &Connections,
+    trail: Trail,
+) -> Fallible<Vec<Prefix>> {
+    let (mut tasks, mut parts) = (JoinSet::<Fallible<(usize, _)>>::new(), Vec::new());
+    let size = partial.item.object().size.unwrap_or(0);
+    for (index, part) in (from..size).step_by(PART as usize).map(|start| start / PART).enumerate() {
+        let (partial, transfer) = (partial.clone(), partial.rest_of(part));
+        let written = trail.add(transfer.wanted.start);
+        parts.push(partial.kept(part));
+        if transfer.wanted.is_empty() {
+            continue;
         }
-        Ok(mismatch.map_or(Verdict::Sound, Verdict::WrongDigest))
+        let connection = connections.take(size).await?;
+        while let Some(result) = tasks.try_join_next() {
+            let (index, part) = result??;
+            parts[index] = part;
+        }
+        let range = Part { head: Vec::new(), transfer, connection };
+        tasks.spawn(async move { Ok((index, copy(&partial, part, range, written).await?)) });
     }
+    while let Some(result) = tasks.join_next().await {
+        let (index, part) = result??;
+        parts[index] = part;
+    }
+    Ok(parts)
+}
 
-    /// Returns the checksum and the length of each, in order.
-    async fn later_parts(
-        &self,
-        item: &Arc<dyn Readable>,
-        from: u64,
-        file: &Arc<File>,
-        trail: Trail,
-    ) -> Fallible<Vec<(u64, u64)>> {
-        let (mut parts, mut sums) = (JoinSet::<Fallible<(usize, _)>>::new(), Vec::new());
-        let size = item.object().size.unwrap_or(0);
-        for (index, start) in (from..size).step_by(PART as usize).enumerate() {
-            let connection = self.connection().await?;
-            while let Some(result) = parts.try_join_next() {
-                let (index, sum) = result??;
-                sums[index] = sum;
-            }
-            sums.push((0, 0));
-            let transfer = Transfer::new(item.clone(), start..size.min(start + PART));
-            let (ranges, file, digest) = (self.clone(), file.clone(), Digest::new(Crc64Nvme));
-            let written = trail.add(start);
-            parts.spawn(async move {
-                Ok((index, ranges.copy(written, transfer, &file, digest, connection).await?))
-            });
-        }
-        while let Some(result) = parts.join_next().await {
-            let (index, sum) = result??;
-            sums[index] = sum;
-        }
-        Ok(sums)
+async fn copy(
+    partial: &Partial,
+    part: u64,
+    Part { head, mut transfer, mut connection }: Part,
+    written: watch::Sender<u64>,
+) -> Fallible<Prefix> {
+    let (mut writer, mut next) = (PartWriter::new(partial, part), Some(Bytes::from(head)));
+    while let Some(bytes) = next {
+        connection.received(bytes.len());
+        writer.write(&bytes)?;
+        written.send_replace(writer.offset);
+        drop(bytes);
+        next = transfer.next().await?;
     }
-
-    async fn copy(
-        &self,
-        written: watch::Sender<u64>,
-        mut transfer: Transfer,
-        file: &File,
-        mut digest: Digest,
-        _connection: Connection,
-    ) -> Fallible<(u64, u64)> {
-        let (item, start) = (transfer.item.clone(), transfer.wanted.start);
-        let (mut offset, is_checked) = (start, item.checksum().is_some());
-        while let Some(bytes) = transfer.next().await? {
-            if is_checked {
-                digest.update(&bytes);
-            }
-            // This runtime serves only transfers, so a slow disk cannot stall the supervisor.
-            file.write_all_at(&bytes, offset).writing(&item.object().name)?;
-            offset += bytes.len() as u64;
-            written.send_replace(offset);
-            item.progress().add(bytes.len() as u64);
-        }
-        self.options.inspect(|options| options.wrote(file, start..offset));
-        Ok((digest.finalize(), offset - start))
-    }
+    Ok(writer.finish())
 }

@@ -2,7 +2,8 @@
 //! follows the end of the written prefix, which is still in the page cache.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use tokio::sync::{mpsc, watch};
@@ -11,9 +12,8 @@ use tokio::task::spawn_blocking;
 use super::digest::{Check, Mismatch};
 use super::transfer::Readable;
 use crate::data::fault::{Fallible, OnDisk};
+use crate::data::transfer::buffers::read_range;
 
-/// Stays in a core's cache between the read and the hash.
-const PIECE: u64 = 256 << 10;
 /// A stop waits for no more than this to be hashed.
 const STEP: u64 = 16 << 20;
 
@@ -46,7 +46,7 @@ pub fn hash(
             // It fails only once the range has ended and all of it is hashed.
             while let Ok(end) = written.wait_for(|&end| end > hashed).await.map(|end| *end) {
                 let (file, end) = (file.clone(), end.min(hashed + STEP));
-                let step = spawn_blocking(move || add(checks, &file, hashed, end));
+                let step = spawn_blocking(move || add(checks, &file, hashed..end));
                 (checks, hashed) = (step.await?.reading(&item.object().name)?, end);
             }
         }
@@ -55,12 +55,7 @@ pub fn hash(
     (Trail(sender), follow)
 }
 
-fn add(mut checks: Vec<Check>, file: &File, from: u64, to: u64) -> std::io::Result<Vec<Check>> {
-    let mut buffer = vec![0; PIECE.min(to - from) as usize];
-    for start in (from..to).step_by(PIECE as usize) {
-        let piece = &mut buffer[..PIECE.min(to - start) as usize];
-        file.read_exact_at(piece, start)?;
-        checks.iter_mut().for_each(|check| check.update(piece));
-    }
+fn add(mut checks: Vec<Check>, file: &File, range: Range<u64>) -> io::Result<Vec<Check>> {
+    read_range(file, range, |piece| checks.iter_mut().for_each(|check| check.update(piece)))?;
     Ok(checks)
 }

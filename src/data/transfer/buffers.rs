@@ -1,5 +1,8 @@
 //! Buffers that are used again, since fresh ones cost a page fault for every 4 KiB.
 
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -37,6 +40,22 @@ impl Drop for Lent {
         let buffer = std::mem::take(&mut self.buffer);
         self.home.0.lock().push(buffer);
     }
+}
+
+/// Hands on a range of a file, in pieces that stay in a core's cache.
+pub fn read_range(
+    file: &File,
+    range: Range<u64>,
+    mut each: impl FnMut(&[u8]),
+) -> std::io::Result<()> {
+    const PIECE: u64 = 256 << 10;
+    let mut buffer = vec![0; PIECE.min(range.end - range.start) as usize];
+    for start in range.clone().step_by(PIECE as usize) {
+        let piece = &mut buffer[..PIECE.min(range.end - start) as usize];
+        file.read_exact_at(piece, start)?;
+        each(piece);
+    }
+    Ok(())
 }
 
 /// Reads until the buffer is full or the input ends.

@@ -23,6 +23,9 @@ pub const CONNECTIONS: &str = "TRAINIT_CONNECTIONS";
 /// Outlasts a NameNode failover and the start of a mesh sidecar.
 pub const DEFAULT_RETRY_TIMEOUT: Duration = Duration::from_secs(180);
 
+/// Unless the user has set a bound. It carries 5 GB/s from S3, and fits the memory budget.
+const MOST_CONNECTIONS: usize = 64;
+
 /// The limits that the user has chosen. For the others, variables or defaults apply.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LimitSettings {
@@ -42,6 +45,8 @@ pub struct Limits {
     /// How long to go on retrying without gaining a byte.
     pub retry_timeout: Duration,
     pub connections: usize,
+    /// How many a download of large objects may grow to.
+    pub most_connections: usize,
     /// Whether retries go unlogged, as the caller reports failures in its own way.
     pub retries_quietly: bool,
 }
@@ -59,12 +64,15 @@ impl LimitSettings {
         let size = |text: &str| ByteSize::from_str(text).map(|size| size.0);
         let count = |text: &str| NonZeroU8::from_str(text).map(|count| count.get().into());
         let usual_retries = humantime::format_duration(DEFAULT_RETRY_TIMEOUT).to_string();
+        let is_bounded = connections.is_some() || facts.var(CONNECTIONS).is_some();
+        let connections = vars.get(CONNECTIONS, connections, "32", count)? as usize;
         let limits = Limits {
             max_entries: vars.get(MAX_ENTRIES, max_entries, "50000000", u64::from_str)?,
             max_unpacked_size: vars.get(MAX_UNPACKED_SIZE, max_unpacked_size, "16TiB", size)?,
             idle_timeout: vars.get(IDLE_TIMEOUT, idle_timeout, "30s", time)?,
             retry_timeout: vars.get(RETRY_TIMEOUT, retry_timeout, &usual_retries, time)?,
-            connections: vars.get(CONNECTIONS, connections, "32", count)? as usize,
+            connections,
+            most_connections: if is_bounded { connections } else { MOST_CONNECTIONS },
             retries_quietly: false,
         };
         if !(1..=u8::MAX.into()).contains(&limits.connections) {

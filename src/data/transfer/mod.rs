@@ -2,11 +2,13 @@
 
 pub mod buffers;
 pub mod child;
+pub mod connections;
 pub mod engine;
 pub mod limits;
 pub mod progress;
 pub mod retry;
 pub mod session;
+mod tuner;
 
 pub use self::child::Child;
 pub use self::engine::Engine;

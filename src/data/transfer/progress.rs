@@ -54,6 +54,11 @@ impl Progress {
         let _ = self.done.fetch_update(Relaxed, Relaxed, |done| Some(done.saturating_sub(bytes)));
     }
 
+    /// Leaves bytes out of the total that need no transfer after all.
+    pub fn skip(&self, bytes: u64) {
+        let _ = self.total.fetch_update(Relaxed, Relaxed, |all| Some(all.saturating_sub(bytes)));
+    }
+
     fn done(&self) -> u64 {
         self.done.load(Relaxed)
     }
@@ -82,10 +87,12 @@ impl Progress {
             loop {
                 let interval = if ticking_bar.is_hidden() { LINE_INTERVAL } else { BAR_INTERVAL };
                 tokio::time::sleep(interval).await;
+                let total = progress.total.load(Relaxed);
                 let state = describe(progress.done(), total, started.elapsed());
                 if ticking_bar.is_hidden() {
                     info!("{doing}: {state}");
                 }
+                ticking_bar.set_length(total);
                 ticking_bar.set_position(progress.done());
                 ticking_bar.set_message(state);
             }

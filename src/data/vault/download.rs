@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,20 +12,34 @@ use crc_fast::Digest;
 use tokio::task::{JoinSet, spawn_blocking};
 
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
+use crate::data::folders;
 use crate::data::generation::Stored;
 use crate::data::names::path_of;
-use crate::data::store::ranges::{Connection, Ranges, Verdict};
+use crate::data::store::partial::{self, Partial, first_range};
+use crate::data::store::ranges::{self, Part, Verdict};
 use crate::data::store::sink::{Outgoing, Reader};
 use crate::data::store::transfer::{Readable, Transfer};
-use crate::data::store::{Object, Store};
+use crate::data::store::{Object, Store, journal};
 use crate::data::target::Target;
+use crate::data::transfer::buffers::read_range;
+use crate::data::transfer::connections::{Connection, Connections};
 use crate::data::transfer::{Limits, Progress, Session};
 
 pub struct Wanted {
     pub stored: Stored,
     pub size: u64,
-    /// It appears here only once it is whole and checked. Its folder exists.
+    /// It appears here only once it is whole and checked. Its folder exists. A large one that
+    /// is cut off leaves files there to resume from, whose names are this one's with extensions.
     pub to: PathBuf,
+}
+
+impl Wanted {
+    /// The room that an earlier download of it takes.
+    pub fn bytes_held(&self) -> u64 {
+        let dir = self.to.parent().filter(|_| self.size > partial::PART).map(folders::open);
+        dir.and_then(Result::ok)
+            .map_or(0, |dir| partial::bytes_held(&dir, &unfinished_name(&self.to)))
+    }
 }
 
 /// A wanted file that the store lacks, or has with other bytes.
@@ -60,7 +73,7 @@ pub fn run(session: &Session, url: &str, wanted: &[Wanted]) -> Fallible<Vec<Dama
         damage.sort_by_key(|damage| damage.index);
         Ok(damage)
     });
-    // Each removes its unfinished file.
+    // Each removes its unfinished file, unless that can be resumed.
     session.runtime.block_on(files.shutdown());
     result
 }
@@ -86,13 +99,7 @@ pub(super) async fn checksum_beside(file: &Arc<Outgoing>) -> Fallible<u64> {
 }
 
 fn add_to(mut digest: Digest, file: &File, range: Range<u64>) -> io::Result<Digest> {
-    const PIECE: u64 = 256 << 10;
-    let mut buffer = vec![0; PIECE.min(range.end - range.start) as usize];
-    for start in range.clone().step_by(PIECE as usize) {
-        let piece = &mut buffer[..PIECE.min(range.end - start) as usize];
-        file.read_exact_at(piece, start)?;
-        digest.update(piece);
-    }
+    read_range(file, range, |piece| digest.update(piece))?;
     Ok(digest)
 }
 
@@ -130,16 +137,17 @@ async fn fetch(
         opened.file(&stored.key, Some(*size), Some(stored.checksum))
     };
     opened.reader.expect(indices.iter().map(|&index| file(index).object).collect()).await?;
-    let connections = opened.reader.connections(opened.limits.connections);
-    let (ranges, mut failed) = (Ranges::new(connections, None), Vec::new());
+    let connections = Connections::new(&opened.limits, |it| opened.reader.connections(it));
+    let mut failed = Vec::new();
     for &index in indices {
-        let connection = ranges.connection().await?;
+        let connection = connections.take(wanted[index].size).await?;
         while let Some(result) = files.try_join_next() {
             failed.extend(result??);
         }
-        let (ranges, file, to) = (ranges.clone(), Arc::new(file(index)), wanted[index].to.clone());
+        let (connections, file, to) =
+            (connections.clone(), Arc::new(file(index)), wanted[index].to.clone());
         files.spawn(async move {
-            let result = fetch_one(&ranges, connection, file.clone(), &to).await;
+            let result = fetch_one(&connections, connection, file.clone(), &to).await;
             file.at.reader.forget(&file.object).await;
             match result {
                 Ok(true) => Ok(None),
@@ -156,27 +164,63 @@ async fn fetch(
 }
 
 async fn fetch_one(
-    ranges: &Ranges,
+    connections: &Connections,
     connection: Connection,
     from: Arc<StoredFile>,
     to: &Path,
 ) -> Fallible<bool> {
-    let mut first = Ranges::first(from);
+    let (folder, name) = (to.parent().unwrap_or(to), unfinished_name(to));
+    let dir =
+        partial::is_resumable(&*from).then(|| folders::open(folder)).transpose().writing(to)?;
+    // On a shared volume, another node may still be writing the file that it has left.
+    let dir = dir.filter(folders::is_local);
+    let resumed = match &dir {
+        Some(dir) => Partial::resume(from.clone(), dir, &name).await?,
+        None => None,
+    };
+    let mut transfer =
+        resumed.as_ref().map_or_else(|| first_range(from.clone()), Partial::first_missing);
     // With the first bytes it is known whether the store heeds ranges.
-    let head = first.next().await?.unwrap_or_default();
-    let (mut name, folder) = (tempfile::Builder::new(), to.parent().unwrap_or(to));
-    let unfinished =
-        name.prefix(".trainit-download-").rand_bytes(12).make_in(folder, |it| File::create_new(it));
-    let (file, path) = unfinished.writing(to)?.into_parts();
-    let file = Arc::new(file);
-    if !matches!(ranges.write(head.into(), first, connection, &file).await?, Verdict::Sound) {
-        return Ok(false);
+    let head = transfer.next().await?.unwrap_or_default().into();
+    let (partial, private) = match (resumed, &dir) {
+        (Some(partial), _) => (partial, None),
+        (None, Some(dir)) => {
+            partial::remove(dir, &name);
+            let file = File::create_new(folder.join(&name)).writing(to)?;
+            (Partial::start(from, file, dir, &name), None)
+        }
+        (None, None) => {
+            let mut name = tempfile::Builder::new();
+            let name = name.prefix(".trainit-download-").rand_bytes(12);
+            let (file, path) =
+                name.make_in(folder, |it| File::create_new(it)).writing(to)?.into_parts();
+            (Partial::private(from, file), Some(path))
+        }
+    };
+    let partial = Arc::new(partial);
+    let verdict = ranges::write(&partial, Part { head, transfer, connection }, connections).await;
+    let placed = verdict.and_then(|verdict| {
+        if !matches!(verdict, Verdict::Sound) {
+            return Ok(false);
+        }
+        // NFS reports a failed write only as the file is closed.
+        if let Some(file) = Arc::into_inner(partial).and_then(|it| Arc::into_inner(it.file)) {
+            nix::unistd::close(file).writing(to)?;
+        }
+        match private {
+            Some(path) => path.persist(to).writing(to)?,
+            None => std::fs::rename(folder.join(&name), to).writing(to)?,
+        }
+        Ok(true)
+    });
+    if let Some(dir) = dir.filter(|dir| placed.is_ok() || !journal::exists(dir, &name)) {
+        partial::remove(&dir, &name);
     }
-    // NFS reports a failed write only as the file is closed.
-    if let Some(file) = Arc::into_inner(file) {
-        nix::unistd::close(file).writing(to)?;
-    }
-    path.persist(to).writing(to).map(|()| true)
+    placed
+}
+
+fn unfinished_name(to: &Path) -> String {
+    format!("{}.part", to.file_name().unwrap_or_default().display())
 }
 
 /// A checkpoint's URL, opened for reading.

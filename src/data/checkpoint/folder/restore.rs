@@ -51,7 +51,9 @@ impl Folder {
                 })
         };
         let lacks = |entry: &Entry| !is_here(entry) && !self.incoming(entry).exists();
-        let choice = scope::choose(catalog, self.place, asked, self.book.free_bytes(), &lacks)?;
+        let held = self.bytes_held(catalog.snapshot.for_node(self.place).filter(|it| lacks(it)));
+        let free = self.book.free_bytes().saturating_add(held);
+        let choice = scope::choose(catalog, self.place, asked, free, &lacks)?;
         let claim = self.book.make(INCOMING)?.join("claim");
         // On many shared volumes a lock holds for one mount only.
         if !self.book.is_local && fs::File::create_new(claim).is_err() {
@@ -71,6 +73,11 @@ impl Folder {
 
     fn wanted(&self, entry: &Entry) -> Option<Wanted> {
         Some(Wanted { stored: entry.stored.clone()?, size: entry.size, to: self.incoming(entry) })
+    }
+
+    /// The room that downloads of these take which were cut off, and will go on.
+    fn bytes_held<'e>(&self, entries: impl Iterator<Item = &'e Entry>) -> u64 {
+        entries.filter_map(|it| self.wanted(it)).map(|it| it.bytes_held()).sum()
     }
 
     /// What this process has `fetched_ahead` was checked as it arrived.
@@ -98,14 +105,15 @@ impl Folder {
             .map(|it| it.id)
             .collect();
         let lacks = |entry: &Entry| is_lacking(entry) && !fetched.contains(&entry.id);
-        self.clear_incoming(&fetched);
+        let all_lacking = || order.snapshot.for_node(self.place).filter(|it| lacks(it));
+        self.clear_incoming(&fetched, &all_lacking().map(|it| it.id).collect());
 
         let spare = fates
             .iter()
             .filter(|(_, fate)| matches!(fate, Fate::Obsolete | Fate::Aside(Reason::Torn)));
         let spare: u64 =
             spare.filter_map(|(name, _)| self.watch.seen.get(name)).map(|it| it.size).sum();
-        let free = self.book.free_bytes();
+        let free = self.book.free_bytes().saturating_add(self.bytes_held(all_lacking()));
         let most = free.saturating_add(spare + aside::torn_bytes(&self.book));
         let choice = scope::choose(&catalog, self.place, asked, most, &lacks)?;
         if choice.scope != asked {
@@ -120,6 +128,8 @@ impl Folder {
         }
         let lacking = Vec::from_iter(choice.entries.iter().filter(|it| is_lacking(it)));
         let to_fetch = Vec::from_iter(lacking.iter().filter(|it| lacks(it)));
+        self.clear_incoming(&fetched, &to_fetch.iter().map(|it| it.id).collect());
+        let held = self.bytes_held(to_fetch.iter().map(|it| ***it));
         let mut plan = Plan {
             fetch: to_fetch.iter().filter_map(|it| self.wanted(it)).collect(),
             names: to_fetch.iter().map(|it| (it.name.clone(), it.is_log)).collect(),
@@ -131,17 +141,21 @@ impl Folder {
         // Otherwise the old files stay until the new ones have turned out to be sound.
         if choice.bytes > free {
             self.clear(&mut plan)?;
-            aside::make_room(&self.book, choice.bytes);
+            aside::make_room(&self.book, choice.bytes.saturating_sub(held));
         }
         self.book.make(INCOMING).map(|_| plan)
     }
 
-    fn clear_incoming(&self, keep: &HashSet<FileId>) {
-        let id = |it: &fs::DirEntry| u64::from_str_radix(it.file_name().to_str()?, 16).ok();
+    /// Keeps the files that are `whole`, and what has arrived of those that are `coming`.
+    fn clear_incoming(&self, whole: &HashSet<FileId>, coming: &HashSet<FileId>) {
+        let is_kept = |name: &str| {
+            let (id, kept) = name.split_once('.').map_or((name, whole), |(id, _)| (id, coming));
+            u64::from_str_radix(id, 16).is_ok_and(|id| kept.contains(&id))
+        };
         let entries = fs::read_dir(self.book.path(INCOMING)).into_iter().flatten().flatten();
         // What cannot be removed only wastes room.
         entries
-            .filter(|it| id(it).is_none_or(|id| !keep.contains(&id)))
+            .filter(|it| !it.file_name().to_str().is_some_and(is_kept))
             .for_each(|it| drop(fs::remove_file(it.path())));
     }
 
@@ -224,7 +238,7 @@ impl Folder {
                 Time::from_moment(entry.time).stamp_name(dir, name);
             }
         }
-        self.clear_incoming(&HashSet::new());
+        self.clear_incoming(&HashSet::new(), &HashSet::new());
 
         self.watch.catch_up();
         let mut files = BTreeMap::new();
