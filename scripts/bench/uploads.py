@@ -1,6 +1,6 @@
 """Uploading a job's results to S3, beside s5cmd.
 
-UPLOADS_PARTS sets which of `one few small` run. CHECKPOINT_SCALE shrinks the work for a trial.
+UPLOADS_PARTS sets which of `one few middling small` run. CHECKPOINT_SCALE shrinks the work for a trial.
 """
 
 import os
@@ -21,13 +21,19 @@ from .checkpoint import (
 from .data import MEMORY_LIMIT, judge
 from .harness import Table, binary, interleave, mib, seconds, timed
 
-ROUNDS = 7
+ROUNDS = 5
 URL = "s3://bench/run"
 
 
 def one_large() -> Shape:
     size = scaled(10**9)
     return Shape(f"One file of {size / 1e9:.2g} GB", {"weights.raw": size})
+
+
+def middling() -> Shape:
+    """Each goes in one request, from memory."""
+    sizes = {f"shard-{index}.raw": (index * 5 % 8 + 1) * 10**6 for index in range(scaled(160))}
+    return Shape(f"{len(sizes)} files of 1 to 8 MB", sizes)
 
 
 class Uploads:
@@ -57,7 +63,8 @@ class Uploads:
 
 
 def run() -> Iterator[Table]:
-    shapes = {"one": one_large(), "few": few_large(), "small": many_small(3000, 16_000)}
+    small = many_small(3000, 16_000)
+    shapes = {"one": one_large(), "few": few_large(), "middling": middling(), "small": small}
     table = Table("Results to S3 (MinIO)", "Files", "trainit", "s5cmd cp", "trainit's memory")
     for name in os.environ.get("UPLOADS_PARTS", " ".join(shapes)).split():
         label = shapes[name].label

@@ -145,11 +145,10 @@ impl BucketSink {
         range: Range<u64>,
     ) -> Fallible<(Call, Option<String>, SemaphorePermit<'_>)> {
         let length = range.end - range.start;
-        // The parts of a huge file would not fit the memory, and a held file goes while the script
-        // needs that. So these are read twice.
-        let is_streamed = length > PART || (file.is_held && file.size > PART);
+        // A part is read twice, to hash it and to send it. Keeping it in memory is no faster.
+        let is_streamed = file.size > PART;
         // Bodies of mixed sizes leave gaps in the heap that are about as large again.
-        let cost = if file.is_held && !is_streamed { 2 * length } else { length.min(PART) };
+        let cost = if is_streamed { length.min(PART) } else { 2 * length };
         let memory = self.memory.acquire_many(cost.div_ceil(1 << 20) as u32).await;
         let memory = memory.map_err(|_| Fault::Cancelled)?;
         let is_s3 = self.client.cloud == Cloud::S3;
