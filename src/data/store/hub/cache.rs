@@ -20,6 +20,7 @@ use crate::base::error::{Error, Result};
 use crate::data::fault::OnDisk;
 use crate::data::names::is_hub_cache_folder;
 use crate::data::request::{Request, Unpack};
+use crate::data::store::digest::{Check, Digest};
 use crate::data::store::object::{Kind, Object};
 use crate::data::store::reading::Body;
 use crate::data::store::url::Address;
@@ -62,22 +63,39 @@ fn resolved(path: &Path) -> PathBuf {
 
 pub struct Cache {
     folder: PathBuf,
-    /// The blobs, and the offsets in them, that were read from the folder.
-    offered: Mutex<HashSet<(PathBuf, u64)>>,
+    /// The blobs that lie there already and have their hashes.
+    sound: Mutex<HashSet<PathBuf>>,
 }
 
 impl Cache {
     pub fn at(dest: &Path) -> Option<Self> {
-        is_hub_cache_folder(dest).then(|| Self { folder: dest.into(), offered: Mutex::default() })
+        is_hub_cache_folder(dest).then(|| Self { folder: dest.into(), sound: Mutex::default() })
     }
 
-    /// A range of a blob that the client has downloaded. Each is offered once, so that a blob which
-    /// fails its hash comes from the hub the next time.
+    /// Notes whether the client has downloaded this blob, undamaged.
+    pub async fn look_for(&self, blob: &Object, digest: Digest) {
+        let size = blob.size.unwrap_or(0);
+        let Some(mut pieces) = self.open(blob, 0..size) else { return };
+        let mut check = Check::listed(digest, size);
+        while let Some(Ok(bytes)) = pieces.next().await {
+            check.update(&bytes);
+            // Lets a stop through.
+            tokio::task::yield_now().await;
+        }
+        if check.finish().is_ok() {
+            self.sound.lock().insert(blob.name.clone());
+        }
+    }
+
+    /// A range of a blob that `look_for` has found.
     pub fn read(&self, blob: &Object, range: Range<u64>) -> Option<Body> {
+        self.sound.lock().contains(&blob.name).then(|| self.open(blob, range))?
+    }
+
+    fn open(&self, blob: &Object, range: Range<u64>) -> Option<Body> {
         let path = self.folder.join(&blob.name);
         path.metadata().ok().filter(|found| found.is_file() && Some(found.len()) == blob.size)?;
         let file = fs::File::open(&path).ok()?;
-        self.offered.lock().insert((blob.name.clone(), range.start)).then_some(())?;
         let piece = move |start: u64| {
             let mut bytes = vec![0; PIECE.min(range.end - start) as usize];
             file.read_exact_at(&mut bytes, start).reading(&path).map(|()| Bytes::from(bytes))

@@ -68,8 +68,7 @@ impl Store for Hub {
             let commit = Bytes::from(self.commit.lock().clone());
             return Ok(cut(stream::iter([Ok(commit)]).boxed(), 0, range));
         };
-        let checked_cache = self.cache.as_ref().filter(|_| self.digest(object).is_some());
-        if let Some(body) = checked_cache.and_then(|cache| cache.read(object, range.clone())) {
+        if let Some(body) = self.cache.as_ref().and_then(|it| it.read(object, range.clone())) {
             return Ok(body);
         }
         let client = &self.repository.client;
@@ -78,6 +77,15 @@ impl Store for Hub {
             false => self.links.get(client, url, &range).await?,
         };
         body(answer, object, range)
+    }
+
+    async fn expect(&self, objects: &[&Object]) -> Fallible<()> {
+        for object in objects {
+            if let Some((cache, digest)) = self.cache.as_ref().zip(self.digest(object)) {
+                cache.look_for(object, digest).await;
+            }
+        }
+        Ok(())
     }
 
     fn digest(&self, object: &Object) -> Option<Digest> {
