@@ -32,7 +32,14 @@ def run() -> Iterator[Table]:
     included = [f"--include={pattern}" for pattern in PATTERNS]
     commands: dict[str, Command] = {
         "trainit": [binary(), "fetch", f"hf://{MODEL}/{{{','.join(PATTERNS)}}}"],
-        "peer": [need("hub") / "bin/hf", "download", MODEL, *included, "--exclude=*/*", "--cache-dir"],
+        "peer": [
+            need("hub") / "bin/hf",
+            "download",
+            MODEL,
+            *included,
+            "--exclude=*/*",
+            "--cache-dir",
+        ],
     }
     peaks: dict[str, list[int]] = {name: [] for name in commands}
     results: set[str] = set()

@@ -224,7 +224,7 @@ fn a_refusal_names_its_cause_and_no_secret() {
         Answer::new(status, "").with("X-Error-Message", message)
     }
     let outside = || Answer::new(200, r#"[{"type": "file", "path": "../up", "size": 1}]"#);
-    let cases: [(&str, fn() -> Answer, i32, &str); 8] = [
+    let cases: [(_, fn() -> Answer, _, _); 8] = [
         ("/resolve/", || refusal(401, "GatedRepo"), 2, "is gated"),
         ("/resolve/", || refusal(403, "GatedRepo"), 2, "accept its terms"),
         (

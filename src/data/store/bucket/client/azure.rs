@@ -46,7 +46,7 @@ pub struct Azure {
 
 enum Credentials {
     Usual(AzureCredentialProvider),
-    MachineLearning(AzureMl),
+    MachineLearning(Box<AzureMl>),
 }
 
 /// Settings that belong to one account.
@@ -108,7 +108,9 @@ impl Azure {
             builder = value.into_iter().fold(builder, |it, value| it.with_config(key, value));
         }
         let in_azure_ml = match !emulated && falls_to_usual_identity(&builder, facts)? {
-            true => AzureMl::find(facts, &transport)?.map(Credentials::MachineLearning),
+            true => {
+                AzureMl::find(facts, &transport)?.map(Box::new).map(Credentials::MachineLearning)
+            }
             false => None,
         };
         let builder = builder.with_account(&name).with_container_name(container);

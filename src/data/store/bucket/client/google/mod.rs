@@ -35,7 +35,7 @@ enum Credentials {
     None,
     /// A token or a key file.
     Given(GcpCredentialProvider),
-    External(External),
+    External(Box<External>),
     Metadata(Metadata),
 }
 
@@ -114,7 +114,7 @@ impl Credentials {
         let account =
             file.as_ref().and_then(|path| serde_json::from_str(&read_text(path).ok()?).ok());
         if let Some(account) = account.filter(|it: &Value| it["type"] == "external_account") {
-            return Ok(Self::External(External::new(account, facts, transport)));
+            return Ok(Self::External(External::new(account, facts, transport).into()));
         }
         let builder =
             builder.with_retry(tokens::no_retries()).with_http_connector(transport.clone());
