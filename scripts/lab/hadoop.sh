@@ -10,6 +10,32 @@ download/bin/python -m pip download -q --no-deps --no-build-isolation -d downloa
 mkdir jars
 unused=(--exclude={spark,scala,hive,breeze,spire,kubernetes,parquet,orc,datanucleus,derby}'*.jar')
 tar -xzf download/pyspark-*.tar.gz -C jars --strip-components=3 --wildcards "${unused[@]}" '*/deps/jars/*.jar'
+
+# WebHDFS needs Jersey 1, which Spark has replaced by Jersey 2. Debian's packages are only unpacked.
+rm jars/jersey-*.jar jars/javax.ws.rs-api-*.jar
+jersey=(libjersey1-{core,server,servlet}-java libjsr311-api-java libasm-java)
+(
+  cd download || exit
+  apt-get download "${jersey[@]}" || {
+    as_root flock /tmp/apt.lock apt-get -q update || true
+    apt-get download "${jersey[@]}"
+  }
+  for package in *.deb; do dpkg-deb -x "$package" .; done
+)
+cp -L download/usr/share/java/{jersey1-{core,server,servlet},jsr311-api,asm}.jar jars/
+# Debian's build calls a `ByteBuffer.flip` that Java 8 has under another signature, and so fails on
+# any `%` in a path. The result is not used.
+python3 - <<'END'
+from pathlib import Path
+from zipfile import ZipFile
+
+new, old = (bytes([0, len(it)]) + it for it in [b"()Ljava/nio/ByteBuffer;", b"()Ljava/nio/Buffer;"])
+built = Path("jars/jersey1-core.jar").rename("download/core.jar")
+with ZipFile(built) as source, ZipFile("jars/jersey1-core.jar", "w") as jar:
+    for name in source.namelist():
+        code = source.read(name)
+        jar.writestr(name, code.replace(new, old) if name.endswith("/UriComponent.class") else code)
+END
 rm -rf download
 
 # The servers insist on their web folders, which these jars lack.
