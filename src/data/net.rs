@@ -42,6 +42,11 @@ pub fn direct_client(connect_timeout: Duration) -> Result<Client> {
     build(Client::builder().no_proxy().connect_timeout(connect_timeout), RootCertStore::empty())
 }
 
+/// For a store with rules of its own on proxies and redirects.
+pub fn client_from(builder: ClientBuilder, facts: &Facts) -> Result<Client> {
+    build(builder, roots(facts)?)
+}
+
 fn build(builder: ClientBuilder, roots: RootCertStore) -> Result<Client> {
     let tls = rustls::ClientConfig::builder_with_provider(tls_provider())
         .with_safe_default_protocol_versions()
