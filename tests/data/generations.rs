@@ -30,7 +30,7 @@ fn local_url(s: &Scratch) -> String {
 }
 
 /// Two jobs on different machines, of which the second drops the first one's save, and a fetch.
-fn round_trip(s: &Scratch, url: &str, aim: impl Fn(&mut Command)) {
+pub fn round_trip(s: &Scratch, url: &str, aim: impl Fn(&mut Command)) {
     s.write("save/big", Random(1).bytes(1_000_003).repeat(18));
     for name in ["a {b,c}*é%41 +#", "at 12:30", "deep/er/file", ".hidden"] {
         s.write(&format!("save/{name}"), name);
@@ -53,7 +53,7 @@ fn round_trip(s: &Scratch, url: &str, aim: impl Fn(&mut Command)) {
 
 /// Of the paths below the URL after `round_trip`.
 #[track_caller]
-fn assert_tidy(paths: Vec<String>) {
+pub fn assert_tidy(paths: Vec<String>) {
     assert!(paths.iter().any(|path| path.ends_with("step-2/deep/er/file")), "{paths:?}");
     let is_left_over =
         |path: &&String| ["step-1", "drafts/", "probe"].iter().any(|it| path.contains(it));

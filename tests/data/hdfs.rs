@@ -1,4 +1,4 @@
-//! Real HDFS clusters: plain, with two NameNodes, and behind a KDC.
+//! Real HDFS clusters: plain, and with two NameNodes.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -97,15 +97,18 @@ fn a_file_that_is_still_being_written_never_arrives_short() {
     for client in ["auto", "hadoop"] {
         impatient(&url, client).assert_code(75).assert_stderr_has("open` is still being written");
     }
-    // Under Kerberos only the command can be asked. This one reads the plain configuration.
+    // With no ticket only the command can be asked. This one reads the plain configuration.
     s.write("secure/core-site.xml", site(&[("hadoop.security.authentication", "kerberos")]));
     let real = hdfs.hadoop.join("bin/hadoop");
     s.write("bin/hadoop", format!("#!/bin/sh\nHADOOP_CONF_DIR=conf exec {real:?} \"$@\"\n"));
     s.sh("chmod +x bin/hadoop");
     let mut secured = s.fetching(&format!("{url}/open"), "none");
-    run(secured.env("HADOOP_CONF_DIR", "secure").env("HADOOP_HOME", s.path("")))
-        .assert_code(75)
-        .assert_stderr_has("whatever writes it");
+    run(secured
+        .env("KRB5CCNAME", "absent")
+        .env("HADOOP_CONF_DIR", "secure")
+        .env("HADOOP_HOME", s.path("")))
+    .assert_code(75)
+    .assert_stderr_has("whatever writes it");
     s.assert_nothing_staged("none");
 
     let waiting = Process::spawn(&mut s.fetching(&url, "out"));
@@ -177,7 +180,7 @@ fn a_datanode_that_resets_or_stalls_is_resumed_and_kills_end_in_the_exact_tree()
     let hdfs = Hdfs::start(&["dfs.datanode.hostname=127.0.0.2", "dfs.blocksize=524288"]);
     s.mixed_folder("in", 3);
     let url = hdfs.put(&s.path("in"));
-    let port = hdfs.url.rsplit(':').next().unwrap().parse::<u16>().unwrap() + 2;
+    let port = hdfs.port() + 2;
     let relay = Relay::at(&format!("127.0.0.2:{port}"), port, |number| {
         if number < 8 { troubled(number) } else { Harm::None }
     });
@@ -218,10 +221,11 @@ fn a_datanode_that_resets_or_stalls_is_resumed_and_kills_end_in_the_exact_tree()
 }
 
 /// Starts a cluster script in `cluster/`, and returns it with its first port.
-fn cluster(s: &Scratch, script: &str) -> (Process, u16) {
+pub fn cluster(s: &Scratch, script: &str, settings: &[&str]) -> (Process, u16) {
     let port = free_ports(10);
-    let mut command = Command::new(repo(script));
-    command.arg(port.to_string()).arg(s.path("cluster"));
+    let mut words = script.split(' ');
+    let mut command = Command::new(repo(words.next().unwrap()));
+    command.args(words).arg(port.to_string()).arg(s.path("cluster")).args(settings);
     let servers =
         Process::spawn_with_stdin(&mut command, Stdio::piped()).deadline(Duration::from_secs(400));
     servers.wait_for("ready hdfs://");
@@ -232,7 +236,7 @@ fn cluster(s: &Scratch, script: &str) -> (Process, u16) {
 #[ignore = "heavy: four Hadoop servers"]
 fn namenodes_and_datanodes_fail_over_in_mid_transfer() {
     let (s, prefix) = (Scratch::new(), need("hadoop"));
-    let (_servers, port) = cluster(&s, "scripts/hdfs-ha");
+    let (_servers, port) = cluster(&s, "scripts/hdfs-ha", &[]);
     let hadoop = |args: &str| {
         s.sh(&format!("HADOOP_CONF_DIR=$PWD/cluster/conf {}/bin/hadoop {args}", prefix.display()))
     };
@@ -286,41 +290,4 @@ fn namenodes_and_datanodes_fail_over_in_mid_transfer() {
     signal("dn1", Signal::SIGKILL);
     fetch("survivors").wait().assert_success().assert_lacks("retrying");
     s.assert_same_files("expected", "survivors");
-}
-
-#[test]
-#[ignore = "heavy: a KDC and many JVMs"]
-fn kerberos_goes_through_the_hadoop_command_or_is_named_at_once() {
-    let (s, prefix, _) = (Scratch::new(), need("hadoop"), need("kerberos"));
-    let (_servers, port) = cluster(&s, "scripts/hdfs-kerberos");
-    let url = format!("hdfs://localhost:{port}/a folder");
-    let cluster = s.path("cluster").display().to_string();
-    let client = [
-        ("HADOOP_CONF_DIR", format!("{cluster}/conf")),
-        ("HADOOP_HOME", prefix.display().to_string()),
-        ("HADOOP_OPTS", format!("-Djava.security.krb5.conf={cluster}/krb5.conf")),
-        ("KRB5CCNAME", format!("{cluster}/ticket")),
-    ];
-    s.mixed_folder("in", 6);
-    run(s.trainit().args(["--output", &format!("in={url}"), "--", "true"]).envs(client.clone()))
-        .assert_success();
-    run(s.fetching(&url, "out").envs(client.clone()))
-        .assert_success()
-        .assert_stderr_has("Kerberos");
-    s.assert_same_files("expected", "out");
-
-    let refused = |variables: &[(&str, String)], cause: &str| {
-        let mut fetch = s.fetching(&url, "none");
-        fetch.envs(variables.iter().cloned()).env("KRB5CCNAME", "absent");
-        run(&mut fetch)
-            .assert_code(2)
-            .assert_stderr_has("Kerberos")
-            .assert_stderr_has(cause)
-            .assert_lacks("retrying");
-    };
-    refused(&client, "no valid ticket");
-    refused(&client[..1], "no `hadoop` command");
-    refused(&[], "no `hadoop` command");
-    s.write("bare/core-site.xml", site(&[]));
-    refused(&[client[1].clone(), ("HADOOP_CONF_DIR", "bare".into())], "HADOOP_CONF_DIR");
 }

@@ -1,4 +1,4 @@
-//! Uploads to a real HDFS, natively and through the `hadoop` command.
+//! Uploads to a real HDFS, natively, over WebHDFS and through the `hadoop` command.
 
 use std::process::Command;
 use std::time::Duration;
@@ -10,7 +10,14 @@ use crate::support::{Hdfs, Process, Random, run, unique};
 
 pub const MANY_JVMS: Duration = Duration::from_secs(400);
 
+/// `client` is `web` or a value of `TRAINIT_HDFS_CLIENT`.
+fn cluster_for(client: &str) -> &'static Hdfs {
+    if client == "web" { Hdfs::with_web() } else { Hdfs::shared() }
+}
+
 fn job(s: &Scratch, hdfs: &Hdfs, client: &str, url: &str, script: &str) -> Command {
+    let (url, client) =
+        if client == "web" { (hdfs.web(url), "auto") } else { (url.into(), client) };
     let mut job = s.trainit();
     job.args(["--output", &format!("out={url}"), "--", "sh", "-c", script]);
     job.env("TRAINIT_HDFS_CLIENT", client).envs(hdfs.variables());
@@ -31,10 +38,12 @@ pub fn everything_in(hdfs: &Hdfs, folder: &str) -> Vec<String> {
 }
 
 fn keeps_everything_and_sends_only_changes(client: &str) {
-    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
+    let (s, hdfs) = (Scratch::new(), cluster_for(client));
     let (url, path) = open_folder(hdfs);
     let url = format!("{url}/new/run [1]");
-    for index in 0..200 {
+    // A DataNode closes only a few files at a time.
+    let count = if client == "web" { 20 } else { 200 };
+    for index in 0..count {
         s.write(&format!("out/d{}/f{}", index % 2, index / 2), index.to_string());
     }
     for name in ["a {b,c}*é%41 +#", "a", ".a.crc", "same", "empty"] {
@@ -43,15 +52,15 @@ fn keeps_everything_and_sends_only_changes(client: &str) {
     s.sh("find out -type f -exec touch -d @1600000000 {} +");
     // Each start of the command leaves a line.
     let real = hdfs.hadoop.join("bin/hadoop");
-    let count = s.path("starts");
-    s.write("home/bin/hadoop", format!("#!/bin/sh\necho >>{count:?}\nexec {real:?} \"$@\"\n"));
+    let starts = s.path("starts");
+    s.write("home/bin/hadoop", format!("#!/bin/sh\necho >>{starts:?}\nexec {real:?} \"$@\"\n"));
     s.sh("chmod +x home/bin/hadoop; : >starts");
     let upload = |script| {
         let mut job = job(&s, hdfs, client, &url, script);
         Process::spawn(job.env("HADOOP_HOME", s.path("home"))).deadline(MANY_JVMS).wait()
     };
     upload("true").assert_success().assert_lacks("retrying");
-    assert!(s.read("starts").len() < 40, "{} JVMs", s.read("starts").len());
+    assert!(s.read("starts").len() < if client == "hadoop" { 40 } else { 1 });
     s.fetch(&url, "back").assert_success();
     s.assert_same_files("out", "back");
     assert_eq!(s.sh("find back/* -type f -printf '%Ts\n' | sort -u"), "1600000000");
@@ -60,7 +69,7 @@ fn keeps_everything_and_sends_only_changes(client: &str) {
     upload("printf new >out/same; touch -d @1600000000 out/same")
         .assert_success()
         .assert_stderr_has("1 file,")
-        .assert_stderr_has("204 unchanged");
+        .assert_stderr_has(&format!("{} unchanged", count + 4));
     s.fetch(&url, "back").assert_success();
     s.assert_same_files("out", "back");
     let stored = everything_in(hdfs, &path);
@@ -79,7 +88,7 @@ fn keeps_everything_and_sends_only_changes(client: &str) {
 }
 
 fn lasting_errors_are_not_retried(client: &str) {
-    let (s, hdfs) = (Scratch::new(), Hdfs::shared());
+    let (s, hdfs) = (Scratch::new(), cluster_for(client));
     let (url, path) = open_folder(hdfs);
     let refused = |below: &str, code, cause: &str| {
         run(&mut job(&s, hdfs, client, &format!("{url}/{below}"), "touch trained"))
@@ -101,7 +110,13 @@ fn lasting_errors_are_not_retried(client: &str) {
     refused("file", 2, "file");
     refused("file/below", 2, "file");
     refused("closed/run", 2, "user=guest");
-    refused("full/run", 75, "quota");
+    if client == "web" {
+        // This Hadoop's DataNode hides the cause, and reports success.
+        let mut full = job(&s, hdfs, client, &format!("{url}/full/run"), "true");
+        run(full.env("TRAINIT_RETRY_TIMEOUT", "1ms")).assert_code(75).assert_stderr_has("quota");
+    } else {
+        refused("full/run", 75, "quota");
+    }
     refused("a:b", 2, "`:`");
     run(&mut job(&s, hdfs, client, &format!("{url}/un/used"), "exit 3")).assert_code(3);
     assert_eq!(everything_in(hdfs, &path), before);
@@ -127,6 +142,16 @@ fn the_native_client_keeps_everything_and_sends_only_changes() {
 #[ignore = "heavy: many JVMs"]
 fn the_command_keeps_everything_and_sends_only_changes() {
     keeps_everything_and_sends_only_changes("hadoop");
+}
+
+#[test]
+fn webhdfs_keeps_everything_and_sends_only_changes() {
+    keeps_everything_and_sends_only_changes("web");
+}
+
+#[test]
+fn webhdfs_does_not_retry_lasting_errors() {
+    lasting_errors_are_not_retried("web");
 }
 
 #[test]
@@ -159,7 +184,7 @@ fn a_large_upload_goes_on_where_its_pipeline_broke() {
     let s = Scratch::new();
     let settings = ["dfs.datanode.hostname=127.0.0.2", "dfs.heartbeat.interval=1"];
     let hdfs = Hdfs::start(&settings);
-    let port = hdfs.url.rsplit(':').next().unwrap().parse::<u16>().unwrap() + 2;
+    let port = hdfs.port() + 2;
     let relay = Relay::at(&format!("127.0.0.2:{port}"), port, |_| Harm::CutAfter(4000));
     s.write("conf/hdfs-site.xml", site(&[("dfs.client.use.datanode.hostname", "true")]));
     s.write("out/model", Random(1).bytes(1_000_003).repeat(50));

@@ -37,6 +37,23 @@ impl Hdfs {
         })
     }
 
+    /// The shared cluster, unless that is an existing one, whose web port is unknown.
+    pub fn with_web() -> &'static Self {
+        static OWN: OnceLock<Hdfs> = OnceLock::new();
+        let shared = Some(Self::shared()).filter(|shared| shared.dir.is_some());
+        shared.unwrap_or_else(|| OWN.get_or_init(|| Self::start(&[])))
+    }
+
+    /// The NameNode's. WebHDFS has the next, and the DataNode the three after that.
+    pub fn port(&self) -> u16 {
+        self.url.rsplit(':').next().unwrap().parse().unwrap()
+    }
+
+    /// A URL of this cluster, by way of WebHDFS.
+    pub fn web(&self, url: &str) -> String {
+        url.replace(&self.url, &format!("webhdfs://127.0.0.1:{}", self.port() + 1))
+    }
+
     /// A cluster of the caller's own, with these `KEY=VALUE` settings in `hdfs-site.xml`.
     pub fn start(settings: &[&str]) -> Self {
         Self::launch(need("hadoop"), settings)

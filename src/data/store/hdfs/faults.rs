@@ -1,10 +1,17 @@
 //! What Hadoop's errors mean, whether a NameNode sent them or the `hadoop` command printed them.
 
+use std::time::SystemTime;
+
 use hdfs_native::HdfsError;
 
 use crate::base::error::Error;
 use crate::data::fault::{Fault, scrub};
 
+const USE_THE_COMMAND: &str = "set TRAINIT_HDFS_CLIENT=hadoop to use the image's `hadoop` command";
+const KERBEROS_REQUIRED: &str = "the server asks for Kerberos";
+const TOKEN_REFUSED: &str = "the NameNode refused the token";
+const UNKNOWN_OPERATION: [&str; 4] =
+    ["No enum const", "UnsupportedOperation", "QueryParamException", "Invalid HTTP GET operation"];
 const REFUSED: [&str; 7] = [
     "Permission denied",
     "AccessControlException",
@@ -90,20 +97,66 @@ pub fn draft_gone(path: &str) -> Fault {
         .into()
 }
 
+pub fn kerberos_required() -> Fault {
+    Error::settings(KERBEROS_REQUIRED)
+        .hint("point HADOOP_CONF_DIR at the cluster's site configuration")
+        .into()
+}
+
+pub fn is_kerberos_required(fault: &Fault) -> bool {
+    fault.to_string().contains(KERBEROS_REQUIRED)
+}
+
+pub fn is_token_refused(fault: &Fault) -> bool {
+    fault.to_string().contains(TOKEN_REFUSED)
+}
+
+pub fn is_unknown_operation(fault: &Fault) -> bool {
+    says(&fault.to_string(), &UNKNOWN_OPERATION)
+}
+
+/// Whether the cluster uses something that only Hadoop's own client knows.
+pub fn is_beyond_us(fault: &Fault) -> bool {
+    matches!(fault, Fault::Fatal(error) if error.hint.as_deref() == Some(USE_THE_COMMAND))
+}
+
+pub fn clock_skew(server: &str, its_time: SystemTime) -> Fault {
+    let (distance, side) =
+        its_time.elapsed().map_or_else(|it| (it.duration(), "behind"), |it| (it, "ahead of"));
+    let distance = humantime::format_duration(std::time::Duration::from_secs(distance.as_secs()));
+    Error::settings(format!("this machine's clock is {distance} {side} that of {server}"))
+        .hint("set the clock, for example with NTP; Kerberos usually allows five minutes")
+        .into()
+}
+
+fn first_line(text: &str) -> String {
+    scrub(text.lines().next().unwrap_or_default())
+}
+
+/// Sorts an exception that a server has thrown.
+pub fn exception(class: &str, trace: &str) -> Fault {
+    let class = class.rsplit('.').next().unwrap_or_default();
+    let cause = format!("{class}: {}", first_line(trace));
+    match class {
+        "FileNotFoundException" => absent(),
+        "SafeModeException" | "RetriableException" | "StandbyException" => Fault::Retryable(cause),
+        _ if cause.contains("InvalidToken") => {
+            let reason = cause.rsplit("InvalidToken: ").next().unwrap_or_default();
+            Fault::Retryable(format!("{TOKEN_REFUSED}: {reason}"))
+        }
+        _ => permanent(&cause).unwrap_or(Fault::Retryable(cause)),
+    }
+}
+
 pub fn fault(error: HdfsError) -> Fault {
-    let first_line = |text: &str| scrub(text.lines().next().unwrap_or_default());
     match error {
         HdfsError::FileNotFound(_) => absent(),
         HdfsError::RPCError(class, trace) | HdfsError::FatalRPCError(class, trace) => {
-            let class = class.rsplit('.').next().unwrap_or_default();
-            let cause = format!("{class}: {}", first_line(&trace));
-            match class {
-                "FileNotFoundException" => absent(),
-                "SafeModeException" | "RetriableException" | "StandbyException" => {
-                    Fault::Retryable(cause)
-                }
-                _ => permanent(&cause).unwrap_or(Fault::Retryable(cause)),
-            }
+            exception(&class, &trace)
+        }
+        // The library turns to Kerberos if its token is about to end.
+        HdfsError::OperationFailed(cause) if cause.contains("libgssapi") => {
+            exception("InvalidToken", "it has reached the end of its life")
         }
         HdfsError::DataTransferError(cause) if cause.starts_with("All DataNodes failed") => {
             let advice = "if their addresses cannot be reached from here, set dfs.client.use.datanode.hostname";
@@ -112,9 +165,9 @@ pub fn fault(error: HdfsError) -> Fault {
         HdfsError::SASLError(_)
         | HdfsError::NoSASLMechanism
         | HdfsError::UnsupportedFeature(_)
-        | HdfsError::UnsupportedErasureCodingPolicy(_) => Error::settings(error.to_string())
-            .hint("set TRAINIT_HDFS_CLIENT=hadoop to use the image's `hadoop` command")
-            .into(),
+        | HdfsError::UnsupportedErasureCodingPolicy(_) => {
+            Error::settings(error.to_string()).hint(USE_THE_COMMAND).into()
+        }
         HdfsError::InvalidPath(_)
         | HdfsError::InvalidArgument(_)
         | HdfsError::UrlParseError(_)

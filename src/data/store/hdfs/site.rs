@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 use crate::base::error::{Context, Error, ErrorKind, Result};
 use crate::os::host::{Facts, decode_lossy};
 
+pub const HA_LIST: &str = "dfs.ha.namenodes.";
+/// A name service and a NameNode's id may follow, each after a dot.
+pub const RPC_ADDRESS: &str = "dfs.namenode.rpc-address";
 const DEEPEST_INCLUDE: u32 = 8;
 /// Hadoop's own limit.
 const MOST_SUBSTITUTIONS: u32 = 20;
@@ -40,9 +43,20 @@ impl Site {
             .is_some_and(|kind| !kind.eq_ignore_ascii_case("simple"))
     }
 
+    /// Whether it names a key server, and so may have encryption zones.
+    pub fn has_key_provider(&self) -> bool {
+        let keys = ["hadoop.security.key.provider.path", "dfs.encryption.key.provider.uri"];
+        keys.iter().any(|key| self.get(key).is_some())
+    }
+
     pub fn default_fs(&self) -> Option<&str> {
         self.get("fs.defaultFS").or(self.get("fs.default.name"))
     }
+}
+
+/// The port is empty if there is none.
+pub fn split_port(authority: &str) -> (&str, &str) {
+    authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).unwrap_or((authority, ""))
 }
 
 fn read(path: &Path, depth: u32, values: &mut HashMap<String, String>) -> Result<()> {

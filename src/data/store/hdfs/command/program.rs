@@ -20,9 +20,12 @@ use crate::os::host::{Facts, is_executable};
 const UGI: &str = "HADOOP_JOB_UGI";
 pub const ARGUMENTS_AT_ONCE: usize = 1000;
 
+/// Why the command is used, once that is known.
+pub type Why = Arc<OnceLock<String>>;
+
 pub struct HadoopCommand {
     program: PathBuf,
-    why: String,
+    why: Why,
     /// The scheme and the authority.
     pub root: String,
     facts: Arc<Facts>,
@@ -40,18 +43,21 @@ pub struct Row {
 }
 
 impl HadoopCommand {
-    pub fn find(at: &Address, session: &Session, why: &str) -> Fallible<Self> {
-        let (facts, limits) = (&session.facts, session.limits);
+    pub fn program(facts: &Facts) -> Option<PathBuf> {
         let in_home = facts.var("HADOOP_HOME").map(|home| Path::new(home).join("bin/hadoop"));
-        let program =
-            in_home.filter(|path| is_executable(path)).or_else(|| facts.program("hadoop"));
-        let program = program.ok_or_else(|| {
+        in_home.filter(|path| is_executable(path)).or_else(|| facts.program("hadoop"))
+    }
+
+    pub fn find(at: &Address, session: &Session, why: Why) -> Fallible<Self> {
+        let (facts, limits) = (&session.facts, session.limits);
+        let program = Self::program(facts).ok_or_else(|| {
+let why = why.get().map_or("", String::as_str);
             Error::settings(format!("{why}, and there is no `hadoop` command to do it instead"))
                 .hint("check the URL, or add a Hadoop client to the image, on PATH or under HADOOP_HOME")
         })?;
         Ok(Self {
             program,
-            why: why.into(),
+            why,
             root: format!("{}://{}", at.scheme, at.authority),
             facts: facts.clone(),
             limits,
@@ -64,7 +70,8 @@ impl HadoopCommand {
             let login =
                 self.facts.var(UGI).map(login_file).transpose().writing(std::env::temp_dir())?;
             if self.login.set(login).is_ok() {
-                info!("using {}, because {}", self.program.display(), self.why);
+                let why = self.why.get().map_or("", String::as_str);
+                info!("using {}, because {why}", self.program.display());
             }
         }
         let mut command = child::command(&self.program, &self.facts);

@@ -16,12 +16,13 @@ use super::program::{ARGUMENTS_AT_ONCE, HadoopCommand, Row, parse_row};
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
 use crate::data::store::hdfs::faults::judge;
+use crate::data::store::hdfs::native::file_system::FileSystem;
 use crate::data::store::hdfs::native::namenodes::NameNodes;
-use crate::data::store::hdfs::native::open_files::OpenFiles;
+use crate::data::store::hdfs::native::open_files;
+use crate::data::store::hdfs::native::rpc::Rpc;
 use crate::data::store::hdfs::path::with_slash;
 use crate::data::store::object::{Kind, Listing, Object, glob_base, split_key};
 use crate::data::store::reading::{Body, Store};
-use crate::data::transfer::Limits;
 
 const BATCH_BYTES: u64 = 24 << 20;
 /// A vendor's NameNode may speak another protocol, and never answer ours.
@@ -30,7 +31,7 @@ const NAMENODE_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct CommandSource {
     command: Arc<HadoopCommand>,
     path: String,
-    namenodes: Option<NameNodes>,
+    rpc: Option<Rpc>,
     batches: Mutex<HashMap<String, Arc<Batch>>>,
 }
 
@@ -42,7 +43,11 @@ struct Batch {
 
 impl CommandSource {
     pub fn new(command: Arc<HadoopCommand>, path: String, namenodes: Option<NameNodes>) -> Self {
-        Self { command, path, namenodes, batches: Mutex::default() }
+        let rpc = namenodes.map(|mut namenodes| {
+            namenodes.limits.idle_timeout = NAMENODE_TIMEOUT;
+            Rpc::new(namenodes)
+        });
+        Self { command, path, rpc, batches: Mutex::default() }
     }
 
     /// For files that have been listed.
@@ -75,12 +80,10 @@ impl CommandSource {
     /// The command cannot say which files are open, but `-cat` gives more of such a file than `-ls`
     /// shows. Every read checks that, so only the files that seem empty are left to try.
     async fn refuse_open_files(&self, objects: &[&Object]) -> Fallible<()> {
-        if let Some(namenodes) = &self.namenodes {
-            let limits = Limits { idle_timeout: NAMENODE_TIMEOUT, ..self.command.limits };
-            let open_files = OpenFiles { namenodes, limits };
-            if let Ok(open) = open_files.among(objects).await {
-                return open_files.refuse(open).await;
-            }
+        if let Some(rpc) = &self.rpc
+            && let Ok(open) = rpc.open_among(objects).await
+        {
+            return open_files::refuse(rpc, open).await;
         }
         let empty: Vec<_> =
             objects.iter().filter(|object| object.size == Some(0)).map(|it| it.key()).collect();

@@ -2,25 +2,29 @@
 //! would wait for ever on one that has gone silent; here the next is then put first.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use hdfs_native::client::FileStatus;
 use hdfs_native::{Client, ClientBuilder};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::base::error::Error;
+use super::turns::Turns;
 use crate::data::fault::{Fallible, Fault};
-use crate::data::store::hdfs::faults::fault;
-use crate::data::store::hdfs::site::Site;
+use crate::data::store::hdfs::account::Account;
+use crate::data::store::hdfs::faults::{fault, is_beyond_us};
+use crate::data::store::hdfs::rest::servers::Servers;
+use crate::data::store::hdfs::site::{HA_LIST, RPC_ADDRESS, Site, split_port};
+use crate::data::store::hdfs::tokens::login::Login;
 use crate::data::store::url::Address;
 use crate::data::transfer::{Limits, within};
 use crate::os::host::Facts;
 
 const DEFAULT_PORT: &str = "8020";
-const HA_LIST: &str = "dfs.ha.namenodes.";
-const ADDRESS: &str = "dfs.namenode.rpc-address.";
+/// So that many nodes together stay within a NameNode's queue.
+const CALLS_AT_ONCE: usize = 32;
 /// Version 9 of Hadoop's RPC, without SASL.
 pub const GREETING: &[u8] = b"hrpc\x09\x00\x00";
 
@@ -29,27 +33,20 @@ pub struct NameNodes {
     pub user: String,
     settings: HashMap<String, String>,
     pub limits: Limits,
+    pub facts: Arc<Facts>,
+    login: Arc<Login>,
+    is_secure: AtomicBool,
+    calls: Turns,
     /// How many times the order was rotated, and the client for that order.
     current: Mutex<(usize, Option<Client>)>,
 }
 
 impl NameNodes {
-    pub fn new(at: &Address, site: Site, facts: &Facts, limits: Limits) -> Fallible<Self> {
-        let default = site.default_fs().and_then(|fs| fs.strip_prefix("hdfs://"));
-        let own = Some(at.authority.as_str()).filter(|it| !it.is_empty());
-        let authority = own.or(default.map(|it| it.trim_end_matches('/'))).ok_or_else(|| {
-            let cause = "the URL names no NameNode, and no site configuration gives fs.defaultFS";
-            Error::settings(cause).hint("write hdfs://HOST:PORT/PATH, or set HADOOP_CONF_DIR")
-        })?;
-        let (url_user, authority) = authority
-            .rsplit_once('@')
-            .map_or((None, authority), |(user, host)| (user.split(':').next(), host));
-        let authority = name_service_or_address(authority, &site);
-        let uid = nix::unistd::geteuid();
-        let login = || Some(nix::unistd::User::from_uid(uid).ok()??.name);
-        let user = url_user.or(facts.var("HADOOP_USER_NAME")).map(|user| user.trim().to_owned());
-        let user = user.or_else(login).or(facts.var("USER").map(Into::into));
-        let user = user.unwrap_or_else(|| uid.to_string());
+    pub fn new(at: &Address, site: Site, facts: &Arc<Facts>, limits: Limits) -> Fallible<Self> {
+        let Account { user, authority } = Account::of(at, &site, facts)?;
+        let authority = name_service_or_address(&authority, &site);
+        let login = Login::of(&authority, Servers::beside(&authority, &site).into(), facts, &site);
+        let is_secure = site.uses_kerberos().into();
 
         let mut settings = site.values;
         let lists = settings.iter().filter(|(name, _)| name.starts_with(HA_LIST));
@@ -59,7 +56,35 @@ impl NameNodes {
         settings.insert("dfs.client.failover.sleep.base.millis".into(), "10".into());
         let millis = limits.idle_timeout.as_millis().max(1);
         settings.insert("dfs.client.socket-timeout".into(), millis.to_string());
-        Ok(Self { authority, user, settings, limits, current: Mutex::default() })
+        let (facts, current) = (facts.clone(), Mutex::default());
+        let calls = Turns::new(CALLS_AT_ONCE, limits.idle_timeout);
+        Ok(Self { authority, user, settings, limits, facts, login, is_secure, calls, current })
+    }
+
+    /// If the cluster is known to require Kerberos.
+    pub fn login(&self) -> Option<&Arc<Login>> {
+        self.is_secure.load(Relaxed).then_some(&self.login)
+    }
+
+    /// A cluster may require Kerberos although no site configuration says so. It just hangs up on
+    /// the library, so after a failure it is asked why.
+    pub async fn connect(&self) -> Fallible<()> {
+        let look = || self.call(async |client| client.get_file_info("/").await);
+        if self.login().is_none() {
+            match look().await {
+                Err(Fault::Retryable(_)) if self.refuse_simple_authentication().await => {}
+                Err(fault @ Fault::Retryable(_)) => return Err(fault),
+                _ => return Ok(()),
+            }
+            self.is_secure.store(true, Relaxed);
+            self.current.lock().1 = None;
+        }
+        self.login.begin().await?;
+        match look().await {
+            Err(fault @ Fault::Retryable(_)) => Err(fault),
+            Err(fault) if is_beyond_us(&fault) || self.login.is_refused() => Err(fault),
+            _ => Ok(()),
+        }
     }
 
     pub fn client(&self) -> Fallible<Client> {
@@ -71,11 +96,36 @@ impl NameNodes {
         for (_, list) in settings.iter_mut().filter(|(name, _)| name.starts_with(HA_LIST)) {
             *list = rotated(list, current.0).join(",");
         }
+        let mut authority = self.authority.as_str();
+        if let Some(login) = self.login() {
+            authority = login.serve_library()?;
+            settings = self.as_name_service(authority, settings);
+            settings.insert("hadoop.security.authentication".into(), "kerberos".into());
+        }
         // The files have been read already, more completely than the library would.
         let builder = ClientBuilder::new().with_config_dir("/dev/null").with_config(settings);
-        let builder = builder.with_url(format!("hdfs://{}", self.authority)).with_user(&self.user);
+        let builder = builder.with_url(format!("hdfs://{authority}")).with_user(&self.user);
         let client = builder.with_io_runtime(tokio::runtime::Handle::current()).build();
         Ok(current.1.insert(client.map_err(fault)?).clone())
+    }
+
+    /// Adds the settings that describe this cluster under another name.
+    fn as_name_service(
+        &self,
+        name: &str,
+        mut all: HashMap<String, String>,
+    ) -> HashMap<String, String> {
+        let (own, members) = (&self.authority, format!("{RPC_ADDRESS}.{}.", self.authority));
+        let renamed = all.iter().filter_map(|(key, value)| {
+            let member = key.strip_prefix(&members).map(|id| format!("{RPC_ADDRESS}.{name}.{id}"));
+            let other = || Some(format!("{}.{name}", key.strip_suffix(own)?.strip_suffix('.')?));
+            Some((member.or_else(other)?, value.clone()))
+        });
+        let renamed: Vec<_> = renamed.collect();
+        all.insert(format!("{HA_LIST}{name}"), "only".into());
+        all.insert(format!("{RPC_ADDRESS}.{name}.only"), own.clone());
+        all.extend(renamed);
+        all
     }
 
     pub async fn call<T, F: Future<Output = hdfs_native::Result<T>>>(
@@ -90,35 +140,33 @@ impl NameNodes {
         limit: Duration,
         call: impl FnOnce(Client) -> F,
     ) -> Fallible<T> {
+        let token = match self.login() {
+            Some(login) => Some(login.token().await?),
+            None => None,
+        };
+        let turn = self.calls.take().await?;
         let rotations = self.current.lock().0;
-        let answer = within(limit, call(self.client()?)).await;
-        let mut current = self.current.lock();
-        if answer.is_err() && current.0 == rotations {
-            *current = (rotations + 1, None);
+        let answer = within(limit, call(self.client()?)).await.inspect_err(|_| {
+            let mut current = self.current.lock();
+            if current.0 == rotations {
+                *current = (rotations + 1, None);
+            }
+        })?;
+        self.calls.note_progress();
+        drop(turn);
+        match (answer.map_err(fault), token) {
+            (Err(fault), Some(token)) => Err(self.login.review(&token, fault).await),
+            (answer, _) => answer,
         }
-        answer?.map_err(fault)
-    }
-
-    pub async fn status(&self, path: &str) -> Fallible<FileStatus> {
-        self.call(|client| async move { client.get_file_info(path).await }).await
     }
 
     /// Each NameNode's `host:port`, in the order in which the client tries them.
     pub fn addresses(&self) -> Vec<&str> {
         let members = self.settings.get(&format!("{HA_LIST}{}", self.authority));
         let Some(members) = members else { return vec![&self.authority] };
-        let address = |name| self.settings.get(&format!("{ADDRESS}{}.{name}", self.authority));
+        let address = |name| self.settings.get(&format!("{RPC_ADDRESS}.{}.{name}", self.authority));
         let members = rotated(members, self.current.lock().0).into_iter();
         members.filter_map(address).map(String::as_str).collect()
-    }
-
-    /// Such a cluster just hangs up on the library, so after a failure it is asked why.
-    pub async fn need_kerberos(&self) -> Fallible<bool> {
-        match self.status("/").await {
-            Err(Fault::Retryable(_)) if self.refuse_simple_authentication().await => Ok(true),
-            Err(fault @ Fault::Retryable(_)) => Err(fault),
-            _ => Ok(false),
-        }
     }
 
     /// Opens a connection as a client without Kerberos would, and reads the objection, if any.
@@ -140,12 +188,9 @@ impl NameNodes {
 
 /// Hive and Spark add the default port to the name of a service, which has none.
 fn name_service_or_address(authority: &str, site: &Site) -> String {
-    let (host, port) = match authority.rsplit_once(':') {
-        Some((host, port)) if !port.ends_with(']') => (host, port),
-        _ => (authority, ""),
-    };
+    let (host, port) = split_port(authority);
     let port = if port.is_empty() { DEFAULT_PORT } else { port };
-    match site.get(&format!("{ADDRESS}{host}")) {
+    match site.get(&format!("{RPC_ADDRESS}.{host}")) {
         _ if site.get(&format!("{HA_LIST}{host}")).is_some() => host.into(),
         Some(address) if port == DEFAULT_PORT => address.into(),
         _ => format!("{host}:{port}"),

@@ -1,40 +1,34 @@
-//! Writes to HDFS over its own protocol.
+//! Writes to HDFS.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use hdfs_native::client::FileStatus;
-use hdfs_native::file::FileWriter;
-use hdfs_native::{Client, HdfsError, WriteOptions};
 
-use super::namenodes::NameNodes;
-use super::source::{IDLE_TIMEOUTS_OF_A_BLOCK, NativeSource, object};
+use super::file_system::{Content, FileSystem, IDLE_TIMEOUTS_OF_A_BLOCK, MOST_CONNECTIONS, Status};
+use super::source::{NativeSource, object};
+use super::turns::Turns;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::folders::Time;
-use crate::data::store::hdfs::faults::{draft_gone, fault, folder_gone, in_the_way, is_in_the_way};
+use crate::data::store::hdfs::faults::{draft_gone, folder_gone, in_the_way, is_in_the_way};
 use crate::data::store::hdfs::path::{
     folder_for_draft, hidden_in, is_usable, parent, upwards, with_slash,
 };
 use crate::data::store::object::{Object, below, split_key};
-use crate::data::store::sink::{Child, Draft, Drafted, OnSent, Outgoing, Reader, Sink};
+use crate::data::store::sink::{Child, Draft, Drafted, OnSent, Outgoing, Pace, Reader, Sink};
 use crate::data::transfer::{Backoff, Progress, within};
 
-const PIECE: u64 = 1 << 20;
 /// Sending less than this again is quicker than having the NameNode recover the broken file.
 const WORTH_RESUMING: u64 = 8 << 20;
 const QUESTIONS_AT_ONCE: usize = 32;
-/// A close waits until the DataNodes have reported, which takes minutes on a busy cluster.
-const IDLE_TIMEOUTS_OF_A_CLOSE: u32 = 20;
 const CLEARING_UP: Duration = Duration::from_secs(2);
-const UNCHANGED_TIME: u64 = u64::MAX;
 
 pub struct NativeSink {
-    pub namenodes: Arc<NameNodes>,
-    pub root: String,
+    files: Arc<dyn FileSystem>,
+    root: String,
+    comparisons: Turns,
 }
 
 struct NativeDraft<'a> {
@@ -46,86 +40,39 @@ struct NativeDraft<'a> {
 }
 
 impl NativeSink {
-    fn source(&self) -> NativeSource {
-        NativeSource::new(self.namenodes.clone(), self.root.clone())
+    pub fn new(files: Arc<dyn FileSystem>, root: String) -> Self {
+        let limits = files.limits();
+        let comparisons = Turns::new(limits.connections.min(MOST_CONNECTIONS), limits.idle_timeout);
+        Self { files, root, comparisons }
     }
 
-    async fn find(&self, path: &str) -> Fallible<Option<FileStatus>> {
-        match self.namenodes.status(path).await {
+    async fn find(&self, path: &str) -> Fallible<Option<Status>> {
+        match self.files.status(path).await {
             Err(fault) if fault.is_about_data() || is_in_the_way(&fault) => Ok(None),
             found => found.map(Some),
         }
     }
 
-    async fn create(&self, path: &str) -> Fallible<FileWriter> {
-        self.namenodes.call(async |it| it.create(path, WriteOptions::default()).await).await
-    }
-
-    async fn write(&self, writer: &mut FileWriter, bytes: Bytes) -> Fallible<()> {
-        let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.namenodes.limits.idle_timeout;
-        within(limit, writer.write_bytes(bytes)).await?.map(drop).map_err(fault)
-    }
-
-    async fn close(&self, mut writer: FileWriter) -> Fallible<()> {
-        let closing = async {
-            loop {
-                match writer.close().await {
-                    // The library stops asking after some seconds.
-                    Err(HdfsError::OperationFailed(cause)) if cause.contains("in time") => {}
-                    result => return result.map_err(fault),
-                }
-            }
-        };
-        let limit = IDLE_TIMEOUTS_OF_A_CLOSE * self.namenodes.limits.idle_timeout;
-        within(limit.max(self.namenodes.limits.retry_timeout), closing).await?
-    }
-
-    /// Takes back a file whose writing broke off, and tells how much of it is there.
-    async fn reopen(&self, path: &str) -> Fallible<(FileWriter, u64)> {
-        let began = Instant::now();
-        // Each request starts the recovery anew, so they must leave it time to finish.
-        while !self.namenodes.call(async |client| client.recover_lease(path).await).await? {
-            if began.elapsed() > self.namenodes.limits.idle_timeout {
-                return Err(Fault::Retryable("the NameNode has not yet recovered the file".into()));
-            }
-            tokio::time::sleep(Duration::from_secs(4)).await;
-        }
-        let length = self.namenodes.status(path).await?.length as u64;
-        Ok((self.namenodes.call(async |client| client.append(path).await).await?, length))
-    }
-
-    /// Writes the rest of `file`, and tells `reached` how far it has got.
-    async fn fill(
-        &self,
-        (mut writer, start): (FileWriter, u64),
-        file: &Outgoing,
-        mut reached: impl FnMut(u64),
-    ) -> Fallible<()> {
-        for offset in (start..file.size).step_by(PIECE as usize) {
-            let end = file.size.min(offset + PIECE);
-            self.write(&mut writer, file.read(offset, (end - offset) as usize)?.into()).await?;
-            reached(end);
-        }
-        self.close(writer).await
-    }
-
-    async fn upload(&self, file: &Outgoing, path: &str, sent: OnSent<'_>) -> Fallible<()> {
-        let (mut backoff, progress) = (Backoff::new(&self.namenodes.limits), Progress::default());
-        let (mut opened, mut furthest) = (Ok((self.create(path).await?, 0)), 0);
+    async fn upload(&self, file: &Arc<Outgoing>, path: &str, sent: OnSent<'_>) -> Fallible<()> {
+        let (mut backoff, progress) = (Backoff::new(self.files.limits()), Progress::default());
+        let (content, mut furthest) = (Content::File(file), 0);
         loop {
             let before = furthest;
-            let reached = |offset: u64| {
+            let mut reached = |offset: u64| {
                 sent(offset.saturating_sub(furthest));
                 furthest = furthest.max(offset);
             };
-            let fault = match opened {
-                Ok(opened) => match self.fill(opened, file, reached).await {
-                    Ok(()) => return Ok(()),
-                    Err(fault) => fault,
-                },
-                Err(fault @ Fault::Retryable(_)) => fault,
+            let written = match before {
+                0 => self.files.create(path, content, &mut reached).await,
+                _ => self.files.resume(path, content, &mut reached).await,
+            };
+            let fault = match written {
+                Ok(()) => return Ok(()),
                 // Where nothing can be appended, the caller starts again.
-                Err(fault) => return Err(Fault::Retryable(fault.to_string())),
+                Err(Fault::Fatal(error)) if before > 0 => {
+                    return Err(Fault::Retryable(error.message));
+                }
+                Err(fault) => fault,
             };
             if furthest < WORTH_RESUMING {
                 return Err(fault);
@@ -134,14 +81,12 @@ impl NativeSink {
                 backoff.renew();
             }
             backoff.pause(fault, &file.path.display().to_string(), &progress).await?;
-            opened = self.reopen(path).await;
         }
     }
 
     /// A refusal is no failure: the content is what matters, and a folder with no files is not there.
     async fn set_time(&self, path: &str, time: u64) -> Fallible<()> {
-        let set = |it: Client| async move { it.set_times(path, time, UNCHANGED_TIME).await };
-        match self.namenodes.call(set).await {
+        match self.files.set_time(path, time).await {
             Err(fault @ Fault::Retryable(_)) => Err(fault),
             _ => Ok(()),
         }
@@ -150,7 +95,7 @@ impl NativeSink {
     /// Staging knows a version by its time and size, so other bytes must not come with the same.
     async fn date(&self, path: &str, target: &str, file: &Outgoing) -> Fallible<u64> {
         let own = millis(file.time);
-        let replaced = self.find(target).await?.map(|found| found.modification_time);
+        let replaced = self.find(target).await?.map(|found| found.time);
         let time =
             replaced.filter(|time| (own..own + 1000).contains(time)).map_or(own, |it| it + 1);
         self.set_time(path, time).await.map(|()| time)
@@ -158,22 +103,20 @@ impl NativeSink {
 
     /// Returns false if there is nothing at `from`.
     async fn rename(&self, from: &str, to: &str, replaces: bool) -> Fallible<bool> {
-        let rename = |client: Client| async move { client.rename(from, to, replaces).await };
-        match self.namenodes.call(rename).await {
+        match self.files.rename(from, to, replaces).await {
             Err(fault) if fault.is_about_data() => {}
             result => return result.map(|()| true),
         }
         if self.find(from).await?.is_none() {
             return Ok(false);
         }
-        self.namenodes.call(async |client| client.mkdirs(parent(to), 0o755, true).await).await?;
-        self.namenodes.call(rename).await.map(|()| true)
+        self.files.make_folders(parent(to)).await?;
+        self.files.rename(from, to, replaces).await.map(|()| true)
     }
 
     /// What cannot be removed is hidden, and only wastes room.
     async fn clear_away(&self, hidden: &str) {
-        let delete = |client: Client| async move { client.delete(hidden, true).await };
-        let _ = self.namenodes.call_within(CLEARING_UP, delete).await;
+        let _ = within(CLEARING_UP, self.files.delete(hidden, true)).await;
     }
 }
 
@@ -184,7 +127,7 @@ impl Sink for NativeSink {
         let (folder, mut nearest) = (below(&self.root, folder)?, "/");
         for path in upwards(&folder) {
             let Some(found) = self.find(path).await? else { continue };
-            if !found.isdir {
+            if !found.is_folder {
                 return Err(in_the_way(path, "file"));
             }
             nearest = path;
@@ -193,13 +136,7 @@ impl Sink for NativeSink {
         let hidden = hidden_in(nearest);
         let missing = folder[nearest.len()..].trim_start_matches('/');
         let path = with_slash(&format!("{hidden}/{missing}")) + "probe";
-        let writing = async {
-            let mut writer = self.create(&path).await?;
-            // Only a byte shows that a DataNode can be reached, and that the quota leaves room.
-            self.write(&mut writer, Bytes::from_static(b"\n")).await?;
-            self.close(writer).await
-        };
-        let result = writing.await;
+        let result = self.files.create(&path, Content::OneByte, &mut drop).await;
         self.clear_away(&hidden).await;
         result
     }
@@ -207,7 +144,7 @@ impl Sink for NativeSink {
     async fn stored(&self, names: &[&Path]) -> Fallible<Vec<Option<Object>>> {
         let stored = |index: usize| async move {
             let path = below(&self.root, names[index])?;
-            let found = self.find(&path).await?.filter(|found| !found.isdir);
+            let found = self.find(&path).await?.filter(|found| !found.is_folder);
             let base = if path == self.root { String::new() } else { with_slash(&self.root) };
             Ok(found.map(|found| object(&base.into(), &found)))
         };
@@ -215,16 +152,20 @@ impl Sink for NativeSink {
     }
 
     async fn holds(&self, stored: &Object, file: &Arc<Outgoing>) -> Fallible<bool> {
-        let key = &stored.key();
-        let reader = match self.namenodes.call(async |client| client.read(key).await).await {
-            Ok(reader) if reader.file_length() as u64 == file.size => reader,
+        let _turn = self.comparisons.take().await?;
+        let reader = match self.files.open(&stored.key()).await {
+            Ok(reader) if reader.size() == file.size => reader,
             Err(fault @ Fault::Retryable(_)) => return Err(fault),
             _ => return Ok(false),
         };
-        let (mut body, mut offset) = (reader.read_range_stream(0, file.size as usize).boxed(), 0);
-        let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.namenodes.limits.idle_timeout;
+        let limit = IDLE_TIMEOUTS_OF_A_BLOCK * self.files.limits().idle_timeout;
         // A copy that cannot be read is worth replacing.
+        let Ok(Ok(mut body)) = within(limit, reader.read(0..file.size)).await else {
+            return Ok(false);
+        };
+        let mut offset = 0;
         while let Ok(Some(Ok(bytes))) = within(limit, body.next()).await {
+            self.comparisons.note_progress();
             if file.read(offset, bytes.len())? != bytes {
                 return Ok(false);
             }
@@ -263,20 +204,21 @@ impl Sink for NativeSink {
 
     async fn children(&self, folder: &Path) -> Fallible<Vec<Child>> {
         let folder = below(&self.root, folder)?;
-        let found = match self.source().children(folder.clone()).await {
+        let found = match self.files.children(&folder).await {
             Err(fault) if fault.is_about_data() || is_in_the_way(&fault) => Vec::new(),
             found => found?,
         };
         // A file lists as itself.
         let found = found.into_iter().filter(|it| it.path.trim_end_matches('/') != folder);
         Ok(found
-            .map(|it| Child { name: split_key(&it.path).1.into(), is_folder: it.isdir })
+            .map(|it| Child { name: split_key(&it.path).1.into(), is_folder: it.is_folder })
             .collect())
     }
 
     async fn reader(&self) -> Fallible<Reader> {
         let base = with_slash(&self.root).into();
-        Ok(Reader { store: Box::new(self.source()), base, has_ranges: true })
+        let store = Box::new(NativeSource::new(self.files.clone(), self.root.clone()));
+        Ok(Reader { store, base, has_ranges: true })
     }
 
     fn takes(&self, name: &Path) -> bool {
@@ -289,7 +231,7 @@ impl Sink for NativeSink {
             async move {
                 // The same call would remove a file.
                 match self.find(&below(&self.root, &folder)?).await? {
-                    Some(found) if found.isdir => self.remove(&folder).await,
+                    Some(found) if found.is_folder => self.remove(&folder).await,
                     _ => Ok(()),
                 }
             }
@@ -309,9 +251,9 @@ impl Sink for NativeSink {
 
     async fn remove(&self, name: &Path) -> Fallible<()> {
         let path = &below(&self.root, name)?;
-        match self.namenodes.call(async |client| client.delete(path, false).await).await {
+        match self.files.delete(path, false).await {
             Err(fault) if is_in_the_way(&fault) => Ok(()),
-            result => result.map(drop),
+            result => result,
         }
     }
 
@@ -324,6 +266,10 @@ impl Sink for NativeSink {
         let dating = stream::iter(0..folders.len()).map(Ok);
         let _ = dating.try_for_each_concurrent(QUESTIONS_AT_ONCE, date).await;
     }
+
+    fn pace(&self) -> Pace {
+        Pace { at_once: self.files.files_at_once(), ..Pace::USUAL }
+    }
 }
 
 impl NativeDraft<'_> {
@@ -333,7 +279,7 @@ impl NativeDraft<'_> {
         }
         // An earlier call may have succeeded, and only its answer been lost.
         let found = self.sink.find(&self.target).await?;
-        let found = found.map(|found| (found.length as u64, found.modification_time));
+        let found = found.map(|found| (found.size, found.time));
         if found == Some((self.size, self.time)) { Ok(()) } else { Err(draft_gone(&self.path)) }
     }
 }

@@ -1,0 +1,5 @@
+//! Carries requests to WebHDFS, the HTTP interface of HDFS.
+
+pub mod answer;
+pub mod client;
+pub mod servers;
