@@ -193,6 +193,12 @@ impl<'a> Folders<'a> {
         })
     }
 
+    /// The same for a folder that probably does not exist, which saves looking for it.
+    pub fn make_new(&mut self, path: &Path) -> io::Result<()> {
+        self.make_parent(path)?;
+        self.walk(path, make_folder).map(drop)
+    }
+
     pub fn find_parent<'p>(&mut self, path: &'p Path) -> io::Result<(&Dir, &'p OsStr)> {
         let (parent, name) = split(path)?;
         Ok((self.find(parent)?, name))

@@ -52,7 +52,7 @@ impl<'a> Writer<'a> {
 
     pub fn apply(&mut self, op: Op) -> Fallible<()> {
         match (op, &self.open) {
-            (Op::Folder(path), _) => drop(self.folders.make(&path).writing(&path)?),
+            (Op::Folder(path), _) => self.folders.make_new(&path).writing(&path)?,
             (Op::Create(path, mode), _) => {
                 let (folder, name) = self.folders.make_parent(&path).writing(&path)?;
                 let file = replacing(folder, name, || self.options.create(folder, name, mode));
@@ -95,7 +95,8 @@ impl<'a> Writers<'a> {
         options: WriteOptions,
         share: Share,
     ) -> Self {
-        let count = if share.cores > 1 { share.cores.min(MOST_WRITERS) } else { 0 };
+        // Folders differ in size, so with one writer a core, a core would often wait.
+        let count = if share.cores > 1 { (2 * share.cores).min(MOST_WRITERS) } else { 0 };
         let lanes = (0..count).map_while(|_| {
             let (queue, batches) = mpsc::sync_channel((QUEUED_CHUNKS / share.peers / count).max(1));
             let write = move || {

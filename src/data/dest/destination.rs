@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cap_std::fs::Dir;
+use nix::sys::stat::fstat;
 use nix::unistd::{fsync, syncfs};
 
 use super::asked::{Asked, Part};
@@ -156,7 +157,10 @@ impl Dest<'_> {
         let (mut manifest, mut folders) = (self.state.manifest()?, Folders::new(&self.dir));
         let mut finish = |path: &Path, mode, time: Time| {
             if let Ok(folder) = folders.find(path) {
-                set_mode(folder, mode);
+                // Most have it already, and looking is cheaper than setting.
+                if !fstat(folder).is_ok_and(|found| found.st_mode & 0o7777 == mode) {
+                    set_mode(folder, mode);
+                }
                 time.stamp(folder);
             }
         };
