@@ -30,11 +30,13 @@ from .harness import (
 )
 from .harness.containers import wait_until
 from .harness.corpus import shell
+from .harness.relay import relay
 
 SIZE = int(os.environ.get("DATA_MB", "1000")) * 10**6
 MEMORY = Path("/dev/shm")
 MEMORY_LIMIT = 256 << 20
 FETCH = 'exec "$TRAINIT" fetch "$1" "$2"'
+FETCH_UNFLUSHED = 'exec "$TRAINIT" fetch --no-flush "$1" "$2"'
 PIPELINES = {
     "tar -xzf": 'tar -xzf "$1" -C "$2"',
     "igzip | tar": 'igzip -dc "$1" | tar -xC "$2"',
@@ -119,12 +121,21 @@ def local() -> Table:
 
 
 def disk() -> Table:
-    peers = {name: f'{PIPELINES[name]}; sync -f "$2"' for name in ["tar -xzf", "igzip | tar"]}
-    table = Table("A local tar.gz, onto the disk and flushed", "Corpus", "trainit", *peers)
-    for kind in ["small", "large"]:
+    names = ["tar -xzf", "igzip | tar"]
+    unflushed = {"trainit": FETCH_UNFLUSHED} | {name: PIPELINES[name] for name in names}
+    flushed = {"trainit": FETCH} | {name: f'{PIPELINES[name]}; sync -f "$2"' for name in names}
+    table = Table("A local tar.gz, onto the disk", "Corpus", "trainit", *names)
+    for kind, label, scripts in [
+        ("small", "small files", unflushed),
+        ("small", "small files, flushed", flushed),
+        ("large", "large files, flushed", flushed),
+    ]:
         source = corpus.archive(kind, SIZE)
-        times = race(f"Disk, {kind} files", {"trainit": FETCH, **peers}, source, 2, source.parent)
-        table.row(f"{kind} files", *(sample.show(seconds) for sample in times.values()))
+        times = race(f"Disk, {label}", scripts, source, 3, source.parent)
+        table.row(label, *(sample.show(seconds) for sample in times.values()))
+        if kind == "small":
+            for name, most in zip(names, [0.4, 0.6], strict=True):
+                judge(table, f"{label}, against `{name}`", times["trainit"], times[name], most)
     return table
 
 
@@ -180,11 +191,18 @@ def s3() -> Table:
         with running(command, env=server | {"HOME": home}, stdout=quiet, stderr=quiet):
             wait_until("MinIO listens", lambda: listens(port))
             shell(fill, corpus.objects(2000), corpus.archive("large", SIZE), home, **env)
-            for label, key, glob in [("2,000 small", "small/", "*"), ("one large", "large", "")]:
-                scripts = {"trainit": FETCH, "peer": f'"$S5CMD" --log error cp "$1{glob}" "$2/"'}
-                times = race(f"S3, {label}", scripts, f"s3://bench/{key}", 7, env=env)
-                table.row(label, *(sample.show(seconds) for sample in times.values()))
-                judge(table, f"{label}, against s5cmd", times["trainit"], times["peer"], 1.0)
+            with relay(port, delay=0.03, rate=80e6) as far:
+                for label, key, glob, at, most in [
+                    ("2,000 small", "small/", "*", port, 1.0),
+                    ("one large", "large", "", port, 0.95),
+                    ("one large, 30 ms away at 80 MB/s a connection", "large", "", far, 0.95),
+                ]:
+                    peer = f'"$S5CMD" --log error cp "$1{glob}" "$2/"'
+                    scripts, url = {"trainit": FETCH, "peer": peer}, f"s3://bench/{key}"
+                    env["S3_ENDPOINT_URL"] = f"http://127.0.0.1:{at}"
+                    times = race(f"S3, {label}", scripts, url, 7, env=env)
+                    table.row(label, *(sample.show(seconds) for sample in times.values()))
+                    judge(table, f"{label}, against s5cmd", times["trainit"], times["peer"], most)
     return table
 
 
