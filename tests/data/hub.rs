@@ -4,8 +4,8 @@ mod cache;
 mod mock;
 mod real;
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use self::mock::{Hub, refusal};
@@ -102,6 +102,43 @@ fn damaged_bytes_are_never_staged() {
                 .assert_stderr_has(why);
             s.assert_nothing_staged("out");
         }
+    }
+}
+
+#[test]
+fn digests_are_checked_in_ranges_archives_and_parts() {
+    let s = Scratch::new();
+    s.write("large.bin", Random(1).bytes(1_000_003).repeat(18));
+    s.write("a", Random(2).bytes(5000));
+    s.sh(
+        "tar -cf a.tar a; zip -q0 a.zip a; zip -q0 large.zip large.bin; split -db 4k a.tar x.tar.",
+    );
+    // Neither tar nor zip would notice these bytes.
+    for (damaged, offset, source, staged) in [
+        ("large.bin", 17 << 20, "large.bin", "large.bin"),
+        ("large.zip", 10, "large.zip", "large.bin"),
+        ("a.zip", 10, "a.zip", "a"),
+        ("a.tar", 600, "a.tar", "a"),
+        ("x.tar.00", 4095, "x.tar.*", "a"),
+        ("x.tar.01", 0, "x.tar.*", "a"),
+    ] {
+        let (mut bytes, is_mended) = (s.read(damaged), Arc::new(AtomicBool::new(false)));
+        bytes[offset] ^= 1;
+        let mended = is_mended.clone();
+        let hub = Hub::start(move |asked, _| {
+            let is_it = asked.target.starts_with("/cdn/") && asked.target.contains(damaged);
+            (is_it && !mended.load(SeqCst)).then(|| Answer::file(asked, &bytes, "1"))
+        });
+        let names = s.sh(&format!("echo {source}"));
+        let files = Vec::from_iter(names.split(' ').map(|name| (name, s.read(name))));
+        hub.commit("main", &Vec::from_iter(files.iter().map(|(name, it)| (*name, &it[..]))));
+        let dest = format!("out-{}", damaged.replace('.', "-"));
+        let mut fetch = hub.fetching(&s, &format!("hf://lab/net/{source}"), &dest);
+        run(&mut fetch).assert_code(65).assert_stderr_has("its sha256 is");
+        s.assert_nothing_staged(&dest);
+        is_mended.store(true, SeqCst);
+        run(&mut fetch).assert_success();
+        assert!(s.read(&format!("{dest}/{staged}")) == s.read(staged), "{damaged}");
     }
 }
 

@@ -16,10 +16,12 @@ const MIB: u64 = 1 << 20;
 static LARGE: LazyLock<Vec<u8>> = LazyLock::new(|| Random(1).bytes(1_000_003).repeat(40));
 const WORK: &str = ".trainit-for-out.work";
 
+type Tagged = (Arc<Vec<u8>>, &'static str);
+
 /// A server whose file and tag can be replaced, behind a relay.
 struct Served {
     relay: Relay,
-    file: Arc<Mutex<(Arc<Vec<u8>>, &'static str)>>,
+    file: Arc<Mutex<Tagged>>,
 }
 
 impl Served {
