@@ -24,5 +24,6 @@ fn main() -> std::process::ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     // SAFETY: nothing above starts a thread.
     arguments.extend(unsafe { hidden_args::take() });
+    host::inherited::remember();
     node::run_helper(&arguments).unwrap_or_else(|| cli::main(arguments)).into()
 }

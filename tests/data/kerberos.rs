@@ -10,7 +10,7 @@ use crate::generations::round_trip;
 use crate::hdfs::{cluster, site};
 use crate::kit::Scratch;
 use crate::servers::{Answer, Web};
-use crate::support::{Finished, Process, Signal, need, run};
+use crate::support::{Finished, Process, Signal, need, path_with, run};
 
 /// A cluster in `cluster/`, and a client's view of it.
 struct Secure {
@@ -85,6 +85,7 @@ fn a_strict_cluster_needs_no_java() {
     round_trip(&k.s, "swebhdfs://lab/saves", |command| {
         k.aim(command).env("PATH", std::env::var("PATH").unwrap());
     });
+    a_fleet_keeps_its_tokens_to_itself(&k);
     variables_choose_the_user(&k);
     a_given_token_is_used_as_it_is(&k);
 
@@ -130,6 +131,18 @@ fn results_and_data(k: &Secure) {
     let visitor = [("HADOOP_CONF_DIR", "none"), ("KRB5KEYTAB", &k.file("visitor.keytab"))];
     k.fetch(&url, "web", &visitor).assert_success().assert_stderr_has("as visitor@CORP");
     s.assert_same_files("model", "web");
+}
+
+/// The agent stages in its own process, and then starts the step and the run.
+fn a_fleet_keeps_its_tokens_to_itself(k: &Secure) {
+    let job = "data: ['in=hdfs://lab/run']\nsetup: ['env >step']\n\
+               output: ['out=hdfs://lab/fleet']\ncommand: [sh, -c, 'mkdir -p out; env >out/rank']";
+    let mut fleet = k.s.fleet(job, &["run"]);
+    run(k.aim(&mut fleet).env("PATH", path_with(&k.s.path("login")))).assert_success();
+    k.fetch("hdfs://lab/fleet", "fleet", &[]).assert_success();
+    for seen in ["host/step", "fleet/rank"].map(|file| k.s.text(file)) {
+        assert!(seen.contains("KRB5CCNAME=") && !seen.contains("HADOOP_TOKEN"), "{seen}");
+    }
 }
 
 /// The ticket cache is there each time.

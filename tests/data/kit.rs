@@ -75,6 +75,19 @@ impl Scratch {
         command
     }
 
+    /// `trainit fleet` with one host, whose folder is `host`. Its `ssh` only starts a shell here.
+    pub fn fleet(&self, job: &str, args: &[&str]) -> Command {
+        let ssh = r#"for last; do [ "$last" != -G ] || exit 0; done; exec sh -c "$last""#;
+        self.write("login/bin/ssh", format!("#!/bin/sh\n{ssh}\n"));
+        self.sh("chmod +x login/bin/ssh");
+        let host = format!("{{address: 127.0.0.1, dir: '{}'}}", self.path("host").display());
+        self.write("fleet.yaml", format!("hosts: [{host}]\n{job}\n"));
+        let mut command = self.trainit();
+        command.env("PATH", path_with(&self.path("login")));
+        command.args(["fleet", "-f", "fleet.yaml"]).args(args);
+        command
+    }
+
     #[track_caller]
     pub fn stage(&self, data: &str) -> Finished {
         run(&mut self.job(data, "true"))

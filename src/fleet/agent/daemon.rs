@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
@@ -23,6 +23,7 @@ use crate::base::outcome::Exit;
 use crate::base::stored;
 use crate::fleet::protocol::{End, EndedBy, Env, RECORD_DIR, RunState, RunStatus};
 use crate::os::hidden_args;
+use crate::os::host::inherited;
 use crate::os::runner::detach;
 
 /// Every process of a run inherits this, so leftovers are found whatever they are called.
@@ -38,7 +39,7 @@ const SWEEPS: usize = 50;
 pub fn start(run: &RunDir, id: &str, args: &[String], env: Env) -> Result<()> {
     let spec = run.spec_with_id(id)?;
     let launch = || {
-        let mut daemon = Command::new(std::env::current_exe()?);
+        let mut daemon = inherited::command(std::env::current_exe()?);
         daemon.args(["__fleet".as_ref(), "keep".as_ref(), run.path.as_os_str()]);
         daemon.current_dir(run.workdir(&spec)).env("PWD", run.workdir(&spec));
         daemon.envs(env).env(MARKER, marker(run, id)).envs(hidden_args::variables(args));
@@ -102,7 +103,7 @@ pub fn serve(path: &Path, args: &[OsString]) -> Result<()> {
         let status_file = File::create(run.join(STATUS_FILE))?;
         write_status(&status_file, &status)?;
         let [stdout, stderr] = OUTPUT_FILES.map(|name| File::create(run.join(name)));
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = inherited::command(std::env::current_exe()?);
         command.args(["run", "--file"]).arg(run.join(JOB_FILE));
         command.arg("--record").arg(run.join(RECORD_DIR));
         command.envs(hidden_args::variables(args)).envs(crate::os::host::token::variable());

@@ -11,6 +11,7 @@ use crate::base::stored;
 use crate::base::words::quoted;
 use crate::fleet::files;
 use crate::fleet::protocol::{Env, Exports, Occasion};
+use crate::os::host::inherited;
 
 pub const FILE: &str = "trainit.env";
 const HEADER: &str = "# Written by `trainit fleet init`. Load it with: . ./trainit.env\n";
@@ -39,7 +40,8 @@ pub fn variables(dir: &Path, exports: &Exports) -> Env {
     variables.extend(exports.values.clone());
     for (name, patterns) in &exports.paths {
         let mut folders = folders(dir, patterns);
-        let inherited = exports.values.get(name).cloned().or_else(|| std::env::var(name).ok());
+        let inherited =
+            exports.values.get(name).cloned().or_else(|| inherited::var(name).map(Into::into));
         let inherited = inherited.unwrap_or_default();
         // An empty entry would mean the current folder.
         let others =

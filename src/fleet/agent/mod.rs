@@ -16,7 +16,6 @@ mod transfer;
 
 use std::fs::File;
 use std::path::Path;
-use std::process::Command;
 
 use tracing::info;
 
@@ -32,7 +31,7 @@ use super::protocol::{EndedBy, Reply, Request, RunSpec};
 use crate::base::error::{Context, Error, Result};
 use crate::base::outcome::Failure;
 use crate::base::{secret, stored};
-use crate::os::host::Facts;
+use crate::os::host::{Facts, inherited};
 
 /// Where a run will work, given the host's folder as the job file names it.
 pub fn workdir(dir: &Path, host: &str, job: &str, run: &RunSpec) -> String {
@@ -90,7 +89,7 @@ fn answer(
         Request::Exec { argv, env } => {
             let (program, args) =
                 argv.split_first().ok_or_else(|| Error::settings("there is no command"))?;
-            let mut command = Command::new(program);
+            let mut command = inherited::command(program);
             command.args(args).envs(exports::before(env, folder)?);
             Reply::Exited(command::run(&mut command, session)?.0)
         }

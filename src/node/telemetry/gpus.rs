@@ -58,7 +58,7 @@ impl Gpus {
 
 fn query() -> io::Result<Values> {
     let fields = FIELDS.map(|(field, ..)| field).join(",");
-    let mut command = runner::command("nvidia-smi", std::env::vars_os());
+    let mut command = runner::command("nvidia-smi", crate::os::host::inherited::variables());
     command.args([&format!("--query-gpu=index,{fields}"), "--format=csv,noheader,nounits"]);
     let output = runner::blocking_output(command, DEADLINE)?;
     Ok(String::from_utf8_lossy(&output.stdout).lines().flat_map(parse).collect())

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use encoding_rs::UTF_8;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-use super::token;
+use super::{inherited, token};
 use crate::base::secret::TOKEN_VARIABLE;
 
 /// Names a folder that stands in for `/` when `/dev`, `/sys`, `/proc` and `/etc` are read.
@@ -39,7 +39,7 @@ pub struct Interface {
 
 impl Facts {
     pub fn probe() -> Self {
-        let env = std::env::vars_os().chain(token::variable()).collect();
+        let env = inherited::variables().chain(token::variable()).collect();
         let mut facts = Self { env, interfaces: interfaces(), online: true, ..Self::default() };
         let stand_in = facts.var(SYSROOT).and_then(|_| facts.read("/proc/sys/kernel/hostname"));
         let kernel = || nix::unistd::gethostname().ok()?.into_string().ok();

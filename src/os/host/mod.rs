@@ -5,6 +5,7 @@ mod cpu;
 mod devices;
 mod facts;
 mod identity;
+pub mod inherited;
 mod names;
 mod nss;
 mod ports;

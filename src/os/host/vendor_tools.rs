@@ -17,7 +17,7 @@ pub fn listed_gpus(nvidia_smi: &Path) -> Option<u32> {
 
 /// What a vendor's tool prints, or `None` if it fails or hangs.
 pub fn output_of(tool: &Path, argument: &str) -> Option<String> {
-    let mut command = runner::command(tool, std::env::vars_os());
+    let mut command = runner::command(tool, super::inherited::variables());
     command.arg(argument);
     let output = runner::blocking_output(command, TOOL_TIMEOUT);
     if output.as_ref().is_err_and(|error| error.kind() == TimedOut) {

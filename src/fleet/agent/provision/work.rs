@@ -1,7 +1,6 @@
 //! What `init` and `delete` work with: the inventory, the list of changes, and a way to run steps.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use tracing::warn;
 
@@ -17,7 +16,7 @@ use crate::fleet::agent::{command, exports};
 use crate::fleet::protocol::{Env, Identity};
 use crate::node::process::script::Script;
 use crate::node::steps::setup;
-use crate::os::host::Facts;
+use crate::os::host::{Facts, inherited};
 
 /// One request's work. The agent's working directory is the host's folder.
 pub struct Work<'a> {
@@ -68,7 +67,7 @@ impl Work<'_> {
     }
 
     pub fn run(&self, step: Script) -> Outcome {
-        let mut command = Command::new(&step.argv[0]);
+        let mut command = inherited::command(&step.argv[0]);
         command.envs(exports::before(self.env.clone(), self.folder)?).envs(step.env);
         command.args(&step.argv[1..]).current_dir(step.dir.unwrap_or_else(|| ".".into()));
         let (exit, stderr_tail) = command::run(&mut command, self.session)?;
