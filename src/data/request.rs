@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::names::is_hub_cache_folder;
+
 /// Starts a source that is a git repository.
 pub const GIT_PREFIX: &str = "git+";
 
@@ -94,6 +96,11 @@ impl Request {
     pub fn is_checkout(&self) -> bool {
         self.source.trim_start().starts_with(GIT_PREFIX)
     }
+
+    pub(super) fn is_for_hub_cache(&self) -> bool {
+        let scheme = self.source.trim_start().split_once("://").unwrap_or_default().0;
+        scheme.eq_ignore_ascii_case("hf") && is_hub_cache_folder(&self.dest)
+    }
 }
 
 /// What a finished request left in its destination.
@@ -113,7 +120,8 @@ impl Staged {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Removal {
     Done,
-    /// The destination is in use, or is a checkout that may hold the user's work, and stays whole.
+    /// The destination is in use, is a checkout that may hold the user's work, or is in the hub's
+    /// cache. Its files stay.
     Kept {
         reason: String,
     },

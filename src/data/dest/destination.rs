@@ -52,6 +52,10 @@ impl Dest<'_> {
         checkout::is_ours(&self.path.join(under))
     }
 
+    pub(super) fn is_in_hub_cache(&self, source: Id) -> bool {
+        self.record.source(source).is_some_and(|staged| staged.is_in_hub_cache)
+    }
+
     pub fn copy_of(&self, source: Id) -> Option<&str> {
         self.record.source(source)?.copy.as_deref()
     }
@@ -86,6 +90,7 @@ impl Dest<'_> {
             staged.name = redact_url(part.request.source.trim());
             (staged.under, staged.shard) = (part.under.clone(), part.shard());
             staged.is_checkout = is_checkout;
+            staged.is_in_hub_cache |= part.request.is_for_hub_cache();
             staged.overlaid &= part.request.overlay;
             staged.kept_by.extend(asked.kept_by());
         }

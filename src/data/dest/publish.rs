@@ -144,6 +144,14 @@ impl Change<'_> {
             && same_bytes(new, self.dest.dir.open(path))
     }
 
+    /// A ref in the hub's cache is overwritten when its branch moves, whoever wrote it.
+    fn moves_ref(&self, object: usize, found: Entry) -> bool {
+        let is_ref = |item: &Item| {
+            item.source.request.is_for_hub_cache() && item.object().name.starts_with("refs")
+        };
+        matches!(found, Entry::File { .. }) && self.plan.item(object).is_some_and(is_ref)
+    }
+
     /// Removes what goes, sets aside what else is in the way, and makes the plan the manifest.
     fn make_way(&self, going: &Selection, spared: &BTreeSet<PathBuf>) -> Fallible<()> {
         let Self { dest, plan, clashes } = *self;
@@ -180,7 +188,8 @@ impl Change<'_> {
                     let was_staged = to_compare.contains(&path);
                     if self.is_in_place(object, entry, &path, found) {
                         listed = listed.owned(!was_staged);
-                    } else if dest.dir.remove_dir(&path).is_err() {
+                    } else if !self.moves_ref(object, found) && dest.dir.remove_dir(&path).is_err()
+                    {
                         let why = if was_staged { CHANGED } else { IN_THE_WAY };
                         obstacles.aside.take(&path, why)?;
                     }

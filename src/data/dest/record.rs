@@ -47,6 +47,9 @@ pub struct StagedSource {
     /// It has replaced other files, as an overlay.
     pub overlaid: bool,
     pub is_checkout: bool,
+    /// It lies in the hub's cache. The hub's client may count on any of its files, so none is removed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_in_hub_cache: bool,
     /// A random id that changes whenever any of its files are put in place.
     pub copy: Option<String>,
 }

@@ -20,6 +20,7 @@ use super::work;
 use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{Folders, set_mode};
 use crate::data::id::Id;
+use crate::data::names::is_hub_cache_folder;
 use crate::data::request::Removal;
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
@@ -38,7 +39,9 @@ pub fn remove(path: &Path, reason_to_keep: ReasonToKeep) -> Fallible<Removal> {
     let (root, under) = root_of(&folder, &[]);
     let states = [StateFiles::of(&root).reading(path)?, StateFiles::inside(&root).reading(path)?];
     if states.iter().all(|state| !state.has(LOCK) && !state.has(MANIFEST)) {
-        return Ok(Removal::Done);
+        // Another host that shares the folder may have been here first.
+        let is_cache = is_hub_cache_folder(path) && folder.join("snapshots").is_dir();
+        return Ok(if is_cache { left_in_hub_cache() } else { Removal::Done });
     }
     let mut dest = open(&root, true, LOCK_TIMEOUT, || Ok(()))?;
     let here = dest.record.sources().filter(|(_, staged)| staged.under == under);
@@ -53,6 +56,7 @@ pub fn remove(path: &Path, reason_to_keep: ReasonToKeep) -> Fallible<Removal> {
         }
         remove_checkout(&dest, &under, None)?;
     }
+    let is_cache = sources.iter().any(|&source| dest.is_in_hub_cache(source));
     work::remove(&dest);
     remove_sources(&mut dest, &sources)?;
     if dest.record.sources.is_empty() {
@@ -61,7 +65,11 @@ pub fn remove(path: &Path, reason_to_keep: ReasonToKeep) -> Fallible<Removal> {
     drop(dest);
     // It stays if the user has files in it, or if it is a mount point.
     let _ = std::fs::remove_dir(path);
-    Ok(Removal::Done)
+    Ok(if is_cache { left_in_hub_cache() } else { Removal::Done })
+}
+
+fn left_in_hub_cache() -> Removal {
+    Removal::Kept { reason: "it is in the hub's cache, which other programs use too".into() }
 }
 
 fn remove_state(state: &StateFiles) -> Fallible<()> {
@@ -125,7 +133,7 @@ pub fn remove_tracked(dest: &Dest, is_tracked: impl Fn(&Path) -> bool) -> Fallib
 }
 
 pub fn announce(dest: &Dest, sources: &HashSet<Id>) {
-    for &source in sources {
+    for &source in sources.iter().filter(|&&source| !dest.is_in_hub_cache(source)) {
         let (name, path) = (dest.record.name_of(source), dest.path.display());
         info!("removing from {path} what an earlier job staged from {name}");
     }
@@ -244,10 +252,17 @@ impl<'a> Selection<'a> {
         }
 
         let (mut left, mut emptied) = (BTreeSet::new(), Emptied::default());
-        let mut manifest = dest.state.manifest()?;
-        while let Some((object, entry, path)) = manifest.next_entry()? {
+        let (mut manifest, mut is_in_hub_cache) = (dest.state.manifest()?, false);
+        while let Some(line) = manifest.next()? {
             (dest.check)()?;
-            if !self.has(object, entry, &path) || entry.is_own() {
+            let (entry, path) = match line {
+                Line::Entry(entry, path) => (entry, path),
+                Line::Object { source, .. } => {
+                    is_in_hub_cache = dest.is_in_hub_cache(source);
+                    continue;
+                }
+            };
+            if !self.has(manifest.object(), entry, &path) || entry.is_own() || is_in_hub_cache {
                 continue;
             }
             emptied.add(entry, &path);

@@ -1,5 +1,7 @@
 //! `hf://` sources in the hub's cache.
 
+use std::process::Command;
+
 use super::mock::Hub;
 use super::{FILES, WEIGHTS};
 use crate::kit::{Scratch, sha256};
@@ -36,15 +38,24 @@ fn the_cache_is_known_by_the_clients_variables_or_by_its_name() {
     run(sharded.arg("--shard=0/2")).assert_code(2).assert_stderr_has("plain folder");
 }
 
+fn job(s: &Scratch, hub: &Hub, sources: &[&str], script: &str) -> Command {
+    let data = sources.iter().map(|it| format!("{{source: 'hf://{it}', dest: {CACHE}}}"));
+    let mut job = s.job(&Vec::from_iter(data).join(", "), script);
+    hub.aim(&mut job);
+    job
+}
+
+/// Links `model.bin` of a commit to its blob, as the client does, and returns the link.
+fn link_weights(s: &Scratch, commit: &str) -> String {
+    let link = format!("{FOLDER}/snapshots/{commit}/model.bin");
+    s.sh(&format!("mkdir -p $(dirname {link}); ln -s ../../blobs/{} {link}", sha256(WEIGHTS)));
+    link
+}
+
 #[test]
 fn jobs_share_a_cache_and_a_new_commit_brings_only_its_changes() {
     let (s, hub) = (Scratch::new(), Hub::plain());
-    let job = |sources: &[&str], script| {
-        let data = sources.iter().map(|it| format!("{{source: 'hf://{it}', dest: {CACHE}}}"));
-        let mut job = s.job(&Vec::from_iter(data).join(", "), script);
-        hub.aim(&mut job);
-        job
-    };
+    let job = |sources: &[&str], script| job(&s, &hub, sources, script);
     hub.commit("main", &FILES);
     let running =
         Process::spawn(&mut job(&["datasets/lab/net/en"], "echo training; exec sleep 99"));
@@ -56,7 +67,7 @@ fn jobs_share_a_cache_and_a_new_commit_brings_only_its_changes() {
     assert_eq!(cached(&s, FOLDER, "config.json"), b"[]");
     assert_eq!(cached(&s, FOLDER, "model.bin"), WEIGHTS);
     assert_eq!(hub.resolves("model.bin"), 1);
-    assert_eq!(s.sh(&format!("ls {FOLDER}/snapshots | wc -l")), "1");
+    assert_eq!(s.sh(&format!("ls {FOLDER}/snapshots | wc -l")), "2");
     assert_eq!(cached(&s, &format!("{CACHE}/datasets--lab--net"), "en/test.csv"), b"test");
 }
 
@@ -67,17 +78,34 @@ fn what_the_client_has_cached_stays_and_is_downloaded_only_if_it_is_damaged() {
         let (old, name) = (hub.commit("main", &[("model.bin", WEIGHTS)]), sha256(WEIGHTS));
         s.write(&format!("{FOLDER}/blobs/{name}"), blob);
         s.write(&format!("{FOLDER}/refs/main"), &old);
-        let link = format!("{FOLDER}/snapshots/{old}/model.bin");
-        s.sh(&format!("mkdir -p $(dirname {link}); ln -s ../../blobs/{name} {link}"));
-        hub.commit("main", &FILES);
-        run(&mut hub.fetching(&s, "hf://lab/net", CACHE)).assert_success();
-        assert_eq!(cached(&s, FOLDER, "config.json"), b"{}");
-        assert_eq!(cached(&s, FOLDER, "model.bin"), WEIGHTS);
-        assert_eq!(hub.resolves("model.bin"), resolves);
-        if resolves == 0 {
-            hub.commit("main", &[("config.json", b"{}")]);
+        let link = link_weights(&s, &old);
+        // The client's own commit comes first, so that its link is one that trainit stages too.
+        for files in [&FILES[..], &[("config.json", b"[]")], &FILES[..1]] {
             run(&mut hub.fetching(&s, "hf://lab/net", CACHE)).assert_success();
+            assert_eq!(s.read(&link), WEIGHTS);
+            hub.commit("main", files);
         }
-        assert_eq!(s.read(&link), WEIGHTS);
+        assert_eq!(cached(&s, FOLDER, "config.json"), b"[]");
+        assert_eq!(hub.resolves("model.bin"), resolves);
     }
+}
+
+#[test]
+fn what_trainit_has_cached_stays_for_the_client() {
+    let (s, hub) = (Scratch::new(), Hub::plain());
+    let stage = |source: &str| {
+        let done = run(&mut job(&s, &hub, &[source], "true"));
+        done.assert_success().assert_lacks("warning").assert_lacks("removing");
+    };
+    let first = hub.commit("main", &FILES);
+    stage("lab/net");
+    let link = link_weights(&s, &"0".repeat(40));
+    for source in ["lab/net/config.json".into(), format!("lab/net@{first}/empty")] {
+        stage(&source);
+        FILES.iter().for_each(|(path, content)| assert_eq!(cached(&s, FOLDER, path), *content));
+    }
+    hub.commit("main", &[("config.json", b"[]")]);
+    stage("lab/net");
+    assert_eq!(cached(&s, FOLDER, "config.json"), b"[]");
+    assert_eq!(s.read(&link), WEIGHTS);
 }
