@@ -55,8 +55,14 @@ impl Client {
     /// Gives up a job's claim on what it has staged, so that another share can take its place.
     pub async fn release(&self, requests: Vec<Request>) {
         if !requests.is_empty() {
+            let facts = self.0.facts();
+            let release = move || {
+                // One that cannot be placed was never staged.
+                let placed = requests.chunks(1).flat_map(|one| hub::placed(one, &facts));
+                placed.for_each(|one| dest::release(&one));
+            };
             // It fails only if the runtime is shutting down.
-            let _ = tokio::task::spawn_blocking(move || dest::release(&requests)).await;
+            let _ = tokio::task::spawn_blocking(release).await;
         }
     }
 

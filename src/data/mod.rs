@@ -40,6 +40,7 @@ use self::location::Location;
 pub use self::net::http_client;
 pub use self::notes::PeerEvent;
 pub use self::request::{Removal, Request, Shard, Staged, Stager, Unpack, UnsafeEntries};
+pub use self::store::hub::placed;
 pub use self::transfer::engine::let_cancelled_clear_up;
 pub use self::transfer::limits::{DEFAULT_RETRY_TIMEOUT, LimitSettings};
 pub use self::upload::{Baseline, Output, Peers, Reach, UploadContext, record_baselines};

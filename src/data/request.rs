@@ -69,6 +69,13 @@ impl Stager {
             Self::Job { others, .. } | Self::Fleet { others, .. } => others,
         }
     }
+
+    pub(super) fn others_mut(&mut self) -> &mut [(PathBuf, String)] {
+        match self {
+            Self::Fetch => &mut [],
+            Self::Job { others, .. } | Self::Fleet { others, .. } => others,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -39,6 +39,10 @@ impl Engine {
         Self { facts: facts.clone().into(), settings, ..Self::default() }
     }
 
+    pub fn facts(&self) -> Arc<Facts> {
+        self.facts.clone()
+    }
+
     /// The next operation starts by looking for credentials again.
     pub fn forget_credentials(&self) {
         self.are_credentials_stale.store(true, Relaxed);

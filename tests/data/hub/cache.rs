@@ -109,3 +109,23 @@ fn what_trainit_has_cached_stays_for_the_client() {
     assert_eq!(cached(&s, FOLDER, "config.json"), b"[]");
     assert_eq!(s.read(&link), WEIGHTS);
 }
+
+#[test]
+fn a_fleet_knows_each_repository_by_its_own_folder() {
+    let (s, hub) = (Scratch::new(), Hub::plain());
+    hub.commit("main", &FILES);
+    let job = "data: ['hub=hf://lab/net', 'hub=hf://datasets/lab/net/en']\n\
+               fleet: {exports: {HF_HUB_CACHE: hub}}";
+    let fleet = |action| run(hub.aim(&mut s.fleet(job, &[action])));
+    fleet("init").assert_success().assert_stdout_has("fetched hub/models--lab--net");
+    // The cache itself has not become a destination, with bookkeeping in it or beside it.
+    assert_eq!(
+        s.sh("ls -A host/hub; ls -A host | grep for-hub || true"),
+        "datasets--lab--net\nmodels--lab--net"
+    );
+    s.sh("rm -r host/hub/datasets--lab--net");
+    fleet("init").assert_success().assert_stdout_has("restored hub/datasets--lab--net");
+    fleet("delete").assert_success().assert_stdout_has("left hub/models--lab--net: it is in");
+    assert_eq!(cached(&s, "host/hub/models--lab--net", "model.bin"), WEIGHTS);
+    assert_eq!(s.sh("find host/hub -name '.trainit*'"), "");
+}

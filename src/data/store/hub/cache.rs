@@ -29,20 +29,39 @@ use crate::os::host::Facts;
 const PIECE: u64 = 256 << 10;
 
 /// The requests as they are to be staged. One for the cache goes to its repository's folder there, so
-/// that jobs with other repositories do not remove its files, nor wait for them.
+/// that jobs with other repositories do not remove its files, nor wait for them. Placing a request
+/// again changes nothing.
 pub fn placed(requests: &[Request], facts: &Facts) -> Result<Vec<Request>> {
-    requests.iter().map(|request| place(request, facts)).collect()
+    let mut placed: Vec<_> = requests.iter().map(|it| place(it, facts)).collect::<Result<_>>()?;
+    for (dest, source) in placed.iter_mut().flat_map(|request| request.stager.others_mut()) {
+        // Their own variables are not known here, but may be those of a request.
+        let mut envs = requests.iter().map(|request| &request.env[..]).chain([&[][..]]);
+        if let Some(url) = hub_url(source).and_then(Result::ok)
+            && envs.any(|env| is_cache(dest, &facts.with_env(env)))
+        {
+            dest.push(folder_name(&url));
+        }
+    }
+    Ok(placed)
+}
+
+fn hub_url(source: &str) -> Option<Result<HubUrl>> {
+    Address::of(source.trim()).filter(|at| at.scheme == "hf").map(|at| HubUrl::parse(&at))
+}
+
+fn is_cache(dest: &Path, facts: &Facts) -> bool {
+    settings::cache(facts).is_some_and(|cache| resolved(&cache) == resolved(dest))
+}
+
+fn folder_name(url: &HubUrl) -> String {
+    format!("{}--{}", url.kind, url.repository.replace('/', "--"))
 }
 
 fn place(request: &Request, facts: &Facts) -> Result<Request> {
     let mut request = request.clone();
-    let Some(at) = Address::of(request.source.trim()).filter(|at| at.scheme == "hf") else {
-        return Ok(request);
-    };
-    let url = HubUrl::parse(&at)?;
-    let cache = settings::cache(&facts.with_env(&request.env));
-    if cache.is_some_and(|cache| resolved(&cache) == resolved(&request.dest)) {
-        request.dest.push(format!("{}--{}", url.kind, url.repository.replace('/', "--")));
+    let Some(url) = hub_url(&request.source).transpose()? else { return Ok(request) };
+    if is_cache(&request.dest, &facts.with_env(&request.env)) {
+        request.dest.push(folder_name(&url));
     }
     if is_hub_cache_folder(&request.dest) {
         if request.shard.is_some() || request.sha256.is_some() {
@@ -134,4 +153,30 @@ pub fn objects(revision: &str, commit: &str, files: Vec<File>) -> Vec<Object> {
 /// The path in the repository of a file with the object's content. A ref has none.
 pub fn origin(object: &Object) -> Option<&str> {
     Some(&*object.base).filter(|path| !path.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::request::Stager;
+
+    #[test]
+    fn the_sources_of_other_roles_are_placed_too_and_only_once() {
+        let facts = Facts::default().with_env(&[("HF_HUB_CACHE".into(), "cache".into())]);
+        let request = |dest: &str, other: &str| {
+            let others = [(other, "hf://o/b"), ("plain", "hf://o/c"), ("cache", "s3://box/d")];
+            let others = others.map(|(dest, source)| (dest.into(), source.into())).into();
+            let (stager, unpack) = (Stager::Job { key: None, others }, Unpack::Never);
+            [Request {
+                source: "hf://o/a".into(),
+                dest: dest.into(),
+                stager,
+                unpack,
+                ..Request::default()
+            }]
+        };
+        let expected = request("cache/models--o--a", "cache/models--o--b");
+        assert_eq!(placed(&request("cache", "cache"), &facts).unwrap(), expected);
+        assert_eq!(placed(&expected, &facts).unwrap(), expected);
+    }
 }

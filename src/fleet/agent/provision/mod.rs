@@ -19,10 +19,11 @@ use super::session::{Session, hung_up};
 use crate::base::error::Context;
 use crate::base::outcome::Failure;
 use crate::base::secret;
-use crate::data::Staged;
+use crate::data::{self, Staged};
 use crate::fleet::protocol::{Provision, Reply};
 use crate::node::Phase;
 use crate::node::steps::setup::{self, Setup};
+use crate::os::host::Facts;
 use crate::record;
 
 pub fn apply(folder: &Folder, wanted: &Provision, session: &Session) -> Result<Reply, Failure> {
@@ -38,12 +39,15 @@ pub fn apply(folder: &Folder, wanted: &Provision, session: &Session) -> Result<R
 }
 
 async fn provision(mut work: Work<'_>, wanted: &Provision) -> Result<Reply, Failure> {
+    let exports = exports::adopted(&work.inventory.exports, &wanted.exports, wanted.occasion);
+    // The records must name the folders that the data really goes to. An export may decide that.
+    let facts = Facts::probe().with_env(&exports::variables(&work.folder.dir, &exports));
+    let requests = data::placed(&wanted.data, &facts.with_env(&wanted.env))?;
     Owners::update(work.folder, work.job, |uses| {
-        uses.dests.extend(wanted.data.iter().map(|request| request.dest.clone()));
+        uses.dests.extend(requests.iter().map(|request| request.dest.clone()));
         uses.products.extend(wanted.products.iter().map(|product| product.name.clone()));
     })?;
     // The exports come first, so that the steps see them.
-    let exports = exports::adopted(&work.inventory.exports, &wanted.exports, wanted.occasion);
     if exports != work.inventory.exports {
         work.inventory.exports = exports;
         work.inventory.save(work.folder)?;
@@ -56,7 +60,7 @@ async fn provision(mut work: Work<'_>, wanted: &Provision) -> Result<Reply, Fail
         phases.extend((work.changes.len() > changes).then_some(phase));
         (started, changes) = (ended, work.changes.len());
     };
-    let mut staged = sources::stage(&mut work, wanted).await?;
+    let mut staged = sources::stage(&mut work, &requests, wanted).await?;
     end_phase(Phase::Data, &work);
     for (position, product) in wanted.products.iter().enumerate() {
         products::deliver(&mut work, position, product)?;

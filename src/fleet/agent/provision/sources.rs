@@ -25,8 +25,13 @@ struct Due<'a> {
     is_present: bool,
 }
 
-pub async fn stage(work: &mut Work<'_>, wanted: &Provision) -> Result<Vec<Staged>> {
-    let (requests, occasion) = (&wanted.data, wanted.occasion);
+/// `requests` are the wanted ones, placed.
+pub async fn stage(
+    work: &mut Work<'_>,
+    requests: &[Request],
+    wanted: &Provision,
+) -> Result<Vec<Staged>> {
+    let occasion = wanted.occasion;
     let dropped = no_longer_named(work, requests);
     dropped.iter().try_for_each(|(_, dest)| refuse_if_in_use(work, dest))?;
     let places: BTreeSet<_> = requests.iter().map(|request| place(&request.dest)).collect();
