@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use crate::base::error::{Error, ErrorKind};
 use crate::base::secret::redact_url;
@@ -14,6 +15,9 @@ pub enum Fault {
     /// The network or a server failed; the same request may succeed later.
     #[error("{0}")]
     Retryable(String),
+    /// The server has said how long to wait before the next request.
+    #[error("{0}")]
+    Limited(String, Duration),
     /// The source is no longer what was listed, so the listing must be repeated.
     #[error("the source changed")]
     Changed,
@@ -56,7 +60,7 @@ impl Fault {
 
     pub fn into_error(self) -> Error {
         match self {
-            Self::Retryable(cause) => Error::infrastructure(cause),
+            Self::Retryable(cause) | Self::Limited(cause, _) => Error::infrastructure(cause),
             Self::Changed => Error::infrastructure("the source kept changing while it was read")
                 .hint("wait until whatever writes it has finished"),
             Self::Cancelled => Error::infrastructure("the transfer was cancelled"),

@@ -225,6 +225,32 @@ fn a_rate_limit_is_waited_out_though_it_outlasts_the_idle_timeout() {
 }
 
 #[test]
+fn waiting_out_a_rate_limit_spends_no_retries_but_has_an_end() {
+    // Each wait is of 2 s, which is twice the time for retries.
+    let fetch = |words: &'static str, statuses: &'static [u16]| {
+        let statuses = Mutex::new(statuses.iter());
+        let hub = Hub::start(move |asked, _| {
+            let status =
+                asked.target.contains(words).then(|| statuses.lock().unwrap().next())??;
+            Some(Answer::new(*status, "").with("Retry-After", "1"))
+        });
+        hub.commit("main", &FILES);
+        let s = Scratch::new();
+        run(hub.fetching(&s, "hf://lab/net/model.bin", "out").env("TRAINIT_RETRY_TIMEOUT", "1s"))
+    };
+    std::thread::scope(|scope| {
+        for words in ["/revision/", "/resolve/"] {
+            scope.spawn(move || {
+                fetch(words, &[429, 503, 429]).assert_success();
+            });
+            scope.spawn(move || {
+                fetch(words, &[429; 3]).assert_code(75).assert_stderr_has("no progress within 4s");
+            });
+        }
+    });
+}
+
+#[test]
 fn a_hiccup_of_any_request_is_retried() {
     let (s, seen) = (Scratch::new(), Mutex::new(std::collections::HashSet::new()));
     let hub = Hub::start(move |asked, _| {

@@ -48,11 +48,6 @@ impl Client {
         url
     }
 
-    /// How long a request to the hub would wait for the rate limit to end.
-    pub fn pause(&self) -> Duration {
-        self.resumes_at.lock().saturating_duration_since(Instant::now())
-    }
-
     /// The answer at the end of the redirects, whether or not it is a success.
     pub async fn ask(&self, mut url: Url, range: Option<&Range<u64>>) -> Fallible<Response> {
         for _ in 0..=MOST_REDIRECTS {
@@ -88,9 +83,10 @@ impl Client {
             request = request.header(header::RANGE, net::byte_range(range));
         }
         if self.is_hub(url) {
-            let pause = self.pause();
+            // The caller waits, so that it can tell this time from that of failures.
+            let pause = self.resumes_at.lock().saturating_duration_since(Instant::now());
             if !pause.is_zero() {
-                tokio::time::sleep(pause).await;
+                return Err(Fault::Limited(limit_of(pause), pause));
             }
             // A login in the endpoint takes the same header.
             if let Some(value) = self.authorization.as_ref().filter(|_| url.username().is_empty()) {
@@ -106,13 +102,18 @@ impl Client {
     }
 
     fn hold_back(&self, pause: Duration) -> Fault {
-        let cause = format!("the hub's rate limit lasts for {}", humantime::format_duration(pause));
+        let cause = limit_of(pause);
         if pause > self.limits.retry_timeout.saturating_mul(LONGEST_PAUSE) {
             let hint = format!("set HF_TOKEN for a higher limit, or raise {RETRY_TIMEOUT} to wait");
             return Error::infrastructure(cause).hint(hint).into();
         }
         let mut resumes_at = self.resumes_at.lock();
         *resumes_at = resumes_at.max(Instant::now() + pause);
-        Fault::Retryable(cause)
+        Fault::Limited(cause, pause)
     }
+}
+
+fn limit_of(pause: Duration) -> String {
+    let seconds = Duration::from_secs(pause.as_secs().max(1));
+    format!("the hub's rate limit lasts for {}", humantime::format_duration(seconds))
 }

@@ -1,7 +1,6 @@
 //! Lists and reads one commit of a repository.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -101,10 +100,6 @@ impl Store for Hub {
     async fn confirm(&self, object: &Object) -> Fallible<()> {
         self.url_of(object).inspect(|url| self.links.forget(url));
         Ok(())
-    }
-
-    fn silence(&self, idle_timeout: Duration) -> Duration {
-        idle_timeout.saturating_add(self.repository.client.pause())
     }
 }
 
