@@ -14,4 +14,5 @@ pub mod shell;
 pub mod sourced;
 pub mod stored;
 pub mod table;
+pub mod tls;
 pub mod words;

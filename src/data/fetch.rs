@@ -74,7 +74,7 @@ pub fn run(args: Args, facts: &Facts) -> Result<u8> {
     let stopped = cancel_on_signal(cancel.clone())?;
     let requests = hub::placed(&[args.into()], facts)?;
     let result = Engine::new(facts, LimitSettings::default())
-        .run(cancel, |session| stage::run(session, &requests));
+        .run(cancel, |session| stage::run(session, &requests, None));
     match stopped.load(SeqCst) {
         0 => result.map(|_| 0),
         code => Ok(code),

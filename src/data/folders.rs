@@ -117,6 +117,13 @@ pub fn is_local(dir: &Dir) -> bool {
     kind.is_ok_and(|kind| kind == ZFS || local.contains(&kind))
 }
 
+/// For reading. `None` also if a link, a pipe or a folder has taken its place.
+pub fn open_file(folder: impl AsFd, name: &Path) -> Option<File> {
+    let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+    let file = File::from(openat(folder, name, flags, Mode::empty()).ok()?);
+    file.metadata().ok()?.is_file().then_some(file)
+}
+
 pub fn names_in(dir: &Dir) -> impl Iterator<Item = OsString> + use<> {
     dir.entries().into_iter().flatten().map_while(|entry| Some(entry.ok()?.file_name()))
 }

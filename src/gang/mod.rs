@@ -15,5 +15,5 @@ pub use self::protocol::rules::{Elastic, Rules, Timeouts};
 pub use self::protocol::status::{MemberStatus, NodeStatus, ProcessStatus, Transfer};
 pub use self::transport::{
     Gang, Identity, JoinOptions, News, SHELL_DEADLINE, StatusQuery, Stream, listen, loopback_of,
-    resolve,
+    only_address, resolve,
 };

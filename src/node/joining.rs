@@ -73,6 +73,10 @@ pub fn introduce(job: &Job) -> String {
     if job.has_gang() && own.host.is_some() { label } else { job.node.name.clone() }
 }
 
+pub fn only_address(job: &Job) -> Option<IpAddr> {
+    job.has_gang().then(|| gang::only_address(&rules(job))).flatten()
+}
+
 pub fn join(node: &Rc<Node>) -> Result<Gang> {
     let (job, cluster) = (&node.job, &node.job.cluster);
     let mut peer = Assignment::provisional(job, &job.command).me().clone();

@@ -17,7 +17,7 @@ use super::process::spawn::Spawner;
 use super::process::stop::{Halt, Tree};
 use super::signals::{Meaning, Situation, meaning};
 use super::state::{NodeState, Phase};
-use super::steps::{LifeCycle, Node};
+use super::steps::{LifeCycle, Node, sharing};
 use super::telemetry::Monitor;
 use super::under_init::heeding_stops;
 use super::wind_up::{self, Stops, WoundUp};
@@ -25,7 +25,7 @@ use super::{ending, joining, status};
 use crate::base::error::{Error, Result};
 use crate::base::outcome::{Cause, Failure, Outcome};
 use crate::base::plural::counted;
-use crate::data::{PeerEvent, Peers};
+use crate::data::{PeerEvent, Peers, Route};
 use crate::gang::{self, Epoch, Gang, Members, News, NodeId, Order, Report, Topic, Uploaders};
 use crate::job::launcher::StartedBy;
 use crate::job::plan::Job;
@@ -62,6 +62,7 @@ struct Supervisor {
     notes_in: mpsc::UnboundedSender<PeerEvent>,
     notes_out: mpsc::UnboundedReceiver<(usize, String)>,
     checkpoint_notes: mpsc::UnboundedReceiver<(Vec<usize>, String)>,
+    download_notes: mpsc::UnboundedReceiver<(usize, String)>,
 }
 
 pub async fn run(job: Arc<Job>, steps: LifeCycle, relay: &Relay) -> u8 {
@@ -98,6 +99,8 @@ impl Supervisor {
         let (checkpoint_post, checkpoint_notes) = mpsc::unbounded_channel();
         let node = Rc::new(Node::new(spawner, report, checkpoint_post));
         node.uploaders.set(Some(Peers::new(post, mail)));
+        let (download_post, download_notes) = mpsc::unbounded_channel();
+        sharing::begin(&node, joining::only_address(&node.job), download_post);
         let gang = joining::join(&node)?;
         tokio::task::spawn_local(status::serve(node.clone(), gang.status_query()));
         let mut supervisor = Self {
@@ -115,6 +118,7 @@ impl Supervisor {
             notes_in,
             notes_out,
             checkpoint_notes,
+            download_notes,
         };
         state.enter(Phase::Setup);
         supervisor.begin(async |node, steps| Done::Prepared(steps.prepare(node).await));
@@ -145,6 +149,9 @@ impl Supervisor {
                     News::Order(Order::Exit(outcome)) => return self.conclude(outcome),
                     News::Order(order) => self.obey(order),
                     News::Shell(stream) => self.serve_shell(stream),
+                    News::Admitted { own, hub } => {
+                        self.node.data.sharing().inspect(|it| it.admitted(Route { own, leader: hub }));
+                    }
                 },
                 Some(event) = workload => match event {
                     launcher::Event::Finished => self.report(Report::Finished),
@@ -153,6 +160,7 @@ impl Supervisor {
                 },
                 Some((to, text)) = self.notes_out.recv() => self.pass_on(&[to], Topic::Upload, text),
                 Some((to, text)) = self.checkpoint_notes.recv() => self.pass_on(&to, Topic::Checkpoint, text),
+                Some((to, text)) = self.download_notes.recv() => self.pass_on(&[to], Topic::Download, text),
                 done = &mut self.task => self.finish_task(done),
                 Some(report) = self.reports.recv() => self.report(report),
             }
@@ -218,11 +226,17 @@ impl Supervisor {
             Order::Note { from: NodeId(from), topic: Topic::Checkpoint, text } => {
                 self.steps.hear(&PeerEvent::Piece { from, text });
             }
+            Order::Note { from: NodeId(from), topic: Topic::Download, text } => {
+                self.node.data.sharing().inspect(|it| it.hear(&PeerEvent::Piece { from, text }));
+            }
             Order::Left(NodeId(id)) => {
                 self.steps.hear(&PeerEvent::Left(id));
                 drop(self.notes_in.send(PeerEvent::Left(id)));
             }
-            Order::Lost(NodeId(id)) => self.steps.hear(&PeerEvent::Left(id)),
+            Order::Lost(NodeId(id)) => {
+                self.node.data.sharing().inspect(|it| it.hear(&PeerEvent::Left(id)));
+                self.steps.hear(&PeerEvent::Left(id));
+            }
             Order::Say(news) => tracing::info!("{news}"),
             Order::StandBy | Order::Exit(_) => {}
         }

@@ -4,5 +4,6 @@ pub mod hidden_args;
 pub mod host;
 pub mod init;
 pub mod install;
+pub mod listen;
 pub mod pipes;
 pub mod runner;

@@ -22,6 +22,7 @@ mod launchers;
 mod lost_nodes;
 mod no_url;
 mod outages;
+mod peers;
 mod restoring;
 mod rewinding;
 mod rivals;

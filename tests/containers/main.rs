@@ -7,6 +7,7 @@ mod support;
 mod job;
 
 mod demos;
+mod downloads;
 mod elastic;
 mod faults;
 mod getting_started;

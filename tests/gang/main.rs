@@ -4,8 +4,13 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[allow(dead_code)] // tests/data uses all of it.
+#[path = "../data/servers.rs"]
+mod servers;
+
 mod addresses;
 mod blips;
+mod downloads;
 mod elastic;
 mod endings;
 mod fuzzing;

@@ -88,12 +88,12 @@ fn bad_messages_inside_tls_get_nothing() {
     let leader = job.start(0);
     connect(&job);
     let frame = |body: &str| [&(body.len() as u32).to_be_bytes()[..], body.as_bytes()].concat();
-    let join = r#"{"protocol":5,"purpose":{"Join":7}}"#;
+    let join = r#"{"protocol":6,"purpose":{"Join":7}}"#;
     for (message, logged, answer) in [
         (vec![0xff; 4], "over the limit", ""),
         (frame(&"[".repeat(100_000)), "recursion limit", ""),
         (frame(join), "invalid type", ""),
-        (frame(r#"{"protocol":5,"purpose":{"Attach":{"ticket":"guess"}}}"#), "", ""),
+        (frame(r#"{"protocol":6,"purpose":{"Attach":{"ticket":"guess"}}}"#), "", ""),
         (frame(r#"{"protocol":999}"#), "", "another protocol"),
     ] {
         let mut client = Command::new(openssl.join("bin/openssl"));

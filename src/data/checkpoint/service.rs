@@ -18,6 +18,7 @@ use crate::base::error::{Context, Error, Result};
 use crate::base::outcome::{Failure, Outcome};
 use crate::data::names::{Name, path_of};
 use crate::data::notes::{Assembler, PeerEvent};
+use crate::data::share::Sharing;
 use crate::data::transfer::Engine;
 use crate::data::vault::Vault;
 
@@ -44,10 +45,16 @@ impl Checkpoints {
     /// It starts to prepare at once.
     pub fn start(
         engine: Arc<Engine>,
+        sharing: Option<Arc<Sharing>>,
         setup: Setup,
         outgoing: UnboundedSender<(Vec<usize>, String)>,
     ) -> Result<Self> {
-        let vault = setup.settings.url.as_deref().map(|url| Vault::new(engine, url)).transpose()?;
+        let vault = setup
+            .settings
+            .url
+            .as_deref()
+            .map(|url| Vault::new(engine, sharing, url))
+            .transpose()?;
         let ((own, deliveries), (told, news)) =
             (unbounded_channel(), watch::channel(News::default()));
         let (outbox, setup) = (Outbox { me: setup.me, others: outgoing, own }, Arc::new(setup));

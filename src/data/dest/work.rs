@@ -21,7 +21,7 @@ use super::volume::Volume;
 use crate::base::error::Error;
 use crate::data::fault::{Fallible, OnDisk};
 use crate::data::folders::{Time, WriteOptions, make_folder, names_in, open_folder};
-use crate::data::folders::{replacing, set_mode};
+use crate::data::folders::{open_file, replacing, set_mode};
 use crate::data::id::Id;
 use crate::data::source::Item;
 use crate::data::store::journal;
@@ -192,6 +192,13 @@ impl Work {
     fn with_options(&self, purpose: Purpose, mut partial: Partial) -> Partial {
         partial.options = (purpose == Purpose::File).then_some(self.options);
         partial
+    }
+
+    /// The item's plain file, whole or not, until it is published.
+    pub fn open_download(&self, item: &Item) -> Option<File> {
+        [partial(item), item.id.to_string()]
+            .iter()
+            .find_map(|name| open_file(&self.dir, name.as_ref()))
     }
 
     pub fn remove_zip(&self, item: &Item) {

@@ -68,7 +68,7 @@ mod tests {
         let facts = Facts { env: std::env::vars_os().collect(), ..Facts::default() };
         let fetch = || {
             Engine::new(&facts, Default::default())
-                .run(CancellationToken::new(), |session| stage::run(session, &requests))
+                .run(CancellationToken::new(), |session| stage::run(session, &requests, None))
                 .unwrap()
         };
         sh(

@@ -16,6 +16,7 @@ use crate::data::id::Id;
 use crate::data::location::Location;
 use crate::data::names;
 use crate::data::request::{Request, Unpack, UnsafeEntries};
+use crate::data::share::Tap;
 use crate::data::store::digest::Check;
 use crate::data::store::transfer::Readable;
 use crate::data::store::{Digest, Listing, Object, Store};
@@ -29,6 +30,8 @@ pub struct Source {
     pub limits: Limits,
     pub progress: Arc<Progress>,
     pub store: Box<dyn Store>,
+    /// The same store. `None` for a path, which may hold other bytes on each node.
+    pub tap: Option<Tap>,
     /// Whether the source is one object rather than a folder.
     pub single: bool,
     pub sha256: Option<[u8; 32]>,
@@ -95,13 +98,15 @@ impl Source {
             }
             objects.shrink_to_fit();
         }
+        let tap = Tap::new(store);
         Ok(Arc::new(Self {
             id: Id::of([location.identity()]),
             name,
             request,
             limits: session.limits,
             progress: session.progress.clone(),
-            store,
+            store: Box::new(tap.clone()),
+            tap: location.path().is_none().then_some(tap),
             single,
             sha256,
             objects,

@@ -3,20 +3,24 @@
 mod download;
 mod ranges;
 mod room;
+mod together;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bytesize::ByteSize;
 use indexmap::IndexMap;
 use tracing::{info, warn};
 
+use self::together::Others;
 use super::dest::{self, Asked, Dest, Part, Wanted, Work, nested, root_of};
 use super::fault::{Fallible, Fault, OnDisk};
 use super::git;
 use super::id::Id;
 use super::location::Location;
 use super::request::{Request, Staged};
+use super::share::Sharing;
 use super::source::{Item, Source};
 use super::store::Kind;
 use super::transfer::Session;
@@ -25,7 +29,13 @@ use crate::base::secret::redact_url;
 /// How often a source may be found to have changed under the transfer.
 const LISTINGS: u32 = 3;
 
-pub fn run(session: &Session, requests: &[Request]) -> Fallible<Vec<Staged>> {
+pub fn run(
+    session: &Session,
+    requests: &[Request],
+    sharing: Option<&Arc<Sharing>>,
+) -> Fallible<Vec<Staged>> {
+    let session = &session.with_agreement(sharing.map(|it| it.clone() as _));
+    let others = Others::new(sharing.map(Arc::as_ref));
     let list = |request: &Request| -> Fallible<Option<Arc<Source>>> {
         let location = Location::parse(&request.source)?;
         if matches!(location, Location::Git { .. }) {
@@ -60,7 +70,7 @@ pub fn run(session: &Session, requests: &[Request]) -> Fallible<Vec<Staged>> {
         for listing in 1..=LISTINGS {
             let these: Vec<_> =
                 listed.iter().filter_map(|part| sources[part.index].take()).collect();
-            match bring(session, &mut dest, &asked, &these, &unnamed) {
+            match bring(session, &mut dest, &asked, &these, &unnamed, &others) {
                 Ok(fingerprints) => {
                     for (part, content) in listed.iter().zip(fingerprints) {
                         staged[part.index] = Staged::new(content, dest.copy_of(part.id));
@@ -72,6 +82,9 @@ pub fn run(session: &Session, requests: &[Request]) -> Fallible<Vec<Staged>> {
                 }
                 Err(Fault::Changed) => {
                     return Err(Fault::Changed.into_error().context(names(&these)).into());
+                }
+                Err(fault) if listing < LISTINGS && others.are_suspected() => {
+                    warn!("{fault}; fetching it again without other nodes");
                 }
                 Err(fault) => return Err(fault),
             }
@@ -132,6 +145,7 @@ fn bring(
     asked: &Asked,
     sources: &[Arc<Source>],
     unnamed: &HashSet<Id>,
+    others: &Others,
 ) -> Fallible<Vec<Id>> {
     if sources.is_empty() {
         return Ok(Vec::new());
@@ -166,11 +180,15 @@ fn bring(
         let objects = Vec::from_iter(missing.iter().map(Item::object));
         let expected = session.block_on(source.retry(|| source.store.expect(&objects)));
         expected.map_err(|fault| fault.context(&source.name))?;
-        download::run(session, &work, missing)?;
+        let from_others = others.download(session, &work, missing)?;
         session.block_on(source.retry(|| source.store.confirm_all(&source.objects)))?;
         let reused = if reused > 0 { format!(", {reused} reused") } else { String::new() };
         let files = if fetched == 1 { "file" } else { "files" };
-        info!("fetched {}: {fetched} {files}, {}{reused}", source.name, report.finish());
+        let shared = match from_others {
+            0 => String::new(),
+            bytes => format!(", {} of it from other nodes", ByteSize(bytes)),
+        };
+        info!("fetched {}: {fetched} {files}, {}{shared}{reused}", source.name, report.finish());
         Ok(())
     };
     let published = room::foresee(&dest.path, &work, survey.missing().map(|(_, item)| item))

@@ -112,6 +112,7 @@ impl Downloader {
             Verdict::WrongDigest(mismatch) => !mismatch.is_given || partial.is_resumed(),
         };
         if deserves_another_try {
+            item.source.tap.iter().for_each(|tap| tap.distrust(item.object()));
             // Its room is needed.
             drop(partial);
             let connection = self.connection(item).await?;

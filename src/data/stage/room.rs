@@ -12,6 +12,7 @@ use crate::data::dest::{Volume, Work};
 use crate::data::fault::{Fallible, shown};
 use crate::data::format::endings::{self, ZIP};
 use crate::data::request::Unpack;
+use crate::data::share::spooled_bytes;
 use crate::data::source::Item;
 use crate::data::store::Kind;
 
@@ -30,7 +31,7 @@ struct Need {
 }
 
 fn free_bytes(volume: &Volume) -> u64 {
-    volume.free
+    volume.free.saturating_add(spooled_bytes())
 }
 
 /// `missing` is all that `dest` lacks, of all its sources.

@@ -109,6 +109,7 @@ impl Engine {
             cores,
             facts: self.facts.clone(),
             limits: LimitSettings::default().resolve(&Facts::default(), &[])?,
+            agreement: None,
             settings: self.settings,
             cache: self.cache.clone(),
             cancel,
@@ -166,7 +167,7 @@ fn prepare_heap() {
 }
 
 /// The supervisor lives for days after staging, and should not keep the memory.
-fn release_heap() {
+pub fn release_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: both calls take the allocator's lock, and touch only memory that is free.
     unsafe {

@@ -15,4 +15,4 @@ pub use self::engine::Engine;
 pub use self::limits::{LimitSettings, Limits, Tally};
 pub use self::progress::{Progress, Report};
 pub use self::retry::{Backoff, retry, within};
-pub use self::session::Session;
+pub use self::session::{Agreement, Session};

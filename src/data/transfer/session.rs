@@ -6,6 +6,7 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
@@ -21,6 +22,13 @@ use crate::os::host::Facts;
 /// type and name, the hash of its inputs and the value.
 pub(super) type Cache = Mutex<HashMap<u64, (u64, Box<dyn Any + Send>)>>;
 
+/// Lets the nodes of a job read one revision of something that may move, such as a branch.
+#[async_trait]
+pub trait Agreement: Send + Sync {
+    /// Gets the revision that this node has found, and returns the one for all.
+    async fn settle(&self, name: &str, revision: String) -> String;
+}
+
 #[derive(Clone)]
 pub struct Session {
     pub runtime: Handle,
@@ -30,6 +38,7 @@ pub struct Session {
     pub facts: Arc<Facts>,
     /// The defaults, until `with_env` applies the settings.
     pub limits: Limits,
+    pub agreement: Option<Arc<dyn Agreement>>,
     pub(super) settings: LimitSettings,
     pub(super) cache: Arc<Cache>,
     pub(super) cancel: CancellationToken,
@@ -40,6 +49,10 @@ impl Session {
     pub fn with_env(&self, env: &[(String, String)]) -> Result<Self> {
         let facts = Arc::new(self.facts.with_env(env));
         Ok(Self { limits: self.settings.resolve(&facts, env)?, facts, ..self.clone() })
+    }
+
+    pub fn with_agreement(&self, agreement: Option<Arc<dyn Agreement>>) -> Self {
+        Self { agreement, ..self.clone() }
     }
 
     /// What an earlier operation with the same variables made under this name, or else what `make`

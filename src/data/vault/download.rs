@@ -10,11 +10,15 @@ use std::sync::Arc;
 use crc_fast::CrcAlgorithm::Crc64Nvme;
 use crc_fast::Digest;
 use tokio::task::{JoinSet, spawn_blocking};
+use tracing::warn;
 
+use super::together::{Local, Locals};
 use crate::data::fault::{Fallible, Fault, OnDisk, shown};
 use crate::data::folders;
 use crate::data::generation::Stored;
+use crate::data::id::Id;
 use crate::data::names::path_of;
+use crate::data::share::{Sharing, Tap};
 use crate::data::store::partial::{self, Partial, first_range};
 use crate::data::store::ranges::{self, Part, Verdict};
 use crate::data::store::sink::{Outgoing, Reader};
@@ -34,6 +38,11 @@ pub struct Wanted {
 }
 
 impl Wanted {
+    fn local(&self) -> Local {
+        let paths = vec![self.to.with_file_name(unfinished_name(&self.to)), self.to.clone()];
+        Local { stored: self.stored.clone(), size: self.size, paths }
+    }
+
     /// The room that an earlier download of it takes.
     pub fn bytes_held(&self) -> u64 {
         let dir = self.to.parent().filter(|_| self.size > partial::PART).map(folders::open);
@@ -52,11 +61,26 @@ pub struct Damage {
 }
 
 /// Fetches all that are not damaged, and adds to the session's progress.
-pub fn run(session: &Session, url: &str, wanted: &[Wanted]) -> Fallible<Vec<Damage>> {
+pub fn run(
+    session: &Session,
+    url: &str,
+    wanted: &[Wanted],
+    sharing: Option<(&Sharing, Id)>,
+) -> Fallible<Vec<Damage>> {
     let target = Target::open(session, url, &[])?;
+    let (opened, tap) = session.block_on(Opened::with_tap(&target))?;
+    let folder = wanted.first().and_then(|file| file.to.parent());
+    let shared = match sharing.zip(folder).filter(|_| opened.reader.has_ranges) {
+        Some(((sharing, source), folder)) => {
+            let object = |name, size| opened.reader.object(name, Some(size));
+            let files = Locals::new(wanted.iter().map(Wanted::local).collect(), object);
+            sharing.join(&target.session, source, &tap, Box::new(files), folder)?
+        }
+        None => None,
+    };
     let mut files = JoinSet::new();
     let result = session.block_on(async {
-        let (opened, mut damage) = (Opened::of(&target).await?, Vec::new());
+        let mut damage = Vec::new();
         let mut left: Vec<_> = (0..wanted.len()).collect();
         // The largest start first, so that none of them is left to run alone at the end.
         left.sort_by_key(|&index| Reverse(wanted[index].size));
@@ -66,6 +90,14 @@ pub fn run(session: &Session, url: &str, wanted: &[Wanted]) -> Fallible<Vec<Dama
         }
         left = fetch(&opened, wanted, &left, &mut files).await?;
         // The way here may have been at fault, and not the store.
+        if let Some(shared) = shared.filter(|_| !left.is_empty()) {
+            if shared.bytes_from_peers() > 0 {
+                warn!(
+                    "checkpoint: some files are not sound; fetching them again without other nodes"
+                );
+            }
+            shared.withdraw();
+        }
         left = with_their_size(&target, wanted, left, &mut damage).await?;
         left = fetch(&opened, wanted, &left, &mut files).await?;
         let how = "does not match its checksum";
@@ -233,9 +265,15 @@ pub(super) struct Opened {
 
 impl Opened {
     pub async fn of(target: &Target) -> Fallible<Arc<Self>> {
+        Self::with_tap(target).await.map(|(opened, _)| opened)
+    }
+
+    async fn with_tap(target: &Target) -> Fallible<(Arc<Self>, Tap)> {
         let (reader, session) = (target.retry(|| target.sink.reader()).await?, &target.session);
+        let tap = Tap::new(reader.store);
+        let reader = Reader { store: Box::new(tap.clone()), ..reader };
         let (name, progress) = (target.name.clone(), session.progress.clone());
-        Ok(Arc::new(Self { reader, name, limits: session.limits, progress }))
+        Ok((Arc::new(Self { reader, name, limits: session.limits, progress }), tap))
     }
 
     pub async fn read(self: &Arc<Self>, key: &str) -> Fallible<Option<Vec<u8>>> {

@@ -8,17 +8,22 @@ use bytesize::ByteSize;
 use super::download::{self, Damage, Wanted};
 use super::history::{self, History};
 use super::objects::Objects;
+use super::together::{Local, Locals, source_id};
 use crate::base::error::{Error, Result};
 use crate::base::secret::redact_url;
 use crate::data::fault::{Fallible, Fault};
 use crate::data::generation::Generation;
 use crate::data::location::Location;
 use crate::data::names::Name;
+use crate::data::share::Sharing;
+use crate::data::store::Object;
 use crate::data::transfer::Engine;
 
 #[derive(Clone)]
 pub struct Vault {
     engine: Arc<Engine>,
+    /// `None` for a path, which other nodes read no more slowly.
+    sharing: Option<Arc<Sharing>>,
     url: String,
     /// Fit for a log.
     pub name: String,
@@ -39,10 +44,12 @@ pub struct Found {
 }
 
 impl Vault {
-    pub fn new(engine: Arc<Engine>, url: &str) -> Result<Self> {
-        let (identity, history) = (Location::parse(url)?.identity(), History::new());
+    pub fn new(engine: Arc<Engine>, sharing: Option<Arc<Sharing>>, url: &str) -> Result<Self> {
+        let location = Location::parse(url)?;
+        let sharing = sharing.filter(|it| it.is_on() && location.path().is_none());
+        let (identity, history) = (location.identity(), History::new());
         let (run, history) = (history.run.clone(), Arc::new(history.into()));
-        Ok(Self { engine, url: url.into(), name: redact_url(url), identity, history, run })
+        Ok(Self { engine, sharing, url: url.into(), name: redact_url(url), identity, history, run })
     }
 
     /// With `patience` it gives up that soon and logs nothing, for a caller that tries again.
@@ -116,11 +123,24 @@ impl Vault {
         }
         let (url, doing) = (self.url.clone(), format!("checkpoint: fetching from {}", self.name));
         let bytes = ByteSize(wanted.iter().map(|file| file.size).sum());
+        let (sharing, source) = (self.sharing.clone(), source_id(&self.identity));
         let fetch = move |session: &crate::data::transfer::Session| {
             let _report = session.progress.report(doing, bytes.as_u64());
-            download::run(session, &url, &wanted)
+            download::run(session, &url, &wanted, sharing.as_deref().map(|it| (it, source)))
         };
         self.engine.detach(fetch).await
+    }
+
+    pub fn expects_latecomers(&self) -> bool {
+        self.sharing.as_ref().is_some_and(|sharing| sharing.expects_latecomers())
+    }
+
+    /// Lets other nodes restore these files from this one.
+    pub fn offer(&self, files: Vec<Local>) {
+        if let Some(sharing) = &self.sharing {
+            let object = |name, size| Object { name, size: Some(size), ..Object::default() };
+            sharing.offer(source_id(&self.identity), Box::new(Locals::new(files, object)));
+        }
     }
 
     /// The error for a generation whose objects at `keys` are damaged.

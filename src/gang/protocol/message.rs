@@ -14,7 +14,7 @@ use crate::base::outcome::{Failure, Outcome};
 
 /// Raise it with any change that an older node could misread. So that such a node can be told why
 /// it is refused, the framing, `Opening::protocol` and `Answer::Refused` never change.
-pub const PROTOCOL: u32 = 5;
+pub const PROTOCOL: u32 = 6;
 
 /// The most that a connection may send before it is admitted.
 pub const MAX_OPENING_BYTES: usize = 256 << 10;
@@ -165,6 +165,7 @@ pub enum Up {
 pub enum Topic {
     Upload,
     Checkpoint,
+    Download,
 }
 
 /// The nodes that have something to upload.

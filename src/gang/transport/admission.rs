@@ -19,9 +19,9 @@ use super::connection;
 use super::inbox::{Inbox, Input, Stream, Task, spawn};
 use super::setup::JoinOptions;
 use super::socket::{self, CONNECT_DEADLINE, HANDSHAKE_DEADLINE, connect, resolve};
-use super::tls::{self, Binding, Prover};
-use crate::base::cluster::{Member, Role, is_local_address, is_local_host};
+use crate::base::cluster::{Member, Role, is_local_address};
 use crate::base::error::{Context, Error, Result};
+use crate::base::tls::{self, Binding, Prover};
 use crate::gang::protocol::action::Event;
 use crate::gang::protocol::membership::{Absence, Join};
 use crate::gang::protocol::message::{
@@ -50,16 +50,12 @@ impl Admission {
     pub fn start(setup: Rc<JoinOptions>, port: u16, inbox: Inbox) -> Result<Task> {
         let JoinOptions { rules, identity, .. } = &*setup;
         let own = &rules.listed[&rules.hub];
-        // A node with no listed host may be anywhere, whatever the hub was told to call itself.
-        let is_here = |member: &Member| member.host.as_deref().is_some_and(is_local_host);
-        let all_here = rules.listed.values().filter(|member| member.joins).all(is_here)
-            && rules.elastic.is_none_or(|size| !size.is_open);
-        let only = socket::loopback_of(own.host.as_deref()).filter(|_| all_here);
-        let listener = socket::listen(only, port).map_err(|error| {
+        let listener = socket::listen(socket::only_address(rules), port).map_err(|error| {
             Error::infrastructure(format!("cannot listen on the control port {port}: {error}"))
                 .hint("if another job shares this network, give each its own --gang-port")
         })?;
-        let acceptor = tls::acceptor().or_infrastructure("making the control channel's key")?;
+        let (acceptor, _) =
+            tls::acceptor().or_infrastructure("making the control channel's key")?;
         let programs = RefCell::new([(own.role, identity.program.clone())].into());
         Ok(spawn(Rc::new(Self { setup, acceptor, programs }).serve(listener, inbox)))
     }

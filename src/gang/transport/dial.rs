@@ -14,8 +14,8 @@ use super::connection;
 use super::inbox::{Inbox, Input, KnownHub, Stream};
 use super::setup::JoinOptions;
 use super::socket::{HANDSHAKE_DEADLINE, connect, listen, resolve};
-use super::tls::{self, Binding, Prover};
 use crate::base::error::Error;
+use crate::base::tls::{self, Binding, Prover};
 use crate::gang::protocol::action::Event;
 use crate::gang::protocol::ids::{ConnectionId, Past};
 use crate::gang::protocol::message::{

@@ -2,17 +2,16 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
+pub use crate::base::tls::Stream;
 use crate::gang::protocol::action::Event;
 use crate::gang::protocol::ids::ConnectionId;
 use crate::gang::protocol::membership::Join;
 use crate::gang::protocol::status::MemberStatus;
 
 pub type Inbox = mpsc::Sender<Input>;
-pub type Stream = Box<tokio_rustls::TlsStream<TcpStream>>;
 pub type Task = AbortOnDropHandle<()>;
 pub type Asker = oneshot::Sender<Option<Vec<MemberStatus>>>;
 

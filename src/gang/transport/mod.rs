@@ -6,7 +6,6 @@ mod dial;
 mod inbox;
 mod setup;
 mod socket;
-mod tls;
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, TcpListener};
@@ -25,7 +24,7 @@ use self::dial::{attach_shell, dial, redial};
 pub use self::inbox::Stream;
 use self::inbox::{Asker, Inbox, Input, KnownHub, Task, spawn};
 pub use self::setup::{Identity, JoinOptions};
-pub use self::socket::{listen, loopback_of, resolve};
+pub use self::socket::{listen, loopback_of, only_address, resolve};
 use super::protocol::action::{Action, Event, Order, Report};
 use super::protocol::endpoint::Endpoint;
 use super::protocol::ids::{ConnectionId, LinkId, NodeId};
@@ -49,6 +48,11 @@ pub enum News {
     Order(Order),
     /// The leader wants to run a command here, over this stream.
     Shell(Stream),
+    /// This node has a new link to the hub, between these addresses.
+    Admitted {
+        own: IpAddr,
+        hub: IpAddr,
+    },
 }
 
 /// Asks for the status of every node, from outside the event loop.
@@ -196,6 +200,8 @@ impl Gang {
             Input::Event(event) => self.handle(event),
             Input::Confirmed(stream, join, proof) => self.answer(stream, join, proof),
             Input::Admitted(stream, hub, login_key) => {
+                self.news
+                    .push_back(News::Admitted { own: hub.dialled_from, hub: hub.address.ip() });
                 self.hub = Some(hub);
                 let link = self.new_link(self.setup.registration.id);
                 self.open(link.first_connection(), stream, MAX_DOWN_BYTES, Event::FromHub);

@@ -5,15 +5,17 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use nix::sys::socket::{setsockopt, sockopt};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
+
+use crate::base::cluster::{Member, is_local_host};
+use crate::gang::protocol::rules::Rules;
+pub use crate::os::listen::listen;
 
 /// An address that drops packets must not keep us from trying the next.
 pub const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 /// From connecting to being admitted, the hub's call back included.
 pub const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
-/// All nodes of a large job dial at once.
-const BACKLOG: u32 = 4096;
 /// A flood of callers must not hold up the event loop.
 const CALLERS_AT_ONCE: usize = 256;
 
@@ -22,22 +24,13 @@ pub fn loopback_of(host: Option<&str>) -> Option<IpAddr> {
     host?.parse().ok().filter(IpAddr::is_loopback)
 }
 
-/// Listens on `address`, or else on every address of both families.
-pub fn listen(address: Option<IpAddr>, port: u16) -> io::Result<TcpListener> {
-    let bind = |address: IpAddr| {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-        if address.is_ipv6() {
-            setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
-        }
-        socket.set_reuseaddr(true)?;
-        socket.bind((address, port).into())?;
-        socket.listen(BACKLOG)
-    };
-    match address {
-        Some(address) => bind(address),
-        // The kernel may have no IPv6.
-        None => bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into())),
-    }
+/// The hub's loopback address, if every node is on this machine.
+pub fn only_address(rules: &Rules) -> Option<IpAddr> {
+    // A node with no listed host may be anywhere, whatever the hub was told to call itself.
+    let is_here = |member: &Member| member.host.as_deref().is_some_and(is_local_host);
+    let all_here = rules.listed.values().filter(|member| member.joins).all(is_here)
+        && rules.elastic.is_none_or(|size| !size.is_open);
+    loopback_of(rules.listed[&rules.hub].host.as_deref()).filter(|_| all_here)
 }
 
 /// A reset leaves no closing connection on the port.

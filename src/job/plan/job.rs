@@ -116,6 +116,8 @@ pub(super) struct UserVars {
 pub struct Admission {
     pub token: Option<Secret>,
     pub trust_network: bool,
+    /// Whether this node gives downloads to the others, and takes theirs.
+    pub shares_downloads: bool,
 }
 
 #[derive(Debug, Clone, Default)]

@@ -161,8 +161,10 @@ settings! {
         idle_timeout: Duration = "idle-timeout" "TIME";
         /// Give up a transfer after retrying for this long without progress [default: 3m]
         retry_timeout: Duration = "retry-timeout" "TIME";
-        /// The most requests that a transfer has under way at once [default: 32]
+        /// The most requests that a transfer has under way at once [default: 32, or up to 64 for large files]
         connections: u32 = "connections" "N";
+        /// Pass downloads from node to node: auto, on or off [default: auto]
+        share_downloads: Switch = "share-downloads" "WHEN";
         /// Skip the data and the setup steps, because this node has them already
         prepared: bool = "prepared" "BOOL";
     }

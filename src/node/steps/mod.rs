@@ -8,6 +8,7 @@ mod preload;
 mod remote_shell;
 mod reread_scripts;
 pub mod setup;
+pub mod sharing;
 mod staging;
 mod stall_report;
 mod stand_ins;
@@ -49,6 +50,7 @@ impl LifeCycle {
             step(job.needs_remote_shell(), remote_shell::StartRemoteShell),
             step(!job.outputs.is_empty(), upload::TryOutputs),
             job.checkpoint.clone().and_then(|it| step(true, checkpoint::KeepCheckpoints::new(it))),
+            step(job.has_gang(), sharing::LetGoOfDownloads),
             step(true, upload::Upload::default()),
             step(job.may_get_new_scripts(), reread_scripts::RereadScripts),
             step(true, stand_ins::InstallStandIns),

@@ -17,6 +17,7 @@ use crate::base::stored;
 use crate::data::dest::same_volume;
 use crate::data::fault::{Fallible, OnDisk, shown};
 use crate::data::id::Id;
+use crate::data::share::spooled_bytes;
 
 const INSIDE: &str = ".trainit-checkpoint";
 const RESERVE: &str = "reserve";
@@ -109,7 +110,11 @@ impl Bookkeeping {
             it.blocks_available().saturating_mul(it.fragment_size())
         };
         // Some mounts report no size at all.
-        statvfs(&self.root).ok().filter(|it| it.blocks() > 0).map_or(u64::MAX, free)
+        statvfs(&self.root)
+            .ok()
+            .filter(|it| it.blocks() > 0)
+            .map_or(u64::MAX, free)
+            .saturating_add(spooled_bytes())
     }
 
     /// A torn save may fill the disk to the last block, and setting it aside takes a few.

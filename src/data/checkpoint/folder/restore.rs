@@ -22,6 +22,7 @@ use crate::data::folders::{self, Folders, Time, move_file};
 use crate::data::generation::{Entry, FileId, Kind};
 use crate::data::names::{Name, path_of};
 use crate::data::vault::download::Wanted;
+use crate::data::vault::together::Local;
 use crate::os::host::boot_id;
 
 const INCOMING: &str = "incoming";
@@ -35,6 +36,8 @@ pub struct Plan {
     /// The name of each is in `names`.
     pub fetch: Vec<Wanted>,
     pub names: Vec<(Name, bool)>,
+    /// The stored files that this node has already.
+    pub offered: Vec<Local>,
     /// With what was fetched ahead.
     pub lacking: (usize, u64),
 }
@@ -130,7 +133,14 @@ impl Folder {
         let to_fetch = Vec::from_iter(lacking.iter().filter(|it| lacks(it)));
         self.clear_incoming(&fetched, &to_fetch.iter().map(|it| it.id).collect());
         let held = self.bytes_held(to_fetch.iter().map(|it| ***it));
+        let local = |entry: &&Entry| {
+            let (place, stored) =
+                (self.book.root.join(path_of(&entry.name)), entry.stored.clone()?);
+            let paths = [self.incoming(entry), place].into();
+            (!entry.is_log && !lacks(entry)).then_some(Local { stored, size: entry.size, paths })
+        };
         let mut plan = Plan {
+            offered: choice.entries.iter().filter_map(local).collect(),
             fetch: to_fetch.iter().filter_map(|it| self.wanted(it)).collect(),
             names: to_fetch.iter().map(|it| (it.name.clone(), it.is_log)).collect(),
             lacking: (lacking.len(), lacking.iter().map(|it| it.size).sum()),

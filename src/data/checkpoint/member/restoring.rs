@@ -71,6 +71,7 @@ impl Member {
                 return Ok(());
             };
             let Some(vault) = &self.vault else { break plan };
+            vault.offer(std::mem::take(&mut plan.offered));
             let keys = Vec::from_iter(plan.fetch.iter().map(|file| file.stored.key.clone()));
             let is_patient = order.is_restart && began.elapsed() < self.setup.restart_patience;
             let damage = match vault.fetch(std::mem::take(&mut plan.fetch)).await {

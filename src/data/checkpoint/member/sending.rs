@@ -1,5 +1,6 @@
 //! Uploads this node's share of a generation.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use crate::data::names::path_of;
 use crate::data::vault::Vault;
 use crate::data::vault::download::checksum;
 use crate::data::vault::objects::Objects;
+use crate::data::vault::together::Local;
 
 /// After this long without progress the leader hears of it, and starts again with the newest save.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -30,6 +32,11 @@ pub async fn send(
 ) -> Sent {
     // The largest start first, so that none of them is left to run alone at the end.
     parcels.sort_by_key(|(parcel, _)| std::cmp::Reverse(parcel.entry.size));
+    let place =
+        |(parcel, _): &(Parcel, _)| (parcel.entry.id, book.root.join(path_of(&parcel.entry.name)));
+    let saves =
+        parcels.iter().filter(|(parcel, _)| vault.expects_latecomers() && !parcel.entry.is_log);
+    let mut places: HashMap<_, _> = saves.map(place).collect();
     let sent = Arc::new(Mutex::new(Sent::default()));
     let noted = sent.clone();
     let all = vault.with(Some(PATIENCE), async move |objects| {
@@ -56,6 +63,10 @@ pub async fn send(
     });
     let failure = cancel.run_until_cancelled(all).await.and_then(Result::err);
     let sent = std::mem::take(&mut *sent.lock());
+    let local = |(id, stored, size): &(FileId, Stored, u64)| {
+        Some(Local { stored: stored.clone(), size: *size, paths: vec![places.remove(id)?] })
+    };
+    vault.offer(sent.done.iter().filter_map(local).collect());
     Sent { failure: failure.filter(|_| sent.spoiled.is_none()).map(Into::into), ..sent }
 }
 

@@ -36,7 +36,8 @@ impl StoreUrl for HubUrl {
 
     fn open(&self, request: &Request, session: &Session) -> Fallible<Box<dyn Store>> {
         let (client, progress) = (Client::new(session)?, session.progress.clone());
-        let repository = Repository { url: self.clone(), client, progress };
+        let agreement = session.agreement.clone();
+        let repository = Repository { url: self.clone(), client, progress, agreement };
         Ok(Box::new(Hub::new(repository, Cache::at(&request.dest))))
     }
 

@@ -14,7 +14,7 @@ use crate::data::fault::{Fallible, Fault, shown};
 use crate::data::net;
 use crate::data::store::glob::Glob;
 use crate::data::store::object::{Object, split_key};
-use crate::data::transfer::{Progress, retry};
+use crate::data::transfer::{Agreement, Progress, retry};
 
 // A version starts with what its hash is of: a large file, a file in git, or only git's pointer.
 pub const SHA256: &str = "sha256:";
@@ -25,6 +25,7 @@ pub struct Repository {
     pub url: HubUrl,
     pub client: Client,
     pub progress: Arc<Progress>,
+    pub agreement: Option<Arc<dyn Agreement>>,
 }
 
 pub struct File {
@@ -56,7 +57,7 @@ pub enum Selection {
 }
 
 impl Repository {
-    /// The commit that the URL's revision is at now.
+    /// The commit that the URL's revision is at now, or was when the job's first node asked.
     pub async fn resolve(&self) -> Fallible<String> {
         if is_hash(&self.url.revision) {
             return Ok(self.url.revision.clone());
@@ -64,7 +65,11 @@ impl Repository {
         let url = self.api("revision", &self.url.revision, "");
         let answer = self.client.successful(self.client.ask(url, None).await?)?;
         let about = json(&net::read_text(answer, self.client.limits.idle_timeout).await?)?;
-        about["sha"].as_str().filter(|sha| is_hash(sha)).map(Into::into).ok_or_else(unfit)
+        let found = about["sha"].as_str().filter(|sha| is_hash(sha)).ok_or_else(unfit)?.into();
+        let Some(agreement) = &self.agreement else { return Ok(found) };
+        let HubUrl { kind, repository, revision, .. } = &self.url;
+        let agreed = agreement.settle(&format!("hf://{kind}/{repository}@{revision}"), found).await;
+        Some(agreed).filter(|sha| is_hash(sha)).ok_or_else(unfit)
     }
 
     /// The file, the folder or the matches at the URL's path, whichever is found first.

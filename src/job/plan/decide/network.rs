@@ -79,7 +79,16 @@ fn gang(inputs: &mut Inputs, launcher: Launcher) -> Admission {
         let hint = "give every node the same secret in TRAINIT_TOKEN or --token-file, or pass --trust-network";
         inputs.problems.advise(message, hint);
     }
-    Admission { token: settings.token.clone(), trust_network }
+    // Bytes go to any admitted node, and --trust-network admits whoever asks.
+    let is_authenticated = settings.token.is_some() || !(is_unproven || trust_network);
+    let sharing = value(&settings.share_downloads).unwrap_or(Switch::Auto);
+    if sharing == Switch::On && !is_authenticated {
+        let message = "downloads cannot be shared, as nothing proves who the other nodes are";
+        let hint = "give every node the same secret in TRAINIT_TOKEN or --token-file";
+        inputs.problems.advise(message, hint);
+    }
+    let shares_downloads = is_authenticated && sharing != Switch::Off;
+    Admission { token: settings.token.clone(), trust_network, shares_downloads }
 }
 
 fn interface(inputs: &mut Inputs) -> Lookup<String> {

@@ -16,27 +16,29 @@ use rustls::{ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme}
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use super::inbox::Stream;
-use crate::base::crypto::tls_provider;
-use crate::base::secret::Secret;
+use super::crypto::tls_provider;
+use super::secret::Secret;
 
-pub fn acceptor() -> Result<TlsAcceptor, rustls::Error> {
+pub type Stream = Box<TlsStream<TcpStream>>;
+
+/// With its public key.
+pub fn acceptor() -> Result<(TlsAcceptor, Vec<u8>), rustls::Error> {
     let provider = tls_provider();
     let document = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new())
         .map_err(|_| rustls::Error::FailedToGetRandomBytes)?;
     let private = PrivateKeyDer::Pkcs8(document.as_ref().to_vec().into());
     let key = provider.key_provider.load_private_key(private)?;
     let public = key.public_key().ok_or(rustls::Error::NoCertificatesPresented)?.to_vec();
-    let identity = Arc::new(CertifiedKey::new(vec![public.into()], key));
+    let identity = Arc::new(CertifiedKey::new(vec![public.clone().into()], key));
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_no_client_auth()
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(identity)));
     config.send_tls13_tickets = 0;
-    Ok(Arc::new(config).into())
+    Ok((Arc::new(config).into(), public))
 }
 
-/// With `known_key`, only the hub that showed that key before is accepted.
+/// With `known_key`, only whoever holds that key is accepted.
 pub async fn connect(tcp: TcpStream, known_key: Option<&[u8]>) -> io::Result<Stream> {
     let config = ClientConfig::builder_with_provider(tls_provider())
         .with_protocol_versions(&[&rustls::version::TLS13])
@@ -58,6 +60,16 @@ pub fn hub_key(stream: &Stream) -> Option<Vec<u8>> {
     Some(stream.get_ref().1.peer_certificates()?.first()?.to_vec())
 }
 
+/// A secret that the session's two ends share, another for each label.
+pub fn export<const BYTES: usize>(stream: &Stream, label: &str) -> io::Result<[u8; BYTES]> {
+    let (secret, label) = ([0; BYTES], label.as_bytes());
+    match &**stream {
+        TlsStream::Client(tls) => tls.get_ref().1.export_keying_material(secret, label, None),
+        TlsStream::Server(tls) => tls.get_ref().1.export_keying_material(secret, label, None),
+    }
+    .map_err(io::Error::other)
+}
+
 /// Equal at both ends of one TLS session, and different for a relay's two sessions.
 pub struct Binding([u8; 32]);
 
@@ -69,13 +81,7 @@ pub enum Prover {
 
 impl Binding {
     pub fn of(stream: &Stream) -> io::Result<Self> {
-        const LABEL: &[u8] = b"EXPORTER-trainit-gang";
-        match &**stream {
-            TlsStream::Client(tls) => tls.get_ref().1.export_keying_material([0; 32], LABEL, None),
-            TlsStream::Server(tls) => tls.get_ref().1.export_keying_material([0; 32], LABEL, None),
-        }
-        .map(Self)
-        .map_err(io::Error::other)
+        export(stream, "EXPORTER-trainit-gang").map(Self)
     }
 
     /// Names the session to anyone who asks, without giving away the binding.
