@@ -121,7 +121,9 @@ impl BucketSink {
     /// Whether the store refuses to make one object twice.
     async fn try_condition(&self) -> Fallible<bool> {
         let (folder, mut is_refused) = (Path::new(DRAFTS), false);
-        let call = exclusive::if_free(self.client.cloud, self.put_probe(folder)?);
+        let mut call = exclusive::if_free(self.client.cloud, self.put_probe(folder)?);
+        // MinIO hangs up after such a refusal without saying so, which would fail the next request.
+        call.ends_connection = true;
         // Three times, as the leader may sweep the probe away once.
         for _ in 0..3 {
             match probe::write(&self.client, &call).await? {

@@ -34,6 +34,8 @@ pub struct Call {
     /// Whether it makes an object, and so says how that is to be encrypted.
     pub creates: bool,
     pub accepts_gzip: bool,
+    /// Whether its connection is not to be used again.
+    pub ends_connection: bool,
     /// How many idle timeouts may pass with nothing moving.
     pub idle_timeouts: u32,
 }

@@ -169,6 +169,9 @@ impl Client {
         // After the signing, since Google's front end rewrites it.
         let accepted = if call.accepts_gzip { "gzip" } else { "identity" };
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static(accepted));
+        if call.ends_connection {
+            request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
         let silence = self.limits.idle_timeout.saturating_mul(call.idle_timeouts);
         let response = sending::send(&self.http, request, call, silence).await?;
         if response.status().is_success() {
