@@ -124,7 +124,9 @@ class Race:
 
     def judge(self, table: Table, label: str, most: float, peer: str) -> None:
         ours, theirs, copies = self.times["shared"], self.times["peer"], self.copies["shared"]
-        table.row(label, ours.show(seconds), theirs.show(seconds), f"{copies:.2f}", mib(self.memory))
+        table.row(
+            label, ours.show(seconds), theirs.show(seconds), f"{copies:.2f}", mib(self.memory)
+        )
         ratio = ours.median / theirs.median
         table.target(f"{label}: at most {most} times {peer}", f"{ratio:.2f}×", ratio <= most)
         table.target(f"{label}: at most 1.25 copies", f"{copies:.2f}", copies <= 1.25)
