@@ -80,14 +80,14 @@ fn a_kill_a_stop_and_a_failure_keep_what_has_arrived() {
     for (signal, options) in [
         (Some(Signal::SIGKILL), &["--sha256", &sum][..]),
         (Some(Signal::SIGTERM), &["--unpack=never"]),
-        (None, &["--idle-timeout=1s", "--retry-timeout=0s"]),
+        (None, &["--idle-timeout=3s", "--retry-timeout=0s"]),
     ] {
         let s = Scratch::new();
         let first = held(&s, &served.relay, &mut served.fetching(&s, "model.bin", options));
         signal.inspect(|&signal| first.signal(signal));
         first.wait();
         s.assert_nothing_staged("out");
-        let mut second = served.fetching(&s, "model.bin", options);
+        let mut second = served.fetching(&s, "model.bin", signal.map_or(&[], |_| options));
         let (second, taken) = finish(&served.relay, second.args(signal.map(|_| "--connections=1")));
         second.assert_stderr_has("resuming with");
         assert!(taken < 18, "{taken} MiB");

@@ -89,11 +89,15 @@ fn a_full_disk_is_named_at_every_stage() {
         "touch /small/filler; cat /dev/zero >>/small/filler || truncate -s -1M /small/filler";
 
     // The copy of the binary, then of the data, then of the scripts.
-    for command in ["exec -f job.yaml true", "init -f job.yaml", "run -f job.yaml"] {
+    for (command, words) in [
+        ("exec -f job.yaml true", "is full"),
+        ("init -f job.yaml", "the disk is too small"),
+        ("run -f job.yaml", "is full"),
+    ] {
         site.on(1, leave_one_mib);
         let failed = site.fleet(command);
         failed.assert_code(75).assert_stderr_has("error: node2: ").assert_lacks("error: node1");
-        assert!(failed.stderr.contains("is full"), "{failed}");
+        failed.assert_stderr_has(words);
         site.on(1, "rm /small/filler");
         site.fleet(command).assert_success();
     }

@@ -70,7 +70,7 @@ pub struct Sharing {
 
 impl Sharing {
     /// It opens no port and starts no thread until there is something to share.
-    pub(in crate::data) fn new(setup: SharingSetup) -> Self {
+    pub fn new(setup: SharingSetup) -> Self {
         let referee = Referee::new(setup.expects_latecomers, setup.fail.clone());
         let commons = Arc::new(Commons {
             exchange: Exchange::new(setup.leader, referee, setup.post.clone()).into(),
@@ -140,16 +140,16 @@ impl Sharing {
         shelf.filter(|_| self.open_door()).map(Arc::new)
     }
 
-    pub(in crate::data) fn is_on(&self) -> bool {
+    pub fn is_on(&self) -> bool {
         self.setup.is_on
     }
 
-    pub(in crate::data) fn expects_latecomers(&self) -> bool {
+    pub fn expects_latecomers(&self) -> bool {
         self.setup.expects_latecomers
     }
 
     /// Lets other nodes have files that this one did not download. They check them as wholes.
-    pub(in crate::data) fn offer(&self, source: Id, files: Box<dyn Files>) {
+    pub fn offer(&self, source: Id, files: Box<dyn Files>) {
         if let Some(shelf) = self.shelve(files, State::Unsummed, Spool::new(None, 0)) {
             let line = source.0 as LineId;
             self.commons.stock.add(Entry { line, shelf, fetch: None });
@@ -159,7 +159,7 @@ impl Sharing {
 
     /// From now on `tap` reads these files together with the other nodes that want `source`.
     /// `folder` is on the disk that they go to.
-    pub(in crate::data) fn join(
+    pub fn join(
         &self,
         session: &Session,
         source: Id,
