@@ -73,9 +73,8 @@ impl Fetch {
         store: Arc<dyn Store>,
         limits: &Limits,
     ) -> Self {
-        let files = &shelf.files;
         Self {
-            size: (0..files.count()).filter_map(|index| files.object(index).size).sum(),
+            size: shelf.files.bytes(),
             shelf,
             memory,
             suppliers: Mutex::default(),

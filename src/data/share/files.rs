@@ -11,6 +11,10 @@ pub trait Files: Send + Sync {
 
     fn object(&self, index: usize) -> &Object;
 
+    fn bytes(&self) -> u64 {
+        (0..self.count()).filter_map(|index| self.object(index).size).fold(0, u64::saturating_add)
+    }
+
     /// Names these very bytes. Only a node that has listed the source can know it.
     fn key(&self, object: &Object) -> Option<Id>;
 

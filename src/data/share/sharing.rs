@@ -92,10 +92,9 @@ impl Sharing {
 
     /// For when all members of an attempt have their data: keeps only what a latecomer may need.
     pub fn attempt_begins(&self) {
-        let is_over = !self.setup.expects_latecomers;
-        self.drop_shelves(|it| is_over || it.shelf.files.count() > MOST_FILES_KEPT);
-        if is_over {
-            self.door.lock().take();
+        match self.setup.expects_latecomers {
+            true => self.drop_shelves(|it| it.shelf.files.count() > MOST_FILES_KEPT),
+            false => self.close(),
         }
     }
 
@@ -131,8 +130,7 @@ impl Sharing {
     }
 
     fn shelve(&self, files: Box<dyn Files>, state: State, spool: Spool) -> Option<Arc<Shelf>> {
-        let sizes = (0..files.count()).filter_map(|index| files.object(index).size);
-        let is_worth_it = self.setup.is_on && sizes.fold(0, u64::saturating_add) >= LEAST_BYTES;
+        let is_worth_it = self.setup.is_on && files.bytes() >= LEAST_BYTES;
         let shelf = is_worth_it.then(|| Shelf::new(files, PIECE, state, spool))?;
         if shelf.is_none() {
             info!("a source is too large to share, so this node fetches it alone");
